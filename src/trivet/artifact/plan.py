@@ -1,0 +1,67 @@
+"""What a compiled model consists of: the contract between the compiler and the runtime."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+ALIGNMENT = 256
+"""Every argument of a kernel starts at a multiple of this many bytes."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. A dimension is a size or a symbol ("?" if unnamed); a plan has only sizes."""
+
+    name: str
+    dtype: str  # NumPy's name for it.
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The memory behind one pointer that a kernel takes.
+
+    `input` and `output` are dense and row-major, and are named by `key`. A `weight` is the artifact's weight `key`.
+    `arena` and `counters` lie at `offset` in one block each; counters are zero before and after every launch.
+    """
+
+    space: Literal["input", "output", "weight", "arena", "counters"]
+    nbytes: int
+    key: str = ""
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel, run once by `grid` workgroups of `threads` each."""
+
+    binary: str  # A key of the artifact's binaries and sources.
+    entry: str
+    grid: int
+    threads: int
+    shared_bytes: int
+    arguments: tuple[Argument, ...]
+    overlaps: bool  # It may start before the previous launch ends, and does its own waiting.
+    # The rest only describes it.
+    template: str
+    summary: str  # Its sizes, such as "3136x64x576".
+    ops: tuple[str, ...]  # The model's operations that were fused into it.
+    schedule: str
+    flops: int
+    traffic_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model compiled for one target and one set of input shapes."""
+
+    target: str
+    isa: str
+    precision: str | None
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    launches: tuple[Launch, ...]
+    arena_bytes: int
+    live_bytes: int  # The most that is alive in the arena at once: no plan could use less.
+    counter_bytes: int

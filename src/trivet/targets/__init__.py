@@ -1,0 +1,17 @@
+"""Chips as frozen records: their limits, their matrix units and those units' lane layouts."""
+
+from trivet.errors import UsageError
+from trivet.targets.cpu import host_targets, portable_cpu
+from trivet.targets.nvidia import NVIDIA, cuda_targets
+from trivet.targets.target import Target
+from trivet.targets.units import LaneLayout, Layouts, MatrixUnit
+
+__all__ = ["LaneLayout", "Layouts", "MatrixUnit", "Target", "cuda_targets", "host_targets", "named"]
+
+
+def named(name: str) -> Target:
+    """The target that a user means by `name`."""
+    known = {target.name: target for target in (*NVIDIA.values(), portable_cpu())}
+    if name not in known:
+        raise UsageError(f"There is no target {name!r}. Choose from: {', '.join(known)}.")
+    return known[name]

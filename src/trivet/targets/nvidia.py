@@ -1,0 +1,43 @@
+"""NVIDIA's architectures, from Turing to Blackwell."""
+
+from trivet.targets.target import Target
+from trivet.targets.units import MMA_M16N8K8, MMA_M16N8K16, fma
+
+
+def _architecture(number: int, shared_kib: int, processors: int) -> Target:
+    return Target(
+        name=f"sm_{number}",
+        backend="cuda",
+        isa=f"sm_{number}",
+        subgroup=32,
+        max_threads=1024,
+        shared_bytes=shared_kib * 1024,
+        vector_bytes=16,
+        processors=processors,
+        units=(MMA_M16N8K16 if number >= 80 else MMA_M16N8K8, fma(32)),
+        async_copy=number >= 80,
+        dependent_launch=number >= 90,
+    )
+
+
+NVIDIA = {
+    number: _architecture(number, shared_kib, processors)
+    for number, shared_kib, processors in [
+        (75, 64, 40),
+        # A cubin for sm_80 also runs on sm_86 and sm_89, so it keeps to their shared memory.
+        (80, 99, 108),
+        (86, 99, 68),
+        (87, 99, 16),
+        (89, 99, 76),
+        (90, 227, 132),
+        (100, 227, 148),
+        (103, 227, 148),
+        (110, 227, 20),
+        (120, 99, 84),
+    ]
+}
+
+
+def cuda_targets(major: int, minor: int) -> tuple[Target, ...]:
+    """The targets whose cubins run at this compute capability, best first: the same major, and no later minor."""
+    return tuple(NVIDIA[n] for n in sorted(NVIDIA, reverse=True) if n // 10 == major and n % 10 <= minor)

@@ -1,0 +1,138 @@
+"""Matrix units as data: the shape that one instruction multiplies, and which lane holds which element."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, Self, TypeVar
+
+
+class _Integer(Protocol):
+    def __add__(self, other: Self, /) -> Self: ...
+    def __mul__(self, other: int, /) -> Self: ...
+    def __floordiv__(self, other: int, /) -> Self: ...
+    def __mod__(self, other: int, /) -> Self: ...
+
+
+_I = TypeVar("_I", bound=_Integer)
+
+
+class Digit(NamedTuple):
+    """One digit of a coordinate: `source // step % size`."""
+
+    source: Literal["lane", "element"]
+    step: int
+    size: int
+
+
+def lane(size: int, step: int = 1) -> Digit:
+    return Digit("lane", step, size)
+
+
+def element(size: int, step: int = 1) -> Digit:
+    return Digit("element", step, size)
+
+
+@dataclass(frozen=True)
+class LaneLayout:
+    """Where in a fragment each element of each lane lies. Digits run from most to least significant."""
+
+    row: tuple[Digit, ...]
+    column: tuple[Digit, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return math.prod(d.size for d in self.row), math.prod(d.size for d in self.column)
+
+    @property
+    def elements(self) -> int:
+        """How many elements each lane holds."""
+        return math.prod(d.size for d in self.row + self.column if d.source == "element")
+
+    def locate(self, lane: _I, element: _I) -> tuple[_I, _I]:
+        """The row and column of a lane's element, as integers or as index expressions."""
+
+        def number(digits: tuple[Digit, ...]) -> _I:
+            total = lane * 0
+            for source, step, size in digits:
+                total = total * size + (lane if source == "lane" else element) // step % size
+            return total
+
+        return number(self.row), number(self.column)
+
+
+@dataclass(frozen=True)
+class Layouts:
+    """The fragments of `C[m, n] += A[m, k] * B[n, k]`."""
+
+    a: LaneLayout
+    b: LaneLayout
+    c: LaneLayout
+
+    @property
+    def across(self) -> int:
+        """How many adjacent lanes share a row of C."""
+        return self.c.column[0].size
+
+    @property
+    def run(self) -> int:
+        """How many adjacent columns of C one lane holds."""
+        return self.c.shape[1] // self.across
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """One multiply-add of an `m` by `k` and a `k` by `n` matrix, issued by a subgroup of `lanes`.
+
+    A unit without `layouts` is opaque: its fragments can be loaded, multiplied and stored, but not indexed.
+    """
+
+    name: str
+    m: int
+    n: int
+    k: int
+    lanes: int
+    operand: str | None = None  # None: any arithmetic type.
+    layouts: Layouts | None = None
+    instruction: bool = True  # False: each lane multiplies its own elements with scalar arithmetic.
+    block_loads: bool = False  # Operands arrive as whole 8 x 8 blocks (`ldmatrix`).
+
+    def __post_init__(self) -> None:
+        if self.layouts is None:
+            return
+        a, b, c = self.layouts.a, self.layouts.b, self.layouts.c
+        if (a.shape, b.shape, c.shape) != ((self.m, self.k), (self.n, self.k), (self.m, self.n)):
+            raise ValueError(f"{self.name}: the lane layouts do not have the unit's shape")
+        cells = {c.locate(lane, element) for lane in range(self.lanes) for element in range(c.elements)}
+        if not len(cells) == self.m * self.n == self.lanes * c.elements:
+            raise ValueError(f"{self.name}: each accumulator must belong to exactly one lane")
+        run = self.layouts.run
+        if c.column != (lane(self.layouts.across), element(run))[: 1 + (run > 1)]:
+            raise ValueError(f"{self.name}: a row of accumulators must lie in adjacent lanes, a run in each")
+
+
+def fma(lanes: int) -> MatrixUnit:
+    """Scalar multiply-adds seen as a unit: each lane owns one output and takes four steps of K at a time."""
+    across = min(lanes, 8 if lanes > 16 else 4)
+    row, column, depth = (lane(lanes // across, across),), (lane(across),), (element(4),)
+    layouts = Layouts(LaneLayout(row, depth), LaneLayout(column, depth), LaneLayout(row, column))
+    return MatrixUnit("fma", lanes // across, across, 4, lanes, layouts=layouts, instruction=False)
+
+
+def vector_fma(width: int) -> MatrixUnit:
+    """A CPU's multiply-add of a scalar and a vector register."""
+    return MatrixUnit("vector_fma", 1, width, 1, lanes=1, operand="float32")
+
+
+def _mma_sync(k: int) -> MatrixUnit:
+    quad_row, pair = lane(8, 4), (lane(4), element(2))
+    layouts = Layouts(
+        a=LaneLayout((element(2, 2), quad_row), (element(k // 8, 4), *pair)),
+        b=LaneLayout((quad_row,), (element(k // 8, 2), *pair)),
+        c=LaneLayout((element(2, 2), quad_row), pair),
+    )
+    return MatrixUnit(f"mma_m16n8k{k}", 16, 8, k, 32, "float16", layouts, block_loads=True)
+
+
+MMA_M16N8K8 = _mma_sync(8)
+MMA_M16N8K16 = _mma_sync(16)
