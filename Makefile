@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# ",cuda12" or ",cuda13", whichever the NVIDIA driver runs; empty where there is no driver.
+NVRTC = $(shell $(PYTHON) -c 'import ctypes as c; v = c.c_int(); c.CDLL("libcuda.so.1").cuDriverGetVersion(c.byref(v)); \
+	print(",cuda13" if v.value >= 13000 else ",cuda12" if v.value >= 12000 else "")' 2>/dev/null)
+
+.PHONY: demo test lint
+
+demo: .venv/demo.installed
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest --numprocesses auto
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+.venv/demo.installed: EXTRAS = zig,hub,text$(NVRTC)
+.venv/dev.installed: EXTRAS = dev$(NVRTC)
+.venv/%.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Trivet needs Python 3.11 or newer: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,26 @@
+"""Trivet compiles ONNX models to its own GPU and CPU kernels, and runs them."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from trivet.errors import TrivetError
+
+__version__ = "0.1.0"
+__all__ = ["Artifact", "Session", "TrivetError", "__version__", "compile", "devices", "load"]
+
+_HOMES = {"Artifact": "artifact", "Session": "runtime", "compile": "api", "devices": "runtime", "load": "api"}
+
+if TYPE_CHECKING:
+    from trivet.api import compile, load
+    from trivet.artifact import Artifact
+    from trivet.runtime import Session, devices
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import each public name on first use, so that `import trivet` costs nothing."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'trivet' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"trivet.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
