@@ -1,0 +1,142 @@
+"""Builds and loads the native code: the scheduler once in a process, and a small library for each kernel."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_size_t, c_uint, c_void_p
+from pathlib import Path
+
+from trivet.errors import DeviceError, ToolchainError
+from trivet.simulator.translate import descriptor, translate
+
+_PACKAGE = Path(__file__).parent
+_NATIVE = _PACKAGE / "native"
+
+_OPTIONS = ("-std=c++17", "-shared", "-fPIC", "-g0", "-fno-exceptions", "-fno-strict-aliasing", "-fwrapv")
+# A fortified longjmp refuses to leave a fiber's stack.
+_SCHEDULER_OPTIONS = ("-O2", "-U_FORTIFY_SOURCE", "-lm")
+_KERNEL_OPTIONS = (
+    "-O0",
+    "-fvisibility=hidden",
+    "-fsanitize=alignment",
+    "-fsanitize-undefined-trap-on-error",
+    "-Werror=return-type",
+    "-Wno-narrowing",
+    *(["-Wl,-undefined,dynamic_lookup"] if sys.platform == "darwin" else []),
+)
+
+
+class Descriptor(ctypes.Structure):
+    _fields_ = (("thread", c_void_p), ("access", c_char_p), ("max_threads", c_uint))
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", POINTER(Descriptor)),
+        ("arguments", POINTER(c_void_p)),
+        ("shared", c_void_p),
+        *((name, c_uint) for name in ("shared_bytes", "grid", "threads", "subgroup")),
+        ("overlaps", c_bool),
+        ("backwards", c_bool),
+    )
+
+
+class Fault(ctypes.Structure):
+    _fields_ = (("text", c_char * 400), ("address", c_size_t), ("bad_access", c_bool))
+
+
+class Kernel:
+    """A loaded kernel."""
+
+    def __init__(self, binary: bytes, entry: str) -> None:
+        scheduler()  # The kernel's library leaves the scheduler's symbols undefined.
+        self.name = entry
+        self._library: ctypes.CDLL | None = _load(binary, ctypes.RTLD_LOCAL)
+        if not hasattr(self._library, descriptor(entry)):
+            self.release()
+            raise DeviceError(f"The binary holds no simulated kernel {entry!r}. Build it with Simulator.build.")
+
+    @property
+    def descriptor(self) -> Descriptor:
+        if self._library is None:
+            raise DeviceError(f"The kernel {self.name} is used after its release.")
+        return Descriptor.in_dll(self._library, descriptor(self.name))
+
+    def release(self) -> None:
+        if self._library is not None:
+            _ctypes.dlclose(self._library._handle)
+            self._library = None
+
+
+def build_kernel(source: str) -> bytes:
+    return _compile(translate(source), _KERNEL_OPTIONS)
+
+
+@functools.cache
+def identity() -> str:
+    """The compiler's version, and a digest of the simulator's own source, which holds its options."""
+    files = sorted([*_PACKAGE.glob("*.py"), *_NATIVE.iterdir()])
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return f"simulator {digest} {_run_compiler(['--version']).splitlines()[0]}"
+
+
+_building = threading.Lock()
+
+
+def scheduler() -> ctypes.CDLL:
+    """The scheduler and the instruction models, which every kernel in this process binds to."""
+    with _building:
+        return _scheduler()
+
+
+@functools.cache
+def _scheduler() -> ctypes.CDLL:
+    library = _load(_compile('#include "fibers.cpp"\n#include "ptx.cpp"\n', _SCHEDULER_OPTIONS), ctypes.RTLD_GLOBAL)
+    library.trivet_run.argtypes, library.trivet_run.restype = (POINTER(Launch), POINTER(Fault)), c_bool
+    library.trivet_map.argtypes, library.trivet_map.restype = (c_size_t, c_size_t), c_void_p
+    library.trivet_unmap.argtypes, library.trivet_unmap.restype = (c_void_p, c_size_t, c_size_t), None
+    library.trivet_make_read_only.argtypes = (c_void_p, c_size_t)
+    return library
+
+
+def _load(binary: bytes, mode: int) -> ctypes.CDLL:
+    with tempfile.NamedTemporaryFile(prefix="trivet-", suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        try:
+            return ctypes.CDLL(file.name, mode)
+        except OSError as error:
+            raise DeviceError(f"The simulator can't load a binary ({error}). Build it with Simulator.build.") from None
+
+
+def _compile(source: str, options: Sequence[str]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="trivet-") as folder:
+        unit, library = Path(folder, "unit.cpp"), Path(folder, "unit.so")
+        unit.write_text(source, encoding="utf-8")
+        _run_compiler([str(unit), f"-I{_NATIVE}", "-o", str(library), *_OPTIONS, *options])
+        return library.read_bytes()
+
+
+def _run_compiler(arguments: Sequence[str]) -> str:
+    result = subprocess.run([*_compiler(), *arguments], capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        raise ToolchainError(f"The simulator's C++ compiler failed:\n{result.stderr[:4000]}")
+    return result.stdout
+
+
+def _compiler() -> tuple[str, ...]:
+    if system := shutil.which("c++"):
+        return (system,)
+    if importlib.util.find_spec("ziglang"):
+        return (sys.executable, "-m", "ziglang", "cc")  # `zig c++` would first build a libc++ that nothing here uses.
+    raise ToolchainError("The simulator needs a C++ compiler. Install one as `c++`, or run: pip install 'trivet[zig]'")
