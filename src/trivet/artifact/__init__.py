@@ -1,0 +1,7 @@
+"""The `.trivet` file: plans, binaries and weights."""
+
+from trivet.artifact.artifact import Artifact
+from trivet.artifact.manifest import tensor_bytes
+from trivet.artifact.plan import ALIGNMENT, Argument, Launch, Plan, TensorSpec
+
+__all__ = ["ALIGNMENT", "Argument", "Artifact", "Launch", "Plan", "TensorSpec", "tensor_bytes"]

@@ -1,0 +1,119 @@
+"""A compiled model in memory, and its way to and from a file."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from numpy.typing import NDArray
+
+from trivet.artifact import archive, manifest, weights
+from trivet.artifact.archive import MANIFEST, WEIGHTS
+from trivet.artifact.manifest import FORMAT, VERSION, Manifest
+from trivet.artifact.plan import Plan, TensorSpec
+from trivet.errors import ArtifactError, OutOfMemoryError
+from trivet.files import atomic_write
+
+_BINARIES, _SOURCES = "binaries/", "sources/"
+
+
+@dataclass(eq=False)
+class Artifact:
+    """A model compiled for one or more targets and sets of input shapes."""
+
+    inputs: tuple[TensorSpec, ...]  # The model's own signature, with symbols.
+    outputs: tuple[TensorSpec, ...]
+    plans: tuple[Plan, ...] = field(repr=False)
+    binaries: Mapping[str, bytes] = field(repr=False)  # By `Launch.binary`, as the sources are.
+    sources: Mapping[str, str] = field(repr=False)
+    weights: Mapping[str, NDArray[Any]] = field(repr=False)  # By a digest of the content, so that plans share them.
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.trivet` file. Equal artifacts give equal bytes."""
+        members: dict[str, Sequence[bytes | memoryview]] = {WEIGHTS: weights.encode(self.weights)}
+        members |= {_BINARIES + key: [binary] for key, binary in sorted(self.binaries.items())}
+        members |= {_SOURCES + key: [source.encode()] for key, source in sorted(self.sources.items())}
+        checksums = {name: archive.checksum(pieces) for name, pieces in members.items()}
+        document = asdict(Manifest(FORMAT, VERSION, self.inputs, self.outputs, self.plans, checksums))
+        members[MANIFEST] = [json.dumps(document, separators=(",", ":")).encode()]
+        try:
+            with atomic_write(path) as file:
+                archive.write(file, members)
+        except OSError as error:
+            raise ArtifactError(
+                f"Can't write {path}: {error.strerror or error}. Choose a file in a writable folder with enough room."
+            ) from error
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Artifact:
+        """Read a `.trivet` file and verify all of it. Later changes to the file don't affect the result."""
+        try:
+            with Path(path).open("rb") as file:
+                return cls._read(*_open_archive(file, path))
+        except OSError as error:
+            raise ArtifactError(
+                f"Can't read {path}: {error.strerror or error}. Check the path and its permissions."
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise ArtifactError(
+                f"{path} is damaged: {error}. Copy it again, or rebuild it with `trivet compile`."
+            ) from error
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{path} does not fit in memory. Free some, or use a larger machine.") from error
+
+    @classmethod
+    def merge(cls, artifacts: Iterable[Artifact]) -> Artifact:
+        """One artifact with the plans of several that were compiled from one model."""
+        parts = list(artifacts)
+        if len({(part.inputs, part.outputs) for part in parts}) != 1:
+            raise ArtifactError("Can't merge these artifacts. Give one or more, all compiled from the same model.")
+        return cls(
+            parts[0].inputs,
+            parts[0].outputs,
+            tuple(dict.fromkeys(plan for part in parts for plan in part.plans)),
+            {key: binary for part in parts for key, binary in part.binaries.items()},
+            {key: source for part in parts for key, source in part.sources.items()},
+            {key: weight for part in parts for key, weight in part.weights.items()},
+        )
+
+    @classmethod
+    def _read(cls, zipped: archive.Archive, contents: Manifest) -> Artifact:
+        members = zipped.read_verified(contents.checksums)
+        if WEIGHTS not in members:
+            raise ValueError("its weights are missing")
+
+        def folder(prefix: str) -> dict[str, bytes]:
+            return {name.removeprefix(prefix): bytes(data) for name, data in members.items() if name.startswith(prefix)}
+
+        binaries, arrays = folder(_BINARIES), weights.decode(members[WEIGHTS])
+        sources = {key: source.decode() for key, source in folder(_SOURCES).items()}
+        manifest.check(contents, binaries, {key: array.nbytes for key, array in arrays.items()})
+        return cls(contents.inputs, contents.outputs, contents.plans, binaries, sources, arrays)
+
+
+def _open_archive(file: BinaryIO, path: str | os.PathLike[str]) -> tuple[archive.Archive, Manifest]:
+    """Tell foreign and newer files from damaged ones, which raise ValueError."""
+    try:
+        zipped = archive.Archive(file)
+        document = json.loads(bytes(zipped.read(MANIFEST)))
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError("its manifest does not name the format")
+    except ValueError as error:
+        if not archive.starts_like_one(file):
+            raise ArtifactError(
+                f"{path} is not a Trivet artifact, or was repacked. Build one with `trivet compile`."
+            ) from error
+        if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
+            raise ValueError("its manifest is not JSON") from error
+        raise
+    version = document.get("version")
+    if isinstance(version, int) and version != VERSION:
+        raise ArtifactError(
+            f"{path} has format version {version}, and this Trivet reads version {VERSION}. "
+            "Upgrade Trivet, or rebuild the file with `trivet compile`."
+        )
+    return zipped, manifest.parse(document)

@@ -1,0 +1,101 @@
+"""`manifest.json`: reading it into typed records, and checking that its plans keep within their buffers."""
+
+import dataclasses
+import functools
+import math
+import typing
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from types import UnionType
+from typing import Any, Literal
+
+import numpy as np
+
+from trivet.artifact.plan import ALIGNMENT, Launch, Plan, TensorSpec
+from trivet.artifact.weights import DTYPES
+
+FORMAT = "trivet"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    version: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    plans: tuple[Plan, ...]
+    checksums: dict[str, str]  # The SHA-256 of every other member.
+
+
+def tensor_bytes(spec: TensorSpec) -> int:
+    """The size of one of a plan's inputs or outputs."""
+    return math.prod(map(int, spec.shape)) * np.dtype(spec.dtype).itemsize
+
+
+def parse(document: object) -> Manifest:
+    """Raises ValueError, naming the field, unless the JSON value has exactly the fields and types of a manifest."""
+    manifest: Manifest = _convert(document, Manifest, "manifest")
+    return manifest
+
+
+def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[str, int]) -> None:
+    """Raises ValueError if a plan does not fit the signature, or would use memory or code that is not there."""
+    signature = manifest.inputs + manifest.outputs
+    for spec in signature:
+        if spec.dtype not in DTYPES:
+            raise ValueError(f"{spec.name!r} has the unknown type {spec.dtype!r}")
+    for plan in manifest.plans:
+        specs = plan.inputs + plan.outputs
+        if [(spec.name, spec.dtype) for spec in specs] != [(spec.name, spec.dtype) for spec in signature]:
+            raise ValueError(f"the plan for {plan.target!r} differs from the model in its inputs or outputs")
+        if any(isinstance(size, str) for spec in specs for size in spec.shape):
+            raise ValueError(f"the plan for {plan.target!r} has a symbol where it needs a size")
+        buffers = {
+            "input": {spec.name: tensor_bytes(spec) for spec in plan.inputs},
+            "output": {spec.name: tensor_bytes(spec) for spec in plan.outputs},
+            "weight": weight_bytes,
+            "arena": {"": plan.arena_bytes},
+            "counters": {"": plan.counter_bytes},
+        }
+        for index, launch in enumerate(plan.launches):
+            where = f"launch {index} of the plan for {plan.target!r}"
+            if launch.binary not in binaries:
+                raise ValueError(f"{where} needs a binary that is missing")
+            _check_arguments(launch, buffers, where)
+
+
+def _check_arguments(launch: Launch, buffers: Mapping[str, Mapping[str, int]], where: str) -> None:
+    for argument in launch.arguments:
+        size = buffers[argument.space].get(argument.key)
+        if size is None:
+            raise ValueError(f"{where} needs the {argument.space} {argument.key!r}, which is missing")
+        if argument.offset + argument.nbytes > size:
+            raise ValueError(f"{where} has an argument outside its {argument.space} buffer")
+        if argument.offset % ALIGNMENT:
+            raise ValueError(f"{where} has a misaligned argument")
+
+
+_field_types = functools.cache(typing.get_type_hints)
+
+
+def _convert(value: object, kind: Any, where: str) -> Any:
+    """A JSON value as the annotated type `kind`."""
+    origin, parameters = typing.get_origin(kind), typing.get_args(kind)
+    match value:
+        case dict() if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            fields = _field_types(kind)
+            if odd := value.keys() ^ fields.keys():
+                raise ValueError(f"{where} has a missing or unknown field, {min(odd)!r}")
+            return kind(**{name: _convert(value[name], field, f"{where}.{name}") for name, field in fields.items()})
+        case dict() if origin is dict:
+            return {key: _convert(item, parameters[1], f"{where}[{key!r}]") for key, item in value.items()}
+        case list() if origin is tuple:
+            return tuple(_convert(item, parameters[0], f"{where}[{index}]") for index, item in enumerate(value))
+        case str() if origin is Literal and value in parameters:
+            return value
+        case int() if not 0 <= value < 2**63:
+            raise ValueError(f"{where} is out of range")
+    if type(value) in (parameters if isinstance(kind, UnionType) else (kind,)):
+        return value
+    raise ValueError(f"{where} is malformed")

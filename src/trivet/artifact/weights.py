@@ -1,0 +1,43 @@
+"""Weights in the safetensors format. The `safetensors` package copies every tensor both ways; this copies none."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+DTYPES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+}
+"""The types that an artifact can hold: NumPy's name for each, and the format's."""
+
+_NUMPY_NAMES = {code: name for name, code in DTYPES.items()}
+
+
+def encode(weights: Mapping[str, NDArray[Any]]) -> list[memoryview]:
+    """The file in pieces. The format allows no gaps, so the widest types go first, which keeps all aligned."""
+    header, pieces, end = {}, [], 0
+    for key, array in sorted(weights.items(), key=lambda item: (-item[1].itemsize, item[0])):
+        start, end = end, end + array.nbytes
+        header[key] = {"dtype": DTYPES[array.dtype.name], "shape": array.shape, "data_offsets": (start, end)}
+        pieces.append(array.ravel().view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *pieces]
+
+
+def decode(file: memoryview) -> dict[str, NDArray[Any]]:
+    """Views of the tensors in `file`. Raises ValueError if it is malformed."""
+    data_start = 8 + int.from_bytes(file[:8], "little")
+    data, weights = file[data_start:], {}
+    try:
+        for key, entry in json.loads(bytes(file[8:data_start])).items():
+            start, end = entry["data_offsets"]
+            weights[key] = np.frombuffer(data[start:end], _NUMPY_NAMES[entry["dtype"]]).reshape(entry["shape"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError("the index of its weights is malformed") from error
+    return weights

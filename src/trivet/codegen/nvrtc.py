@@ -1,0 +1,75 @@
+"""CUDA C++ to a cubin, with NVIDIA's run-time compiler. It needs no GPU and no driver."""
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+
+from trivet.errors import ToolchainError
+from trivet.targets import Target
+
+_OPTIONS = ("-std=c++17",)
+_OLDEST_MAJOR = 12
+_INSTALL = "Install the extra `trivet[cuda13]`, or `trivet[cuda12]` for a driver older than R580."
+
+
+class Nvrtc:
+    def __init__(self) -> None:
+        self._library = _load()
+        major, minor, count = c_int(), c_int(), c_int()
+        self._call("nvrtcVersion", byref(major), byref(minor))
+        self.version = major.value, minor.value
+        self._name = f"NVRTC {major.value}.{minor.value}"
+        if major.value < _OLDEST_MAJOR:
+            raise ToolchainError(f"{self._name} is too old. {_INSTALL}")
+        self._call("nvrtcGetNumSupportedArchs", byref(count))
+        numbers = (c_int * count.value)()
+        self._call("nvrtcGetSupportedArchs", numbers)
+        self._architectures = [f"sm_{number}" for number in numbers]
+
+    @property
+    def identity(self) -> str:
+        return " ".join((self._name, *_OPTIONS))
+
+    def build(self, source: str, target: Target) -> bytes:
+        if target.isa.rstrip("af") not in self._architectures:  # A suffix asks for one chip's or family's own features.
+            raise ToolchainError(
+                f"{self._name} can't compile for {target.isa}, only for {', '.join(self._architectures)}. "
+                "Choose another target, or install a newer NVRTC, such as that of the extra `trivet[cuda13]`."
+            )
+        options = [option.encode() for option in (f"-arch={target.isa}", *_OPTIONS)]
+        program = c_void_p()
+        self._call("nvrtcCreateProgram", byref(program), source.encode(), b"kernel.cu", 0, None, None)
+        try:
+            if status := self._library.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
+                log = self._fetch("ProgramLog", program).rstrip(b"\0\n").decode(errors="replace")
+                raise ToolchainError(
+                    f"{self._name} failed on a kernel for {target.isa} with {self._explain(status)}. "
+                    f"Please report it, with the model.\n{log[:2000]}"
+                )
+            return self._fetch("CUBIN", program)
+        finally:
+            self._call("nvrtcDestroyProgram", byref(program))
+
+    def _fetch(self, what: str, program: c_void_p) -> bytes:
+        size = c_size_t()
+        self._call(f"nvrtcGet{what}Size", program, byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        self._call(f"nvrtcGet{what}", program, buffer)
+        return buffer.raw
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            raise ToolchainError(f"{name} failed with {self._explain(status)}. {_INSTALL}")
+
+    def _explain(self, status: int) -> str:
+        return ctypes.string_at(self._library.nvrtcGetErrorString(status)).decode()
+
+
+def _load() -> ctypes.CDLL:
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        library = ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise ToolchainError(f"Compiling for an NVIDIA GPU needs NVRTC, which was not found. {_INSTALL}") from error
+    library.nvrtcGetErrorString.restype = c_void_p
+    return library

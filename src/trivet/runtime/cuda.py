@@ -1,0 +1,95 @@
+"""NVIDIA's driver API as a table. The names and numbers are those of `cuda.h`."""
+
+from trivet.errors import DeviceError
+from trivet.runtime.driver import Constants, Driver, Vendor
+from trivet.targets import Target, cuda_targets
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+
+_INSTALL = "Install NVIDIA's driver, R525 or newer. In a container, pass the GPU in, as `docker run --gpus all` does."
+_BINARY = (
+    "The driver may be too old for this kernel: those built by NVRTC 13 need R580 or newer. "
+    "Update the driver, or compile with NVRTC 12, from the extra `trivet[cuda12]`."
+)
+_FAULT = "A kernel faulted, and CUDA stays unusable until this process restarts. Please report it, with the model."
+_MISMATCH = "The driver's library does not match its kernel module. Reboot after an update, or reinstall the driver."
+
+
+def _targets(driver: Driver, device: int) -> tuple[Target, ...]:
+    major, minor = (driver.get("device_attribute", key, device) for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
+    if targets := cuda_targets(major, minor):
+        return targets
+    raise DeviceError(
+        f"Trivet has no target for compute capability {major}.{minor}. "
+        "Use a GPU from Turing (7.5) to Blackwell (12.x), or the device 'cpu'."
+    )
+
+
+CUDA = Vendor(
+    backend="cuda",
+    name="NVIDIA",
+    pci_id=0x10DE,
+    library="libcuda.so.1",
+    symbols={
+        "init": "cuInit",
+        "version": "cuDriverGetVersion",
+        "error_name": "cuGetErrorName",
+        "device_count": "cuDeviceGetCount",
+        "device_get": "cuDeviceGet",
+        "device_name": "cuDeviceGetName",
+        "device_memory": "cuDeviceTotalMem_v2",
+        "device_attribute": "cuDeviceGetAttribute",
+        "context_retain": "cuDevicePrimaryCtxRetain",
+        "context_release": "cuDevicePrimaryCtxRelease_v2",
+        "context_push": "cuCtxPushCurrent_v2",
+        "context_pop": "cuCtxPopCurrent_v2",
+        "memory_info": "cuMemGetInfo_v2",
+        "memory_allocate": "cuMemAlloc_v2",
+        "memory_free": "cuMemFree_v2",
+        "pinned_allocate": "cuMemHostAlloc",
+        "pinned_free": "cuMemFreeHost",
+        "fill": "cuMemsetD8Async",
+        "upload": "cuMemcpyHtoDAsync_v2",
+        "download": "cuMemcpyDtoHAsync_v2",
+        "stream_create": "cuStreamCreate",
+        "stream_destroy": "cuStreamDestroy_v2",
+        "stream_synchronize": "cuStreamSynchronize",
+        "module_load": "cuModuleLoadData",
+        "module_unload": "cuModuleUnload",
+        "function_get": "cuModuleGetFunction",
+        "function_set": "cuFuncSetAttribute",
+        "launch": "cuLaunchKernelEx",
+        "capture_begin": "cuStreamBeginCapture_v2",
+        "capture_end": "cuStreamEndCapture",
+        "graph_destroy": "cuGraphDestroy",
+        "replay_create": "cuGraphInstantiateWithFlags",
+        "replay_upload": "cuGraphUpload",
+        "replay_launch": "cuGraphLaunch",
+        "replay_destroy": "cuGraphExecDestroy",
+        "event_create": "cuEventCreate",
+        "event_destroy": "cuEventDestroy_v2",
+        "event_record": "cuEventRecord",
+        "event_elapsed": "cuEventElapsedTime",  # Only recent drivers have its _v2.
+    },
+    constants=Constants(
+        stream_non_blocking=1,  # CU_STREAM_NON_BLOCKING
+        capture_relaxed=2,  # CU_STREAM_CAPTURE_MODE_RELAXED
+        function_shared_limit=8,  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        launch_overlap=6,  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        out_of_memory=2,  # CUDA_ERROR_OUT_OF_MEMORY
+    ),
+    oldest_version=12000,
+    overlap_version=12030,
+    install_remedy=_INSTALL,
+    remedies={
+        2: "Stop other programs that use the GPU, or raise this process's limits on memory.",
+        3: "CUDA does not survive a fork. Start worker processes with the method 'spawn'.",
+        34: f"The library found is the toolkit's stub. {_INSTALL}",
+        46: "Another process holds the GPU exclusively. Stop it, or choose another device.",
+        100: "It sees no GPU. Check `nvidia-smi`, and that CUDA_VISIBLE_DEVICES does not hide it.",
+        **dict.fromkeys((200, 209, 222, 300), _BINARY),
+        **dict.fromkeys((700, 710, 714, 715, 716, 717, 718, 719), _FAULT),
+        **dict.fromkeys((803, 804), _MISMATCH),
+    },
+    targets=_targets,
+)

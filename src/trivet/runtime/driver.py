@@ -1,0 +1,151 @@
+"""A GPU vendor's driver library, bound through a table, so that one device serves every API shaped like CUDA's."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from trivet.errors import DeviceError
+from trivet.targets import Target
+
+
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+_HANDLE = c_void_p
+_ADDRESS = c_uint64  # Of device memory.
+
+SIGNATURES: Mapping[str, tuple[Any, ...]] = {
+    "init": (c_uint,),
+    "version": (POINTER(c_int),),
+    "error_name": (c_int, POINTER(c_char_p)),
+    "device_count": (POINTER(c_int),),
+    "device_get": (POINTER(c_int), c_int),
+    "device_name": (c_char_p, c_int, c_int),
+    "device_memory": (POINTER(c_size_t), c_int),
+    "device_attribute": (POINTER(c_int), c_int, c_int),
+    "context_retain": (POINTER(_HANDLE), c_int),
+    "context_release": (c_int,),
+    "context_push": (_HANDLE,),
+    "context_pop": (POINTER(_HANDLE),),
+    "memory_info": (POINTER(c_size_t), POINTER(c_size_t)),
+    "memory_allocate": (POINTER(_ADDRESS), c_size_t),
+    "memory_free": (_ADDRESS,),
+    "pinned_allocate": (POINTER(c_void_p), c_size_t, c_uint),
+    "pinned_free": (c_void_p,),
+    "fill": (_ADDRESS, c_ubyte, c_size_t, _HANDLE),
+    "upload": (_ADDRESS, c_void_p, c_size_t, _HANDLE),
+    "download": (c_void_p, _ADDRESS, c_size_t, _HANDLE),
+    "stream_create": (POINTER(_HANDLE), c_uint),
+    "stream_destroy": (_HANDLE,),
+    "stream_synchronize": (_HANDLE,),
+    "module_load": (POINTER(_HANDLE), c_char_p),
+    "module_unload": (_HANDLE,),
+    "function_get": (POINTER(_HANDLE), _HANDLE, c_char_p),
+    "function_set": (_HANDLE, c_int, c_int),
+    "launch": (POINTER(LaunchConfig), _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
+    "capture_begin": (_HANDLE, c_int),
+    "capture_end": (_HANDLE, POINTER(_HANDLE)),
+    "graph_destroy": (_HANDLE,),
+    "replay_create": (POINTER(_HANDLE), _HANDLE, c_uint64),
+    "replay_upload": (_HANDLE, _HANDLE),
+    "replay_launch": (_HANDLE, _HANDLE),
+    "replay_destroy": (_HANDLE,),
+    "event_create": (POINTER(_HANDLE), c_uint),
+    "event_destroy": (_HANDLE,),
+    "event_record": (_HANDLE, _HANDLE),
+    "event_elapsed": (POINTER(c_float), _HANDLE, _HANDLE),
+}
+"""The parameters of every function that the runtime calls. Each returns a status, which is 0 for success."""
+
+
+@dataclass(frozen=True)
+class Constants:
+    stream_non_blocking: int
+    capture_relaxed: int
+    function_shared_limit: int
+    launch_overlap: int
+    out_of_memory: int
+
+
+@dataclass(frozen=True)
+class Vendor:
+    """All that differs between two such APIs."""
+
+    backend: str
+    name: str
+    pci_id: int
+    library: str
+    symbols: Mapping[str, str]  # By the keys of `SIGNATURES`.
+    constants: Constants
+    oldest_version: int
+    overlap_version: int  # The first whose graphs keep the overlap of two launches.
+    install_remedy: str
+    remedies: Mapping[int, str]  # By status.
+    targets: Callable[["Driver", int], tuple[Target, ...]]  # Of a device. Raises DeviceError if there are none.
+
+
+class DriverError(DeviceError):
+    """A call into the driver failed."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Driver:
+    """The loaded and initialised library."""
+
+    def __init__(self, vendor: Vendor) -> None:
+        self.vendor = vendor
+        try:
+            self._library = ctypes.CDLL(vendor.library)
+        except OSError as error:
+            raise DeviceError(f"The {vendor.name} driver is missing ({error}). {vendor.install_remedy}") from error
+        self._function = functools.cache(self._bind)
+        self.version: int = self.get("version")
+        self.call("init", 0)
+        if self.version < vendor.oldest_version:
+            raise self._too_old()
+
+    def call(self, name: str, *arguments: object) -> None:
+        if status := self._function(name)(*arguments):
+            raise self._failure(name, status)
+
+    def get(self, name: str, *arguments: object) -> Any:
+        """Call a function whose first parameter receives its result."""
+        result = SIGNATURES[name][0]._type_()
+        self.call(name, result, *arguments)
+        return result.value
+
+    def _bind(self, name: str) -> Callable[..., int]:
+        try:
+            function = self._library[self.vendor.symbols[name]]
+        except AttributeError as error:
+            raise self._too_old() from error
+        function.argtypes = SIGNATURES[name]
+        return function
+
+    def _too_old(self) -> DeviceError:
+        return DeviceError(f"The {self.vendor.name} driver is too old. {self.vendor.install_remedy}")
+
+    def _failure(self, name: str, status: int) -> DriverError:
+        text = c_char_p()
+        known = self._function("error_name")(status, text) == 0 and text.value
+        cause = f"{self.vendor.symbols[name]} failed with {known.decode() if known else f'error {status}'}"
+        remedy = self.vendor.remedies.get(status, "Check the GPU and its driver, or use the device 'cpu'.")
+        return DriverError(f"The {self.vendor.name} driver's {cause}. {remedy}", status)

@@ -1,0 +1,146 @@
+"""One plan, loaded on one device."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.artifact import Artifact, Plan, tensor_bytes
+from trivet.errors import UsageError
+from trivet.runtime import host
+from trivet.runtime.device import Call, Device, Resource, Span
+from trivet.runtime.signature import check_feeds, wrong_shape
+
+_TIMING_SECONDS = 1e-3  # A launch is repeated for about this long, so that the cost of starting a replay fades.
+_MOST_REPEATS = 50
+
+
+class WeightPool:
+    """The weights on one device. Each is there once, for as long as any executable uses it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._memory: dict[str, Resource] = {}
+        self._users: Counter[str] = Counter()
+
+    def acquire(self, key: str, array: NDArray[Any], owner: ExitStack) -> Resource:
+        """The weight's memory, which stays until `owner` closes."""
+        self._users[key] += 1
+        owner.callback(self._release, key)
+        if key not in self._memory:
+            self._memory[key] = self._device.allocate(array.nbytes)
+            self._device.upload(Span(self._memory[key], 0, array.nbytes), np.asarray(array, order="C"))
+        return self._memory[key]
+
+    def _release(self, key: str) -> None:
+        self._users[key] -= 1
+        if not self._users[key] and key in self._memory:
+            self._memory.pop(key).release()
+
+
+class Executable:
+    """The memory, kernels and recording of a plan. It serves one thread at a time."""
+
+    def __init__(self, device: Device, artifact: Artifact, plan: Plan, weights: WeightPool | None = None) -> None:
+        self.plan = plan
+        self._device = device
+        self._resources = ExitStack()
+        self._finalizer = weakref.finalize(self, self._resources.close)
+        self._finalizer.atexit = False  # Another thread may still be running it.
+        try:
+            host.require_memory(sum(map(tensor_bytes, plan.outputs)))
+            self._inputs = {spec.name: self._zeros(tensor_bytes(spec)) for spec in plan.inputs}
+            self._outputs = {spec.name: self._allocate(tensor_bytes(spec)) for spec in plan.outputs}
+            self._calls = self._load(artifact, weights or WeightPool(device))
+            self._recording = self._own(device.record(self._calls))
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+        """The outputs in the model's order, as new arrays."""
+        self._require_open()
+        arrays = check_feeds(self.plan.inputs, feeds)
+        for spec in self.plan.inputs:
+            if arrays[spec.name].shape != spec.shape:
+                raise wrong_shape(spec, arrays[spec.name].shape)
+        for name, array in arrays.items():
+            self._device.upload(self._inputs[name], array)
+        self._device.replay(self._recording)
+        results = {s.name: host.empty(tuple(map(int, s.shape)), np.dtype(s.dtype)) for s in self.plan.outputs}
+        for name, array in results.items():
+            self._device.download(self._outputs[name], array)
+        return results
+
+    def time(self) -> float:
+        """The device's seconds for one replay on the last inputs, or on zeros before there were any."""
+        self._require_open()
+        return self._device.time(self._recording)
+
+    def time_launches(self) -> list[float]:
+        """The seconds of each launch by itself, with warm caches. They run in order, so each sees its true inputs."""
+        self._require_open()
+        seconds = []
+        for call in self._calls:
+            once = self._fastest([call], replays=1)
+            repeats = min(int(_TIMING_SECONDS / max(once, 1e-9)) + 1, _MOST_REPEATS)
+            seconds.append(self._fastest([call] * repeats, replays=2) / repeats)
+        return seconds
+
+    def close(self) -> None:
+        """Free its memory and kernels. The device stays open."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _load(self, artifact: Artifact, weights: WeightPool) -> list[Call]:
+        memory = {
+            ("arena", ""): self._allocate(self.plan.arena_bytes).memory,
+            ("counters", ""): self._zeros(self.plan.counter_bytes).memory,
+            **{("input", name): span.memory for name, span in self._inputs.items()},
+            **{("output", name): span.memory for name, span in self._outputs.items()},
+        }
+        kernels: dict[tuple[str, str], Resource] = {}
+        calls = []
+        for launch in self.plan.launches:
+            for key in (argument.key for argument in launch.arguments if argument.space == "weight"):
+                memory["weight", key] = weights.acquire(key, artifact.weights[key], self._resources)
+            name = launch.binary, launch.entry
+            if name not in kernels:
+                kernels[name] = self._own(self._device.load(artifact.binaries[launch.binary], launch.entry))
+            spans = tuple(Span(memory[a.space, a.key], a.offset, a.nbytes) for a in launch.arguments)
+            calls.append(Call(kernels[name], launch.grid, launch.threads, launch.shared_bytes, spans, launch.overlaps))
+        return calls
+
+    def _allocate(self, nbytes: int) -> Span:
+        return Span(self._own(self._device.allocate(nbytes)), 0, nbytes)
+
+    def _zeros(self, nbytes: int) -> Span:
+        span = self._allocate(nbytes)
+        self._device.fill(span, 0)
+        return span
+
+    def _own(self, resource: Resource) -> Resource:
+        self._resources.callback(resource.release)
+        return resource
+
+    def _fastest(self, calls: Sequence[Call], replays: int) -> float:
+        recording = self._device.record(calls)
+        try:
+            return min(self._device.time(recording) for _ in range(replays))
+        finally:
+            recording.release()
+
+    def _require_open(self) -> None:
+        if not self._finalizer.alive:
+            raise UsageError("This executable is closed. Load the model again.")
