@@ -334,6 +334,7 @@ FAULTS = {
     "misaligned copy destination": ("copy16(shared + 8, in);", "misaligned shared address, byte 8"),
     "misaligned ldmatrix": (LDMATRIX("address(shared + 8 * t)"), "misaligned shared address, byte 8"),
     "unconverted shared address": (LDMATRIX("16 * t"), "byte -1024 of shared memory"),
+    "misaligned word": ("*(unsigned *)(shared + 2) = 1;", "misaligned access"),
     "misaligned vector load": ("*(Bytes16 *)out = *(const Bytes16 *)(in + 2);", "misaligned access"),
     "misaligned vector store": ("*(Bytes16 *)(tile + 1) = *(const Bytes16 *)in;", "misaligned access"),
     "division by zero": ("out[t] = (t + 7) / (int)in[t];", "divided an integer by zero"),
@@ -353,10 +354,16 @@ FAULTY = kernel(
 )
 
 
+def detectable(name):
+    if name == "division by zero":
+        return os.uname().machine == "x86_64"
+    return not (name.startswith("misaligned vector") and "clang" in DEVICE.identity)
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_planted_fault(name):
-    if name == "division by zero" and os.uname().machine != "x86_64":
-        pytest.xfail("Only x86-64 traps it.")
+    if not detectable(name):
+        pytest.xfail("This host's processor or compiler does not trap it.")
     out = upload(ramp())
     with pytest.raises(SimulationError, match=f"^Kernel subject: .*{FAULTS[name][1]}"):
         launch(FAULTY, upload(ramp()), out, upload(np.int32([list(FAULTS).index(name)])), grid=2)
@@ -487,7 +494,7 @@ def test_host_threads_take_turns():
 def test_zig_serves_where_there_is_no_system_compiler(tmp_path):
     script = """import test_simulator as tests
 tests.test_pipelined_matmul(tests.MMA_K16)
-for name in tests.FAULTS: tests.test_planted_fault(name)
+for name in filter(tests.detectable, tests.FAULTS): tests.test_planted_fault(name)
 print(tests.DEVICE.identity)"""
     environment = {**os.environ, "PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)

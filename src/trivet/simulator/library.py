@@ -22,17 +22,19 @@ from trivet.simulator.translate import descriptor, translate
 _PACKAGE = Path(__file__).parent
 _NATIVE = _PACKAGE / "native"
 
-_OPTIONS = ("-std=c++17", "-shared", "-fPIC", "-g0", "-fno-exceptions", "-fno-strict-aliasing", "-fwrapv")
+_OPTIONS = ("-std=c++17", "-shared", "-fPIC", "-s", "-fno-exceptions", "-fno-strict-aliasing", "-fwrapv")
 # A fortified longjmp refuses to leave a fiber's stack.
 _SCHEDULER_OPTIONS = ("-O2", "-U_FORTIFY_SOURCE", "-lm")
 _KERNEL_OPTIONS = (
     "-O0",
+    "-fno-sanitize=undefined",  # Zig turns it on at -O0.
     "-fvisibility=hidden",
-    "-fsanitize=alignment",
+    "-fsanitize=alignment",  # GCC checks copies of whole structs too; Clang only scalars and members.
     "-fsanitize-undefined-trap-on-error",
     "-Werror=return-type",
     "-Wno-narrowing",
-    *(["-Wl,-undefined,dynamic_lookup"] if sys.platform == "darwin" else []),
+    # Every symbol is bound on loading. Linking against no library halves the time that a build takes.
+    "-Wl,-undefined,dynamic_lookup" if sys.platform == "darwin" else "-nostdlib",
 )
 
 
@@ -137,6 +139,6 @@ def _run_compiler(arguments: Sequence[str]) -> str:
 def _compiler() -> tuple[str, ...]:
     if system := shutil.which("c++"):
         return (system,)
-    if importlib.util.find_spec("ziglang"):
-        return (sys.executable, "-m", "ziglang", "cc")  # `zig c++` would first build a libc++ that nothing here uses.
+    if (wheel := importlib.util.find_spec("ziglang")) and wheel.origin:
+        return (str(Path(wheel.origin).with_name("zig")), "cc")  # `zig c++` would first build an unused libc++.
     raise ToolchainError("The simulator needs a C++ compiler. Install one as `c++`, or run: pip install 'trivet[zig]'")

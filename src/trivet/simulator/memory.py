@@ -73,11 +73,11 @@ class Guarded:
         self.base: int = scheduler().trivet_map(size, _GUARD_BYTES)
         if not self.base:
             raise OutOfMemoryError(f"The simulator can't map {size} bytes and their guards. Free some host memory.")
-        self.pages: Bytes = np.frombuffer((ctypes.c_ubyte * size).from_address(self.base), np.uint8)
+        self.pages: Bytes = np.ctypeslib.as_array((ctypes.c_ubyte * size).from_address(self.base))
         self.pages.fill(POISON)
-        self.start = lead + ((size - lead - nbytes) // _WIDEST_ACCESS * _WIDEST_ACCESS if at_end else 0)
-        self.data = self.pages[self.start : self.start + nbytes]
-        self.address = self.base + self.start
+        start = lead + ((size - lead - nbytes) // _WIDEST_ACCESS * _WIDEST_ACCESS if at_end else 0)
+        self.data = self.pages[start : start + nbytes]
+        self.address = self.base + start
 
     def make_read_only(self) -> None:
         if scheduler().trivet_make_read_only(self.base, self.pages.size):
@@ -92,3 +92,4 @@ class Guarded:
 
     def __exit__(self, *_: object) -> None:
         scheduler().trivet_unmap(self.base, self.pages.size, _GUARD_BYTES)
+        del self.pages, self.data  # A debugger that showed them would crash.
