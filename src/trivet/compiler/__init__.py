@@ -1,0 +1,1 @@
+"""The pipeline from a model to an artifact, with its cache and its tuner."""
