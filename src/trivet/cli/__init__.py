@@ -1,0 +1,45 @@
+"""The `trivet` command. Results go to standard output; progress, notices and errors go to standard error."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from trivet import TrivetError, __version__
+from trivet.cli import bench, compile, devices, inspect, run
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (run.run, compile.compile, inspect.inspect, bench.bench, devices.devices):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Compile ONNX models to GPU and CPU kernels, and run them."""
+    if version:
+        print(f"trivet {__version__}")
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command and exit. An expected error becomes one message and its exit status."""
+    log, notices = logging.getLogger("trivet"), logging.StreamHandler(sys.stderr)
+    log.setLevel(logging.INFO)
+    log.addHandler(notices)
+    try:
+        app(arguments, prog_name="trivet")
+    except TrivetError as error:
+        _fail(str(error), error.exit_status)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error), 2)
+    except MemoryError as error:
+        _fail(f"This machine ran out of memory ({error or 'no size given'}). Try smaller shapes.", 2)
+    finally:
+        log.removeHandler(notices)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)

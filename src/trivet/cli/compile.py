@@ -1,0 +1,42 @@
+"""`trivet compile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from trivet import api
+from trivet.cli import display, options, shapes
+from trivet.cli.inspect import plan_facts
+from trivet.targets import named
+
+
+def compile(
+    model: options.Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.trivet", help="The artifact to write.")],
+    targets: options.Targets = None,
+    device: options.Device = "auto",
+    shape: options.Shapes = None,
+    precision: options.Precision = None,
+    tune: options.Tune = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Build an artifact, which runs without a compiler.
+
+    It holds one plan for each target and set of shapes. Repeat an input's --shape for more sets.
+    """
+    options.check_output(output, ".trivet")
+    options.check_destination(targets, device)
+    source = api.read_onnx(model)
+    variants = [shapes.implied(source, known) for known in shapes.parse_variants(shape)]
+    chosen = [named(name) for name in targets or [api.device_target(device).name]]
+    artifact = api.build(source, chosen, variants, precision, tune, device)
+    artifact.save(output)
+    nbytes = output.stat().st_size
+    if as_json:
+        plans = [plan_facts(artifact, plan) for plan in artifact.plans]
+        display.print_json({"path": str(output), "bytes": nbytes, "plans": plans})
+        return
+    print(f"Wrote {output} ({display.size(nbytes)})")
+    for plan in artifact.plans:
+        print(f"  {display.describe_plan(plan)}")

@@ -1,0 +1,42 @@
+"""Inputs from NumPy's .npy and .npz and from ONNX's .pb."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.errors import InputError
+
+
+def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    """At least one array, by the names that the file gives them ("" for none), in this machine's byte order."""
+    read, writer = _FORMATS[path.suffix.lower()]
+    try:
+        arrays = {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in read(path).items()}
+    except Exception as error:  # zipfile, zlib, NumPy and protobuf each report damage in several ways.
+        raise InputError(f"Can't read {path}: {str(error).rstrip('.')}. Write it with {writer}.") from error
+    if not arrays:
+        raise InputError(f"{path} holds no arrays. Write it with {writer}.")
+    return arrays
+
+
+def _npy(path: Path) -> dict[str, NDArray[Any]]:
+    with path.open("rb") as file:
+        return {"": np.lib.format.read_array(file, allow_pickle=False)}
+
+
+def _npz(path: Path) -> dict[str, NDArray[Any]]:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        return dict(archive)
+
+
+def _pb(path: Path) -> dict[str, NDArray[Any]]:
+    import onnx
+
+    tensor = onnx.load_tensor(path, format="protobuf")
+    return {tensor.name: onnx.numpy_helper.to_array(tensor, str(path.parent))}
+
+
+_FORMATS = {".npy": (_npy, "numpy.save"), ".npz": (_npz, "numpy.savez"), ".pb": (_pb, "onnx.save_tensor")}
+SUFFIXES = tuple(_FORMATS)

@@ -1,0 +1,25 @@
+"""Stand-ins for the inputs that no file gives."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.artifact import TensorSpec
+
+
+def seeded_input(spec: TensorSpec, shape: tuple[int, ...], seed: int) -> tuple[NDArray[Any], str]:
+    """Values that any model accepts for an input of this name and type, and a few words on what they are."""
+    rng, dtype, name = np.random.default_rng(seed), np.dtype(spec.dtype), spec.name.lower()
+    values: NDArray[Any]
+    if "mask" in name:
+        values, how = np.ones(shape), "all ones"
+    elif dtype.kind not in "biu":
+        values, how = rng.standard_normal(shape, np.float32), "seeded random normal values"
+    elif "token_type" in name or "segment" in name:
+        values, how = np.zeros(shape), "all zeros"
+    elif dtype == np.uint8:
+        values, how = rng.integers(256, size=shape), "seeded random bytes"
+    else:  # Integers are usually indices, into tables whose sizes the signature does not tell.
+        values, how = rng.integers(2, size=shape), "seeded random zeros and ones"
+    return np.asarray(values, dtype), how

@@ -1,0 +1,89 @@
+"""A text file as token ids, with their attention mask and token types."""
+
+import codecs
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.artifact import TensorSpec
+from trivet.errors import InputError
+from trivet.extras import needs
+
+with needs("text", "Reading text"):
+    from tokenizers import Padding, Tokenizer, Truncation
+
+_log = logging.getLogger("trivet")
+
+
+def find_tokenizer(model: str) -> Path:
+    """The tokenizer.json beside the model, or in its repository on the hub."""
+    if model.startswith("hf://"):
+        from trivet import hub
+
+        path = hub.find_tokenizer(model)
+    else:
+        path = Path(model).with_name("tokenizer.json")
+    if path is None or not path.is_file():
+        raise InputError(
+            f"Text needs a tokenizer, and there is no tokenizer.json beside {model}. Give --tokenizer FILE."
+        )
+    return path
+
+
+def read_text(
+    path: Path, name: str | None, specs: Sequence[TensorSpec], tokenizer_path: Path
+) -> dict[str, NDArray[Any]]:
+    """The whole file as one sequence. It is padded only where the input's length is fixed."""
+    inputs = {spec.name: spec for spec in specs}
+    if name in (None, "attention_mask", "token_type_ids"):
+        name = specs[0].name if len(specs) == 1 else "input_ids"
+    ids = inputs.get(name)
+    if ids is None or np.dtype(ids.dtype).kind not in "iu" or len(ids.shape) not in (1, 2):
+        raise InputError(
+            f"Text needs an input of token ids, with integers shaped [batch, length], and {name!r} is not one. "
+            f"Name it with -i NAME={path}. The model's inputs are: {', '.join(map(repr, inputs))}."
+        )
+    text, tokenizer = _decode(path), _open_tokenizer(tokenizer_path)
+    length = ids.shape[-1] if isinstance(ids.shape[-1], int) else None
+    pad = tokenizer.padding or Padding()
+    padding = None if length is None else Padding(pad.direction, pad.pad_id, pad.pad_type_id, pad.pad_token, length)
+    truncation = tokenizer.truncation if length is None else Truncation(length)
+    compiled = tokenizer.compile()
+    whole = len(compiled.encode(text, padding=None, truncation=None))
+    encoding = compiled.encode(text, padding=padding, truncation=truncation)
+
+    rows = {"attention_mask": encoding.attention_mask, "token_type_ids": encoding.type_ids, ids.name: encoding.ids}
+    batch = [size if isinstance(size, int) else 1 for size in ids.shape[:-1]]
+    feeds = {key: np.tile(np.array(row, inputs[key].dtype), (*batch, 1)) for key, row in rows.items() if key in inputs}
+    steps = [f"{whole} tokens"]
+    if len(encoding) != whole:
+        steps.append(f"{'padded' if len(encoding) > whole else 'cut'} to {len(encoding)}")
+    steps += [f"repeated {size} times" for size in batch if size != 1]
+    _log.info("%s: %s; fills %s.", path, ", ".join(steps), ", ".join(repr(key) for key in inputs if key in feeds))
+    return feeds
+
+
+def _decode(path: Path) -> str:
+    """The text with plain newlines, and without those that end the file."""
+    with path.open("rb") as file:
+        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    try:
+        text = path.read_text("utf-16" if wide else "utf-8-sig").rstrip("\n")
+    except UnicodeError as error:
+        raise InputError(f"Can't read {path} as text: {error}. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"Can't read {path} as text: it holds NUL characters. Save it as UTF-8.")
+    if not text.strip():
+        raise InputError(f"{path} is empty. Put the text to run the model on in it.")
+    return text
+
+
+def _open_tokenizer(path: Path) -> Tokenizer:
+    try:
+        return Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Can't read the tokenizer {path}: {error}. Give a Hugging Face tokenizer.json.") from error

@@ -1,0 +1,41 @@
+"""The options that mean the same in every command that takes them."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from trivet.errors import UsageError
+
+Model = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo, or a .trivet artifact.")]
+Device = Annotated[str, Option("--device", metavar="DEVICE", help="auto, or a name from `trivet devices`.")]
+Targets = Annotated[list[str] | None, Option("--target", metavar="TARGET", help="Such as sm_90 or cpu. Repeatable.")]
+Precision = Annotated[str | None, Option("--precision", metavar="fp16", help="By default, the model's own types.")]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="An input's shape. Repeatable.")
+]
+Tune = Annotated[float, Option("--tune", metavar="SECONDS", help="Search this long for faster kernels.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+Inputs = Annotated[
+    list[str] | None,
+    Option("--input", "-i", metavar="[NAME=]FILE", help="A .npy, .npz, .pb, image or text file. Repeatable."),
+]
+Mean = Annotated[str, Option("--mean", metavar="R,G,B", help="Subtract this from an image that is scaled to 0..1.")]
+Std = Annotated[str, Option("--std", metavar="R,G,B", help="Then divide it by this.")]
+Tokenizer = Annotated[
+    Path | None, Option("--tokenizer", metavar="FILE", help="The tokenizer.json for text. By default, the model's.")
+]
+
+
+def check_output(path: Path, suffix: str) -> None:
+    """Catch a mistyped destination before the work, not after it."""
+    if path.suffix != suffix:
+        raise UsageError(f"The output file must end in {suffix}. Try: -o {path.stem or 'out'}{suffix}")
+    if not path.parent.is_dir():
+        raise UsageError(f"Can't write {path}: there is no folder {path.parent}. Create it first.")
+
+
+def check_destination(targets: list[str] | None, device: str) -> None:
+    if targets and device != "auto":
+        raise UsageError("--target and --device both say what to compile for. Give only one of them.")

@@ -1,0 +1,74 @@
+"""`trivet run`."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from typer import Option
+
+from trivet import api
+from trivet.cli import display, options
+from trivet.cli.inputs import Preprocessing, gather_feeds
+from trivet.files import atomic_write
+from trivet.runtime.signature import format_shape
+
+_VALUES_SHOWN = 6
+
+
+def run(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")] = None,
+    device: options.Device = "auto",
+    shape: options.Shapes = None,
+    precision: options.Precision = None,
+    tune: options.Tune = 0,
+    mean: options.Mean = "0",
+    std: options.Std = "1",
+    tokenizer: options.Tokenizer = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a model once. Inputs that no file gives are seeded random ones."""
+    if output is not None:
+        options.check_output(output, ".npz")
+    source = api.read(model)
+    feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std))
+    with api.load(source, device, precision=precision, tune=tune) as session:
+        results, info = session.run(feeds), session.device
+    if output is not None:
+        _save(output, results)
+    if as_json:
+        outputs = [_facts(name, array, with_data=output is None) for name, array in results.items()]
+        display.print_json({"device": info.name, "outputs": outputs})
+        return
+    print(f"Ran on {info.name} ({info.description})")
+    display.print_table(
+        ["Output", "Type", "Shape", ">Min", ">Max", "Values"], (_row(name, array) for name, array in results.items())
+    )
+
+
+def _save(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """What `np.savez` writes. That takes names as keywords, so it can't save an output called "file"."""
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _facts(name: str, array: NDArray[Any], with_data: bool) -> dict[str, Any]:
+    facts: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+    if with_data:  # JSON has no NaN or infinity, so they become null.
+        facts["data"] = [value if np.isfinite(value) else None for value in array.ravel().tolist()]
+    return facts
+
+
+def _row(name: str, array: NDArray[Any]) -> list[str]:
+    def number(value: Any) -> str:
+        return f"{value:.5g}" if array.dtype.kind == "f" else str(value)
+
+    extremes = [number(array.min()), number(array.max())] if array.size else ["", ""]
+    values = " ".join(map(number, array.flat[:_VALUES_SHOWN])) + (" ..." if array.size > _VALUES_SHOWN else "")
+    return [name, array.dtype.name, format_shape(array.shape), *extremes, values]
