@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+import tokenizers
 from PIL import Image
-from tokenizers import Padding, Truncation
 
 from small_models import word_tokenizer
 from trivet.artifact import Artifact, Plan, TensorSpec
@@ -229,7 +229,7 @@ def test_text_fills_the_three_inputs_however_it_was_saved(tmp_path, encoding, ne
 def test_text_is_padded_or_cut_with_a_notice(tmp_path, caplog, shape, ids, mask, notice):
     (tmp_path / "a.txt").write_text("the cat sat on")
     tokenizer = word_tokenizer()
-    tokenizer.padding, tokenizer.truncation = Padding(length=128), Truncation(3)
+    tokenizer.padding, tokenizer.truncation = tokenizers.Padding(length=128), tokenizers.Truncation(3)
     tokenizer.save("limited.json")
     found = feeds(TOKENS, "a.txt", shape=shape, tokenizer=tmp_path / "limited.json")
     assert (found["input_ids"].tolist(), found["attention_mask"].tolist()) == (ids, mask)
