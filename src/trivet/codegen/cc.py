@@ -83,6 +83,7 @@ class HostCompiler:
             result = subprocess.run(
                 [*self._command, *arguments],
                 cwd=folder,
+                env={**os.environ, "ZIG_LOCAL_CACHE_DIR": folder} if folder else None,  # Or Zig keeps every object.
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

@@ -22,14 +22,14 @@ class Backend(Protocol):
 
 
 BACKENDS: dict[str, Backend] = {"cuda": GpuBackend(CUDA), "cpu": CpuBackend()}
-"""Best first."""
+"""Best first, with the CPU last."""
 
 _PLANNED = ("rocm", "vulkan")
 
 
 def devices() -> list[DeviceInfo]:
-    """Every device of every back end, best first, so the CPU is last. One that can't be used has a `problem`."""
-    return [info for backend in BACKENDS.values() for info in backend.devices()]
+    """Every device of every back end, best first. Those that can't be used come last, each with its `problem`."""
+    return sorted(_find(), key=lambda info: info.problem is not None)
 
 
 def open_device(name: str = "auto", objection: Callable[[DeviceInfo], str | None] = lambda info: None) -> Device:
@@ -39,7 +39,7 @@ def open_device(name: str = "auto", objection: Callable[[DeviceInfo], str | None
     """
     if name != "auto":
         return _open_named(name)
-    *gpus, cpu = devices()
+    *gpus, cpu = _find()
     for info in gpus:
         reason = info.problem or objection(info)
         if not reason:
@@ -49,6 +49,10 @@ def open_device(name: str = "auto", objection: Callable[[DeviceInfo], str | None
                 reason = str(error)
         _log.warning("Passing over %s (%s): %s", info.name, info.description, reason)
     return _open_named(cpu.name)
+
+
+def _find() -> list[DeviceInfo]:
+    return [info for backend in BACKENDS.values() for info in backend.devices()]
 
 
 def _open_named(name: str) -> Device:

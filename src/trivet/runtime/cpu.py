@@ -41,7 +41,7 @@ class CpuBackend:
 
 
 class CpuDevice:
-    """Runs everything at once, on the calling thread and as many workers as there are other cores."""
+    """Does all work before it returns, on the calling thread and one worker for each other core."""
 
     def __init__(self, threads: int | None = None) -> None:
         self.info = _describe()

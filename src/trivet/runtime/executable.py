@@ -50,6 +50,7 @@ class Executable:
     def __init__(self, device: Device, artifact: Artifact, plan: Plan, weights: WeightPool | None = None) -> None:
         self.plan = plan
         self._device = device
+        self._results = [(spec.name, tuple(map(int, spec.shape)), np.dtype(spec.dtype)) for spec in plan.outputs]
         self._resources = ExitStack()
         self._finalizer = weakref.finalize(self, self._resources.close)
         self._finalizer.atexit = False  # Another thread may still be running it.
@@ -65,15 +66,19 @@ class Executable:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """The outputs in the model's order, as new arrays."""
-        self._require_open()
         arrays = check_feeds(self.plan.inputs, feeds)
         for spec in self.plan.inputs:
             if arrays[spec.name].shape != spec.shape:
                 raise wrong_shape(spec, arrays[spec.name].shape)
+        return self.run_unchecked(arrays)
+
+    def run_unchecked(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """`run`, for contiguous arrays that are known to have the plan's names, types and shapes."""
+        self._require_open()
         for name, array in arrays.items():
             self._device.upload(self._inputs[name], array)
         self._device.replay(self._recording)
-        results = {s.name: host.empty(tuple(map(int, s.shape)), np.dtype(s.dtype)) for s in self.plan.outputs}
+        results = {name: host.empty(shape, dtype) for name, shape, dtype in self._results}
         for name, array in results.items():
             self._device.download(self._outputs[name], array)
         return results

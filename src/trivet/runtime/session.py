@@ -48,7 +48,7 @@ class Session:
         with self._lock:
             executable = self._executables.get(tuple(array.shape for array in arrays.values()))
             executable = executable or self.executable({name: array.shape for name, array in arrays.items()})
-            return executable.run(arrays)
+            return executable.run_unchecked(arrays)
 
     def executable(self, shapes: Mapping[str, Sequence[int]]) -> Executable:
         """The loaded plan for these input shapes. It belongs to the session."""

@@ -1,0 +1,279 @@
+/* A stand-in for libcuda, built on the real cuda.h, which supplies its symbol names, layouts and constants.
+ *
+ * It is strict where the real one is forgiving. Work runs only when the stream is synchronised, memory starts out
+ * poisoned, and copies must use pinned memory. A "cubin" is the path of a CPU kernel's library.
+ */
+#include <cuda.h>
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Settings. */
+int mock_version = 13000, mock_devices = 2, mock_major = 9, mock_minor = 0;
+int mock_fail_status, mock_fail_after; /* The call that follows this many others fails, if the status is set. */
+char mock_fail_name[64];               /* If set, only calls of this function count. */
+int mock_sticky;                       /* Whether all later calls fail too. */
+/* Observations. */
+int mock_live, mock_retained, mock_device_bytes, mock_pinned_bytes, mock_synchronizations, mock_overlaps, mock_replays;
+
+enum { MEMORY = 256 << 20, MAX_SHARED = 227 << 10, HEADER = 256 };
+
+struct CUfunc_st { void (*run)(void *const *, long, void *); int arity, shared_limit; };
+struct CUmod_st { void *library; struct CUfunc_st function; };
+struct CUevent_st { float milliseconds; int recorded; };
+struct work {
+    enum { COPY, FILL, KERNEL, EVENT } kind;
+    void *to, *arguments[4];
+    const void *from;
+    size_t count;
+    int byte;
+    CUfunction function;
+};
+struct CUgraph_st { struct work *items; int count; };
+struct CUstream_st { struct CUgraph_st queue, *capture; int spoiled; };
+
+static __thread int depth;
+static __thread CUstream capturing;
+static __thread float clock_milliseconds; /* Every kernel takes 2 ms. */
+static struct { char *start; size_t size; } pinned[64];
+static int initialized;
+
+int mock_depth(void) { return depth; }
+
+static int injected(const char *name) {
+    if (!mock_fail_status) return 0;
+    if (mock_fail_after < 0) return mock_sticky ? mock_fail_status : 0;
+    if (*mock_fail_name && strcmp(name, mock_fail_name)) return 0;
+    return mock_fail_after-- ? 0 : mock_fail_status;
+}
+
+#define REQUIRE(condition, status) if (!(condition)) return CUDA_ERROR_##status
+#define MAY_FAIL() { int status = injected(__func__); if (status) return status; }
+#define ENTER() REQUIRE(initialized, NOT_INITIALIZED); MAY_FAIL()
+#define IN_CONTEXT() REQUIRE(depth > 0, INVALID_CONTEXT); ENTER()
+#define NOT_CAPTURING() if (capturing) return capturing->spoiled = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+#define DESTROYING() REQUIRE(depth > 0, INVALID_CONTEXT); NOT_CAPTURING()
+
+static void *make(size_t size) { mock_live++; return calloc(1, size); }
+static CUresult destroy(void *object) { mock_live--; free(object); return CUDA_SUCCESS; }
+
+static CUresult append(CUgraph graph, struct work work) {
+    graph->items = realloc(graph->items, (graph->count + 1) * sizeof work);
+    graph->items[graph->count++] = work;
+    return CUDA_SUCCESS;
+}
+
+static int is_pinned(const void *start, size_t size) {
+    for (int i = 0; i < 64; i++)
+        if ((char *)start >= pinned[i].start && (char *)start + size <= pinned[i].start + pinned[i].size) return 1;
+    return 0;
+}
+
+CUresult cuInit(unsigned flags) {
+    MAY_FAIL();
+    REQUIRE(mock_devices, NO_DEVICE);
+    initialized = 1;
+    return CUDA_SUCCESS;
+}
+CUresult cuDriverGetVersion(int *version) { *version = mock_version; return CUDA_SUCCESS; }
+CUresult cuGetErrorName(CUresult status, const char **name) {
+#define NAME(error) if (status == error) return *name = #error, CUDA_SUCCESS
+    NAME(CUDA_ERROR_NO_DEVICE); NAME(CUDA_ERROR_INVALID_IMAGE); NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
+    NAME(CUDA_ERROR_NOT_FOUND); NAME(CUDA_ERROR_INVALID_VALUE); NAME(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH);
+    return *name = NULL, CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDeviceGetCount(int *count) { ENTER(); *count = mock_devices; return CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice *device, int index) { ENTER(); *device = 70 + index; return CUDA_SUCCESS; }
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { ENTER(); *bytes = MEMORY; return CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
+    ENTER();
+    strncpy(name, device == 70 ? "First mock" : "Second mock", size);
+    return CUDA_SUCCESS;
+}
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    ENTER();
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return *value = mock_major, CUDA_SUCCESS;
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return *value = mock_minor, CUDA_SUCCESS;
+    return CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    ENTER();
+    REQUIRE(device >= 70, INVALID_DEVICE);
+    mock_retained++;
+    *context = (CUcontext)&mock_retained;
+    return CUDA_SUCCESS;
+}
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) { mock_retained--; return CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) {
+    REQUIRE(context == (CUcontext)&mock_retained && mock_retained, INVALID_CONTEXT);
+    depth++;
+    return CUDA_SUCCESS;
+}
+CUresult cuCtxPopCurrent(CUcontext *context) { REQUIRE(depth > 0, INVALID_CONTEXT); depth--; return CUDA_SUCCESS; }
+
+CUresult cuMemGetInfo(size_t *available, size_t *total) {
+    IN_CONTEXT();
+    *available = MEMORY - mock_device_bytes, *total = MEMORY;
+    return CUDA_SUCCESS;
+}
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
+    IN_CONTEXT();
+    REQUIRE(size, INVALID_VALUE);
+    REQUIRE(size <= (size_t)(MEMORY - mock_device_bytes), OUT_OF_MEMORY);
+    char *block = memset(aligned_alloc(HEADER, (size / HEADER + 2) * HEADER), 0x7f, size + HEADER);
+    mock_live++, mock_device_bytes += *(size_t *)block = size;
+    *address = (CUdeviceptr)(block + HEADER);
+    return CUDA_SUCCESS;
+}
+CUresult cuMemFree(CUdeviceptr address) {
+    DESTROYING();
+    mock_device_bytes -= *(size_t *)(address - HEADER);
+    return destroy((void *)(address - HEADER));
+}
+CUresult cuMemHostAlloc(void **start, size_t size, unsigned flags) {
+    IN_CONTEXT();
+    int i = 0;
+    while (pinned[i].start) i++;
+    *start = pinned[i].start = make(size);
+    mock_pinned_bytes += pinned[i].size = size;
+    return CUDA_SUCCESS;
+}
+CUresult cuMemFreeHost(void *start) {
+    DESTROYING();
+    int i = 0;
+    while (pinned[i].start != start) i++;
+    mock_pinned_bytes -= pinned[i].size;
+    pinned[i].start = NULL, pinned[i].size = 0;
+    return destroy(start);
+}
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream stream) {
+    IN_CONTEXT();
+    return append(&stream->queue, (struct work){FILL, .to = (void *)to, .byte = byte, .count = size});
+}
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
+    IN_CONTEXT();
+    REQUIRE(is_pinned(from, size), INVALID_VALUE);
+    return append(&stream->queue, (struct work){COPY, .to = (void *)to, .from = from, .count = size});
+}
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
+    IN_CONTEXT();
+    REQUIRE(is_pinned(to, size), INVALID_VALUE);
+    return append(&stream->queue, (struct work){COPY, .to = to, .from = (void *)from, .count = size});
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    IN_CONTEXT();
+    REQUIRE(flags == CU_STREAM_NON_BLOCKING, INVALID_VALUE);
+    *stream = make(sizeof **stream);
+    return CUDA_SUCCESS;
+}
+CUresult cuStreamDestroy(CUstream stream) { DESTROYING(); free(stream->queue.items); return destroy(stream); }
+CUresult cuStreamSynchronize(CUstream stream) {
+    NOT_CAPTURING();
+    int count = stream->queue.count;
+    stream->queue.count = 0;
+    IN_CONTEXT();
+    mock_synchronizations++;
+    for (struct work *work = stream->queue.items; count--; work++) {
+        _Alignas(64) char shared[64];
+        if (work->kind == COPY) memcpy(work->to, work->from, work->count);
+        if (work->kind == FILL) memset(work->to, work->byte, work->count);
+        if (work->kind == EVENT) *(CUevent)work->to = (struct CUevent_st){clock_milliseconds, 1};
+        if (work->kind != KERNEL) continue;
+        for (size_t block = 0; block < work->count; block++) work->function->run(work->arguments, block, shared);
+        clock_milliseconds += 2;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    IN_CONTEXT();
+    void *library = dlopen(image, RTLD_NOW);
+    REQUIRE(library, INVALID_IMAGE);
+    (*module = make(sizeof **module))->library = library;
+    return CUDA_SUCCESS;
+}
+CUresult cuModuleUnload(CUmodule module) { DESTROYING(); dlclose(module->library); return destroy(module); }
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    IN_CONTEXT();
+    module->function = (struct CUfunc_st){dlsym(module->library, name), strcmp(name, "scale") ? 4 : 3, 48 << 10};
+    REQUIRE(module->function.run, NOT_FOUND);
+    *function = &module->function;
+    return CUDA_SUCCESS;
+}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    IN_CONTEXT();
+    REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= MAX_SHARED, INVALID_VALUE);
+    function->shared_limit = value;
+    return CUDA_SUCCESS;
+}
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+    IN_CONTEXT();
+    REQUIRE(config->gridDimX && config->gridDimY == 1 && config->gridDimZ == 1 && !extra, INVALID_VALUE);
+    REQUIRE(config->blockDimX == 1 && config->blockDimY == 1 && config->blockDimZ == 1, INVALID_VALUE);
+    REQUIRE((int)config->sharedMemBytes <= function->shared_limit, INVALID_VALUE);
+    REQUIRE(config->hStream->capture, ILLEGAL_STATE);
+    for (unsigned i = 0; i < config->numAttrs; i++) {
+        REQUIRE(config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, INVALID_VALUE);
+        REQUIRE(mock_version >= 12030, STREAM_CAPTURE_UNSUPPORTED);
+        mock_overlaps += config->attrs[i].value.programmaticStreamSerializationAllowed;
+    }
+    struct work work = {KERNEL, .count = config->gridDimX, .function = function};
+    for (int i = 0; i < function->arity; i++) work.arguments[i] = *(void **)parameters[i];
+    return append(config->hStream->capture, work);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    IN_CONTEXT();
+    REQUIRE(mode == CU_STREAM_CAPTURE_MODE_RELAXED && !stream->capture, ILLEGAL_STATE);
+    stream->capture = calloc(1, sizeof *stream->capture), stream->spoiled = 0;
+    capturing = stream;
+    return CUDA_SUCCESS;
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    CUgraph captured = stream->capture;
+    REQUIRE(captured, ILLEGAL_STATE);
+    stream->capture = NULL, capturing = NULL;
+    IN_CONTEXT();
+    REQUIRE(!stream->spoiled, STREAM_CAPTURE_INVALIDATED);
+    mock_live++, *graph = captured;
+    return CUDA_SUCCESS;
+}
+CUresult cuGraphDestroy(CUgraph graph) { DESTROYING(); free(graph->items); return destroy(graph); }
+CUresult cuGraphInstantiate(CUgraphExec *replay, CUgraph graph, unsigned long long flags) {
+    IN_CONTEXT();
+    CUgraph copy = make(sizeof *copy);
+    for (int i = 0; i < graph->count; i++) append(copy, graph->items[i]);
+    *replay = (CUgraphExec)copy;
+    return CUDA_SUCCESS;
+}
+CUresult cuGraphExecDestroy(CUgraphExec replay) { return cuGraphDestroy((CUgraph)replay); }
+CUresult cuGraphUpload(CUgraphExec replay, CUstream stream) { IN_CONTEXT(); return CUDA_SUCCESS; }
+CUresult cuGraphLaunch(CUgraphExec replay, CUstream stream) {
+    IN_CONTEXT();
+    mock_replays++;
+    for (int i = 0; i < ((CUgraph)replay)->count; i++) append(&stream->queue, ((CUgraph)replay)->items[i]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    IN_CONTEXT();
+    REQUIRE(!(flags & CU_EVENT_DISABLE_TIMING), INVALID_VALUE);
+    *event = make(sizeof **event);
+    return CUDA_SUCCESS;
+}
+CUresult cuEventDestroy(CUevent event) { DESTROYING(); return destroy(event); }
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    IN_CONTEXT();
+    event->recorded = 0;
+    return append(&stream->queue, (struct work){EVENT, .to = event});
+}
+#undef cuEventElapsedTime /* The header picks a newer version than most drivers have. */
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    IN_CONTEXT();
+    REQUIRE(start->recorded && end->recorded, NOT_READY);
+    *milliseconds = end->milliseconds - start->milliseconds;
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,284 @@
+"""The CUDA device, against the mock driver in mock_cuda.c."""
+
+import ctypes
+import dataclasses
+import gc
+import itertools
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cuda.pathfinder import find_nvidia_header_directory
+
+from handmade import host_binary, ramp, scale_and_mirror
+from trivet.artifact import Artifact
+from trivet.codegen.cc import compiler_command
+from trivet.errors import DeviceError, OutOfMemoryError, UsageError
+from trivet.runtime import Executable, Session, backends, devices, host, missing_plan, open_device
+from trivet.runtime.cuda import CUDA
+from trivet.runtime.device import Span
+from trivet.runtime.driver import SIGNATURES
+from trivet.runtime.gpu import STAGING_BYTES, GpuBackend, GpuDevice
+from trivet.targets import named
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    headers = find_nvidia_header_directory("cudart")
+    assert headers, "These tests need cuda.h: pip install nvidia-cuda-runtime"
+    folder, source = tmp_path_factory.mktemp("cuda"), Path(__file__).with_name("mock_cuda.c")
+    options = ["-O1", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{headers}", "-o", folder / "mock.so", "-ldl"]
+    subprocess.run([*compiler_command(), source, *options], check=True)
+    (folder / "kernels.so").write_bytes(host_binary())
+    return folder
+
+
+class Mock:
+    """A fresh copy of the mock driver, whose variables `mock_x` are the items "x"."""
+
+    def __init__(self, path, cubin):
+        self.library, self.cubin = ctypes.CDLL(str(path)), cubin
+
+    def __getitem__(self, name):
+        return ctypes.c_int.in_dll(self.library, f"mock_{name}").value
+
+    def set(self, **values):
+        for name, value in values.items():
+            ctypes.c_int.in_dll(self.library, f"mock_{name}").value = value
+
+    def fail(self, name, status, after=0, sticky=False):
+        (ctypes.c_char * 64).in_dll(self.library, "mock_fail_name").value = name.encode()
+        self.set(fail_status=status, fail_after=after, sticky=sticky)
+
+    def model(self, n, target="sm_90", **options):
+        return scale_and_mirror(n, target=named(target), binary=self.cubin, **options)
+
+
+def use_driver(monkeypatch, path):
+    monkeypatch.setitem(backends.BACKENDS, "cuda", GpuBackend(dataclasses.replace(CUDA, library=str(path))))
+
+
+@pytest.fixture
+def cards(tmp_path, monkeypatch):
+    """A machine with no card, and a function that plugs one in."""
+    monkeypatch.setattr(host, "_SYS", tmp_path)
+
+    def plug(vendor="0x10de", kind="0x030200"):
+        slot = tmp_path / "bus/pci/devices" / (vendor + kind)
+        slot.mkdir(parents=True)
+        (slot / "vendor").write_text(vendor + "\n")
+        (slot / "class").write_text(kind + "\n")
+
+    return plug
+
+
+@pytest.fixture
+def mock(built, tmp_path, monkeypatch, cards):
+    path = shutil.copy(built / "mock.so", tmp_path)
+    use_driver(monkeypatch, path)
+    mock = Mock(path, bytes(built / "kernels.so"))
+    yield mock
+    gc.collect()
+    assert (mock["live"], mock["retained"], mock.library.mock_depth()) == (0, 0, 0)
+
+
+def load(artifact, device=None):
+    return Executable(device or open_device("cuda"), artifact, artifact.plans[0])
+
+
+def test_the_table_names_what_the_header_does(mock):
+    assert CUDA.symbols.keys() == SIGNATURES.keys()
+    assert [symbol for symbol in CUDA.symbols.values() if not hasattr(mock.library, symbol)] == []
+
+
+def test_devices_are_listed_before_the_cpu(mock):
+    mock.set(major=8, minor=6)
+    first, second, cpu = devices()
+    assert (first.name, second.name, cpu.name) == ("cuda:0", "cuda:1", "cpu")
+    assert (first.description, first.memory_bytes, first.problem) == ("First mock", 256 << 20, None)
+    assert [target.name for target in first.targets] == ["sm_86", "sm_80"]
+    assert open_device().info == open_device("cuda").info == first
+    assert open_device("cuda:1").info == second
+    with pytest.raises(DeviceError, match=r"no device cuda:2.*sees 2"):
+        open_device("cuda:2")
+
+
+def test_a_run_is_one_replay_and_one_wait(mock):
+    executable = load(mock.model(1000, rounds=3, shared_bytes=100_000))
+    assert mock["overlaps"] == 5  # The first launch has nothing to overlap.
+    for i in range(20):
+        before = mock["synchronizations"], mock["replays"]
+        np.testing.assert_array_equal(executable.run({"x": ramp(1000) + i})["y"], 27 * (ramp(1000)[::-1] + i))
+        assert (mock["synchronizations"], mock["replays"]) == (before[0] + 1, before[1] + 1)
+    assert mock.library.mock_depth() == 0
+
+
+def test_a_driver_that_cannot_capture_overlaps_runs_without(mock):
+    mock.set(version=12020)
+    assert load(mock.model(2)).run({"x": ramp(2)})["y"].tolist() == [3, 0]
+
+
+def test_empty_tensors(mock):
+    assert load(mock.model(0)).run({"x": ramp(0)})["y"].shape == (0,)
+
+
+def test_time_comes_from_events(mock):
+    executable = load(mock.model(8, rounds=2))
+    assert executable.time() == pytest.approx(8e-3)
+    assert executable.time_launches() == pytest.approx([2e-3] * 4)
+
+
+def test_copies_of_any_size_share_bounded_staging(mock):
+    device, rng = open_device("cuda"), np.random.default_rng(0)
+    sizes = [1, STAGING_BYTES - 300, 1000, 0, 2 * STAGING_BYTES + 77, 5]
+    arrays = [rng.integers(0, 256, size, np.uint8) for size in sizes]
+    spans = [Span(device.allocate(size + 256), 256, size) for size in sizes]
+    for span, array in zip(spans, arrays, strict=True):
+        borrowed = array.copy()
+        device.upload(span, borrowed)
+        borrowed[:] = 0
+    for span, array in zip(spans, arrays, strict=True):
+        device.download(span, result := np.empty_like(array))
+        assert np.array_equal(result, array)
+    assert mock["pinned_bytes"] == STAGING_BYTES
+
+
+def test_threads_share_a_device(mock):
+    device = open_device("cuda")
+
+    def work(n):
+        executable = load(mock.model(n), device)
+        return all(np.array_equal(executable.run({"x": ramp(n)})["y"], 3 * ramp(n)[::-1]) for _ in range(30))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(100, 112)))
+
+
+def test_a_release_during_a_capture_waits_for_its_end(mock, monkeypatch):
+    device = open_device("cuda")
+    garbage, launch = device.allocate(1 << 20), GpuDevice._launch
+    monkeypatch.setattr(GpuDevice, "_launch", lambda *args, **kwargs: (garbage.release(), launch(*args, **kwargs)))
+    assert load(mock.model(2), device).run({"x": ramp(2)})["y"].tolist() == [3, 0]
+    assert mock["device_bytes"] == 0
+
+
+def test_closing_a_session_frees_the_device_too(mock):
+    with Session.from_artifact(mock.model(4), open_device("cuda")) as session:
+        session.run({"x": ramp(4)})
+    assert (mock["live"], mock["retained"]) == (0, 0)
+
+
+def test_closing_a_device_frees_what_was_made_on_it(mock):
+    device = open_device("cuda")
+    executable = load(mock.model(4), device)
+    device.close()
+    assert mock["live"] == 0
+    with pytest.raises(UsageError, match="closed"):
+        executable.run({"x": ramp(4)})
+
+
+def test_the_nearest_compatible_architecture_wins(mock):
+    mock.set(major=8, minor=9)
+    artifact = Artifact.merge(mock.model(1, f"sm_{n}", factor=n) for n in (75, 80, 86, 90))
+    assert Session.from_artifact(artifact, open_device("cuda")).run({"x": np.ones(1, np.float32)})["y"] == [86]
+
+
+@pytest.mark.parametrize("arena_bytes", [300 << 20, (1 << 64) + 4096])
+def test_out_of_memory_leaves_the_device_usable(mock, arena_bytes):
+    device, artifact = open_device("cuda"), mock.model(2)
+    with pytest.raises(OutOfMemoryError, match=r"cuda:0 \(First mock\) is out of memory.* 256.0 MiB are free"):
+        Executable(device, artifact, dataclasses.replace(artifact.plans[0], arena_bytes=arena_bytes))
+    assert mock["device_bytes"] == 0
+    assert load(artifact, device).run({"x": ramp(2)})["y"].tolist() == [3, 0]
+
+
+def test_the_failure_of_any_call_is_an_error_and_leaks_nothing(mock):
+    def use():
+        device = open_device("cuda")
+        try:
+            with load(mock.model(2), device) as executable:
+                return executable.run({"x": ramp(2)}), executable.time()
+        finally:
+            device.close()
+
+    failures = 0
+    for after in itertools.count():
+        mock.fail("", 999, after, sticky=True)
+        try:
+            results, _ = use()
+            break
+        except DeviceError as error:
+            failures += "failed with error 999" in str(error)
+        assert (mock["live"], mock["retained"], mock.library.mock_depth()) == (0, 0, 0)
+    assert failures == after > 30
+    assert results["y"].tolist() == [3, 0]
+
+
+def test_a_failed_capture_leaves_the_stream_usable(mock):
+    device = open_device("cuda")
+    mock.fail("cuLaunchKernelEx", 1, after=1)
+    with pytest.raises(DeviceError, match="cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"):
+        load(mock.model(2), device)
+    assert load(mock.model(2), device).run({"x": ramp(2)})["y"].tolist() == [3, 0]
+
+
+def test_a_kernel_fault_says_to_restart(mock):
+    executable = load(mock.model(2))
+    mock.fail("cuStreamSynchronize", 700, sticky=True)
+    with pytest.raises(DeviceError, match=r"ILLEGAL_ADDRESS.*restarts"):
+        executable.run({"x": ramp(2)})
+
+
+def test_a_cubin_that_the_driver_refuses(mock):
+    with pytest.raises(DeviceError, match=r"INVALID_IMAGE.*R580.*trivet\[cuda12\]"):
+        load(scale_and_mirror(2, binary=b"/from the future"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"devices": 0}, "NO_DEVICE.*CUDA_VISIBLE_DEVICES"),
+        ({"version": 11080}, "too old.*R525"),
+        ({"major": 7, "minor": 0, "devices": 1}, r"compute capability 7\.0"),
+        ({"fail_status": 803, "sticky": 1}, "DRIVER_MISMATCH.*Reboot"),
+        (None, "driver is missing.*Install"),
+    ],
+)
+def test_an_unusable_gpu(mock, cards, settings, cause, tmp_path, monkeypatch, caplog):
+    cards()
+    if settings:
+        mock.set(**settings)
+    else:
+        use_driver(monkeypatch, tmp_path / "absent.so")
+    with pytest.raises(DeviceError, match=cause):
+        open_device("cuda")
+    _, gpu = devices()
+    assert open_device("auto").info.name == "cpu"
+    (record,) = caplog.records
+    assert (record.name, record.levelname) == ("trivet", "WARNING")
+    assert record.message.startswith("Passing over cuda:0")
+    assert gpu.problem in record.message
+
+
+def test_a_machine_without_a_gpu_gets_no_warning(cards, tmp_path, monkeypatch, caplog):
+    cards(kind="0x040300")
+    cards(vendor="0x8086")
+    use_driver(monkeypatch, tmp_path / "absent.so")
+    assert devices() == [open_device().info]
+    assert not caplog.records
+
+
+def test_auto_passes_over_a_gpu_that_is_full(mock, caplog):
+    mock.fail("cuDevicePrimaryCtxRetain", 2)
+    assert open_device().info.name == "cuda:1"
+    assert "cuda:0 (First mock) is out of memory" in caplog.text
+
+
+def test_auto_passes_over_a_gpu_that_the_artifact_has_no_plan_for(mock, caplog):
+    artifact = Artifact.merge([mock.model(2, "sm_80"), scale_and_mirror(2)])
+    assert open_device("auto", lambda info: missing_plan(artifact, info)).info.name == "cpu"
+    assert "no plan for cuda:0 (sm_90)" in caplog.text
+    assert "--target sm_80 --target cpu --target sm_90 --shape x=2`" in caplog.text

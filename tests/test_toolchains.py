@@ -1,0 +1,127 @@
+"""NVRTC, the system's C compiler and Zig's."""
+
+import dataclasses
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from handmade import ramp, scale_and_mirror
+from trivet.codegen.cc import HostCompiler, compiler_command
+from trivet.codegen.nvrtc import Nvrtc
+from trivet.errors import ToolchainError
+from trivet.runtime import Session, open_device
+from trivet.targets import host_targets, named
+from trivet.targets.nvidia import NVIDIA
+
+CUDA_SOURCE = 'extern "C" __global__ void kernel(float *x) { x[threadIdx.x] *= %d; }'
+
+C_SOURCE = """
+typedef float vector __attribute__((vector_size(64), aligned(4)));
+void scale(void *const *a, long block, void *shared) {
+    if (block % 16 == 0) *(vector *)((float *)a[2] + block) = *(vector *)((float *)a[0] + block) * *(float *)a[1];
+}
+void mirror(void *const *a, long block, void *shared) {
+    float x = ((float *)a[0])[block];
+    ((float *)a[2])[block] = x != x ? -1 : __builtin_sinf((_Float16)x);
+}
+#if defined(__AVX512F__)
+const char level[] = "level:x86-64-v4;";
+#elif defined(__AVX2__)
+const char level[] = "level:x86-64-v3;";
+#elif defined(__x86_64__)
+const char level[] = "level:x86-64;";
+#else
+const char level[] = "level:aarch64;";
+#endif
+"""
+
+
+@pytest.fixture
+def bare(monkeypatch, tmp_path):
+    """A machine with no C compiler on its PATH."""
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.fixture(params=["system", "zig"])
+def compiler(request):
+    if request.param == "zig":
+        request.getfixturevalue("bare")
+        assert compiler_command()[0].endswith("zig")
+    return HostCompiler()
+
+
+@pytest.mark.parametrize(
+    ("compiler", "target"),
+    [*(("system", target) for target in host_targets()), ("zig", named("cpu"))],  # Zig is slow to start on each level.
+    indirect=["compiler"],
+    ids=lambda value: getattr(value, "isa", None),
+)
+def test_c_builds_reproducibly_for_the_level_asked_for(compiler, target):
+    binary = compiler.build(C_SOURCE, target)
+    assert binary == compiler.build(C_SOURCE, target)
+    assert f"level:{target.isa.removeprefix(sys.platform + '-')};".encode() in binary
+    x = ramp(64) / 7
+    x[5] = np.nan
+    y = Session.from_artifact(scale_and_mirror(64, target=target, binary=binary), open_device("cpu")).run({"x": x})["y"]
+    np.testing.assert_allclose(y, np.nan_to_num(np.sin((3 * x).astype(np.float16).astype(float)), nan=-1), atol=1e-6)
+
+
+@pytest.mark.parametrize("source", ["int f(void) { return absent; }", "int absent(void); int f() { return absent(); }"])
+def test_a_c_error_carries_the_log(compiler, source):
+    with pytest.raises(ToolchainError, match=r"(?s)failed.*absent"):
+        compiler.build(source, named("cpu"))
+
+
+def test_c_for_another_system():
+    with pytest.raises(ToolchainError, match="can't compile for plan9-mips"):
+        HostCompiler().build("", dataclasses.replace(host_targets()[0], isa="plan9-mips"))
+
+
+def test_no_c_compiler(bare, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(ToolchainError, match=r"none was found.*trivet\[zig\]"):
+        HostCompiler()
+
+
+def test_the_variable_cc_chooses_and_never_falls_back(monkeypatch):
+    plain = HostCompiler()
+    monkeypatch.setenv("CC", " ".join([*compiler_command(), "'-DWORD=a b'"]))
+    assert compiler_command()[-1] == "-DWORD=a b"
+    assert HostCompiler().identity != plain.identity
+    for command in "/absent/cc", "false", "cc '":
+        monkeypatch.setenv("CC", command)
+        with pytest.raises(ToolchainError, match="CC"):
+            HostCompiler()
+
+
+@pytest.mark.parametrize("number", NVIDIA)
+def test_nvrtc_builds_a_cubin_for_every_target(number):
+    cubin = Nvrtc().build(CUDA_SOURCE % 2, NVIDIA[number])
+    assert cubin[:4] == b"\x7fELF"
+    assert int.from_bytes(cubin[18:20], "little") == 190  # EM_CUDA
+    assert number in cubin[48:50]  # The header's flags name the architecture, in a byte that depends on the version.
+    assert b".text.kernel" in cubin
+
+
+def test_nvrtc_gives_the_same_cubins_from_several_threads():
+    nvrtc, sources = Nvrtc(), [CUDA_SOURCE % i for i in range(3, 9)]
+    with ThreadPoolExecutor(3) as pool:
+        cubins = list(pool.map(nvrtc.build, sources, [named("sm_90")] * 6))
+    assert cubins == [nvrtc.build(source, named("sm_90")) for source in sources]
+    assert len(set(cubins)) == 6
+
+
+def test_nvrtc_errors():
+    with pytest.raises(ToolchainError, match=r"(?s)NVRTC_ERROR_COMPILATION.*absent"):
+        Nvrtc().build("__global__ void f() { absent(); }", named("sm_90"))
+    with pytest.raises(ToolchainError, match=r"can't compile for sm_999, only for .*sm_90"):
+        Nvrtc().build("", dataclasses.replace(named("sm_90"), isa="sm_999"))
+
+
+def test_no_nvrtc(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
+    with pytest.raises(ToolchainError, match=r"needs NVRTC.*trivet\[cuda13\]"):
+        Nvrtc()
