@@ -1,0 +1,41 @@
+"""Compares a network's outputs with the reference's."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+Arrays = Mapping[str, np.ndarray]
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+
+# Under one norm, coordinates in the hundreds would hide any error in scores below one.
+_PARTS = {"detections": {"boxes": np.s_[:, :4], "scores": np.s_[:, 4:]}}
+
+
+class CheckError(Exception):
+    """Outputs are not what they should be."""
+
+
+def relative_errors(actual: Arrays, expected: Arrays) -> dict[str, float]:
+    """The relative L2 error of each output, or of each part of one that mixes scales."""
+    errors = {}
+    for name, reference in expected.items():
+        if actual[name].shape != reference.shape:
+            raise CheckError(f"{name} has shape {actual[name].shape}, not {reference.shape}")
+        difference = actual[name].astype(np.float64) - reference
+        for label, part in _PARTS.get(name, {name: ...}).items():
+            errors[label] = float(np.linalg.norm(difference[part]) / np.linalg.norm(reference[part]))
+    return errors
+
+
+def require_agreement(errors: Mapping[str, float], precision: str) -> None:
+    for name, error in errors.items():
+        if not error <= TOLERANCES[precision]:  # NaN fails too.
+            raise CheckError(f"{name} has a relative error of {error:.1e}; the limit is {TOLERANCES[precision]:.0e}")
+
+
+def require_dependence(outputs: Arrays, other_outputs: Arrays) -> None:
+    """A check proves little if the outputs for some other input would pass it."""
+    for name, change in relative_errors(other_outputs, outputs).items():
+        if not change > max(TOLERANCES.values()):
+            raise CheckError(f"{name} hardly depends on the input: another one changes it by {change:.1e}")
