@@ -51,7 +51,7 @@ def test_a_round_trip_keeps_everything(tmp_path):
     artifact.weights = {**artifact.weights, **extra}
     artifact.save(path)
     opened, stored = Artifact.open(path), members(path)
-    path.write_bytes(b"")
+    small(5).save(path)
     for name in "inputs", "outputs", "plans", "binaries", "sources":
         assert getattr(opened, name) == getattr(artifact, name)
     for weights in opened.weights, safetensors.numpy.load(stored["weights.safetensors"]):
@@ -59,6 +59,14 @@ def test_a_round_trip_keeps_everything(tmp_path):
         for key, array in weights.items():
             np.testing.assert_array_equal(array, artifact.weights[key], strict=True)
     assert all(array.flags.aligned and not array.flags.writeable for array in opened.weights.values())
+
+
+@pytest.mark.parametrize("overwrite", [lambda data: b"", lambda data: bytes(len(data))], ids=["shorter", "as long"])
+def test_overwriting_an_open_file_in_place_is_an_error(path, overwrite):
+    opened = Artifact.open(path)
+    path.write_bytes(overwrite(path.read_bytes()))
+    with pytest.raises(ArtifactError, match="overwritten"):
+        dict(opened.weights)
 
 
 def test_the_layout_is_as_documented(path):

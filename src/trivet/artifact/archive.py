@@ -5,13 +5,12 @@ the manifest, the headers and the directory. So each byte is hashed once.
 """
 
 import hashlib
+import mmap
 import os
 import struct
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import BinaryIO
-
-import numpy as np
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
@@ -49,20 +48,23 @@ def starts_like_one(file: BinaryIO) -> bool:
 
 
 class Archive:
-    """Reads the members of an open file. Raises ValueError for anything that `write` would not have written."""
+    """Maps the members of an open file. Raises ValueError for anything that `write` would not have written."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._extents = _locate(file)
+        self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._seal = self._mapped[-_SEAL_BYTES:]
+
+    def overwritten(self) -> bool:
+        """Whether the file was rewritten in place, after which its members are wrong, or a crash to read."""
+        return self._mapped.size() != len(self._mapped) or self._mapped[-_SEAL_BYTES:] != self._seal
 
     def read(self, name: str) -> memoryview:
         if name not in self._extents:
             raise ValueError(f"its member {name!r} is missing")
         extent = self._extents[name]
-        data = np.empty(len(extent), np.uint8).data  # Unlike `bytes`, this gets huge pages, which fill faster.
-        self._file.seek(extent.start)
-        self._file.readinto(data)  # type: ignore[attr-defined]
-        return data.toreadonly()
+        return memoryview(self._mapped)[extent.start : extent.stop]
 
     def read_verified(self, checksums: Mapping[str, str]) -> dict[str, memoryview]:
         """Every member but the manifest, once the whole file has proved intact."""
@@ -72,7 +74,7 @@ class Archive:
         for name, data in members.items():
             if checksum([data]) != checksums[name]:
                 raise ValueError(f"its member {name!r} fails its checksum")
-        if _seal(self._file, self._extents) != self._file.read():
+        if _seal(self._file, self._extents) != self._seal:
             raise ValueError("its manifest or its zip headers fail their checksum")
         return members
 
@@ -99,7 +101,7 @@ def _locate(file: BinaryIO) -> dict[str, range]:
 
 
 def _seal(file: BinaryIO, extents: Mapping[str, range]) -> bytes:
-    """The checksum of what the manifest's checksums leave out. Leaves the file at the start of its seal."""
+    """The checksum of what the manifest's checksums leave out."""
     covered = [extent for name, extent in extents.items() if name != MANIFEST]
     starts = [0, *(extent.stop for extent in covered)]
     stops = [*(extent.start for extent in covered), file.seek(0, os.SEEK_END) - _SEAL_BYTES]

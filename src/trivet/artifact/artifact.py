@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,7 +15,7 @@ from trivet.artifact import archive, manifest, weights
 from trivet.artifact.archive import MANIFEST, WEIGHTS
 from trivet.artifact.manifest import FORMAT, VERSION, Manifest
 from trivet.artifact.plan import Plan, TensorSpec
-from trivet.errors import ArtifactError, OutOfMemoryError
+from trivet.errors import ArtifactError
 from trivet.files import atomic_write
 
 _BINARIES, _SOURCES = "binaries/", "sources/"
@@ -50,10 +50,10 @@ class Artifact:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Artifact:
-        """Read a `.trivet` file and verify all of it. Later changes to the file don't affect the result."""
+        """Read a `.trivet` file and verify all of it. The weights stay in the file, mapped into memory."""
         try:
             with Path(path).open("rb") as file:
-                return cls._read(*_open_archive(file, path))
+                return cls._read(*_open_archive(file, path), path)
         except OSError as error:
             raise ArtifactError(
                 f"Can't read {path}: {error.strerror or error}. Check the path and its permissions."
@@ -62,8 +62,6 @@ class Artifact:
             raise ArtifactError(
                 f"{path} is damaged: {error}. Copy it again, or rebuild it with `trivet compile`."
             ) from error
-        except MemoryError as error:
-            raise OutOfMemoryError(f"{path} does not fit in memory. Free some, or use a larger machine.") from error
 
     @classmethod
     def merge(cls, artifacts: Iterable[Artifact]) -> Artifact:
@@ -81,7 +79,7 @@ class Artifact:
         )
 
     @classmethod
-    def _read(cls, zipped: archive.Archive, contents: Manifest) -> Artifact:
+    def _read(cls, zipped: archive.Archive, contents: Manifest, path: str | os.PathLike[str]) -> Artifact:
         members = zipped.read_verified(contents.checksums)
         if WEIGHTS not in members:
             raise ValueError("its weights are missing")
@@ -92,7 +90,26 @@ class Artifact:
         binaries, arrays = folder(_BINARIES), weights.decode(members[WEIGHTS])
         sources = {key: source.decode() for key, source in folder(_SOURCES).items()}
         manifest.check(contents, binaries, {key: array.nbytes for key, array in arrays.items()})
-        return cls(contents.inputs, contents.outputs, contents.plans, binaries, sources, arrays)
+        mapped = _MappedWeights(arrays, zipped, path)
+        return cls(contents.inputs, contents.outputs, contents.plans, binaries, sources, mapped)
+
+
+class _MappedWeights(Mapping[str, NDArray[Any]]):
+    """A session may want these long after it opened the file, so each use makes sure that they are still there."""
+
+    def __init__(self, arrays: dict[str, NDArray[Any]], zipped: archive.Archive, path: str | os.PathLike[str]) -> None:
+        self._arrays, self._archive, self._path = arrays, zipped, path
+
+    def __getitem__(self, key: str) -> NDArray[Any]:
+        if self._archive.overwritten():
+            raise ArtifactError(f"{self._path} was overwritten while it was in use. Load it again.")
+        return self._arrays[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
 
 
 def _open_archive(file: BinaryIO, path: str | os.PathLike[str]) -> tuple[archive.Archive, Manifest]:
