@@ -176,7 +176,7 @@ def test_auto_passes_over_a_gpu_without_nvrtc_and_a_named_gpu_does_not(monkeypat
 
     monkeypatch.setitem(backends.BACKENDS, "cuda", Gpu())
     monkeypatch.setattr("trivet.compiler.builder.toolchain_for", without_nvrtc)
-    monkeypatch.setattr("trivet.compiler.pipeline.toolchain_for", without_nvrtc)
+    monkeypatch.setattr("trivet.codegen.toolchain_for", without_nvrtc)
     assert trivet.load(dense()).device.name == "cpu"
     ((_, level, message),) = caplog.record_tuples
     assert (level, "cuda:0" in message, "trivet[cuda13]" in message) == (logging.WARNING, True, True)

@@ -173,7 +173,7 @@ def _compiling_session(model: Model, device: Device, precision: str | None, tune
 
 
 def _missing_toolchain(info: DeviceInfo) -> str | None:
-    from trivet.compiler.pipeline import toolchain_for
+    from trivet.codegen import toolchain_for
 
     try:
         toolchain_for(info.targets[0])

@@ -25,6 +25,7 @@ def cpu_target(level: str) -> Target:
         max_threads=1,
         shared_bytes=1 << 20,
         vector_bytes=vector_bytes,
+        registers=32 if level in ("x86-64-v4", "aarch64") else 16,
         processors=8,
         units=(vector_fma(vector_bytes // 4), fma(1)),
     )

@@ -13,6 +13,7 @@ def _architecture(number: int, shared_kib: int, processors: int) -> Target:
         max_threads=1024,
         shared_bytes=shared_kib * 1024,
         vector_bytes=16,
+        registers=255,
         processors=processors,
         units=(MMA_M16N8K16 if number >= 80 else MMA_M16N8K8, fma(32)),
         async_copy=number >= 80,

@@ -14,6 +14,7 @@ class Target:
     max_threads: int  # In one workgroup.
     shared_bytes: int  # For one workgroup.
     vector_bytes: int  # The widest access of one thread.
+    registers: int  # Of one thread: vectors on a CPU, else 32-bit words.
     processors: int  # Multiprocessors or cores of a typical part; default schedules aim to fill them.
     units: tuple[MatrixUnit, ...]  # Best first.
     async_copy: bool = False  # Global memory can be copied to shared memory in the background.
@@ -24,6 +25,6 @@ class Target:
         """Whether a workgroup is one thread, as on a CPU."""
         return self.max_threads == 1
 
-    def unit_for(self, dtype: str) -> MatrixUnit:
-        """The best unit that multiplies operands of this type."""
-        return next(unit for unit in self.units if unit.operand in (dtype, None))
+    def unit_for(self, *dtypes: str) -> MatrixUnit:
+        """The best unit that multiplies operands of one of these types."""
+        return next(unit for unit in self.units if unit.operand in (*dtypes, None))

@@ -1,0 +1,33 @@
+"""From the kernel IR to source, and from source to binaries."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from trivet.codegen.c import CPrinter
+from trivet.codegen.c_family import Printer
+from trivet.codegen.cc import HostCompiler
+from trivet.codegen.cuda import CudaPrinter
+from trivet.codegen.nvrtc import Nvrtc
+from trivet.codegen.toolchain import Toolchain
+from trivet.ir.kernel import Kernel
+from trivet.targets import Target
+
+__all__ = ["Toolchain", "source_for", "toolchain_for"]
+
+
+class Language(NamedTuple):
+    printer: type[Printer]
+    toolchain: Callable[[], Toolchain]
+
+
+LANGUAGES = {"cuda": Language(CudaPrinter, Nvrtc), "cpu": Language(CPrinter, HostCompiler)}
+"""By `Target.backend`."""
+
+
+def source_for(kernel: Kernel, target: Target) -> str:
+    return LANGUAGES[target.backend].printer(kernel, target).source()
+
+
+def toolchain_for(target: Target) -> Toolchain:
+    """The native compiler for a target. Raises `ToolchainError` if this machine has none."""
+    return LANGUAGES[target.backend].toolchain()

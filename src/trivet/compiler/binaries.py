@@ -1,0 +1,54 @@
+"""From problems and their schedules to binaries, built in parallel and kept in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from trivet.codegen import Toolchain, source_for
+from trivet.compiler.cache import Cache
+from trivet.ir import Buffer
+from trivet.kernels import Problem, Schedule
+from trivet.runtime import host
+from trivet.targets import Target
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A kernel's code, and what a launch of it must supply."""
+
+    schedule: Schedule
+    entry: str
+    groups: int
+    threads: int
+    shared_bytes: int
+    parameters: tuple[Buffer, ...]  # The problem's, and then any scratch memory.
+    source: str
+    code: bytes
+
+
+@dataclass(frozen=True)
+class Workshop:
+    target: Target
+    toolchain: Toolchain
+    cache: Cache | None
+
+    def build(self, problem: Problem[Any], schedule: Schedule) -> Binary:
+        kernel = problem.build(self.target, schedule)
+        source = source_for(kernel, self.target)
+        key = hashlib.sha256(repr((self.toolchain.identity, self.target.isa, source)).encode()).hexdigest()
+        code = self.cache and self.cache.get("binary", key)
+        if not code:
+            code = self.toolchain.build(source, self.target)
+            if self.cache:
+                self.cache.put("binary", key, code)
+        launch = kernel.name, kernel.group.extent, kernel.thread.extent, kernel.shared_bytes
+        return Binary(schedule, *launch, kernel.parameters, source, code)
+
+    def build_all(self, jobs: Iterable[tuple[Problem[Any], Schedule]]) -> list[Binary]:
+        """Native compilers let go of the interpreter's lock, so threads keep the cores busy."""
+        with ThreadPoolExecutor(host.cores()) as pool:
+            return list(pool.map(lambda job: self.build(*job), jobs))

@@ -1,0 +1,113 @@
+"""From a model to a plan: graph, passes, fusion, a problem for each kernel, schedules, binaries, memory."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trivet.artifact import ALIGNMENT, Argument, Artifact, Launch, Plan, TensorSpec
+from trivet.codegen import Toolchain, toolchain_for
+from trivet.compiler import records
+from trivet.compiler.binaries import Binary, Workshop
+from trivet.compiler.cache import Cache
+from trivet.compiler.tuner import Tuning, tune
+from trivet.frontend import Model, to_graph
+from trivet.graph import Graph
+from trivet.graph.arena import plan_arena
+from trivet.graph.fusion import Fusion
+from trivet.graph.passes import optimise
+from trivet.graph.storage import Block, Storage
+from trivet.ir import Buffer, Shape
+from trivet.ir.semantics import Array
+from trivet.kernels import Problem, Schedule, Task, lower
+from trivet.targets import Target
+
+
+def compile_plan(
+    model: Model,
+    target: Target,
+    shapes: Mapping[str, Shape],
+    *,
+    precision: str | None = None,
+    cache: Cache,
+    toolchain: Toolchain | None = None,
+    tuning: Tuning | None = None,
+) -> Artifact:
+    """An artifact with one plan. Each kernel takes the schedule on record for it, or else its default."""
+    graph = optimise(to_graph(model, shapes), half=precision == "fp16")
+    tasks = tasks_of(graph, target)
+    problems = list(dict.fromkeys(task.problem for task in tasks))
+    workshop = Workshop(target, toolchain or toolchain_for(target), cache)
+
+    def chosen(problem: Problem[Any]) -> Schedule:
+        schedules: list[Schedule] = problem.schedules(target)
+        return records.recall(cache, target, problem, schedules) or schedules[0]
+
+    binaries = dict(zip(problems, workshop.build_all((problem, chosen(problem)) for problem in problems), strict=True))
+    if tuning:
+        for problem, (binary, seconds) in tune(tasks, binaries, workshop, tuning).items():
+            records.remember(cache, target, problem, binary.schedule, seconds, tuning.device.info.description)
+            binaries[problem] = binary
+
+    inputs = tuple(TensorSpec(spec.name, spec.dtype, tuple(shapes[spec.name])) for spec in model.inputs)
+    outputs = tuple(TensorSpec(output.name, output.dtype.value, output.tensor.shape) for output in graph.outputs)
+    linked = _Linker(target, [(task, binaries[task.problem]) for task in tasks])
+    memory = linked.arena.nbytes, linked.arena.live_bytes, linked.counter_bytes
+    plan = Plan(target.name, target.isa, precision, inputs, outputs, linked.launches, *memory)
+    return Artifact(model.inputs, model.outputs, (plan,), linked.code, linked.sources, linked.weights)
+
+
+def tasks_of(graph: Graph, target: Target) -> list[Task]:
+    """The launches of an optimised graph, in order."""
+    fusion = Fusion(graph)
+    storage = Storage(graph, fusion)
+    return [lower(group, fusion, storage, target) for group in fusion.groups]
+
+
+class _Linker:
+    """Gives each launch its memory, and gathers the code and weights that the launches refer to."""
+
+    def __init__(self, target: Target, steps: Sequence[tuple[Task, Binary]]) -> None:
+        self.code: dict[str, bytes] = {}
+        self.sources: dict[str, str] = {}
+        self.weights: dict[str, Array] = {}
+        self._target = target
+        self._keys: dict[Block, str] = {}
+        blocks = [(*task.blocks, *map(_scratch, binary.parameters[len(task.blocks) :])) for task, binary in steps]
+        self.arena = plan_arena([[block for block in step if block.space == "arena"] for step in blocks], ALIGNMENT)
+        # Every launch leaves its counters at zero, so all can share them.
+        self.counter_bytes = max((b.nbytes for step in blocks for b in step if b.space == "counters"), default=0)
+        self.launches = tuple(self._launch(*step, used) for step, used in zip(steps, blocks, strict=True))
+
+    def _launch(self, task: Task, binary: Binary, blocks: Sequence[Block]) -> Launch:
+        key = hashlib.sha256(binary.code).hexdigest()
+        self.code[key], self.sources[key] = binary.code, binary.source
+        return Launch(
+            binary=key,
+            entry=binary.entry,
+            grid=binary.groups,
+            threads=binary.threads,
+            shared_bytes=binary.shared_bytes,
+            arguments=tuple(map(self._argument, blocks)),
+            overlaps=self._target.dependent_launch,
+            template=task.problem.template,
+            summary="x".join(map(str, task.problem.sizes)),
+            ops=tuple(origin.kind for origin in task.origins),
+            schedule=str(binary.schedule),
+            flops=task.problem.flops,
+            traffic_bytes=task.traffic_bytes,
+        )
+
+    def _argument(self, block: Block) -> Argument:
+        if block.contents is not None and block not in self._keys:
+            contents = block.contents.reshape(-1)
+            digest = hashlib.sha256(contents.dtype.name.encode())
+            digest.update(contents.data)
+            self._keys[block] = digest.hexdigest()
+            self.weights.setdefault(digest.hexdigest(), contents)
+        return Argument(block.space, block.nbytes, self._keys.get(block, block.name), self.arena.offsets.get(block, 0))
+
+
+def _scratch(buffer: Buffer) -> Block:
+    return Block("counters" if buffer.space == "counters" else "arena", buffer.dtype, buffer.size)

@@ -1,0 +1,72 @@
+"""Tuning records: the best schedule found for each problem, one JSON file each, under `<cache>/tuning/<isa>/`.
+
+A file is replaced atomically, so processes that tune at once need no lock. A record names only a schedule, and is
+used only if that schedule is still in the problem's space, so no record can make a kernel wrong.
+"""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trivet.compiler.cache import Cache
+from trivet.files import atomic_write
+from trivet.kernels import Problem, Schedule
+from trivet.targets import Target
+
+FORMAT, VERSION = "trivet-tuning", 1
+
+_log = logging.getLogger("trivet")
+
+
+def _folder(cache: Cache, target: Target) -> Path:
+    return cache.root / "tuning" / target.isa
+
+
+def _path(cache: Cache, target: Target, problem: Problem[Any]) -> Path:
+    # With the version in its name, a record is never overwritten by a release that writes another format.
+    return _folder(cache, target) / f"{hashlib.sha256(repr(problem).encode()).hexdigest()[:32]}.v{VERSION}.json"
+
+
+def revision(cache: Cache, target: Target) -> str:
+    """A digest that changes whenever the target's records do."""
+    try:
+        files = sorted((path.name, path.stat().st_mtime_ns) for path in _folder(cache, target).glob("*.json"))
+    except OSError:
+        files = []
+    return hashlib.sha256(repr(files).encode()).hexdigest()
+
+
+def recall(cache: Cache, target: Target, problem: Problem[Any], space: Sequence[Schedule]) -> Schedule | None:
+    path = _path(cache, target, problem)
+    try:
+        record = json.loads(path.read_bytes())
+        if (record["format"], record["version"]) != (FORMAT, VERSION):
+            raise ValueError(path)
+        return space[[vars(schedule) for schedule in space].index(record["schedule"])]
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, KeyError, TypeError):
+        _log.warning("The tuning record %s is damaged or out of date, so it is not used. Tune again to replace it.", path)
+        return None
+
+
+def remember(cache: Cache, target: Target, problem: Problem[Any], schedule: Schedule, seconds: float, device: str) -> None:
+    record = {
+        "format": FORMAT,
+        "version": VERSION,
+        "template": problem.template,
+        "sizes": problem.sizes,
+        "schedule": vars(schedule),
+        "seconds": seconds,
+        "device": device,
+    }
+    path = _path(cache, target, problem)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(json.dumps(record).encode() + b"\n")
+    except OSError as error:
+        _log.warning("Can't keep a tuning record in %s (%s). Set TRIVET_CACHE to a writable folder.", path.parent, error)

@@ -1,0 +1,129 @@
+"""Running one problem's candidate kernels on a device: first to check them, then to time them."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from trivet.artifact import ALIGNMENT
+from trivet.compiler.binaries import Binary
+from trivet.ir import F16, Buffer, round_up
+from trivet.ir.semantics import Array
+from trivet.kernels import Task
+from trivet.runtime.device import Call, Device, Resource, Span
+from trivet.targets import Target
+
+_POISON = 0xFF  # A NaN in every float type.
+_SAMPLE_SECONDS = 2e-4
+_MOST_REPEATS = 16
+
+
+class Bench:
+    """A device, and memory on it that lasts until `resources` closes.
+
+    In a model, a kernel finds its inputs in the cache and its weights out of it. A GPU's kernels are timed so too:
+    each repeat takes its weights from a new part of a region whose start the filling of its end has just evicted.
+    """
+
+    _COLD_BYTES, _EVICTING_BYTES = 96 << 20, 128 << 20
+
+    def __init__(self, device: Device, target: Target, resources: ExitStack) -> None:
+        self.device, self.target, self.resources = device, target, resources
+        self._cold = None if target.serial else self.allocate(self._COLD_BYTES + self._EVICTING_BYTES, resources)
+        self._cursor = 0
+
+    def allocate(self, nbytes: int, owner: ExitStack) -> Span:
+        return Span(keep(self.device.allocate(nbytes), owner), 0, nbytes)
+
+    def cold_twin(self, weight: Span) -> Span:
+        if self._cold is None or weight.nbytes > self._COLD_BYTES // 2:
+            return weight
+        start = self._cursor if self._cursor + weight.nbytes <= self._COLD_BYTES else 0
+        self._cursor = start + round_up(weight.nbytes, ALIGNMENT)
+        return Span(self._cold.memory, start, weight.nbytes)
+
+    def time(self, recording: Resource) -> float:
+        if self._cold:
+            self.device.fill(self._cold, 0x2C)  # A small, ordinary number in every float type.
+        return self.device.time(recording)
+
+
+def keep(resource: Resource, owner: ExitStack) -> Resource:
+    owner.callback(resource.release)
+    return resource
+
+
+class Trial:
+    """A task's real weights and seeded inputs on the bench, and the results that a trusted kernel gives for them."""
+
+    def __init__(self, bench: Bench, task: Task, trusted: Binary) -> None:
+        self._bench, self._device = bench, bench.device
+        self._parameters = task.problem.parameters
+        self._spans = [bench.allocate(buffer.nbytes, bench.resources) for buffer in self._parameters]
+        self._tolerance = 4e-3 if any(buffer.dtype is F16 for buffer in self._parameters) else 1e-4
+        rng = np.random.default_rng(0)
+        for buffer, block, span in zip(self._parameters, task.blocks, self._spans, strict=True):
+            if buffer.read_only:
+                self._device.upload(span, _noise(buffer, rng) if block.contents is None else block.contents)
+        with self._loaded(trusted) as (call, owner):
+            once = keep(self._device.record([call]), owner)
+            self._expected = self._results(once)
+            self._repeats = int(np.clip(_SAMPLE_SECONDS / self._device.time(once), 1, _MOST_REPEATS))
+
+    def agrees(self, binary: Binary) -> bool:
+        with self._loaded(binary) as (call, owner):
+            results = self._results(keep(self._device.record([call]), owner))
+        return all(map(self._close, results, self._expected))
+
+    def seconds(self, binary: Binary, samples: int = 3) -> float:
+        """The time of one launch in a chain of them."""
+        with self._loaded(binary) as (call, owner):
+
+            def repeat() -> Call:
+                pairs = zip(binary.parameters, call.arguments, strict=True)
+                spans = (self._bench.cold_twin(span) if buffer.space == "weight" else span for buffer, span in pairs)
+                return replace(call, arguments=tuple(spans))
+
+            chain = keep(self._device.record([repeat() for _ in range(self._repeats)]), owner)
+            return statistics.median(self._bench.time(chain) for _ in range(samples)) / self._repeats
+
+    @contextmanager
+    def _loaded(self, binary: Binary) -> Iterator[tuple[Call, ExitStack]]:
+        with ExitStack() as owner:
+            kernel = keep(self._device.load(binary.code, binary.entry), owner)
+            scratch = [self._bench.allocate(buffer.nbytes, owner) for buffer in binary.parameters[len(self._spans) :]]
+            for span in scratch:
+                self._device.fill(span, 0)
+            launch = binary.groups, binary.threads, binary.shared_bytes
+            yield Call(kernel, *launch, (*self._spans, *scratch), self._bench.target.dependent_launch), owner
+
+    def _results(self, recording: Resource) -> list[Array]:
+        outputs = [(b, span) for b, span in zip(self._parameters, self._spans, strict=True) if not b.read_only]
+        results = [np.empty(buffer.size, buffer.dtype.numpy) for buffer, _ in outputs]
+        for _, span in outputs:
+            self._device.fill(span, _POISON)
+        self._device.replay(recording)
+        for (_, span), result in zip(outputs, results, strict=True):
+            self._device.download(span, result)
+        return results
+
+    def _close(self, found: Array, expected: Array) -> bool:
+        """Schedules differ only in the order of their sums, so most elements match bit for bit."""
+        bits = np.dtype(f"u{found.itemsize}")
+        differing = np.flatnonzero(found.view(bits) != expected.view(bits))
+        if not differing.size or found.dtype.kind != "f":
+            return not differing.size
+        sample = expected[:: max(1, expected.size // 4096)].astype(np.float64)
+        typical = np.abs(sample[np.isfinite(sample)]).max(initial=0)
+        a, b = found[differing].astype(np.float64), expected[differing].astype(np.float64)
+        return np.allclose(a, b, self._tolerance, self._tolerance * typical, equal_nan=True)
+
+
+def _noise(buffer: Buffer, rng: np.random.Generator) -> Array:
+    """A prime number of random values, repeated: much quicker to make, and still out of step with every tile."""
+    values = rng.standard_normal(65521) if buffer.dtype.is_float else rng.integers(0, 2, 65521)
+    return np.resize(values.astype(buffer.dtype.numpy), buffer.size)

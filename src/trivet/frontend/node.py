@@ -1,0 +1,103 @@
+"""One ONNX node as its lowering sees it, and the table of lowerings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import onnx
+
+from trivet.graph import Tensor, build
+from trivet.ir.semantics import Array
+
+Lowering: TypeAlias = "Callable[[Node], Tensor | Sequence[Tensor]]"
+
+LOWERINGS: dict[str, Lowering] = {}
+"""By ONNX op type."""
+
+
+def lowers(*op_types: str) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(op_types, lowering))
+        return lowering
+
+    return register
+
+
+class UnsupportedNodeError(Exception):
+    """A valid use of an op that its lowering does not cover. The message completes "Trivet does not support"."""
+
+
+@functools.cache
+def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema:
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        raise build.ShapeError(f"opset {opset} has no such op") from None
+
+
+@dataclass(frozen=True)
+class Node:
+    proto: onnx.NodeProto
+    inputs: Sequence[Tensor | None]
+    opset: int
+    array_of: Callable[[onnx.TensorProto], Array]
+    call: Callable[[onnx.GraphProto], list[Tensor]]  # Lowers a subgraph in this node's scope.
+
+    @property
+    def op_type(self) -> str:
+        return self.proto.op_type
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """All the inputs that were given."""
+        return [x for x in self.inputs if x is not None]
+
+    def __getitem__(self, position: int) -> Tensor:
+        x = self.optional(position)
+        if x is None:
+            raise build.ShapeError(f"its input {position} is missing")
+        return x
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def attribute(self, name: str, default: object = None) -> Any:
+        """The attribute as given, else as the specification defaults it in this opset, else `default`."""
+        declared = schema_of(self.op_type, self.opset).attributes.get(name)
+        given = next((a for a in self.proto.attribute if a.name == name), None)
+        if declared is None:
+            return default
+        if given is None:
+            build.require(not declared.required, f"its attribute {name!r} is missing")
+            given = declared.default_value
+        elif given.type != declared.type.value:
+            raise build.ShapeError(f"its attribute {name!r} has the wrong type")
+        value = onnx.helper.get_attribute_value(given) if given.type else default
+        if isinstance(value, onnx.TensorProto):
+            return self.array_of(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def known(self, position: int, attribute: str = "") -> Array | None:
+        """An input that must be known when compiling, such as a shape. Older opsets may have it as an attribute."""
+        if attribute and (value := self.attribute(attribute)) is not None:
+            return build.value_of(build.constant(value))
+        x = self.optional(position)
+        if x is not None and build.value_of(x) is None:
+            raise UnsupportedNodeError(f"its input {self.proto.input[position]!r} depending on the model's inputs")
+        return x and build.value_of(x)
+
+    def integers(self, position: int, attribute: str = "") -> list[int] | None:
+        value = self.known(position, attribute)
+        return None if value is None else [int(item) for item in value.reshape(-1)]
+
+    def required_integers(self, position: int, attribute: str = "") -> list[int]:
+        value = self.integers(position, attribute)
+        if value is None:
+            raise build.ShapeError(f"its input {position} is missing")
+        return value
+
+    def axis(self, rank: int) -> int:
+        return build.axis_of(self.attribute("axis"), rank)

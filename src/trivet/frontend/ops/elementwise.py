@@ -1,0 +1,137 @@
+"""Arithmetic, logic, activations and casts."""
+
+import functools
+
+import numpy as np
+
+from trivet.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.frontend.tensors import dtype_of
+from trivet.graph import Tensor, build
+from trivet.graph.build import add, div, elementwise, mul, sub
+from trivet.ir import BOOL
+
+_DIRECT = {
+    **{name: name.lower() for name in ["Abs", "Add", "And", "Ceil", "Cos", "Div", "Erf", "Exp", "Floor", "IsNaN"]},
+    **{name: name.lower() for name in ["Log", "Mul", "Neg", "Not", "Or", "Reciprocal", "Relu", "Round", "Sigmoid"]},
+    **{name: name.lower() for name in ["Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh", "Xor"]},
+    **{"Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge", "Equal": "eq"},
+    **{"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor", "BitwiseNot": "not"},
+    **{"Where": "select", "PRelu": "leaky_relu"},
+}
+_VARIADIC = {"Sum": "add", "Mean": "add", "Max": "max", "Min": "min"}
+
+
+@lowers(*_DIRECT)
+def _direct(node: Node) -> Tensor:
+    return elementwise(_DIRECT[node.op_type], *node.operands)
+
+
+@lowers(*_VARIADIC)
+def _variadic(node: Node) -> Tensor:
+    total = functools.reduce(functools.partial(elementwise, _VARIADIC[node.op_type]), node.operands)
+    return div(total, len(node.operands)) if node.op_type == "Mean" else total
+
+
+@lowers("Identity")
+def _identity(node: Node) -> Tensor:
+    return node[0]
+
+
+@lowers("Dropout")
+def _dropout(node: Node) -> list[Tensor]:
+    training = node.known(2)
+    if training is not None and training.any():
+        raise UnsupportedNodeError("training mode")
+    return [node[0], build.full(node[0].shape, True, BOOL if node.opset >= 10 else node[0].dtype)]
+
+
+@lowers("Cast")
+def _cast(node: Node) -> Tensor:
+    return build.cast(node[0], dtype_of(node.attribute("to"), f"The result of Cast {node.proto.name!r}"))
+
+
+@lowers("CastLike")
+def _cast_like(node: Node) -> Tensor:
+    return build.cast(node[0], node[1].dtype)
+
+
+@lowers("Pow")
+def _pow(node: Node) -> Tensor:
+    """Small powers become products and roots, which are faster, exact for integers, and what patterns look for."""
+    x, exponent = node[0], build.scalar_of(node[1])
+    x = build.broadcast(x, build.broadcast_shapes(x.shape, node[1].shape))
+    if exponent in (1, 2, 3, 4):
+        return functools.reduce(mul, [x] * int(exponent))
+    if exponent in (0.5, -0.5, -1) and x.dtype.is_float:
+        x = x if exponent == -1 else elementwise("sqrt", x)
+        return x if exponent > 0 else elementwise("reciprocal", x)
+    return elementwise("pow", x, node[1])
+
+
+@lowers("Mod")
+def _mod(node: Node) -> Tensor:
+    return elementwise("rem" if node.attribute("fmod") else "mod", node[0], node[1])
+
+
+@lowers("Tan")
+def _tan(node: Node) -> Tensor:
+    return div(elementwise("sin", node[0]), elementwise("cos", node[0]))
+
+
+@lowers("IsInf")
+def _is_inf(node: Node) -> Tensor:
+    ends = [(np.inf, "detect_positive"), (-np.inf, "detect_negative")]
+    tests = (elementwise("eq", node[0], end) for end, wanted in ends if node.attribute(wanted))
+    return functools.reduce(functools.partial(elementwise, "or"), tests, build.full(node[0].shape, False, BOOL))
+
+
+@lowers("Clip")
+def _clip(node: Node) -> Tensor:
+    x = node[0]
+    given = {attribute.name: attribute.f for attribute in node.proto.attribute}
+    for function, bound in ("max", given.get("min", node.optional(1))), ("min", given.get("max", node.optional(2))):
+        x = x if bound is None else elementwise(function, x, bound)
+    return x
+
+
+@lowers("LeakyRelu")
+def _leaky_relu(node: Node) -> Tensor:
+    return elementwise("leaky_relu", node[0], node.attribute("alpha"))
+
+
+@lowers("ThresholdedRelu")
+def _thresholded_relu(node: Node) -> Tensor:
+    return elementwise("select", elementwise("gt", node[0], node.attribute("alpha")), node[0], 0)
+
+
+@lowers("Elu", "Selu", "Celu")
+def _exponential_linear(node: Node) -> Tensor:
+    x, alpha = node[0], node.attribute("alpha")
+    curve = mul(sub(elementwise("exp", div(x, alpha) if node.op_type == "Celu" else x), 1), alpha)
+    return mul(elementwise("select", elementwise("lt", x, 0), curve, x), node.attribute("gamma", 1))
+
+
+@lowers("HardSigmoid", "HardSwish")
+def _hard_sigmoid(node: Node) -> Tensor:
+    gate = elementwise("clip", add(mul(node[0], node.attribute("alpha", 1 / 6)), node.attribute("beta", 0.5)), 0, 1)
+    return gate if node.op_type == "HardSigmoid" else mul(node[0], gate)
+
+
+@lowers("Gelu")
+def _gelu(node: Node) -> Tensor:
+    return elementwise("gelu_tanh" if node.attribute("approximate") == "tanh" else "gelu", node[0])
+
+
+@lowers("Swish")
+def _swish(node: Node) -> Tensor:
+    return mul(node[0], elementwise("sigmoid", mul(node[0], node.attribute("alpha"))))
+
+
+@lowers("Mish")
+def _mish(node: Node) -> Tensor:
+    return mul(node[0], elementwise("tanh", elementwise("softplus", node[0])))
+
+
+@lowers("Softsign")
+def _softsign(node: Node) -> Tensor:
+    return div(node[0], add(elementwise("abs", node[0]), 1))

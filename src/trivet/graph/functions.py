@@ -1,0 +1,71 @@
+"""The scalar functions that an `Elementwise` op can name."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+from trivet.ir import BOOL, F64, Const, Expr, apply, mathlib, maximum, minimum, select
+
+
+def _safe_divisor(b: Expr) -> Expr:
+    """An integer divisor that can't trap. The callers put right the quotient by -1."""
+    traps = b.equals(0) | b.equals(-1) if b.dtype.limits[0] else b.equals(0)
+    return select(traps, 1, b)
+
+
+def _divide(a: Expr, b: Expr) -> Expr:
+    if a.dtype.is_float:
+        return a / b
+    quotient = a / _safe_divisor(b)
+    return select(b.equals(-1), -a, quotient) if b.dtype.limits[0] else quotient
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    return apply("rem", a, b if a.dtype.is_float else _safe_divisor(b))
+
+
+def _modulo(a: Expr, b: Expr) -> Expr:
+    """The remainder with the divisor's sign."""
+    remainder = _remainder(a, b)
+    return select(~remainder.equals(0) & apply("xor", remainder < 0, b < 0), remainder + b, remainder)
+
+
+def _power(a: Expr, b: Expr) -> Expr:
+    working = a.dtype if a.dtype.is_float else F64
+    return apply("pow", a.to(working), b.to(working)).to(a.dtype)
+
+
+def _sign(x: Expr) -> Expr:
+    return select(x > 0, 1, select(x < 0, Const(-1 if x.dtype.is_float or x.dtype.limits[0] else 0, x.dtype), x))
+
+
+_PRIMITIVE = "add sub mul neg abs lt le eq and or xor not select floor ceil round sqrt exp log sin cos"
+
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    **{name: functools.partial(apply, name) for name in _PRIMITIVE.split()},
+    "identity": lambda x: x,
+    "div": _divide,
+    "rem": _remainder,
+    "mod": _modulo,
+    "pow": _power,
+    "max": mathlib.greatest,
+    "min": mathlib.least,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "sign": _sign,
+    "reciprocal": lambda x: 1 / x,
+    "isnan": mathlib.is_nan,
+    "clip": lambda x, lo, hi: minimum(maximum(x, lo), hi),
+    "relu": lambda x: maximum(x, 0),
+    "leaky_relu": lambda x, slope: select(x < 0, x * slope, x),
+    "sigmoid": mathlib.sigmoid,
+    "silu": lambda x: x * mathlib.sigmoid(x),
+    "tanh": mathlib.tanh,
+    "erf": mathlib.erf,
+    "gelu": mathlib.gelu,
+    "gelu_tanh": mathlib.gelu_tanh,
+    "softplus": lambda x: maximum(x, 0) + mathlib.log1p(apply("exp", -abs(x))),
+}
+
+RESULT_TYPES = dict.fromkeys(["lt", "le", "gt", "ge", "eq", "isnan"], BOOL)
+"""The functions whose result does not have their operand's type."""

@@ -1,0 +1,82 @@
+"""Recognise attention: a matmul, any pointwise function of it, a softmax over its columns, and a second matmul."""
+
+from trivet.graph import build, ops
+from trivet.graph.passes.match import operands_of, unscaled
+from trivet.graph.tensor import Graph, Origin, Tensor
+from trivet.ir import F32, Const, Expr, Var
+
+WIDEST_HEAD = 256
+"""A head's whole width is held in a workgroup. Wider ones stay as separate matmuls and a softmax."""
+
+_LONGEST_SCORE = 8
+
+
+def recognise_attention(graph: Graph) -> Graph:
+    return graph.rewrite(_attention)
+
+
+def _attention(tensor: Tensor) -> Tensor | None:
+    if not isinstance(tensor.op, ops.MatMul) or tensor.dtype.arithmetic is not F32:
+        return None
+    weights, v = tensor.inputs
+    softmax, zero_nans = _before_clean_up(weights)
+    if softmax.op != ops.Softmax((softmax.rank - 1,)):
+        return None
+    product = _find_product(softmax.inputs[0], softmax, _LONGEST_SCORE)
+    if product is None or max(product.inputs[0].shape[-1], tensor.shape[-1]) > WIDEST_HEAD:
+        return None
+
+    (q, q_scale), (k, k_scale) = map(_unscaled_view, product.inputs)
+    parameters = {product: Var("product", dtype=F32)}
+
+    def score(x: Tensor, depth: int) -> Expr:
+        if x is product:
+            return parameters[x] * (q_scale * k_scale)
+        if (value := build.scalar_of(x)) is not None:
+            return Const(value, x.dtype.arithmetic)
+        if isinstance(x.op, ops.Pointwise) and _find_product(x, softmax, depth) is product:
+            return x.op.apply(*(score(operand, depth - 1) for operand in x.inputs))
+        return parameters.setdefault(x, Var(f"operand{len(parameters)}", dtype=x.dtype.arithmetic))
+
+    expression = score(softmax.inputs[0], _LONGEST_SCORE)
+    op = ops.Attention(tuple(parameters.values()), expression, zero_nans)
+    origin = Origin("Attention", tensor.origin.node if tensor.origin else "")
+    return Tensor(op, (q, k, v, *list(parameters)[1:]), tensor.shape, tensor.dtype, origin)
+
+
+def _before_clean_up(weights: Tensor) -> tuple[Tensor, bool]:
+    """Look through changes of float type and `where(isnan(x), 0, x)`, and say whether the latter was there."""
+    zero_nans = False
+    while True:
+        operands = operands_of(weights, "select")
+        if isinstance(weights.op, ops.Cast) and weights.inputs[0].dtype.arithmetic is F32:
+            (weights,) = weights.inputs
+        elif operands and operands_of(operands[0], "isnan") == operands[2:] and build.scalar_of(operands[1]) == 0:
+            if operands[2].shape != weights.shape:
+                return weights, zero_nans
+            weights, zero_nans = operands[2], True
+        else:
+            return weights, zero_nans
+
+
+def _find_product(x: Tensor, softmax: Tensor, depth: int) -> Tensor | None:
+    """The first matmul that `x` is a pointwise function of, with no broadcasting between."""
+    if x.shape != softmax.shape:
+        return None
+    if isinstance(x.op, ops.MatMul):
+        return x if x.dtype.arithmetic is F32 else None
+    if not depth or not isinstance(x.op, ops.Pointwise):
+        return None
+    return next(filter(None, (_find_product(operand, softmax, depth - 1) for operand in x.inputs)), None)
+
+
+def _unscaled_view(x: Tensor) -> tuple[Tensor, float]:
+    """Take a constant factor off Q or K, so that it costs nothing and they stay views of their projections."""
+    scale = 1.0
+
+    def strip(base: Tensor) -> Tensor:
+        nonlocal scale
+        base, scale = unscaled(base)
+        return base
+
+    return build.under_views(x, strip, through=ops.Bijection), scale

@@ -1,0 +1,84 @@
+"""`precision="fp16"`: choose which fp32 tensors to store as fp16.
+
+Kernels compute in fp32 whatever is stored, so this pass only relabels. Two kinds of tensor stay fp32:
+
+- *huge* ones, made from a constant beyond fp16's range, as an attention mask is;
+- *delicate* ones: inputs, statistics, integers turned into floats, and whatever is computed from those alone.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from trivet.graph import build, ops
+from trivet.graph.tensor import Graph, Tensor
+from trivet.ir import BOOL, F16, F32
+from trivet.ir.semantics import Array
+
+_SMALL_CONSTANT = 1 << 16
+"""Biases, scales and the like are read so rarely that halving them would gain nothing."""
+
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+
+
+def to_half(graph: Graph) -> Graph:
+    huge: set[Tensor] = set()
+    delicate: set[Tensor] = set()
+    narrowed: dict[Tensor, Tensor] = {}
+
+    def narrow(x: Tensor) -> Tensor:
+        """A copy of `x` that a matrix unit can take."""
+        if x.dtype is F32 and x not in narrowed:
+            copy = x if isinstance(x.op, ops.Constant) else Tensor(ops.Elementwise("identity"), (x,), x.shape, F32)
+            narrowed[x] = replace(copy, dtype=F16)
+        return narrowed.get(x, x)
+
+    def rule(tensor: Tensor) -> Tensor:
+        multiplied = ops.multiplied(tensor)
+        if multiplied and huge.isdisjoint(multiplied):
+            operands = (build.under_views(x, narrow) for x in multiplied)
+            tensor = tensor.with_inputs(*operands, *tensor.inputs[len(multiplied) :])
+        if tensor.dtype is not F32:
+            return tensor
+        if _is_huge(tensor, huge):
+            huge.add(tensor)
+        elif _is_delicate(tensor, delicate):
+            delicate.add(tensor)
+        elif isinstance(tensor.op, ops.View):
+            return replace(tensor, dtype=tensor.inputs[0].dtype)
+        elif not isinstance(tensor.op, ops.Constant) or tensor.op.compact.size > _SMALL_CONSTANT:
+            return replace(tensor, dtype=F16)
+        return tensor
+
+    return graph.rewrite(rule)
+
+
+def _overflows(values: Array) -> bool:
+    if -_LARGEST_HALF <= values.min(initial=0) and values.max(initial=0) <= _LARGEST_HALF:
+        return False
+    return bool((np.isfinite(values) & (np.abs(values) > _LARGEST_HALF)).any())
+
+
+def _is_huge(tensor: Tensor, huge: set[Tensor]) -> bool:
+    match tensor.op:
+        case ops.Constant() as op:
+            return _overflows(op.compact)
+        case ops.Pad(fill=fill) if _overflows(np.array(fill)):
+            return True
+        case ops.Softmax(log=False) | ops.Normalize():
+            return False
+        case ops.Attention():
+            return tensor.inputs[2] in huge
+    return not huge.isdisjoint(tensor.inputs)
+
+
+def _is_delicate(tensor: Tensor, delicate: set[Tensor]) -> bool:
+    match tensor.op:
+        case ops.Input() | ops.Reduce(windows=False, kind="sum" | "mean" | "prod"):
+            return True
+        case ops.Cast() if not tensor.inputs[0].dtype.is_float:
+            return tensor.inputs[0].dtype is not BOOL
+        case ops.Light() | ops.Reduce():
+            variable = [x for x in tensor.inputs if x.dtype.is_float and not isinstance(x.op, ops.Constant)]
+            return bool(variable) and delicate.issuperset(variable)
+    return False

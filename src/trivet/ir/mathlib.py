@@ -1,0 +1,115 @@
+"""Special functions, written once in the IR so that every target computes them alike and a CPU can vectorise them.
+
+Each polynomial is a weighted minimax fit over the range named beside it. They serve fp32; fp64 takes the same route
+only for `erf` and `gelu`, and is then no more accurate than fp32.
+"""
+
+import math
+from collections.abc import Sequence
+
+from trivet.ir.dtypes import F32, I32
+from trivet.ir.expr import Const, Expr
+from trivet.ir.simplify import apply, bitcast, clamp, maximum, minimum, select
+
+LOG2_E = math.log2(math.e)
+
+# 2^x on [-1/2, 1/2].
+_EXP2 = (1, 0.693147203, 0.240226479, 0.0555033246, 0.00961843735, 0.0013398879, 0.000153533746)
+# erf(x) / x in x^2, on [0, 1].
+_ERF = (1.12837912, -0.376123262, 0.112801799, -0.0267113031, 0.00491754083, -0.000563137499)
+# log2(erfc(x)) on [1, 4].
+_LOG_ERFC = (-0.00173509163, -1.62104438, -0.928845456, -0.141764932, 0.0282460462, -0.00346507173, 0.000192110151)
+# log2 of the normal distribution's upper tail, on [0, 6].
+_LOG_TAIL = (-1, -1.15112769, -0.459001754, -0.0531053809, 0.00788582897, -0.000711074827, 2.65825545e-05)
+# tanh(x) / x in x^2, on [0, 0.6].
+_TANH = (1, -0.33333298, 0.13331924, -0.0537838195, 0.0207959314, -0.00589510694)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total: Expr = Const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def is_nan(x: Expr) -> Expr:
+    return ~x.equals(x)
+
+
+def greatest(a: Expr, b: Expr) -> Expr:
+    """The larger operand, or NaN if either is one."""
+    return select(is_nan(b), b, maximum(a, b)) if a.dtype.is_float else maximum(a, b)
+
+
+def least(a: Expr, b: Expr) -> Expr:
+    """The smaller operand, or NaN if either is one."""
+    return select(is_nan(b), b, minimum(a, b)) if a.dtype.is_float else minimum(a, b)
+
+
+def fast_exp(x: Expr) -> Expr:
+    """e^x with a relative error of about |x| units in the last place: right for a term of a sum that includes 1."""
+    return apply("exp2", x * LOG2_E) if x.dtype is F32 else apply("exp", x)
+
+
+def fast_reciprocal(x: Expr) -> Expr:
+    return apply("rcp", x) if x.dtype is F32 else 1 / x
+
+
+def sigmoid(x: Expr) -> Expr:
+    return fast_reciprocal(1 + fast_exp(-x))
+
+
+def tanh(x: Expr) -> Expr:
+    far = 1 - 2 * fast_reciprocal(1 + fast_exp(2 * abs(x)))
+    near = abs(x) < (0.6 if x.dtype is F32 else 0.002)  # Where `far` would cancel.
+    series = _TANH if x.dtype is F32 else (1, -1 / 3, 2 / 15)
+    return select(near, x * _polynomial(x * x, series), select(x < 0, -far, far))
+
+
+def erf(x: Expr) -> Expr:
+    far = 1 - apply("exp2", _polynomial(minimum(abs(x), 4), _LOG_ERFC))
+    return select(abs(x) < 1, x * _polynomial(x * x, _ERF), select(x < 0, -far, far))
+
+
+def gelu(x: Expr) -> Expr:
+    """x Phi(x), as max(x, 0) - |x| Phi(-|x|): one polynomial and one exponential, cheap enough for an epilogue."""
+    distance = minimum(abs(x), 6)
+    return maximum(x, 0) - distance * apply("exp2", _polynomial(distance, _LOG_TAIL))
+
+
+def gelu_tanh(x: Expr) -> Expr:
+    return x * sigmoid(x * _polynomial(x * x, [2 * math.sqrt(2 / math.pi) * c for c in (1, 0.044715)]))
+
+
+def log1p(x: Expr) -> Expr:
+    """log(1 + x), corrected for the rounding of the sum."""
+    total = 1 + x
+    return select(total.equals(1), x, apply("log", total) * (x / (total - 1)))
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    """2^exponent for an int32 in [-127, 128]; the ends give zero and infinity."""
+    return bitcast(apply("shl", exponent + 127, 23), F32)
+
+
+def _nearest(x: Expr) -> tuple[Expr, Expr]:
+    """The integer nearest a small fp32, as fp32 and as int32. Adding 1.5 * 2^23 leaves it in the low bits."""
+    magic = Const(1.5 * 2**23, F32)
+    return (x + magic) - magic, bitcast(x + magic, I32) - bitcast(magic, I32)
+
+
+def portable_exp2(x: Expr) -> Expr:
+    """The `exp2` primitive, for a target without one."""
+    x = clamp(x, -127, 128)
+    whole, exponent = _nearest(x)
+    return _polynomial(x - whole, _EXP2) * _power_of_two(exponent)
+
+
+def portable_exp(x: Expr) -> Expr:
+    """The `exp` primitive, for a target without one. ln 2 is taken in two parts, so that the remainder is exact."""
+    x = clamp(x, -104, 89)
+    whole, exponent = _nearest(x * LOG2_E)
+    coarse = 355 / 512
+    remainder = x - whole * coarse - whole * (math.log(2) - coarse)
+    half = select(x < 0, Const(-64, I32), 64)  # Two factors reach the subnormal numbers and the largest ones.
+    return _polynomial(remainder * LOG2_E, _EXP2) * _power_of_two(exponent - half) * _power_of_two(half)

@@ -1,0 +1,195 @@
+"""From a fused group to a template's problem: the group's ops compose into load and store functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trivet.graph import ops
+from trivet.graph.fusion import Fusion, Group
+from trivet.graph.storage import Block, Place, Storage, weight_block
+from trivet.graph.tensor import Origin, Tensor
+from trivet.ir import ZERO, Buffer, Const, DType, Expr, Index, Load, Var, coordinates, stride, substitute, unflatten
+from trivet.ir.kernel import Store
+from trivet.kernels.attention import Attention
+from trivet.kernels.contract import Contract
+from trivet.kernels.contract_space import Sizes
+from trivet.kernels.map import Map
+from trivet.kernels.problem import Loader, Problem, Storer
+from trivet.kernels.reduce import Reduce
+from trivet.targets import Target
+
+
+@dataclass(frozen=True)
+class Task:
+    """One launch of a model: a problem, and the memory behind each of its parameters."""
+
+    problem: Problem[Any]
+    blocks: tuple[Block, ...]
+    origins: tuple[Origin, ...]
+    traffic_bytes: int  # About what it reads and writes.
+
+
+def lower(group: Group, fusion: Fusion, storage: Storage, target: Target) -> Task:
+    return _Lowering(group, fusion, storage, target).task()
+
+
+def _scatter(rank: int, *parts: tuple[Sequence[int], Sequence[Expr]]) -> Index:
+    """An index put together from some axes' coordinates; the others are zero."""
+    known = {axis: coordinate for axes, index in parts for axis, coordinate in zip(axes, index, strict=True)}
+    return tuple(known.get(axis, ZERO) for axis in range(rank))
+
+
+class _Lowering:
+    def __init__(self, group: Group, fusion: Fusion, storage: Storage, target: Target) -> None:
+        self._group, self._fusion, self._storage, self._target = group, fusion, storage, target
+        self._anchor = group.anchor
+        self._buffers: dict[tuple[Block, bool], Buffer] = {}
+        self._elements: dict[tuple[Tensor, Index], Expr] = {}
+        self._in_hand: dict[Tensor, Expr] = {}
+
+    def task(self) -> Task:
+        problem: Problem[Any]
+        match self._anchor.op:
+            case ops.MatMul():
+                problem = self._contract()
+            case ops.Attention() as op:
+                problem = self._attention(op)
+            case ops.RowOp() as op:
+                problem = self._reduce(op)
+            case op:
+                assert isinstance(op, ops.Light)
+                problem = self._map(op)
+        return Task(problem, tuple(block for block, _ in self._buffers), self._origins(), self._traffic())
+
+    # The four templates. Each makes its functions before it asks for `_parameters`, which they add to.
+
+    def _map(self, op: ops.Light) -> Map:
+        anchor = self._anchor
+        written, place = self._storage.writes[self._group][0]
+        address, axes = place.address(self._group.members[written]), coordinates(anchor.shape)
+        order = sorted(range(anchor.rank), key=lambda axis: -abs(stride(address, axes[axis]) or 0))
+        (position,) = parameters = coordinates([anchor.size])
+        index = _scatter(anchor.rank, (order, self._unflatten(position, anchor, order)))
+        load = Loader(parameters, op.element(anchor, index, self._read))
+        store = self._storer(parameters, index)
+        return Map(self._parameters(), store, anchor.size, load)
+
+    def _reduce(self, op: ops.RowOp) -> Reduce:
+        (x,) = self._anchor.inputs
+        order = self._storage.layouts[x]
+        kept, reduced = [axis for axis in order if axis not in op.axes], [axis for axis in order if axis in op.axes]
+        rows, columns = (math.prod(x.shape[axis] for axis in axes) for axes in (kept, reduced))
+        row, column = parameters = coordinates([rows, columns])
+        index = _scatter(x.rank, (kept, self._unflatten(row, x, kept)), (reduced, self._unflatten(column, x, reduced)))
+        load = Loader(parameters, self._read(x, index))
+        store = self._storer(parameters, ops.broadcast_index(index, self._anchor.shape))
+        return Reduce(self._parameters(), store, op, rows, columns, self._anchor.shape == x.shape, load)
+
+    def _contract(self) -> Contract:
+        a, b = self._anchor.inputs
+        sizes = Sizes(math.prod(a.shape[:-2]), a.shape[-2], *b.shape[-2:])
+        lhs, rhs = self._matrices(a, self._read), self._matrices(b, self._read_packed)
+        store = self._storer(*self._matrix_index(self._anchor.shape))
+        return Contract(self._parameters(), store, sizes, _operand_type(a, b), lhs, rhs)
+
+    def _attention(self, op: ops.Attention) -> Attention:
+        q, k, v, *others = self._anchor.inputs
+        heads, (queries, depth), (width, keys) = math.prod(q.shape[:-2]), q.shape[-2:], v.shape[-2:]
+        loaders = [self._matrices(x, self._read) for x in (q, k, v)]
+        parameters, index = self._matrix_index((*q.shape[:-1], keys))
+        product, *operands = op.parameters
+        elements = (self._read(x, ops.broadcast_index(index, x.shape)) for x in others)
+        score = Loader((*parameters, product), substitute(op.score, dict(zip(operands, elements, strict=True))))
+        store = self._storer(*self._matrix_index(self._anchor.shape))
+        sizes = heads, queries, keys, depth, width
+        load_q, load_k, load_v = loaders
+        dtype = _operand_type(q, k, v)
+        return Attention(self._parameters(), store, *sizes, dtype, load_q, load_k, load_v, score, op.zero_nans)
+
+    @staticmethod
+    def _unflatten(position: Expr, tensor: Tensor, axes: Sequence[int]) -> Index:
+        return unflatten(position, [tensor.shape[axis] for axis in axes])
+
+    @staticmethod
+    def _matrix_index(shape: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
+        """Variables for the matrix, row and column of a batch of matrices, and the index that they make."""
+        matrix, row, column = parameters = coordinates([math.prod(shape[:-2]), *shape[-2:]])
+        return parameters, (*unflatten(matrix, shape[:-2]), row, column)
+
+    def _matrices(self, tensor: Tensor, read: Callable[[Tensor, Index], Expr]) -> Loader:
+        parameters, index = self._matrix_index(tensor.shape)
+        return Loader(parameters, read(tensor, index))
+
+    # Loads and stores.
+
+    def _parameters(self) -> tuple[Buffer, ...]:
+        return tuple(self._buffers.values())
+
+    def _access(self, place: Place, index: Index, *, writing: bool = False) -> Load:
+        block = place.block
+        if (block, writing) not in self._buffers:
+            space = "output" if writing else "weight" if block.space == "weight" else "input"
+            self._buffers[block, writing] = Buffer(f"{space}{len(self._buffers)}", block.dtype, block.size, space)
+        return self._buffers[block, writing][place.address(index)]
+
+    def _read(self, tensor: Tensor, index: Index) -> Expr:
+        if tensor in self._in_hand:
+            return self._in_hand[tensor]
+        if (tensor, index) not in self._elements:
+            if isinstance(tensor.op, ops.Constant) and tensor.op.compact.size == 1:
+                value: Expr = Const(tensor.op.compact.item(), tensor.dtype.arithmetic)
+            elif isinstance(tensor.op, ops.Light) and self._fusion.is_inline(tensor):
+                value = tensor.op.element(tensor, index, self._read)
+            else:
+                value = self._access(self._storage.home(tensor), index).to(tensor.dtype.arithmetic)
+            self._elements[tensor, index] = value
+        return self._elements[tensor, index]
+
+    def _read_packed(self, tensor: Tensor, index: Index) -> Expr:
+        """Read the second operand of a matmul. If it is a weight, it is laid out as the target's tiles are."""
+        if not (self._target.serial and isinstance(tensor.op, ops.Constant)) or tensor.op.compact.size == 1:
+            return self._read(tensor, index)
+        weights = np.swapaxes(tensor.op.compact, -1, -2)
+        place = Place.dense(weight_block(weights, tensor.dtype), weights.shape)
+        return self._access(place, (*index[:-2], index[-1], index[-2])).to(tensor.dtype.arithmetic)
+
+    def _storer(self, parameters: tuple[Var, ...], index: Index) -> Storer:
+        """The epilogue, for the anchor's element at `index`."""
+        result = Var("result", dtype=self._anchor.dtype.arithmetic)
+        here = dict(zip(coordinates(self._anchor.shape), index, strict=True))
+        places = {member: tuple(substitute(i, here) for i in at) for member, at in self._group.members.items()}
+        self._in_hand[self._anchor] = result
+        for member, place in places.items():
+            if member is not self._anchor:
+                assert isinstance(member.op, ops.Pointwise)
+                self._in_hand[member] = member.op.element(member, place, self._read)
+        stores = (
+            Store(self._access(place, places[member], writing=True), self._in_hand[member])
+            for member, place in self._storage.writes[self._group]
+        )
+        return Storer((*parameters, result), tuple(stores))
+
+    def _traffic(self) -> int:
+        """An estimate. A block counts for no more elements than the kernel loads, since a gather skips most."""
+        operands = () if isinstance(self._anchor.op, ops.Light) else self._anchor.inputs
+        most = max(x.size for x in (self._anchor, *operands))
+        read = sum(min(block.size, most) * block.dtype.itemsize for block, writing in self._buffers if not writing)
+        return read + sum(x.size * place.block.dtype.itemsize for x, place in self._storage.writes[self._group])
+
+    def _origins(self) -> tuple[Origin, ...]:
+        """The model's nodes that this kernel does the work of. Views are no work."""
+        involved = (
+            x
+            for member in self._group.members
+            for x in (*filter(self._fusion.is_inline, self._fusion.reached(*member.inputs)), member)
+        )
+        return tuple(dict.fromkeys(x.origin for x in involved if x.origin and not isinstance(x.op, ops.View | ops.Pack)))
+
+
+def _operand_type(*operands: Tensor) -> DType:
+    return max((x.dtype for x in operands), key=lambda dtype: dtype.itemsize)

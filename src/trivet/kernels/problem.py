@@ -1,0 +1,102 @@
+"""What a template is given: sizes, and functions that load its operands and store its result.
+
+Fusion is already inside those functions, so a template knows nothing of the graph. Problems are values, and layers
+that differ only in where their tensors lie are one problem.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from trivet.ir import TRUE, Buffer, Expr, Load, Var, guarded, substitute
+from trivet.ir.kernel import Kernel, Store
+from trivet.targets import Target
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A function from coordinates to a value."""
+
+    parameters: tuple[Var, ...]
+    value: Expr
+
+    def __call__(self, *arguments: Expr) -> Expr:
+        return substitute(self.value, dict(zip(self.parameters, arguments, strict=True)))
+
+    def __repr__(self) -> str:
+        return f"Loader({self.value.order[1]:x})"
+
+
+@dataclass(frozen=True)
+class Storer:
+    """A function from coordinates and the template's result there to the stores that should follow: an epilogue."""
+
+    parameters: tuple[Var, ...]
+    stores: tuple[Store, ...]
+
+    def __call__(self, *arguments: Expr, where: Expr = TRUE) -> list[Store]:
+        bound = dict(zip(self.parameters, arguments, strict=True))
+        return [
+            Store(
+                Load(store.place.buffer, substitute(store.place.index, bound), where),
+                guarded(substitute(store.value, bound), where),
+            )
+            for store in self.stores
+        ]
+
+    def __repr__(self) -> str:
+        return f"Storer({', '.join(f'{s.place.order[1]:x}={s.value.order[1]:x}' for s in self.stores)})"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A template's choices. The fields are plain numbers and flags, so that a tuning record can keep them."""
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={int(value)}" for name, value in vars(self).items())
+
+
+S = TypeVar("S", bound=Schedule)
+
+
+@dataclass(frozen=True)
+class Problem(ABC, Generic[S]):
+    template: ClassVar[str]
+
+    parameters: tuple[Buffer, ...]
+    store: Storer
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, ...]: ...
+
+    @property
+    def flops(self) -> int:
+        """The operations of its matrix products."""
+        return 0
+
+    @property
+    def narrowest(self) -> int:
+        """The size of the smallest numbers that it moves, which decides how many make a full vector."""
+        return max(2, min(buffer.dtype.itemsize for buffer in self.parameters))
+
+    @abstractmethod
+    def space(self, target: Target) -> list[S]:
+        """Every schedule that is valid on the target."""
+
+    @abstractmethod
+    def estimate(self, target: Target, schedule: S) -> float:
+        """Roughly how many cycles it takes. Only the order of estimates matters."""
+
+    @abstractmethod
+    def build(self, target: Target, schedule: S) -> Kernel: ...
+
+    def schedules(self, target: Target) -> list[S]:
+        """The space, likeliest first. The first is the default."""
+        return sorted(self.space(target), key=lambda schedule: self.estimate(target, schedule))
+
+
+def powers_of_two(least: int, most: int) -> list[int]:
+    return [1 << n for n in range(most.bit_length()) if least <= 1 << n <= most]
