@@ -23,7 +23,8 @@ class Argument:
     """The memory behind one pointer that a kernel takes.
 
     `input` and `output` are dense and row-major, and are named by `key`. A `weight` is the artifact's weight `key`.
-    `arena` and `counters` lie at `offset` in one block each; counters are zero before and after every launch.
+    `arena` and `counters` are one block each; counters are zero before and after every launch. The argument is the
+    `nbytes` at `offset` in that memory.
     """
 
     space: Literal["input", "output", "weight", "arena", "counters"]

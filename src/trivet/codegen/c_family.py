@@ -224,7 +224,9 @@ class Printer(ABC):
         def reach(node: Expr) -> int:
             """The largest magnitude of an index, or of any partial sum of it."""
             if isinstance(node, Sum):
-                return abs(node.constant) + sum(abs(c) * reach(a) for a, c in zip(node.args, node.coefficients, strict=True))
+                return abs(node.constant) + sum(
+                    abs(c) * reach(a) for a, c in zip(node.args, node.coefficients, strict=True)
+                )
             return max(-node.lo, node.hi)
 
         return not self.target.serial and all(reach(node) < 2**31 - 1 for node in nodes if node.dtype is INDEX)

@@ -49,11 +49,15 @@ def recall(cache: Cache, target: Target, problem: Problem[Any], space: Sequence[
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, KeyError, TypeError):
-        _log.warning("The tuning record %s is damaged or out of date, so it is not used. Tune again to replace it.", path)
+        _log.warning(
+            "The tuning record %s is damaged or out of date, so it is not used. Tune again to replace it.", path
+        )
         return None
 
 
-def remember(cache: Cache, target: Target, problem: Problem[Any], schedule: Schedule, seconds: float, device: str) -> None:
+def remember(
+    cache: Cache, target: Target, problem: Problem[Any], schedule: Schedule, seconds: float, device: str
+) -> None:
     record = {
         "format": FORMAT,
         "version": VERSION,
@@ -69,4 +73,6 @@ def remember(cache: Cache, target: Target, problem: Problem[Any], schedule: Sche
         with atomic_write(path) as file:
             file.write(json.dumps(record).encode() + b"\n")
     except OSError as error:
-        _log.warning("Can't keep a tuning record in %s (%s). Set TRIVET_CACHE to a writable folder.", path.parent, error)
+        _log.warning(
+            "Can't keep a tuning record in %s (%s). Set TRIVET_CACHE to a writable folder.", path.parent, error
+        )

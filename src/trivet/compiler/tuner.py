@@ -68,14 +68,18 @@ class _Contest:
     def winner(self) -> tuple[Binary, float]:
         """The best of many noisy times is partly luck, so the leaders are timed again, with more care."""
         leaders = sorted(self.search.seconds, key=self.search.seconds.__getitem__)[:_FINALISTS]
-        seconds = {s: self._trial.seconds(self._binaries[s], 7) for s in dict.fromkeys([self._start.schedule, *leaders])}
+        seconds = {
+            s: self._trial.seconds(self._binaries[s], 7) for s in dict.fromkeys([self._start.schedule, *leaders])
+        }
         best = min(seconds, key=lambda s: seconds[s] * (_REAL_GAIN if s == self._start.schedule else 1))
         return self._binaries[best], seconds[best]
 
     def _time(self, binary: Binary) -> None:
         self._binaries[binary.schedule] = binary
         self.search.seconds[binary.schedule] = seconds = self._trial.seconds(binary)
-        _log.debug("%s %s, %s: %.2f us", self.problem.template, list(self.problem.sizes), binary.schedule, seconds * 1e6)
+        _log.debug(
+            "%s %s, %s: %.2f us", self.problem.template, list(self.problem.sizes), binary.schedule, seconds * 1e6
+        )
 
 
 def tune(

@@ -21,8 +21,12 @@ _Scope = ChainMap[str, Tensor]
 
 
 def to_graph(model: Model, shapes: Mapping[str, Shape]) -> Graph:
-    inputs = {spec.name: build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype)) for spec in model.inputs}
-    results = dict(zip((value.name for value in model.graph.output), _lower(model, ChainMap(inputs), model.graph), strict=True))
+    inputs = {
+        spec.name: build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype)) for spec in model.inputs
+    }
+    results = dict(
+        zip((value.name for value in model.graph.output), _lower(model, ChainMap(inputs), model.graph), strict=True)
+    )
     for spec in model.outputs:
         if results[spec.name].dtype.value != spec.dtype:
             raise ModelError(
@@ -77,7 +81,9 @@ def _in_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
     def needs(node: onnx.NodeProto) -> list[int]:
         inner = (g for attribute in node.attribute if attribute.HasField("g") for g in subgraphs(attribute.g))
-        captured = (name for g in inner for names in (*(n.input for n in g.node), (v.name for v in g.output)) for name in names)
+        captured = (
+            name for g in inner for names in (*(n.input for n in g.node), (v.name for v in g.output)) for name in names
+        )
         return [producers[name] for name in (*node.input, *captured) if name in producers]
 
     try:

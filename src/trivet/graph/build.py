@@ -133,7 +133,11 @@ def take(x: Tensor, axis: int, positions: range) -> Tensor:
     if positions == range(x.shape[axis]):
         return x
     starts, steps, shape = [0] * x.rank, [1] * x.rank, list(x.shape)
-    starts[axis], steps[axis], shape[axis] = positions.start, positions.step if len(positions) > 1 else 1, len(positions)
+    starts[axis], steps[axis], shape[axis] = (
+        positions.start,
+        positions.step if len(positions) > 1 else 1,
+        len(positions),
+    )
     return make(ops.Slice(tuple(starts), tuple(steps)), [x], shape)
 
 

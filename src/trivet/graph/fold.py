@@ -10,7 +10,13 @@ from trivet.graph.tensor import Tensor
 from trivet.ir import Buffer, Expr, Index, Var, coordinates, evaluate, flatten
 from trivet.ir.semantics import Array
 
-_REDUCERS: dict[str, Callable[..., Any]] = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min, "mean": np.mean}
+_REDUCERS: dict[str, Callable[..., Any]] = {
+    "sum": np.sum,
+    "prod": np.prod,
+    "max": np.max,
+    "min": np.min,
+    "mean": np.mean,
+}
 
 
 def fold(tensor: Tensor) -> Array | None:

@@ -185,7 +185,9 @@ class _OnlineSoftmax:
     def __init__(self, b: Builder, scores: Product, weights: Tile) -> None:
         self._b, self._scores, self._weights = b, scores, weights
         self._variables = _cells(b, scores)
-        self._greatest, self._sum, self.rescale = (b.private(name, F32, scores.rows) for name in ("top", "sum", "rescale"))
+        self._greatest, self._sum, self.rescale = (
+            b.private(name, F32, scores.rows) for name in ("top", "sum", "rescale")
+        )
         b.fill(self._greatest, -math.inf)
         b.fill(self._sum, 0)
 

@@ -94,11 +94,15 @@ class Contract(Problem[ContractSchedule]):
 
         def column_of(column: Expr) -> Expr:
             """Deal the columns out so that a thread's cells in `gathered` fragments are adjacent in the result."""
-            digits = unflatten(column, (s.columns // (gathered * arithmetic.unit.n), gathered, product.across, product.run))
+            digits = unflatten(
+                column, (s.columns // (gathered * arithmetic.unit.n), gathered, product.across, product.run)
+            )
             block, fragment, owner, within = digits
             return tile_n * s.columns + ((block * product.across + owner) * gathered + fragment) * product.run + within
 
-        def source(load: Loader, place: Callable[[Expr], Expr], extent: int, step: Expr, row: Expr, depth: Expr) -> Expr:
+        def source(
+            load: Loader, place: Callable[[Expr], Expr], extent: int, step: Expr, row: Expr, depth: Expr
+        ) -> Expr:
             index = place(row), (share * steps + step) * s.depth + depth
             return masked(load(matrix, *index), inside(index, (extent, k)))
 

@@ -101,7 +101,8 @@ def _for_workgroups(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[ContractSc
     line = max(unit.k, 16)
     depths = _fitting((16, 32, 64, 128) if unit.instruction else (16, 32), sizes.k, line)
     tiles = itertools.product(
-        _fitting((16, 32, 64, 128, 256), sizes.m, unit.m), _fitting((8, 16, 32, 48, 64, 80, 96, 128, 256), sizes.n, unit.n)
+        _fitting((16, 32, 64, 128, 256), sizes.m, unit.m),
+        _fitting((8, 16, 32, 48, 64, 80, 96, 128, 256), sizes.n, unit.n),
     )
     for (rows, columns), down, along in itertools.product(tiles, (1, 2, 4, 8), (1, 2, 4)):
         threads = down * along * unit.lanes

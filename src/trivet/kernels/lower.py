@@ -188,7 +188,9 @@ class _Lowering:
             for member in self._group.members
             for x in (*filter(self._fusion.is_inline, self._fusion.reached(*member.inputs)), member)
         )
-        return tuple(dict.fromkeys(x.origin for x in involved if x.origin and not isinstance(x.op, ops.View | ops.Pack)))
+        return tuple(
+            dict.fromkeys(x.origin for x in involved if x.origin and not isinstance(x.op, ops.View | ops.Pack))
+        )
 
 
 def _operand_type(*operands: Tensor) -> DType:

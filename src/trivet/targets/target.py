@@ -8,7 +8,7 @@ from trivet.targets.units import MatrixUnit
 @dataclass(frozen=True)
 class Target:
     name: str
-    backend: str  # Which code writer and runtime serve it: "cuda" or "cpu".
+    backend: str  # Which code writer and runtime serve it: "cuda", "rocm", "vulkan" or "cpu".
     isa: str  # What its binaries need: "sm_90", "linux-x86-64-v3".
     subgroup: int  # Threads that run in step.
     max_threads: int  # In one workgroup.
@@ -19,11 +19,19 @@ class Target:
     units: tuple[MatrixUnit, ...]  # Best first.
     async_copy: bool = False  # Global memory can be copied to shared memory in the background.
     dependent_launch: bool = False  # A kernel can start before the previous one ends.
+    lockstep: bool = True  # False: a subgroup is only a name for adjacent threads, which meet through shared memory.
+    binding_bytes: int | None = None  # The most that one argument can span. A larger buffer is several arguments.
+    allocation_bytes: int | None = None  # No argument may straddle a multiple of this in the arena.
 
     @property
     def serial(self) -> bool:
         """Whether a workgroup is one thread, as on a CPU."""
         return self.max_threads == 1
+
+    def pages(self, nbytes: int) -> list[tuple[int, int]]:
+        """The offset and size of each argument that a buffer is passed as."""
+        page = self.binding_bytes or nbytes
+        return [(offset, min(page, nbytes - offset)) for offset in range(0, nbytes, page)]
 
     def unit_for(self, *dtypes: str) -> MatrixUnit:
         """The best unit that multiplies operands of one of these types."""

@@ -47,6 +47,9 @@ def _group_norm(node: Node) -> Tensor:
     grouped = build.reshape(x, (batch, groups, channels // groups, *image))
     y = build.reshape(build.normalize(grouped, range(2, grouped.rank), node.attribute("epsilon")), x.shape)
     # Before opset 21, GroupNormalization has one scale and one bias for each group.
-    build.require(node[1].shape == node[2].shape and node[1].shape in ((groups,), (channels,)), "it needs a scale and a bias for each channel")
+    build.require(
+        node[1].shape == node[2].shape and node[1].shape in ((groups,), (channels,)),
+        "it needs a scale and a bias for each channel",
+    )
     scale, bias = (_per_channel(build.repeat(node[i], (channels,)), x) for i in (1, 2))
     return add(mul(y, scale), bias)

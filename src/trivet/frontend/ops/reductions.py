@@ -11,7 +11,9 @@ from trivet.ir import F64
 
 def _in_floats(function: str, x: Tensor) -> Tensor:
     """A function of real numbers, which ONNX also allows on integers."""
-    return elementwise(function, x) if x.dtype.is_float else build.cast(elementwise(function, build.cast(x, F64)), x.dtype)
+    return (
+        elementwise(function, x) if x.dtype.is_float else build.cast(elementwise(function, build.cast(x, F64)), x.dtype)
+    )
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -30,7 +32,9 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "ReduceSumSquare": lambda x, axes: reduce(build.mul(x, x), "sum", axes),
     "ReduceL2": lambda x, axes: _in_floats("sqrt", reduce(build.mul(x, x), "sum", axes)),
     "ReduceLogSum": lambda x, axes: _in_floats("log", reduce(x, "sum", axes)),
-    "ReduceLogSumExp": lambda x, axes: build.cast(_log_sum_exp(x if x.dtype.is_float else build.cast(x, F64), axes), x.dtype),
+    "ReduceLogSumExp": lambda x, axes: build.cast(
+        _log_sum_exp(x if x.dtype.is_float else build.cast(x, F64), axes), x.dtype
+    ),
 }
 
 

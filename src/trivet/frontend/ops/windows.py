@@ -38,10 +38,14 @@ def _axes(node: Node, window: Sequence[int]) -> list[_Axis]:
     image, rank, auto_pad = node[0].shape[2:], len(window), node.attribute("auto_pad")
     strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
     pads = (auto_pad == "NOTSET" and node.attribute("pads")) or [0] * 2 * rank
-    build.require(0 < rank == len(image) == len(strides) == len(dilations) == len(pads) / 2, "its window has another rank")
+    build.require(
+        0 < rank == len(image) == len(strides) == len(dilations) == len(pads) / 2, "its window has another rank"
+    )
     build.require(min(*window, *strides, *dilations) > 0, "its window, strides and dilations must be positive")
     axes = []
-    for size, taps, stride, dilation, before, after in zip(image, window, strides, dilations, pads, pads[rank:], strict=False):
+    for size, taps, stride, dilation, before, after in zip(
+        image, window, strides, dilations, pads, pads[rank:], strict=False
+    ):
         span = (taps - 1) * dilation + 1
         if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
             total = max(0, (ceil_div(size, stride) - 1) * stride + span - size)

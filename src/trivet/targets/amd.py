@@ -1,0 +1,5 @@
+"""AMD's architectures."""
+
+from trivet.targets.target import Target
+
+AMD: dict[str, Target] = {}

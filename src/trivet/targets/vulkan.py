@@ -1,0 +1,69 @@
+"""Vulkan profiles. A profile's name says all that it asks of a device, so names and records convert both ways.
+
+- `vulkan` asks for no more than Vulkan 1.1 on a phone: no subgroup operations, and no 8-, 16- or 64-bit types.
+- `vulkan-wave32-48k` adds shuffles in subgroups of that width, and that much shared memory.
+- `vulkan-wave32-48k-16x16x16` adds fp16 cooperative matrices of that shape, which accumulate in fp32.
+"""
+
+import re
+
+from trivet.targets.target import Target
+from trivet.targets.units import MatrixUnit, fma
+
+SUBGROUPS = (8, 16, 32, 64)
+SHARED_KIB = (64, 48, 32)
+ALLOCATION_BYTES = 1 << 30
+"""The least that Vulkan lets a device limit one allocation to."""
+
+_NAME = re.compile(r"vulkan-wave(\d\d?)-(\d\d)k(?:-(\d\d?)x(\d\d?)x(\d\d?))?")
+
+PLAIN = Target(
+    name="vulkan",
+    backend="vulkan",
+    isa="vulkan",
+    subgroup=16,
+    max_threads=128,
+    shared_bytes=16 << 10,
+    vector_bytes=16,
+    registers=96,
+    processors=16,
+    units=(fma(16),),
+    lockstep=False,
+    binding_bytes=128 << 20,
+    allocation_bytes=ALLOCATION_BYTES,
+)
+
+
+def can_use(subgroup: int, shape: tuple[int, int, int]) -> bool:
+    """Whether the templates can deal a cooperative matrix of this shape out to a subgroup's lanes."""
+    return all(size in (8, 16, 32) for size in shape) and shape[0] * shape[1] >= subgroup
+
+
+def profile(subgroup: int, shared_kib: int, shape: tuple[int, int, int] | None = None) -> Target:
+    """Those with more than 32 KiB of shared memory are for desktop GPUs, and take their large bindings for granted."""
+    name = f"vulkan-wave{subgroup}-{shared_kib}k" + (f"-{'x'.join(map(str, shape))}" if shape else "")
+    cooperative = (MatrixUnit("cooperative", *shape, subgroup, "float16"),) if shape else ()
+    desktop = shared_kib > 32
+    return Target(
+        name=name,
+        backend="vulkan",
+        isa=name,
+        subgroup=subgroup,
+        max_threads=256,
+        shared_bytes=shared_kib << 10,
+        vector_bytes=16,
+        registers=255 if desktop else 96,
+        processors=128 if desktop else 16,
+        units=(*cooperative, fma(subgroup)),
+        binding_bytes=ALLOCATION_BYTES if desktop else 128 << 20,
+        allocation_bytes=ALLOCATION_BYTES,
+    )
+
+
+def named(name: str) -> Target | None:
+    if not (match := _NAME.fullmatch(name)):
+        return PLAIN if name == PLAIN.name else None
+    subgroup, shared_kib, m, n, k = (int(number or 0) for number in match.groups())
+    shape = (m, n, k) if match[3] else None
+    valid = subgroup in SUBGROUPS and shared_kib in SHARED_KIB and (shape is None or can_use(subgroup, shape))
+    return profile(subgroup, shared_kib, shape) if valid else None

@@ -1,0 +1,68 @@
+"""ONNX's own cases for every op that has a lowering. Each gives the right answer, or is refused as unsupported."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from backends import BACKENDS
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+from trivet.errors import UnsupportedError
+from trivet.frontend import read_model, to_graph
+from trivet.frontend.ops import LOWERINGS
+
+# Inputs that decide shapes must be known when compiling, so from these positions on they become weights.
+FIRST_KNOWN = dict.fromkeys(["Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split", "Slice", "Pad"], 1)
+FIRST_KNOWN |= dict.fromkeys(["Trilu", "Resize", "Upsample", "Dropout"], 1) | {
+    "Range": 0,
+    "ConstantOfShape": 0,
+    "If": 0,
+}
+FIRST_KNOWN |= {op: 1 for op in LOWERINGS if op.startswith("Reduce")}
+
+
+def _prepared(case):
+    """The case as a model, feeds and expected outputs; None if Trivet refuses it."""
+    model, (inputs, outputs), (node,) = onnx.ModelProto(), case.data_sets[0], case.model.graph.node
+    model.CopyFrom(case.model)
+    arrays = [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in (*inputs, *outputs)]
+    feeds = dict(zip((value.name for value in model.graph.input), arrays, strict=False))
+    for name in filter(None, node.input[FIRST_KNOWN.get(node.op_type, len(node.input)) :]):
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
+    try:
+        to_graph(read_model(model), {name: getattr(value, "shape", ()) for name, value in feeds.items()})
+    except UnsupportedError:
+        return None
+    return model, feeds, arrays[len(inputs) :], case
+
+
+@pytest.fixture(scope="session")
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        everything = load_model_tests(kind="node")
+    found = {op: [] for op in LOWERINGS}
+    for case in everything:
+        nodes = case.model.graph.node
+        if len(nodes) == 1 and nodes[0].op_type in found and (prepared := _prepared(case)):
+            found[nodes[0].op_type].append(prepared)
+    return found
+
+
+def _check(backend, model, feeds, expected, case):
+    outputs, _ = backend.run(model, feeds)
+    for actual, wanted in zip(outputs.values(), map(np.asarray, expected), strict=True):
+        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), case.name
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(actual, wanted, case.rtol, case.atol, err_msg=case.name)
+        else:
+            np.testing.assert_array_equal(actual, wanted, case.name)
+
+
+@pytest.mark.parametrize("op", sorted(LOWERINGS))
+def test_op(cases, op, backend):
+    """The simulator is slower to build for, and takes a sample."""
+    assert cases[op]
+    for prepared in cases[op][:: 4 if backend is BACKENDS["sm_90"] else 1]:
+        _check(backend, *prepared)
