@@ -32,7 +32,7 @@ _TYPES = {
     DType.F64: "double",
 }
 _INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<"},
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"},
     **{"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "xor": "^"},
 }
 _LIBRARY_NAMES = {"rem": "fmod", "abs": "fabs", "round": "rint"}

@@ -37,6 +37,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "not": np.invert,
     "shl": np.left_shift,
+    "shr": np.right_shift,  # It keeps the sign of a signed type.
     "select": np.where,  # It evaluates both sides: only a load's guard keeps memory from being read.
     "floor": np.floor,
     "ceil": np.ceil,
