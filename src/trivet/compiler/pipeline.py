@@ -18,7 +18,7 @@ from trivet.graph.arena import plan_arena
 from trivet.graph.fusion import Fusion
 from trivet.graph.passes import optimise
 from trivet.graph.storage import Block, Storage
-from trivet.ir import Buffer, Shape
+from trivet.ir import Buffer, Shape, round_up
 from trivet.ir.semantics import Array
 from trivet.kernels import Problem, Schedule, Task, lower
 from trivet.targets import Target
@@ -75,10 +75,17 @@ class _Linker:
         self._target = target
         self._keys: dict[Block, str] = {}
         blocks = [(*task.blocks, *map(_scratch, binary.parameters[len(task.blocks) :])) for task, binary in steps]
-        self.arena = plan_arena([[block for block in step if block.space == "arena"] for step in blocks], ALIGNMENT)
+        self.arena = plan_arena([[block for block in step if block.space == "arena"] for step in blocks], self._aligned)
         # Every launch leaves its counters at zero, so all can share them.
         self.counter_bytes = max((b.nbytes for step in blocks for b in step if b.space == "counters"), default=0)
         self.launches = tuple(self._launch(*step, used) for step, used in zip(steps, blocks, strict=True))
+
+    def _aligned(self, offset: int, nbytes: int) -> int:
+        """The first place in the arena, from `offset` on, where every argument of a block of this size can be bound."""
+        offset, limit = round_up(offset, ALIGNMENT), self._target.allocation_bytes
+        if limit and offset // limit != (offset + nbytes - 1) // limit:
+            return round_up(offset, self._target.binding_bytes or limit)
+        return offset
 
     def _launch(self, task: Task, binary: Binary, blocks: Sequence[Block]) -> Launch:
         key = hashlib.sha256(binary.code).hexdigest()
@@ -89,7 +96,7 @@ class _Linker:
             grid=binary.groups,
             threads=binary.threads,
             shared_bytes=binary.shared_bytes,
-            arguments=tuple(map(self._argument, blocks)),
+            arguments=tuple(argument for block in blocks for argument in self._arguments(block)),
             overlaps=self._target.dependent_launch,
             template=task.problem.template,
             summary="x".join(map(str, task.problem.sizes)),
@@ -99,14 +106,15 @@ class _Linker:
             traffic_bytes=task.traffic_bytes,
         )
 
-    def _argument(self, block: Block) -> Argument:
+    def _arguments(self, block: Block) -> list[Argument]:
         if block.contents is not None and block not in self._keys:
             contents = block.contents.reshape(-1)
             digest = hashlib.sha256(contents.dtype.name.encode())
             digest.update(contents.data)
             self._keys[block] = digest.hexdigest()
             self.weights.setdefault(digest.hexdigest(), contents)
-        return Argument(block.space, block.nbytes, self._keys.get(block, block.name), self.arena.offsets.get(block, 0))
+        key, start = self._keys.get(block, block.name), self.arena.offsets.get(block, 0)
+        return [Argument(block.space, size, key, start + offset) for offset, size in self._target.pages(block.nbytes)]
 
 
 def _scratch(buffer: Buffer) -> Block:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 import numpy as np
 
@@ -69,37 +68,36 @@ class Trial:
         for buffer, block, span in zip(self._parameters, task.blocks, self._spans, strict=True):
             if buffer.read_only:
                 self._device.upload(span, _noise(buffer, rng) if block.contents is None else block.contents)
-        with self._loaded(trusted) as (call, owner):
-            once = keep(self._device.record([call]), owner)
+        with self._recorded(trusted) as once:
             self._expected = self._results(once)
             self._repeats = int(np.clip(_SAMPLE_SECONDS / self._device.time(once), 1, _MOST_REPEATS))
 
     def agrees(self, binary: Binary) -> bool:
-        with self._loaded(binary) as (call, owner):
-            results = self._results(keep(self._device.record([call]), owner))
-        return all(map(self._close, results, self._expected))
+        with self._recorded(binary) as once:
+            return all(map(self._close, self._results(once), self._expected))
 
     def seconds(self, binary: Binary, samples: int = 3) -> float:
         """The time of one launch in a chain of them."""
-        with self._loaded(binary) as (call, owner):
-
-            def repeat() -> Call:
-                pairs = zip(binary.parameters, call.arguments, strict=True)
-                spans = (self._bench.cold_twin(span) if buffer.space == "weight" else span for buffer, span in pairs)
-                return replace(call, arguments=tuple(spans))
-
-            chain = keep(self._device.record([repeat() for _ in range(self._repeats)]), owner)
+        with self._recorded(binary, self._repeats, cold=True) as chain:
             return statistics.median(self._bench.time(chain) for _ in range(samples)) / self._repeats
 
     @contextmanager
-    def _loaded(self, binary: Binary) -> Iterator[tuple[Call, ExitStack]]:
+    def _recorded(self, binary: Binary, repeats: int = 1, *, cold: bool = False) -> Iterator[Resource]:
+        bench, target = self._bench, self._bench.target
         with ExitStack() as owner:
             kernel = keep(self._device.load(binary.code, binary.entry), owner)
-            scratch = [self._bench.allocate(buffer.nbytes, owner) for buffer in binary.parameters[len(self._spans) :]]
+            scratch = [bench.allocate(buffer.nbytes, owner) for buffer in binary.parameters[len(self._spans) :]]
             for span in scratch:
                 self._device.fill(span, 0)
-            launch = binary.groups, binary.threads, binary.shared_bytes
-            yield Call(kernel, *launch, (*self._spans, *scratch), self._bench.target.dependent_launch), owner
+
+            def arguments() -> Iterator[Span]:
+                for buffer, own in zip(binary.parameters, (*self._spans, *scratch), strict=True):
+                    span = bench.cold_twin(own) if cold and buffer.space == "weight" else own
+                    yield from (Span(span.memory, span.offset + at, size) for at, size in target.pages(span.nbytes))
+
+            launch = kernel, binary.groups, binary.threads, binary.shared_bytes
+            calls = [Call(*launch, tuple(arguments()), target.dependent_launch) for _ in range(repeats)]
+            yield keep(self._device.record(calls), owner)
 
     def _results(self, recording: Resource) -> list[Array]:
         outputs = [(b, span) for b, span in zip(self._parameters, self._spans, strict=True) if not b.read_only]

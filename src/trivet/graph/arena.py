@@ -1,10 +1,9 @@
 """The memory plan: blocks whose lifetimes don't overlap share the bytes of one arena."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trivet.graph.storage import Block
-from trivet.ir import round_up
 
 
 @dataclass(frozen=True)
@@ -14,13 +13,16 @@ class Arena:
     live_bytes: int  # The most that is alive at one step: a lower bound on `nbytes`.
 
 
-def plan_arena(steps: Sequence[Sequence[Block]], alignment: int) -> Arena:
-    """Place the blocks that each step uses. A block lives from the first step that uses it to the last."""
+def plan_arena(steps: Sequence[Sequence[Block]], aligned: Callable[[int, int], int]) -> Arena:
+    """Place the blocks that each step uses. A block lives from the first step that uses it to the last.
+
+    `aligned(offset, nbytes)` is the first offset, from the given one on, where a block may start.
+    """
     lives: dict[Block, range] = {}
     for step, blocks in enumerate(steps):
         for block in blocks:
             lives[block] = range(lives[block].start if block in lives else step, step + 1)
-    sizes = {block: round_up(block.nbytes, alignment) for block in lives}
+    sizes = {block: aligned(block.nbytes, 1) for block in lives}
     load = [0] * len(steps)
     for block, life in lives.items():
         for step in life:
@@ -34,7 +36,7 @@ def plan_arena(steps: Sequence[Sequence[Block]], alignment: int) -> Arena:
             for start, end in sorted({span for step in lives[block] for span in taken[step]}):
                 if offset + sizes[block] <= start:
                     break
-                offset = max(offset, end)
+                offset = aligned(max(offset, end), sizes[block])
             offsets[block] = offset
             for step in lives[block]:
                 taken[step].append((offset, offset + sizes[block]))

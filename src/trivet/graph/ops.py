@@ -327,8 +327,12 @@ class Softmax(RowOp):
     def compute(self, row: Row) -> Expr:
         shifted = row.value - row.reduce("max", row.value)
         weight = mathlib.fast_exp(shifted)
-        total = row.reduce("sum", weight)
-        return shifted - apply("log", total) if self.log else weight * (1 / total)
+        if not self.log:
+            return weight * (1 / row.reduce("sum", weight))
+        # Keeping the greatest element's 1 out of the sum keeps the digits of a probability that is nearly 1.
+        others = row.reduce("sum", select(shifted.equals(0), 0, weight))
+        ties = row.reduce("sum", shifted.equals(0).to(weight.dtype)) - 1
+        return shifted - mathlib.log1p(others + ties)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ a vector's lane out of a division, which is how an access is proved contiguous.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -13,6 +14,8 @@ from trivet.ir.dtypes import BOOL, INDEX
 from trivet.ir.expr import FALSE, TRUE, Apply, Const, Expr, Sum
 
 Terms = dict[Expr, int]
+
+_remembered = functools.lru_cache(maxsize=1 << 13)  # A kernel asks the same few questions over and over.
 
 
 def terms_of(x: Expr) -> tuple[Terms, int]:
@@ -62,6 +65,7 @@ def _rejoined_digits(terms: Terms) -> list[tuple[Expr, int]]:
     return []
 
 
+@_remembered
 def _split(x: Expr, divisor: int) -> tuple[Expr, Expr]:
     """`x` as `divisor * whole + rest`, where the least value of `rest` is in `range(divisor)`."""
     terms, constant = terms_of(x)
@@ -80,6 +84,7 @@ def _factor(x: Expr, multiple: int) -> tuple[int, Expr, Expr] | None:
     return None
 
 
+@_remembered
 def floordiv(x: Expr, divisor: int) -> Expr:
     whole, rest = _split(x, divisor)
     return whole if rest.hi < divisor else combine([(whole, 1), (_divide_rest(rest, divisor), 1)])
@@ -97,6 +102,7 @@ def _divide_rest(x: Expr, divisor: int) -> Expr:
     return Apply("floordiv", (x, Const(divisor)), INDEX, (x.lo // divisor, x.hi // divisor))
 
 
+@_remembered
 def mod(x: Expr, divisor: int) -> Expr:
     _, x = _split(x, divisor)
     if x.hi < divisor:
@@ -110,6 +116,7 @@ def mod(x: Expr, divisor: int) -> Expr:
     return Apply("mod", (x, Const(divisor)), INDEX, (0, divisor - 1))
 
 
+@_remembered
 def is_negative(x: Expr) -> Expr:
     """`x < 0`, without the terms that are too small to matter."""
     if x.hi < 0 or x.lo >= 0:

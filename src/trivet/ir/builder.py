@@ -29,6 +29,7 @@ class Builder:
         self._private: list[Buffer] = []
         self._shared: dict[Buffer, int] = {}
         self._shared_bytes = 0
+        self._mailboxes: dict[DType, Buffer] = {}
         self._serials = itertools.count(2)
         self._blocks: list[list[Statement]] = [[]]
 
@@ -84,12 +85,21 @@ class Builder:
 
     def barrier(self, scope: Literal["workgroup", "subgroup"] = "workgroup") -> None:
         if not self.target.serial:
-            self.emit(Barrier(scope))
+            self.emit(Barrier(scope if self.target.lockstep else "workgroup"))
 
     def shuffle(self, value: Expr, mask: int) -> Expr:
-        var = self.var("other", dtype=value.dtype)
-        self.emit(Shuffle(var, value, mask))
-        return var
+        """The value of the lane whose number differs in the one bit of `mask`. The whole workgroup must ask."""
+        if self.target.lockstep:
+            var = self.var("other", dtype=value.dtype)
+            self.emit(Shuffle(var, value, mask))
+            return var
+        if value.dtype not in self._mailboxes:
+            self._mailboxes[value.dtype] = self.shared("mailbox", value.dtype, self.threads)
+        mailbox = self._mailboxes[value.dtype]
+        self.barrier()
+        self.store(mailbox[self.thread], value)
+        self.barrier()
+        return self.let("other", mailbox[self.thread + mask - self.thread // mask % 2 * 2 * mask])
 
     def await_inputs(self) -> None:
         if self.target.dependent_launch:

@@ -89,7 +89,7 @@ class Attention(Problem[AttentionSchedule]):
             q, k, weights, v = self.tiles(arithmetic, s)
             threads = s.subgroups * unit.lanes
             shared = q.nbytes + weights.nbytes + slots(s.stages, ceil_div(self.keys, s.keys)) * (k.nbytes + v.nbytes)
-            shared += arithmetic.shared_bytes(s.queries, s.keys) + arithmetic.shared_bytes(s.queries, v.rows)
+            shared += 2 * arithmetic.shared_bytes(s.subgroups) + (0 if target.lockstep else 4 * threads + 64)
             cells = s.queries * (2 * s.keys + 2 * v.rows) // threads
             modest = cells <= target.registers or (s.keys == keys[0] and s.queries == s.subgroups * unit.m)
             needed = s.subgroups == 1 or s.queries < 2 * self.queries

@@ -17,7 +17,7 @@ def pairwise(combine: Combine, values: Sequence[Expr]) -> Expr:
 def across_threads(b: Builder, combine: Combine, values: Sequence[Expr], team: int, stride: int = 1) -> list[Expr]:
     """Combine each value over a `team` of threads that lie `stride` apart. Every member gets the results."""
     values = [b.let("part", value) for value in values]
-    while team > 1 and stride < b.target.subgroup:
+    while team > 1 and (stride < b.target.subgroup or not b.target.lockstep):
         values = [b.let("part", combine(value, b.shuffle(value, stride))) for value in values]
         team, stride = team // 2, stride * 2
     if team == 1:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from trivet.ir import I32, DType, Expr, Load, ceil_div, inside, masked, unflatten
-from trivet.ir.builder import Builder
+from trivet.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.ir.kernel import Fence, Kernel, Store, TakeTicket
 from trivet.kernels import contract_space
 from trivet.kernels.contract_space import ContractSchedule, Sizes
@@ -64,15 +64,14 @@ class Contract(Problem[ContractSchedule]):
         arithmetic = Arithmetic.of(target, self.dtype)
 
         @functools.cache
-        def shared_bytes(rows: int, columns: int, depth: int, slots: int) -> int:
-            ring = slots * sum(tile.nbytes for tile in self.tiles(arithmetic, rows, columns, depth))
-            return ring + arithmetic.shared_bytes(rows, columns) + 64
+        def slot_bytes(rows: int, columns: int, depth: int) -> int:
+            return sum(tile.nbytes for tile in self.tiles(arithmetic, rows, columns, depth))
 
-        return [
-            s
-            for s in contract_space.candidates(arithmetic, self.shape)
-            if shared_bytes(s.rows, s.columns, s.depth, slots(s.stages, s.steps(self.shape))) <= target.shared_bytes
-        ]
+        def fits(s: ContractSchedule) -> bool:
+            ring = slots(s.stages, s.steps(self.shape)) * slot_bytes(s.rows, s.columns, s.depth)
+            return ring + arithmetic.shared_bytes(s.subgroups) + SHARED_ALIGNMENT <= target.shared_bytes
+
+        return list(filter(fits, contract_space.candidates(arithmetic, self.shape)))
 
     def estimate(self, target: Target, schedule: ContractSchedule) -> float:
         return contract_space.estimate(Arithmetic.of(target, self.dtype), self.shape, schedule)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -81,7 +80,7 @@ def _for_cores(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[ContractSchedul
 
 def _on_cores(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) -> float:
     target, width = arithmetic.target, arithmetic.unit.n
-    down, along = _register_block(s.rows, s.columns // width, target.registers)
+    down, along = register_block(s.rows, s.columns // width, target.registers)
     # Two multiply-adds and two loads start each cycle, and an accumulator is busy for five.
     block = max(down * along / 2, (down + along) / 2, 5) * s.depth + 2 * down * along + 20
     packing = (4 * s.rows + 8 * s.columns) * s.depth / width
@@ -90,7 +89,6 @@ def _on_cores(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) -> floa
     return group * (s.groups(sizes) + ceil_div(s.groups(sizes), target.processors) * target.processors / 2)
 
 
-_register_block = functools.cache(register_block)
 
 # ---- A GPU ----
 

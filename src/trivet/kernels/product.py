@@ -6,12 +6,13 @@ owns some cells, `cell(i, j)` lying at `row(i)` and `column(j)` of the tile.
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
-from trivet.ir import ZERO, Buffer, DType, Expr, Load
+from trivet.ir import ZERO, Buffer, DType, Expr, Index, Load
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import ClearFragment, LoadBlocks, MoveFragment, MultiplyAdd
 from trivet.kernels.tiles import Tile, TileShape
@@ -41,9 +42,13 @@ class Arithmetic:
     def rhs(self, rows: int, depth: int, *, transposed: bool = False) -> TileShape:
         return TileShape(self.target, self.operand, rows, depth, transposed or self.target.serial)
 
-    def shared_bytes(self, rows: int, columns: int) -> int:
-        """What a product of this size needs, beside its operands."""
-        return 0 if self.unit.layouts else TileShape(self.target, self.result, rows, columns).nbytes
+    def staging(self, subgroups: int) -> TileShape:
+        """Room for each subgroup to put one accumulator fragment down."""
+        return TileShape(self.target, self.result, subgroups * self.unit.m, self.unit.n)
+
+    def shared_bytes(self, subgroups: int) -> int:
+        """What a GPU's product needs, beside its operands."""
+        return 0 if self.unit.layouts else self.staging(subgroups).nbytes
 
     def product(self, b: Builder, rows: int, columns: int, subgroups_n: int = 1) -> Product:
         """A product for the whole workgroup, whose subgroups lie `subgroups_n` to a row."""
@@ -55,7 +60,7 @@ class Product(ABC):
     """Call `clear`, then `accumulate` for each pair of tiles, then `finish`; the cells then hold the result."""
 
     def __init__(self, b: Builder, arithmetic: Arithmetic, rows: int, columns: int, subgroups_n: int) -> None:
-        self._b, self._arithmetic, self._tile = b, arithmetic, (rows, columns)
+        self._b, self._arithmetic = b, arithmetic
         self._unit = unit = arithmetic.unit
         height, width = rows // (b.threads // unit.lanes // subgroups_n), columns // subgroups_n
         self._top, self._left = b.subgroup // subgroups_n * height, b.subgroup % subgroups_n * width
@@ -65,7 +70,6 @@ class Product(ABC):
         self.run = unit.n // self.across  # Adjacent cells that one lane has of each fragment.
         self._height = self._layout.elements // self.run  # Rows that one lane has of each fragment.
         self.rows, self.columns = self._down * self._height, self._along * self.run  # Cells of one thread.
-        self._allocate()
 
     def row(self, i: Expr) -> Expr:
         within, _ = self._layout.locate(self._b.lane, i % self._height * self.run)
@@ -75,11 +79,9 @@ class Product(ABC):
         _, within = self._layout.locate(self._b.lane, j % self.run)
         return self._left + j // self.run * self._unit.n + within
 
-    @abstractmethod
-    def _allocate(self) -> None: ...
-
-    @abstractmethod
-    def cell(self, i: Expr, j: Expr) -> Load: ...
+    def cell(self, i: Expr, j: Expr) -> Load:
+        fragment = i // self._height * self._along + j // self.run
+        return self._cells[fragment * self._layout.elements + i % self._height * self.run + j % self.run]
 
     @abstractmethod
     def clear(self) -> None: ...
@@ -87,8 +89,27 @@ class Product(ABC):
     @abstractmethod
     def accumulate(self, lhs: Tile, rhs: Tile) -> None: ...
 
-    def finish(self) -> None:  # noqa: B027 (most products have nothing to do)
+    def finish(self) -> None:  # noqa: B027 (most products have nothing left to do)
         pass
+
+    @functools.cached_property
+    def _cells(self) -> Buffer:
+        return self._b.private("sum", self._arithmetic.result, self.rows * self.columns)
+
+    def _fragments(self, role: Literal["a", "b", "c"], count: int) -> Buffer:
+        dtype = self._arithmetic.result if role == "c" else self._arithmetic.operand
+        return self._b.private(role, dtype, count, (self._unit, role))
+
+    def _multiply_fragments(self, sums: Buffer, along: int, lhs: Tile, rhs: Tile, corner: Index) -> None:
+        """One step of an opaque unit, for a block of accumulators with `along` in a row."""
+        b, unit, (top, left, k) = self._b, self._unit, corner
+        row, columns = self._fragments("a", 1)[0], self._fragments("b", along)
+        for j in range(along):
+            b.emit(MoveFragment(columns[j], rhs.at(left + j * unit.n, k), rhs.shape.stride, rhs.shape.transposed))
+        for i in range(sums.size // along):
+            b.emit(MoveFragment(row, lhs.at(top + i * unit.m, k), lhs.shape.stride, lhs.shape.transposed))
+            for j in range(along):
+                b.emit(MultiplyAdd(unit, sums[i * along + j], row, columns[j]))
 
 
 def _any_layout(unit: MatrixUnit) -> LaneLayout:
@@ -102,17 +123,8 @@ def _any_layout(unit: MatrixUnit) -> LaneLayout:
 class _InLanes(Product):
     """The unit's lane layouts are known, so fragments are plain registers and the cells are the accumulators."""
 
-    def _allocate(self) -> None:
-        self._c = self._b.private("sum", self._arithmetic.result, self.rows * self.columns)
-
-    def _fragment(self, i: Expr, j: Expr) -> Expr:
-        return (i * self._along + j) * self._layout.elements
-
-    def cell(self, i: Expr, j: Expr) -> Load:
-        return self._c[self._fragment(i // self._height, j // self.run) + i % self._height * self.run + j % self.run]
-
     def clear(self) -> None:
-        self._b.fill(self._c, 0)
+        self._b.fill(self._cells, 0)
 
     def accumulate(self, lhs: Tile, rhs: Tile) -> None:
         b, unit, layouts = self._b, self._unit, self._unit.layouts
@@ -122,7 +134,7 @@ class _InLanes(Product):
             right = self._load(rhs, layouts.b, self._left, self._along, step * unit.k)
             for i in b.unrolled(self._down):
                 for j in b.unrolled(self._along):
-                    c, first_a, first_b = self._c[self._fragment(i, j)], i * layouts.a.elements, j * layouts.b.elements
+                    c, first_a, first_b = self.cell(i * self._height, j * self.run), i * layouts.a.elements, j * layouts.b.elements
                     if unit.instruction:
                         b.emit(MultiplyAdd(unit, c, left[first_a], right[first_b]))
                     else:
@@ -152,61 +164,33 @@ class _InLanes(Product):
 
 
 class _Opaque(Product):
-    """Fragments can't be indexed, so the result passes through shared memory, and the cells are there."""
+    """Fragments can't be indexed, so at the end each passes through shared memory on its way to the cells."""
 
-    def _allocate(self) -> None:
-        self._result = TileShape(self._b.target, self._arithmetic.result, *self._tile).allocate(self._b, "product")
-        self._block = self._block_shape()
-        self._c = self._fragments("c", math.prod(self._block))
-
-    def _block_shape(self) -> tuple[int, int]:
-        """How many accumulator fragments are in registers at once, down and along."""
-        return self._down, self._along
-
-    def _fragments(self, role: Literal["a", "b", "c"], count: int) -> Buffer:
-        dtype = self._arithmetic.result if role == "c" else self._arithmetic.operand
-        return self._b.private(role, dtype, count, (self._unit, role))
-
-    def _accumulators(self, top: Expr, left: Expr) -> list[tuple[Load, Load]]:
-        """Each accumulator of the block with this corner, and its place in the result."""
-        down, along = self._block
-        return [
-            (self._c[i * along + j], self._result.at(top + i * self._unit.m, left + j * self._unit.n))
-            for i in range(down)
-            for j in range(along)
-        ]
-
-    def _multiply(self, lhs: Tile, rhs: Tile, top: Expr, left: Expr, k: Expr) -> None:
-        b, unit, (down, along) = self._b, self._unit, self._block
-        row, columns = self._fragments("a", 1)[0], self._fragments("b", along)
-        for j in range(along):
-            b.emit(MoveFragment(columns[j], rhs.at(left + j * unit.n, k), rhs.shape.stride, rhs.shape.transposed))
-        for i in range(down):
-            b.emit(MoveFragment(row, lhs.at(top + i * unit.m, k), lhs.shape.stride, lhs.shape.transposed))
-            for j in range(along):
-                b.emit(MultiplyAdd(unit, self._c[i * along + j], row, columns[j]))
-
-    def _save(self, top: Expr, left: Expr) -> None:
-        for fragment, place in self._accumulators(top, left):
-            self._b.emit(MoveFragment(place, fragment, self._result.shape.stride))
-
-    def cell(self, i: Expr, j: Expr) -> Load:
-        return self._result.at(self.row(i), self.column(j))
+    @functools.cached_property
+    def _sums(self) -> Buffer:
+        return self._fragments("c", self._down * self._along)
 
     def clear(self) -> None:
-        for i in range(self._c.size):
-            self._b.emit(ClearFragment(self._c[i]))
+        for i in range(self._sums.size):
+            self._b.emit(ClearFragment(self._sums[i]))
 
     def accumulate(self, lhs: Tile, rhs: Tile) -> None:
         for step in self._b.unrolled(lhs.shape.depth // self._unit.k):
-            self._multiply(lhs, rhs, self._top, self._left, step * self._unit.k)
+            self._multiply_fragments(self._sums, self._along, lhs, rhs, (self._top, self._left, step * self._unit.k))
 
     def finish(self) -> None:
-        self._b.barrier("subgroup")
-        self._save(self._top, self._left)
-        self._b.barrier("subgroup")
+        b, unit, elements = self._b, self._unit, self._layout.elements
+        staging = self._arithmetic.staging(b.threads // unit.lanes).allocate(b, "staging")
+        top, element = b.subgroup * unit.m, b.var("element", elements)
+        row, column = self._layout.locate(b.lane, element)
+        for i in range(self._sums.size):
+            b.emit(MoveFragment(staging.at(top, ZERO), self._sums[i], staging.shape.stride))
+            b.barrier("subgroup")
+            transfer(b, self._cells[i * elements + element], staging.at(top + row, column), element)
+            b.barrier("subgroup")
 
 
+@functools.cache
 def register_block(down: int, along: int, registers: int) -> tuple[int, int]:
     """The block of accumulators that tiles `down` by `along` fragments with the most multiply-adds for each load."""
     blocks = [
@@ -218,25 +202,30 @@ def register_block(down: int, along: int, registers: int) -> tuple[int, int]:
     return max(blocks, key=lambda block: (math.prod(block) / sum(block), block[0]))
 
 
-class _InCache(_Opaque):
+class _InCache(Product):
     """One thread has the whole tile, which is more than its registers hold. It takes one block of it at a time."""
 
-    def _block_shape(self) -> tuple[int, int]:
-        return register_block(self._down, self._along, self._b.target.registers)
+    @functools.cached_property
+    def _result(self) -> Tile:
+        return TileShape(self._b.target, self._arithmetic.result, self.rows, self.columns).allocate(self._b, "sums")
+
+    def cell(self, i: Expr, j: Expr) -> Load:
+        return self._result.at(i, j)
 
     def clear(self) -> None:
         self._b.fill(self._result.buffer, 0)
 
     def accumulate(self, lhs: Tile, rhs: Tile) -> None:
-        b, unit, (down, along) = self._b, self._unit, self._block
+        b, unit, stride = self._b, self._unit, self._result.shape.stride
+        down, along = register_block(self._down, self._along, b.target.registers)
+        sums = self._fragments("c", down * along)
         for j in b.serial(self._along // along):
             for i in b.serial(self._down // down):
                 top, left = i * down * unit.m, j * along * unit.n
-                for fragment, place in self._accumulators(top, left):
-                    b.emit(MoveFragment(fragment, place, self._result.shape.stride))
+                places = [self.cell(top + n // along * unit.m, left + n % along * unit.n) for n in range(sums.size)]
+                for n, place in enumerate(places):
+                    b.emit(MoveFragment(sums[n], place, stride))
                 for step in b.serial(lhs.shape.depth // unit.k):
-                    self._multiply(lhs, rhs, top, left, step * unit.k)
-                self._save(top, left)
-
-    def finish(self) -> None:
-        pass
+                    self._multiply_fragments(sums, along, lhs, rhs, (top, left, step * unit.k))
+                for n, place in enumerate(places):
+                    b.emit(MoveFragment(place, sums[n], stride))

@@ -5,9 +5,8 @@ from trivet.graph import Tensor, build
 from trivet.ir import F64
 
 
-@lowers("MatMul")
-def _matmul(node: Node) -> Tensor:
-    a, b = node[0], node[1]
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's `matmul`."""
     build.require(a.rank > 0 and b.rank > 0, "it can't multiply a scalar")
     rows = a if a.rank > 1 else build.reshape(a, (1, a.size))
     columns = build.move_axis(b, -1, -2) if b.rank > 1 else build.reshape(b, (1, b.size))
@@ -16,11 +15,16 @@ def _matmul(node: Node) -> Tensor:
     return build.reshape(product, batch + [m] * (a.rank > 1) + [n] * (b.rank > 1))
 
 
+@lowers("MatMul")
+def _matmul(node: Node) -> Tensor:
+    return _product(node[0], node[1])
+
+
 @lowers("Gemm")
 def _gemm(node: Node) -> Tensor:
-    a = build.transpose(node[0], (1, 0) if node.attribute("transA") else (0, 1))
-    b = build.transpose(node[1], (0, 1) if node.attribute("transB") else (1, 0))
-    product = _scaled(build.matmul(a, b), node.attribute("alpha"))
+    pairs = (node[0], node.attribute("transA")), (node[1], node.attribute("transB"))
+    a, b = (build.move_axis(x, -1, -2) if swapped and x.rank > 1 else x for x, swapped in pairs)
+    product = _scaled(_product(a, b), node.attribute("alpha"))
     c, beta = node.optional(2), node.attribute("beta")
     return product if c is None or beta == 0 else build.add(product, build.broadcast(_scaled(c, beta), product.shape))
 

@@ -8,12 +8,7 @@ from trivet.graph import Tensor, build
 from trivet.graph.build import elementwise, reduce
 from trivet.ir import F64
 
-
-def _in_floats(function: str, x: Tensor) -> Tensor:
-    """A function of real numbers, which ONNX also allows on integers."""
-    return (
-        elementwise(function, x) if x.dtype.is_float else build.cast(elementwise(function, build.cast(x, F64)), x.dtype)
-    )
+_Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -22,7 +17,14 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     return build.add(elementwise("log", reduce(elementwise("exp", build.sub(x, top)), "sum", axes)), top)
 
 
-_REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
+def _in_reals(reduction: _Reduction) -> _Reduction:
+    """Compute in a float type wide enough for the sum, which may be far larger than the result."""
+    return lambda x, axes: build.cast(
+        reduction(build.widen(x) if x.dtype.is_float else build.cast(x, F64), axes), x.dtype
+    )
+
+
+_REDUCTIONS: dict[str, _Reduction] = {
     "ReduceSum": lambda x, axes: reduce(x, "sum", axes),
     "ReduceMean": lambda x, axes: reduce(x, "mean", axes),
     "ReduceProd": lambda x, axes: reduce(x, "prod", axes),
@@ -30,11 +32,9 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "ReduceMin": lambda x, axes: reduce(x, "min", axes),
     "ReduceL1": lambda x, axes: reduce(elementwise("abs", x), "sum", axes),
     "ReduceSumSquare": lambda x, axes: reduce(build.mul(x, x), "sum", axes),
-    "ReduceL2": lambda x, axes: _in_floats("sqrt", reduce(build.mul(x, x), "sum", axes)),
-    "ReduceLogSum": lambda x, axes: _in_floats("log", reduce(x, "sum", axes)),
-    "ReduceLogSumExp": lambda x, axes: build.cast(
-        _log_sum_exp(x if x.dtype.is_float else build.cast(x, F64), axes), x.dtype
-    ),
+    "ReduceL2": _in_reals(lambda x, axes: elementwise("sqrt", reduce(build.mul(x, x), "sum", axes))),
+    "ReduceLogSum": _in_reals(lambda x, axes: elementwise("log", reduce(x, "sum", axes))),
+    "ReduceLogSumExp": _in_reals(_log_sum_exp),
 }
 
 
