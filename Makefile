@@ -11,6 +11,7 @@ demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
 
 test: lint
+	tools/fetch_test_deps.sh
 	$(BIN)/pytest --numprocesses auto
 
 lint: .venv/dev.installed
