@@ -4,7 +4,6 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from imagined_chips import CHIPS
-
 from trivet.compiler.cache import Cache
 from trivet.compiler.pipeline import compile_plan
 from trivet.frontend import read_model
@@ -43,5 +42,6 @@ class Backend:
 BACKENDS = {
     "cpu": Backend("cpu"),
     "cuda": Backend("cuda"),
+    **{name: Backend("simulator", named(name)) for name in ("gfx942", "gfx1100", "gfx1201", "gfx1030")},
     **{target.name: Backend("simulator", target) for target in (named("sm_90"), named("sm_75"), *CHIPS)},
 }

@@ -7,6 +7,8 @@ from trivet.codegen.c import CPrinter
 from trivet.codegen.c_family import Printer
 from trivet.codegen.cc import HostCompiler
 from trivet.codegen.cuda import CudaPrinter
+from trivet.codegen.hip import HipPrinter
+from trivet.codegen.hip_clang import HipClang
 from trivet.codegen.nvrtc import Nvrtc
 from trivet.codegen.toolchain import Toolchain
 from trivet.ir.kernel import Kernel
@@ -20,7 +22,11 @@ class Language(NamedTuple):
     toolchain: Callable[[], Toolchain]
 
 
-LANGUAGES = {"cuda": Language(CudaPrinter, Nvrtc), "cpu": Language(CPrinter, HostCompiler)}
+LANGUAGES = {
+    "cuda": Language(CudaPrinter, Nvrtc),
+    "rocm": Language(HipPrinter, HipClang),
+    "cpu": Language(CPrinter, HostCompiler),
+}
 """By `Target.backend`."""
 
 

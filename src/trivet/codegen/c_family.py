@@ -32,8 +32,19 @@ _TYPES = {
     DType.F64: "double",
 }
 _INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"},
-    **{"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "xor": "^"},
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "rem": "%",
+    "shl": "<<",
+    "shr": ">>",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
 }
 _LIBRARY_NAMES = {"rem": "fmod", "abs": "fabs", "round": "rint"}
 _SUFFIXES = {DType.I64: "ll", DType.U32: "u", DType.U64: "ull"}
@@ -45,7 +56,7 @@ class Printer(ABC):
     helpers: ClassVar[Mapping[str, str]]
     """Definitions by name. Only those that a kernel asks for with `use` are printed."""
 
-    expansions: ClassVar[Mapping[tuple[str, DType], Callable[[Expr], Expr]]] = {}
+    expansions: ClassVar[Mapping[tuple[str, DType], Callable[..., Expr]]] = {}
     """The primitives that this language lacks, as expressions of the others."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
@@ -248,8 +259,13 @@ class Printer(ABC):
                 return element if node.guard is TRUE else f"({args[1]} ? {element} : ({self.type(node.dtype)})0)"
             case Apply("cast", (operand,)):
                 return self._cast(args[0], operand.dtype, node.dtype)
-            case Apply("bitcast"):
-                return f"{self.use(f'bits_to_{self.type(node.dtype)}')}({_bare(args[0])})"
+            case Apply("bitcast", (operand,)):  # Between integers, a conversion keeps the bits.
+                text = f"{self.use('bits_to_int')}({_bare(args[0])})" if operand.dtype is F32 else args[0]
+                if node.dtype is F32:
+                    return f"{self.use('bits_to_float')}({_bare(text)})"
+                return (
+                    text if (operand.dtype, node.dtype) == (F32, DType.I32) else self._cast(text, DType.I32, node.dtype)
+                )
         assert isinstance(node, Apply)
         text = self._primitive(node, args)
         promoted = node.dtype.itemsize < 4 and node.dtype is not BOOL  # C computes these as int.

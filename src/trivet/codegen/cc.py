@@ -1,17 +1,15 @@
 """C to a shared library for this machine, with the system's compiler or else the one in the `ziglang` wheel."""
 
 import hashlib
-import importlib.util
 import os
 import shlex
 import shutil
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
+from trivet.codegen.programs import Program, find_zig, scratch_folder
 from trivet.errors import ToolchainError
 from trivet.targets import Target, host_targets
 
@@ -33,8 +31,8 @@ def compiler_command() -> list[str]:
     for name in ("cc", "gcc", "clang"):
         if path := shutil.which(name):
             return [path]
-    if (wheel := importlib.util.find_spec("ziglang")) and wheel.origin:
-        return [str(Path(wheel.origin).with_name("zig")), "cc"]
+    if zig := find_zig():
+        return [zig, "cc"]
     raise ToolchainError(f"Compiling for the CPU needs a C compiler, and none was found. {_INSTALL}")
 
 
@@ -42,7 +40,8 @@ class HostCompiler:
     def __init__(self, command: Sequence[str] | None = None) -> None:
         self._command = list(command or compiler_command())
         self._dispatcher = resources.files("trivet.codegen").joinpath("dispatch.c").read_text()
-        banner = self._run(["--version"], remedy=_INSTALL)
+        self._program = Program("C compiler", self._command, _INSTALL)
+        banner = self._program.version()
         self._version = banner.partition("\n")[0]
         self._zig = any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self._command)
         self._gcc = "Free Software Foundation" in banner
@@ -54,13 +53,10 @@ class HostCompiler:
 
     def build(self, source: str, target: Target) -> bytes:
         options = [*_OPTIONS, *self._machine_options(target), "kernel.c", "-o", "kernel.so", *_LINK_OPTIONS]
-        try:
-            with tempfile.TemporaryDirectory(prefix="trivet-") as folder:
-                Path(folder, "kernel.c").write_text(f"{source}\n{self._dispatcher}")
-                self._run(options, folder, remedy=f"If it is old or incomplete: {_INSTALL} If not, please report it.")
-                return Path(folder, "kernel.so").read_bytes()
-        except OSError as error:
-            raise ToolchainError(f"Can't compile in the temporary folder: {error}. Set TMPDIR to another.") from error
+        with scratch_folder() as folder:
+            (folder / "kernel.c").write_text(f"{source}\n{self._dispatcher}")
+            self._program.run(options, folder)
+            return (folder / "kernel.so").read_bytes()
 
     def _machine_options(self, target: Target) -> list[str]:
         baseline = host_targets()[-1].isa
@@ -76,21 +72,3 @@ class HostCompiler:
         if x86 and self._gcc:
             options += ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
         return options
-
-    def _run(self, arguments: Sequence[str], folder: str | None = None, *, remedy: str) -> str:
-        name = shlex.join(self._command)
-        try:
-            result = subprocess.run(
-                [*self._command, *arguments],
-                cwd=folder,
-                env={**os.environ, "ZIG_LOCAL_CACHE_DIR": folder} if folder else None,  # Or Zig keeps every object.
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-        except OSError as error:
-            raise ToolchainError(f"Can't start the C compiler `{name}`: {error.strerror}. {_INSTALL}") from error
-        if result.returncode:
-            raise ToolchainError(f"The C compiler `{name}` failed. {remedy}\n{result.stderr[:2000]}".rstrip())
-        return result.stdout

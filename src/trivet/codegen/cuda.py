@@ -1,7 +1,9 @@
 """Header-free CUDA C++. Each instruction that the language has no word for is one line of PTX in a helper."""
 
-from trivet.codegen.c_family import Printer
-from trivet.ir import F32, F64, Buffer, DType
+from typing import ClassVar
+
+from trivet.codegen.gpu import GpuPrinter
+from trivet.ir import F64, DType
 from trivet.ir import kernel as k
 from trivet.targets import MatrixUnit
 
@@ -68,50 +70,34 @@ def _copy_async(name: str, nbytes: int) -> str:
 }}"""
 
 
-class CudaPrinter(Printer):
+class CudaPrinter(GpuPrinter):
     helpers = _HELPERS
-
-    def signature(self) -> str:
-        # No `__restrict__`: it would let loads move ahead of the wait for the previous kernel.
-        parameters = ", ".join(self.pointer_type(buffer) + buffer.name for buffer in self.kernel.parameters)
-        bounds = f"__launch_bounds__({self.kernel.thread.extent})"
-        return f'extern "C" __global__ void {bounds} {self.kernel.name}({parameters})'
+    spellings: ClassVar = {
+        "kernel": "__global__ void __launch_bounds__({})",
+        "group": "blockIdx.x",
+        "thread": "threadIdx.x",
+        "shared": "__shared__ __align__(16)",
+        "vector": "struct alignas({0}) Bytes{0} {{ unsigned {1}; }};",
+        "workgroup_barrier": "__syncthreads()",
+        "subgroup_barrier": "__syncwarp()",
+        "shuffle": "__shfl_xor_sync(~0u, {}, {})",
+        "fence": "__threadfence()",
+        "ticket": "atomicInc({}, {})",
+    }
 
     def prologue(self) -> None:
-        self.define(self.kernel.group, "blockIdx.x")
-        self.define(self.kernel.thread, "threadIdx.x")
-        if self.kernel.shared:
-            self.line("extern __shared__ __align__(16) unsigned char shared[];")
+        super().prologue()
         if self.target.dependent_launch:
             self._ptx("griddepcontrol.launch_dependents")
 
-    def declaration(self, buffer: Buffer) -> str:
-        return f"alignas(16) {self.type(buffer.dtype)} {buffer.name}[{buffer.size}];"
-
-    def loop_hint(self, loop: k.For) -> str:
-        return "#pragma unroll 1" if loop.kind == "serial" else "#pragma unroll"
-
-    def vector_type(self, nbytes: int) -> str:
-        if nbytes <= 4:
-            return self.type(DType(f"uint{8 * nbytes}"))
-        words = ", ".join("xyzw"[: nbytes // 4])
-        return self.use(f"Bytes{nbytes}", f"struct alignas({nbytes}) Bytes{nbytes} {{ unsigned {words}; }};")
-
-    def zero_vector(self, vector: str) -> str:
-        return f"{vector}{{}}" if vector.startswith("Bytes") else "0"
-
-    def function(self, name: str, dtype: DType) -> str:
-        if dtype is F32 and name in ("exp2", "rcp"):
-            return self.use(f"fast_{name}")
+    def library_function(self, name: str, dtype: DType) -> str:
         return name if dtype is F64 else f"{name}f"
+
+    def multiply_add(self, unit: MatrixUnit) -> str:
+        return _mma(unit)
 
     def instruction(self, statement: k.Statement) -> None:
         match statement:
-            case k.Barrier(scope):
-                self.line("__syncthreads();" if scope == "workgroup" else "__syncwarp();")
-            case k.Shuffle(var, value, mask):
-                carried = self.type(var.dtype) if var.dtype.itemsize >= 4 else "int"
-                self.define(var, f"__shfl_xor_sync(~0u, ({carried})({self.text(value)}), {mask})")
             case k.Copy(place, source, count):
                 nbytes = count * place.dtype.itemsize
                 name = self.use(f"copy_async{nbytes}", _copy_async(f"copy_async{nbytes}", nbytes))
@@ -122,18 +108,12 @@ class CudaPrinter(Printer):
                 self._ptx(f"cp.async.wait_group {pending}")
             case k.AwaitInputs():
                 self._ptx("griddepcontrol.wait")
-            case k.Fence():
-                self.line("__threadfence();")
-            case k.TakeTicket(var, counter):
-                self.define(var, f"atomicInc((unsigned *)&{self.place(counter)}, {var.hi}u)")
             case k.LoadBlocks(place, source, count, transposed):
                 name = f"load_blocks{count}{'_transposed' * transposed}"
                 self.use(name, _load_blocks(name, count, transposed=transposed))
                 self.line(f"{name}(&{self.place(place)}, &{self.place(source)});")
-            case k.MultiplyAdd(unit, c, a, b):
-                self.line(f"{self.use(unit.name, _mma(unit))}(&{self.place(c)}, &{self.place(a)}, &{self.place(b)});")
             case _:
-                raise NotImplementedError(statement)
+                super().instruction(statement)
 
     def _ptx(self, instruction: str) -> None:
         self.line(f'asm volatile("{instruction};" ::: "memory");')

@@ -41,7 +41,7 @@ class Simulator:
         return library.identity()
 
     def build(self, source: str, target: Target) -> bytes:
-        return library.build_kernel(source)
+        return library.build_kernel(source, target.backend)
 
     def allocate(self, nbytes: int) -> Resource:
         if nbytes > _MEMORY_BYTES:

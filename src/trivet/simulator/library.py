@@ -6,7 +6,6 @@ import _ctypes
 import ctypes
 import functools
 import hashlib
-import importlib.util
 import shutil
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
+from trivet.codegen.programs import find_zig
 from trivet.errors import DeviceError, ToolchainError
 from trivet.simulator.translate import descriptor, translate
 
@@ -33,6 +33,7 @@ _KERNEL_OPTIONS = (
     "-fsanitize-undefined-trap-on-error",
     "-Werror=return-type",
     "-Wno-narrowing",
+    "-Wno-psabi",
     # Every symbol is bound on loading. Linking against no library halves the time that a build takes.
     "-Wl,-undefined,dynamic_lookup" if sys.platform == "darwin" else "-nostdlib",
 )
@@ -80,8 +81,8 @@ class Kernel:
             self._library = None
 
 
-def build_kernel(source: str) -> bytes:
-    return _compile(translate(source), _KERNEL_OPTIONS)
+def build_kernel(source: str, backend: str) -> bytes:
+    return _compile(translate(source, backend), _KERNEL_OPTIONS)
 
 
 @functools.cache
@@ -103,7 +104,8 @@ def scheduler() -> ctypes.CDLL:
 
 @functools.cache
 def _scheduler() -> ctypes.CDLL:
-    library = _load(_compile('#include "fibers.cpp"\n#include "ptx.cpp"\n', _SCHEDULER_OPTIONS), ctypes.RTLD_GLOBAL)
+    source = "".join(f'#include "{file.name}"\n' for file in sorted(_NATIVE.glob("*.cpp")))
+    library = _load(_compile(source, _SCHEDULER_OPTIONS), ctypes.RTLD_GLOBAL)
     library.trivet_run.argtypes, library.trivet_run.restype = (POINTER(Launch), POINTER(Fault)), c_bool
     library.trivet_map.argtypes, library.trivet_map.restype = (c_size_t, c_size_t), c_void_p
     library.trivet_unmap.argtypes, library.trivet_unmap.restype = (c_void_p, c_size_t, c_size_t), None
@@ -139,6 +141,6 @@ def _run_compiler(arguments: Sequence[str]) -> str:
 def _compiler() -> tuple[str, ...]:
     if system := shutil.which("c++"):
         return (system,)
-    if (wheel := importlib.util.find_spec("ziglang")) and wheel.origin:
-        return (str(Path(wheel.origin).with_name("zig")), "cc")  # `zig c++` would first build an unused libc++.
+    if zig := find_zig():
+        return (zig, "cc")  # `zig c++` would first build an unused libc++.
     raise ToolchainError("The simulator needs a C++ compiler. Install one as `c++`, or run: pip install 'trivet[zig]'")

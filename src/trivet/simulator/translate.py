@@ -1,4 +1,4 @@
-"""Turns a CUDA kernel into host C++. Headers supply nearly everything; only what no macro can do is rewritten."""
+"""Turns a CUDA or HIP kernel into host C++. Headers supply nearly all; only what no macro can do is rewritten."""
 
 import re
 
@@ -11,19 +11,30 @@ _KERNEL = re.compile(
     r"__global__\s+void\s+(?:__launch_bounds__\(\s*(?P<bound>\d+)[^)]*\)\s*)?(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)"
 )
 
+# Header-free HIP spells out the attributes for which CUDA has keywords.
+_FROM_HIP = {
+    r"__attribute__\(\(global, amdgpu_flat_work_group_size\(\d+, (\d+)\)\)\) void": r"__global__ void __launch_bounds__(\1)",
+    r"__attribute__\(\(shared, aligned\((\d+)\)\)\)": r"__shared__ __align__(\1)",
+    r"__attribute__\(\(device, always_inline\)\)": "__device__",
+    r"_Float16(?= \w+ __attribute__\(\(vector_size)": "unsigned short",
+}
+
 
 def descriptor(entry: str) -> str:
     """The symbol of a kernel's `trivet::Kernel`."""
     return f"trivet_kernel_{entry}"
 
 
-def translate(source: str) -> str:
+def translate(source: str, backend: str) -> str:
     """A translation unit in which the lines of `source` keep their numbers."""
     source = _STRING_OR_COMMENT.sub(lambda match: match[1] or " " + "\n" * match[0].count("\n"), source)
+    header, name = ("hip.h", "kernel.hip") if backend == "rocm" else ("cuda.h", "kernel.cu")
+    for pattern, replacement in _FROM_HIP.items():
+        source = re.sub(pattern, replacement, source)
     source = _SHARED.sub(r"\1 *const \2 = (\1 *)::trivet::launch.shared;", source)
     if re.search(r"\b__shared__\b", source):
         raise ToolchainError("The simulator models only dynamic shared memory: declare it `extern __shared__ T x[];`.")
-    return f'#include "cuda.h"\n#line 1 "kernel.cu"\n{replace_asm(source)}\n{_export(source)}'
+    return f'#include "{header}"\n#line 1 "{name}"\n{replace_asm(source)}\n{_export(source)}'
 
 
 def _export(source: str) -> str:

@@ -1,0 +1,59 @@
+"""Running the compilers that are programs of their own."""
+
+import contextlib
+import importlib.util
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trivet.errors import ToolchainError
+
+
+def find_zig() -> str | None:
+    """The program in the `ziglang` wheel, which holds Clang and LLD."""
+    wheel = importlib.util.find_spec("ziglang")
+    return str(Path(wheel.origin).with_name("zig")) if wheel and wheel.origin else None
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="trivet-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise ToolchainError(f"Can't compile in the temporary folder: {error}. Set TMPDIR to another.") from error
+
+
+@dataclass(frozen=True)
+class Program:
+    role: str  # As messages call it: "C compiler".
+    command: Sequence[str]
+    install: str  # How to get one that works.
+
+    def version(self) -> str:
+        return self._run(["--version"], None, self.install)
+
+    def run(self, arguments: Sequence[str], folder: Path) -> None:
+        self._run(arguments, folder, f"If it is old or incomplete: {self.install} If not, please report it.")
+
+    def _run(self, arguments: Sequence[str], folder: Path | None, remedy: str) -> str:
+        name = f"{self.role} `{shlex.join(self.command)}`"
+        try:
+            result = subprocess.run(
+                [*self.command, *arguments],
+                cwd=folder,
+                env={**os.environ, "ZIG_LOCAL_CACHE_DIR": str(folder)} if folder else None,  # Or Zig keeps each object.
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise ToolchainError(f"Can't start the {name}: {error.strerror}. {self.install}") from error
+        if result.returncode:
+            raise ToolchainError(f"The {name} failed. {remedy}\n{result.stderr[:2000]}".rstrip())
+        return result.stdout

@@ -1,0 +1,103 @@
+// Written from the instructions' published layouts and not from trivet.targets, so that each checks the other.
+#include "amdgcn.h"
+
+#include <string.h>
+
+#include "numbers.h"
+
+namespace trivet::amdgcn {
+namespace {
+
+// Lane l holds row l % 16 of A, and column l % 16 of B and of C. `g` is l / 16, and `i` numbers the lane's elements.
+struct Cdna {
+  static constexpr int LANES = 64, OPERANDS = 4, SUMS = 4;
+  static int k(int g, int i) { return 4 * g + i; }
+  static int row(int g, int i) { return 4 * g + i; }
+};
+
+struct Rdna3 {
+  static constexpr int LANES = 32, OPERANDS = 16, SUMS = 8;
+  static int k(int, int i) { return i; }
+  static int row(int g, int i) { return 2 * i + g; }
+};
+
+struct Rdna4 {
+  static constexpr int LANES = 32, OPERANDS = 8, SUMS = 8;
+  static int k(int g, int i) { return 8 * g + i; }
+  static int row(int g, int i) { return 8 * g + i; }
+};
+
+struct Registers {
+  Site site;
+  const unsigned short *a, *b;
+  float *c;
+};
+
+template <class Family> void multiply(void *const *operands, unsigned) {
+  auto of_lane = [&](int lane) -> Registers & { return *static_cast<Registers *>(operands[lane]); };
+  float a[16][16], b[16][16], product[16][16] = {};
+  for (int lane = 0; lane < Family::LANES; ++lane) {
+    const Registers &held = of_lane(lane), &twin = of_lane(lane % 16);
+    if (Family::OPERANDS == 16 && (memcmp(held.a, twin.a, 32) || memcmp(held.b, twin.b, 32)))
+      fault("ran %s with operands that differ between lanes %d and %d", held.site, lane % 16, lane);
+    for (int i = 0; i < Family::OPERANDS; ++i) {
+      a[lane % 16][Family::k(lane / 16, i)] = from_half(held.a[i]);
+      b[Family::k(lane / 16, i)][lane % 16] = from_half(held.b[i]);
+    }
+  }
+  for (int m = 0; m < 16; ++m)
+    for (int k = 0; k < 16; ++k)
+      for (int n = 0; n < 16; ++n) product[m][n] += a[m][k] * b[k][n];
+  for (int lane = 0; lane < Family::LANES; ++lane)
+    for (int i = 0; i < Family::SUMS; ++i) of_lane(lane).c[i] += product[Family::row(lane / 16, i)][lane % 16];
+}
+
+template <class Family> void accumulate(Site site, const void *a, const void *b, float *c) {
+  if (lanes_present() != Family::LANES) fault("ran %s on %u lanes, where it takes %d", site, lanes_present(), Family::LANES);
+  Registers held = {site, static_cast<const unsigned short *>(a), static_cast<const unsigned short *>(b), c};
+  meet_subgroup(site, multiply<Family>, &held);
+}
+
+int read_lane(Site site, int value, unsigned source) {
+  return shuffle_xor(site, value, thread_index.x % launch.subgroup ^ source);
+}
+
+enum Scope { NONE, WAVEFRONT, WORKGROUP };
+Scope released;  // By the running thread. It goes from its fence to its barrier before any other runs.
+
+void require_release(Scope scope, Site site) {
+  const Scope found = released;
+  released = NONE;
+  if (found < scope) fault("reached %s without a release fence of that scope", site);
+}
+
+}  // namespace
+
+void mfma(Site site, const void *a, const void *b, float *c) { accumulate<Cdna>(site, a, b, c); }
+void wmma_rdna3(Site site, const void *a, const void *b, float *c) { accumulate<Rdna3>(site, a, b, c); }
+void wmma_rdna4(Site site, const void *a, const void *b, float *c) { accumulate<Rdna4>(site, a, b, c); }
+
+// The pattern holds three masks of five bits, for and, or and xor. They act within each group of 32 lanes.
+int ds_swizzle(Site site, int value, unsigned pattern) {
+  if (pattern >> 15) fault("gave %s the pattern %#x, of which there is no model", site, pattern);
+  const unsigned lane = thread_index.x % launch.subgroup;
+  return read_lane(site, value, (lane & 32) | (((lane & pattern) | pattern >> 5) ^ pattern >> 10) % 32);
+}
+
+int ds_bpermute(Site site, unsigned address, int value) { return read_lane(site, value, address / 4); }
+
+void fence(int order, const char *scope) {
+  released = order == __ATOMIC_ACQUIRE ? NONE : strcmp(scope, "wavefront") ? WORKGROUP : WAVEFRONT;
+}
+
+void s_barrier(Site site) {
+  require_release(WORKGROUP, site);
+  meet_workgroup(site);
+}
+
+void wave_barrier(Site site) {
+  require_release(WAVEFRONT, site);
+  meet_subgroup(site);
+}
+
+}  // namespace trivet::amdgcn

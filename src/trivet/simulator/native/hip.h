@@ -1,0 +1,48 @@
+// Clang's built-in functions for AMD GPUs, in terms of the scheduler. translate.py gives the attributes CUDA's names.
+#pragma once
+
+#include "amdgcn.h"
+#include "cuda.h"
+#include "numbers.h"
+
+namespace trivet {
+
+// Not every host compiler has _Float16.
+struct Float16 {
+  unsigned short bits;
+  Float16() = default;
+  explicit Float16(float value) : bits(to_half(value)) {}
+  operator float() const { return from_half(bits); }
+};
+
+template <class Operand, class Sums>
+Sums multiply_add(void (*model)(Site, const void *, const void *, float *), Site site, Operand a, Operand b, Sums c) {
+  model(site, &a, &b, reinterpret_cast<float *>(&c));
+  return c;
+}
+
+}  // namespace trivet
+
+#define _Float16 ::trivet::Float16
+
+#define __builtin_amdgcn_workitem_id_x() (::trivet::thread_index.x)
+#define __builtin_amdgcn_workgroup_id_x() (::trivet::workgroup_index.x)
+
+#define __builtin_amdgcn_exp2f(x) ::trivet::flush_to_zero(__builtin_exp2f(x))
+#define __builtin_amdgcn_rcpf(x) ::trivet::flush_to_zero(1 / ::trivet::flush_to_zero(x))
+
+#define __builtin_amdgcn_fence ::trivet::amdgcn::fence
+#define __builtin_amdgcn_atomic_inc32(counter, limit, order, scope) atomicInc(counter, limit)
+#define __builtin_amdgcn_s_barrier() ::trivet::amdgcn::s_barrier(TRIVET_SITE("s_barrier"))
+#define __builtin_amdgcn_wave_barrier() ::trivet::amdgcn::wave_barrier(TRIVET_SITE("wave_barrier"))
+#define __builtin_amdgcn_ds_swizzle(...) ::trivet::amdgcn::ds_swizzle(TRIVET_SITE("ds_swizzle"), __VA_ARGS__)
+#define __builtin_amdgcn_ds_bpermute(...) ::trivet::amdgcn::ds_bpermute(TRIVET_SITE("ds_bpermute"), __VA_ARGS__)
+
+#define TRIVET_MULTIPLY_ADD(model, ...) ::trivet::multiply_add(::trivet::amdgcn::model, TRIVET_SITE(#model), __VA_ARGS__)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna3, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna4, a, b, c)
+#define __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, cbsz, abid, blgp)             \
+  ({                                                                                 \
+    static_assert(!(cbsz) && !(abid) && !(blgp), "There is no model of broadcasts"); \
+    TRIVET_MULTIPLY_ADD(mfma, a, b, c);                                              \
+  })

@@ -1,0 +1,32 @@
+#include "numbers.h"
+
+#include <string.h>
+
+namespace trivet {
+
+template <class To, class From> static To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+float from_half(unsigned short half) {
+  const unsigned sign = (half & 0x8000u) << 16, magnitude = half & 0x7FFFu;
+  if (magnitude >= 0x7C00) return bit_cast<float>(sign | 0x7F800000 | magnitude << 13);
+  if (magnitude < 0x0400) return bit_cast<float>(sign | bit_cast<unsigned>(magnitude * 0x1p-24f));
+  return bit_cast<float>(sign | (magnitude + ((127 - 15) << 10)) << 13);
+}
+
+unsigned short to_half(float value) {
+  if (value != value) return 0x7FFF;
+  const unsigned sign = bit_cast<unsigned>(value) >> 16 & 0x8000;
+  const float magnitude = __builtin_fabsf(value);
+  if (magnitude >= 65520) return sign | 0x7C00;
+  if (magnitude < 0x1p-14f) return sign | static_cast<unsigned>(__builtin_rintf(magnitude * 0x1p24f));
+  const unsigned bits = bit_cast<unsigned>(magnitude) - ((127 - 15) << 23);
+  return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
+}
+
+float flush_to_zero(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
+
+}  // namespace trivet
