@@ -1,15 +1,15 @@
 """From the kernel IR to source, and from source to binaries."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from trivet.codegen.c import CPrinter
-from trivet.codegen.c_family import Printer
 from trivet.codegen.cc import HostCompiler
 from trivet.codegen.cuda import CudaPrinter
 from trivet.codegen.hip import HipPrinter
 from trivet.codegen.hip_clang import HipClang
 from trivet.codegen.nvrtc import Nvrtc
+from trivet.codegen.spirv import Assembler, SpirvWriter
 from trivet.codegen.toolchain import Toolchain
 from trivet.ir.kernel import Kernel
 from trivet.targets import Target
@@ -17,14 +17,19 @@ from trivet.targets import Target
 __all__ = ["Toolchain", "source_for", "toolchain_for"]
 
 
+class Writer(Protocol):
+    def source(self) -> str: ...
+
+
 class Language(NamedTuple):
-    printer: type[Printer]
+    printer: Callable[[Kernel, Target], Writer]
     toolchain: Callable[[], Toolchain]
 
 
 LANGUAGES = {
     "cuda": Language(CudaPrinter, Nvrtc),
     "rocm": Language(HipPrinter, HipClang),
+    "vulkan": Language(SpirvWriter, Assembler),
     "cpu": Language(CPrinter, HostCompiler),
 }
 """By `Target.backend`."""

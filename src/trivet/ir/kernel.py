@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from trivet.ir.expr import Buffer, Expr, Load, Var
+from trivet.ir.dtypes import INDEX
+from trivet.ir.expr import Buffer, Expr, Load, Sum, Var
+from trivet.ir.traverse import walk
 from trivet.targets import MatrixUnit
 
 
@@ -180,3 +182,16 @@ class Kernel:
     shared: dict[Buffer, int]  # Offsets in bytes.
     shared_bytes: int
     body: tuple[Statement, ...]
+
+
+def index_reach(kernel: Kernel) -> int:
+    """The largest magnitude of any index in a kernel, or of any partial sum of one."""
+
+    def reach(node: Expr) -> int:
+        if isinstance(node, Sum):
+            terms = zip(node.args, node.coefficients, strict=True)
+            return abs(node.constant) + sum(abs(coefficient) * reach(atom) for atom, coefficient in terms)
+        return max(-node.lo, node.hi)
+
+    nodes = walk(root for statement in statements(kernel.body) for root in expressions(statement))
+    return max((reach(node) for node in nodes if node.dtype is INDEX), default=0)

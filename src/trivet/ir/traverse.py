@@ -42,7 +42,8 @@ def loads(*roots: Expr) -> list[Load]:
     return [node for node in walk(roots, lambda node: not isinstance(node, Load)) if isinstance(node, Load)]
 
 
-def _rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
+def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
+    """`node` with other operands, simplified again."""
     if args == node.args:
         return node
     match node:
@@ -63,7 +64,7 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Apply `rule` to every node, from the leaves up."""
     done: dict[Expr, Expr] = {}
     for node in walk([root]):
-        done[node] = rule(_rebuild(node, tuple(done[arg] for arg in node.args)))
+        done[node] = rule(rebuild(node, tuple(done[arg] for arg in node.args)))
     return done[root]
 
 
@@ -77,7 +78,7 @@ def substitute(root: Expr, replacements: Mapping[Var, Expr] | Mapping[Expr, Expr
 
     for node in walk([root], affected):
         if affected(node):
-            done[node] = _rebuild(node, tuple(done.get(arg, arg) for arg in node.args))
+            done[node] = rebuild(node, tuple(done.get(arg, arg) for arg in node.args))
     return done.get(root, root)
 
 

@@ -13,7 +13,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trivet.ir import F32, DType, Expr, Var, ceil_div, guarded, inside, masked, maximum, round_up, select, unflatten
+from trivet.ir import F32, ZERO, DType, Expr, Var, ceil_div, guarded, inside, masked, maximum, round_up, select, unflatten
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import Kernel, Store
 from trivet.ir.mathlib import fast_exp
@@ -138,8 +138,9 @@ class Attention(Problem[AttentionSchedule]):
 
         ring.load_weights()
         b.await_inputs()
-        queries.fill()
+        finish_queries = queries.start(ZERO, ZERO)
         ring.load_inputs()
+        finish_queries()
         b.fill(output, 0)
         for step, slot in ring:
 

@@ -108,9 +108,6 @@ class Feed:
         (value,) = fetch(b, [guarded(value, self._needed)], lane, *self._turns)
         return finish
 
-    def fill(self, step: Expr = ZERO, slot: Expr = ZERO) -> None:
-        self.start(step, slot)()
-
 
 def slots(stages: int, steps: int) -> int:
     """How many tiles a ring needs."""
@@ -118,27 +115,28 @@ def slots(stages: int, steps: int) -> int:
 
 
 class Ring:
-    """A main loop whose loads run `stages - 1` steps ahead of its arithmetic.
+    """A main loop whose loads run ahead of its arithmetic.
 
+    Background copies run `stages - 1` steps ahead. Loads through registers run one step ahead, even with one stage.
     Call `load_weights`, wait for the inputs, call `load_inputs`, and then iterate.
     """
 
     def __init__(self, b: Builder, feeds: Sequence[Feed], steps: int, stages: int) -> None:
         self._b, self._feeds, self._steps = b, feeds, steps
         self._slots = slots(stages, steps)
-        self._ahead = steps if self._slots == steps else stages - 1
+        self._early = [feed for feed in feeds if feed.weights and b.target.dependent_launch]
+        if b.target.serial or any(feed.background for feed in feeds):
+            self._ahead = steps if self._slots == steps else stages - 1
+        else:
+            self._ahead = 1
 
     def load_weights(self) -> None:
         for step in self._b.serial(self._ahead):
-            for feed in self._feeds:
-                if feed.weights:
-                    feed.fill(step, step)
+            _fill(self._early, step, step)
 
     def load_inputs(self) -> None:
         for step in self._b.serial(self._ahead):
-            for feed in self._feeds:
-                if not feed.weights:
-                    feed.fill(step, step)
+            _fill([feed for feed in self._feeds if feed not in self._early], step, step)
             self._commit()
 
     def __iter__(self) -> Iterator[tuple[Expr, Expr]]:
@@ -147,8 +145,7 @@ class Ring:
         for step in b.serial(self._steps):
             if not self._ahead:
                 b.barrier()
-                for feed in self._feeds:
-                    feed.fill(step)
+                _fill(self._feeds, step, ZERO)
                 self._commit()
             if b.target.async_copy:
                 b.emit(AwaitCopies(max(self._ahead - 1, 0)))
@@ -156,14 +153,22 @@ class Ring:
             later = step + self._ahead
             more = later < self._steps if self._ahead else FALSE
             with b.when(more):
-                finishers = [feed.start(later, later % self._slots) for feed in self._feeds]
+                finishers = [feed.start(later, later % self._slots) for feed in self._feeds if more is not FALSE]
             if self._ahead:
                 self._commit()
             yield step, step % self._slots
             with b.when(more):
+                if self._slots == 1:
+                    b.barrier()
                 for finish in finishers:
                     finish()
 
     def _commit(self) -> None:
         if self._b.target.async_copy:
             self._b.emit(CommitCopies())
+
+
+def _fill(feeds: Sequence[Feed], step: Expr, slot: Expr) -> None:
+    """Start all the loads before waiting for any."""
+    for finish in [feed.start(step, slot) for feed in feeds]:
+        finish()
