@@ -221,9 +221,6 @@ def test_an_unknown_device_name(name):
         open_device(name)
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("rocm", "no rocm back end"), ("vulkan:1", "no vulkan back end"), ("cpu:1", "no device")]
-)
-def test_a_device_that_is_not_here(name, message):
-    with pytest.raises(DeviceError, match=message):
-        open_device(name)
+def test_a_device_that_is_not_here():
+    with pytest.raises(DeviceError, match="no device cpu:1"):
+        open_device("cpu:1")

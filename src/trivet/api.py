@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from trivet.artifact import Artifact, Plan
 from trivet.errors import DeviceError, ToolchainError, UsageError
-from trivet.runtime import Device, DeviceInfo, Session, devices, missing_plan, open_device
+from trivet.runtime import Device, DeviceInfo, Session, missing_plan, open_device
+from trivet.runtime.backends import find_devices
 from trivet.runtime.signature import bind_shapes
 from trivet.targets import Target, named
 
@@ -183,7 +184,7 @@ def _missing_toolchain(info: DeviceInfo) -> str | None:
 
 
 def _tuning_device(target: Target) -> str:
-    for info in devices():
+    for info in find_devices():
         if info.problem is None and target in info.targets:
             return info.name
     raise DeviceError(

@@ -1,11 +1,16 @@
-"""Writing a file so that a reader sees all of it or none."""
+"""Writing a file so that a reader sees all of it or none, and the files of the cache."""
 
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import platformdirs
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 @contextmanager
@@ -23,3 +28,26 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TRIVET_CACHE") or platformdirs.user_cache_dir("trivet")).expanduser()
+
+
+def write_checked(path: Path, data: bytes) -> None:
+    """Write an entry of the cache, behind its checksum."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(hashlib.sha256(data).digest() + data)
+
+
+def read_checked(path: Path) -> bytes | None:
+    """What `write_checked` wrote, unless it is absent or damaged. The file is marked as used."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    with suppress(OSError):  # A read-only cache still serves hits.
+        os.utime(path)
+    checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return data if checksum == hashlib.sha256(data).digest() else None

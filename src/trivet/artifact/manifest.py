@@ -13,6 +13,7 @@ import numpy as np
 
 from trivet.artifact.plan import ALIGNMENT, Launch, Plan, TensorSpec
 from trivet.artifact.weights import DTYPES
+from trivet.targets import Target, vulkan
 
 FORMAT = "trivet"
 VERSION = 1
@@ -63,6 +64,8 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             if launch.binary not in binaries:
                 raise ValueError(f"{where} needs a binary that is missing")
             _check_arguments(launch, buffers, where)
+            if profile := vulkan.named(plan.isa):
+                _check_bindings(launch, profile, where)
 
 
 def _check_arguments(launch: Launch, buffers: Mapping[str, Mapping[str, int]], where: str) -> None:
@@ -74,6 +77,14 @@ def _check_arguments(launch: Launch, buffers: Mapping[str, Mapping[str, int]], w
             raise ValueError(f"{where} has an argument outside its {argument.space} buffer")
         if argument.offset % ALIGNMENT:
             raise ValueError(f"{where} has a misaligned argument")
+
+
+def _check_bindings(launch: Launch, profile: Target, where: str) -> None:
+    for argument in launch.arguments:
+        if profile.binding_bytes and argument.nbytes > profile.binding_bytes:
+            raise ValueError(f"{where} has an argument too large for one binding")
+        if argument.offset % vulkan.ALLOCATION_BYTES + argument.nbytes > vulkan.ALLOCATION_BYTES:
+            raise ValueError(f"{where} has an argument that straddles two allocations")
 
 
 _field_types = functools.cache(typing.get_type_hints)

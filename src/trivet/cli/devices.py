@@ -6,18 +6,30 @@ from trivet.runtime import DeviceInfo
 
 
 def devices(as_json: options.Json = False) -> None:
-    """List this machine's devices, best first."""
+    """List this machine's devices, best first. A card appears once for each API that reaches it."""
     found = trivet.devices()
     if as_json:
-        display.print_json({"devices": [vars(info) | {"targets": _target_names(info)} for info in found]})
+        listed = [vars(info) | {"targets": _targets(info), "matrix_units": _matrix_units(info)} for info in found]
+        display.print_json({"devices": listed})
     else:
-        display.print_table(["Device", "Description", ">Memory", "Targets", "Status"], map(_row, found))
+        headers = ["Device", "Description", ">Memory", "Matrix units", "Best target", "Status"]
+        display.print_table(headers, map(_row, found))
 
 
 def _row(info: DeviceInfo) -> list[str]:
-    targets = " ".join(_target_names(info))
-    return [info.name, info.description, display.size(info.memory_bytes), targets, info.problem or "ready"]
+    if info.problem:
+        memory = display.size(info.memory_bytes) if info.memory_bytes else ""
+        return [info.name, info.description, memory, "", "", info.problem]
+    units = ", ".join(_matrix_units(info)) or "none"
+    status = "software; auto never takes it" if info.software else "ready"
+    return [info.name, info.description, display.size(info.memory_bytes), units, info.targets[0].name, status]
 
 
-def _target_names(info: DeviceInfo) -> list[str]:
+def _targets(info: DeviceInfo) -> list[str]:
     return list(dict.fromkeys(target.name for target in info.targets))
+
+
+def _matrix_units(info: DeviceInfo) -> list[str]:
+    """Those that Trivet uses on it."""
+    units = (unit for target in info.targets[:1] for unit in target.units)
+    return [f"fp16 {unit.m}x{unit.n}x{unit.k}" for unit in units if unit.operand == "float16"]

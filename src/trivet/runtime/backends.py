@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from trivet.errors import DeviceError, UsageError
@@ -10,6 +10,8 @@ from trivet.runtime.cpu import CpuBackend
 from trivet.runtime.cuda import CUDA
 from trivet.runtime.device import Device, DeviceInfo
 from trivet.runtime.gpu import GpuBackend
+from trivet.runtime.rocm import ROCM
+from trivet.runtime.vulkan import VulkanBackend
 
 _log = logging.getLogger("trivet")
 
@@ -21,15 +23,18 @@ class Backend(Protocol):
     def open(self, index: int) -> Device: ...
 
 
-BACKENDS: dict[str, Backend] = {"cuda": GpuBackend(CUDA), "cpu": CpuBackend()}
+BACKENDS: dict[str, Backend] = {
+    "cuda": GpuBackend(CUDA),
+    "rocm": GpuBackend(ROCM),
+    "vulkan": VulkanBackend(),
+    "cpu": CpuBackend(),
+}
 """Best first, with the CPU last."""
-
-_PLANNED = ("rocm", "vulkan")
 
 
 def devices() -> list[DeviceInfo]:
     """Every device of every back end, best first. Those that can't be used come last, each with its `problem`."""
-    return sorted(_find(), key=lambda info: info.problem is not None)
+    return sorted(find_devices(), key=lambda info: (info.problem is not None, info.software))
 
 
 def open_device(name: str = "auto", objection: Callable[[DeviceInfo], str | None] = lambda info: None) -> Device:
@@ -39,8 +44,9 @@ def open_device(name: str = "auto", objection: Callable[[DeviceInfo], str | None
     """
     if name != "auto":
         return _open_named(name)
-    *gpus, cpu = _find()
-    for info in gpus:
+    for info in find_devices():
+        if info.software or info.backend == "cpu":
+            continue
         reason = info.problem or objection(info)
         if not reason:
             try:
@@ -48,17 +54,18 @@ def open_device(name: str = "auto", objection: Callable[[DeviceInfo], str | None
             except DeviceError as error:
                 reason = str(error)
         _log.warning("Passing over %s (%s): %s", info.name, info.description, reason)
-    return _open_named(cpu.name)
+    return _open_named("cpu")
 
 
-def _find() -> list[DeviceInfo]:
-    return [info for backend in BACKENDS.values() for info in backend.devices()]
+def find_devices() -> Iterator[DeviceInfo]:
+    """A back end's driver starts only when its turn comes."""
+    return (info for backend in BACKENDS.values() for info in backend.devices())
 
 
 def _open_named(name: str) -> Device:
     parts = re.fullmatch(r"([a-z]+)(?::([0-9]{1,4}))?", name) if isinstance(name, str) else None
-    if parts and parts[1] in _PLANNED:
-        raise DeviceError(f"This version of Trivet has no {parts[1]} back end. Choose from: auto, cuda, cpu.")
     if not parts or parts[1] not in BACKENDS:
-        raise UsageError(f"There is no device {name!r}. Choose from: auto, cuda, cuda:N, cpu.")
+        raise UsageError(
+            f"There is no device {name!r}. Choose from: auto, {', '.join(BACKENDS)}; or one of several, such as cuda:1."
+        )
     return BACKENDS[parts[1]].open(int(parts[2] or 0))

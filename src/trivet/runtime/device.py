@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
@@ -21,6 +21,7 @@ class DeviceInfo:
     memory_bytes: int
     targets: tuple[Target, ...]  # Whose binaries it runs, best first.
     problem: str | None = None  # Why it can't be used, with the remedy.
+    software: bool = False  # A GPU's API, emulated on the CPU. "auto" never takes it.
 
     def __str__(self) -> str:
         return self.name
@@ -81,3 +82,15 @@ class Device(Protocol):
         """Replay, and return the seconds that the device took."""
 
     def close(self) -> None: ...
+
+
+class RoundTrip(Resource, Protocol):
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
+        """Upload each input, replay, and download into each output."""
+
+
+@runtime_checkable
+class RecordsTrips(Protocol):
+    """A device on which a whole run is faster as one piece of work than as its steps."""
+
+    def record_trip(self, inputs: Sequence[Span], recording: Resource, outputs: Sequence[Span]) -> RoundTrip: ...

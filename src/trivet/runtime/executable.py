@@ -6,7 +6,8 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,13 @@ from numpy.typing import NDArray
 from trivet.artifact import Artifact, Plan, tensor_bytes
 from trivet.errors import UsageError
 from trivet.runtime import host
-from trivet.runtime.device import Call, Device, Resource, Span
+from trivet.runtime.device import Call, Device, RecordsTrips, Resource, RoundTrip, Span
 from trivet.runtime.signature import check_feeds, wrong_shape
 
 _TIMING_SECONDS = 1e-3  # A launch is repeated for about this long, so that the cost of starting a replay fades.
 _MOST_REPEATS = 50
+
+_R = TypeVar("_R", bound=Resource)
 
 
 class WeightPool:
@@ -44,6 +47,26 @@ class WeightPool:
             self._memory.pop(key).release()
 
 
+@dataclass(frozen=True)
+class _Stepwise:
+    """A round trip on any device."""
+
+    device: Device
+    inputs: Sequence[Span]
+    recording: Resource
+    outputs: Sequence[Span]
+
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
+        for span, array in zip(self.inputs, inputs, strict=True):
+            self.device.upload(span, array)
+        self.device.replay(self.recording)
+        for span, array in zip(self.outputs, outputs, strict=True):
+            self.device.download(span, array)
+
+    def release(self) -> None:
+        """It owns nothing."""
+
+
 class Executable:
     """The memory, kernels and recording of a plan. It serves one thread at a time."""
 
@@ -60,6 +83,10 @@ class Executable:
             self._outputs = {spec.name: self._allocate(tensor_bytes(spec)) for spec in plan.outputs}
             self._calls = self._load(artifact, weights or WeightPool(device))
             self._recording = self._own(device.record(self._calls))
+            steps = list(self._inputs.values()), self._recording, list(self._outputs.values())
+            self._trip: RoundTrip = self._own(
+                device.record_trip(*steps) if isinstance(device, RecordsTrips) else _Stepwise(device, *steps)
+            )
         except BaseException:
             self.close()
             raise
@@ -75,12 +102,8 @@ class Executable:
     def run_unchecked(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """`run`, for contiguous arrays that are known to have the plan's names, types and shapes."""
         self._require_open()
-        for name, array in arrays.items():
-            self._device.upload(self._inputs[name], array)
-        self._device.replay(self._recording)
         results = {name: host.empty(shape, dtype) for name, shape, dtype in self._results}
-        for name, array in results.items():
-            self._device.download(self._outputs[name], array)
+        self._trip.run([arrays[name] for name in self._inputs], list(results.values()))
         return results
 
     def time(self) -> float:
@@ -135,7 +158,7 @@ class Executable:
         self._device.fill(span, 0)
         return span
 
-    def _own(self, resource: Resource) -> Resource:
+    def _own(self, resource: _R) -> _R:
         self._resources.callback(resource.release)
         return resource
 
