@@ -106,12 +106,12 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     return CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { mock_retained--; return CUDA_SUCCESS; }
-CUresult cuCtxPushCurrent(CUcontext context) {
-    REQUIRE(context == (CUcontext)&mock_retained && mock_retained, INVALID_CONTEXT);
-    depth++;
+CUresult cuCtxGetCurrent(CUcontext *context) { *context = depth ? (CUcontext)&mock_retained : NULL; return CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) {
+    REQUIRE(!context || (context == (CUcontext)&mock_retained && mock_retained), INVALID_CONTEXT);
+    depth = context != NULL;
     return CUDA_SUCCESS;
 }
-CUresult cuCtxPopCurrent(CUcontext *context) { REQUIRE(depth > 0, INVALID_CONTEXT); depth--; return CUDA_SUCCESS; }
 
 CUresult cuMemGetInfo(size_t *available, size_t *total) {
     IN_CONTEXT();
@@ -223,6 +223,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     struct work work = {KERNEL, .count = config->gridDimX, .function = function};
     for (int i = 0; i < function->arity; i++) work.arguments[i] = *(void **)parameters[i];
     return append(config->hStream->capture, work);
+}
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **parameters,
+                        void **extra) {
+    CUlaunchConfig config = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream};
+    return cuLaunchKernelEx(&config, function, parameters, extra);
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {

@@ -1,64 +1,45 @@
 """The CUDA device, against the mock driver in mock_cuda.c."""
 
-import ctypes
 import dataclasses
 import gc
 import itertools
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-from cuda.pathfinder import find_nvidia_header_directory
 
+import mocks
 from handmade import host_binary, ramp, scale_and_mirror
 from trivet.artifact import Artifact
-from trivet.codegen.cc import compiler_command
 from trivet.errors import DeviceError, OutOfMemoryError, UsageError
-from trivet.runtime import Executable, Session, backends, devices, host, missing_plan, open_device
+from trivet.runtime import Executable, Session, devices, host, missing_plan, open_device
 from trivet.runtime.cuda import CUDA
 from trivet.runtime.device import Span
 from trivet.runtime.driver import SIGNATURES
-from trivet.runtime.gpu import STAGING_BYTES, GpuBackend, GpuDevice
+from trivet.runtime.gpu import STAGING_BYTES, GpuDevice
 from trivet.targets import named
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    headers = find_nvidia_header_directory("cudart")
-    assert headers, "These tests need cuda.h: pip install nvidia-cuda-runtime"
-    folder, source = tmp_path_factory.mktemp("cuda"), Path(__file__).with_name("mock_cuda.c")
-    options = ["-O1", "-shared", "-fPIC", "-Wl,-Bsymbolic", f"-I{headers}", "-o", folder / "mock.so", "-ldl"]
-    subprocess.run([*compiler_command(), source, *options], check=True)
+    folder = tmp_path_factory.mktemp("cuda")
+    mocks.build("mock_cuda.c", folder / "mock.so")
     (folder / "kernels.so").write_bytes(host_binary())
     return folder
 
 
-class Mock:
-    """A fresh copy of the mock driver, whose variables `mock_x` are the items "x"."""
-
+class Mock(mocks.Mock):
     def __init__(self, path, cubin):
-        self.library, self.cubin = ctypes.CDLL(str(path)), cubin
-
-    def __getitem__(self, name):
-        return ctypes.c_int.in_dll(self.library, f"mock_{name}").value
-
-    def set(self, **values):
-        for name, value in values.items():
-            ctypes.c_int.in_dll(self.library, f"mock_{name}").value = value
-
-    def fail(self, name, status, after=0, sticky=False):
-        (ctypes.c_char * 64).in_dll(self.library, "mock_fail_name").value = name.encode()
-        self.set(fail_status=status, fail_after=after, sticky=sticky)
+        super().__init__(path)
+        self.cubin = cubin
 
     def model(self, n, target="sm_90", **options):
         return scale_and_mirror(n, target=named(target), binary=self.cubin, **options)
 
 
 def use_driver(monkeypatch, path):
-    monkeypatch.setitem(backends.BACKENDS, "cuda", GpuBackend(dataclasses.replace(CUDA, library=str(path))))
+    mocks.use_only(monkeypatch, CUDA, path)
 
 
 @pytest.fixture

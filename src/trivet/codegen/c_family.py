@@ -189,7 +189,7 @@ class Printer(ABC):
                     with self.block(f"if ({self.text(condition)})"):
                         self._statements(inner)
                 case For():
-                    self._loop(statement)
+                    self.loop(statement)
                 case _:
                     self.instruction(statement)
                     self._forget()
@@ -204,7 +204,7 @@ class Printer(ABC):
             value = f"({self.guard(source)}) ? {value} : {self.zero_vector(vector)}"
         self._assign(place, f"*({vector} *)&{self.place(place)}", value)
 
-    def _loop(self, loop: For) -> None:
+    def loop(self, loop: For) -> None:
         name, extent = loop.var.name, self.text(loop.extent)
         if extent == "1":
             with self.block(""):

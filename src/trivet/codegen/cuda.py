@@ -53,9 +53,10 @@ def _mma(unit: MatrixUnit) -> str:
 
 
 def _load_blocks(name: str, count: int, *, transposed: bool) -> str:
+    opcode = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
     return f"""\
 {_INLINE} void {name}(half *to, const half *row) {{
-  asm volatile("ldmatrix.sync.aligned.m8n8.x{count}{".trans" * transposed}.shared.b16 {_operands(0, count)}, [%{count}];"
+  asm volatile("{opcode} {_operands(0, count)}, [%{count}];"
       : {_words("=r", "to", count)}
       : {_SHARED.format("row")} : "memory");
 }}"""

@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from trivet.codegen.gpu import GpuPrinter
 from trivet.errors import UnsupportedError
-from trivet.ir import F32, F64, DType, elementary
+from trivet.ir import F32, F64, Buffer, DType, elementary, loads
+from trivet.ir import kernel as k
 from trivet.targets import MatrixUnit, amd
 
 _INLINE = "static inline __attribute__((device, always_inline))"
@@ -28,6 +29,11 @@ _HELPERS = {
     "fast_rcp": f"{_INLINE} float fast_rcp(float x) {{ return __builtin_amdgcn_rcpf(x); }}",
     "sync_workgroup": _barrier("sync_workgroup", "workgroup", "__builtin_amdgcn_s_barrier"),
     "sync_wavefront": _barrier("sync_wavefront", "wavefront", "__builtin_amdgcn_wave_barrier"),
+    "pin": f"""\
+template <class T, int count> {_INLINE} void pin(T (&values)[count]) {{
+  #pragma unroll
+  for (int i = 0; i < count; ++i) asm volatile("" :: "v"(values[i]));
+}}""",
     # A swizzle needs no register for an address, but stays within 32 lanes.
     "shuffle_xor": f"""\
 template <int mask, class T> {_INLINE} T shuffle_xor(T value) {{
@@ -50,6 +56,16 @@ _MULTIPLY_ADD = {
 _IN_FP64 = ("fabs", "floor", "ceil", "rint", "sqrt", "fmod")
 
 
+def _accumulator(statement: k.Statement) -> Buffer | None:
+    """The array of whole registers that a statement updates, if any."""
+    match statement:
+        case k.MultiplyAdd(_, c):
+            return c.buffer
+        case k.Store(place, value) if place.buffer.space == "private" and place.dtype.itemsize >= 4:
+            return place.buffer if place in loads(value) else None
+    return None
+
+
 class HipPrinter(GpuPrinter):
     helpers = _HELPERS
     # Clang would use the hardware's approximations of these, which are rough, and wrong for a negative base.
@@ -67,6 +83,23 @@ class HipPrinter(GpuPrinter):
         "fence": '__builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent")',
         "ticket": '__builtin_amdgcn_atomic_inc32({}, {}, __ATOMIC_RELAXED, "agent")',
     }
+
+    _unrolling = False
+
+    def loop(self, loop: k.For) -> None:
+        """Sums are pinned where a nest of unrolled loops ends.
+
+        LLVM would move arithmetic down past any branch to where it is needed, but leave its loads of shared memory
+        behind. Every operand of a tile would then be live at once, and spill.
+        """
+        if self._unrolling or loop.kind == "serial":
+            super().loop(loop)
+            return
+        self._unrolling = True
+        super().loop(loop)
+        self._unrolling = False
+        for buffer in dict.fromkeys(filter(None, map(_accumulator, k.statements(loop.body)))):
+            self.line(f"{self.use('pin')}({buffer.name});")
 
     def library_function(self, name: str, dtype: DType) -> str:
         if dtype is F64 and name not in _IN_FP64:

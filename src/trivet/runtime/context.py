@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
-from ctypes import c_void_p
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trivet.errors import DeviceError, UsageError
@@ -21,6 +21,7 @@ class Handle:
     context: Context
     value: int
     destroy: str
+    needs: object = None  # Memory that the driver may read until then.
 
     def release(self) -> None:
         self.context.discard(self)
@@ -38,7 +39,9 @@ class Context:
         self._lock = threading.Lock()
         self._live: dict[Handle, None] = {}  # In the order of their making.
         self._discarded: deque[Handle] = deque()
-        self._context: int | None = driver.get("context_retain", device)
+        self._retained = "context_retain" in driver.vendor.symbols  # If not, the device's number is its context.
+        self._context: int | None = driver.get("context_retain", device) if self._retained else device
+        self._outer: int | None = None
         self.stream: int | None = None
         try:
             with self:
@@ -52,14 +55,14 @@ class Context:
         try:
             if self._context is None:
                 raise UsageError("This device is closed. Open it again.")
-            self._driver.call("context_push", self._context)
+            self._switch()
         except BaseException:
             self._lock.release()
             raise
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self._driver.get("context_pop")
+            self._restore()
         finally:
             self._lock.release()
         self._collect()
@@ -84,8 +87,16 @@ class Context:
                 self._destroy_discarded()
                 if self.stream is not None:
                     self._clean_up(("stream_destroy", self.stream))
-                self._try("context_release", self._device)
+                if self._retained:
+                    self._try(self._driver.call, "context_release", self._device)
                 self._context = None
+
+    def _switch(self) -> None:
+        self._outer = self._driver.get("context_get")
+        self._driver.call("context_set", self._context)
+
+    def _restore(self) -> None:
+        self._driver.call("context_set", self._outer)
 
     def _collect(self) -> None:
         while self._discarded and self._lock.acquire(blocking=False):
@@ -102,15 +113,15 @@ class Context:
                 self._clean_up(("stream_synchronize", self.stream), (handle.destroy, handle.value))
 
     def _clean_up(self, *calls: tuple[str, int | None]) -> None:
-        if self._try("context_push", self._context):
+        if self._try(self._switch):
             for name, argument in calls:
-                self._try(name, argument)
-            self._try("context_pop", c_void_p())
+                self._try(self._driver.call, name, argument)
+            self._try(self._restore)
 
-    def _try(self, name: str, argument: object) -> bool:
+    def _try(self, action: Callable[..., None], *arguments: object) -> bool:
         """After a fault or a fork every call fails. Raising here would hide the first error, and leak the rest."""
         try:
-            self._driver.call(name, argument)
+            action(*arguments)
         except DeviceError as error:
             _log.debug("While cleaning up: %s", error)
             return False

@@ -1,7 +1,7 @@
 """NVIDIA's driver API as a table. The names and numbers are those of `cuda.h`."""
 
 from trivet.errors import DeviceError
-from trivet.runtime.driver import Constants, Driver, Vendor
+from trivet.runtime.driver import SIGNATURES, Constants, Driver, Vendor
 from trivet.targets import Target, cuda_targets
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -29,7 +29,7 @@ CUDA = Vendor(
     backend="cuda",
     name="NVIDIA",
     pci_id=0x10DE,
-    library="libcuda.so.1",
+    libraries=("libcuda.so.1",),
     symbols={
         "init": "cuInit",
         "version": "cuDriverGetVersion",
@@ -41,8 +41,8 @@ CUDA = Vendor(
         "device_attribute": "cuDeviceGetAttribute",
         "context_retain": "cuDevicePrimaryCtxRetain",
         "context_release": "cuDevicePrimaryCtxRelease_v2",
-        "context_push": "cuCtxPushCurrent_v2",
-        "context_pop": "cuCtxPopCurrent_v2",
+        "context_get": "cuCtxGetCurrent",
+        "context_set": "cuCtxSetCurrent",
         "memory_info": "cuMemGetInfo_v2",
         "memory_allocate": "cuMemAlloc_v2",
         "memory_free": "cuMemFree_v2",
@@ -58,7 +58,8 @@ CUDA = Vendor(
         "module_unload": "cuModuleUnload",
         "function_get": "cuModuleGetFunction",
         "function_set": "cuFuncSetAttribute",
-        "launch": "cuLaunchKernelEx",
+        "launch": "cuLaunchKernel",
+        "launch_configured": "cuLaunchKernelEx",
         "capture_begin": "cuStreamBeginCapture_v2",
         "capture_end": "cuStreamEndCapture",
         "graph_destroy": "cuGraphDestroy",
@@ -71,6 +72,7 @@ CUDA = Vendor(
         "event_record": "cuEventRecord",
         "event_elapsed": "cuEventElapsedTime",  # Only recent drivers have its _v2.
     },
+    signatures=SIGNATURES,
     constants=Constants(
         stream_non_blocking=1,  # CU_STREAM_NON_BLOCKING
         capture_relaxed=2,  # CU_STREAM_CAPTURE_MODE_RELAXED

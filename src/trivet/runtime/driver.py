@@ -40,8 +40,8 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
     "device_attribute": (POINTER(c_int), c_int, c_int),
     "context_retain": (POINTER(_HANDLE), c_int),
     "context_release": (c_int,),
-    "context_push": (_HANDLE,),
-    "context_pop": (POINTER(_HANDLE),),
+    "context_get": (POINTER(_HANDLE),),
+    "context_set": (_HANDLE,),
     "memory_info": (POINTER(c_size_t), POINTER(c_size_t)),
     "memory_allocate": (POINTER(_ADDRESS), c_size_t),
     "memory_free": (_ADDRESS,),
@@ -57,7 +57,8 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
     "module_unload": (_HANDLE,),
     "function_get": (POINTER(_HANDLE), _HANDLE, c_char_p),
     "function_set": (_HANDLE, c_int, c_int),
-    "launch": (POINTER(LaunchConfig), _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
+    "launch": (_HANDLE, *[c_uint] * 7, _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
+    "launch_configured": (POINTER(LaunchConfig), _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
     "capture_begin": (_HANDLE, c_int),
     "capture_end": (_HANDLE, POINTER(_HANDLE)),
     "graph_destroy": (_HANDLE,),
@@ -77,9 +78,9 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
 class Constants:
     stream_non_blocking: int
     capture_relaxed: int
-    function_shared_limit: int
-    launch_overlap: int
     out_of_memory: int
+    function_shared_limit: int | None = None  # None: a kernel has all of shared memory without asking.
+    launch_overlap: int | None = None
 
 
 @dataclass(frozen=True)
@@ -89,14 +90,15 @@ class Vendor:
     backend: str
     name: str
     pci_id: int
-    library: str
-    symbols: Mapping[str, str]  # By the keys of `SIGNATURES`.
+    libraries: tuple[str, ...]  # The first that loads is used.
+    symbols: Mapping[str, str]  # By the keys of `signatures`.
+    signatures: Mapping[str, tuple[Any, ...]]
     constants: Constants
     oldest_version: int
-    overlap_version: int  # The first whose graphs keep the overlap of two launches.
     install_remedy: str
     remedies: Mapping[int, str]  # By status.
     targets: Callable[["Driver", int], tuple[Target, ...]]  # Of a device. Raises DeviceError if there are none.
+    overlap_version: int | None = None  # The first whose graphs keep the overlap of two launches.
 
 
 class DriverError(DeviceError):
@@ -112,10 +114,7 @@ class Driver:
 
     def __init__(self, vendor: Vendor) -> None:
         self.vendor = vendor
-        try:
-            self._library = ctypes.CDLL(vendor.library)
-        except OSError as error:
-            raise DeviceError(f"The {vendor.name} driver is missing ({error}). {vendor.install_remedy}") from error
+        self._library = _load(vendor)
         self._function = functools.cache(self._bind)
         self.version: int = self.get("version")
         self.call("init", 0)
@@ -128,7 +127,7 @@ class Driver:
 
     def get(self, name: str, *arguments: object) -> Any:
         """Call a function whose first parameter receives its result."""
-        result = SIGNATURES[name][0]._type_()
+        result = self.vendor.signatures[name][0]._type_()
         self.call(name, result, *arguments)
         return result.value
 
@@ -137,7 +136,7 @@ class Driver:
             function = self._library[self.vendor.symbols[name]]
         except AttributeError as error:
             raise self._too_old() from error
-        function.argtypes = SIGNATURES[name]
+        function.argtypes = self.vendor.signatures[name]
         return function
 
     def _too_old(self) -> DeviceError:
@@ -149,3 +148,16 @@ class Driver:
         cause = f"{self.vendor.symbols[name]} failed with {known.decode() if known else f'error {status}'}"
         remedy = self.vendor.remedies.get(status, "Check the GPU and its driver, or use the device 'cpu'.")
         return DriverError(f"The {self.vendor.name} driver's {cause}. {remedy}", status)
+
+
+def _load(vendor: Vendor) -> ctypes.CDLL:
+    reasons = {}
+    for name in vendor.libraries:
+        try:
+            return ctypes.CDLL(name)
+        except OSError as error:
+            reasons[name] = str(error)
+    # A library that is there, but lacks another, says more than one that is not.
+    broken = (reason for name, reason in reasons.items() if not reason.startswith(f"{name}: cannot open"))
+    reason = next(broken, reasons[vendor.libraries[0]])
+    raise DeviceError(f"The {vendor.name} driver is missing ({reason}). {vendor.install_remedy}")

@@ -114,6 +114,7 @@ class GpuDevice:
     def load(self, binary: bytes, entry: str) -> Resource:
         with self._context, self._needing():
             module = self._context.create("module_load", binary, destroy="module_unload")
+            module.needs = binary  # HIP does not promise to copy it.
             try:
                 return _Kernel(module, self._driver.get("function_get", module.value, entry.encode()))
             except BaseException:
@@ -122,10 +123,10 @@ class GpuDevice:
 
     def record(self, calls: Sequence[Call]) -> Resource:
         with self._context, self._needing():
+            limit = self._constants.function_shared_limit
             for call in calls:
                 kernel = cast(_Kernel, call.kernel)
-                if call.shared_bytes > kernel.shared_limit:
-                    limit = self._constants.function_shared_limit
+                if limit is not None and call.shared_bytes > kernel.shared_limit:
                     self._driver.call("function_set", kernel.function, limit, call.shared_bytes)
                     kernel.shared_limit = call.shared_bytes
             graph = self._capture([call for call in calls if call.grid])
@@ -174,13 +175,16 @@ class GpuDevice:
         return self._context.own(cast(int, graph.value), destroy="graph_destroy")
 
     def _launch(self, call: Call, overlaps: bool) -> None:
-        config = LaunchConfig((call.grid, 1, 1), (call.threads, 1, 1), call.shared_bytes, self._stream)
-        if overlaps and self._driver.version >= self._driver.vendor.overlap_version:
-            config.attributes = ctypes.pointer(LaunchAttribute(id=self._constants.launch_overlap, value=(1,)))
-            config.attribute_count = 1
+        function, grid, block = cast(_Kernel, call.kernel).function, (call.grid, 1, 1), (call.threads, 1, 1)
         addresses = [c_uint64(_address(span)) for span in call.arguments]
         parameters = (c_void_p * len(addresses))(*map(ctypes.addressof, addresses))
-        self._driver.call("launch", config, cast(_Kernel, call.kernel).function, parameters, None)
+        since = self._driver.vendor.overlap_version
+        if overlaps and since is not None and self._driver.version >= since:
+            overlap = LaunchAttribute(id=self._constants.launch_overlap, value=(1,))
+            config = LaunchConfig(grid, block, call.shared_bytes, self._stream, ctypes.pointer(overlap), 1)
+            self._driver.call("launch_configured", config, function, parameters, None)
+        else:
+            self._driver.call("launch", function, *grid, *block, call.shared_bytes, self._stream, parameters, None)
 
     @contextlib.contextmanager
     def _needing(self, nbytes: int | None = None) -> Iterator[None]:

@@ -11,11 +11,14 @@ _KERNEL = re.compile(
     r"__global__\s+void\s+(?:__launch_bounds__\(\s*(?P<bound>\d+)[^)]*\)\s*)?(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)"
 )
 
-# Header-free HIP spells out the attributes for which CUDA has keywords.
+# Header-free HIP spells out the attributes for which CUDA has keywords. Its vectors of halves become vectors of bits.
 _FROM_HIP = {
-    r"__attribute__\(\(global, amdgpu_flat_work_group_size\(\d+, (\d+)\)\)\) void": r"__global__ void __launch_bounds__(\1)",
+    r"__attribute__\(\(global, amdgpu_flat_work_group_size\(\d+, (\d+)\)\)\) void": (
+        r"__global__ void __launch_bounds__(\1)"
+    ),
     r"__attribute__\(\(shared, aligned\((\d+)\)\)\)": r"__shared__ __align__(\1)",
     r"__attribute__\(\(device, always_inline\)\)": "__device__",
+    r'asm volatile\("" :: "v"[^;]*;': ";",  # It only guides the optimiser.
     r"_Float16(?= \w+ __attribute__\(\(vector_size)": "unsigned short",
 }
 

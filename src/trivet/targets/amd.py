@@ -47,7 +47,7 @@ AMD = {name: _architecture(name, unit, count) for unit, family in _FAMILIES for 
 def rocm_targets(architecture: str) -> tuple[Target, ...]:
     """The targets whose code objects run on a device that calls itself, say, "gfx90a:sramecc+:xnack-".
 
-    A code object runs only on the very processor that it names. Ours name no feature, and so suit either setting of each.
+    A code object runs only on the very processor that it names. Ours name no feature, so suit each either way.
     """
     processor = architecture.partition(":")[0]
     return (AMD[processor],) if processor in AMD else ()

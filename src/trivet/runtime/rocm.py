@@ -1,0 +1,105 @@
+"""AMD's HIP runtime as a table. The names and numbers are those of `hip_runtime_api.h`."""
+
+import ctypes
+from ctypes import POINTER, c_char, c_int, c_uint64
+
+from trivet.errors import DeviceError
+from trivet.runtime.driver import SIGNATURES, Constants, Driver, Vendor
+from trivet.targets import Target
+from trivet.targets.amd import AMD, rocm_targets
+
+
+class Properties(ctypes.Structure):
+    """`hipDeviceProp_tR0600`, whose name fixes its layout."""
+
+    _fields_ = (("before", c_uint64 * 145), ("architecture", c_char * 256), ("after", c_uint64 * 7))
+
+
+_SONAMES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so")
+_INSTALL = (
+    "Install ROCm 6.0 or newer, or use the device 'vulkan'. "
+    "In a container, pass the GPU in, as `docker run --device /dev/kfd --device /dev/dri` does."
+)
+_BINARY = "The kernel is damaged, or is for another GPU. Compile the model again."
+_FAULT = "A kernel faulted. Restart this process, and please report it, with the model."
+
+
+def _targets(driver: Driver, device: int) -> tuple[Target, ...]:
+    properties = Properties()
+    driver.call("device_properties", properties, device)
+    architecture = properties.architecture.decode(errors="replace")
+    if targets := rocm_targets(architecture):
+        return targets
+    raise DeviceError(f"Trivet has no target for {architecture}, only for {', '.join(AMD)}. Use the device 'vulkan'.")
+
+
+ROCM = Vendor(
+    backend="rocm",
+    name="AMD",
+    pci_id=0x1002,
+    libraries=(*_SONAMES, "/opt/rocm/lib/libamdhip64.so"),
+    symbols={
+        "init": "hipInit",
+        "version": "hipDriverGetVersion",
+        "error_name": "hipDrvGetErrorName",
+        "device_count": "hipGetDeviceCount",
+        "device_get": "hipDeviceGet",
+        "device_name": "hipDeviceGetName",
+        "device_memory": "hipDeviceTotalMem",
+        "device_properties": "hipGetDevicePropertiesR0600",
+        "context_get": "hipGetDevice",
+        "context_set": "hipSetDevice",
+        "memory_info": "hipMemGetInfo",
+        "memory_allocate": "hipMalloc",
+        "memory_free": "hipFree",
+        "pinned_allocate": "hipHostMalloc",
+        "pinned_free": "hipHostFree",
+        "fill": "hipMemsetD8Async",
+        "upload": "hipMemcpyHtoDAsync",
+        "download": "hipMemcpyDtoHAsync",
+        "stream_create": "hipStreamCreateWithFlags",
+        "stream_destroy": "hipStreamDestroy",
+        "stream_synchronize": "hipStreamSynchronize",
+        "module_load": "hipModuleLoadData",
+        "module_unload": "hipModuleUnload",
+        "function_get": "hipModuleGetFunction",
+        "launch": "hipModuleLaunchKernel",
+        "capture_begin": "hipStreamBeginCapture",
+        "capture_end": "hipStreamEndCapture",
+        "graph_destroy": "hipGraphDestroy",
+        "replay_create": "hipGraphInstantiateWithFlags",
+        "replay_upload": "hipGraphUpload",
+        "replay_launch": "hipGraphLaunch",
+        "replay_destroy": "hipGraphExecDestroy",
+        "event_create": "hipEventCreateWithFlags",
+        "event_destroy": "hipEventDestroy",
+        "event_record": "hipEventRecord",
+        "event_elapsed": "hipEventElapsedTime",
+    },
+    signatures={
+        **SIGNATURES,
+        "device_properties": (POINTER(Properties), c_int),
+        # HIP's contexts are deprecated. A device's number serves as one.
+        "context_get": (POINTER(c_int),),
+        "context_set": (c_int,),
+    },
+    constants=Constants(
+        stream_non_blocking=1,  # hipStreamNonBlocking
+        capture_relaxed=2,  # hipStreamCaptureModeRelaxed
+        out_of_memory=2,  # hipErrorOutOfMemory
+    ),
+    oldest_version=60_000_000,
+    install_remedy=_INSTALL,
+    remedies={
+        2: "Stop other programs that use the GPU, or raise this process's limits on memory.",
+        35: f"The kernel's amdgpu module is too old for this ROCm. {_INSTALL}",
+        **dict.fromkeys(
+            (100, 101),
+            "It sees no GPU. Check `rocminfo`, that this user may open /dev/kfd (the group 'render'), "
+            "and that HIP_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES does not hide it.",
+        ),
+        **dict.fromkeys((200, 209, 218, 303), _BINARY),
+        **dict.fromkeys((700, 710, 719), _FAULT),
+    },
+    targets=_targets,
+)

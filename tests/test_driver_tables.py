@@ -1,0 +1,89 @@
+"""Each vendor's table of signatures, constants and structures, against that vendor's own header."""
+
+import ctypes
+import subprocess
+from ctypes import POINTER, c_int, c_size_t, c_void_p
+
+import pytest
+
+import mocks
+from trivet.codegen.cc import compiler_command
+from trivet.runtime.cuda import CUDA
+from trivet.runtime.driver import LaunchAttribute, LaunchConfig
+from trivet.runtime.rocm import ROCM, Properties
+
+# `Is<size, target>` stands for a parameter of that size, which points to `target` bytes if that is not 0.
+MATCHING = """
+template <int size, int target = 0> struct Is;
+template <class T, int size, int target> constexpr bool fits(T *, Is<size, target> *) {
+  if constexpr (target) return sizeof(*T()) == target;
+  else return sizeof(T) == size;
+}
+template <class... Ours, class Status, class... Theirs> constexpr bool takes(Status (*)(Theirs...)) {
+  return sizeof(Status) == sizeof(int) && (fits((Theirs *)nullptr, (Ours *)nullptr) && ...);
+}
+"""
+
+CUDA_FACTS = {
+    "CU_STREAM_NON_BLOCKING": CUDA.constants.stream_non_blocking,
+    "CU_STREAM_CAPTURE_MODE_RELAXED": CUDA.constants.capture_relaxed,
+    "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": CUDA.constants.function_shared_limit,
+    "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION": CUDA.constants.launch_overlap,
+    "CUDA_ERROR_OUT_OF_MEMORY": CUDA.constants.out_of_memory,
+    "sizeof(CUlaunchAttribute)": ctypes.sizeof(LaunchAttribute),
+    "offsetof(CUlaunchAttribute, value)": LaunchAttribute.value.offset,
+    "offsetof(CUlaunchConfig, attrs)": LaunchConfig.attributes.offset,
+}
+HIP_FACTS = {
+    "hipStreamNonBlocking": ROCM.constants.stream_non_blocking,
+    "hipStreamCaptureModeRelaxed": ROCM.constants.capture_relaxed,
+    "hipErrorOutOfMemory": ROCM.constants.out_of_memory,
+    "alignof(hipDeviceProp_t)": ctypes.alignment(Properties),
+    "offsetof(hipDeviceProp_t, gcnArchName)": Properties.architecture.offset,
+    "sizeof(hipDeviceProp_t::gcnArchName)": Properties.architecture.size,
+}
+HIP_REMEDIES = {
+    "Stop other": ["OutOfMemory"],
+    "The kernel's amdgpu": ["InsufficientDriver"],
+    "It sees no GPU": ["NoDevice", "InvalidDevice"],
+    "The kernel is damaged": ["InvalidImage", "NoBinaryForGpu", "InvalidKernelFile", "SharedObjectInitFailed"],
+    "A kernel faulted": ["IllegalAddress", "Assert", "LaunchFailure"],
+}
+
+
+def check(header, options, vendor, facts, signatures=None):
+    def kind(parameter):
+        target = ctypes.sizeof(parameter._type_) if hasattr(parameter, "contents") else 0
+        return f"Is<{ctypes.sizeof(parameter)}, {target}>"
+
+    signatures = {**vendor.signatures, **(signatures or {})}
+    claims = [f"takes<{', '.join(map(kind, signatures[key]))}>({name})" for key, name in vendor.symbols.items()]
+    claims += [f"{fact} == {value}" for fact, value in facts.items()]
+    lines = ["#include <stddef.h>", f"#include <{header}>", MATCHING, *(f"static_assert({c});" for c in claims)]
+    command = [*compiler_command(), "-x", "c++", "-std=c++17", "-fsyntax-only", *options, "-"]
+    result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def check_hip(facts, signatures=None):
+    options = [*mocks.hip_options(), "-D__HIP_DISABLE_CPP_FUNCTIONS__"]
+    check("hip/hip_runtime_api.h", options, ROCM, facts, signatures)
+
+
+def test_cuda():
+    check("cuda.h", mocks.cuda_options(), CUDA, CUDA_FACTS)
+
+
+def test_hip():
+    statuses = {}
+    for opening, names in HIP_REMEDIES.items():
+        numbers = [number for number, remedy in ROCM.remedies.items() if remedy.startswith(opening)]
+        statuses |= zip((f"hipError{name}" for name in names), numbers, strict=True)
+    assert len(statuses) == len(ROCM.remedies)
+    check_hip(HIP_FACTS | statuses)
+
+
+@pytest.mark.parametrize("wrong", [(c_void_p,), (c_void_p, c_int), (POINTER(c_int), c_size_t)])
+def test_a_wrong_signature_would_show(wrong):
+    with pytest.raises(AssertionError, match=r"static.assert|non-constant"):
+        check_hip({}, {"memory_allocate": wrong})
