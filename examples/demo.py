@@ -3,6 +3,7 @@
 Where the hub can't be reached, a small convolutional network built in code runs in its place.
 """
 
+import json
 import statistics
 import sys
 import time
@@ -10,9 +11,9 @@ import time
 import numpy as np
 from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
-from tokenizers import Padding, Tokenizer
 
 import trivet
+from trivet.cli.inputs.text import parse_tokenizer
 from trivet.hub import HubError, find_tokenizer
 
 MODEL = "hf://Xenova/all-MiniLM-L6-v2"
@@ -41,8 +42,9 @@ classifier (float[1, 3, 64, 64] image) => (float[1, 10] probabilities) {
 def rank_sentences():
     print(f"Loading {MODEL}", flush=True)
     with trivet.load(MODEL) as session:
-        tokenizer = Tokenizer.from_file(find_tokenizer(MODEL)).compile()
-        encodings = tokenizer.encode_batch([QUERY, *SENTENCES], padding=Padding())
+        settings = json.loads(find_tokenizer(MODEL).read_text("utf-8"))
+        settings["padding"]["strategy"] = "BatchLongest"
+        encodings = parse_tokenizer(settings).encode_batch([QUERY, *SENTENCES])
         feeds = {
             "input_ids": np.array([each.ids for each in encodings], np.int64),
             "attention_mask": np.array([each.attention_mask for each in encodings], np.int64),

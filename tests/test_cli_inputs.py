@@ -1,5 +1,6 @@
 """Input files and `--shape`, up to the arrays that a model would be fed."""
 
+import json
 import logging
 import sys
 from types import SimpleNamespace
@@ -7,7 +8,6 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-import tokenizers
 from PIL import Image
 
 from small_models import word_tokenizer
@@ -228,9 +228,11 @@ def test_text_fills_the_three_inputs_however_it_was_saved(tmp_path, encoding, ne
 )
 def test_text_is_padded_or_cut_with_a_notice(tmp_path, caplog, shape, ids, mask, notice):
     (tmp_path / "a.txt").write_text("the cat sat on")
-    tokenizer = word_tokenizer()
-    tokenizer.padding, tokenizer.truncation = tokenizers.Padding(length=128), tokenizers.Truncation(3)
-    tokenizer.save("limited.json")
+    limits = {
+        "padding": {"strategy": {"Fixed": 128}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "_"},
+        "truncation": {"max_length": 3, "direction": "Right", "strategy": "LongestFirst", "stride": 0},
+    }
+    (tmp_path / "limited.json").write_text(json.dumps(json.loads(word_tokenizer().to_str()) | limits))
     found = feeds(TOKENS, "a.txt", shape=shape, tokenizer=tmp_path / "limited.json")
     assert (found["input_ids"].tolist(), found["attention_mask"].tolist()) == (ids, mask)
     assert notice in caplog.text

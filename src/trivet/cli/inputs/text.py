@@ -1,6 +1,7 @@
 """A text file as token ids, with their attention mask and token types."""
 
 import codecs
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +15,10 @@ from trivet.errors import InputError
 from trivet.extras import needs
 
 with needs("text", "Reading text"):
-    from tokenizers import Padding, Tokenizer, Truncation
+    from tokenizers import Tokenizer
 
 _log = logging.getLogger("trivet")
+_PADDING = {"direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
 
 
 def find_tokenizer(model: str) -> Path:
@@ -47,14 +49,8 @@ def read_text(
             f"Text needs an input of token ids, with integers shaped [batch, length], and {name!r} is not one. "
             f"Name it with -i NAME={path}. The model's inputs are: {', '.join(map(repr, inputs))}."
         )
-    text, tokenizer = _decode(path), _open_tokenizer(tokenizer_path)
-    length = ids.shape[-1] if isinstance(ids.shape[-1], int) else None
-    pad = tokenizer.padding or Padding()
-    padding = None if length is None else Padding(pad.direction, pad.pad_id, pad.pad_type_id, pad.pad_token, length)
-    truncation = tokenizer.truncation if length is None else Truncation(length)
-    compiled = tokenizer.compile()
-    whole = len(compiled.encode(text, padding=None, truncation=None))
-    encoding = compiled.encode(text, padding=padding, truncation=truncation)
+    text, length = _decode(path), ids.shape[-1] if isinstance(ids.shape[-1], int) else None
+    whole, encoding = _encode(text, tokenizer_path, length)
 
     rows = {"attention_mask": encoding.attention_mask, "token_type_ids": encoding.type_ids, ids.name: encoding.ids}
     batch = [size if isinstance(size, int) else 1 for size in ids.shape[:-1]]
@@ -82,8 +78,25 @@ def _decode(path: Path) -> str:
     return text
 
 
-def _open_tokenizer(path: Path) -> Tokenizer:
+def _encode(text: str, path: Path, length: int | None) -> tuple[int, Any]:
+    """The number of the text's tokens, and their encoding: at `length`, or else within the tokenizer's own limit.
+
+    The settings go into the tokenizer's JSON, which every version of the library reads alike.
+    """
     try:
-        return Tokenizer.from_str(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
+        saved = json.loads(path.read_text("utf-8-sig"))
+        padding, truncation = None, saved.get("truncation")
+        if length is not None:
+            padding = (saved.get("padding") or _PADDING) | {"strategy": {"Fixed": length}, "pad_to_multiple_of": None}
+            truncation = {"direction": "Right", "max_length": length, "strategy": "LongestFirst", "stride": 0}
+        free = parse_tokenizer(saved | {"padding": None, "truncation": None})
+        fitted = parse_tokenizer(saved | {"padding": padding, "truncation": truncation})
+        return len(free.encode(text)), fitted.encode(text)
+    except Exception as error:  # Before 1.0, the library raises nothing more specific.
         raise InputError(f"Can't read the tokenizer {path}: {error}. Give a Hugging Face tokenizer.json.") from error
+
+
+def parse_tokenizer(settings: dict[str, Any]) -> Any:
+    """Something that can `encode`, from the contents of a tokenizer.json. From 1.0 on, that takes a second step."""
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
