@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import dataclass
 
+import native  # noqa: F401 (it must come before NumPy)
 from imagined_chips import CHIPS
 from trivet.compiler.cache import Cache
 from trivet.compiler.pipeline import compile_plan

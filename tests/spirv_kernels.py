@@ -65,7 +65,7 @@ def module(variables, body, decorations="", declarations="", **parts):
 
 
 @functools.cache
-def add(bindings=(0, 1, 2), **parts):
+def add(bindings=(0, 1, 2)):
     """out[i] = a[i] + b[0], on 32-bit words, for each i that is within `out`. It is also bound as a read-only alias."""
     a, b, out = bindings
     body = """
@@ -84,7 +84,17 @@ def add(bindings=(0, 1, 2), **parts):
         OpBranch %end
         %end = OpLabel
     """
-    return module({"a": (a, False), "b": (b, False), "out": (out, True), "alias": (out, False)}, body, **parts)
+    return module({"a": (a, False), "b": (b, False), "out": (out, True), "alias": (out, False)}, body)
+
+
+@functools.cache
+def count():
+    """Each workgroup adds 1 to out[0], with an atomic of device scope."""
+    body = """
+        %po = OpAccessChain %to_word %out %zero %zero
+        %old = OpAtomicIAdd %uint %po %one %zero %one
+    """
+    return module({"out": (0, True)}, body)
 
 
 @functools.cache

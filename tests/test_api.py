@@ -151,7 +151,7 @@ def test_a_session_spends_its_budget_once(compilations):
 
 
 def test_tuning_without_the_device_fails_before_compiling(compilations, monkeypatch):
-    monkeypatch.setattr(api, "devices", lambda: [open_device("cpu").info])
+    monkeypatch.setattr(api, "find_devices", lambda: [open_device("cpu").info])
     with pytest.raises(DeviceError, match="sm_90 needs a device"):
         trivet.compile(dense(2), ["cpu", "sm_90"], tune=1)
     assert compilations == []

@@ -7,6 +7,7 @@ import runpy
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -223,6 +224,13 @@ def test_each_profile_has_the_features_that_it_needs():
                 np.testing.assert_array_equal(get(device, spans[2], np.float32), (a @ b).ravel())
 
 
+def test_a_device_with_every_profile_runs_the_plain_ones_atomics():
+    with validated(), lavapipe() as device:
+        total = put(device, words(1))
+        device.replay(device.record([call(device.load(spirv_kernels.count(), "main"), 1000, total)]))
+        assert get(device, total) == [1000]
+
+
 def test_a_profile_has_no_features_beyond_its_own():
     best, without_matrices, *_ = native.lavapipe().targets
     if best.units[0].name != "cooperative":
@@ -375,3 +383,16 @@ def test_load_takes_the_best_plan_or_says_what_to_rebuild():
     command = f"--target sm_90 --target {foreign.name} --target {best.name}`"
     with pytest.raises(ArtifactError, match=f"no plan for {info.name} .*sm_90.*{foreign.name}.*{command}"):
         trivet.load(Artifact.merge(plans[::2]), info.name)
+
+
+@pytest.mark.parametrize(
+    ("offset", "nbytes", "message"),
+    [(0, (128 << 20) + 4, "too large for one binding"), ((1 << 30) - 256, 260, "straddles two allocations")],
+)
+def test_an_artifact_that_breaks_its_profile_is_refused(tmp_path, offset, nbytes, message):
+    artifact = adder(4)
+    (plan,) = artifact.plans
+    wrong = replace(plan.launches[0], arguments=(Argument("arena", nbytes, offset=offset),))
+    replace(artifact, plans=(replace(plan, launches=(wrong,), arena_bytes=2 << 30),)).save(tmp_path / "m.trivet")
+    with pytest.raises(ArtifactError, match=message):
+        Artifact.open(tmp_path / "m.trivet")

@@ -14,10 +14,14 @@ from trivet.runtime.vulkan.instance import VERSION, Instance, chain, listed, sha
 from trivet.targets import Target, vulkan
 
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
-_COOPERATIVE: dict[str, tuple[Any, str]] = {  # The extensions, each with the one feature of it that is needed.
-    "VK_KHR_cooperative_matrix": (vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, "cooperativeMatrix"),
-    "VK_KHR_shader_float16_int8": (vk.PhysicalDeviceShaderFloat16Int8Features, "shaderFloat16"),
-    "VK_KHR_vulkan_memory_model": (vk.PhysicalDeviceVulkanMemoryModelFeatures, "vulkanMemoryModel"),
+_COOPERATIVE: dict[str, tuple[Any, list[str]]] = {  # The extensions, each with the features of it that are needed.
+    "VK_KHR_cooperative_matrix": (vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, ["cooperativeMatrix"]),
+    "VK_KHR_shader_float16_int8": (vk.PhysicalDeviceShaderFloat16Int8Features, ["shaderFloat16"]),
+    # Once the memory model is on, even the other profiles' modules need the second for their atomics.
+    "VK_KHR_vulkan_memory_model": (
+        vk.PhysicalDeviceVulkanMemoryModelFeatures,
+        ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],
+    ),
 }
 _KINDS = (  # Best first.
     vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
@@ -81,7 +85,7 @@ class Adapter:
                 subgroupSizeControl=self.sized_subgroups, computeFullSubgroups=True
             )
         if any(unit.operand == "float16" for target in targets for unit in target.units):
-            features |= {name: kind(**{feature: True}) for name, (kind, feature) in _COOPERATIVE.items()}
+            features |= {name: kind(**dict.fromkeys(flags, True)) for name, (kind, flags) in _COOPERATIVE.items()}
         return features
 
     def _targets(self) -> tuple[Target, ...]:
@@ -138,8 +142,9 @@ class Adapter:
 
     def _matrices(self) -> Iterator[Any]:
         if self.full_subgroups and all(
-            name in self._extensions and getattr(self._features(kind), feature)
-            for name, (kind, feature) in _COOPERATIVE.items()
+            name in self._extensions and getattr(self._features(kind), flag)
+            for name, (kind, flags) in _COOPERATIVE.items()
+            for flag in flags
         ):
             stages = self._properties(vk.PhysicalDeviceCooperativeMatrixPropertiesKHR).cooperativeMatrixSupportedStages
             if stages & vk.SHADER_STAGE_COMPUTE_BIT:
