@@ -5,7 +5,7 @@ BIN := .venv/bin
 NVRTC = $(shell $(PYTHON) -c 'import ctypes as c; v = c.c_int(); c.CDLL("libcuda.so.1").cuDriverGetVersion(c.byref(v)); \
 	print(",cuda13" if v.value >= 13000 else ",cuda12" if v.value >= 12000 else "")' 2>/dev/null)
 
-.PHONY: demo test lint
+.PHONY: demo test lint check-rocm
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,9 @@ demo: .venv/demo.installed
 test: lint
 	tools/fetch_test_deps.sh
 	$(BIN)/pytest --numprocesses auto
+
+check-rocm: .venv/dev.installed
+	tools/check_rocm.sh
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check

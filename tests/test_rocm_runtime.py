@@ -103,7 +103,7 @@ def convolutional():
         c = Conv<pads=[1,1,1,1]>(x, w, b); r = Relu(c); p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)
         f = Flatten(p); g = MatMul(f, v); y = Tanh(g)"""
     v = np.random.default_rng(1).normal(0, 0.002, (1024, 32)).astype(np.float32)
-    return Case(nodes, dict(x=(2, 8, 16, 16)), dict(w=(16, 8, 3, 3), b=(16,), v=v))
+    return Case(nodes, {"x": (2, 8, 16, 16)}, {"w": (16, 8, 3, 3), "b": (16,), "v": v})
 
 
 def transformer():
@@ -112,8 +112,15 @@ def transformer():
         q = Transpose<perm=[0,2,1,3]>(h); k = Transpose<perm=[0,2,3,1]>(h); s = MatMul(q, k); scaled = Mul(s, scale)
         p = Softmax(scaled); a = MatMul(p, q); t = Transpose<perm=[0,2,1,3]>(a); joined = Reshape(t, rows)
         o = MatMul(joined, w); g = Gelu(o); y = Add(g, e)"""
-    weights = dict(table=(50, 64), gain=(64,), heads=[1, 24, 2, 32], rows=[1, 24, 64], scale=0.05, w=(64, 64))
-    return Case(nodes, dict(ids=np.arange(24)[None] * 7 % 50), weights)
+    weights = {
+        "table": (50, 64),
+        "gain": (64,),
+        "heads": [1, 24, 2, 32],
+        "rows": [1, 24, 64],
+        "scale": 0.05,
+        "w": (64, 64),
+    }
+    return Case(nodes, {"ids": np.arange(24)[None] * 7 % 50}, weights)
 
 
 @pytest.mark.parametrize("architecture", ["gfx942:sramecc+:xnack-", "gfx1100", "gfx1201"])

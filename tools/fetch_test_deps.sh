@@ -19,3 +19,4 @@ elif [[ "$(cat .deps/fetched 2>/dev/null)" != "${packages[*]}" ]]; then
     micromamba create --yes --quiet --prefix "$PWD/.deps" --override-channels --channel conda-forge "${packages[@]}"
     echo "${packages[*]}" >.deps/fetched
 fi
+[[ ! -e .deps/fetched ]] || tools/fetch_hip_headers.sh
