@@ -1,22 +1,22 @@
-"""Turns a network into files: its ONNX export, its inputs, and ONNX Runtime's outputs for them."""
+"""What is measured, and where its files are. Every process imports this, so it imports no framework."""
 
 import hashlib
-import shutil
-import tempfile
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
-import torch
-from huggingface_hub import hf_hub_download
 
-from benchmarks import check, models, yolo
+MODELS = ("resnet50", "bert", "yolov8n", "minilm", "lraspp", "matmul")
+PRETRAINED = ("resnet50", "bert", "minilm")
+MATMUL_SIZE = 4096
+
+_RECIPE = ("cases.py", "export.py", "models.py", "lraspp.py", "yolo.py")
 
 
 @dataclass(frozen=True)
 class Case:
-    """One network, with one set of weights, at one batch size."""
+    """One model, with one set of weights, at one batch size."""
 
     name: str
     batch: int
@@ -24,8 +24,18 @@ class Case:
     root: Path
 
     @property
-    def network(self) -> models.Network:
-        return models.NETWORKS[self.name]
+    def is_matmul(self) -> bool:
+        """The one case that is no network: a single product, fp16 by itself, that shows a device's peak rate."""
+        return self.name == "matmul"
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        """The model's own comes first."""
+        return ("fp16",) if self.is_matmul else ("fp32", "fp16")
+
+    def precision_option(self, precision: str) -> str | None:
+        """What Trivet's `precision=` takes for it."""
+        return None if precision == self.precisions[0] else precision
 
     @property
     def weights(self) -> str:
@@ -34,8 +44,8 @@ class Case:
     @property
     def folder(self) -> Path:
         """Named after all that decides its contents, so that a stale export is never reused."""
-        recipe = "".join(Path(file).read_text() for file in (models.__file__, yolo.__file__, __file__))
-        digest = hashlib.sha256(f"{recipe}{torch.__version__}".encode()).hexdigest()[:8]
+        recipe = "".join(Path(__file__).with_name(name).read_text() for name in _RECIPE)
+        digest = hashlib.sha256(f"{recipe}{version('torch')}".encode()).hexdigest()[:8]
         return self.root / f"{self.name}-{self.weights}-{self.batch}-{digest}"
 
     @property
@@ -50,38 +60,11 @@ class Case:
     def reference(self) -> Path:
         return self.folder / "reference.npz"
 
-    def module(self) -> torch.nn.Module:
-        return self.network.build(pretrained=self.pretrained)
+    def feeds(self) -> dict[str, np.ndarray]:
+        return dict(np.load(self.inputs))
 
+    def expected(self) -> dict[str, np.ndarray]:
+        return dict(np.load(self.reference))
 
-def prepare(case: Case, threads: int) -> None:
-    """Write the case's folder, which appears whole or not at all."""
-    torch.set_num_threads(threads)
-    with tempfile.TemporaryDirectory(dir=case.root) as temporary:
-        draft = Path(temporary) / "case"
-        draft.mkdir()
-        _export(case, draft / case.model.name)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(draft / case.model.name, options, providers=["CPUExecutionProvider"])
-
-        def evaluate(seed: int) -> tuple[check.Arrays, check.Arrays]:
-            feeds = {name: tensor.numpy() for name, tensor in case.network.inputs(case.batch, seed).items()}
-            return feeds, dict(zip(case.network.outputs, session.run(case.network.outputs, feeds), strict=True))
-
-        feeds, outputs = evaluate(seed=1)
-        _, other_outputs = evaluate(seed=2)
-        check.require_dependence(outputs, other_outputs)
-        np.savez(draft / case.inputs.name, **feeds)
-        np.savez(draft / case.reference.name, **outputs)
-        draft.rename(case.folder)
-
-
-def _export(case: Case, path: Path) -> None:
-    network = case.network
-    if case.pretrained and network.onnx_repository:
-        shutil.copyfile(hf_hub_download(network.onnx_repository, "onnx/model.onnx"), path)
-        return
-    inputs = network.inputs(case.batch)
-    names = {"input_names": list(inputs), "output_names": list(network.outputs)}
-    torch.onnx.export(case.module(), tuple(inputs.values()), path, verbose=False, **names)
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self.feeds().items()}

@@ -22,16 +22,17 @@ def relative_errors(actual: Arrays, expected: Arrays) -> dict[str, float]:
     for name, reference in expected.items():
         if actual[name].shape != reference.shape:
             raise CheckError(f"{name} has shape {actual[name].shape}, not {reference.shape}")
-        difference = actual[name].astype(np.float64) - reference
+        exact = reference.astype(np.float64)  # A norm overflows in fp16.
+        difference = actual[name] - exact
         for label, part in _PARTS.get(name, {name: ...}).items():
-            errors[label] = float(np.linalg.norm(difference[part]) / np.linalg.norm(reference[part]))
+            errors[label] = float(np.linalg.norm(difference[part]) / np.linalg.norm(exact[part]))
     return errors
 
 
-def require_agreement(errors: Mapping[str, float], precision: str) -> None:
+def require_agreement(errors: Mapping[str, float], tolerance: float) -> None:
     for name, error in errors.items():
-        if not error <= TOLERANCES[precision]:  # NaN fails too.
-            raise CheckError(f"{name} has a relative error of {error:.1e}; the limit is {TOLERANCES[precision]:.0e}")
+        if not error <= tolerance:  # NaN fails too.
+            raise CheckError(f"{name} has a relative error of {error:.1e}; the limit is {tolerance:.0e}")
 
 
 def require_dependence(outputs: Arrays, other_outputs: Arrays) -> None:

@@ -1,106 +1,159 @@
-"""Checks, then times, one case. Whatever fails its check is not timed."""
+"""Checks and times one case on one device. Whatever fails its check is not timed.
 
-import argparse
-import os
+Call `check_variant` and `measure` in processes of their own: they set TRIVET_CACHE, and leave their sessions open.
+"""
+
 import shutil
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 import trivet
-from benchmarks import check
-from benchmarks.cases import Case
+from benchmarks import check, timing
+from benchmarks.caches import Caches
+from benchmarks.cases import MATMUL_SIZE, Case
+from benchmarks.options import Options
 from benchmarks.peers import peers_for
-from benchmarks.results import Entry, Result
+from benchmarks.results import Entry, LaunchTime, Result
 from benchmarks.startup import startup_seconds
-from benchmarks.timing import Contender, race
 from trivet import api
 from trivet.runtime.device import DeviceInfo
 
-_PRECISION_OPTION = {"fp32": None, "fp16": "fp16"}  # The models' own type is fp32.
+
+@dataclass(frozen=True)
+class Variant:
+    """One way for Trivet to compile a case."""
+
+    precision: str
+    tuned: bool = False
+    target: str | None = None  # Through an artifact for this target, instead of the device's best.
+
+    @property
+    def name(self) -> str:
+        return f"Trivet, target {self.target}" if self.target else "Trivet, tuned" if self.tuned else "Trivet"
 
 
-def measure(case: Case, device: DeviceInfo, options: argparse.Namespace) -> Result:
-    """Call this in a process of its own: it sets TRIVET_CACHE, and leaves its sessions open."""
-    with tempfile.TemporaryDirectory() as scratch:
-        # A cache in use may hold tuning records, which the untuned sessions would replay.
-        os.environ["TRIVET_CACHE"] = scratch
-        trial = _Trial(case, device, options.precision)
-        for precision in check.TOLERANCES:
-            trial.add_trivet(precision, tune=0, save=options.save)
-        if options.tune:
-            trial.add_trivet(options.precision, tune=options.tune, save=options.save)
-        if not options.check_only:
-            trial.add_peers(torch_compile=options.torch_compile)
-            trial.time()
-            if device.backend == "cpu":
-                trial.time_startup(Path(scratch))
-        return trial.result
+def variants(case: Case, device: DeviceInfo, options: Options) -> list[Variant]:
+    """Those that can be checked side by side, since they need no search."""
+    targets = [None, *(target.name for target in device.targets if target.name in options.targets)]
+    found = [Variant(precision, target=target) for target in targets for precision in case.precisions]
+    timed = options.timed_precision(case, device)
+    if timed in Caches(options.cache, case, device).tuned_seconds() and not options.tune[device.name]:
+        found.append(Variant(timed, tuned=True))
+    return found
+
+
+def check_variant(case: Case, device: DeviceInfo, variant: Variant, options: Options) -> Result:
+    trial = _Trial(case, device, options)
+    trial.add_trivet(variant)
+    return trial.result
+
+
+def measure(case: Case, device: DeviceInfo, checked: Sequence[Variant], options: Options) -> Result:
+    """All that needs the machine to itself. The variants that have been checked come from the cache."""
+    trial = _Trial(case, device, options)
+    for variant in checked:
+        trial.add_trivet(variant)
+    if seconds := options.tune[device.name]:
+        trial.add_trivet(Variant(trial.precision, tuned=True), tune=seconds)
+    if not options.check_only:
+        if options.peers and not case.is_matmul:
+            trial.add_peers()
+        trial.time()
+        if device.backend == "cpu" and not case.is_matmul:
+            trial.time_startup()
+    return trial.result
 
 
 class _Trial:
-    def __init__(self, case: Case, device: DeviceInfo, timed_precision: str) -> None:
-        self.case, self.device, self.timed_precision = case, device, timed_precision
-        self.feeds, self.reference = dict(np.load(case.inputs)), dict(np.load(case.reference))
-        self.shapes = {name: array.shape for name, array in self.feeds.items()}
+    def __init__(self, case: Case, device: DeviceInfo, options: Options) -> None:
+        self.case, self.device, self.options = case, device, options
+        self.precision = options.timed_precision(case, device)
+        self.feeds, self.expected, self.shapes = case.feeds(), case.expected(), case.shapes()
+        self.caches = Caches(options.cache, case, device)
         self.result = Result(case.name, case.weights, case.batch)
-        self.passed: list[tuple[Entry, Contender]] = []
+        self.sessions: list[tuple[Entry, trivet.Session]] = []
+        self.timers: list[tuple[Entry, str, timing.Timer]] = []  # Each with the field of its entry that it fills.
 
-    def add_trivet(self, precision: str, *, tune: float, save: Path | None) -> None:
-        name = "Trivet, tuned" if tune else "Trivet"
-        with self.result.attempt(f"{name}, {precision}"):
-            option = _PRECISION_OPTION[precision]
-            session = trivet.load(
-                self.case.model, device=self.device.name, precision=option, tune=tune, shapes=self.shapes
-            )
+    def add_trivet(self, variant: Variant, tune: float = 0) -> None:
+        with self.result.attempt(f"{variant.name}, {variant.precision} on {self.device}"):
+            session = self._load(variant, tune)
             executable = session.executable(self.shapes)
-            if save:  # Before the first run: a model that crashes is the one most wanted for a sanitizer.
-                shutil.copyfile(self.case.inputs, save / f"{self.case.name}.npz")
-                self._save(save / f"{self.case.name}-{precision}{'-tuned' if tune else ''}.trivet", precision)
-            run = partial(executable.run, self.feeds)
-            # Like its peers: host array to host array on the CPU, and with the data in place on a GPU.
-            contender = Contender(run(), run if self.device.backend == "cpu" else executable.time)
+            if self.options.save:  # Before the first run: a model that crashes is the one most wanted for a sanitizer.
+                self._save(variant, executable.plan.target)
+            entry = self._entry(variant.name, variant.precision, session.run(self.feeds))
             plan = executable.plan
-            entry = self._check(
-                name,
-                precision,
-                contender,
-                launches=len(plan.launches),
-                arena_bytes=plan.arena_bytes,
-                live_bytes=plan.live_bytes,
-            )
-            if precision == self.timed_precision:
-                self.passed.append((entry, contender))
+            entry.target, entry.launches = plan.target, len(plan.launches)
+            entry.arena_bytes, entry.live_bytes = plan.arena_bytes, plan.live_bytes
+            entry.tuned_seconds = self.caches.tuned_seconds()[variant.precision] if variant.tuned else 0
+            check.require_agreement(entry.errors, check.TOLERANCES[variant.precision])
 
-    def add_peers(self, *, torch_compile: bool) -> None:
-        for peer in peers_for(self.device.name, self.timed_precision, torch_compile=torch_compile):
-            with self.result.attempt(peer.name):
-                contender = peer.start(self.case)
-                self.passed.append((self._check(peer.name, peer.precision, contender), contender))
+            self.sessions.append((entry, session))
+            if self.case.is_matmul:  # By the device's own clock.
+                self.timers.append((entry, "device_ms", executable.time))
+                return
+            self.timers.append((entry, "host_ms", timing.host_clock(partial(session.run, self.feeds))))
+            if self.device.backend != "cpu":  # By the host's clock, as PyTorch is.
+                self.timers.append((entry, "device_ms", timing.host_clock(executable.time)))
+
+    def add_peers(self) -> None:
+        for peer in peers_for(self.case, self.device, self.precision, torch_compile=self.options.torch_compile):
+            with self.result.attempt(f"{peer.name} on {self.device}"):
+                outputs, step = peer.start()
+                entry = self._entry(peer.name, peer.precision, outputs)
+                check.require_agreement(entry.errors, peer.tolerance)
+                self.timers.append((entry, "host_ms" if peer.host_to_host else "device_ms", timing.host_clock(step)))
 
     def time(self) -> None:
-        with self.result.attempt("timing"):
-            latencies = race([contender for _, contender in self.passed])
-            for (entry, _), latency in zip(self.passed, latencies, strict=True):
-                entry.latency_ms = latency
+        pace = timing.BURSTS if self.case.is_matmul else timing.CPU if self.device.backend == "cpu" else timing.GPU
+        with self.result.attempt(f"timing on {self.device}"):
+            latencies = timing.race([timer for *_, timer in self.timers], pace)
+            for (entry, field, _), latency in zip(self.timers, latencies, strict=True):
+                setattr(entry, field, latency)
+                if self.case.is_matmul:
+                    entry.tflops = 2 * MATMUL_SIZE**3 / latency.median / 1e9
+            for entry, session in self.sessions if self.options.json else ():
+                executable = session.executable(self.shapes)
+                entry.launch_times = [
+                    LaunchTime(l.template, l.summary, l.ops, l.schedule, l.flops, l.traffic_bytes, seconds)
+                    for l, seconds in zip(executable.plan.launches, executable.time_launches(), strict=True)
+                ]
 
-    def time_startup(self, scratch: Path) -> None:
-        with self.result.attempt("startup"):
-            artifact = scratch / "model.trivet"
-            self._save(artifact, self.timed_precision)
+    def time_startup(self) -> None:
+        with self.result.attempt("startup"), tempfile.TemporaryDirectory() as scratch:
+            artifact = Path(scratch) / "model.trivet"
+            self._artifact(Variant(self.precision)).save(artifact)
             self.result.startup_seconds = startup_seconds(
-                self.case.model, artifact, self.shapes, self.device.name, _PRECISION_OPTION[self.timed_precision]
+                self.case.model, artifact, self.shapes, self.device.name, self.case.precision_option(self.precision)
             )
 
-    def _check(self, name: str, precision: str, contender: Contender, **sizes: int) -> Entry:
-        entry = Entry(name, precision, check.relative_errors(contender.outputs, self.reference), **sizes)
-        self.result.entries.append(entry)
-        check.require_agreement(entry.errors, precision)
-        return entry
+    def _load(self, variant: Variant, tune: float) -> trivet.Session:
+        if variant.target:
+            return trivet.load(self._artifact(variant), self.device.name)
+        if tune:
+            self.caches.begin_tuning(variant.precision, tune)
+        self.caches.use(tuned=variant.tuned)
+        precision = self.case.precision_option(variant.precision)
+        return trivet.load(self.case.model, self.device.name, precision=precision, shapes=self.shapes, tune=tune)
 
-    def _save(self, path: Path, precision: str) -> None:
-        """The kernels of the latest session: a build for its very target replays the cache's tuning records."""
-        model = api.read_onnx(self.case.model)
-        api.build(model, self.device.targets[:1], [self.shapes], _PRECISION_OPTION[precision]).save(path)
+    def _artifact(self, variant: Variant) -> trivet.Artifact:
+        self.caches.use(tuned=variant.tuned)
+        precision = self.case.precision_option(variant.precision)
+        if variant.target:
+            return trivet.compile(self.case.model, targets=[variant.target], shapes=self.shapes, precision=precision)
+        # A session's very kernels. The name of its target may mean a more portable one, as "cpu" does.
+        return api.build(api.read_onnx(self.case.model), self.device.targets[:1], [self.shapes], precision)
+
+    def _save(self, variant: Variant, target: str) -> None:
+        suffix = "-tuned" if variant.tuned else "-named" if variant.target else ""
+        shutil.copyfile(self.case.inputs, self.options.save / f"{self.case.name}.npz")
+        self._artifact(variant).save(
+            self.options.save / f"{self.case.name}-{target}-{variant.precision}{suffix}.trivet"
+        )
+
+    def _entry(self, name: str, precision: str, outputs: check.Arrays) -> Entry:
+        entry = Entry(self.device.name, name, precision, check.relative_errors(outputs, self.expected))
+        self.result.entries.append(entry)
+        return entry

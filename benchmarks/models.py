@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import BertConfig, BertModel, ResNetConfig, ResNetForImageClassification
 
-from benchmarks import yolo
+from benchmarks import lraspp, yolo
 
 TOKENS = 128
 
@@ -93,6 +93,16 @@ def seeded_yolo() -> nn.Module:
     return calibrate(module, **image_inputs(yolo.SIZE, 4))
 
 
+def seeded_lraspp() -> nn.Module:
+    module = lraspp.LrAspp()
+    seed_weights(module)
+    for block in module.modules():
+        if isinstance(block, lraspp.Block) and block.residual:  # A trained block adds only a little to its input.
+            block.layers[-1][1].weight *= 0.3
+    module.classify8.weight *= 0.25  # At full strength, this shortcut would hide errors in all the later layers.
+    return calibrate(module, **image_inputs(lraspp.SIZE, 4))
+
+
 def seeded_bert(*, pooler: bool, **sizes: int) -> nn.Module:
     module = Encoder(BertModel(BertConfig(attn_implementation="sdpa", **sizes), add_pooling_layer=pooler))
     seed_weights(module)
@@ -144,4 +154,5 @@ NETWORKS = {
         partial(pretrained_bert, "sentence-transformers/all-MiniLM-L6-v2", pooler=False),
         onnx_repository="Xenova/all-MiniLM-L6-v2",
     ),
+    "lraspp": Network(("segments",), partial(image_inputs, lraspp.SIZE), seeded_lraspp),
 }

@@ -1,72 +1,81 @@
-"""What a run found, and its tables."""
+"""What a run found."""
 
 import contextlib
 import sys
+import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from benchmarks.check import CheckError
 from benchmarks.timing import Latency
+from trivet import TrivetError
+
+
+@dataclass(frozen=True)
+class LaunchTime:
+    template: str
+    sizes: str
+    ops: tuple[str, ...]
+    schedule: str
+    flops: int
+    traffic_bytes: int
+    seconds: float
 
 
 @dataclass
 class Entry:
-    """One way of running a network. Only Trivet's have launches and an arena."""
+    """One way of running a model. The fields from `target` on are Trivet's alone."""
 
+    device: str
     name: str
     precision: str
     errors: dict[str, float]
-    latency_ms: Latency | None = None
+    device_ms: Latency | None = None  # With the data on the device.
+    host_ms: Latency | None = None  # Host array to host array.
+    tflops: float | None = None
+    target: str | None = None
+    tuned_seconds: float = 0
     launches: int | None = None
     arena_bytes: int | None = None
     live_bytes: int | None = None
+    launch_times: list[LaunchTime] = field(default_factory=list)
 
 
 @dataclass
 class Result:
+    """All that is known of one case, or one process's part of that."""
+
     model: str
     weights: str
     batch: int
     entries: list[Entry] = field(default_factory=list)
     startup_seconds: dict[str, float] = field(default_factory=dict)
+    between_devices: dict[str, float] = field(default_factory=dict)  # How far one artifact's answers differ.
     failures: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def attempt(self, step: str) -> Iterator[None]:
         """Record a step's failure and go on, so that it costs no other step its result."""
-        print(f"{self.model}: {step}", file=sys.stderr)
+        start = time.monotonic()
         try:
             yield
         except Exception as error:
-            if not isinstance(error, CheckError):
+            if not isinstance(error, CheckError | TrivetError):
                 traceback.print_exc()
-            first_line = str(error).strip().partition("\n")[0]
-            self.failures.append(f"{step}: {type(error).__name__}: {first_line}")
+            self.fail(step, error)
+        else:
+            print(f"{self.model}: {step}: done in {time.monotonic() - start:.1f} s", file=sys.stderr)
 
+    def fail(self, step: str, error: Exception) -> None:
+        message = f"{step}: {type(error).__name__}: {str(error).strip()}"
+        print(f"{self.model}: {message}", file=sys.stderr)
+        self.failures.append(message.partition("\n")[0])
 
-def markdown(machine: Mapping[str, str], results: Sequence[Result]) -> str:
-    header = ("Model", "Batch", "Run by", "Precision", "Error", "ms (range)", "Launches", "Arena / live MiB")
-    rows = [
-        (f"{result.model}, {result.weights}", str(result.batch), *_cells(entry))
-        for result in results
-        for entry in result.entries
-    ]
-    notes = [
-        f"- {result.model} is ready in: " + ", ".join(f"{how} {s:.2f} s" for how, s in result.startup_seconds.items())
-        for result in results
-        if result.startup_seconds
-    ]
-    notes += [f"- **Failed:** {result.model}, {failure}" for result in results for failure in result.failures]
-    table = ["| " + " | ".join(row) + " |" for row in (header, ("---",) * len(header), *rows)]
-    return "\n".join([", ".join(f"{name} {value}" for name, value in machine.items()), "", *table, "", *notes]).strip()
-
-
-def _cells(entry: Entry) -> tuple[str, ...]:
-    errors = ", ".join(f"{error:.1e}" for error in entry.errors.values())
-    latency = entry.latency_ms
-    timing = f"{latency.median:.3f} ({latency.low:.3f}-{latency.high:.3f})" if latency else ""
-    if entry.launches is None:
-        return entry.name, entry.precision, errors, timing, "", ""
-    memory = f"{entry.arena_bytes / 2**20:.2f} / {entry.live_bytes / 2**20:.2f}"
-    return entry.name, entry.precision, errors, timing, str(entry.launches), memory
+    def merge(self, part: "Result") -> None:
+        """An entry replaces an earlier one for the same thing, as a timed one does the one that was only checked."""
+        entries = {(e.device, e.name, e.precision): e for e in (*self.entries, *part.entries)}
+        self.entries = list(entries.values())
+        self.startup_seconds |= part.startup_seconds
+        self.between_devices |= part.between_devices
+        self.failures += part.failures

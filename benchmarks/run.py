@@ -1,100 +1,99 @@
-"""Checks Trivet against ONNX Runtime on real networks, in fp32 and fp16, then times it beside its peers.
+"""The benchmark's stages: exports and checks side by side, and then the timings, one at a time."""
 
-The peers are PyTorch in a CUDA graph on a GPU, and ONNX Runtime on the CPU. Besides Trivet this needs torch,
-transformers, onnxscript and onnxruntime. The exit status is 1 if any step failed.
-"""
-
-import argparse
-import contextlib
-import dataclasses
-import json
-import multiprocessing
 import sys
+import tempfile
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-import platformdirs
-
 import trivet
-from benchmarks import check, machine
-from benchmarks.cases import Case, prepare
-from benchmarks.measure import measure
-from benchmarks.models import NETWORKS
-from benchmarks.results import Result, markdown
-from trivet.files import atomic_write
-from trivet.runtime import open_device
+from benchmarks import machine, report
+from benchmarks.cases import Case
+from benchmarks.measure import Variant, check_variant, measure, variants
+from benchmarks.options import Options, parse_options
+from benchmarks.portable import check_artifact
+from benchmarks.processes import in_new_process
+from benchmarks.results import Result
+from trivet.runtime import DeviceInfo
 from trivet.runtime.host import cores
 
-
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
-    add = parser.add_argument
-    add("--models", nargs="+", choices=list(NETWORKS), default=list(NETWORKS), help="default: all")
-    add("--batch", type=int, default=1)
-    add("--device", default="auto")
-    add("--precision", choices=list(check.TOLERANCES), help="the one to time; default: fp16 on a GPU, else fp32")
-    add("--tune", type=float, default=0, metavar="SECONDS", help="also tune each model, for this long")
-    add("--pretrained", action="store_true", help="download trained weights; yolov8n stays seeded")
-    add("--torch-compile", action="store_true", help="on CUDA, also time torch.compile")
-    add("--check-only", action="store_true", help="check Trivet's outputs, and time nothing")
-    add("--save", type=Path, metavar="DIR", help="keep artifacts and inputs, for `trivet run` under a sanitizer")
-    add("--json", type=Path, metavar="FILE", help="write the results here too, after each model")
-    exports = platformdirs.user_cache_path("trivet-benchmarks")
-    add("--exports", type=Path, default=exports, metavar="DIR", help="where exports are kept; default: %(default)s")
-    options = parser.parse_args()
-    if options.batch < 1 or options.tune < 0:
-        parser.error("--batch must be at least 1, and --tune at least 0")
-    try:
-        for folder in filter(None, (options.exports, options.save, options.json and options.json.parent)):
-            folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(f"can't make the folder {error.filename}: {error.strerror}")
-    return options
+Passed = list[tuple[DeviceInfo, Variant]]
 
 
-def in_new_process(function: Callable[..., object], *arguments: object) -> Future:
-    """A pool for each call, since a crash breaks a whole pool and a CUDA fault a whole process."""
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    future = pool.submit(function, *arguments)
-    pool.shutdown(wait=False)
-    return future
+class Run:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.machine = machine.describe(options.devices)
+        self.results = {case: Result(case.name, case.weights, case.batch) for case in options.cases}
+        self._slots = threading.Semaphore(cores())
+        self._lock = threading.Lock()
+
+    def check(self, case: Case) -> Passed:
+        """Export the case unless that is done, and check every variant of it. This also fills Trivet's cache."""
+        options = self.options
+        threads = max(1, cores() // len(options.cases))
+        if not case.folder.exists() and not self._job(case, "export", partial(_export, case, threads)):
+            return []
+
+        def passes(device: DeviceInfo, variant: Variant) -> bool:
+            step = f"{variant.name}, {variant.precision} on {device}"
+            return self._job(case, step, partial(check_variant, case, device, variant, options))
+
+        trials = [(device, variant) for device in options.devices for variant in variants(case, device, options)]
+        with ThreadPoolExecutor(len(trials)) as pool:
+            verdicts = {pool.submit(passes, *trial): trial for trial in trials}
+        if len(options.devices) > 1:
+            self._job(case, "one artifact", partial(check_artifact, case, options))
+        return [trial for verdict, trial in verdicts.items() if verdict.result()]
+
+    def time(self, case: Case, device: DeviceInfo, passed: Passed) -> None:
+        options = self.options
+        precision = options.timed_precision(case, device)
+        timed = [v for where, v in passed if where == device and v.precision == precision and not v.target]
+        if timed and (options.tune[device.name] or not options.check_only):
+            self._job(case, f"timing on {device}", partial(measure, case, device, timed, options))
+
+    def _job(self, case: Case, step: str, job: Callable[[], Result]) -> bool:
+        """Add a job's findings to the results, and say whether all went well."""
+        with self._slots:
+            try:
+                part = in_new_process(job, f"{case.name}: {step}", self.options.log)
+            except Exception as error:  # It crashed, or could not start.
+                part = Result(case.name, case.weights, case.batch)
+                part.fail(step, error)
+        with self._lock:
+            self.results[case].merge(part)
+            if self.options.json:
+                report.write_json(self.options.json, self.machine, list(self.results.values()))
+        return not part.failures
+
+
+def _export(case: Case, threads: int) -> Result:
+    from benchmarks.export import prepare  # PyTorch takes seconds to import, and most processes don't need it.
+
+    result = Result(case.name, case.weights, case.batch)
+    with result.attempt(f"export to {case.folder}"):
+        prepare(case, threads)
+    return result
 
 
 def main() -> int:
-    options = parse_options()
-    try:
-        with contextlib.closing(open_device(options.device)) as opened:
-            device = opened.info
-    except trivet.TrivetError as error:
-        print(error, file=sys.stderr)
-        return error.exit_status
-    options.precision = options.precision or ("fp32" if device.backend == "cpu" else "fp16")
-    facts = machine.describe(device)
-
-    cases = [
-        Case(name, options.batch, options.pretrained and NETWORKS[name].pretrained is not None, options.exports)
-        for name in dict.fromkeys(options.models)
-    ]
-    missing = [case for case in cases if not case.folder.exists()]
-    exports = {case: in_new_process(prepare, case, max(1, cores() // len(missing))) for case in missing}
-    for case in missing:
-        print(f"{case.name}: exporting to {case.folder}", file=sys.stderr)
-    wait(exports.values())  # Nothing is timed while an export competes for the cores.
-
-    results = []
-    for case in cases:
-        result = Result(case.name, case.weights, case.batch)
-        with result.attempt("benchmark"):
-            if case in exports:
-                exports[case].result()
-            result = in_new_process(measure, case, device, options).result()
-        results.append(result)
-        if options.json:
-            report = {"machine": facts, "tune_seconds": options.tune, "results": list(map(dataclasses.asdict, results))}
-            with atomic_write(options.json) as file:
-                file.write(json.dumps(report, indent=2).encode())
-    print(markdown(facts, results))
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            options = parse_options(Path(scratch))
+        except trivet.TrivetError as error:
+            print(error, file=sys.stderr)
+            return error.exit_status
+        run = Run(options)
+        with ThreadPoolExecutor(len(options.cases)) as pool:
+            checks = list(pool.map(run.check, options.cases))
+        for case, passed in zip(options.cases, checks, strict=True):
+            for device in options.devices:
+                run.time(case, device, passed)
+    results = list(run.results.values())
+    print(report.markdown(run.machine, results))
     return int(any(result.failures for result in results))
 
 

@@ -1,22 +1,28 @@
-"""Times several ways of running one network against each other."""
+"""Times several ways of running one model against each other."""
 
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.check import Arrays
-
 ROUNDS = 9
-REST_SECONDS = 0.1  # Spinning threads go to sleep, and no turn inherits the heat of the one before.
-WARM_SECONDS = 0.05
-TURN_SECONDS = 0.15
+
+Timer = Callable[[], float]
+"""Runs a model once, and returns the seconds that it took."""
 
 
 @dataclass(frozen=True)
-class Contender:
-    outputs: Arrays  # What it computed from the case's inputs.
-    step: Callable[[], object]  # Computes them again, and returns when that is done.
+class Pace:
+    """The seconds of each part of one turn."""
+
+    rest: float  # Spinning threads go to sleep, and no turn inherits the heat of the one before.
+    warm: float
+    timed: float
+
+
+CPU = Pace(0.1, 0.05, 0.15)
+GPU = Pace(0.04, 0.02, 0.05)
+BURSTS = Pace(0.1, 0.002, 0.01)  # Without long rests, a large matmul drives a GPU into its power limit.
 
 
 @dataclass(frozen=True)
@@ -28,23 +34,31 @@ class Latency:
     high: float
 
 
-def race(contenders: Sequence[Contender]) -> list[Latency]:
+def host_clock(step: Callable[[], object]) -> Timer:
+    """For a step that returns only when its work is done."""
+
+    def timer() -> float:
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start
+
+    return timer
+
+
+def race(timers: Sequence[Timer], pace: Pace) -> list[Latency]:
     """They take turns, so that a change in the machine's speed touches all alike."""
-    rounds: list[list[float]] = [[] for _ in contenders]
+    rounds: list[list[float]] = [[] for _ in timers]
     for _ in range(ROUNDS):
-        for contender, times in zip(contenders, rounds, strict=True):
-            time.sleep(REST_SECONDS)
-            _sample(contender.step, WARM_SECONDS)
-            times.append(1e3 * statistics.median(_sample(contender.step, TURN_SECONDS)))
+        for timer, times in zip(timers, rounds, strict=True):
+            time.sleep(pace.rest)
+            _sample(timer, pace.warm, at_least=1)
+            times.append(1e3 * statistics.median(_sample(timer, pace.timed, at_least=3)))
     return [Latency(statistics.median(times), min(times), max(times)) for times in rounds]
 
 
-def _sample(step: Callable[[], object], seconds: float) -> list[float]:
-    """The host's clock round each of as many steps as fit, and at least three."""
+def _sample(timer: Timer, seconds: float, at_least: int) -> list[float]:
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
-    while len(samples) < 3 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        step()
-        samples.append(time.perf_counter() - start)
+    while len(samples) < at_least or time.perf_counter() < deadline:
+        samples.append(timer())
     return samples

@@ -1,0 +1,70 @@
+"""Checks that one artifact, built without a GPU, gives matching answers on several devices without the compiler."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import trivet
+from benchmarks import check
+from benchmarks.caches import Caches
+from benchmarks.cases import Case
+from benchmarks.options import Options
+from benchmarks.results import Entry, Result
+
+_NO_GPUS = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "VK_DRIVER_FILES": os.devnull,
+    "VK_ICD_FILENAMES": os.devnull,
+}
+_COMPILER = {"onnx", *(f"trivet.{part}" for part in ("compiler", "frontend", "graph", "ir", "kernels", "codegen"))}
+
+_RUN = """
+import sys
+import numpy as np
+import trivet
+artifact, inputs, *devices = sys.argv[1:]
+for index, device in enumerate(devices):
+    with trivet.load(artifact, device) as session:
+        np.savez(f"{artifact}.{index}.npz", **session.run(dict(np.load(inputs))))
+print(*sys.modules)
+"""
+
+
+def check_artifact(case: Case, options: Options) -> Result:
+    """Call this in a new process: it hides the GPUs, which works only before any driver is loaded."""
+    result = Result(case.name, case.weights, case.batch)
+    names = [device.name for device in options.devices]
+    precision = options.timed_precision(case, options.devices[0])
+    with result.attempt(f"one artifact on {' and '.join(names)}"), tempfile.TemporaryDirectory() as scratch:
+        Caches(options.cache, case, options.devices[0]).use(tuned=False)
+        with_gpus = dict(os.environ)
+        os.environ.update(_NO_GPUS)
+        targets = [device.targets[0].name for device in options.devices]
+        path = Path(scratch) / "model.trivet"
+        trivet.compile(case.model, targets, shapes=case.shapes(), precision=case.precision_option(precision)).save(path)
+
+        command = [sys.executable, "-c", _RUN, path, case.inputs, *names]
+        process = subprocess.run(command, env=with_gpus, stdout=subprocess.PIPE, text=True, check=False)
+        if process.returncode:
+            raise check.CheckError(f"running it ended with status {process.returncode}")
+        if imported := _COMPILER.intersection(process.stdout.split()):
+            raise check.CheckError(f"running it imported {', '.join(sorted(imported))}")
+
+        answers = [dict(np.load(f"{path}.{index}.npz")) for index in range(len(names))]
+        for name, target, outputs in zip(names, targets, answers, strict=True):
+            errors = check.relative_errors(outputs, case.expected())
+            result.entries.append(Entry(name, "Trivet, one artifact", precision, errors, target=target))
+        differences = {
+            f"{part} on {name}": error
+            for name, outputs in zip(names[1:], answers[1:], strict=True)
+            for part, error in check.relative_errors(outputs, answers[0]).items()
+        }
+        result.between_devices = differences
+        for errors in (*(entry.errors for entry in result.entries), differences):
+            check.require_agreement(errors, check.TOLERANCES[precision])
+    return result
