@@ -106,7 +106,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     return CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { mock_retained--; return CUDA_SUCCESS; }
-CUresult cuCtxGetCurrent(CUcontext *context) { *context = depth ? (CUcontext)&mock_retained : NULL; return CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    *context = depth ? (CUcontext)&mock_retained : NULL;
+    return CUDA_SUCCESS;
+}
 CUresult cuCtxSetCurrent(CUcontext context) {
     REQUIRE(!context || (context == (CUcontext)&mock_retained && mock_retained), INVALID_CONTEXT);
     depth = context != NULL;

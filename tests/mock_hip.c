@@ -1,4 +1,4 @@
-/* A stand-in for libamdhip64, built on the real hip_runtime_api.h, which supplies its prototypes, layouts and constants.
+/* A stand-in for libamdhip64, built on the real hip_runtime_api.h, which gives its prototypes and constants.
  *
  * Streams, memory and graphs are those of the strict mock of CUDA, whose statuses have the same numbers. It takes real
  * code objects, and leaves their kernels to two hooks.
@@ -13,7 +13,7 @@ typedef void Run(void *const *, long, void *);
 /* Settings. */
 char mock_architecture[256];
 int (*mock_accepts)(const void *image, size_t size, const char *name);
-Run *(*mock_prepare)(const void *image, size_t size, unsigned grid, unsigned threads, unsigned shared, void **parameters);
+Run *(*mock_prepare)(const void *image, size_t size, unsigned grid, unsigned threads, unsigned shared, void **);
 /* Observations. */
 int mock_devices_used; /* One bit for each. */
 
@@ -44,7 +44,9 @@ hipError_t hipDrvGetErrorName(hipError_t status, const char **name) {
 hipError_t hipGetDeviceCount(int *count) { return (hipError_t)cuDeviceGetCount(count); }
 hipError_t hipDeviceGet(hipDevice_t *found, int index) { *found = index; return hipSuccess; }
 hipError_t hipDeviceTotalMem(size_t *bytes, hipDevice_t of) { return (hipError_t)cuDeviceTotalMem(bytes, 70 + of); }
-hipError_t hipDeviceGetName(char *name, int size, hipDevice_t of) { return (hipError_t)cuDeviceGetName(name, size, 70 + of); }
+hipError_t hipDeviceGetName(char *name, int size, hipDevice_t of) {
+    return (hipError_t)cuDeviceGetName(name, size, 70 + of);
+}
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int of) {
     memset(properties, '?', sizeof *properties);
     strcpy(properties->gcnArchName, mock_architecture);
@@ -110,9 +112,9 @@ hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, con
     *function = (hipFunction_t)module;
     return hipSuccess;
 }
-hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned threads,
-                                 unsigned threads_y, unsigned threads_z, unsigned shared, hipStream_t stream,
-                                 void **parameters, void **extra) {
+hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid, unsigned grid_y, unsigned grid_z,
+                                 unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared,
+                                 hipStream_t stream, void **parameters, void **extra) {
     hipModule_t module = (hipModule_t)function;
     CHECK(grid_y == 1 && grid_z == 1 && threads_y == 1 && threads_z == 1, InvalidValue);
     CUfunction whole = calloc(1, sizeof *whole); /* One call of it runs every workgroup. */

@@ -53,7 +53,8 @@ template <class Family> void multiply(void *const *operands, unsigned) {
 }
 
 template <class Family> void accumulate(Site site, const void *a, const void *b, float *c) {
-  if (lanes_present() != Family::LANES) fault("ran %s on %u lanes, where it takes %d", site, lanes_present(), Family::LANES);
+  if (lanes_present() != Family::LANES)
+    fault("ran %s on %u lanes, where it takes %d", site, lanes_present(), Family::LANES);
   Registers held = {site, static_cast<const unsigned short *>(a), static_cast<const unsigned short *>(b), c};
   meet_subgroup(site, multiply<Family>, &held);
 }

@@ -38,7 +38,8 @@ Sums multiply_add(void (*model)(Site, const void *, const void *, float *), Site
 #define __builtin_amdgcn_ds_swizzle(...) ::trivet::amdgcn::ds_swizzle(TRIVET_SITE("ds_swizzle"), __VA_ARGS__)
 #define __builtin_amdgcn_ds_bpermute(...) ::trivet::amdgcn::ds_bpermute(TRIVET_SITE("ds_bpermute"), __VA_ARGS__)
 
-#define TRIVET_MULTIPLY_ADD(model, ...) ::trivet::multiply_add(::trivet::amdgcn::model, TRIVET_SITE(#model), __VA_ARGS__)
+#define TRIVET_MULTIPLY_ADD(model, ...) \
+  ::trivet::multiply_add(::trivet::amdgcn::model, TRIVET_SITE(#model), __VA_ARGS__)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna3, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna4, a, b, c)
 #define __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, cbsz, abid, blgp)             \
