@@ -90,6 +90,14 @@ def test_functions_need_no_device_library(target):
     assert build(case.model, target).binaries
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float64])
+def test_sums_and_shuffles_of_other_types(dtype):
+    a = np.arange(24 * 80).reshape(24, 80).astype(dtype) % 97
+    case = Case("y0 = MatMul(a, b); y1 = ReduceSum(a)", {"a": a, "b": a.T.copy()})
+    case.check(BACKENDS["gfx942"])
+    assert build(case.model, "gfx942").binaries
+
+
 def test_fp64_functions_are_refused():
     with pytest.raises(UnsupportedError, match=r"`exp` in float64.*gfx942.*float32"):
         build(Case("y = Exp(x)", {"x": np.ones(4)}).model, "gfx942")
