@@ -1,48 +1,114 @@
 """Every way to run a compiled model, behind one interface."""
 
-from contextlib import closing
+import functools
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-import native  # noqa: F401 (it must come before NumPy)
+import pytest
+
+import native
+import trivet
 from imagined_chips import CHIPS
 from trivet.compiler.cache import Cache
 from trivet.compiler.pipeline import compile_plan
 from trivet.frontend import read_model
 from trivet.runtime import Executable, open_device
+from trivet.runtime.vulkan import VulkanDevice
 from trivet.simulator import Simulator
 from trivet.targets import Target, named
+from validation import validated
 
 
-@dataclass(frozen=True)
 class Backend:
-    device: str  # A real device's name, or "simulator".
-    target: Target | None = None
-
-    @property
-    def gpu(self):
-        return self.device not in ("cpu", "simulator")
+    gpu = False
+    vulkan = False
 
     def open(self):
-        return Simulator(self.target) if self.device == "simulator" else open_device(self.device)
+        """A context manager that gives the device."""
+        raise NotImplementedError
 
-    def run(self, model, feeds, precision=None):
+    def compile(self, device, model, feeds, precision=None, **options):
+        shapes = {name: array.shape for name, array in feeds.items()}
+        toolchain = device if isinstance(device, Simulator) else None
+        options = {"cache": Cache(), "toolchain": toolchain, **options}
+        artifact = compile_plan(read_model(model), device.info.targets[0], shapes, precision=precision, **options)
+        for binary in artifact.binaries.values() if self.vulkan and not self.gpu else ():
+            native.check_spirv(binary)
+        return artifact
+
+    def run(self, model, feeds, precision=None, **options):
         """The outputs, and the plan that gave them."""
-        with closing(self.open()) as device:
-            artifact = compile_plan(
-                read_model(model),
-                device.info.targets[0],
-                {name: array.shape for name, array in feeds.items()},
-                precision=precision,
-                cache=Cache(),
-                toolchain=device if self.device == "simulator" else None,
-            )
+        with self.open() as device:
+            artifact = self.compile(device, model, feeds, precision, **options)
             with closing(Executable(device, artifact, artifact.plans[0])) as executable:
                 return executable.run(feeds), executable.plan
 
 
+class Cpu(Backend):
+    def open(self):
+        return closing(open_device("cpu"))
+
+
+@dataclass
+class Simulated(Backend):
+    target: Target
+
+    def open(self):
+        return closing(Simulator(self.target))
+
+
+@dataclass
+class Lavapipe(Backend):
+    """Mesa's software driver under the validation layer, with only the features that one profile may use."""
+
+    profile: str
+    vulkan = True
+
+    @contextmanager
+    def open(self):
+        info, target = native.lavapipe(), named(self.profile)
+        if target not in info.targets:
+            native.missing(f"a lavapipe that runs {self.profile}")
+        with validated(), closing(VulkanDevice(_index(info), only=target)) as device:
+            yield device
+
+
+@dataclass
+class Hardware(Backend):
+    backend: str
+    profile: str | None = None
+    gpu = True
+
+    @property
+    def vulkan(self):
+        return self.backend == "vulkan"
+
+    def open(self):
+        info = gpu(self.backend)
+        return closing(VulkanDevice(_index(info), only=named(self.profile)) if self.profile else open_device(info.name))
+
+
+def _index(info):
+    return int(info.name.partition(":")[2])
+
+
+def gpu(backend):
+    """The first real GPU that this back end reaches. Without one, the test is skipped."""
+    found = (info for info in _devices() if info.backend == backend and not info.problem and not info.software)
+    return next(found, None) or pytest.skip(f"needs a GPU that {backend} reaches")
+
+
+_devices = functools.cache(trivet.devices)
+
 BACKENDS = {
-    "cpu": Backend("cpu"),
-    "cuda": Backend("cuda"),
-    **{name: Backend("simulator", named(name)) for name in ("gfx942", "gfx1100", "gfx1201", "gfx1030")},
-    **{target.name: Backend("simulator", target) for target in (named("sm_90"), named("sm_75"), *CHIPS)},
+    "cpu": Cpu(),
+    **{name: Simulated(named(name)) for name in ("sm_90", "sm_75", "gfx942", "gfx1100", "gfx1201", "gfx1030")},
+    **{target.name: Simulated(target) for target in CHIPS},
+    "lavapipe_plain": Lavapipe("vulkan"),
+    "lavapipe_subgroups": Lavapipe("vulkan-wave8-32k"),
+    "lavapipe_cooperative": Lavapipe("vulkan-wave8-32k-8x8x8"),
+    "cuda": Hardware("cuda"),
+    "rocm": Hardware("rocm"),
+    "vulkan": Hardware("vulkan"),
+    "vulkan_plain": Hardware("vulkan", "vulkan"),
 }

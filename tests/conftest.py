@@ -1,24 +1,14 @@
-import functools
+import native  # noqa: F401, I001 (it must come before NumPy)
+
 import os
 
 import pytest
-from backends import BACKENDS
 from hypothesis import settings
 
-import trivet
+from backends import BACKENDS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-
-@functools.cache
-def _has_gpu():
-    return any(info.backend == "cuda" and info.problem is None for info in trivet.devices())
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _has_gpu():
-        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,9 +24,11 @@ def _backends(*names):
     return [pytest.param(BACKENDS[name], id=name, marks=[pytest.mark.gpu] * BACKENDS[name].gpu) for name in names]
 
 
-@pytest.fixture(params=_backends("cpu", "sm_90", "cuda"))
+@pytest.fixture(
+    params=_backends("cpu", "sm_90", "gfx942", "lavapipe_plain", "lavapipe_cooperative", "cuda", "rocm", "vulkan")
+)
 def backend(request):
-    """Each real back end: the CPU, the CUDA source in the simulator, and the CUDA source on a GPU."""
+    """Each language that Trivet writes, as CI can run it and on real GPUs."""
     return request.param
 
 

@@ -1,6 +1,6 @@
-"""Chips that no back end serves yet, so that the templates are held to what Vulkan and ROCm will ask of them.
+"""Cooperative matrices as desktop GPUs have them, in subgroups of 32 and 64 lanes. lavapipe has only 8.
 
-Their source is CUDA's, but for the matrix unit, which is spelt here in plain C++ for the simulator.
+The targets are Vulkan's profiles, but the source is CUDA's, with the matrix unit spelt in plain C++ for the simulator.
 """
 
 from dataclasses import replace
@@ -8,24 +8,7 @@ from dataclasses import replace
 from trivet.codegen import LANGUAGES
 from trivet.codegen.cuda import CudaPrinter
 from trivet.ir.kernel import ClearFragment, MoveFragment, MultiplyAdd
-from trivet.targets import LaneLayout, Layouts, MatrixUnit, named
-from trivet.targets.units import element, fma, lane
-
-_OPERAND = LaneLayout((lane(16),), (lane(4, 16), element(4)))
-_MFMA = MatrixUnit(
-    "mfma", 16, 16, 16, 64, "float16", Layouts(_OPERAND, _OPERAND, LaneLayout((lane(4, 16), element(4)), (lane(16),)))
-)
-
-# The lanes pool their operands, and then each computes its own four sums.
-_MFMA_MODEL = """
-static void mfma(float *c, half *a, half *b) {
-  static float left[16][16][16], right[16][16][16];
-  int s = threadIdx.x / 64, r = threadIdx.x % 16, g = threadIdx.x / 16 % 4;
-  for (int i = 0; i < 4; i++) left[s][r][4 * g + i] = half_to_float(a[i]), right[s][r][4 * g + i] = half_to_float(b[i]);
-  __syncwarp();
-  for (int i = 0; i < 4; i++) for (int k = 0; k < 16; k++) c[i] += left[s][4 * g + i][k] * right[s][r][k];
-  __syncwarp();
-}"""
+from trivet.targets import named
 
 
 class _Printer(CudaPrinter):
@@ -39,8 +22,6 @@ class _Printer(CudaPrinter):
 
     def instruction(self, statement):
         match statement:
-            case MultiplyAdd(unit, c, a, b) if unit is _MFMA:
-                self.line(f"{self.use('mfma', _MFMA_MODEL)}(&{self.place(c)}, &{self.place(a)}, &{self.place(b)});")
             case MultiplyAdd(unit, c, a, b):
                 product = f"{self.place(c)}[r][c] += {self.place(a)}[r][k] * {self.place(b)}[c][k]"
                 self._each_cell(f"for (int k = 0; k < {unit.k}; k++) {product}")
@@ -65,13 +46,7 @@ class _Printer(CudaPrinter):
 LANGUAGES["imagined"] = LANGUAGES["cuda"]._replace(printer=_Printer)
 
 
-def _chip(name, unit, **limits):
-    units = unit, fma(unit.lanes)
-    return replace(named("sm_75"), name=name, isa=name, backend="imagined", subgroup=unit.lanes, units=units, **limits)
-
-
 CHIPS = [
-    _chip("opaque8", MatrixUnit("opaque", 8, 8, 8, 8, "float16"), shared_bytes=32 << 10, max_threads=128),
-    _chip("opaque32", MatrixUnit("opaque", 16, 16, 16, 32, "float16"), shared_bytes=48 << 10),
-    _chip("wave64", _MFMA),
+    replace(named(profile), name=name, backend="imagined", binding_bytes=None)
+    for name, profile in [("opaque32", "vulkan-wave32-48k-16x16x16"), ("opaque64", "vulkan-wave64-64k-16x16x16")]
 ]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from oracle import Case
 
+from trivet.errors import UnsupportedError
 from trivet.kernels import Problem
 
 ATTENTION = """
@@ -65,4 +66,8 @@ def test_split_depth_repeats_bit_for_bit(chip, precision, monkeypatch):
 def test_matmul_of_other_types(chip, dtype):
     a, b = (np.random.default_rng(0).integers(-3000, 3000, shape).astype(dtype) for shape in [(13, 41), (41, 10)])
     case = Case("y = MatMul(a, b)", dict(a=a, b=b))
-    np.testing.assert_array_equal(chip.run(case.model, case.feeds)[0]["y"], a @ b)
+    if chip.vulkan and dtype is np.float64:
+        with pytest.raises(UnsupportedError, match="no float64"):
+            chip.run(case.model, case.feeds)
+    else:
+        np.testing.assert_array_equal(chip.run(case.model, case.feeds)[0]["y"], a @ b)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -13,7 +13,7 @@ from trivet.compiler.binaries import Binary
 from trivet.ir import F16, Buffer, round_up
 from trivet.ir.semantics import Array
 from trivet.kernels import Task
-from trivet.runtime.device import Call, Device, Resource, Span
+from trivet.runtime.device import Call, Device, FinishesKernels, Resource, Span
 from trivet.targets import Target
 
 _POISON = 0xFF  # A NaN in every float type.
@@ -34,6 +34,13 @@ class Bench:
         self.device, self.target, self.resources = device, target, resources
         self._cold = None if target.serial else self.allocate(self._COLD_BYTES + self._EVICTING_BYTES, resources)
         self._cursor = 0
+        self.kernels: dict[bytes, Resource] = {}
+
+    def load(self, binaries: Iterable[Binary]) -> None:
+        new = {binary.code: binary.entry for binary in binaries if binary.code not in self.kernels}
+        self.kernels |= {code: keep(self.device.load(code, entry), self.resources) for code, entry in new.items()}
+        if isinstance(self.device, FinishesKernels):
+            self.device.finish_kernels([self.kernels[code] for code in new])
 
     def allocate(self, nbytes: int, owner: ExitStack) -> Span:
         return Span(keep(self.device.allocate(nbytes), owner), 0, nbytes)
@@ -85,7 +92,6 @@ class Trial:
     def _recorded(self, binary: Binary, repeats: int = 1, *, cold: bool = False) -> Iterator[Resource]:
         bench, target = self._bench, self._bench.target
         with ExitStack() as owner:
-            kernel = keep(self._device.load(binary.code, binary.entry), owner)
             scratch = [bench.allocate(buffer.nbytes, owner) for buffer in binary.parameters[len(self._spans) :]]
             for span in scratch:
                 self._device.fill(span, 0)
@@ -95,7 +101,7 @@ class Trial:
                     span = bench.cold_twin(own) if cold and buffer.space == "weight" else own
                     yield from (Span(span.memory, span.offset + at, size) for at, size in target.pages(span.nbytes))
 
-            launch = kernel, binary.groups, binary.threads, binary.shared_bytes
+            launch = bench.kernels[binary.code], binary.groups, binary.threads, binary.shared_bytes
             calls = [Call(*launch, tuple(arguments()), target.dependent_launch) for _ in range(repeats)]
             yield keep(self._device.record(calls), owner)
 

@@ -95,6 +95,7 @@ def tune(
 
     with ExitStack() as resources:
         bench = Bench(tuning.device, workshop.target, resources)
+        bench.load(start.values())
         contests = []
         for problem, task in {task.problem: task for task in tasks}.items():
             if elapsed() < tuning.seconds:
@@ -111,6 +112,7 @@ def tune(
         last_round = 0.0
         while (now := elapsed()) + last_round < deadline and (picks := _pick(contests, 2 * host.cores())):
             binaries = workshop.build_all((contest.problem, schedule) for contest, schedule in picks)
+            bench.load(binaries)
             for (contest, _), binary in zip(picks, binaries, strict=True):
                 contest.enter(binary)
             last_round = elapsed() - now

@@ -13,7 +13,21 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trivet.ir import F32, ZERO, DType, Expr, Var, ceil_div, guarded, inside, masked, maximum, round_up, select, unflatten
+from trivet.ir import (
+    F32,
+    ZERO,
+    DType,
+    Expr,
+    Var,
+    ceil_div,
+    guarded,
+    inside,
+    masked,
+    maximum,
+    round_up,
+    select,
+    unflatten,
+)
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import Kernel, Store
 from trivet.ir.mathlib import fast_exp

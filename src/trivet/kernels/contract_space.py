@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trivet.ir import ceil_div, round_up
-from trivet.kernels.problem import Schedule
+from trivet.kernels.problem import Schedule, powers_of_two
 from trivet.kernels.product import Arithmetic, register_block
 from trivet.kernels.tiles import slots
 
@@ -42,7 +42,7 @@ class ContractSchedule(Schedule):
         return sizes.batch * ceil_div(sizes.m, self.rows) * ceil_div(sizes.n, self.columns) * self.split
 
 
-def _fitting(choices: tuple[int, ...], extent: int, multiple: int) -> list[int]:
+def _fitting(choices: Sequence[int], extent: int, multiple: int) -> list[int]:
     """The tile sizes that suit an extent: those that leave little of their tiles empty, or else the tightest."""
     usable = sorted({round_up(size, multiple) for size in choices})
     tightest = min(round_up(extent, size) for size in usable)
@@ -89,47 +89,66 @@ def _on_cores(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) -> floa
     return group * (s.groups(sizes) + ceil_div(s.groups(sizes), target.processors) * target.processors / 2)
 
 
-
 # ---- A GPU ----
 
 
 def _for_workgroups(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[ContractSchedule]:
     target, unit = arithmetic.target, arithmetic.unit
-    most_cells = (128 if unit.instruction else 64) * 4 // max(4, arithmetic.result.itemsize)
-    line = max(unit.k, 16)
-    depths = _fitting((16, 32, 64, 128) if unit.instruction else (16, 32), sizes.k, line)
-    tiles = itertools.product(
-        _fitting((16, 32, 64, 128, 256), sizes.m, unit.m),
-        _fitting((8, 16, 32, 48, 64, 80, 96, 128, 256), sizes.n, unit.n),
-    )
-    for (rows, columns), down, along in itertools.product(tiles, (1, 2, 4, 8), (1, 2, 4)):
+    deepest = (128 if target.async_copy else 256) if unit.instruction else 32
+    depths = _fitting(powers_of_two(16, deepest), sizes.k, max(unit.k, 16))[-4:]
+    for rows, columns, down, along in _tilings(arithmetic, sizes):
         threads = down * along * unit.lanes
-        height, width = rows // down, columns // along
-        if rows % (down * unit.m) or columns % (along * unit.n) or threads > min(256, target.max_threads):
-            continue
-        slender = max(height, width) > 4 * min(height, width) and max(height, width) > 64
-        if rows * columns > most_cells * threads or slender or (down * along < 4 and height * width > 512):
-            continue
+        sums = rows * columns * arithmetic.result.itemsize // (4 * threads)
         for depth in depths:
+            # Operands on their way to shared memory take registers: for themselves, or for their addresses.
             in_flight = (rows + columns) * depth * arithmetic.operand.itemsize // (4 * threads)
-            if in_flight > (96 if target.async_copy else 48):
+            if in_flight > (target.registers - sums) * (0.75 if target.async_copy else 0.4):
                 continue
             for split in _splits(target.processors, sizes, rows, columns, depth):
                 steps = ceil_div(sizes.k, depth * split)
-                stages = (2, 3, 4, 6, 8, 12) if target.async_copy else (1, 2)
+                stages = (2, 3, 4, 6, 9, 12) if target.async_copy else (1, 2)
                 for count in sorted({min(count, steps) for count in stages}):
                     yield ContractSchedule(rows, columns, depth, down, along, count, split)
 
 
+def _tilings(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[tuple[int, int, int, int]]:
+    """A workgroup's rows and columns, and its subgroups down and along."""
+    target, unit = arithmetic.target, arithmetic.unit
+    most_sums = (target.registers + 1) // (2 if unit.instruction else 4) * 4 // max(4, arithmetic.result.itemsize)
+    heights = _fitting((8, 16, 32, 64, 128, 256), sizes.m, unit.m)
+    widths = _fitting((8, 16, 32, 48, 64, 96, 128, 256), sizes.n, unit.n)
+    grids = itertools.product((1, 2, 4, 8), (1, 2, 4))
+    tilings = [
+        (rows, columns, down, along)
+        for rows, columns, (down, along) in itertools.product(heights, widths, grids)
+        if rows % (down * unit.m) == columns % (along * unit.n) == 0
+        and down * along * unit.lanes <= min(256, target.max_threads)
+        and rows * columns <= most_sums * down * along * unit.lanes
+    ]
+    # Leave out what never wins, unless there is nothing else: slender shares, few subgroups with much to do, and
+    # small tiles of a large problem.
+    smallest = min(sizes.batch * sizes.m * sizes.n / (8 * target.processors), heights[-1] * widths[-1] / 4, 2048)
+    likely = [
+        (rows, columns, down, along)
+        for rows, columns, down, along in tilings
+        if max(share := (rows // down, columns // along)) <= max(64, 4 * min(share))
+        and (down * along >= 4 or math.prod(share) <= 512)
+        and rows * columns >= smallest
+    ]
+    return iter(likely or tilings)
+
+
 def _splits(processors: int, sizes: Sizes, rows: int, columns: int, depth: int) -> Iterator[int]:
-    """Splitting the depth pays only while the tiles alone leave processors idle."""
+    """Splitting the depth pays only while the tiles alone leave processors idle, and if it then fills most."""
     tiles = sizes.batch * ceil_div(sizes.m, rows) * ceil_div(sizes.n, columns)
     steps = ceil_div(sizes.k, depth)
     yield 1
-    for split in (2, 3, 4, 6, 8, 9, 12, 16):
-        even = round_up(steps, split) <= 1.15 * steps
-        if even and tiles * split <= 2 * processors and sizes.k >= 128 * split:
-            yield split
+    splits = [
+        split
+        for split in (2, 3, 4, 6, 8, 9, 12, 16)
+        if round_up(steps, split) <= 1.15 * steps and tiles * split <= 2 * processors and sizes.k >= 128 * split
+    ]
+    yield from splits[-4:]
 
 
 def _on_workgroups(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) -> float:
@@ -147,7 +166,7 @@ def _on_workgroups(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) ->
     copy_cycles = tile_bytes / 40
     busy = steps * (max(math_cycles, shared_cycles, copy_cycles) + 10) + s.rows * s.columns / 16
     alone = math_cycles * max(1, 4 / s.subgroups) + tile_bytes / threads / 2 + 2 * s.depth + 60
-    waits = 0 if ring == steps else 900 / max(ring - 1, 0.5)
+    waits = (0 if ring == steps else 900 / max(ring - 1, 0.5)) if target.async_copy else 900
     latency = 1200 + steps * max(alone, waits) + 8 * cells
     handover = (s.split > 1) * (2000 + (s.split + 1) * s.rows * s.columns * 4 / 50)
     return math.hypot(queue * busy, math.ceil(queue / resident) * latency) + handover

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -96,6 +97,11 @@ class Product(ABC):
     def _cells(self) -> Buffer:
         return self._b.private("sum", self._arithmetic.result, self.rows * self.columns)
 
+    def _steps(self, tile: Tile) -> Iterator[Expr]:
+        """The loop over a tile's depth. Unrolling it pays only if registers are left to load the next step into."""
+        loop = self._b.unrolled if self._b.target.registers >= 128 else self._b.serial
+        return loop(tile.shape.depth // self._unit.k)
+
     def _fragments(self, role: Literal["a", "b", "c"], count: int) -> Buffer:
         dtype = self._arithmetic.result if role == "c" else self._arithmetic.operand
         return self._b.private(role, dtype, count, (self._unit, role))
@@ -129,12 +135,16 @@ class _InLanes(Product):
     def accumulate(self, lhs: Tile, rhs: Tile) -> None:
         b, unit, layouts = self._b, self._unit, self._unit.layouts
         assert layouts is not None
-        for step in b.unrolled(lhs.shape.depth // unit.k):
+        for step in self._steps(lhs):
             left = self._load(lhs, layouts.a, self._top, self._down, step * unit.k)
             right = self._load(rhs, layouts.b, self._left, self._along, step * unit.k)
             for i in b.unrolled(self._down):
                 for j in b.unrolled(self._along):
-                    c, first_a, first_b = self.cell(i * self._height, j * self.run), i * layouts.a.elements, j * layouts.b.elements
+                    c, first_a, first_b = (
+                        self.cell(i * self._height, j * self.run),
+                        i * layouts.a.elements,
+                        j * layouts.b.elements,
+                    )
                     if unit.instruction:
                         b.emit(MultiplyAdd(unit, c, left[first_a], right[first_b]))
                     else:
@@ -175,7 +185,7 @@ class _Opaque(Product):
             self._b.emit(ClearFragment(self._sums[i]))
 
     def accumulate(self, lhs: Tile, rhs: Tile) -> None:
-        for step in self._b.unrolled(lhs.shape.depth // self._unit.k):
+        for step in self._steps(lhs):
             self._multiply_fragments(self._sums, self._along, lhs, rhs, (self._top, self._left, step * self._unit.k))
 
     def finish(self) -> None:
@@ -225,7 +235,7 @@ class _InCache(Product):
                 places = [self.cell(top + n // along * unit.m, left + n % along * unit.n) for n in range(sums.size)]
                 for n, place in enumerate(places):
                     b.emit(MoveFragment(sums[n], place, stride))
-                for step in b.serial(lhs.shape.depth // unit.k):
+                for step in self._steps(lhs):
                     self._multiply_fragments(sums, along, lhs, rhs, (top, left, step * unit.k))
                 for n, place in enumerate(places):
                     b.emit(MoveFragment(place, sums[n], stride))

@@ -94,3 +94,10 @@ class RecordsTrips(Protocol):
     """A device on which a whole run is faster as one piece of work than as its steps."""
 
     def record_trip(self, inputs: Sequence[Span], recording: Resource, outputs: Sequence[Span]) -> RoundTrip: ...
+
+
+@runtime_checkable
+class FinishesKernels(Protocol):
+    """A device whose driver compiles a kernel further when it is first recorded, and can do many at once."""
+
+    def finish_kernels(self, kernels: Sequence[Resource]) -> None: ...

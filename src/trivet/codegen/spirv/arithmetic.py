@@ -33,7 +33,10 @@ def _instruction(op: str, dtype: DType) -> str:
 def affine(module: Module, node: Sum, args: list[Id]) -> Id:
     """Outer variables come first, so that a loop can hoist their part."""
     kind = module.type(node.dtype)
-    terms = [a if c == 1 else module.get("IMul", kind, a, module.constant(c)) for a, c in zip(args, node.coefficients, strict=True)]
+    terms = [
+        a if c == 1 else module.get("IMul", kind, a, module.constant(c))
+        for a, c in zip(args, node.coefficients, strict=True)
+    ]
     total, *rest = terms + [module.constant(node.constant)] * bool(node.constant)
     for term in rest:
         total = module.get("IAdd", kind, total, term)
@@ -57,7 +60,9 @@ def primitive(module: Module, node: Apply, args: list[Id]) -> Id:
             operands = module.get("Bitcast", unsigned, a), module.constant(node.args[1].lo, U32)
             return module.get("Bitcast", kind, module.get("UMod" if node.op == "mod" else "UDiv", unsigned, *operands))
         case "rem" if dtype is F32:  # Vulkan's formula gives NaN for an infinite divisor.
-            return module.get("Select", kind, get("lt", extended("FAbs", a), extended("FAbs", b)), a, module.get("FRem", kind, a, b))
+            return module.get(
+                "Select", kind, get("lt", extended("FAbs", a), extended("FAbs", b)), a, module.get("FRem", kind, a, b)
+            )
         case "rem":  # Vulkan leaves OpSRem undefined for negative operands.
             return get("sub", a, get("mul", get("div", a, b), b))
         case "max" | "min":
@@ -75,7 +80,9 @@ def primitive(module: Module, node: Apply, args: list[Id]) -> Id:
         case "cast" | "bitcast":
             return a if module.type(dtype) == kind else module.get("Bitcast", kind, a)
         case "pack_half":
-            return extended("PackHalf2x16", module.get("CompositeConstruct", module.type(F32, 2), a, module.constant(0.0, F32)))
+            return extended(
+                "PackHalf2x16", module.get("CompositeConstruct", module.type(F32, 2), a, module.constant(0.0, F32))
+            )
         case "unpack_half":
             return module.get("CompositeExtract", kind, extended("UnpackHalf2x16", a, module.type(F32, 2)), 0)
         case op if op in _EXTENDED:

@@ -88,4 +88,7 @@ class Memory:
         """The operands that the Vulkan memory model needs on an access that other threads take part in."""
         if not self._vulkan_model or access.scope is None:
             return []
-        return [f"MakePointer{'Available' if writing else 'Visible'}|NonPrivatePointer", self._module.constant(access.scope)]
+        return [
+            f"MakePointer{'Available' if writing else 'Visible'}|NonPrivatePointer",
+            self._module.constant(access.scope),
+        ]

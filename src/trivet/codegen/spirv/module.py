@@ -72,7 +72,11 @@ class Module:
         kind = self.type(dtype)
         if dtype is BOOL:
             return self.declare(str(bool(value)).lower(), f"OpConstant{bool(value)} {kind}")
-        literal = repr(value) if math.isfinite(value) else {"inf": "0x1p+128", "-inf": "-0x1p+128"}.get(repr(value), "0x1.8p+128")
+        literal = (
+            repr(value)
+            if math.isfinite(value)
+            else {"inf": "0x1p+128", "-inf": "-0x1p+128"}.get(repr(value), "0x1.8p+128")
+        )
         name = repr(value).replace("-", "m").replace("+", "").replace(".", "_")
         return self.declare(f"{kind[1:]}_{name}", f"OpConstant {kind} {literal}")
 

@@ -66,7 +66,9 @@ def _divide(a: Wide, b: Wide, *, signed: bool) -> tuple[Wide, Wide]:
     a_negative, b_negative = _is_negative(a, signed=signed), _is_negative(b, signed=signed)
     quotient, divisor, remainder = _negate_if(a_negative, a), _negate_if(b_negative, b), constant(0)
     for _ in range(64):  # The dividend's bits leave `quotient` at the top as the quotient's enter at the bottom.
-        remainder = Wide(_shl(remainder.low, 1) | _shr(quotient.high, 31), _shl(remainder.high, 1) | _shr(remainder.low, 31))
+        remainder = Wide(
+            _shl(remainder.low, 1) | _shr(quotient.high, 31), _shl(remainder.high, 1) | _shr(remainder.low, 31)
+        )
         fits = ~_less(remainder, divisor, signed=False)
         remainder = _choose(fits, _subtract(remainder, divisor), remainder)
         quotient = Wide(_shl(quotient.low, 1) | fits.to(U32), _shl(quotient.high, 1) | _shr(quotient.low, 31))

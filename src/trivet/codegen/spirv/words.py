@@ -7,6 +7,7 @@ with, and shares a word with its neighbours in memory; an fp16 is only its bits 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -90,6 +91,7 @@ def _to_half(x: Expr) -> Expr:
 class _Lowering:
     def __init__(self) -> None:
         self._done: dict[Expr, _Words] = {}
+        self._serials = itertools.count()
 
     def statements(self, body: Sequence[k.Statement]) -> Iterator[k.Statement]:
         for statement in body:
@@ -129,6 +131,10 @@ class _Lowering:
     def _store(self, place: Load, words: _Words) -> Iterator[k.Statement]:
         first = self._first_word(place)
         if place.dtype.itemsize >= 4:
+            if len(words) > 1:  # The second word may be computed from the first one's old value.
+                names = [Var(f"stored{next(self._serials)}", dtype=U32) for _ in words]
+                yield from map(k.Let, names, words)
+                words = tuple(names)
             for i, word in enumerate(words):
                 yield k.Store(Load(first.buffer, first.index + i, first.guard), _as(word, first.dtype))
             return

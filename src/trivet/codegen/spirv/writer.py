@@ -114,18 +114,26 @@ class SpirvWriter:
                 module.do("ControlBarrier", within, within, constant(semantics))
                 self._values.forget()
             case k.Fence():
-                module.do("MemoryBarrier", constant(self._memory.device_scope), constant(_ACQUIRE_RELEASE | _BUFFER_MEMORY))
+                module.do(
+                    "MemoryBarrier", constant(self._memory.device_scope), constant(_ACQUIRE_RELEASE | _BUFFER_MEMORY)
+                )
             case k.Shuffle(var, value, mask):
                 module.capabilities["GroupNonUniformShuffle"] = None
                 operands = constant(SUBGROUP), self._value(value), constant(mask, U32)
                 self._values[var] = module.get("GroupNonUniformShuffleXor", module.type(var.dtype), *operands)
             case k.TakeTicket(var, counter):
-                self._values[var] = module.get("Bitcast", module.type(INDEX), self._atomic("AtomicIAdd", counter, constant(1, U32)))
+                self._values[var] = module.get(
+                    "Bitcast", module.type(INDEX), self._atomic("AtomicIAdd", counter, constant(1, U32))
+                )
                 with self._when(var.equals(var.hi)):
                     self._atomic("AtomicAnd", counter, constant(0, U32))
             case k.ClearFragment(place):
                 kind, variable = self._fragment(place)
-                module.do("Store", variable, module.declare("no_sum", f"OpConstantComposite {kind} {constant(0.0, place.dtype)}"))
+                module.do(
+                    "Store",
+                    variable,
+                    module.declare("no_sum", f"OpConstantComposite {kind} {constant(0.0, place.dtype)}"),
+                )
             case k.MultiplyAdd(_, c, a, b):
                 operands = (module.get("Load", *self._fragment(x)) for x in (a, b, c))
                 kind, variable = self._fragment(c)
@@ -184,7 +192,12 @@ class SpirvWriter:
             for access in accesses:
                 index, _, skipped = self._value(access.index), self._value(access.guard), (value, module.block)
                 with self._when(access.guard):
-                    value = module.get("Load", access.kind, self._memory.pointer(access, index), *self._memory.ordering(access, writing=False))
+                    value = module.get(
+                        "Load",
+                        access.kind,
+                        self._memory.pointer(access, index),
+                        *self._memory.ordering(access, writing=False),
+                    )
                     taken = value, module.block
                 if access.guard is not TRUE:
                     value = module.get("Phi", access.kind, *taken, *skipped)
@@ -209,7 +222,9 @@ class SpirvWriter:
         for access in self._memory.accesses(place, 1):
             scope, relaxed = module.constant(access.scope or self._memory.device_scope), module.constant(0)
             with self._when(access.guard):
-                old = module.get(op, access.kind, self._memory.pointer(access, self._value(access.index)), scope, relaxed, operand)
+                old = module.get(
+                    op, access.kind, self._memory.pointer(access, self._value(access.index)), scope, relaxed, operand
+                )
         self._values.forget(place.buffer)
         return old
 

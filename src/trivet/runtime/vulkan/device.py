@@ -96,10 +96,15 @@ class VulkanDevice:
     def load(self, binary: bytes, entry: str) -> Resource:
         return self._context.hold(lambda owner: Kernel(self._context, binary, entry, owner))
 
+    def finish_kernels(self, kernels: Sequence[Resource]) -> None:
+        """These are a tuner's candidates, so their pipelines are not worth keeping on disk."""
+        with self._context:
+            build_pipelines((cast("Held[Kernel]", kernel).value for kernel in kernels), keep=False)
+
     def record(self, calls: Sequence[Call]) -> Resource:
         def make(owner: ExitStack) -> Recording:
             bound = [(_kernel(call), call.grid, self._arguments(call)) for call in calls if call.grid]
-            build_pipelines(map(_kernel, calls))
+            build_pipelines(map(_kernel, calls), keep=True)
             return Recording(self._context, bind(self._context, bound, owner), owner)
 
         return self._context.hold(make)

@@ -35,7 +35,7 @@ class Kernel:
         self.layout = context.create(owner, api.vkCreatePipelineLayout, api.vkDestroyPipelineLayout, layout)
         self.pipeline: int | None = None
 
-    def build(self) -> None:
+    def build(self, *, keep: bool) -> None:
         """Create the pipeline. Each has a cache and a file of its own, so threads and processes share nothing."""
         context, api, path = self._context, self._context.api, self._cache_path()
         kept = read_checked(path) or b""
@@ -48,7 +48,7 @@ class Kernel:
             self.pipeline = context.create(
                 self._owner, api.vkCreateComputePipelines, api.vkDestroyPipeline, cache, 1, info
             )
-            if not kept:
+            if keep and not kept:
                 self._keep(cache, path)
 
     def _check(self) -> None:
@@ -100,6 +100,7 @@ class Kernel:
             _log.debug("Can't keep a pipeline in %s: %s", path.parent, error)
 
 
-def build_pipelines(kernels: Iterable[Kernel]) -> None:
+def build_pipelines(kernels: Iterable[Kernel], *, keep: bool) -> None:
     with ThreadPoolExecutor(host.cores()) as pool:
-        list(pool.map(Kernel.build, dict.fromkeys(kernel for kernel in kernels if kernel.pipeline is None)))
+        unbuilt = dict.fromkeys(kernel for kernel in kernels if kernel.pipeline is None)
+        list(pool.map(lambda kernel: kernel.build(keep=keep), unbuilt))
