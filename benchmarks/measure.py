@@ -19,7 +19,7 @@ from benchmarks.peers import peers_for
 from benchmarks.results import Entry, LaunchTime, Result
 from benchmarks.startup import startup_seconds
 from trivet import api
-from trivet.runtime.device import DeviceInfo
+from trivet.runtime import Device, DeviceInfo, open_device
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ def check_variant(case: Case, device: DeviceInfo, variant: Variant, options: Opt
 def measure(case: Case, device: DeviceInfo, checked: Sequence[Variant], options: Options) -> Result:
     """All that needs the machine to itself. The variants that have been checked come from the cache."""
     trial = _Trial(case, device, options)
+    _awake = _keep_awake(device)
     for variant in checked:
         trial.add_trivet(variant)
     if seconds := options.tune[device.name]:
@@ -65,6 +66,17 @@ def measure(case: Case, device: DeviceInfo, checked: Sequence[Variant], options:
         if device.backend == "cpu" and not case.is_matmul:
             trial.time_startup()
     return trial.result
+
+
+def _keep_awake(device: DeviceInfo) -> Device | None:
+    """Under Vulkan alone, an NVIDIA card idles at a sixth of its clock between bursts of work.
+
+    An open CUDA context holds it at full speed, for Trivet and its peer alike, and as it is when CUDA is timed.
+    """
+    twins = [
+        d for d in trivet.devices() if d.backend == "cuda" and d.description == device.description and not d.problem
+    ]
+    return open_device(twins[0].name) if twins and device.backend == "vulkan" else None
 
 
 class _Trial:

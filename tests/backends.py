@@ -1,7 +1,7 @@
 """Every way to run a compiled model, behind one interface."""
 
 import functools
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -84,8 +84,14 @@ class Hardware(Backend):
         return self.backend == "vulkan"
 
     def open(self):
-        info = gpu(self.backend)
-        return closing(VulkanDevice(_index(info), only=named(self.profile)) if self.profile else open_device(info.name))
+        return nullcontext(_open_gpu(self.backend, self.profile))
+
+
+@functools.cache
+def _open_gpu(backend, profile):
+    """Opening a GPU takes far longer than a test, so each stays open."""
+    info = gpu(backend)
+    return VulkanDevice(_index(info), only=named(profile)) if profile else open_device(info.name)
 
 
 def _index(info):

@@ -10,7 +10,6 @@ from onnx import helper, numpy_helper, parser
 
 from trivet.compiler.pipeline import tasks_of
 from trivet.frontend import read_model, to_graph
-from trivet.graph.passes import optimise
 from trivet.targets import named
 
 onnxruntime.set_default_logger_severity(3)
@@ -59,11 +58,13 @@ class Case:
             assert_close(outputs[name], expected, FP16_ERROR if half else FP32_ERROR)
         return plan
 
+    def tasks(self, target, precision=None):
+        shapes = {name: array.shape for name, array in self.feeds.items()}
+        return tasks_of(to_graph(read_model(self.model), shapes), target, precision)
+
     def kernels(self, precision=None):
         """The template and the fused ops of each launch, without building any."""
-        shapes = {name: array.shape for name, array in self.feeds.items()}
-        graph = optimise(to_graph(read_model(self.model), shapes), half=precision == "fp16")
-        tasks = tasks_of(graph, named("sm_90"))
+        tasks = self.tasks(named("sm_90"), precision)
         return [(task.problem.template, *(origin.kind for origin in task.origins)) for task in tasks]
 
 

@@ -55,7 +55,8 @@ def test_integers_are_exact_over_their_whole_range(backend, dtype):
         0, limits.bits, (2, 201)
     ).astype(dtype)
     b[b == 0] = 1
-    nodes = "y0 = Add(a, b); y1 = Sub(a, b); y2 = Mul(a, b); y3 = Div(a, b); y4 = Mod(a, b); y5 = Less(a, b); y6 = Cast<to=1>(a)"
+    nodes = """y0 = Add(a, b); y1 = Sub(a, b); y2 = Mul(a, b); y3 = Div(a, b); y4 = Mod(a, b); y5 = Less(a, b)
+        y6 = Cast<to=1>(a)"""
     model = Case(nodes, dict(a=a, b=b)).model
     a[:2], b[:2] = limits.min, (limits.max if limits.min == 0 else -1, 0)
     outputs = list(backend.run(model, dict(a=a, b=b))[0].values())
@@ -72,3 +73,9 @@ def test_floats_become_integers_towards_zero(backend, dtype):
     x = np.append(x, np.float32([3e12, -7e17])) if dtype is np.int64 else x
     model = Case(f"y = Cast<to={helper.np_dtype_to_tensor_dtype(np.dtype(dtype))}>(x)", dict(x=x)).model
     np.testing.assert_array_equal(backend.run(model, dict(x=x))[0]["y"], x.astype(dtype), strict=True)
+
+
+def test_powers_of_integers_are_exact(backend):
+    a, b = np.array([3, -3, 2, 1, -1, -1, 0, 0, 7]), np.array([39, 39, 62, -5, -3, 2**40, 0, 64, -1])
+    outputs, _ = backend.run(Case("y = Pow(a, b)", dict(a=a, b=abs(b) % 5)).model, dict(a=a, b=b))
+    assert outputs["y"].tolist() == [3**39, -(3**39), 2**62, 1, -1, 1, 1, 0, 0]

@@ -10,6 +10,7 @@ from oracle import Case
 NUMBERS = dict(half=0.5, one=1.0, two=2.0, three=3.0, root2=2**0.5, inverse_root2=0.5**0.5, epsilon=1e-5, axes=[-1])
 NUMBERS |= dict(cubic=0.044715, slope=0.7978845608, minus_half=-0.5, zero=0.0, lowest=networks.LOWEST)
 VARIANCE = "m = ReduceMean(x, axes); d = Sub(x, m); s = Mul(d, d); v = ReduceMean(s, axes); e = Add(epsilon, v);"
+CUBIC = "p = Pow(x, three); c = Mul(p, cubic); s = Add(x, c); i = Mul(s, slope);"
 MEAN_SQUARE = "s = Pow(x, two); v = ReduceMean(s, axes); e = Add(v, epsilon);"
 
 PATTERNS = [
@@ -17,7 +18,7 @@ PATTERNS = [
     ("Gelu", "d = Div(x, root2); e = Erf(d); a = Add(e, one); m = Mul(x, a); y = Mul(m, half)"),
     ("Gelu", "d = Mul(x, inverse_root2); e = Erf(d); a = Add(one, e); h = Mul(half, x); y = Mul(h, a)"),
     ("Gelu", "d = Div(x, root2); e = Erf(d); a = Add(e, one); h = Mul(half, a); y = Mul(x, h)"),
-    ("Gelu", "p = Pow(x, three); c = Mul(p, cubic); s = Add(x, c); i = Mul(s, slope); t = Tanh(i); a = Add(t, one); h = Mul(x, half); y = Mul(h, a)"),
+    ("Gelu", CUBIC + "t = Tanh(i); a = Add(t, one); h = Mul(x, half); y = Mul(h, a)"),
     ("LayerNormalization", VARIANCE + "r = Sqrt(e); y = Div(d, r)"),
     ("LayerNormalization", VARIANCE + "r = Pow(e, minus_half); y = Mul(r, d)"),
     ("RMSNormalization", MEAN_SQUARE + "r = Sqrt(e); i = Div(one, r); y = Mul(x, i)"),
@@ -85,7 +86,8 @@ def test_a_residual_block_has_a_kernel_for_each_convolution_and_one_to_lay_out_i
 def test_shape_arithmetic_and_an_if_on_it_fold_away():
     nodes = """
         s = Shape(x); n = Gather(s, first); big = Greater(n, first)
-        y = If<then_branch = a () => (float[?,?] p) { p = Relu(x) }, else_branch = b () => (float[?,?] q) { q = Neg(x) }>(big)"""
+        y = If<then_branch = a () => (float[?,?] p) { p = Relu(x) },
+               else_branch = b () => (float[?,?] q) { q = Neg(x) }>(big)"""
     assert kernels(Case(nodes, dict(x=(3, 4)), dict(first=0))) == [("map", "Relu")]
 
 

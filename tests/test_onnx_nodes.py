@@ -5,11 +5,11 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from backends import BACKENDS
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
-from oracle import reference
 
+from backends import BACKENDS
+from oracle import reference
 from trivet.errors import UnsupportedError
 from trivet.frontend import read_model, to_graph
 from trivet.frontend.model import OLDEST_OPSET

@@ -68,7 +68,8 @@ def test_statistics_stay_in_fp32(backend, last):
 def test_a_fully_masked_row(backend, fill, precision):
     """The lowest float swamps the scores, so that the weights are even. Minus infinity gives NaN, or zero if asked."""
     keep = np.tri(6, 40, 30, bool) & (np.arange(6) != 2)[:, None] & (np.arange(40) > 17)
-    nodes = f"mask = Where(keep, zero, fill); {ATTENTION} y0 = MatMul(p, v); n = IsNaN(p); c = Where(n, zero, p); y1 = MatMul(c, v)"
+    nodes = f"""mask = Where(keep, zero, fill); {ATTENTION} y0 = MatMul(p, v)
+        n = IsNaN(p); c = Where(n, zero, p); y1 = MatMul(c, v)"""
     case = Case(nodes, dict(q=(2, 6, 8), k=(2, 40, 8), v=(2, 40, 8), keep=keep), dict(zero=0.0, fill=fill))
     case.check(backend, precision)
     assert (case.expected["y1"][:, 2] == 0).all() == (fill == -np.inf)

@@ -4,35 +4,55 @@ import random
 
 import numpy as np
 import pytest
-from oracle import Case
 
+from oracle import Case
 from trivet.errors import UnsupportedError
 from trivet.kernels import Problem
+from trivet.kernels.attention import widest_head
+from trivet.targets import named
 
 ATTENTION = """
     kt = Transpose<perm=[0,1,3,2]>(k); s = MatMul(q, kt); scaled = Mul(s, scale); biased = Add(scaled, mask)
     p = Softmax(biased); y = MatMul(p, v)"""
 
 CASES = {
-    "map": lambda: Case("t = Mul(a, b); u = Transpose<perm=[1,0,2]>(t); y = Add(u, c)", dict(a=(5, 9, 24), b=(9, 1), c=(24,))),
+    "map": lambda: Case(
+        "t = Mul(a, b); u = Transpose<perm=[1,0,2]>(t); y = Add(u, c)", dict(a=(5, 9, 24), b=(9, 1), c=(24,))
+    ),
     "map with a tail": lambda: Case("y = Sub(a, b)", dict(a=(1031,), b=(1031,))),
     "softmax": lambda: Case("t = Add(a, b); y = Softmax(t)", dict(a=(7, 200), b=(200,))),
     "norm of long rows": lambda: Case("y = LayerNormalization(x, w, b)", dict(x=(3, 4104)), dict(w=(4104,), b=(4104,))),
     "softmax across rows": lambda: Case("y = Softmax<axis=1>(x)", dict(x=(2, 37, 24))),
     "sum across rows": lambda: Case("y = ReduceSum(x, axes)", dict(x=(150, 40)), dict(axes=[0])),
-    "pooling": lambda: Case("y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)", dict(x=(1, 16, 9, 11))),
+    "pooling": lambda: Case(
+        "y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)", dict(x=(1, 16, 9, 11))
+    ),
     "depthwise": lambda: Case("y = Conv<group=24, pads=[1,1,1,1]>(x, w)", dict(x=(1, 24, 6, 7)), dict(w=(24, 1, 3, 3))),
     "matmul with an epilogue": lambda: Case(
-        "t = Gemm<transB=1>(a, w, b); u = Add(t, r); y = Relu(u)", dict(a=(70, 136), r=(70, 96)), dict(w=(96, 136), b=(96,))
+        "t = Gemm<transB=1>(a, w, b); u = Add(t, r); y = Relu(u)",
+        dict(a=(70, 136), r=(70, 96)),
+        dict(w=(96, 136), b=(96,)),
     ),
     "ragged matmul": lambda: Case("y = MatMul(a, b)", dict(a=(2, 19, 37), b=(2, 37, 21))),
     "transposed operands": lambda: Case("y = Gemm<transA=1>(a, b)", dict(a=(72, 40), b=(72, 48))),
-    "deep matmul": lambda: Case("t = MatMul(a, w); y = Tanh(t)", dict(a=(20, 1024)), dict(w=np.random.default_rng(1).normal(0, 0.02, (1024, 32)).astype(np.float32))),
-    "convolution": lambda: Case("y = Conv<pads=[1,1,1,1], strides=[2,1]>(x, w, b)", dict(x=(2, 16, 9, 6)), dict(w=(24, 16, 3, 3), b=(24,))),
-    "stem": lambda: Case("y = Conv<pads=[2,2,2,2], strides=[2,2]>(x, w)", dict(x=(1, 3, 14, 12)), dict(w=(16, 3, 5, 5))),
-    "attention": lambda: Case(ATTENTION, dict(q=(1, 2, 40, 32), k=(1, 2, 72, 32), v=(1, 2, 72, 32), mask=(1, 1, 1, 72)), dict(scale=0.17)),
-    "ragged attention": lambda: Case(ATTENTION, dict(q=(2, 1, 9, 20), k=(2, 1, 37, 20), v=(2, 1, 37, 12), mask=(9, 37)), dict(scale=0.2)),
-}  # fmt: skip
+    "deep matmul": lambda: Case(
+        "t = MatMul(a, w); y = Tanh(t)",
+        dict(a=(20, 1024)),
+        dict(w=np.random.default_rng(1).normal(0, 0.02, (1024, 32)).astype(np.float32)),
+    ),
+    "convolution": lambda: Case(
+        "y = Conv<pads=[1,1,1,1], strides=[2,1]>(x, w, b)", dict(x=(2, 16, 9, 6)), dict(w=(24, 16, 3, 3), b=(24,))
+    ),
+    "stem": lambda: Case(
+        "y = Conv<pads=[2,2,2,2], strides=[2,2]>(x, w)", dict(x=(1, 3, 14, 12)), dict(w=(16, 3, 5, 5))
+    ),
+    "attention": lambda: Case(
+        ATTENTION, dict(q=(1, 2, 40, 32), k=(1, 2, 72, 32), v=(1, 2, 72, 32), mask=(1, 1, 1, 72)), dict(scale=0.17)
+    ),
+    "ragged attention": lambda: Case(
+        ATTENTION, dict(q=(2, 1, 9, 20), k=(2, 1, 37, 20), v=(2, 1, 37, 12), mask=(9, 37)), dict(scale=0.2)
+    ),
+}
 
 
 def use_schedules(monkeypatch, choose):
@@ -71,3 +91,19 @@ def test_matmul_of_other_types(chip, dtype):
             chip.run(case.model, case.feeds)
     else:
         np.testing.assert_array_equal(chip.run(case.model, case.feeds)[0]["y"], a @ b)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", ["sm_75", "gfx1030", "gfx1100", "vulkan", "vulkan-wave64-32k-16x16x32", "cpu"])
+def test_awkward_sizes_have_a_schedule_within_the_targets_limits(name, precision):
+    target = named(name)
+    wide = widest_head(target)
+    cases = [Case("y = MatMul(a, b)", dict(a=(m, k), b=(k, n))) for m, n, k in [(1, 1, 1), (700, 1, 3), (3, 300, 1100)]]
+    cases += [Case("y = LogSoftmax<axis=0>(x)", dict(x=shape)) for shape in [(2, 1), (900, 64)]]
+    nodes = "t = Transpose(q); s = MatMul(t, k); p = Softmax(s); y = MatMul(p, v)"
+    cases += [Case(nodes, dict(q=(d, n), k=(d, n), v=(n, d))) for d, n in [(wide, 70), (wide + 1, 9), (1, 2)]]
+    for task in (task for case in cases for task in case.tasks(target, precision)):
+        schedules = task.problem.schedules(target)
+        for kernel in (task.problem.build(target, schedule) for schedule in (schedules[0], schedules[-1])):
+            assert kernel.shared_bytes <= target.shared_bytes
+            assert kernel.thread.extent <= target.max_threads

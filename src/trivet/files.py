@@ -12,6 +12,9 @@ import platformdirs
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
+LEFTOVERS = ".trivet-*.tmp"
+"""The files that `atomic_write` leaves if its process is killed."""
+
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
@@ -19,7 +22,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     path = Path(os.path.realpath(path))  # Write through a link, as `open` does.
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise OSError(f"{path} is not a regular file")  # Renaming would replace a device such as /dev/null.
-    temporary = path.parent / f".{secrets.token_hex(8)}{path.suffix}.tmp"
+    temporary = path.parent / LEFTOVERS.replace("*", secrets.token_hex(8))
     try:
         with temporary.open("x+b") as file:  # Unlike `tempfile`, this leaves the permissions to the umask.
             yield file

@@ -12,7 +12,7 @@ from trivet.artifact import Launch
 from trivet.cli import display, options
 from trivet.cli.inputs import Preprocessing, gather_feeds
 
-_WARM_UP_SECONDS = 0.2
+_WARM_UP_SECONDS = 0.7  # Under Vulkan, an idle GPU can take half a second of work to raise its clock.
 _SAMPLING_SECONDS = 1.0
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _KERNEL_ROUNDS = 5

@@ -13,8 +13,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from trivet.codegen.values import Values
 from trivet.ir import BOOL, F16, F32, INDEX, TRUE, Apply, Buffer, Const, DType, Expr, Load, Sum, Var, rewrite, walk
-from trivet.ir.kernel import Copy, For, If, Kernel, Let, Statement, Store, expressions, statements
+from trivet.ir.kernel import Copy, For, If, Kernel, Let, Statement, Store, expressions, index_reach, statements
 from trivet.targets import Target
 
 _TYPES = {
@@ -65,13 +66,10 @@ class Printer(ABC):
         self._expanded = {root: rewrite(root, self._expand) for root in roots} if self.expansions else {}
         roots = {self._expanded.get(root, root) for root in roots}
         nodes = walk(roots)
-        self.index_type = "int" if self._fits_32_bits(nodes) else "long long"
+        self.index_type = "long long" if target.serial or index_reach(kernel) >= 2**31 - 1 else "int"
         self._uses = Counter(itertools.chain(roots, *map(_printed_operands, nodes)))
-        self._changeable: dict[Expr, frozenset[Buffer]] = {}  # The buffers that a node reads and the kernel writes.
-        for node in nodes:
-            own = [node.buffer] if isinstance(node, Load) and not node.buffer.read_only else []
-            self._changeable[node] = frozenset(own).union(*(self._changeable[arg] for arg in node.args))
-        self._names: dict[Expr, str] = {}
+        self._used = {node.buffer for node in nodes if isinstance(node, Load)}
+        self._names: Values[str] = Values()
         self._serials = itertools.count()
         self._definitions: dict[str, str] = {}
         self._lines: list[str] = []
@@ -83,8 +81,7 @@ class Printer(ABC):
             for buffer, offset in self.kernel.shared.items():
                 pointer = f"{self.type(buffer.dtype)} *"
                 self.line(f"{pointer}const {buffer.name} = ({pointer})(shared + {offset});")
-            used = {node.buffer for node in self._changeable if isinstance(node, Load)}
-            for buffer in filter(used.__contains__, self.kernel.private):
+            for buffer in filter(self._used.__contains__, self.kernel.private):
                 self.line(self.declaration(buffer))
             self._statements(self.kernel.body)
         return "\n".join([*self._definitions.values(), "", *self._lines, ""]).lstrip()
@@ -128,12 +125,10 @@ class Printer(ABC):
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(f"{header} {{".lstrip())
-        self._forget()
-        outer = dict(self._names)
         self._indent += 1
-        yield
+        with self._names.scope(repeats=True):
+            yield
         self._indent -= 1
-        self._names = outer
         self.line("}")
 
     def use(self, name: str, definition: str | None = None) -> str:
@@ -160,12 +155,15 @@ class Printer(ABC):
         root = self._expanded.get(root, root)
         texts: dict[Expr, str] = {}
         for node in walk([root], lambda node: node not in self._names):
-            if node not in self._names:
-                texts[node] = self._spell(node, [self._names.get(arg) or texts[arg] for arg in node.args])
-                if node.args and self._uses[node] > 1:
-                    self._names[node] = f"t{next(self._serials)}"
-                    self.line(f"const {self._value_type(node.dtype)} {self._names[node]} = {_bare(texts[node])};")
-        return _bare(self._names.get(root) or texts[root])
+            if node in self._names:
+                texts[node] = self._names[node]
+                continue
+            texts[node] = self._spell(node, [texts[arg] for arg in node.args])
+            if node.args and self._uses[node] > 1:
+                self._names[node] = name = f"t{next(self._serials)}"
+                self.line(f"const {self._value_type(node.dtype)} {name} = {_bare(texts[node])};")
+                texts[node] = name
+        return _bare(texts[root])
 
     def place(self, place: Load) -> str:
         """The element that a load names, without its guard."""
@@ -192,11 +190,11 @@ class Printer(ABC):
                     self.loop(statement)
                 case _:
                     self.instruction(statement)
-                    self._forget()
+                    self._names.forget()
 
     def _assign(self, place: Load, left: str, right: str) -> None:
         self.line(f"{'' if place.guard is TRUE else f'if ({self.guard(place)}) '}{left} = {right};")
-        self._forget(place.buffer)
+        self._names.forget(place.buffer)
 
     def _copy(self, place: Load, source: Load, vector: str) -> None:
         value = f"*(const {vector} *)&{self.place(source)}"
@@ -216,31 +214,11 @@ class Printer(ABC):
         with self.block(f"for ({self.index_type} {name} = 0; {name} < {extent}; ++{name})"):
             self._statements(loop.body)
 
-    def _forget(self, written: Buffer | None = None) -> None:
-        """Drop the names of values that a write to one buffer, or to any, may have put out of date."""
-        changeable = self._changeable
-        self._names = {
-            node: name
-            for node, name in self._names.items()
-            if not changeable[node] or (written is not None and written not in changeable[node])
-        }
-
     # Expressions.
 
     def _expand(self, node: Expr) -> Expr:
         expansion = isinstance(node, Apply) and self.expansions.get((node.op, node.dtype))
         return expansion(*node.args) if expansion else node
-
-    def _fits_32_bits(self, nodes: list[Expr]) -> bool:
-        def reach(node: Expr) -> int:
-            """The largest magnitude of an index, or of any partial sum of it."""
-            if isinstance(node, Sum):
-                return abs(node.constant) + sum(
-                    abs(c) * reach(a) for a, c in zip(node.args, node.coefficients, strict=True)
-                )
-            return max(-node.lo, node.hi)
-
-        return not self.target.serial and all(reach(node) < 2**31 - 1 for node in nodes if node.dtype is INDEX)
 
     def _value_type(self, dtype: DType) -> str:
         return "int" if dtype is BOOL else self.type(dtype)

@@ -104,7 +104,7 @@ class HipPrinter(GpuPrinter):
     def library_function(self, name: str, dtype: DType) -> str:
         if dtype is F64 and name not in _IN_FP64:
             raise UnsupportedError(
-                f"The model needs `{name}` in float64{', as a Pow of integers does' * (name == 'pow')}, which Trivet "
+                f"The model needs `{name}` in float64, which Trivet "
                 f"can't compile for {self.target.name} without AMD's device library. "
                 "Cast that operator's inputs to float32, or use the device 'cpu'."
             )

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trivet.artifact import Artifact
+from trivet.codegen import toolchain_for
 from trivet.compiler import records
 from trivet.compiler.cache import Cache
-from trivet.codegen import toolchain_for
 from trivet.compiler.pipeline import compile_plan
 from trivet.compiler.tuner import Tuning
 from trivet.frontend import Model

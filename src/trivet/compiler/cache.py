@@ -4,7 +4,6 @@ An entry appears by an atomic rename and carries a checksum, so processes share 
 that a race or a kill can cause is a miss.
 """
 
-import hashlib
 import logging
 import os
 import time
@@ -12,48 +11,34 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from trivet.artifact import Artifact
 from trivet.errors import ArtifactError, TrivetError
-from trivet.files import atomic_write
+from trivet.files import LEFTOVERS, cache_folder, read_checked, write_checked
 
 _log = logging.getLogger("trivet")
-# Eviction touches only these two, so TRIVET_CACHE may name a folder that holds other files.
+# Eviction touches only such files and leftovers, so TRIVET_CACHE may name a folder that holds other files.
 _SUFFIX = ".cached"
-_LEFTOVERS = ".trivet-*.tmp"  # What `atomic_write` leaves when it is killed.
 _ABANDONED_SECONDS = 3600
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 class Cache:
     """Entries by kind and key. Beyond `limit` bytes the least recently used go, except those of the kind "tuning"."""
 
     def __init__(self, root: Path | None = None, limit: int = 8 << 30) -> None:
-        self.root = root or Path(os.environ.get("TRIVET_CACHE") or platformdirs.user_cache_dir("trivet")).expanduser()
+        self.root = root or cache_folder()
         self._limit = limit
         self._credit = 0  # Bytes that may still be written before the folder is measured again.
         self._warned = False
 
     def get(self, kind: str, key: str) -> bytes | None:
         path = self._path(kind, key)
-        try:
-            stored = path.read_bytes()
-        except OSError:
-            return None
-        checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-        if checksum != hashlib.sha256(data).digest():
+        data = read_checked(path)
+        if data is None and os.access(path, os.R_OK):
             _discard(path)
-            return None
-        _mark_used(path)
         return data
 
     def put(self, kind: str, key: str, data: bytes) -> None:
-        def write(path: Path) -> None:
-            with atomic_write(path) as file:
-                file.write(hashlib.sha256(data).digest() + data)
-
-        self._store(self._path(kind, key), write)
+        self._store(self._path(kind, key), lambda path: write_checked(path, data))
 
     def get_artifact(self, key: str) -> Artifact | None:
         path = self._path("artifact", key)
@@ -89,7 +74,7 @@ class Cache:
                 )
 
     def _evict(self, keep: Path) -> None:
-        for status, path in self._files(_LEFTOVERS):
+        for status, path in self._files(LEFTOVERS):
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 path.unlink(missing_ok=True)
         total = 0

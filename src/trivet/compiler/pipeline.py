@@ -21,6 +21,7 @@ from trivet.graph.storage import Block, Storage
 from trivet.ir import Buffer, Shape, round_up
 from trivet.ir.semantics import Array
 from trivet.kernels import Problem, Schedule, Task, lower
+from trivet.kernels.attention import widest_head
 from trivet.targets import Target
 
 
@@ -35,8 +36,8 @@ def compile_plan(
     tuning: Tuning | None = None,
 ) -> Artifact:
     """An artifact with one plan. Each kernel takes the schedule on record for it, or else its default."""
-    graph = optimise(to_graph(model, shapes), half=precision == "fp16")
-    tasks = tasks_of(graph, target)
+    graph = to_graph(model, shapes)
+    tasks = tasks_of(graph, target, precision)
     problems = list(dict.fromkeys(task.problem for task in tasks))
     workshop = Workshop(target, toolchain or toolchain_for(target), cache)
 
@@ -58,8 +59,9 @@ def compile_plan(
     return Artifact(model.inputs, model.outputs, (plan,), linked.code, linked.sources, linked.weights)
 
 
-def tasks_of(graph: Graph, target: Target) -> list[Task]:
-    """The launches of an optimised graph, in order."""
+def tasks_of(graph: Graph, target: Target, precision: str | None) -> list[Task]:
+    """The launches that compute a graph, in order."""
+    graph = optimise(graph, half=precision == "fp16", widest_head=widest_head(target))
     fusion = Fusion(graph)
     storage = Storage(graph, fusion)
     return [lower(group, fusion, storage, target) for group in fusion.groups]

@@ -78,15 +78,22 @@ class Trial:
         with self._recorded(trusted) as once:
             self._expected = self._results(once)
             self._repeats = int(np.clip(_SAMPLE_SECONDS / self._device.time(once), 1, _MOST_REPEATS))
+        self._yardstick = bench.resources.enter_context(self._recorded(trusted, self._repeats, cold=True))
+        self.trusted_seconds = statistics.median(bench.time(self._yardstick) for _ in range(3)) / self._repeats
 
     def agrees(self, binary: Binary) -> bool:
         with self._recorded(binary) as once:
             return all(map(self._close, self._results(once), self._expected))
 
     def seconds(self, binary: Binary, samples: int = 3) -> float:
-        """The time of one launch in a chain of them."""
+        """The time of one launch in a chain of them.
+
+        A GPU's clock can change fivefold while it is being tuned, so each sample is taken beside the trusted kernel,
+        and the ratio is what counts.
+        """
         with self._recorded(binary, self._repeats, cold=True) as chain:
-            return statistics.median(self._bench.time(chain) for _ in range(samples)) / self._repeats
+            ratios = [self._bench.time(chain) / self._bench.time(self._yardstick) for _ in range(samples)]
+        return statistics.median(ratios) * self.trusted_seconds
 
     @contextmanager
     def _recorded(self, binary: Binary, repeats: int = 1, *, cold: bool = False) -> Iterator[Resource]:

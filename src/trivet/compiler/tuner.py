@@ -50,36 +50,29 @@ class _Contest:
         self.search = Search(schedules, [self.problem.estimate(bench.target, s) for s in schedules])
         self._trial = Trial(bench, task, start)
         self._start = start
-        self._binaries: dict[Schedule, Binary] = {}
-        self._time(start)
-        self.search.take(start.schedule)
+        self._rivals: dict[Schedule, Binary] = {}
+        self.search.seconds[self.search.take(start.schedule)] = self._trial.trusted_seconds
 
     @property
     def cost(self) -> float:
         return self.uses * min(self.search.seconds.values())
 
     def enter(self, binary: Binary) -> None:
-        if self._trial.agrees(binary):
-            self._time(binary)
-        else:
-            kernel = f"{self.problem.template} {list(self.problem.sizes)}"
+        kernel = f"{self.problem.template} {list(self.problem.sizes)}"
+        if not self._trial.agrees(binary):
             _log.warning("The schedule %s of %s gave another result, so it is not used.", binary.schedule, kernel)
+            return
+        self._rivals[binary.schedule] = binary
+        self.search.seconds[binary.schedule] = seconds = self._trial.seconds(binary)
+        _log.debug("%s, %s: %.2f us", kernel, binary.schedule, seconds * 1e6)
 
     def winner(self) -> tuple[Binary, float]:
         """The best of many noisy times is partly luck, so the leaders are timed again, with more care."""
-        leaders = sorted(self.search.seconds, key=self.search.seconds.__getitem__)[:_FINALISTS]
-        seconds = {
-            s: self._trial.seconds(self._binaries[s], 7) for s in dict.fromkeys([self._start.schedule, *leaders])
-        }
-        best = min(seconds, key=lambda s: seconds[s] * (_REAL_GAIN if s == self._start.schedule else 1))
-        return self._binaries[best], seconds[best]
-
-    def _time(self, binary: Binary) -> None:
-        self._binaries[binary.schedule] = binary
-        self.search.seconds[binary.schedule] = seconds = self._trial.seconds(binary)
-        _log.debug(
-            "%s %s, %s: %.2f us", self.problem.template, list(self.problem.sizes), binary.schedule, seconds * 1e6
-        )
+        bar = _REAL_GAIN * self._trial.trusted_seconds
+        leaders = sorted((s for s in self._rivals if self.search.seconds[s] < bar), key=self.search.seconds.__getitem__)
+        timed = [(self._rivals[s], self._trial.seconds(self._rivals[s], samples=7)) for s in leaders[:_FINALISTS]]
+        gains = [(binary, seconds) for binary, seconds in timed if seconds < bar]
+        return min(gains, key=lambda gain: gain[1], default=(self._start, self._trial.trusted_seconds))
 
 
 def tune(
@@ -124,7 +117,7 @@ def tune(
 
 def _pick(contests: list[_Contest], count: int) -> list[tuple[_Contest, Schedule]]:
     """The next candidates. Over time, each problem gets tries in proportion to its share of the model's time."""
-    picks = []
+    picks: list[tuple[_Contest, Schedule]] = []
     while len(picks) < count and (still_open := [c for c in contests if not c.search.exhausted]):
         contest = max(still_open, key=lambda c: c.cost / c.search.tried)
         picks.append((contest, contest.search.propose()))

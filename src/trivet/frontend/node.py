@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, SupportsInt, TypeAlias, cast
 
 import onnx
 
@@ -73,7 +73,7 @@ class Node:
         if given is None:
             build.require(not declared.required, f"its attribute {name!r} is missing")
             given = declared.default_value
-        elif given.type != declared.type.value:
+        elif given.type != int(cast(SupportsInt, declared.type)):
             raise build.ShapeError(f"its attribute {name!r} has the wrong type")
         value = onnx.helper.get_attribute_value(given) if given.type else default
         if isinstance(value, onnx.TensorProto):
@@ -87,7 +87,7 @@ class Node:
         x = self.optional(position)
         if x is not None and build.value_of(x) is None:
             raise UnsupportedNodeError(f"its input {self.proto.input[position]!r} depending on the model's inputs")
-        return x and build.value_of(x)
+        return build.value_of(x) if x else None
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
         value = self.known(position, attribute)

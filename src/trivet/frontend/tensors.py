@@ -15,7 +15,9 @@ from trivet.errors import ModelError, UnsupportedError
 from trivet.ir import DType
 from trivet.ir.semantics import Array
 
-_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType if dtype is not DType.INDEX}
+_TYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType if dtype is not DType.INDEX
+}
 
 
 def dtype_of(code: int, subject: str) -> DType:

@@ -31,8 +31,14 @@ def _modulo(a: Expr, b: Expr) -> Expr:
 
 
 def _power(a: Expr, b: Expr) -> Expr:
-    working = a.dtype if a.dtype.is_float else F64
-    return apply("pow", a.to(working), b.to(working)).to(a.dtype)
+    if a.dtype.is_float or b.dtype.is_float:
+        working = a.dtype if a.dtype.is_float else F64
+        return apply("pow", a.to(working), b.to(working)).to(a.dtype)
+    result: Expr = Const(1, a.dtype)
+    square = a
+    for bit in range(6):  # Past these, only 0, 1 and -1 have a power that fits.
+        result, square = select((b & 1 << bit).equals(0), result, result * square), square * square
+    return select(((b < 0) & ~abs(a).equals(1)) | (a.equals(0) & (b > 0)), 0, result)
 
 
 def _sign(x: Expr) -> Expr:

@@ -42,7 +42,7 @@ class Layouts(dict[Tensor, Order]):
         alike = [x for x in tensor.inputs if x.rank == tensor.rank and not isinstance(x.op, ops.Constant)]
         if isinstance(tensor.op, ops.Concat | ops.Pointwise):
             leader = max(alike, key=lambda x: (x.size, self.innermost(x) != x.rank - 1), default=None)
-            return leader and self[leader]
+            return self[leader] if leader else None
         return self[tensor.inputs[0]] if tensor.inputs and tensor.inputs[0] in alike else None
 
     def _reshaped(self, tensor: Tensor) -> Order:

@@ -8,7 +8,7 @@ import math
 
 from trivet.ir.dtypes import F32, I32, DType
 from trivet.ir.expr import Const, Expr
-from trivet.ir.mathlib import _polynomial, _power_of_two
+from trivet.ir.mathlib import polynomial, power_of_two
 from trivet.ir.simplify import apply, bitcast, clamp, select
 
 _INFINITY, _ONE, _ROOT_HALF, _LEAST_NORMAL = 0x7F800000, 0x3F800000, 0x3F3504F3, 0x00800000  # The bits of each.
@@ -95,7 +95,7 @@ def _decompose(x: Expr) -> tuple[Expr, Expr]:
 
 def _atanh_excess(s: Expr) -> Expr:
     """atanh(s) - s. It gives logarithms, as log(m) = 2 atanh((m - 1) / (m + 1))."""
-    return s * (s * s) * _polynomial(s * s, _ATANH)
+    return s * (s * s) * polynomial(s * s, _ATANH)
 
 
 def _log2(m: Expr) -> tuple[Expr, Expr]:
@@ -119,7 +119,7 @@ def _exp2_of_sum(*terms: Expr) -> Expr:
     exponent = clamp(exponent, -200, 200)
     half = apply("shr", exponent, 1)  # Two steps reach the subnormal numbers and infinity.
     scaled = bitcast(apply("exp2", select(abs(fraction) < 2, fraction, 0)), I32) + half * (1 << 23)
-    return bitcast(scaled, F32) * _power_of_two(exponent - half)
+    return bitcast(scaled, F32) * power_of_two(exponent - half)
 
 
 def _phase(x: Expr) -> Expr:
@@ -151,5 +151,5 @@ def _shifted_sine(x: Expr, quarters: int) -> Expr:
     phase = select(small, 0, _phase(x))
     quadrant = apply("shr", phase + (1 << 29), 30) + quarters
     r = select(small, abs(x), bitcast(apply("shl", phase, 2), I32).to(F32) * (2 * math.pi / 2**34))
-    result = select((quadrant & 1).equals(0), r * _polynomial(r * r, _SIN), _polynomial(r * r, _COS))
+    result = select((quadrant & 1).equals(0), r * polynomial(r * r, _SIN), polynomial(r * r, _COS))
     return select(_magnitude(x) < _INFINITY, select((quadrant & 2).equals(0), result, -result), math.nan)

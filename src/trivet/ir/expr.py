@@ -9,7 +9,6 @@ from __future__ import annotations
 import threading
 import weakref
 import zlib
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
@@ -21,8 +20,9 @@ if TYPE_CHECKING:
     from trivet.targets import MatrixUnit
 
 Operand: TypeAlias = "Expr | int | float"
+Space: TypeAlias = Literal["weight", "input", "output", "workspace", "counters", "shared", "private"]
 
-_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
 
 
@@ -40,7 +40,7 @@ class Expr:
     def _intern(
         cls, dtype: DType, args: tuple[Expr, ...], bounds: tuple[int, int], label: str, **fields: object
     ) -> Self:
-        key = (cls, dtype, args, label)
+        key: tuple[object, ...] = cls, dtype, args, label
         found: Self | None = _interned.get(key)
         if found is not None:
             return found
@@ -52,8 +52,8 @@ class Expr:
         depth = max((var.depth for var in node.free), default=-1)
         node.order = depth, hash((zlib.crc32(label.encode()), *(arg.order[1] for arg in args)))
         with _interning:
-            found = _interned.setdefault(key, node)
-        return found
+            winner: Self = _interned.setdefault(key, node)  # Another thread may have made it meanwhile.
+        return winner
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value until the kernel runs")
@@ -203,7 +203,7 @@ class Buffer:
     name: str
     dtype: DType
     size: int
-    space: Literal["weight", "input", "output", "workspace", "counters", "shared", "private"]
+    space: Space
     fragment: tuple[MatrixUnit, Literal["a", "b", "c"]] | None = None  # Its elements are opaque fragments.
 
     @property

@@ -172,7 +172,7 @@ def expressions(statement: Statement) -> list[Expr]:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A body that each thread of each workgroup runs. `group` and `thread` number them, and their extents count them."""
+    """A body that each thread of each workgroup runs. `group` and `thread` number them; their extents count them."""
 
     name: str
     group: Var

@@ -25,7 +25,7 @@ _LOG_TAIL = (-1, -1.15112769, -0.459001754, -0.0531053809, 0.00788582897, -0.000
 _TANH = (1, -0.33333298, 0.13331924, -0.0537838195, 0.0207959314, -0.00589510694)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total: Expr = Const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
@@ -63,22 +63,22 @@ def tanh(x: Expr) -> Expr:
     far = 1 - 2 * fast_reciprocal(1 + fast_exp(2 * abs(x)))
     near = abs(x) < (0.6 if x.dtype is F32 else 0.002)  # Where `far` would cancel.
     series = _TANH if x.dtype is F32 else (1, -1 / 3, 2 / 15)
-    return select(near, x * _polynomial(x * x, series), select(x < 0, -far, far))
+    return select(near, x * polynomial(x * x, series), select(x < 0, -far, far))
 
 
 def erf(x: Expr) -> Expr:
-    far = 1 - apply("exp2", _polynomial(minimum(abs(x), 4), _LOG_ERFC))
-    return select(abs(x) < 1, x * _polynomial(x * x, _ERF), select(x < 0, -far, far))
+    far = 1 - apply("exp2", polynomial(minimum(abs(x), 4), _LOG_ERFC))
+    return select(abs(x) < 1, x * polynomial(x * x, _ERF), select(x < 0, -far, far))
 
 
 def gelu(x: Expr) -> Expr:
     """x Phi(x), as max(x, 0) - |x| Phi(-|x|): one polynomial and one exponential, cheap enough for an epilogue."""
     distance = minimum(abs(x), 6)
-    return maximum(x, 0) - distance * apply("exp2", _polynomial(distance, _LOG_TAIL))
+    return maximum(x, 0) - distance * apply("exp2", polynomial(distance, _LOG_TAIL))
 
 
 def gelu_tanh(x: Expr) -> Expr:
-    return x * sigmoid(x * _polynomial(x * x, [2 * math.sqrt(2 / math.pi) * c for c in (1, 0.044715)]))
+    return x * sigmoid(x * polynomial(x * x, [2 * math.sqrt(2 / math.pi) * c for c in (1, 0.044715)]))
 
 
 def log1p(x: Expr) -> Expr:
@@ -87,7 +87,7 @@ def log1p(x: Expr) -> Expr:
     return select(total.equals(1), x, apply("log", total) * (x / (total - 1)))
 
 
-def _power_of_two(exponent: Expr) -> Expr:
+def power_of_two(exponent: Expr) -> Expr:
     """2^exponent for an int32 in [-127, 128]; the ends give zero and infinity."""
     return bitcast(apply("shl", exponent + 127, 23), F32)
 
@@ -102,7 +102,7 @@ def portable_exp2(x: Expr) -> Expr:
     """The `exp2` primitive, for a target without one."""
     x = clamp(x, -127, 128)
     whole, exponent = _nearest(x)
-    return _polynomial(x - whole, _EXP2) * _power_of_two(exponent)
+    return polynomial(x - whole, _EXP2) * power_of_two(exponent)
 
 
 def portable_exp(x: Expr) -> Expr:
@@ -112,4 +112,4 @@ def portable_exp(x: Expr) -> Expr:
     coarse = 355 / 512
     remainder = x - whole * coarse - whole * (math.log(2) - coarse)
     half = select(x < 0, Const(-64, I32), 64)  # Two factors reach the subnormal numbers and the largest ones.
-    return _polynomial(remainder * LOG2_E, _EXP2) * _power_of_two(exponent - half) * _power_of_two(half)
+    return polynomial(remainder * LOG2_E, _EXP2) * power_of_two(exponent - half) * power_of_two(half)

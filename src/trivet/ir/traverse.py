@@ -12,7 +12,6 @@ from trivet.ir.expr import FALSE, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, 
 from trivet.ir.semantics import Array
 from trivet.ir.simplify import apply, bitcast, cast, select
 
-
 _Node = TypeVar("_Node")
 
 

@@ -28,7 +28,7 @@ from trivet.ir import (
     select,
     unflatten,
 )
-from trivet.ir.builder import Builder
+from trivet.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.ir.kernel import Kernel, Store
 from trivet.ir.mathlib import fast_exp
 from trivet.kernels.combine import Combine, across_threads, pairwise
@@ -38,6 +38,11 @@ from trivet.kernels.product import Arithmetic, Product
 from trivet.kernels.tiles import Feed, Ring, Tile, TileShape, slots
 from trivet.kernels.vectors import fetch, write
 from trivet.targets import Target
+
+
+def widest_head(target: Target) -> int:
+    """A workgroup holds the whole width of a few queries, keys and values."""
+    return min(256, target.shared_bytes // 256)
 
 
 @dataclass(frozen=True)
@@ -101,17 +106,23 @@ class Attention(Problem[AttentionSchedule]):
 
         def fits(s: AttentionSchedule) -> bool:
             q, k, weights, v = self.tiles(arithmetic, s)
-            threads = s.subgroups * unit.lanes
             shared = q.nbytes + weights.nbytes + slots(s.stages, ceil_div(self.keys, s.keys)) * (k.nbytes + v.nbytes)
-            shared += 2 * arithmetic.shared_bytes(s.subgroups) + (0 if target.lockstep else 4 * threads + 64)
-            cells = s.queries * (2 * s.keys + 2 * v.rows) // threads
-            modest = cells <= target.registers or (s.keys == keys[0] and s.queries == s.subgroups * unit.m)
-            needed = s.subgroups == 1 or s.queries < 2 * self.queries
-            return shared <= target.shared_bytes and threads <= min(256, target.max_threads) and modest and needed
+            shared += 2 * arithmetic.shared_bytes(s.subgroups)
+            shared += 0 if target.lockstep else 4 * s.subgroups * unit.lanes + SHARED_ALIGNMENT
+            useful = (s.subgroups == 1 or s.queries < 2 * self.queries) and (s.stages == 1 or s.keys < self.keys)
+            return useful and shared <= target.shared_bytes and s.subgroups * unit.lanes <= min(256, target.max_threads)
+
+        def registers(s: AttentionSchedule) -> float:
+            threads, both = s.subgroups * unit.lanes, self.depth + self.width
+            cells = 2 * s.queries * (s.keys + self.width) / threads  # Scores and a mask; the output and its update.
+            fragments = arithmetic.fragment_registers(s.queries // s.subgroups, max(s.keys, self.width))
+            return cells + fragments + (0 if target.async_copy else arithmetic.feed_registers(s.keys * both, threads))
 
         choices = itertools.product(powers_of_two(unit.m, 32), keys, (1, 2, 4, 8), (1, 2))
         schedules = (AttentionSchedule(rows * count, step, count, stages) for rows, step, count, stages in choices)
-        return [s for s in schedules if fits(s) and (s.stages == 1 or s.keys < self.keys)]
+        valid = list(filter(fits, schedules))
+        allowed = max(target.registers, min(map(registers, valid), default=0))
+        return [s for s in valid if registers(s) <= allowed]
 
     def estimate(self, target: Target, schedule: AttentionSchedule) -> float:
         s, unit = schedule, Arithmetic.of(target, self.dtype).unit
@@ -122,7 +133,7 @@ class Attention(Problem[AttentionSchedule]):
         rows = s.queries // s.subgroups
         subgroup = rows * s.keys * (both / (300 if unit.instruction else 25) + 0.6) + s.keys * both / 16 + 3 * rows
         copy = s.keys * both * self.dtype.itemsize
-        latency = steps * (subgroup + copy / (4 * s.subgroups * unit.lanes) + (300 if s.stages > 1 else 900))
+        latency = steps * (subgroup + copy / (4 * s.subgroups * unit.lanes) + (500 if s.stages > 1 else 700))
         return latency + queue * steps * (subgroup * s.subgroups / 4 + copy / 40)
 
     def build(self, target: Target, schedule: AttentionSchedule) -> Kernel:

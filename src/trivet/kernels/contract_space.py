@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trivet.ir import ceil_div, round_up
-from trivet.kernels.problem import Schedule, powers_of_two
+from trivet.kernels.problem import GROUP_CYCLES, Schedule, powers_of_two
 from trivet.kernels.product import Arithmetic, register_block
 from trivet.kernels.tiles import slots
 
@@ -99,10 +99,9 @@ def _for_workgroups(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[ContractSc
     for rows, columns, down, along in _tilings(arithmetic, sizes):
         threads = down * along * unit.lanes
         sums = rows * columns * arithmetic.result.itemsize // (4 * threads)
+        spare = target.registers - sums - arithmetic.fragment_registers(rows // down, columns // along)
         for depth in depths:
-            # Operands on their way to shared memory take registers: for themselves, or for their addresses.
-            in_flight = (rows + columns) * depth * arithmetic.operand.itemsize // (4 * threads)
-            if in_flight > (target.registers - sums) * (0.75 if target.async_copy else 0.4):
+            if arithmetic.feed_registers((rows + columns) * depth, threads) > spare:
                 continue
             for split in _splits(target.processors, sizes, rows, columns, depth):
                 steps = ceil_div(sizes.k, depth * split)
@@ -151,22 +150,51 @@ def _splits(processors: int, sizes: Sizes, rows: int, columns: int, depth: int) 
     yield from splits[-4:]
 
 
-def _on_workgroups(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) -> float:
-    target, unit, itemsize = arithmetic.target, arithmetic.unit, arithmetic.operand.itemsize
-    steps, threads = s.steps(sizes), s.subgroups * unit.lanes
-    height, width = s.rows // s.subgroups_m, s.columns // s.subgroups_n
-    cells = s.rows * s.columns / threads
-    tile_bytes = (s.rows + s.columns) * s.depth * itemsize
-    ring = slots(s.stages, steps)
-    resident = max(1, min(target.shared_bytes // (ring * tile_bytes * 1.15), 65536 // (threads * (60 + 1.3 * cells))))
-    queue = ceil_div(s.groups(sizes), target.processors)
+class _Costs(NamedTuple):
+    """Cycles and rates of one processor, fitted to measurements on Hopper. They rank schedules, and no more."""
 
-    math_cycles = s.rows * s.columns * s.depth / (1300 if unit.instruction else 110)
-    shared_cycles = (s.subgroups * (height + width) * s.depth * itemsize + tile_bytes) / 128
-    copy_cycles = tile_bytes / 40
-    busy = steps * (max(math_cycles, shared_cycles, copy_cycles) + 10) + s.rows * s.columns / 16
-    alone = math_cycles * max(1, 4 / s.subgroups) + tile_bytes / threads / 2 + 2 * s.depth + 60
-    waits = (0 if ring == steps else 900 / max(ring - 1, 0.5)) if target.async_copy else 900
-    latency = 1200 + steps * max(alone, waits) + 8 * cells
-    handover = (s.split > 1) * (2000 + (s.split + 1) * s.rows * s.columns * 4 / 50)
-    return math.hypot(queue * busy, math.ceil(queue / resident) * latency) + handover
+    matrix_rate: float  # Multiply-adds each cycle, on a matrix unit
+    scalar_rate: float  # and without one.
+    shared_rate: float  # Bytes each cycle, from shared memory
+    copy_rate: float  # and from global memory,
+    line: float  # where each line of a tile costs this many bytes more.
+    step: float  # What a step takes from the other workgroups, beside its work.
+    store_rate: float  # Results each cycle.
+    # The rest are delays, which other workgroups on the processor can hide.
+    start: float
+    issue: float  # For each vector that a thread loads.
+    barrier: float
+    memory: float
+    handover: float  # Of a split sum,
+    handover_rate: float  # and its bytes each cycle.
+
+
+_WITH_ASYNC_COPY = _Costs(2800, 260, 100, 88, 97, 29, 5.1, 2700, 15, 26, 650, 1400, 44)
+_THROUGH_REGISTERS = _Costs(2600, 240, 510, 59, 13, 6.6, 2.2, 2400, 19, 360, 210, 1400, 94)
+
+
+def _on_workgroups(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) -> float:
+    """A processor's workgroups take the longer of their total work and their delays, softened where those are close."""
+    target, unit, itemsize = arithmetic.target, arithmetic.unit, arithmetic.operand.itemsize
+    costs = _WITH_ASYNC_COPY if target.async_copy else _THROUGH_REGISTERS
+    steps, threads, cells = s.steps(sizes), s.subgroups * unit.lanes, s.rows * s.columns
+    ring, tile_bytes = slots(s.stages, steps), (s.rows + s.columns) * s.depth * itemsize
+
+    multiplying = cells * s.depth / (costs.matrix_rate if unit.instruction else costs.scalar_rate)
+    fragment_bytes = (s.rows * s.subgroups_n + s.columns * s.subgroups_m) * s.depth * itemsize
+    sharing = (fragment_bytes + tile_bytes) / costs.shared_rate
+    copying = (tile_bytes + (s.rows + s.columns) * costs.line) / costs.copy_rate
+    work = steps * (math.hypot(multiplying, sharing, copying) + costs.step) + cells / costs.store_rate
+
+    alone = multiplying * max(1, 4 / s.subgroups) + tile_bytes / threads / 16 * costs.issue + costs.barrier
+    waiting = (0 if ring == steps else costs.memory / (ring - 1)) if target.async_copy else costs.memory
+    delay = costs.start + steps * math.hypot(alone, waiting)
+
+    registers = min(255, 60 + (1.2 * cells + (0 if target.async_copy else tile_bytes / 4)) / threads)
+    resident = max(
+        1,
+        min(target.shared_bytes * target.sharers // (1.15 * ring * tile_bytes + 1024), 65536 // (threads * registers)),
+    )
+    queue = ceil_div(s.groups(sizes), target.processors)
+    handover = costs.handover + (s.split + 1) * cells * 4 / costs.handover_rate if s.split > 1 else 0
+    return math.hypot(queue * max(work, GROUP_CYCLES), math.ceil(queue / resident) * delay) + handover

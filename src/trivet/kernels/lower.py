@@ -14,6 +14,7 @@ from trivet.graph.fusion import Fusion, Group
 from trivet.graph.storage import Block, Place, Storage, weight_block
 from trivet.graph.tensor import Origin, Tensor
 from trivet.ir import ZERO, Buffer, Const, DType, Expr, Index, Load, Var, coordinates, stride, substitute, unflatten
+from trivet.ir.expr import Space
 from trivet.ir.kernel import Store
 from trivet.kernels.attention import Attention
 from trivet.kernels.contract import Contract
@@ -133,7 +134,7 @@ class _Lowering:
     def _access(self, place: Place, index: Index, *, writing: bool = False) -> Load:
         block = place.block
         if (block, writing) not in self._buffers:
-            space = "output" if writing else "weight" if block.space == "weight" else "input"
+            space: Space = "output" if writing else "weight" if block.space == "weight" else "input"
             self._buffers[block, writing] = Buffer(f"{space}{len(self._buffers)}", block.dtype, block.size, space)
         return self._buffers[block, writing][place.address(index)]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trivet.ir import Expr, ceil_div
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import Kernel
-from trivet.kernels.problem import Loader, Problem, Schedule, powers_of_two
+from trivet.kernels.problem import GROUP_CYCLES, Loader, Problem, Schedule, powers_of_two
 from trivet.kernels.vectors import write
 from trivet.targets import Target
 
@@ -39,12 +39,12 @@ class Map(Problem[MapSchedule]):
         lanes = powers_of_two(1, min(self.size, target.vector_bytes // self.narrowest))
         if target.serial:
             return [MapSchedule(1, lanes[-1], min(SERIAL_GRAIN, self.size) // lanes[-1])]
-        return [MapSchedule(t, n, 1) for t in powers_of_two(64, min(256, target.max_threads)) for n in lanes]
+        return [MapSchedule(t, n, 1) for t in powers_of_two(64, min(512, target.max_threads)) for n in lanes]
 
     def estimate(self, target: Target, schedule: MapSchedule) -> float:
         groups = ceil_div(self.size, schedule.threads * schedule.lanes * schedule.turns)
         thread = 24 + 6 * schedule.lanes
-        return 4 * thread + ceil_div(groups, target.processors) * (16 + thread * schedule.threads / 64)
+        return 4 * thread + ceil_div(groups, target.processors) * max(GROUP_CYCLES, thread * schedule.threads / 64)
 
     def build(self, target: Target, schedule: MapSchedule) -> Kernel:
         vectors, leftover = divmod(self.size, schedule.lanes)

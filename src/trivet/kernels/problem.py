@@ -14,6 +14,9 @@ from trivet.ir import TRUE, Buffer, Expr, Load, Var, guarded, substitute
 from trivet.ir.kernel import Kernel, Store
 from trivet.targets import Target
 
+GROUP_CYCLES = 320
+"""A GPU's processor starts no more than one workgroup in this time, however little each has to do."""
+
 
 @dataclass(frozen=True)
 class Loader:

@@ -51,6 +51,18 @@ class Arithmetic:
         """What a GPU's product needs, beside its operands."""
         return 0 if self.unit.layouts else self.staging(subgroups).nbytes
 
+    def fragment_registers(self, rows: int, columns: int) -> int:
+        """About how many registers a thread needs for the operands of its subgroup's rectangle."""
+        unit, layouts = self.unit, self.unit.layouts
+        if layouts is None:
+            return 0  # The driver's affair; it has been seen to find room.
+        elements = rows // unit.m * layouts.a.elements + columns // unit.n * layouts.b.elements
+        return elements * self.operand.itemsize // 4
+
+    def feed_registers(self, elements: int, threads: int) -> float:
+        """And for tiles on their way to shared memory: for the data and its addresses, or for the addresses alone."""
+        return elements * self.operand.itemsize / (4 * threads) * (1 if self.target.async_copy else 1.95)
+
     def product(self, b: Builder, rows: int, columns: int, subgroups_n: int = 1) -> Product:
         """A product for the whole workgroup, whose subgroups lie `subgroups_n` to a row."""
         kind = _InLanes if self.unit.layouts else _InCache if b.target.serial else _Opaque

@@ -17,7 +17,7 @@ from trivet.ir.builder import Builder
 from trivet.ir.kernel import Kernel, Store
 from trivet.kernels.combine import across_threads, pairwise
 from trivet.kernels.map import SERIAL_GRAIN
-from trivet.kernels.problem import Loader, Problem, Schedule, powers_of_two
+from trivet.kernels.problem import GROUP_CYCLES, Loader, Problem, Schedule, powers_of_two
 from trivet.kernels.vectors import fetch, fetch_stores, steps_by_one, write
 from trivet.targets import Target
 
@@ -84,7 +84,9 @@ class Reduce(Problem[ReduceSchedule]):
         thread = 30 + steps * (12 * wasted + 4 * s.lanes) + 3 * exchange
         stalls = 0 if steps * s.lanes <= _MOST_HELD else 100 * steps
         latency = 3 * thread + stalls + 25 * math.log2(s.team)
-        return latency + ceil_div(self.groups(s), target.processors) * (16 + thread * s.threads / 64)
+        crowding = 1 + self.spreading * min(steps * s.lanes, _MOST_HELD) * s.threads / 30000  # Of the registers.
+        group = max(GROUP_CYCLES, crowding * thread * s.threads / 64)
+        return latency + ceil_div(self.groups(s), target.processors) * group
 
     def build(self, target: Target, schedule: ReduceSchedule) -> Kernel:
         b = Builder(self.template, target, self.parameters, self.groups(schedule), schedule.threads)

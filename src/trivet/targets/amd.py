@@ -27,18 +27,15 @@ _FAMILIES: list[tuple[MatrixUnit | None, dict[str, int]]] = [
 
 def _architecture(name: str, unit: MatrixUnit | None, processors: int) -> Target:
     lanes = unit.lanes if unit else 32
-    # A thread of RDNA has 256 registers, half of CDNA's, and WMMA's operands and the next tiles must fit beside its
-    # sums. With half of the 64 KiB of shared memory they do, and two workgroups share a compute unit.
-    shared_kib = 160 if name == "gfx950" else 32 if unit in (WMMA_RDNA3, WMMA_RDNA4) else 64
     return Target(
         name=name,
         backend="rocm",
         isa=name,
         subgroup=lanes,
         max_threads=1024,
-        shared_bytes=shared_kib * 1024,
+        shared_bytes=(160 if name == "gfx950" else 64) * 1024,
         vector_bytes=16,
-        registers=120 if unit is WMMA_RDNA3 else 256,  # RDNA 3 holds each operand twice.
+        registers=224,  # Of 256, or 512 on CDNA: addresses take more here than templates allow for.
         processors=processors,
         units=(unit, fma(lanes)) if unit else (fma(lanes),),
     )

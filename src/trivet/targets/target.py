@@ -17,6 +17,7 @@ class Target:
     registers: int  # Of one thread: vectors on a CPU, else 32-bit words.
     processors: int  # Multiprocessors or cores of a typical part; default schedules aim to fill them.
     units: tuple[MatrixUnit, ...]  # Best first.
+    sharers: int = 1  # How many workgroups with all the shared memory that they may have fit on one processor.
     async_copy: bool = False  # Global memory can be copied to shared memory in the background.
     dependent_launch: bool = False  # A kernel can start before the previous one ends.
     lockstep: bool = True  # False: a subgroup is only a name for adjacent threads, which meet through shared memory.

@@ -36,7 +36,8 @@ PLAIN = Target(
 
 def can_use(subgroup: int, shape: tuple[int, int, int]) -> bool:
     """Whether the templates can deal a cooperative matrix of this shape out to a subgroup's lanes."""
-    return all(size in (8, 16, 32) for size in shape) and shape[0] * shape[1] >= subgroup
+    m, n, k = shape
+    return m in (8, 16) and n in (8, 16) and k in (8, 16, 32) and m * n >= subgroup
 
 
 def profile(subgroup: int, shared_kib: int, shape: tuple[int, int, int] | None = None) -> Target:
@@ -53,8 +54,9 @@ def profile(subgroup: int, shared_kib: int, shape: tuple[int, int, int] | None =
         shared_bytes=shared_kib << 10,
         vector_bytes=16,
         registers=255 if desktop else 96,
-        processors=128 if desktop else 16,
+        processors=132 if desktop else 16,
         units=(*cooperative, fma(subgroup)),
+        sharers=4 if desktop else 1,
         binding_bytes=ALLOCATION_BYTES if desktop else 128 << 20,
         allocation_bytes=ALLOCATION_BYTES,
     )

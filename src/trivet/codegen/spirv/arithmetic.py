@@ -66,7 +66,11 @@ def primitive(module: Module, node: Apply, args: list[Id]) -> Id:
         case "rem":  # Vulkan leaves OpSRem undefined for negative operands.
             return get("sub", a, get("mul", get("div", a, b), b))
         case "max" | "min":
-            return module.get("Select", kind, get("lt", a, b) if node.op == "max" else get("lt", b, a), b, a)
+            chosen = module.get("Select", kind, get("lt", a, b) if node.op == "max" else get("lt", b, a), b, a)
+            if dtype is not F32:
+                return chosen
+            # A driver may turn that selection into an instruction that drops a NaN.
+            return module.get("Select", kind, module.get("IsNan", module.type(BOOL), a), a, chosen)
         case "abs":
             return a if dtype is U32 else extended("FAbs" if dtype is F32 else "SAbs", a)
         case "select":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from trivet.codegen.spirv.module import Id, Module
 from trivet.codegen.spirv.wide import U32
@@ -16,7 +16,8 @@ DEVICE, WORKGROUP, SUBGROUP, QUEUE_FAMILY = 1, 2, 3, 5
 """Scopes."""
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     """Element `index` of `variable`, an array of `count` words at a time, to be touched only where `guard` holds."""
 
     variable: Id

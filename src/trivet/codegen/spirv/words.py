@@ -16,8 +16,28 @@ import numpy as np
 from trivet.codegen.spirv import wide
 from trivet.codegen.spirv.wide import U32, Wide
 from trivet.errors import UnsupportedError
-from trivet.ir import BOOL, F16, F32, F64, I32, INDEX, Apply, Buffer, Const, DType, Expr, Load, Var, elementary
-from trivet.ir import apply, bitcast, ceil_div, rewrite, select, walk
+from trivet.ir import (
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I32,
+    INDEX,
+    Apply,
+    Buffer,
+    Const,
+    DType,
+    Expr,
+    Load,
+    Var,
+    apply,
+    bitcast,
+    ceil_div,
+    elementary,
+    rewrite,
+    select,
+    walk,
+)
 from trivet.ir import kernel as k
 from trivet.ir.mathlib import is_nan
 from trivet.ir.traverse import rebuild
@@ -108,7 +128,7 @@ class _Lowering:
                         to, origin = (Load(x.buffer, x.index + i, x.guard) for x in (place, source))
                         yield from self._store(to, self._words(origin))
                 case k.If(condition, inner):
-                    yield k.If(*self._words(condition), body=list(self.statements(inner)))
+                    yield k.If(self._words(condition)[0], list(self.statements(inner)))
                 case k.For(body=inner):
                     yield replace(statement, body=list(self.statements(inner)))
                 case k.TakeTicket(var, counter):

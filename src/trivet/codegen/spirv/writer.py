@@ -104,8 +104,8 @@ class SpirvWriter:
             case k.If(condition, body):
                 with self._when(condition), self._values.scope():
                     self._statements(body)
-            case k.For(var, extent, kind, body):
-                with self._loop(var, extent, "DontUnroll" if kind == "serial" else "Unroll"):
+            case k.For(var, extent, style, body):
+                with self._loop(var, extent, "DontUnroll" if style == "serial" else "Unroll"):
                     self._statements(body)
             case k.Barrier(scope):
                 within = constant(WORKGROUP if scope == "workgroup" else SUBGROUP)
@@ -135,9 +135,9 @@ class SpirvWriter:
                     module.declare("no_sum", f"OpConstantComposite {kind} {constant(0.0, place.dtype)}"),
                 )
             case k.MultiplyAdd(_, c, a, b):
-                operands = (module.get("Load", *self._fragment(x)) for x in (a, b, c))
+                fragments = (module.get("Load", *self._fragment(x)) for x in (a, b, c))
                 kind, variable = self._fragment(c)
-                module.do("Store", variable, module.get("CooperativeMatrixMulAddKHR", kind, *operands))
+                module.do("Store", variable, module.get("CooperativeMatrixMulAddKHR", kind, *fragments))
             case k.MoveFragment():
                 self._move_fragment(statement)
             case _:

@@ -14,9 +14,17 @@ _DIRECT = {
     **{name: name.lower() for name in ["Abs", "Add", "And", "Ceil", "Cos", "Div", "Erf", "Exp", "Floor", "IsNaN"]},
     **{name: name.lower() for name in ["Log", "Mul", "Neg", "Not", "Or", "Reciprocal", "Relu", "Round", "Sigmoid"]},
     **{name: name.lower() for name in ["Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh", "Xor"]},
-    **{"Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge", "Equal": "eq"},
-    **{"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor", "BitwiseNot": "not"},
-    **{"Where": "select", "PRelu": "leaky_relu"},
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Greater": "gt",
+    "GreaterOrEqual": "ge",
+    "Equal": "eq",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "BitwiseNot": "not",
+    "Where": "select",
+    "PRelu": "leaky_relu",
 }
 _VARIADIC = {"Sum": "add", "Mean": "add", "Max": "max", "Min": "min"}
 

@@ -1,6 +1,7 @@
 """Resize, one axis at a time. Where each output element comes from is worked out here, in tables."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from trivet.graph import Tensor, build
 from trivet.ir import I32
 from trivet.ir.semantics import Array
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,

@@ -8,7 +8,7 @@ from trivet.graph.passes.recognise import recognise
 from trivet.graph.tensor import Graph
 
 
-def optimise(graph: Graph, *, half: bool) -> Graph:
-    for rewrite in (recognise, recognise_attention, split_long_rows, pack_images):
-        graph = rewrite(graph)
+def optimise(graph: Graph, *, half: bool, widest_head: int) -> Graph:
+    graph = recognise_attention(recognise(graph), widest_head)
+    graph = pack_images(split_long_rows(graph))
     return to_half(graph) if half else graph

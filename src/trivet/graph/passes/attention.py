@@ -5,17 +5,15 @@ from trivet.graph.passes.match import operands_of, unscaled
 from trivet.graph.tensor import Graph, Origin, Tensor
 from trivet.ir import F32, Const, Expr, Var
 
-WIDEST_HEAD = 256
-"""A head's whole width is held in a workgroup. Wider ones stay as separate matmuls and a softmax."""
-
 _LONGEST_SCORE = 8
 
 
-def recognise_attention(graph: Graph) -> Graph:
-    return graph.rewrite(_attention)
+def recognise_attention(graph: Graph, widest_head: int) -> Graph:
+    """Wider heads than the template can hold stay as two matmuls and a softmax."""
+    return graph.rewrite(lambda tensor: _attention(tensor, widest_head))
 
 
-def _attention(tensor: Tensor) -> Tensor | None:
+def _attention(tensor: Tensor, widest_head: int) -> Tensor | None:
     if not isinstance(tensor.op, ops.MatMul) or tensor.dtype.arithmetic is not F32:
         return None
     weights, v = tensor.inputs
@@ -23,7 +21,7 @@ def _attention(tensor: Tensor) -> Tensor | None:
     if softmax.op != ops.Softmax((softmax.rank - 1,)):
         return None
     product = _find_product(softmax.inputs[0], softmax, _LONGEST_SCORE)
-    if product is None or max(product.inputs[0].shape[-1], tensor.shape[-1]) > WIDEST_HEAD:
+    if product is None or max(product.inputs[0].shape[-1], tensor.shape[-1]) > widest_head:
         return None
 
     (q, q_scale), (k, k_scale) = map(_unscaled_view, product.inputs)

@@ -22,9 +22,9 @@ def with_scalar(tensor: Tensor, function: str) -> tuple[Tensor, float | None]:
 
 def unscaled(tensor: Tensor) -> tuple[Tensor, float]:
     """x and c such that `tensor` is x * c, by one multiplication or division; c is 1 if there is neither."""
-    if (operands := operands_of(tensor, "div")) and operands[0].shape == tensor.shape:
-        if divisor := build.scalar_of(operands[1]):
-            return operands[0], 1 / divisor
+    operands = operands_of(tensor, "div")
+    if operands and operands[0].shape == tensor.shape and (divisor := build.scalar_of(operands[1])):
+        return operands[0], 1 / divisor
     x, scale = with_scalar(tensor, "mul")
     return (tensor, 1.0) if scale is None else (x, scale)
 

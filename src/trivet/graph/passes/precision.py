@@ -54,7 +54,7 @@ def to_half(graph: Graph) -> Graph:
 
 
 def _overflows(values: Array) -> bool:
-    if -_LARGEST_HALF <= values.min(initial=0) and values.max(initial=0) <= _LARGEST_HALF:
+    if values.min(initial=0) >= -_LARGEST_HALF and values.max(initial=0) <= _LARGEST_HALF:
         return False
     return bool((np.isfinite(values) & (np.abs(values) > _LARGEST_HALF)).any())
 

@@ -47,11 +47,10 @@ def _gelu(tensor: Tensor) -> tuple[str, Tensor] | None:
         curve, one = with_scalar(gate, "add")
         if scale == 0.5 and one == 1 and isinstance(curve.op, ops.Elementwise) and curve.op.function in _GELUS:
             function, expected = _GELUS[curve.op.function]
-            found = _polynomial(curve.inputs[0], x, _DEEPEST_POLYNOMIAL)
+            found = _polynomial(curve.inputs[0], x, _DEEPEST_POLYNOMIAL) or {}
             tolerance = 1e-3 if x.dtype.itemsize == 2 else 1e-6  # The constants were rounded to the model's type.
-            if found and found.keys() == expected.keys():
-                if all(math.isclose(found[power], c, rel_tol=tolerance) for power, c in expected.items()):
-                    return "Gelu", build.elementwise(function, x)
+            if all(math.isclose(found.get(n, 0), expected.get(n, 0), rel_tol=tolerance) for n in found | expected):
+                return "Gelu", build.elementwise(function, x)
     return None
 
 
@@ -61,7 +60,7 @@ def _polynomial(tensor: Tensor, x: Tensor, depth: int) -> _Polynomial | None:
         return {1: 1.0}
     if (value := build.scalar_of(tensor)) is not None:
         return {0: value}
-    if not depth or tensor.op not in map(ops.Elementwise, ("add", "mul", "div")):
+    if not depth or not any(operands_of(tensor, function) for function in ("add", "mul", "div")):
         return None
     a, b = (_polynomial(operand, x, depth - 1) for operand in tensor.inputs)
     if a is None or b is None:
