@@ -69,7 +69,7 @@ class Lavapipe(Backend):
         info, target = native.lavapipe(), named(self.profile)
         if target not in info.targets:
             native.missing(f"a lavapipe that runs {self.profile}")
-        with validated(), closing(VulkanDevice(_index(info), only=target)) as device:
+        with validated(), closing(VulkanDevice(device_index(info), only=target)) as device:
             yield device
 
 
@@ -91,10 +91,10 @@ class Hardware(Backend):
 def _open_gpu(backend, profile):
     """Opening a GPU takes far longer than a test, so each stays open."""
     info = gpu(backend)
-    return VulkanDevice(_index(info), only=named(profile)) if profile else open_device(info.name)
+    return VulkanDevice(device_index(info), only=named(profile)) if profile else open_device(info.name)
 
 
-def _index(info):
+def device_index(info):
     return int(info.name.partition(":")[2])
 
 

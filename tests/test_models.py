@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import native
 import networks
 import trivet
 from backends import BACKENDS
@@ -47,3 +48,26 @@ def test_nvrtc_builds_a_network_without_a_gpu(target):
     sources = "".join(artifact.sources.values())
     assert "mma.sync" in sources
     assert ("cp.async" in sources) == (target != "sm_75")
+
+
+def test_our_assembler_agrees_with_khronos():
+    cases = [(networks.encoder(), "vulkan-wave32-48k-16x16x16", "fp16"), (networks.detector(), "vulkan", None)]
+    for case, target, precision in cases:
+        artifact = trivet.compile(case.model, [target], precision=precision)
+        for key, binary in artifact.binaries.items():
+            native.check_spirv(binary)
+            assert native.assemble_spirv(artifact.sources[key])[12:] == binary[12:]  # The rest names the tool.
+
+
+def test_one_artifact_holds_every_vendor_and_shares_its_weights(tmp_path):
+    case, targets = networks.encoder(), ["sm_75", "sm_90", "gfx942", "gfx1100", "vulkan", "cpu"]
+    trivet.compile(case.model, targets, precision="fp16").save(tmp_path / "all.trivet")
+    artifact = trivet.Artifact.open(tmp_path / "all.trivet")
+    assert [plan.target for plan in artifact.plans] == targets
+    weights = [
+        {a.key for launch in p.launches for a in launch.arguments if a.space == "weight"} for p in artifact.plans
+    ]
+    assert all(keys == weights[0] for keys in weights[:5])
+    for device in "cpu", native.lavapipe().name:
+        with trivet.load(tmp_path / "all.trivet", device) as session:
+            assert relative_l2(session.run(case.feeds)["y"], case.expected["y"]) <= BOUNDS["fp16"]

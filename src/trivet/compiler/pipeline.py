@@ -38,19 +38,7 @@ def compile_plan(
     """An artifact with one plan. Each kernel takes the schedule on record for it, or else its default."""
     graph = to_graph(model, shapes)
     tasks = tasks_of(graph, target, precision)
-    problems = list(dict.fromkeys(task.problem for task in tasks))
-    workshop = Workshop(target, toolchain or toolchain_for(target), cache)
-
-    def chosen(problem: Problem[Any]) -> Schedule:
-        schedules: list[Schedule] = problem.schedules(target)
-        return records.recall(cache, target, problem, schedules) or schedules[0]
-
-    binaries = dict(zip(problems, workshop.build_all((problem, chosen(problem)) for problem in problems), strict=True))
-    if tuning:
-        for problem, (binary, seconds) in tune(tasks, binaries, workshop, tuning).items():
-            records.remember(cache, target, problem, binary.schedule, seconds, tuning.device.info.description)
-            binaries[problem] = binary
-
+    binaries = _binaries(tasks, Workshop(target, toolchain or toolchain_for(target), cache), cache, tuning)
     inputs = tuple(TensorSpec(spec.name, spec.dtype, tuple(shapes[spec.name])) for spec in model.inputs)
     outputs = tuple(TensorSpec(output.name, output.dtype.value, output.tensor.shape) for output in graph.outputs)
     linked = _Linker(target, [(task, binaries[task.problem]) for task in tasks])
@@ -65,6 +53,26 @@ def tasks_of(graph: Graph, target: Target, precision: str | None) -> list[Task]:
     fusion = Fusion(graph)
     storage = Storage(graph, fusion)
     return [lower(group, fusion, storage, target) for group in fusion.groups]
+
+
+def _binaries(tasks: list[Task], workshop: Workshop, cache: Cache, tuning: Tuning | None) -> dict[Problem[Any], Binary]:
+    target, problems = workshop.target, list(dict.fromkeys(task.problem for task in tasks))
+    chosen: dict[str, Schedule] = {}
+
+    def job(problem: Problem[Any]) -> tuple[Problem[Any], Schedule]:
+        if problem.signature not in chosen:
+            schedules = problem.schedules(target)
+            chosen[problem.signature] = records.recall(cache, target, problem, schedules) or schedules[0]
+        return problem, chosen[problem.signature]
+
+    binaries = dict(zip(problems, workshop.build_all(map(job, problems)), strict=True))
+    if tuning:
+        for problem, (schedule, seconds) in tune(tasks, binaries, workshop, tuning).items():
+            records.remember(cache, target, problem, schedule, seconds, tuning.device.info.description)
+            chosen[problem.signature] = schedule
+        changed = [problem for problem in problems if binaries[problem].schedule != chosen[problem.signature]]
+        binaries |= zip(changed, workshop.build_all(map(job, changed)), strict=True)
+    return binaries
 
 
 class _Linker:

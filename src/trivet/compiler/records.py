@@ -1,4 +1,4 @@
-"""Tuning records: the best schedule found for each problem, one JSON file each, under `<cache>/tuning/<isa>/`.
+"""Tuning records: the best schedule found for each signature, one JSON file each, under `<cache>/tuning/<isa>/`.
 
 A file is replaced atomically, so processes that tune at once need no lock. A record names only a schedule, and is
 used only if that schedule is still in the problem's space, so no record can make a kernel wrong.
@@ -27,7 +27,7 @@ def _folder(cache: Cache, target: Target) -> Path:
 
 def _path(cache: Cache, target: Target, problem: Problem[Any]) -> Path:
     # With the version in its name, a record is never overwritten by a release that writes another format.
-    return _folder(cache, target) / f"{hashlib.sha256(repr(problem).encode()).hexdigest()[:32]}.v{VERSION}.json"
+    return _folder(cache, target) / f"{hashlib.sha256(problem.signature.encode()).hexdigest()[:32]}.v{VERSION}.json"
 
 
 def revision(cache: Cache, target: Target) -> str:
@@ -61,8 +61,7 @@ def remember(
     record = {
         "format": FORMAT,
         "version": VERSION,
-        "template": problem.template,
-        "sizes": problem.sizes,
+        "problem": problem.signature,
         "schedule": vars(schedule),
         "seconds": seconds,
         "device": device,

@@ -49,7 +49,7 @@ class _Contest:
         schedules = self.problem.space(bench.target)
         self.search = Search(schedules, [self.problem.estimate(bench.target, s) for s in schedules])
         self._trial = Trial(bench, task, start)
-        self._start = start
+        self._start = start.schedule
         self._rivals: dict[Schedule, Binary] = {}
         self.search.seconds[self.search.take(start.schedule)] = self._trial.trusted_seconds
 
@@ -66,21 +66,22 @@ class _Contest:
         self.search.seconds[binary.schedule] = seconds = self._trial.seconds(binary)
         _log.debug("%s, %s: %.2f us", kernel, binary.schedule, seconds * 1e6)
 
-    def winner(self) -> tuple[Binary, float]:
+    def winner(self) -> tuple[Schedule, float]:
         """The best of many noisy times is partly luck, so the leaders are timed again, with more care."""
         bar = _REAL_GAIN * self._trial.trusted_seconds
         leaders = sorted((s for s in self._rivals if self.search.seconds[s] < bar), key=self.search.seconds.__getitem__)
-        timed = [(self._rivals[s], self._trial.seconds(self._rivals[s], samples=7)) for s in leaders[:_FINALISTS]]
-        gains = [(binary, seconds) for binary, seconds in timed if seconds < bar]
+        timed = [(s, self._trial.seconds(self._rivals[s], samples=7)) for s in leaders[:_FINALISTS]]
+        gains = [(schedule, seconds) for schedule, seconds in timed if seconds < bar]
         return min(gains, key=lambda gain: gain[1], default=(self._start, self._trial.trusted_seconds))
 
 
 def tune(
     tasks: Sequence[Task], start: Mapping[Problem[Any], Binary], workshop: Workshop, tuning: Tuning
-) -> dict[Problem[Any], tuple[Binary, float]]:
-    """The best binary found for each problem that was searched, and its time. None is slower than its `start`."""
+) -> dict[Problem[Any], tuple[Schedule, float]]:
+    """The best schedule found, and its time, for one problem of each signature that was searched."""
     began = time.monotonic()
-    uses = Counter(task.problem for task in tasks)
+    uses = Counter(task.problem.signature for task in tasks)
+    samples = {task.problem.signature: task for task in tasks}
     workshop = replace(workshop, cache=None)  # Nearly all candidates are never wanted again.
 
     def elapsed() -> float:
@@ -88,11 +89,12 @@ def tune(
 
     with ExitStack() as resources:
         bench = Bench(tuning.device, workshop.target, resources)
-        bench.load(start.values())
-        contests = []
-        for problem, task in {task.problem: task for task in tasks}.items():
-            if elapsed() < tuning.seconds:
-                contests.append(_Contest(bench, task, uses[problem], start[problem]))
+        bench.load(start[task.problem] for task in samples.values())
+        contests = [
+            _Contest(bench, task, uses[signature], start[task.problem])
+            for signature, task in samples.items()
+            if elapsed() < tuning.seconds
+        ]
         initial = sum(contest.cost for contest in contests)
 
         def report(best: float) -> None:

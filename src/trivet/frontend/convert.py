@@ -55,6 +55,7 @@ def _lower(model: Model, outer: _Scope, graph: onnx.GraphProto) -> list[Tensor]:
 def _lower_node(node: Node) -> list[Tensor]:
     name = node.proto.name or "".join(node.proto.output[:1])
     try:
+        node.check_inputs()
         result = LOWERINGS[node.op_type](node)
         results = [result] if isinstance(result, Tensor) else list(result)
         if any(node.proto.output[len(results) :]):

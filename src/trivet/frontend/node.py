@@ -10,9 +10,12 @@ from typing import Any, SupportsInt, TypeAlias, cast
 import onnx
 
 from trivet.graph import Tensor, build
+from trivet.ir import F32, F64
 from trivet.ir.semantics import Array
 
 Lowering: TypeAlias = "Callable[[Node], Tensor | Sequence[Tensor]]"
+
+_TYPE_NAMES = {F32: "float", F64: "double"}
 
 LOWERINGS: dict[str, Lowering] = {}
 """By ONNX op type."""
@@ -60,6 +63,16 @@ class Node:
         if x is None:
             raise build.ShapeError(f"its input {position} is missing")
         return x
+
+    def check_inputs(self) -> None:
+        """Refuse a number or a type of inputs that the specification does not allow."""
+        schema = schema_of(self.op_type, self.opset)
+        least, most = schema.min_input, schema.max_input
+        build.require(least <= len(self.inputs) <= most, f"it takes {least}{' or more' * (most > least)} inputs")
+        for position, x in enumerate(self.inputs):
+            allowed = schema.inputs[min(position, len(schema.inputs) - 1)].types
+            if x is not None and f"tensor({_TYPE_NAMES.get(x.dtype, x.dtype.value)})" not in allowed:
+                raise build.ShapeError(f"in opset {self.opset} it takes no {x.dtype.value} as input {position}")
 
     def optional(self, position: int) -> Tensor | None:
         return self.inputs[position] if position < len(self.inputs) else None

@@ -76,6 +76,10 @@ class Attention(Problem[AttentionSchedule]):
         return self.heads, self.queries, self.keys, self.depth
 
     @property
+    def traits(self) -> tuple[int, ...]:
+        return self.width, self.dtype.itemsize, *self._transposed
+
+    @property
     def flops(self) -> int:
         return 2 * self.heads * self.queries * self.keys * (self.depth + self.width)
 

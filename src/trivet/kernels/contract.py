@@ -49,6 +49,10 @@ class Contract(Problem[ContractSchedule]):
         return tuple(self.shape)
 
     @property
+    def traits(self) -> tuple[int, ...]:
+        return self.dtype.itemsize, *self.transposed
+
+    @property
     def flops(self) -> int:
         return 2 * math.prod(self.shape)
 

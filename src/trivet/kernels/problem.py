@@ -28,9 +28,6 @@ class Loader:
     def __call__(self, *arguments: Expr) -> Expr:
         return substitute(self.value, dict(zip(self.parameters, arguments, strict=True)))
 
-    def __repr__(self) -> str:
-        return f"Loader({self.value.order[1]:x})"
-
 
 @dataclass(frozen=True)
 class Storer:
@@ -48,9 +45,6 @@ class Storer:
             )
             for store in self.stores
         ]
-
-    def __repr__(self) -> str:
-        return f"Storer({', '.join(f'{s.place.order[1]:x}={s.value.order[1]:x}' for s in self.stores)})"
 
 
 @dataclass(frozen=True)
@@ -74,6 +68,17 @@ class Problem(ABC, Generic[S]):
     @property
     @abstractmethod
     def sizes(self) -> tuple[int, ...]: ...
+
+    @property
+    def traits(self) -> tuple[int, ...]:
+        """All else that its space of schedules depends on."""
+        return ()
+
+    @property
+    def signature(self) -> str:
+        """Problems with one signature have one space, and are tuned as one. Users' records are filed under it."""
+        buffers = (f"{buffer.space}:{buffer.dtype.value}[{buffer.size}]" for buffer in self.parameters)
+        return " ".join([self.template, "x".join(map(str, self.sizes)), *buffers, *(str(int(t)) for t in self.traits)])
 
     @property
     def flops(self) -> int:

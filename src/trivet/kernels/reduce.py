@@ -49,6 +49,10 @@ class Reduce(Problem[ReduceSchedule]):
     def sizes(self) -> tuple[int, ...]:
         return self.rows, self.columns
 
+    @property
+    def traits(self) -> tuple[int, ...]:
+        return self.across, self.spreading
+
     @functools.cached_property
     def across(self) -> bool:
         """Whether adjacent lanes and threads should take adjacent rows."""

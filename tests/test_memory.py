@@ -1,0 +1,59 @@
+"""The arena's plan, and buffers that are too large for one binding."""
+
+import itertools
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import native
+import networks
+from backends import device_index
+from oracle import FP16_ERROR, assert_close
+from trivet.compiler.cache import Cache
+from trivet.compiler.pipeline import compile_plan
+from trivet.frontend import read_model
+from trivet.graph.arena import plan_arena
+from trivet.graph.storage import Block
+from trivet.ir import F32, round_up
+from trivet.runtime import Executable
+from trivet.runtime.vulkan import VulkanDevice
+from trivet.targets import named
+from validation import validated
+
+
+@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 11), st.integers(0, 11)), max_size=25))
+def test_blocks_that_are_alive_together_never_overlap(requests):
+    lives = {Block("arena", F32, size): sorted(ends) for size, *ends in requests}
+    steps = [[block for block, ends in lives.items() if step in ends] for step in range(12)]
+    arena = plan_arena(steps, lambda offset, nbytes: round_up(offset, 256))
+    loads = [0]
+    for step in range(12):
+        alive = sorted((b for b, (first, last) in lives.items() if first <= step <= last), key=arena.offsets.get)
+        assert all(arena.offsets[a] + a.nbytes <= arena.offsets[b] for a, b in itertools.pairwise(alive))
+        assert all(arena.offsets[b] % 256 == 0 and arena.offsets[b] + b.nbytes <= arena.nbytes for b in alive)
+        loads.append(sum(round_up(block.nbytes, 256) for block in alive))
+    assert arena.live_bytes == max(loads) <= arena.nbytes
+
+
+@pytest.mark.parametrize("network", [networks.detector, networks.encoder])
+def test_tensors_larger_than_a_binding_in_an_arena_larger_than_an_allocation(network):
+    """Vulkan's limits, scaled down until these small networks exceed them."""
+    case, plain = network(), named("vulkan")
+    page = 4096 if network is networks.detector else 1024
+    target = replace(plain, binding_bytes=page, allocation_bytes=2 * page)
+    shapes = {name: array.shape for name, array in case.feeds.items()}
+    artifact = compile_plan(read_model(case.model), target, shapes, precision="fp16", cache=Cache())
+    (plan,) = artifact.plans
+    arguments = [argument for launch in plan.launches for argument in launch.arguments]
+    assert max(argument.nbytes for argument in arguments) == page < plan.arena_bytes / 2
+    index = device_index(native.lavapipe())
+    with (
+        validated(),
+        closing(VulkanDevice(index, only=plain, staged=True, piece_bytes=2 * page)) as device,
+        closing(Executable(device, artifact, plan)) as executable,
+    ):
+        for name, output in executable.run(case.feeds).items():
+            assert_close(output, case.expected[name], FP16_ERROR)
