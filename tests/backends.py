@@ -22,6 +22,7 @@ from validation import validated
 class Backend:
     gpu = False
     vulkan = False
+    emulated = False  # Slow enough that the widest suites take a sample.
 
     def open(self):
         """A context manager that gives the device."""
@@ -52,6 +53,7 @@ class Cpu(Backend):
 @dataclass
 class Simulated(Backend):
     target: Target
+    emulated = True
 
     def open(self):
         return closing(Simulator(self.target))
@@ -62,7 +64,7 @@ class Lavapipe(Backend):
     """Mesa's software driver under the validation layer, with only the features that one profile may use."""
 
     profile: str
-    vulkan = True
+    vulkan = emulated = True
 
     @contextmanager
     def open(self):

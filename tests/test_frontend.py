@@ -1,5 +1,7 @@
 """Reading models: external data, symbolic dimensions, and a clear refusal of what can't be compiled."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +11,7 @@ import trivet
 from oracle import FP32_ERROR, Case, assert_close
 from trivet.errors import ModelError, UnsupportedError
 from trivet.frontend import read_model
+from trivet.frontend.ops import LOWERINGS
 
 
 def text_model(signature, body, opset=17):
@@ -69,7 +72,8 @@ def test_files_that_are_not_models(data, cause):
 def test_all_unsupported_ops_are_listed_at_once_before_any_compiling():
     body = """
         a = NonZero(x) b = NonZero(x) c = acme.Frobnicate(x)
-        y = If<then_branch = t () => (float[2] p) { p = Det(x) }, else_branch = e () => (float[2] q) { q = Neg(x) }>(f)"""
+        y = If<then_branch = t () => (float[2] p) { p = Det(x) },
+               else_branch = e () => (float[2] q) { q = Neg(x) }>(f)"""
     with pytest.raises(UnsupportedError, match=r"Det \(1 node\), NonZero \(2 nodes\), acme.Frobnicate \(1 node\)"):
         read_model(text_model("(float[2] x, bool f) => (float[2] y)", body))
 
@@ -97,6 +101,7 @@ def test_all_unsupported_ops_are_listed_at_once_before_any_compiling():
             UnsupportedError,
             "input 's' depending on the model's inputs",
         ),
+        ("(float[] x)", "y = Relu(x)", UnsupportedError, "declares no rank"),
         ("(string[2] x)", "y = Cast<to=1>(x)", UnsupportedError, "has the type string"),
     ],
 )
@@ -124,3 +129,8 @@ def test_no_name_from_a_model_reaches_generated_source(target):
     model.graph.input[0].name = model.graph.node[0].input[0] = model.graph.node[0].name = 'zebra"; */ \n#猫'
     (source,) = trivet.compile(model, [target]).sources.values()
     assert "zebra" not in source
+
+
+def test_the_manual_lists_exactly_the_supported_ops():
+    table = (Path(__file__).parents[1] / "docs/operators.md").read_text().split("|---|---|\n")[1].split("\n\n")[0]
+    assert {op for row in table.splitlines() for op in row.split("|")[2].strip().split(", ")} == set(LOWERINGS)

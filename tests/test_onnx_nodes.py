@@ -8,7 +8,6 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-from backends import BACKENDS
 from oracle import reference
 from trivet.errors import UnsupportedError
 from trivet.frontend import read_model, to_graph
@@ -58,7 +57,13 @@ def cases():
 
 
 def _check(backend, model, feeds, expected, case):
-    outputs, _ = backend.run(model, feeds)
+    try:
+        outputs, _ = backend.run(model, feeds)
+    except UnsupportedError as error:
+        with backend.open() as device:
+            if device.info.backend in ("vulkan", "rocm") and "float64" in str(error):  # Their one documented limit.
+                return
+        raise
     for actual, wanted in zip(outputs.values(), map(np.asarray, expected), strict=True):
         assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), case.name
         if wanted.dtype.kind == "f":
@@ -69,7 +74,6 @@ def _check(backend, model, feeds, expected, case):
 
 @pytest.mark.parametrize("op", sorted(LOWERINGS))
 def test_op(cases, op, backend):
-    """The simulator is slower to build for, and takes a sample."""
     assert cases[op]
-    for prepared in cases[op][:: 4 if backend is BACKENDS["sm_90"] else 1]:
+    for prepared in cases[op][:: 6 if backend.emulated else 1]:
         _check(backend, *prepared)

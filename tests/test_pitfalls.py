@@ -86,6 +86,13 @@ def test_integers_that_pass_through_floats_keep_their_digits_in_fp16(backend):
     Case(nodes, dict(i=np.arange(70001, 70017)), dict(one=1.0)).check(backend, "fp16")
 
 
+def test_rotary_angles_keep_their_digits_in_fp16(backend):
+    nodes = "f = Cast<to=1>(i); a = MatMul(f, rates); y0 = Sin(a); b = MatMul(fixed, rates); y1 = Cos(b)"
+    positions = np.arange(3001, 3009)[:, None]
+    weights = dict(rates=np.float32([[1, 0.31, 0.1, 0.031]]), fixed=positions.astype(np.float32))
+    Case(nodes, dict(i=positions), weights).check(backend, "fp16")
+
+
 def test_axes_as_an_attribute_of_an_older_opset(backend):
     Case("y = ReduceMean<axes=[2], keepdims=0>(x)", dict(x=(1, 68, 4, 18)), opset=13).check(backend)
 

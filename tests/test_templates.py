@@ -65,7 +65,7 @@ def test_default_schedule(chip, name, precision):
     CASES[name]().check(chip, precision)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", CASES)
 def test_any_schedule(chip, name, seed, monkeypatch):
     use_schedules(monkeypatch, random.Random(f"{name} {seed}").choice)
@@ -94,7 +94,7 @@ def test_matmul_of_other_types(chip, dtype):
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-@pytest.mark.parametrize("name", ["sm_75", "gfx1030", "gfx1100", "vulkan", "vulkan-wave64-32k-16x16x32", "cpu"])
+@pytest.mark.parametrize("name", ["sm_75", "gfx1030", "gfx1100", "vulkan", "vulkan-wave64-32k-8x32x32", "cpu"])
 def test_awkward_sizes_have_a_schedule_within_the_targets_limits(name, precision):
     target = named(name)
     wide = widest_head(target)

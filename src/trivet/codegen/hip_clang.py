@@ -15,7 +15,7 @@ _OPTIONS = (
     *("-S", "-Xclang", "-emit-obj"),  # An object, without the bundling that -c would add.
 )
 _OLDEST_MAJOR = 22  # Its `fmod` is exact.
-_INSTALL = "Run: pip install --upgrade 'trivet[zig]'."
+_INSTALL = "Run: pip install --upgrade ziglang."
 
 
 class HipClang:

@@ -85,7 +85,10 @@ def _checked(proto: onnx.ModelProto, data: bytes, name: str, folder: Path | None
     for contents in (data, *files.values()):
         digest.update(hashlib.sha256(contents).digest())
     weights = {tensor.name for tensor in proto.graph.initializer}  # Older models list these among the inputs.
-    inputs = tuple(_spec(value) for value in proto.graph.input if value.name not in weights)
+    fed = [value for value in proto.graph.input if value.name not in weights]
+    inputs = tuple(map(_spec, fed))
+    if shapeless := [value.name for value in fed if not value.type.tensor_type.HasField("shape")]:
+        raise UnsupportedError(f"{name} declares no rank for {shapeless}. Export it with a shape for each input.")
     outputs = tuple({value.name: _spec(value) for value in proto.graph.output}.values())
     return Model(proto.graph, files, opset, inputs, outputs, digest.hexdigest())
 

@@ -36,6 +36,9 @@ def fold(tensor: Tensor) -> Array | None:
             return np.concatenate([constant.array for constant in known], axis)
         case ops.Reduce(axes, kind):
             value = _REDUCERS[kind](first.astype(tensor.dtype.arithmetic.numpy), axes, keepdims=True)
+        case ops.MatMul():
+            a, b = (constant.array.astype(tensor.dtype.arithmetic.numpy, copy=False) for constant in known)
+            value = a @ b.swapaxes(-1, -2)
         case ops.Pointwise() as op:
             operands = [Var(f"operand{i}", dtype=x.dtype.arithmetic) for i, x in enumerate(tensor.inputs)]
             value = evaluate(op.apply(*operands), {v: c.compact for v, c in zip(operands, known, strict=True)})

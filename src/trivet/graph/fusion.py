@@ -44,8 +44,7 @@ class Fusion:
 
     def is_inline(self, tensor: Tensor) -> bool:
         """Whether a kernel that needs `tensor` computes it, as opposed to loading it."""
-        light = isinstance(tensor.op, ops.Light) and not isinstance(tensor.op, ops.Concat)
-        return light and tensor not in self.producer
+        return isinstance(tensor.op, ops.Light) and tensor not in self.producer
 
     def reached(self, *tensors: Tensor) -> list[Tensor]:
         """All that reading `tensors` involves: what is computed inline, and what is loaded for it."""

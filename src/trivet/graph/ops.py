@@ -20,7 +20,6 @@ from trivet.ir import (
     I64,
     INDEX,
     ZERO,
-    Const,
     DType,
     Expr,
     Index,
@@ -29,7 +28,6 @@ from trivet.ir import (
     apply,
     clamp,
     flatten,
-    guarded,
     inside,
     masked,
     mathlib,
@@ -137,27 +135,6 @@ class Gather(Light):
         return clamp(select(position < 0, position + size, position), 0, size - 1).to(INDEX)
 
 
-@dataclass(frozen=True)
-class Concat(Light):
-    axis: int
-
-    def pieces(self, result: Tensor) -> list[tuple[Tensor, int]]:
-        """Each operand, and where along the axis it starts."""
-        starts = itertools.accumulate((x.shape[self.axis] for x in result.inputs), initial=0)
-        return list(zip(result.inputs, starts, strict=False))
-
-    def shift(self, index: Index, by: int) -> Index:
-        return tuple(i + by if axis == self.axis else i for axis, i in enumerate(index))
-
-    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
-        value: Expr = Const(0, result.dtype.arithmetic)
-        for piece, start in self.pieces(result):
-            local = self.shift(index, -start)
-            here = inside([local[self.axis]], [piece.shape[self.axis]])
-            value = select(here, guarded(read(piece, local), here), value)
-        return value
-
-
 # ---- Views: light ops that only move elements ----
 
 
@@ -253,6 +230,24 @@ class Unfold(Padded):
         axes = zip(index[1 : 1 + rank], index[1 + rank : -1], self.strides, self.dilations, self.before, strict=True)
         image = (position * stride + tap * dilation - before for position, tap, stride, dilation, before in axes)
         return index[0], *image, index[-1]
+
+
+# ---- Joining ----
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """Never computed: its operands are written side by side."""
+
+    axis: int
+
+    def pieces(self, result: Tensor) -> list[tuple[Tensor, int]]:
+        """Each operand, and where along the axis it starts."""
+        starts = itertools.accumulate((x.shape[self.axis] for x in result.inputs), initial=0)
+        return list(zip(result.inputs, starts, strict=False))
+
+    def shift(self, index: Index, by: int) -> Index:
+        return tuple(i + by if axis == self.axis else i for axis, i in enumerate(index))
 
 
 # ---- Heavy ops ----

@@ -19,7 +19,7 @@ from trivet.kernels import contract_space
 from trivet.kernels.contract_space import ContractSchedule, Sizes
 from trivet.kernels.problem import Loader, Problem
 from trivet.kernels.product import Arithmetic, Product
-from trivet.kernels.tiles import Feed, Ring, TileShape, slots
+from trivet.kernels.tiles import Feed, Ring, Tile, TileShape, slots
 from trivet.kernels.vectors import fetch, fetch_stores, steps_by_one, write
 from trivet.targets import Target
 
@@ -90,30 +90,22 @@ class Contract(Problem[ContractSchedule]):
         shapes = self.tiles(arithmetic, s.rows, s.columns, s.depth)
         lhs, rhs = (shape.allocate(b, "tile", slots(s.stages, steps)) for shape in shapes)
         lanes = math.gcd(product.columns, target.vector_bytes // self.narrowest)
-        gathered = 1 if rhs.shape.transposed else max(1, lanes // product.run)
 
         def row_of(row: Expr) -> Expr:
             return tile_m * s.rows + row
 
         def column_of(column: Expr) -> Expr:
-            """Deal the columns out so that a thread's cells in `gathered` fragments are adjacent in the result."""
-            digits = unflatten(
-                column, (s.columns // (gathered * arithmetic.unit.n), gathered, product.across, product.run)
-            )
-            block, fragment, owner, within = digits
-            return tile_n * s.columns + ((block * product.across + owner) * gathered + fragment) * product.run + within
+            """The loader is free to reorder the lines of a tile, so it makes a thread's cells adjacent if it can."""
+            return tile_n * s.columns + (column if rhs.shape.transposed else product.gather(column, lanes))
 
-        def source(
-            load: Loader, place: Callable[[Expr], Expr], extent: int, step: Expr, row: Expr, depth: Expr
-        ) -> Expr:
-            index = place(row), (share * steps + step) * s.depth + depth
-            return masked(load(matrix, *index), inside(index, (extent, k)))
+        def feed(tile: Tile, load: Loader, place: Callable[[Expr], Expr], extent: int) -> Feed:
+            def source(step: Expr, row: Expr, depth: Expr) -> Expr:
+                index = place(row), (share * steps + step) * s.depth + depth
+                return masked(load(matrix, *index), inside(index, (extent, k)))
 
-        feeds = [
-            Feed(b, lhs, steps, functools.partial(source, self.lhs, row_of, m)),
-            Feed(b, rhs, steps, functools.partial(source, self.rhs, column_of, n)),
-        ]
-        ring = Ring(b, feeds, steps, s.stages)
+            return Feed(b, tile, steps, source)
+
+        ring = Ring(b, [feed(lhs, self.lhs, row_of, m), feed(rhs, self.rhs, column_of, n)], steps, s.stages)
 
         i, vector, lane = b.var("i", product.rows), b.var("j", product.columns // lanes), b.var("lane", lanes)
         j = vector * lanes + lane

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from trivet.ir import ZERO, Buffer, DType, Expr, Index, Load
+from trivet.ir import ZERO, Buffer, DType, Expr, Index, Load, flatten, unflatten
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import ClearFragment, LoadBlocks, MoveFragment, MultiplyAdd
 from trivet.kernels.tiles import Tile, TileShape
@@ -73,7 +73,7 @@ class Product(ABC):
     """Call `clear`, then `accumulate` for each pair of tiles, then `finish`; the cells then hold the result."""
 
     def __init__(self, b: Builder, arithmetic: Arithmetic, rows: int, columns: int, subgroups_n: int) -> None:
-        self._b, self._arithmetic = b, arithmetic
+        self._b, self._arithmetic, self._columns = b, arithmetic, columns
         self._unit = unit = arithmetic.unit
         height, width = rows // (b.threads // unit.lanes // subgroups_n), columns // subgroups_n
         self._top, self._left = b.subgroup // subgroups_n * height, b.subgroup % subgroups_n * width
@@ -91,6 +91,13 @@ class Product(ABC):
     def column(self, j: Expr) -> Expr:
         _, within = self._layout.locate(self._b.lane, j % self.run)
         return self._left + j // self.run * self._unit.n + within
+
+    def gather(self, column: Expr, count: int) -> Expr:
+        """A permutation of the tile's columns, after which a thread's cells lie `count` together in each row."""
+        fragments = max(1, count // self.run)
+        blocks = self._columns // (fragments * self._unit.n)
+        block, fragment, owner, within = unflatten(column, (blocks, fragments, self.across, self.run))
+        return flatten((block, owner, fragment, within), (blocks, self.across, fragments, self.run))
 
     def cell(self, i: Expr, j: Expr) -> Load:
         fragment = i // self._height * self._along + j // self.run

@@ -36,8 +36,7 @@ PLAIN = Target(
 
 def can_use(subgroup: int, shape: tuple[int, int, int]) -> bool:
     """Whether the templates can deal a cooperative matrix of this shape out to a subgroup's lanes."""
-    m, n, k = shape
-    return m in (8, 16) and n in (8, 16) and k in (8, 16, 32) and m * n >= subgroup
+    return all(size in (8, 16, 32) for size in shape) and subgroup <= shape[0] * shape[1] <= 256
 
 
 def profile(subgroup: int, shared_kib: int, shape: tuple[int, int, int] | None = None) -> Target:

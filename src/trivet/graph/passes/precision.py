@@ -1,9 +1,12 @@
 """`precision="fp16"`: choose which fp32 tensors to store as fp16.
 
-Kernels compute in fp32 whatever is stored, so this pass only relabels. Two kinds of tensor stay fp32:
+Kernels compute in fp32 whatever is stored, so this pass only relabels. Three kinds of tensor stay fp32:
 
 - *huge* ones, made from a constant beyond fp16's range, as an attention mask is;
-- *delicate* ones: inputs, statistics, integers turned into floats, and whatever is computed from those alone.
+- *counts*: wide integers turned into floats, such as positions, and whatever is computed from those alone;
+- *delicate* ones: inputs and statistics, and whatever is computed from those alone.
+
+A matmul still rounds its operands to fp16, unless one is huge or it is an outer product of counts.
 """
 
 from dataclasses import replace
@@ -12,7 +15,7 @@ import numpy as np
 
 from trivet.graph import build, ops
 from trivet.graph.tensor import Graph, Tensor
-from trivet.ir import BOOL, F16, F32
+from trivet.ir import F16, F32
 from trivet.ir.semantics import Array
 
 _SMALL_CONSTANT = 1 << 16
@@ -23,6 +26,7 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 def to_half(graph: Graph) -> Graph:
     huge: set[Tensor] = set()
+    counts: set[Tensor] = set()
     delicate: set[Tensor] = set()
     narrowed: dict[Tensor, Tensor] = {}
 
@@ -35,13 +39,16 @@ def to_half(graph: Graph) -> Graph:
 
     def rule(tensor: Tensor) -> Tensor:
         multiplied = ops.multiplied(tensor)
-        if multiplied and huge.isdisjoint(multiplied):
+        if multiplied and huge.isdisjoint(multiplied) and not _is_count(tensor, counts):
             operands = (build.under_views(x, narrow) for x in multiplied)
             tensor = tensor.with_inputs(*operands, *tensor.inputs[len(multiplied) :])
         if tensor.dtype is not F32:
             return tensor
         if _is_huge(tensor, huge):
             huge.add(tensor)
+        elif _is_count(tensor, counts):
+            counts.add(tensor)
+            delicate.add(tensor)
         elif _is_delicate(tensor, delicate):
             delicate.add(tensor)
         elif isinstance(tensor.op, ops.View):
@@ -72,13 +79,24 @@ def _is_huge(tensor: Tensor, huge: set[Tensor]) -> bool:
     return not huge.isdisjoint(tensor.inputs)
 
 
+def _is_count(tensor: Tensor, counts: set[Tensor]) -> bool:
+    match tensor.op:
+        case ops.Cast() if not tensor.inputs[0].dtype.is_float:
+            return tensor.inputs[0].dtype.itemsize > 1
+        case ops.MatMul() if tensor.inputs[0].shape[-1] > 1:
+            return False  # A layer's product. An outer one, of positions and frequencies, gives angles.
+    return _comes_only_from(tensor, counts)
+
+
 def _is_delicate(tensor: Tensor, delicate: set[Tensor]) -> bool:
     match tensor.op:
         case ops.Input() | ops.Reduce(windows=False, kind="sum" | "mean" | "prod"):
             return True
-        case ops.Cast() if not tensor.inputs[0].dtype.is_float:
-            return tensor.inputs[0].dtype is not BOOL
-        case ops.Light() | ops.Reduce():
-            variable = [x for x in tensor.inputs if x.dtype.is_float and not isinstance(x.op, ops.Constant)]
-            return bool(variable) and delicate.issuperset(variable)
+        case ops.Light() | ops.Concat() | ops.Reduce():
+            return _comes_only_from(tensor, delicate)
     return False
+
+
+def _comes_only_from(tensor: Tensor, kind: set[Tensor]) -> bool:
+    variable = [x for x in tensor.inputs if x.dtype.is_float and not isinstance(x.op, ops.Constant)]
+    return bool(variable) and kind.issuperset(variable)
