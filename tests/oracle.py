@@ -9,7 +9,7 @@ import onnxruntime
 from onnx import helper, numpy_helper, parser
 
 from trivet.compiler.pipeline import tasks_of
-from trivet.frontend import read_model, to_graph
+from trivet.frontend import read_model
 from trivet.targets import named
 
 onnxruntime.set_default_logger_severity(3)
@@ -60,7 +60,7 @@ class Case:
 
     def tasks(self, target, precision=None):
         shapes = {name: array.shape for name, array in self.feeds.items()}
-        return tasks_of(to_graph(read_model(self.model), shapes), target, precision)
+        return tasks_of(read_model(self.model).to_graph(shapes), target, precision)
 
     def kernels(self, precision=None):
         """The template and the fused ops of each launch, without building any."""

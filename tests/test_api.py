@@ -20,16 +20,16 @@ LOADED = "print(*sorted(name for name in sys.modules if name.startswith(('trivet
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
     """With an empty cache: the target, shapes and tuning budget of each plan that is really compiled."""
-    from trivet.compiler import builder
+    from trivet.compiler import pipeline
 
-    calls, compile_plan = [], builder.compile_plan
+    calls, compile_plan = [], pipeline.compile_plan
 
     def spy(model, target, shapes, **options):
         calls.append((target.name, dict(shapes), options["tuning"] and options["tuning"].seconds))
         return compile_plan(model, target, shapes, **options)
 
     monkeypatch.setenv("TRIVET_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(builder, "compile_plan", spy)
+    monkeypatch.setattr(pipeline, "compile_plan", spy)
     return calls
 
 
@@ -215,3 +215,9 @@ def test_an_artifact_refuses_what_only_compiling_could_do():
         trivet.load(artifact, tune=1)
     with pytest.raises(UsageError, match="compiled already"):
         trivet.compile(artifact)
+
+
+def test_a_warm_cache_needs_no_onnx(tmp_path):
+    script = f"import sys, trivet; trivet.load(sys.argv[1], 'cpu', shapes=dict(x=(3, 16))); {LOADED}"
+    model = saved(dense("rows"), tmp_path / "m.onnx")
+    assert ["onnx" in python("-c", script, model).out.split() for _ in range(2)] == [True, False]

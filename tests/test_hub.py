@@ -10,9 +10,9 @@ import huggingface_hub
 import onnx
 import pytest
 from huggingface_hub import constants, hf_api
-from onnx import numpy_helper
 
-from small_models import dense
+import trivet
+from small_models import assert_matches_onnxruntime, dense, rows
 from trivet import hub
 from trivet.errors import ModelError, UsageError
 
@@ -100,33 +100,33 @@ def with_external_data(folder, location="weights.bin"):
 )
 def test_a_model_is_found_and_then_loads_offline(server, name, address, lists):
     server.files["main"], server.lists = {name: MODEL, "README.md": b"words"}, lists
-    assert hub.read_model(address) == dense()
+    assert hub.read_model(address).data == MODEL
     go_down(server)
-    assert hub.read_model(address) == dense()
+    assert hub.read_model(address).data == MODEL
 
 
 def test_a_revision_chooses_the_file(server):
     server.files = {"main": {"model.onnx": MODEL}, "v2": {"model.onnx": dense(2).SerializeToString()}}
-    assert hub.read_model("hf://me/net") == dense()
-    assert hub.read_model("hf://me/net@v2") == hub.read_model("hf://me/net/model.onnx@v2") == dense(2)
+    assert hub.read_model("hf://me/net").data == MODEL
+    assert all(
+        hub.read_model(f"hf://me/net{path}@v2").data == dense(2).SerializeToString() for path in ("", "/model.onnx")
+    )
 
 
 def test_external_data_comes_along(server, tmp_path):
     server.files["main"] = with_external_data(tmp_path)
-    online = hub.read_model("hf://me/net")
-    go_down(server)
-    assert hub.read_model("hf://me/net") == online
-    for actual, expected in zip(online.graph.initializer, dense().graph.initializer, strict=True):
-        assert numpy_helper.to_array(actual).tolist() == numpy_helper.to_array(expected).tolist()
+    for _ in "online", "offline":
+        assert_matches_onnxruntime(trivet.load("hf://me/net", "cpu").run({"x": rows(2)}), dense(), {"x": rows(2)})
+        go_down(server)
 
 
 @pytest.mark.parametrize(
-    ("location", "cause"), [("gone.bin", "missing"), ("short.bin", "beyond the end"), ("../top.bin", "outside")]
+    ("location", "cause"), [("gone.bin", "missing"), ("short.bin", "cut short"), ("../top.bin", "outside")]
 )
 def test_bad_external_data_is_named(server, tmp_path, location, cause):
     server.files["main"] = with_external_data(tmp_path, location) | {"onnx/short.bin": b"1234", "top.bin": bytes(999)}
     with pytest.raises(ModelError, match=cause):
-        hub.read_model("hf://me/net")
+        trivet.load("hf://me/net", "cpu", shapes={"x": (1, 16)})
 
 
 def test_ambiguity_lists_the_choices(server):

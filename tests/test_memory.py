@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 import native
 import networks
-from backends import device_index
-from oracle import FP16_ERROR, assert_close
+from backends import BACKENDS, device_index
+from oracle import FP16_ERROR, FP32_ERROR, assert_close
 from trivet.compiler.cache import Cache
 from trivet.compiler.pipeline import compile_plan
+from trivet.errors import OutOfMemoryError
 from trivet.frontend import read_model
 from trivet.graph.arena import plan_arena
 from trivet.graph.storage import Block
@@ -57,3 +58,15 @@ def test_tensors_larger_than_a_binding_in_an_arena_larger_than_an_allocation(net
     ):
         for name, output in executable.run(case.feeds).items():
             assert_close(output, case.expected[name], FP16_ERROR)
+
+
+@pytest.mark.parametrize("name", ["cpu", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("cuda", "rocm", "vulkan"))])
+def test_too_little_memory_is_an_error_that_the_device_survives(name):
+    backend, case = BACKENDS[name], networks.detector()
+    with backend.open() as device:
+        artifact = backend.compile(device, case.model, case.feeds)
+        (plan,) = artifact.plans
+        with pytest.raises(OutOfMemoryError, match="out of memory"):
+            Executable(device, artifact, replace(plan, arena_bytes=4 * device.info.memory_bytes))
+        with Executable(device, artifact, plan) as executable:
+            assert_close(executable.run(case.feeds)["y1"], case.expected["y1"], FP32_ERROR)

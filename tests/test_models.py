@@ -1,6 +1,7 @@
 """Whole networks against ONNX Runtime: small ones on every kind of chip, and a trained one."""
 
 import numpy as np
+import onnx
 import pytest
 
 import native
@@ -22,7 +23,7 @@ def test_small_network(chip, network, precision):
 
 @pytest.fixture(scope="module")
 def minilm():
-    model = hub.read_model("hf://Xenova/all-MiniLM-L6-v2")
+    model = onnx.load_from_string(hub.read_model("hf://Xenova/all-MiniLM-L6-v2").data)
     ids = np.random.default_rng(0).integers(1000, 20000, (2, 13))
     feeds = dict(input_ids=ids, attention_mask=(np.arange(13) < [[13], [7]]).astype(np.int64), token_type_ids=0 * ids)
     return model, feeds, reference(model, feeds)[0]

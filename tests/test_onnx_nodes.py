@@ -10,9 +10,9 @@ from onnx.backend.test.loader import load_model_tests
 
 from oracle import reference
 from trivet.errors import UnsupportedError
-from trivet.frontend import read_model, to_graph
-from trivet.frontend.model import OLDEST_OPSET
+from trivet.frontend import read_model
 from trivet.frontend.ops import LOWERINGS
+from trivet.frontend.parse import OLDEST_OPSET
 
 # Inputs that decide shapes must be known when compiling, so from these positions on they become weights.
 FIRST_KNOWN = dict.fromkeys(["Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split", "Slice", "Pad"], 1)
@@ -38,7 +38,7 @@ def _prepared(case):
     for name in filter(None, node.input[FIRST_KNOWN.get(node.op_type, len(node.input)) :]):
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
     try:
-        to_graph(read_model(model), {name: getattr(value, "shape", ()) for name, value in feeds.items()})
+        read_model(model).to_graph({name: getattr(value, "shape", ()) for name, value in feeds.items()})
     except UnsupportedError:
         return None
     return model, feeds, reference(model, feeds) if case.name in DISPUTED else arrays[len(inputs) :], case

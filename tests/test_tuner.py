@@ -36,7 +36,7 @@ def case(monkeypatch):
 
 
 def _three(schedules):
-    return list({schedule.rows: schedule for schedule in reversed(schedules)}.values())[:3]
+    return [schedules[0], schedules[len(schedules) // 2], schedules[-1]]
 
 
 def pretend_times(monkeypatch, share):
@@ -67,10 +67,10 @@ def compiled(backend, case, cache, progress=None):
 )
 def test_the_fastest_candidate_wins_and_a_rebuild_replays_it(name, case, cache, monkeypatch):
     backend, tried, progress = BACKENDS[name], [], []
-    pretend_times(monkeypatch, lambda schedule: tried.append(schedule) or schedule.rows / 1000)
+    pretend_times(monkeypatch, lambda schedule: tried.append(schedule) or (0.5 if schedule == tried[0] else 0.7))
     default = compiled(backend, case, cache)
     tuned = compiled(backend, case, cache, progress)
-    assert default != tuned == str(min(tried, key=lambda schedule: schedule.rows))
+    assert default != tuned == str(tried[0])
     assert compiled(backend, case, cache) == tuned
     assert progress[-1].tried == len(set(tried)) == 2
     assert progress[-1].best < progress[-1].initial

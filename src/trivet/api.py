@@ -88,12 +88,13 @@ def read(model: Source) -> Model | Artifact:
     if isinstance(model, str) and model.startswith("hf://"):
         from trivet import hub
 
-        model = hub.read_model(model)
-    elif isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".trivet"):
+        return hub.read_model(model)
+    if isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".trivet"):
         return Artifact.open(model)
+    from trivet.compiler.cache import Cache
     from trivet.frontend import Model, read_model
 
-    return model if isinstance(model, Model) else read_model(model)
+    return model if isinstance(model, Model) else read_model(model, Cache())
 
 
 def read_onnx(model: Source) -> Model:

@@ -11,13 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import onnx
-from google.protobuf.message import DecodeError, Message
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
-
+from trivet import frontend
 from trivet.compiler.cache import Cache
 from trivet.errors import ModelError, UsageError
 from trivet.extras import needs
+from trivet.frontend import Model
 
 with needs("hub", "Loading an hf:// model"):
     import huggingface_hub as hf
@@ -31,18 +29,17 @@ class HubError(ModelError):
     """The hub can't be reached, or does not give what was asked for."""
 
 
-def read_model(address: str) -> onnx.ModelProto:
-    """The model, with its external data read in: the hub's cache holds symlinks, which ONNX's loader refuses."""
+def read_model(address: str) -> Model:
     repo, name = _parse(address)
     name, path = repo.find_model(name)
-    try:
-        model = onnx.ModelProto.FromString(path.read_bytes())
-    except DecodeError:
-        raise ModelError(f"{name} in {repo} is not an ONNX model. Name another file of the repository.") from None
     commit = replace(repo, revision=path.parents[name.count("/")].name)  # Data must match the graph, if a branch moves.
-    for tensor in filter(uses_external_data, _tensors(model)):
-        _embed(tensor, commit, posixpath.dirname(name))
-    return model
+
+    def locate(location: str) -> Path:
+        if found := commit.fetch_first([posixpath.join(posixpath.dirname(name), location)]):
+            return found[1]
+        raise HubError(f"{repo} keeps weights in {location!r}, which is missing. Ask its owner to upload that file.")
+
+    return frontend.read_model(path, Cache(), name=repo.address(name), locate=locate)
 
 
 def find_tokenizer(address: str) -> Path | None:
@@ -138,36 +135,3 @@ def _parse(address: str) -> tuple[_Repo, str | None]:
         raise UsageError(f"{address!r} is not of the form hf://owner/repo[/path/in/repo.onnx][@revision].")
     repo, name, revision = match.groups()
     return _Repo(repo, revision or "main"), name
-
-
-def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Every tensor at any depth: in initializers, attributes, subgraphs and functions."""
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if isinstance(value, Message) else value:
-                yield from _tensors(child)
-
-
-def _embed(tensor: onnx.TensorProto, repo: _Repo, folder: str) -> None:
-    subject = f"The data of tensor {tensor.name!r} in hf://{repo.name}"
-    try:
-        info = ExternalDataInfo(tensor)
-    except ValueError as error:
-        raise ModelError(f"{subject} is described wrongly ({error}). Export the model again.") from None
-    location = posixpath.normpath(info.location)
-    if location.split("/")[0] in ("", ".."):
-        raise ModelError(f"{subject} lies outside the model's folder, at {location!r}. Export the model again.")
-    found = repo.fetch_first([posixpath.join(folder, location)])
-    if found is None:
-        raise HubError(f"{subject} should be in {location!r}, which is missing. Ask its owner to upload that file.")
-    start, size = info.offset or 0, found[1].stat().st_size
-    if start + (info.length or 0) > size:
-        raise ModelError(f"{subject} lies beyond the end of {location!r}. Export the model again.")
-    with found[1].open("rb") as file:
-        file.seek(start)
-        tensor.raw_data = file.read(info.length)
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]

@@ -1,20 +1,27 @@
-"""One model's plans: taken from the cache where it has them, else compiled and put there."""
+"""One model's plans: taken from the cache where it has them, else compiled and put there.
+
+The compiler proper is imported only on a miss, which keeps a warm load quick.
+"""
+
+from __future__ import annotations
 
 import functools
 import hashlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trivet.artifact import Artifact
 from trivet.codegen import toolchain_for
 from trivet.compiler import records
 from trivet.compiler.cache import Cache
-from trivet.compiler.pipeline import compile_plan
-from trivet.compiler.tuner import Tuning
 from trivet.frontend import Model
 from trivet.runtime import Device
 from trivet.targets import Target
+
+if TYPE_CHECKING:
+    from trivet.compiler.tuner import Tuning
 
 _log = logging.getLogger("trivet")
 
@@ -38,7 +45,8 @@ class Builder:
 
     def tune(self, shapes: Mapping[str, tuple[int, ...]], device: Device, seconds: float) -> Artifact:
         """The same, after a search for better schedules on `device`."""
-        from trivet.compiler.progress import tuning_progress  # A warm load need not import rich.
+        from trivet.compiler.progress import tuning_progress
+        from trivet.compiler.tuner import Tuning
 
         with tuning_progress(f"Tuning for {self._target.name} on {device.info}") as progress:
             artifact = self._compile(shapes, Tuning(device, seconds, progress))
@@ -46,6 +54,8 @@ class Builder:
         return artifact
 
     def _compile(self, shapes: Mapping[str, tuple[int, ...]], tuning: Tuning | None) -> Artifact:
+        from trivet.compiler.pipeline import compile_plan
+
         _log.info("Compiling for %s.", self._target.name)
         return compile_plan(
             self._model,

@@ -12,7 +12,7 @@ from trivet.compiler import records
 from trivet.compiler.binaries import Binary, Workshop
 from trivet.compiler.cache import Cache
 from trivet.compiler.tuner import Tuning, tune
-from trivet.frontend import Model, to_graph
+from trivet.frontend import Model
 from trivet.graph import Graph
 from trivet.graph.arena import plan_arena
 from trivet.graph.fusion import Fusion
@@ -36,7 +36,7 @@ def compile_plan(
     tuning: Tuning | None = None,
 ) -> Artifact:
     """An artifact with one plan. Each kernel takes the schedule on record for it, or else its default."""
-    graph = to_graph(model, shapes)
+    graph = model.to_graph(shapes)
     tasks = tasks_of(graph, target, precision)
     binaries = _binaries(tasks, Workshop(target, toolchain or toolchain_for(target), cache), cache, tuning)
     inputs = tuple(TensorSpec(spec.name, spec.dtype, tuple(shapes[spec.name])) for spec in model.inputs)

@@ -4,17 +4,21 @@ A file is replaced atomically, so processes that tune at once need no lock. A re
 used only if that schedule is still in the problem's space, so no record can make a kernel wrong.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trivet.compiler.cache import Cache
 from trivet.files import atomic_write
-from trivet.kernels import Problem, Schedule
 from trivet.targets import Target
+
+if TYPE_CHECKING:
+    from trivet.kernels import Problem, Schedule
 
 FORMAT, VERSION = "trivet-tuning", 1
 

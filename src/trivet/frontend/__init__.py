@@ -1,6 +1,5 @@
 """From ONNX to the graph."""
 
-from trivet.frontend.convert import to_graph
 from trivet.frontend.model import Model, read_model
 
-__all__ = ["Model", "read_model", "to_graph"]
+__all__ = ["Model", "read_model"]

@@ -12,6 +12,7 @@ import onnx
 from trivet.errors import ModelError, UnsupportedError
 from trivet.frontend.model import Model
 from trivet.frontend.node import LOWERINGS, Node, UnsupportedNodeError
+from trivet.frontend.parse import parse
 from trivet.frontend.tensors import array_of, subgraphs
 from trivet.graph import Graph, Origin, Output, Tensor, build, ops
 from trivet.graph.tensor import claim
@@ -24,9 +25,9 @@ def to_graph(model: Model, shapes: Mapping[str, Shape]) -> Graph:
     inputs = {
         spec.name: build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype)) for spec in model.inputs
     }
-    results = dict(
-        zip((value.name for value in model.graph.output), _lower(model, ChainMap(inputs), model.graph), strict=True)
-    )
+    graph, opset = parse(model.data, model.name)
+    tensors = _lower(model.files, opset, ChainMap(inputs), graph)
+    results = {value.name: tensor for value, tensor in zip(graph.output, tensors, strict=True)}
     for spec in model.outputs:
         if results[spec.name].dtype.value != spec.dtype:
             raise ModelError(
@@ -36,8 +37,8 @@ def to_graph(model: Model, shapes: Mapping[str, Shape]) -> Graph:
     return Graph(tuple(Output(name, tensor, tensor.dtype) for name, tensor in results.items()))
 
 
-def _lower(model: Model, outer: _Scope, graph: onnx.GraphProto) -> list[Tensor]:
-    read = functools.partial(array_of, files=model.files)
+def _lower(files: dict[str, bytes], opset: int, outer: _Scope, graph: onnx.GraphProto) -> list[Tensor]:
+    read = functools.partial(array_of, files=files)
     scope = outer.new_child({tensor.name: build.constant(read(tensor)) for tensor in graph.initializer})
 
     def find(name: str) -> Tensor:
@@ -47,7 +48,7 @@ def _lower(model: Model, outer: _Scope, graph: onnx.GraphProto) -> list[Tensor]:
 
     for proto in _in_order(graph):
         inputs = [find(name) if name else None for name in proto.input]
-        results = _lower_node(Node(proto, inputs, model.opset, read, functools.partial(_lower, model, scope)))
+        results = _lower_node(Node(proto, inputs, opset, read, functools.partial(_lower, files, opset, scope)))
         scope.update(zip(proto.output, results, strict=False))
     return [find(value.name) for value in graph.output]
 

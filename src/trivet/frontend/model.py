@@ -1,125 +1,111 @@
-"""Reading an ONNX model, and refusing one that can't be compiled before any work is spent on it."""
+"""A model's bytes and its signature.
+
+Importing `onnx` takes longer than loading a compiled plan, so this module does without it. A model that has been read
+before, and whose plan is in the cache, is never parsed.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import json
 import os
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-
-import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError, EncodeError
+from typing import TYPE_CHECKING, Protocol
 
 from trivet.artifact.plan import TensorSpec
-from trivet.errors import ModelError, UnsupportedError
-from trivet.frontend.ops import LOWERINGS
-from trivet.frontend.tensors import dtype_of, read_external_files, subgraphs
+from trivet.errors import ModelError
 
-OLDEST_OPSET = 7
-_DOMAINS = ("", "ai.onnx")
+if TYPE_CHECKING:
+    import onnx
+
+    from trivet.graph import Graph
+    from trivet.ir import Shape
+
+Locate = Callable[[str], Path]
+"""Gives the file of external data that a model names."""
+
+
+class Memo(Protocol):
+    def get(self, kind: str, key: str) -> bytes | None: ...
+
+    def put(self, kind: str, key: str, data: bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is needed of a model short of compiling it."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    locations: tuple[str, ...]  # Of its external data.
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    graph: onnx.GraphProto = field(repr=False)
+    name: str
+    data: bytes = field(repr=False)
     files: dict[str, bytes] = field(repr=False)  # Its external data, by location.
-    opset: int
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     digest: str  # Of the graph and all its weights.
 
+    def to_graph(self, shapes: Mapping[str, Shape]) -> Graph:
+        from trivet.frontend.convert import to_graph
 
-def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Model:
-    if isinstance(source, onnx.ModelProto):
-        return _checked(source, _serialized(source), "The model", None)
-    if isinstance(source, bytes):
-        return _checked(_parse(source, "The model"), source, "The model", None)
-    if not isinstance(source, str | os.PathLike):
-        raise ModelError(f"A {type(source).__name__} is not a model. Give a path, bytes or an `onnx.ModelProto`.")
-    path = Path(source)
+        return to_graph(self, shapes)
+
+
+def read_model(
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    memo: Memo | None = None,
+    *,
+    name: str | None = None,
+    locate: Locate | None = None,
+) -> Model:
+    """Read a model, refusing one that can't be compiled. External data is beside its file, unless `locate` is given."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        data = _read(path, "Give the path of an ONNX file")
+        name, locate = name or str(path), locate or path.parent.joinpath
+    elif isinstance(source, bytes):
+        data = source
+    else:
+        from trivet.frontend.parse import serialize
+
+        data = serialize(source)
+    name, digest = name or "The model", hashlib.sha256(data)
+    outline = _outline(data, name, memo, digest.hexdigest())
+    files = {}
+    for location in outline.locations:
+        if locate is None:
+            raise ModelError(f"The model keeps its weights in {location!r}. Give its path, so that they can be found.")
+        files[location] = _read(locate(location), "It holds the model's weights: keep it beside the model")
+        digest.update(hashlib.sha256(files[location]).digest())
+    return Model(name, data, files, outline.inputs, outline.outputs, digest.hexdigest())
+
+
+def _read(path: Path, remedy: str) -> bytes:
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"Can't read {path}: {error.strerror}. Give the path of an ONNX file.") from error
-    return _checked(_parse(data, str(path)), data, str(path), path.parent)
+        if path.is_char_device():  # Reading one might never end.
+            raise OSError(0, "it is a device")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Can't read {path}: {getattr(error, 'strerror', error)}. {remedy}.") from error
 
 
-def _serialized(proto: onnx.ModelProto) -> bytes:
-    try:
-        return proto.SerializeToString()
-    except (EncodeError, ValueError) as error:
-        raise ModelError("A model over 2 GB must be saved with external data, and given by its path.") from error
-
-
-def _parse(data: bytes, name: str) -> onnx.ModelProto:
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{name} is a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`.")
-    if data.startswith(b"PK\x03\x04"):
-        raise ModelError(
-            f"{name} is a zip file, not an ONNX model. Export a PyTorch checkpoint with `torch.onnx.export`; "
-            "give an artifact a name that ends in .trivet."
+def _outline(data: bytes, name: str, memo: Memo | None, key: str) -> Outline:
+    if memo and (kept := memo.get("outline-1", key)):
+        fields = json.loads(kept)
+        inputs, outputs = (
+            tuple(TensorSpec(spec["name"], spec["dtype"], tuple(spec["shape"])) for spec in fields[side])
+            for side in ("inputs", "outputs")
         )
-    try:
-        return onnx.ModelProto.FromString(data)
-    except DecodeError as error:
-        raise ModelError(f"{name} is not an ONNX model, or is cut short. Copy or export it again.") from error
+        return Outline(inputs, outputs, tuple(fields["locations"]))
+    from trivet.frontend.parse import outline_of
 
-
-def _checked(proto: onnx.ModelProto, data: bytes, name: str, folder: Path | None) -> Model:
-    if not proto.graph.output:
-        raise ModelError(f"{name} is empty, or is not an ONNX model: it has no outputs. Copy or export it again.")
-    if proto.functions:
-        proto = _inlined(proto, name)
-    _require_known_ops(proto.graph, name)
-    newest = onnx.defs.onnx_opset_version()
-    opset = next((entry.version for entry in proto.opset_import if entry.domain in _DOMAINS), 0)
-    if not OLDEST_OPSET <= opset <= newest:
-        raise UnsupportedError(
-            f"{name} uses opset {opset}. Export it with one from {OLDEST_OPSET} to {newest}"
-            f"{', or upgrade the `onnx` package' if opset > newest else ''}."
-        )
-    files = read_external_files(proto, folder)
-    digest = hashlib.sha256()
-    for contents in (data, *files.values()):
-        digest.update(hashlib.sha256(contents).digest())
-    weights = {tensor.name for tensor in proto.graph.initializer}  # Older models list these among the inputs.
-    fed = [value for value in proto.graph.input if value.name not in weights]
-    inputs = tuple(map(_spec, fed))
-    if shapeless := [value.name for value in fed if not value.type.tensor_type.HasField("shape")]:
-        raise UnsupportedError(f"{name} declares no rank for {shapeless}. Export it with a shape for each input.")
-    outputs = tuple({value.name: _spec(value) for value in proto.graph.output}.values())
-    return Model(proto.graph, files, opset, inputs, outputs, digest.hexdigest())
-
-
-def _inlined(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
-    try:
-        return onnx.inliner.inline_local_functions(proto)
-    except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"The functions of {name} can't be inlined: {error}. Export it again.") from error
-
-
-def _require_known_ops(graph: onnx.GraphProto, name: str) -> None:
-    unknown = Counter(
-        node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
-        for subgraph in subgraphs(graph)
-        for node in subgraph.node
-        if node.domain not in _DOMAINS or node.op_type not in LOWERINGS
-    )
-    if unknown:
-        listed = ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(unknown.items()))
-        raise UnsupportedError(
-            f"{name} uses ops that Trivet does not support: {listed}. "
-            "Export it without them, or cut the graph before them with `onnx.utils.extract_model`."
-        )
-
-
-def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
-    if not value.type.HasField("tensor_type"):
-        raise UnsupportedError(f"{value.name!r} is not declared as a tensor. Export the model with tensors only.")
-    declared = value.type.tensor_type
-    shape = tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?" for d in declared.shape.dim
-    )
-    return TensorSpec(value.name, dtype_of(declared.elem_type, repr(value.name)).value, shape)
+    outline = outline_of(data, name)
+    if memo:
+        memo.put("outline-1", key, json.dumps(asdict(outline)).encode())
+    return outline

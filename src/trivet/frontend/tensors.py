@@ -37,8 +37,8 @@ def subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from subgraphs(attribute.g)
 
 
-def external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    for graph in subgraphs(model.graph):
+def external_tensors(outermost: onnx.GraphProto) -> Iterator[TensorProto]:
+    for graph in subgraphs(outermost):
         attributes = (attribute.t for node in graph.node for attribute in node.attribute)
         yield from (t for t in (*graph.initializer, *attributes) if t.data_location == TensorProto.EXTERNAL)
 
@@ -56,24 +56,6 @@ def location_of(tensor: TensorProto) -> str:
 
 def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
-
-
-def read_external_files(model: onnx.ModelProto, folder: Path | None) -> dict[str, bytes]:
-    """The contents of each file of external data, by its location."""
-    files = {}
-    for location in sorted({location_of(tensor) for tensor in external_tensors(model)}):
-        if folder is None:
-            raise ModelError(f"The model keeps its weights in {location!r}. Give its path, so that they can be found.")
-        path = folder / location
-        try:
-            if not path.is_file():
-                raise FileNotFoundError(0, "there is no such file")
-            files[location] = path.read_bytes()
-        except OSError as error:
-            raise ModelError(
-                f"Can't read the model's weights from {path}: {error.strerror}. Keep that file beside the model."
-            ) from error
-    return files
 
 
 def array_of(tensor: TensorProto, files: dict[str, bytes]) -> Array:
