@@ -21,10 +21,10 @@ if (DEPS / "fetched").exists():
     os.environ["VK_ADD_LAYER_PATH"] = str(DEPS / "share/vulkan/explicit_layer.d")
 
 
-def missing(what):
+def missing(what, remedy="which tools/fetch_test_deps.sh fetches"):
     """End the test: with a failure in CI, which must run everything, and elsewhere with a skip."""
     end = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-    end(f"needs {what}, which tools/fetch_test_deps.sh fetches")
+    end(f"needs {what}, {remedy}")
 
 
 def program(name):

@@ -23,7 +23,10 @@ def test_small_network(chip, network, precision):
 
 @pytest.fixture(scope="module")
 def minilm():
-    model = onnx.load_from_string(hub.read_model("hf://Xenova/all-MiniLM-L6-v2").data)
+    try:
+        model = onnx.load_from_string(hub.read_model("hf://Xenova/all-MiniLM-L6-v2").data)
+    except hub.HubError as error:
+        native.missing("a model from the hub", f"but: {error}")
     ids = np.random.default_rng(0).integers(1000, 20000, (2, 13))
     feeds = dict(input_ids=ids, attention_mask=(np.arange(13) < [[13], [7]]).astype(np.int64), token_type_ids=0 * ids)
     return model, feeds, reference(model, feeds)[0]

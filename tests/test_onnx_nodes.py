@@ -23,9 +23,13 @@ FIRST_KNOWN |= dict.fromkeys(["Trilu", "Resize", "Upsample", "Dropout"], 1) | {
 }
 FIRST_KNOWN |= {op: 1 for op in LOWERINGS if op.startswith("Reduce")}
 
-# The suite counts the part of a window that hangs past the padding as padding. PyTorch, which such models come from,
-# and ONNX Runtime do not, so here ONNX Runtime is the oracle.
-DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+# Where the suite differs from PyTorch, which such models come from, and from ONNX Runtime, the latter is the oracle.
+DISPUTED = {
+    # It counts the part of a window that hangs past the padding as padding.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # Before onnx 1.24, it aligns the last corner with an output length that is not a whole number.
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 def _prepared(case):

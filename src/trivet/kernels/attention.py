@@ -13,22 +13,9 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trivet.ir import (
-    F32,
-    ZERO,
-    DType,
-    Expr,
-    Var,
-    ceil_div,
-    guarded,
-    inside,
-    masked,
-    maximum,
-    round_up,
-    select,
-    unflatten,
-)
+from trivet.ir import F32, ZERO, DType, Expr, Var, guarded, masked, maximum, select
 from trivet.ir.builder import SHARED_ALIGNMENT, Builder
+from trivet.ir.indexing import ceil_div, inside, round_up, unflatten
 from trivet.ir.kernel import Kernel, Store
 from trivet.ir.mathlib import fast_exp
 from trivet.kernels.combine import Combine, across_threads, pairwise
