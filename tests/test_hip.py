@@ -55,7 +55,7 @@ def test_toolchain_errors(monkeypatch):
     with pytest.raises(ToolchainError, match=r"(?s)failed.*absent"):
         HipClang().build(SCALE.replace("2", "absent"), named("gfx942"))
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(ToolchainError, match=r"needs the `ziglang` wheel.*trivet\[zig\]"):
+    with pytest.raises(ToolchainError, match=r"needs the `ziglang` wheel.*pip install"):
         HipClang()
 
 
