@@ -45,7 +45,7 @@ def write_checked(path: Path, data: bytes) -> None:
 
 
 def read_checked(path: Path) -> bytes | None:
-    """What `write_checked` wrote, unless it is absent or damaged. The file is marked as used."""
+    """What `write_checked` wrote, or None if it is absent; `ValueError` if it is damaged. It is marked as used."""
     try:
         stored = path.read_bytes()
     except OSError:
@@ -53,4 +53,6 @@ def read_checked(path: Path) -> bytes | None:
     with suppress(OSError):  # A read-only cache still serves hits.
         os.utime(path)
     checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    return data if checksum == hashlib.sha256(data).digest() else None
+    if checksum != hashlib.sha256(data).digest():
+        raise ValueError(f"{path} does not match its checksum")
+    return data

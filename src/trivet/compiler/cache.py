@@ -32,10 +32,11 @@ class Cache:
 
     def get(self, kind: str, key: str) -> bytes | None:
         path = self._path(kind, key)
-        data = read_checked(path)
-        if data is None and os.access(path, os.R_OK):
+        try:
+            return read_checked(path)
+        except ValueError:
             _discard(path)
-        return data
+            return None
 
     def put(self, kind: str, key: str, data: bytes) -> None:
         self._store(self._path(kind, key), lambda path: write_checked(path, data))

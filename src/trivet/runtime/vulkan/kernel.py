@@ -38,7 +38,10 @@ class Kernel:
     def build(self, *, keep: bool) -> None:
         """Create the pipeline. Each has a cache and a file of its own, so threads and processes share nothing."""
         context, api, path = self._context, self._context.api, self._cache_path()
-        kept = read_checked(path) or b""
+        try:
+            kept = read_checked(path) or b""
+        except ValueError:  # It is damaged, and is replaced below.
+            kept = b""
         with ExitStack() as scratch:
             seed = vk.PipelineCacheCreateInfo(
                 initialDataSize=len(kept), pInitialData=ctypes.cast(c_char_p(kept), c_void_p)
