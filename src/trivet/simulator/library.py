@@ -7,7 +7,6 @@ import ctypes
 import functools
 import hashlib
 import shutil
-import subprocess
 import sys
 import tempfile
 import threading
@@ -15,12 +14,13 @@ from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
-from trivet.codegen.programs import find_zig
+from trivet.codegen.programs import Program, find_zig, scratch_folder
 from trivet.errors import DeviceError, ToolchainError
 from trivet.simulator.translate import descriptor, translate
 
 _PACKAGE = Path(__file__).parent
 _NATIVE = _PACKAGE / "native"
+_INSTALL = "Install one as `c++`, or run: pip install 'trivet[zig]'."
 
 _OPTIONS = ("-std=c++17", "-shared", "-fPIC", "-s", "-fno-exceptions", "-fno-strict-aliasing", "-fwrapv")
 # A fortified longjmp refuses to leave a fiber's stack.
@@ -90,7 +90,7 @@ def identity() -> str:
     """The compiler's version, and a digest of the simulator's own source, which holds its options."""
     files = sorted([*_PACKAGE.glob("*.py"), *_NATIVE.iterdir()])
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-    return f"simulator {digest} {_run_compiler(['--version']).splitlines()[0]}"
+    return f"simulator {digest} {_compiler().version().splitlines()[0]}"
 
 
 _building = threading.Lock()
@@ -124,23 +124,16 @@ def _load(binary: bytes, mode: int) -> ctypes.CDLL:
 
 
 def _compile(source: str, options: Sequence[str]) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="trivet-") as folder:
-        unit, library = Path(folder, "unit.cpp"), Path(folder, "unit.so")
-        unit.write_text(source, encoding="utf-8")
-        _run_compiler([str(unit), f"-I{_NATIVE}", "-o", str(library), *_OPTIONS, *options])
-        return library.read_bytes()
+    with scratch_folder() as folder:
+        (folder / "unit.cpp").write_text(source, encoding="utf-8")
+        _compiler().run(["unit.cpp", f"-I{_NATIVE.absolute()}", "-o", "unit.so", *_OPTIONS, *options], folder)
+        return (folder / "unit.so").read_bytes()
 
 
-def _run_compiler(arguments: Sequence[str]) -> str:
-    result = subprocess.run([*_compiler(), *arguments], capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode:
-        raise ToolchainError(f"The simulator's C++ compiler failed:\n{result.stderr[:4000]}")
-    return result.stdout
-
-
-def _compiler() -> tuple[str, ...]:
+def _compiler() -> Program:
+    role = "simulator's C++ compiler"
     if system := shutil.which("c++"):
-        return (system,)
+        return Program(role, (system,), _INSTALL)
     if zig := find_zig():
-        return (zig, "cc")  # `zig c++` would first build an unused libc++.
-    raise ToolchainError("The simulator needs a C++ compiler. Install one as `c++`, or run: pip install 'trivet[zig]'")
+        return Program(role, (zig, "cc"), _INSTALL)  # `zig c++` would first build an unused libc++.
+    raise ToolchainError(f"The simulator needs a C++ compiler. {_INSTALL}")

@@ -14,6 +14,8 @@ SUBGROUPS = (8, 16, 32, 64)
 SHARED_KIB = (64, 48, 32)
 ALLOCATION_BYTES = 1 << 30
 """The least that Vulkan lets a device limit one allocation to."""
+GRID_WIDTH = 65535
+"""The most workgroups that every device takes along one axis. A larger grid is dispatched in rows of this many."""
 
 _NAME = re.compile(r"vulkan-wave(\d\d?)-(\d\d)k(?:-(\d\d?)x(\d\d?)x(\d\d?))?")
 

@@ -15,8 +15,8 @@ from trivet.errors import UnsupportedError
 from trivet.ir import BOOL, FALSE, INDEX, TRUE, Apply, Const, Expr, Load, Sum, Var, walk
 from trivet.ir import kernel as k
 from trivet.targets import Target
+from trivet.targets.vulkan import GRID_WIDTH
 
-_WIDEST_GRID = 65535
 _ACQUIRE_RELEASE, _BUFFER_MEMORY, _SHARED_MEMORY = 0x8, 0x40, 0x100
 _FRAGMENT_USES = {"a": 0, "b": 1, "c": 2}
 
@@ -75,8 +75,8 @@ class SpirvWriter:
         position = built_in("WorkgroupId", 3)
         number, y = (module.get("CompositeExtract", index, position, axis) for axis in (0, 1))
         with contextlib.ExitStack() as blocks:
-            if group.extent > _WIDEST_GRID:
-                number = join(y, _WIDEST_GRID, number)
+            if group.extent > GRID_WIDTH:
+                number = join(y, GRID_WIDTH, number)
                 wanted = module.get("SLessThan", module.type(BOOL), number, module.constant(group.extent))
                 blocks.enter_context(module.when(wanted))
             self._values[self._kernel.thread], self._values[group] = thread, number

@@ -14,8 +14,7 @@ from trivet.runtime.vulkan.context import Context
 from trivet.runtime.vulkan.instance import array
 from trivet.runtime.vulkan.kernel import Kernel
 from trivet.runtime.vulkan.memory import Region
-
-_ROW = 65535  # The most workgroups that every device takes along one axis.
+from trivet.targets.vulkan import GRID_WIDTH
 
 
 class Stage(NamedTuple):
@@ -129,4 +128,4 @@ class Commands:
                 kernel, descriptors = dispatch.kernel, c_uint64(dispatch.descriptors)
                 api.vkCmdBindPipeline(self.handle, point, kernel.pipeline)
                 api.vkCmdBindDescriptorSets(self.handle, point, kernel.layout, 0, 1, descriptors, 0, None)
-                api.vkCmdDispatch(self.handle, min(dispatch.grid, _ROW), -(-dispatch.grid // _ROW), 1)
+                api.vkCmdDispatch(self.handle, min(dispatch.grid, GRID_WIDTH), -(-dispatch.grid // GRID_WIDTH), 1)
