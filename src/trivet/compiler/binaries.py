@@ -13,7 +13,7 @@ from trivet.compiler.cache import Cache
 from trivet.ir import Buffer
 from trivet.kernels import Problem, Schedule
 from trivet.runtime import host
-from trivet.targets import Target
+from trivet.targets import Target, TensorMap
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Binary:
     threads: int
     shared_bytes: int
     parameters: tuple[Buffer, ...]  # The problem's, and then any scratch memory.
+    maps: tuple[TensorMap, ...]
     source: str
     code: bytes
 
@@ -46,7 +47,7 @@ class Workshop:
             if self.cache:
                 self.cache.put("binary", key, code)
         launch = kernel.name, kernel.group.extent, kernel.thread.extent, kernel.shared_bytes
-        return Binary(schedule, *launch, kernel.parameters, source, code)
+        return Binary(schedule, *launch, kernel.parameters, kernel.maps, source, code)
 
     def build_all(self, jobs: Iterable[tuple[Problem[Any], Schedule]]) -> list[Binary]:
         """Native compilers let go of the interpreter's lock, so threads keep the cores busy."""

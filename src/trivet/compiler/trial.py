@@ -109,7 +109,7 @@ class Trial:
                     yield from (Span(span.memory, span.offset + at, size) for at, size in target.pages(span.nbytes))
 
             launch = bench.kernels[binary.code], binary.groups, binary.threads, binary.shared_bytes
-            calls = [Call(*launch, tuple(arguments()), target.dependent_launch) for _ in range(repeats)]
+            calls = [Call(*launch, tuple(arguments()), target.dependent_launch, binary.maps) for _ in range(repeats)]
             yield keep(self._device.record(calls), owner)
 
     def _results(self, recording: Resource) -> list[Array]:

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from trivet.ir.dtypes import INDEX
 from trivet.ir.expr import Buffer, Expr, Load, Sum, Var
 from trivet.ir.traverse import walk
-from trivet.targets import MatrixUnit
+from trivet.targets import MatrixUnit, TensorMap
 
 
 @dataclass(frozen=True)
@@ -182,6 +182,7 @@ class Kernel:
     shared: dict[Buffer, int]  # Offsets in bytes.
     shared_bytes: int
     body: tuple[Statement, ...]
+    maps: tuple[TensorMap, ...] = ()  # It takes these after its parameters.
 
 
 def index_reach(kernel: Kernel) -> int:

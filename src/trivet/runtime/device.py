@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
-from trivet.targets import Target
+from trivet.targets import Target, TensorMap
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Call:
     shared_bytes: int
     arguments: tuple[Span, ...]
     overlaps: bool
+    maps: tuple[TensorMap, ...] = ()
 
 
 class Device(Protocol):

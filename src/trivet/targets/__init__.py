@@ -6,9 +6,10 @@ from trivet.targets.amd import AMD
 from trivet.targets.cpu import host_targets, portable_cpu
 from trivet.targets.nvidia import NVIDIA, cuda_targets
 from trivet.targets.target import Target
+from trivet.targets.tensor_map import TensorMap
 from trivet.targets.units import LaneLayout, Layouts, MatrixUnit
 
-__all__ = ["LaneLayout", "Layouts", "MatrixUnit", "Target", "cuda_targets", "host_targets", "named"]
+__all__ = ["LaneLayout", "Layouts", "MatrixUnit", "Target", "TensorMap", "cuda_targets", "host_targets", "named"]
 
 
 def named(name: str) -> Target:
