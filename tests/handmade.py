@@ -1,5 +1,6 @@
 """Artifacts written by hand, so that the runtime is tested without the compiler."""
 
+import dataclasses
 import functools
 import hashlib
 
@@ -23,6 +24,11 @@ void mirror(void *const *arguments, long block, void *shared) {
     const float *x = arguments[0], *weight = arguments[1];
     ((float *)arguments[2])[block] = x[(long)weight[0] - 1 - block] + *(int *)arguments[3];
 }
+
+/* Copies out the two tensor maps that follow its pointers. */
+void show_maps(void *const *arguments, long block, void *shared) {
+    ((char *)arguments[1])[block] = ((char *)arguments[2 + block / 128])[block % 128];
+}
 """
 
 
@@ -35,8 +41,13 @@ def digest(data):
     return hashlib.sha256(data).hexdigest()
 
 
-def launch(binary, entry, grid, arguments, shared_bytes=64, overlaps=False):
-    return Launch(digest(binary), entry, grid, 1, shared_bytes, arguments, overlaps, "map", "", ("Mul",), "", 0, 0)
+def launch(binary, entry, grid, arguments, shared_bytes=64, overlaps=False, maps=(), follows=()):
+    description = "map", "", ("Mul",), "", 0, 0
+    return Launch(digest(binary), entry, grid, 1, shared_bytes, arguments, maps, follows, overlaps, *description)
+
+
+def chain(launches):
+    return tuple(dataclasses.replace(each, follows=(i - 1,) if i else ()) for i, each in enumerate(launches))
 
 
 def scale_and_mirror(n, *, target=None, binary=None, factor=3.0, rounds=1, shared_bytes=64):
@@ -58,7 +69,7 @@ def scale_and_mirror(n, *, target=None, binary=None, factor=3.0, rounds=1, share
     def signature(size):
         return (TensorSpec("x", "float32", (size,)),), (TensorSpec("y", "float32", (size,)),)
 
-    plan = Plan(target.name, target.isa, None, *signature(n), tuple(launches), second + 4 * n, 8 * n, 4)
+    plan = Plan(target.name, target.isa, None, *signature(n), chain(launches), second + 4 * n, 8 * n, 4)
     weights = {digest(array): array for array in arrays}
     return Artifact(*signature("n"), (plan,), {digest(binary): binary}, {digest(binary): SOURCE}, weights)
 

@@ -18,7 +18,7 @@ int mock_live, mock_retained, mock_device_bytes, mock_pinned_bytes, mock_synchro
 
 enum { MEMORY = 256 << 20, MAX_SHARED = 227 << 10, HEADER = 256 };
 
-struct CUfunc_st { void (*run)(void *const *, long, void *); int arity, shared_limit; };
+struct CUfunc_st { void (*run)(void *const *, long, void *); int arity, shared_limit, maps; };
 struct CUmod_st { void *library; struct CUfunc_st function; };
 struct CUevent_st { float milliseconds; int recorded; };
 struct work {
@@ -28,6 +28,7 @@ struct work {
     size_t count;
     int byte;
     CUfunction function;
+    char maps[2][sizeof(CUtensorMap)];
 };
 struct CUgraph_st { struct work *items; int count; };
 struct CUstream_st { struct CUgraph_st queue, *capture; int spoiled; };
@@ -185,6 +186,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
         if (work->kind == FILL) memset(work->to, work->byte, work->count);
         if (work->kind == EVENT) *(CUevent)work->to = (struct CUevent_st){clock_milliseconds, 1};
         if (work->kind != KERNEL) continue;
+        for (int i = 0; i < work->function->maps; i++) work->arguments[work->function->arity + i] = work->maps[i];
         for (size_t block = 0; block < work->count; block++) work->function->run(work->arguments, block, shared);
         clock_milliseconds += 2;
     }
@@ -203,6 +205,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     IN_CONTEXT();
     module->function = (struct CUfunc_st){dlsym(module->library, name), strcmp(name, "scale") ? 4 : 3, 48 << 10};
     REQUIRE(module->function.run, NOT_FOUND);
+    if (!strcmp(name, "show_maps")) module->function.arity = module->function.maps = 2;
     *function = &module->function;
     return CUDA_SUCCESS;
 }
@@ -225,6 +228,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     }
     struct work work = {KERNEL, .count = config->gridDimX, .function = function};
     for (int i = 0; i < function->arity; i++) work.arguments[i] = *(void **)parameters[i];
+    for (int i = 0; i < function->maps; i++) memcpy(work.maps[i], parameters[function->arity + i], sizeof(CUtensorMap));
     return append(config->hStream->capture, work);
 }
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
@@ -232,6 +236,32 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         void **extra) {
     CUlaunchConfig config = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream};
     return cuLaunchKernelEx(&config, function, parameters, extra);
+}
+
+/* A mock tensor map is its address, its swizzle in bytes, and then the numbers that it was given, as 16 bits each. */
+#define PUT(values, count) for (unsigned i = 0; i < (count); i++) *next++ = (values)[i]
+#define ENCODE_TENSOR() \
+    IN_CONTEXT(); \
+    REQUIRE((size_t)map % 64 == 0 && (size_t)address % 16 == 0 && rank <= 5, INVALID_VALUE); \
+    REQUIRE(type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE, INVALID_VALUE); \
+    REQUIRE(promotion == CU_TENSOR_MAP_L2_PROMOTION_L2_128B && fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, INVALID_VALUE); \
+    *(void **)memset(map, 0, sizeof *map) = address; \
+    short *next = (short *)map + 4; \
+    *next++ = swizzle == CU_TENSOR_MAP_SWIZZLE_32B ? 32 : swizzle == CU_TENSOR_MAP_SWIZZLE_64B ? 64 \
+            : swizzle == CU_TENSOR_MAP_SWIZZLE_128B ? 128 : 0; \
+    PUT(shape, rank); PUT(strides, rank - 1); PUT(steps, rank)
+#define TENSOR CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address, const cuuint64_t *shape, \
+    const cuuint64_t *strides
+#define TRAVERSAL const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, \
+    CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill
+CUresult cuTensorMapEncodeTiled(TENSOR, const cuuint32_t *box, TRAVERSAL) {
+    ENCODE_TENSOR(); PUT(box, rank);
+    return CUDA_SUCCESS;
+}
+CUresult cuTensorMapEncodeIm2col(TENSOR, const int *lower, const int *upper, cuuint32_t channels, cuuint32_t pixels,
+                                 TRAVERSAL) {
+    ENCODE_TENSOR(); PUT(&channels, 1); PUT(&pixels, 1); PUT(lower, rank - 2); PUT(upper, rank - 2);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {

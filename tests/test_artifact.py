@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from handmade import digest, scale_and_mirror
+from handmade import digest, ramp, scale_and_mirror
 from trivet.artifact import Artifact, archive
 from trivet.artifact.weights import DTYPES
 from trivet.errors import ArtifactError
 from trivet.files import atomic_write
-from trivet.targets import named
+from trivet.runtime import Session, open_device
+from trivet.targets import TensorMap, named
 
 
 def small(n=4, target="sm_90"):
@@ -72,7 +73,7 @@ def test_overwriting_an_open_file_in_place_is_an_error(path, overwrite):
 def test_the_layout_is_as_documented(path):
     stored, data = members(path), path.read_bytes()
     manifest = json.loads(stored.pop("manifest.json"))
-    assert (manifest["format"], manifest["version"]) == ("trivet", 1)
+    assert (manifest["format"], manifest["version"]) == ("trivet", 2)
     assert manifest["checksums"] == {name: digest(member) for name, member in stored.items()}
     assert data.index(stored["weights.safetensors"]) == 128
     rest = data[:-64]
@@ -135,7 +136,7 @@ def drop(name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c, m: m.update(version=2, plans="new"), "format version 2.*Upgrade"),
+        (lambda c, m: m.update(version=3, plans="new"), "format version 3.*Upgrade"),
         (lambda c, m: m.update(version="1"), "version is malformed"),
         (lambda c, m: m.pop("inputs"), "field, 'inputs'"),
         (lambda c, m: c.update({"manifest.json": b"{"}), "not JSON"),
@@ -160,12 +161,69 @@ def drop(name):
         (lambda c, m: launch(m)["arguments"][1].update(key="0"), "weight '0', which is missing"),
         (lambda c, m: launch(m)["arguments"][1].update(nbytes=9), "outside its weight"),
         (lambda c, m: launch(m)["arguments"][2].update(offset=4), "misaligned"),
+        (lambda c, m: launch(m).update(follows=[0]), "not before it"),
+        (lambda c, m: m.update(version=1, plans=[{"launches": [3]}]), "missing or unknown field"),
     ],
 )
 def test_faulty_contents(path, change, message):
     rewrite(path, change)
     with pytest.raises(ArtifactError, match=message):
         Artifact.open(path)
+
+
+def test_a_version_1_file_opens_whole(tmp_path):
+    def as_version_1(contents, manifest):
+        manifest["version"] = 1
+        for old in (old for each in manifest["plans"] for old in each["launches"]):
+            del old["maps"], old["follows"]
+
+    artifact, path = Artifact.merge([scale_and_mirror(4, rounds=2), small(5)]), tmp_path / "m.trivet"
+    artifact.save(path)
+    current = path.read_bytes()
+    rewrite(path, as_version_1)
+    opened = Artifact.open(path)
+    assert [each.follows for each in opened.plans[0].launches] == [(), (0,), (1,), (2,)]
+    assert Session.from_artifact(opened, open_device("cpu")).run({"x": ramp(4)})["y"].tolist() == [0, 9, 18, 27]
+    opened.save(path)
+    assert path.read_bytes() == current
+
+
+TILES = TensorMap(0, 32, (16, 4), (64,), (16, 8))  # Each ends with the last of its argument's 256 bytes.
+WINDOWS = TensorMap(2, 0, (8, 4, 2, 2), (16, 64, 128), (64, 128), (2, 1), (-1, -1), (-1, 0))
+
+
+def with_maps(path, *maps, target="sm_90"):
+    small(64, target).save(path)
+    rewrite(path, lambda c, m: launch(m).update(maps=list(map(dataclasses.asdict, maps))))
+    return Artifact.open(path)
+
+
+def test_tensor_maps_are_kept_for_cuda_alone(path):
+    with_maps(path, TILES, WINDOWS).save(path)
+    assert Artifact.open(path).plans[0].launches[0].maps == (TILES, WINDOWS)
+    with pytest.raises(ArtifactError, match="only CUDA"):
+        with_maps(path, TILES, target="gfx942")
+
+
+@pytest.mark.parametrize(
+    ("sound", "change", "message"),
+    [
+        (TILES, {"offset": 48}, "outside its argument"),
+        (TILES, {"shape": (17, 4)}, "outside its argument"),
+        (TILES, {"argument": 1}, "outside its argument"),
+        (TILES, {"argument": 3}, "outside its argument"),
+        (WINDOWS, {"strides": (16, 64, 144)}, "outside its argument"),
+        (TILES, {"strides": (-64,)}, "out of range"),
+        (WINDOWS, {"lower": (0, 2**32)}, "out of range"),
+        (TILES, {"shape": (16, 0)}, "malformed tensor map"),
+        (TILES, {"box": (24, 8)}, "malformed tensor map"),
+        (TILES, {"shape": (16,), "strides": (), "box": (16,)}, "malformed tensor map"),
+        (WINDOWS, {"upper": (0,)}, "malformed tensor map"),
+    ],
+)
+def test_faulty_tensor_maps(path, sound, change, message):
+    with pytest.raises(ArtifactError, match=message):
+        with_maps(path, dataclasses.replace(sound, **change))
 
 
 def test_foreign_files(tmp_path):

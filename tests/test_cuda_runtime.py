@@ -15,10 +15,9 @@ from trivet.artifact import Artifact
 from trivet.errors import DeviceError, OutOfMemoryError, UsageError
 from trivet.runtime import Executable, Session, devices, host, missing_plan, open_device
 from trivet.runtime.cuda import CUDA
-from trivet.runtime.device import Span
-from trivet.runtime.driver import SIGNATURES
+from trivet.runtime.device import Call, Span
 from trivet.runtime.gpu import STAGING_BYTES, GpuDevice
-from trivet.targets import named
+from trivet.targets import TensorMap, named
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +70,7 @@ def load(artifact, device=None):
 
 
 def test_the_table_names_what_the_header_does(mock):
-    assert CUDA.symbols.keys() == SIGNATURES.keys()
+    assert CUDA.symbols.keys() == CUDA.signatures.keys()
     assert [symbol for symbol in CUDA.symbols.values() if not hasattr(mock.library, symbol)] == []
 
 
@@ -100,6 +99,27 @@ def test_a_run_is_one_replay_and_one_wait(mock):
 def test_a_driver_that_cannot_capture_overlaps_runs_without(mock):
     mock.set(version=12020)
     assert load(mock.model(2)).run({"x": ramp(2)})["y"].tolist() == [3, 0]
+
+
+@pytest.mark.parametrize("line", [16, 32, 64])
+def test_tensor_maps_are_encoded_and_follow_the_pointers(mock, line):
+    device = open_device("cuda")
+    data, shown = Span(device.allocate(9000), 256, 8192), Span(device.allocate(256), 0, 256)
+    tiles = TensorMap(0, 32, (72, 5, 3), (160, 800), (line, 8, 1))
+    windows = TensorMap(1, 0, (8, 7, 6, 2), (16, 112, 672), (line, 128), (2, 3), (-1, -2), (0, -3))
+    call = Call(device.load(mock.cubin, "show_maps"), 256, 1, 0, (data, shown), False, (tiles, windows))
+    device.replay(device.record([call]))
+    device.download(shown, found := np.empty((2, 64), np.int16))
+    assert found.view(np.uint64)[:, 0].tolist() == [data.memory.value + 256 + 32, shown.memory.value]
+    assert [np.trim_zeros(numbers[4:]).tolist() for numbers in found] == [
+        [2 * line, 72, 5, 3, 160, 800, 1, 1, 1, line, 8, 1],
+        [2 * line, 8, 7, 6, 2, 16, 112, 672, 1, 2, 3, 1, line, 128, -1, -2, 0, -3],
+    ]
+
+
+def test_an_executable_knows_the_memory_that_it_holds(mock):
+    with load(mock.model(1000, rounds=2)) as executable:
+        assert executable.memory_bytes == mock["device_bytes"] > 16000
 
 
 def test_empty_tensors(mock):

@@ -128,9 +128,9 @@ def _open_archive(file: BinaryIO, path: str | os.PathLike[str]) -> tuple[archive
             raise ValueError("its manifest is not JSON") from error
         raise
     version = document.get("version")
-    if isinstance(version, int) and version != VERSION:
+    if isinstance(version, int) and not 1 <= version <= VERSION:
         raise ArtifactError(
-            f"{path} has format version {version}, and this Trivet reads version {VERSION}. "
+            f"{path} has format version {version}, and this Trivet reads versions 1 to {VERSION}. "
             "Upgrade Trivet, or rebuild the file with `trivet compile`."
         )
     return zipped, manifest.parse(document)

@@ -1,8 +1,10 @@
 """`manifest.json`: reading it into typed records, and checking that its plans keep within their buffers."""
 
+import contextlib
 import dataclasses
 import functools
 import math
+import re
 import typing
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -13,10 +15,10 @@ import numpy as np
 
 from trivet.artifact.plan import ALIGNMENT, Launch, Plan, TensorSpec
 from trivet.artifact.weights import DTYPES
-from trivet.targets import Target, vulkan
+from trivet.targets import Target, TensorMap, vulkan
 
 FORMAT = "trivet"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,20 @@ def tensor_bytes(spec: TensorSpec) -> int:
     return math.prod(map(int, spec.shape)) * np.dtype(spec.dtype).itemsize
 
 
-def parse(document: object) -> Manifest:
+def parse(document: dict[str, Any]) -> Manifest:
     """Raises ValueError, naming the field, unless the JSON value has exactly the fields and types of a manifest."""
+    if document.get("version") == 1:
+        _migrate(document)
     manifest: Manifest = _convert(document, Manifest, "manifest")
     return manifest
+
+
+def _migrate(document: dict[str, Any]) -> None:
+    """In version 1, no launch has tensor maps, and each follows the one before it."""
+    with contextlib.suppress(KeyError, TypeError):  # `_convert` will name what is malformed.
+        for plan in document["plans"]:
+            for index, launch in enumerate(plan["launches"]):
+                launch |= {"maps": [], "follows": [index - 1] if index else []}
 
 
 def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[str, int]) -> None:
@@ -63,7 +75,13 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             where = f"launch {index} of the plan for {plan.target!r}"
             if launch.binary not in binaries:
                 raise ValueError(f"{where} needs a binary that is missing")
+            if any(earlier >= index for earlier in launch.follows):
+                raise ValueError(f"{where} follows a launch that is not before it")
             _check_arguments(launch, buffers, where)
+            if launch.maps and not plan.isa.startswith("sm_"):
+                raise ValueError(f"{where} has a tensor map, which only CUDA kernels take")
+            for tensor_map in launch.maps:
+                _check_map(tensor_map, launch, where)
             if profile := vulkan.named(plan.isa):
                 _check_bindings(launch, profile, where)
 
@@ -79,6 +97,18 @@ def _check_arguments(launch: Launch, buffers: Mapping[str, Mapping[str, int]], w
             raise ValueError(f"{where} has a misaligned argument")
 
 
+def _check_map(tensor_map: TensorMap, launch: Launch, where: str) -> None:
+    """The driver checks its own limits, but knows nothing of the argument's size or of these tuples' lengths."""
+    shape, strides, box, rank = tensor_map.shape, tensor_map.strides, tensor_map.box, len(tensor_map.shape)
+    lengths = [len(field) for field in (strides, box, tensor_map.steps, tensor_map.lower, tensor_map.upper)]
+    expected = [rank - 1, 2, *[rank - 2] * 3] if tensor_map.steps else [rank - 1, rank, 0, 0, 0]
+    if not 2 <= rank <= 5 or lengths != expected or 0 in shape or box[0] not in (16, 32, 64):
+        raise ValueError(f"{where} has a malformed tensor map")
+    end = tensor_map.offset + 2 * shape[0] + sum((n - 1) * stride for n, stride in zip(shape[1:], strides, strict=True))
+    if tensor_map.argument >= len(launch.arguments) or end > launch.arguments[tensor_map.argument].nbytes:
+        raise ValueError(f"{where} has a tensor map that reaches outside its argument")
+
+
 def _check_bindings(launch: Launch, profile: Target, where: str) -> None:
     for argument in launch.arguments:
         if profile.binding_bytes and argument.nbytes > profile.binding_bytes:
@@ -88,6 +118,7 @@ def _check_bindings(launch: Launch, profile: Target, where: str) -> None:
 
 
 _field_types = functools.cache(typing.get_type_hints)
+_SIGNED = re.compile(r"\.(lower|upper)\[\d+\]$")  # Only the corners of a tensor map may be negative.
 
 
 def _convert(value: object, kind: Any, where: str) -> Any:
@@ -105,7 +136,7 @@ def _convert(value: object, kind: Any, where: str) -> Any:
             return tuple(_convert(item, parameters[0], f"{where}[{index}]") for index, item in enumerate(value))
         case str() if origin is Literal and value in parameters:
             return value
-        case int() if not 0 <= value < 2**63:
+        case int() if not (-(2**31) <= value < 2**31 if _SIGNED.search(where) else 0 <= value < 2**63):
             raise ValueError(f"{where} is out of range")
     if type(value) in (parameters if isinstance(kind, UnionType) else (kind,)):
         return value

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from trivet.targets import TensorMap
+
 ALIGNMENT = 256
 """Every argument of a kernel starts at a multiple of this many bytes."""
 
@@ -43,7 +45,9 @@ class Launch:
     threads: int
     shared_bytes: int
     arguments: tuple[Argument, ...]
-    overlaps: bool  # It may start before the previous launch ends, and does its own waiting.
+    maps: tuple[TensorMap, ...]  # The kernel takes these after its pointers.
+    follows: tuple[int, ...]  # The earlier launches that it must wait for. It may run beside any that they don't imply.
+    overlaps: bool  # It may start before those end, and does its own waiting.
     # The rest only describes it.
     template: str
     summary: str  # Its sizes, such as "3136x64x576".

@@ -88,7 +88,7 @@ class _Linker:
         self.arena = plan_arena([[block for block in step if block.space == "arena"] for step in blocks], self._aligned)
         # Every launch leaves its counters at zero, so all can share them.
         self.counter_bytes = max((b.nbytes for step in blocks for b in step if b.space == "counters"), default=0)
-        self.launches = tuple(self._launch(*step, used) for step, used in zip(steps, blocks, strict=True))
+        self.launches = tuple(self._launch(*step, blocks[i], (i - 1,) if i else ()) for i, step in enumerate(steps))
 
     def _aligned(self, offset: int, nbytes: int) -> int:
         """The first place in the arena, from `offset` on, where every argument of a block of this size can be bound."""
@@ -97,7 +97,7 @@ class _Linker:
             return round_up(offset, self._target.binding_bytes or limit)
         return offset
 
-    def _launch(self, task: Task, binary: Binary, blocks: Sequence[Block]) -> Launch:
+    def _launch(self, task: Task, binary: Binary, blocks: Sequence[Block], follows: tuple[int, ...]) -> Launch:
         key = hashlib.sha256(binary.code).hexdigest()
         self.code[key], self.sources[key] = binary.code, binary.source
         return Launch(
@@ -107,6 +107,8 @@ class _Linker:
             threads=binary.threads,
             shared_bytes=binary.shared_bytes,
             arguments=tuple(argument for block in blocks for argument in self._arguments(block)),
+            maps=binary.maps,
+            follows=follows,
             overlaps=self._target.dependent_launch,
             template=task.problem.template,
             summary="x".join(map(str, task.problem.sizes)),

@@ -1,10 +1,14 @@
 """NVIDIA's driver API as a table. The names and numbers are those of `cuda.h`."""
 
+from ctypes import POINTER, c_int, c_uint32, c_uint64, c_void_p
+
 from trivet.errors import DeviceError
 from trivet.runtime.driver import SIGNATURES, Constants, Driver, Vendor
 from trivet.targets import Target, cuda_targets
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_TENSOR = (c_void_p, c_int, c_uint32, c_void_p, POINTER(c_uint64), POINTER(c_uint64))  # A map's first parameters,
+_TRAVERSAL = (POINTER(c_uint32), c_int, c_int, c_int, c_int)  # and its last.
 
 _INSTALL = "Install NVIDIA's driver, R525 or newer. In a container, pass the GPU in, as `docker run --gpus all` does."
 _BINARY = (
@@ -60,6 +64,8 @@ CUDA = Vendor(
         "function_set": "cuFuncSetAttribute",
         "launch": "cuLaunchKernel",
         "launch_configured": "cuLaunchKernelEx",
+        "map_tiles": "cuTensorMapEncodeTiled",
+        "map_windows": "cuTensorMapEncodeIm2col",
         "capture_begin": "cuStreamBeginCapture_v2",
         "capture_end": "cuStreamEndCapture",
         "graph_destroy": "cuGraphDestroy",
@@ -72,7 +78,11 @@ CUDA = Vendor(
         "event_record": "cuEventRecord",
         "event_elapsed": "cuEventElapsedTime",  # Only recent drivers have its _v2.
     },
-    signatures=SIGNATURES,
+    signatures={
+        **SIGNATURES,
+        "map_tiles": (*_TENSOR, POINTER(c_uint32), *_TRAVERSAL),
+        "map_windows": (*_TENSOR, POINTER(c_int), POINTER(c_int), c_uint32, c_uint32, *_TRAVERSAL),
+    },
     constants=Constants(
         stream_non_blocking=1,  # CU_STREAM_NON_BLOCKING
         capture_relaxed=2,  # CU_STREAM_CAPTURE_MODE_RELAXED

@@ -54,6 +54,7 @@ class Call:
     arguments: tuple[Span, ...]
     overlaps: bool
     maps: tuple[TensorMap, ...] = ()
+    follows: tuple[int, ...] | None = None  # None: every call before it.
 
 
 class Device(Protocol):

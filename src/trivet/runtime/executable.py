@@ -74,6 +74,7 @@ class Executable:
         self.plan = plan
         self._device = device
         self._results = [(spec.name, tuple(map(int, spec.shape)), np.dtype(spec.dtype)) for spec in plan.outputs]
+        self._memory_bytes = 0
         self._resources = ExitStack()
         self._finalizer = weakref.finalize(self, self._resources.close)
         self._finalizer.atexit = False  # Another thread may still be running it.
@@ -90,6 +91,11 @@ class Executable:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def memory_bytes(self) -> int:
+        """The device memory that it holds: weights (which others may share), arena, counters, inputs and outputs."""
+        return self._memory_bytes
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """The outputs in the model's order, as new arrays."""
@@ -142,15 +148,19 @@ class Executable:
         calls = []
         for launch in self.plan.launches:
             for key in (argument.key for argument in launch.arguments if argument.space == "weight"):
-                memory["weight", key] = weights.acquire(key, artifact.weights[key], self._resources)
+                if ("weight", key) not in memory:
+                    memory["weight", key] = weights.acquire(key, artifact.weights[key], self._resources)
+                    self._memory_bytes += artifact.weights[key].nbytes
             name = launch.binary, launch.entry
             if name not in kernels:
                 kernels[name] = self._own(self._device.load(artifact.binaries[launch.binary], launch.entry))
             spans = tuple(Span(memory[a.space, a.key], a.offset, a.nbytes) for a in launch.arguments)
-            calls.append(Call(kernels[name], launch.grid, launch.threads, launch.shared_bytes, spans, launch.overlaps))
+            size = launch.grid, launch.threads, launch.shared_bytes
+            calls.append(Call(kernels[name], *size, spans, launch.overlaps, launch.maps))
         return calls
 
     def _allocate(self, nbytes: int) -> Span:
+        self._memory_bytes += nbytes
         return Span(self._own(self._device.allocate(nbytes)), 0, nbytes)
 
     def _zeros(self, nbytes: int) -> Span:

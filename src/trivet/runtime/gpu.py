@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from trivet.artifact import ALIGNMENT
 from trivet.errors import DeviceError
-from trivet.runtime import host
+from trivet.runtime import host, tensor_maps
 from trivet.runtime.context import Context, Handle
 from trivet.runtime.device import Call, DeviceInfo, Resource, Span
 from trivet.runtime.driver import Driver, DriverError, LaunchAttribute, LaunchConfig, Vendor
@@ -177,7 +177,9 @@ class GpuDevice:
     def _launch(self, call: Call, overlaps: bool) -> None:
         function, grid, block = cast(_Kernel, call.kernel).function, (call.grid, 1, 1), (call.threads, 1, 1)
         addresses = [c_uint64(_address(span)) for span in call.arguments]
-        parameters = (c_void_p * len(addresses))(*map(ctypes.addressof, addresses))
+        maps = [tensor_maps.encode(self._driver, each, addresses[each.argument].value) for each in call.maps]
+        pointers = [*map(ctypes.addressof, addresses), *map(ctypes.addressof, maps)]
+        parameters = (c_void_p * len(pointers))(*pointers)
         since = self._driver.vendor.overlap_version
         if overlaps and since is not None and self._driver.version >= since:
             overlap = LaunchAttribute(id=self._constants.launch_overlap, value=(1,))
