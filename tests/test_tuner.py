@@ -1,21 +1,27 @@
 """The tuner's choices and its records. Times come from a rule here, so nothing depends on the machine's speed."""
 
+import importlib
 import json
 import logging
 import math
+from contextlib import ExitStack
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from backends import BACKENDS
 from oracle import FP32_ERROR, Case, assert_close
+from rigged import FewSchedules, WrongUnlessDefault
+from trivet.codegen import toolchain_for
 from trivet.compiler import records
 from trivet.compiler.binaries import Workshop
 from trivet.compiler.cache import Cache
 from trivet.compiler.search import Search
-from trivet.compiler.trial import Trial
+from trivet.compiler.trial import Bench, Trial
 from trivet.compiler.tuner import Tuning
-from trivet.kernels.contract import Contract
+from trivet.ir import masked
+from trivet.kernels.problem import Loader
 from trivet.runtime import Executable
 from trivet.targets import named
 
@@ -30,20 +36,19 @@ def cache(tmp_path):
 @pytest.fixture
 def case(monkeypatch):
     """A matmul with only three schedules, so that any budget sees them all."""
-    space = Contract.space
-    monkeypatch.setattr(Contract, "space", lambda problem, target: _three(space(problem, target)))
+    lower_to(monkeypatch, FewSchedules)
     return Case("t = MatMul(a, w); y = Relu(t)", dict(a=(40, 32)), dict(w=(32, 48)))
 
 
-def _three(schedules):
-    return [schedules[0], schedules[len(schedules) // 2], schedules[-1]]
+def lower_to(monkeypatch, contract):
+    monkeypatch.setattr(importlib.import_module("trivet.kernels.lower"), "Contract", contract)
 
 
 def pretend_times(monkeypatch, share):
     """Candidates still run, but take `share(schedule)` of the default's time."""
     measure = Trial.seconds
 
-    def seconds(trial, binary, samples=3):
+    def seconds(trial, binary, samples=3, hopeless=math.inf):
         assert measure(trial, binary, 1) > 0
         return share(binary.schedule) * trial.trusted_seconds
 
@@ -83,16 +88,41 @@ def test_the_default_stays_unless_it_is_beaten(case, cache, monkeypatch):
 
 def test_a_candidate_with_a_wrong_answer_is_reported_and_never_chosen(case, cache, monkeypatch, caplog):
     default = compiled(CPU, case, cache)
-    build = Workshop.build
-
-    def sabotaged(workshop, problem, schedule):
-        shallow = replace(problem, shape=problem.shape._replace(k=problem.shape.k - 1))
-        return build(workshop, problem if str(schedule) == default else shallow, schedule)
-
-    monkeypatch.setattr(Workshop, "build", sabotaged)
+    lower_to(monkeypatch, WrongUnlessDefault)
     pretend_times(monkeypatch, lambda schedule: 0.1)
     assert compiled(CPU, case, cache, []) == default
     assert caplog.text.count("gave another result") == 2
+
+
+@pytest.fixture
+def long_map():
+    """A trial whose output is compared in several parts, and a function that builds it with only some elements."""
+    (task,) = Case("y = Exp(x)", dict(x=(600_000,))).tasks(named("cpu"))
+    workshop = Workshop(named("cpu"), toolchain_for(named("cpu")), None)
+
+    def build(elements):
+        (position,), value = task.problem.load.parameters, task.problem.load.value
+        problem = replace(task.problem, load=Loader((position,), masked(value, position < elements)))
+        binary = workshop.build(problem, problem.schedules(workshop.target)[0])
+        resources.enter_context(bench.loaded([binary]))
+        return binary
+
+    with CPU.open() as device, ExitStack() as resources:
+        bench = Bench(device, workshop.target, resources)
+        yield Trial(bench, task, build(600_000)), build
+
+
+def test_the_check_reaches_the_last_element(long_map):
+    trial, build = long_map
+    assert [trial.agrees(build(elements)) for elements in (599_999, 600_000)] == [False, True]
+
+
+@pytest.mark.parametrize(("ratios", "expected"), [([4, 1, 1], 4), ([1.25, 4, 0.5], 1.25), ([1, 4, 3], 3)])
+def test_only_a_hopeless_first_sample_ends_the_timing(long_map, monkeypatch, ratios, expected):
+    trial, build = long_map
+    times = iter(np.ravel([(ratio, 1) for ratio in ratios]))
+    monkeypatch.setattr(Bench, "time", lambda bench, recording: next(times))
+    assert trial.seconds(build(600_000), hopeless=2 * trial.trusted_seconds) == expected * trial.trusted_seconds
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format": "trivet-tuning", "version": 1, "schedule": {"rows": 7}}'])

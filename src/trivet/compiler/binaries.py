@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from trivet.codegen import Toolchain, source_for
+from trivet.codegen.nvrtc import Nvrtc
 from trivet.compiler.cache import Cache
 from trivet.ir import Buffer
 from trivet.kernels import Problem, Schedule
 from trivet.runtime import host
 from trivet.targets import Target, TensorMap
+
+copyreg.pickle(Nvrtc, lambda _: (Nvrtc, ()))  # A worker process loads the library for itself.
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,6 @@ class Workshop:
         return Binary(schedule, *launch, kernel.parameters, kernel.maps, source, code)
 
     def build_all(self, jobs: Iterable[tuple[Problem[Any], Schedule]]) -> list[Binary]:
-        """Native compilers let go of the interpreter's lock, so threads keep the cores busy."""
+        """Native compilers let go of the interpreter's lock, so threads suffice for one model's kernels."""
         with ThreadPoolExecutor(host.cores()) as pool:
             return list(pool.map(lambda job: self.build(*job), jobs))

@@ -1,7 +1,7 @@
 """The tuner: within a budget of time, look for faster schedules, mostly for the kernels that cost most.
 
-It works in rounds. Candidates are built on all cores, and then checked and timed one by one, so that compilers never
-disturb a measurement and a GPU gets to cool between bursts.
+Worker processes build the candidates. A GPU times each as it arrives, while the next are being built, so it works in
+short bursts and stays clear of its power limit. A device that runs on the host's cores takes turns with the workers.
 """
 
 from __future__ import annotations
@@ -12,17 +12,23 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from trivet.compiler.binaries import Binary, Workshop
 from trivet.compiler.search import Search
 from trivet.compiler.trial import Bench, Trial
+from trivet.compiler.workers import Workers
 from trivet.kernels import Problem, Schedule, Task
 from trivet.runtime import Device, host
+from trivet.targets import Target
 
 _log = logging.getLogger("trivet")
 _FINALISTS = 3
 _REAL_GAIN = 0.99  # A candidate must take less than this share of the starting schedule's time to replace it.
+_HOPELESS = 1.5  # One sample is enough for a candidate that takes this many times as long as the best.
+_SPARE_CORE = 8  # One core in this many is left to the thread that times a GPU, and to its driver.
 
 
 @dataclass(frozen=True)
@@ -44,35 +50,37 @@ class Tuning:
 class _Contest:
     """The search for one problem, which the model launches `uses` times."""
 
-    def __init__(self, bench: Bench, task: Task, uses: int, start: Binary) -> None:
-        self.problem, self.uses = task.problem, uses
-        schedules = self.problem.space(bench.target)
-        self.search = Search(schedules, [self.problem.estimate(bench.target, s) for s in schedules])
-        self._trial = Trial(bench, task, start)
+    def __init__(self, bench: Bench, task: Task, uses: int, start: Binary, search: Search) -> None:
+        self.problem, self.uses, self.search = task.problem, uses, search
+        self._bench, self._trial = bench, Trial(bench, task, start)
         self._start = start.schedule
-        self._rivals: dict[Schedule, Binary] = {}
-        self.search.seconds[self.search.take(start.schedule)] = self._trial.trusted_seconds
+        self._best = search.seconds[search.take(start.schedule)] = self._trial.trusted_seconds
+        self._bar = _REAL_GAIN * self._best
+        self._leaders: list[tuple[Binary, float]] = []  # Fastest first. Only these can win, and all have been checked.
 
     @property
     def cost(self) -> float:
-        return self.uses * min(self.search.seconds.values())
+        return self.uses * self._best
 
     def enter(self, binary: Binary) -> None:
+        """Checking a large output takes far longer than timing it, so it waits until a candidate is to be a leader."""
         kernel = f"{self.problem.template} {list(self.problem.sizes)}"
-        if not self._trial.agrees(binary):
-            _log.warning("The schedule %s of %s gave another result, so it is not used.", binary.schedule, kernel)
-            return
-        self._rivals[binary.schedule] = binary
-        self.search.seconds[binary.schedule] = seconds = self._trial.seconds(binary)
+        seconds = self._trial.seconds(binary, hopeless=_HOPELESS * self._best)
+        if seconds < (self._leaders[-1][1] if len(self._leaders) == _FINALISTS else self._bar):
+            if not self._trial.agrees(binary):
+                _log.warning("The schedule %s of %s gave another result, so it is not used.", binary.schedule, kernel)
+                return
+            self._leaders = sorted([*self._leaders, (binary, seconds)], key=itemgetter(1))[:_FINALISTS]
+            self._best = min(self._best, seconds)
+        self.search.seconds[binary.schedule] = seconds
         _log.debug("%s, %s: %.2f us", kernel, binary.schedule, seconds * 1e6)
 
     def winner(self) -> tuple[Schedule, float]:
         """The best of many noisy times is partly luck, so the leaders are timed again, with more care."""
-        bar = _REAL_GAIN * self._trial.trusted_seconds
-        leaders = sorted((s for s in self._rivals if self.search.seconds[s] < bar), key=self.search.seconds.__getitem__)
-        timed = [(s, self._trial.seconds(self._rivals[s], samples=7)) for s in leaders[:_FINALISTS]]
-        gains = [(schedule, seconds) for schedule, seconds in timed if seconds < bar]
-        return min(gains, key=lambda gain: gain[1], default=(self._start, self._trial.trusted_seconds))
+        with self._bench.loaded(binary for binary, _ in self._leaders):
+            timed = [(binary.schedule, self._trial.seconds(binary, samples=7)) for binary, _ in self._leaders]
+        gains = [(schedule, seconds) for schedule, seconds in timed if seconds < self._bar]
+        return min(gains, key=itemgetter(1), default=(self._start, self._trial.trusted_seconds))
 
 
 def tune(
@@ -81,40 +89,65 @@ def tune(
     """The best schedule found, and its time, for one problem of each signature that was searched."""
     began = time.monotonic()
     uses = Counter(task.problem.signature for task in tasks)
-    samples = {task.problem.signature: task for task in tasks}
+    samples = {task.problem.signature: task for task in tasks}.values()
     workshop = replace(workshop, cache=None)  # Nearly all candidates are never wanted again.
+    on_host = workshop.target.serial or tuning.device.info.software
+    cores = host.cores()
 
     def elapsed() -> float:
         return time.monotonic() - began
 
     with ExitStack() as resources:
+        workers: Workers[Any] = resources.enter_context(Workers(cores if on_host else cores - cores // _SPARE_CORE))
+        for task in samples:
+            workers.submit(task.problem, partial(_search_of, task.problem, workshop.target))
         bench = Bench(tuning.device, workshop.target, resources)
-        bench.load(start[task.problem] for task in samples.values())
+        resources.enter_context(bench.loaded(start[task.problem] for task in samples))
+        searches: dict[Problem[Any], Search] = {}
+        while workers.pending and elapsed() < tuning.seconds:
+            searches |= workers.collect()
+        workers.cancel()
         contests = [
-            _Contest(bench, task, uses[signature], start[task.problem])
-            for signature, task in samples.items()
+            _Contest(bench, task, uses[task.problem.signature], start[task.problem], searches[task.problem])
+            for task in samples
             if elapsed() < tuning.seconds
         ]
         initial = sum(contest.cost for contest in contests)
 
         def report(best: float) -> None:
             if tuning.progress:
-                tried = sum(contest.search.tried - 1 for contest in contests)
+                tried = sum(contest.search.tried - 1 for contest in contests) - workers.pending
                 tuning.progress(TuningProgress(elapsed(), tuning.seconds, tried, initial, best))
+
+        def order(count: int) -> None:
+            """Have this many candidates in the making, if there is time to try them."""
+            if elapsed() + last_round < deadline:
+                for contest, schedule in _pick(contests, count - workers.pending):
+                    workers.submit(contest, partial(workshop.build, contest.problem, schedule))
 
         report(initial)
         deadline = tuning.seconds - min(elapsed(), tuning.seconds / 10)  # The final takes about as long as the start.
         last_round = 0.0
-        while (now := elapsed()) + last_round < deadline and (picks := _pick(contests, 2 * host.cores())):
-            binaries = workshop.build_all((contest.problem, schedule) for contest, schedule in picks)
-            bench.load(binaries)
-            for (contest, _), binary in zip(picks, binaries, strict=True):
-                contest.enter(binary)
+        while True:
+            now = elapsed()
+            order(2 * workers.count if on_host else workers.count)
+            if not (built := workers.collect(everything=on_host)):
+                break
+            if not on_host:
+                order(workers.count)
+            with bench.loaded(binary for _, binary in built):
+                for contest, binary in built:
+                    contest.enter(binary)
             last_round = elapsed() - now
             report(sum(contest.cost for contest in contests))
         winners = {contest.problem: contest.winner() for contest in contests if contest.search.tried > 1}
         report(sum(c.uses * winners[c.problem][1] if c.problem in winners else c.cost for c in contests))
         return winners
+
+
+def _search_of(problem: Problem[Any], target: Target) -> Search:
+    schedules = problem.space(target)
+    return Search(schedules, [problem.estimate(target, schedule) for schedule in schedules])
 
 
 def _pick(contests: list[_Contest], count: int) -> list[tuple[_Contest, Schedule]]:

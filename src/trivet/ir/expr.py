@@ -27,13 +27,14 @@ _interning = threading.Lock()
 
 
 class Expr:
-    __slots__ = ("__weakref__", "args", "dtype", "free", "hi", "lo", "order")
+    __slots__ = ("__weakref__", "args", "dtype", "free", "hi", "label", "lo", "order")
 
     args: tuple[Expr, ...]
     dtype: DType
     lo: int  # Inclusive bounds, for an integer.
     hi: int
     free: frozenset[Var]
+    label: str  # With its class, type and arguments, this tells it from every other.
     order: tuple[int, int]  # Sorts outer variables first, and is the same in every process.
 
     @classmethod
@@ -45,7 +46,7 @@ class Expr:
         if found is not None:
             return found
         node = object.__new__(cls)
-        node.dtype, node.args, (node.lo, node.hi) = dtype, args, bounds
+        node.dtype, node.args, (node.lo, node.hi), node.label = dtype, args, bounds, label
         for name, value in fields.items():
             setattr(node, name, value)
         node.free = frozenset([node]) if isinstance(node, Var) else frozenset().union(*(arg.free for arg in args))
@@ -54,6 +55,18 @@ class Expr:
         with _interning:
             winner: Self = _interned.setdefault(key, node)  # Another thread may have made it meanwhile.
         return winner
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle it as a flat table, operands first, so that depth is no limit. Unpickling interns it again."""
+        from trivet.ir.traverse import walk
+
+        numbers = {node: number for number, node in enumerate(walk([self]))}
+        table = []
+        for node in numbers:
+            fields = {name: getattr(node, name) for name in node.__slots__}
+            operands = [numbers[arg] for arg in node.args]
+            table.append((type(node), node.dtype, operands, (node.lo, node.hi), node.label, fields))
+        return _from_table, (table,)
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value until the kernel runs")
@@ -120,6 +133,13 @@ class Expr:
 
     def to(self, dtype: DType) -> Expr:
         return simplify.cast(self, dtype)
+
+
+def _from_table(table: list[tuple[type[Expr], DType, list[int], tuple[int, int], str, dict[str, object]]]) -> Expr:
+    nodes: list[Expr] = []
+    for cls, dtype, operands, bounds, label, fields in table:
+        nodes.append(cls._intern(dtype, tuple(nodes[number] for number in operands), bounds, label, **fields))
+    return nodes[-1]
 
 
 class Const(Expr):
