@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from trivet.errors import DeviceError, OutOfMemoryError
 from trivet.runtime.device import Call, DeviceInfo, Resource, Span
-from trivet.simulator import library
+from trivet.simulator import library, tensor_maps
 from trivet.simulator.launch import SimulationError, simulate
 from trivet.simulator.memory import Bytes, Memory, view
 from trivet.targets import Target
 
 _MEMORY_BYTES = 4 << 30
+_MAX_CLUSTER = 8
 
 
 @dataclass
@@ -81,9 +82,11 @@ class Simulator:
         """Refuse what a driver would, and a wrong number of arguments."""
         kernel = call.kernel
         assert isinstance(kernel, library.Kernel)
-        count = len(kernel.descriptor.access)
+        count, maps, cluster = len(kernel.descriptor.access), kernel.descriptor.maps, kernel.descriptor.cluster
         for what, value, least, most in (
             ("arguments", len(call.arguments), count, count),
+            ("tensor maps", len(call.maps), maps, maps),
+            ("workgroups in a cluster", cluster, 1, _MAX_CLUSTER),
             ("workgroups", call.grid, 1, 2**31 - 1),
             ("threads", call.threads, 1, min(kernel.descriptor.max_threads, self._target.max_threads)),
             ("bytes of shared memory", call.shared_bytes, 0, self._target.shared_bytes),
@@ -91,6 +94,11 @@ class Simulator:
             if not least <= value <= most:
                 allowed = most if least == most else f"{least} to {most}"
                 raise SimulationError(kernel.name, f"the launch has {value} {what}, and must have {allowed}")
+        if call.grid % cluster:
+            raise SimulationError(kernel.name, f"the launch's {call.grid} workgroups don't make clusters of {cluster}")
+        for index, tensor_map in enumerate(call.maps):
+            if flaw := next(tensor_maps.flaws(tensor_map, call.arguments), None):
+                raise SimulationError(kernel.name, f"tensor map {index} {flaw}")
         for span in call.arguments:
             view(span)
         return kernel

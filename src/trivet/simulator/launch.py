@@ -12,6 +12,7 @@ import numpy as np
 
 from trivet.errors import DeviceError
 from trivet.runtime.device import Call
+from trivet.simulator import tensor_maps
 from trivet.simulator.library import Fault, Kernel, Launch, scheduler
 from trivet.simulator.memory import Bytes, Guarded, Region, regions, view
 
@@ -46,9 +47,10 @@ def simulate(kernel: Kernel, call: Call, subgroup: int, time_limit: float) -> No
 
     def run(backwards: bool) -> list[Bytes]:
         with contextlib.ExitStack() as stack:
-            shared = stack.enter_context(Guarded(call.shared_bytes, 0, at_end=backwards))
-            buffers = [_Buffer("shared memory", shared, shared.address, call.shared_bytes, True)]
-            addresses = (ctypes.c_void_p * len(call.arguments))()
+            ranks = range(kernel.descriptor.cluster)
+            shared = [stack.enter_context(Guarded(call.shared_bytes, 0, at_end=backwards)) for _ in ranks]
+            buffers = [_Buffer("shared memory", copy, copy.address, call.shared_bytes, True) for copy in shared]
+            addresses = [0] * len(call.arguments)
             copies = []
             for region in found:
                 copy = stack.enter_context(Guarded(region.span.nbytes, region.span.offset, at_end=backwards))
@@ -60,11 +62,15 @@ def simulate(kernel: Kernel, call: Call, subgroup: int, time_limit: float) -> No
                     copies.append(copy)
                 else:
                     copy.make_read_only()
-            before = {copy: copy.pages.copy() for copy in (shared, *copies)}
+            for tensor_map in call.maps:
+                encoded = tensor_maps.encode(tensor_map, addresses[tensor_map.argument])
+                copy = stack.enter_context(Guarded(encoded.size, 0, at_end=False))
+                copy.data[:] = encoded
+                addresses.append(copy.address)
+            before = {copy: copy.pages.copy() for copy in (*shared, *copies)}
+            memory = _pointers(addresses), _pointers([copy.address for copy in shared])
             sizes = call.shared_bytes, call.grid, call.threads, subgroup
-            launch = Launch(
-                ctypes.pointer(kernel.descriptor), addresses, shared.address, *sizes, call.overlaps, backwards
-            )
+            launch = Launch(ctypes.pointer(kernel.descriptor), *memory, *sizes, call.overlaps, backwards)
             if fault := _execute(launch, time_limit):
                 place = f" {_place(fault.address, buffers)}" if fault.bad_access else ""
                 raise SimulationError(kernel.name, fault.text.decode() + place)
@@ -79,6 +85,10 @@ def simulate(kernel: Kernel, call: Call, subgroup: int, time_limit: float) -> No
             raise SimulationError(kernel.name, _race(region, int(np.argmax(first != second)), access))
     for region, result in zip(written, results, strict=True):
         view(region.span)[:] = result
+
+
+def _pointers(addresses: list[int]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(addresses))(*addresses)
 
 
 def _execute(launch: Launch, time_limit: float) -> Fault | None:
@@ -121,5 +131,5 @@ def _race(region: Region, byte: int, access: str) -> str:
     )
     return (
         f"byte {offset - span.offset} of argument {index} depends on the order in which threads run: "
-        "a race, such as a missing barrier"
+        "a race, such as a missing barrier or wait"
     )

@@ -40,14 +40,18 @@ _KERNEL_OPTIONS = (
 
 
 class Descriptor(ctypes.Structure):
-    _fields_ = (("thread", c_void_p), ("access", c_char_p), ("max_threads", c_uint))
+    _fields_ = (
+        ("thread", c_void_p),
+        ("access", c_char_p),
+        *((name, c_uint) for name in ("maps", "max_threads", "min_resident", "cluster")),
+    )
 
 
 class Launch(ctypes.Structure):
     _fields_ = (
         ("kernel", POINTER(Descriptor)),
         ("arguments", POINTER(c_void_p)),
-        ("shared", c_void_p),
+        ("shared", POINTER(c_void_p)),
         *((name, c_uint) for name in ("shared_bytes", "grid", "threads", "subgroup")),
         ("overlaps", c_bool),
         ("backwards", c_bool),
@@ -55,7 +59,7 @@ class Launch(ctypes.Structure):
 
 
 class Fault(ctypes.Structure):
-    _fields_ = (("text", c_char * 400), ("address", c_size_t), ("bad_access", c_bool))
+    _fields_ = (("text", c_char * 2000), ("address", c_size_t), ("bad_access", c_bool))
 
 
 class Kernel:

@@ -1,4 +1,4 @@
-"""Turns each inline PTX statement into a call of its model in `native/ptx.h`.
+"""Turns each inline PTX statement into a call of its model in `native/ptx.h` or `native/hopper.h`.
 
 The call follows the instruction's own text, so operands that are out of order there are out of order here too.
 """
@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 from trivet.errors import ToolchainError
 
-_LDMATRIX = {"x1": "R", "x2": "{R,R}", "x4": "{R,R,R,R}"}
+_COUNTED = "mbarrier::complete_tx::bytes"
+
+
+def _vector(kind: str, count: int) -> str:
+    return kind if count == 1 else f"{{{','.join(kind * count)}}}"
+
 
 # For each opcode, its model and a pattern for its operands. A letter is a register of that constraint, in upper case
 # if it is written, and `n` is a constant.
@@ -21,8 +26,8 @@ _MODELS = {
     "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": ("mma", "{F,F,F,F},{r,r},r,{f,f,f,f}"),
     "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32": ("mma", "{F,F,F,F},{r,r,r,r},{r,r},{f,f,f,f}"),
     **{
-        f"ldmatrix.sync.aligned.m8n8.{count}{order}.shared.b16": (model, f"{registers},[r]")
-        for count, registers in _LDMATRIX.items()
+        f"ldmatrix.sync.aligned.m8n8.x{count}{order}.shared.b16": (model, f"{_vector('R', count)},[r]")
+        for count in (1, 2, 4)
         for order, model in (("", "ldmatrix"), (".trans", "ldmatrix_trans"))
     },
     **{
@@ -35,6 +40,41 @@ _MODELS = {
     "prefetch.global.L2": ("prefetch", "[l]"),
     "griddepcontrol.launch_dependents": ("launch_dependents", ""),
     "griddepcontrol.wait": ("wait_for_prerequisites", ""),
+    "mapa.shared::cluster.u32": ("map_to_rank", "R,r,r"),
+    "barrier.cluster.arrive.relaxed": ("cluster_arrive", ""),
+    "barrier.cluster.wait": ("cluster_wait", ""),
+    "mbarrier.init.shared.b64": ("barrier_init", "[r],r"),
+    "fence.mbarrier_init.release.cluster": ("publish_barriers", ""),
+    "mbarrier.arrive.shared.b64": ("arrive", "_,[r]"),
+    "mbarrier.arrive.expect_tx.shared.b64": ("arrive", "_,[r],r"),
+    "mbarrier.arrive.shared::cluster.b64": ("arrive_in_cluster", "_,[r]"),
+    **{
+        f"mbarrier.try_wait.parity{order}.shared.b64": ("wait_for_phase", "[r],r") for order in ("", ".acquire.cluster")
+    },
+    **{
+        f"st.async.weak.shared::cluster.{_COUNTED}.v{count}.f32": ("store_async", f"[r],{_vector('f', count)},[r]")
+        for count in (2, 4)
+    },
+    "prefetch.tensormap": ("prefetch_map", "[l]"),
+    **{
+        f"cp.async.bulk.tensor.{axes}d.shared::cluster.global{'.im2col' * windows}.{_COUNTED}"
+        + ".multicast::cluster" * multicast: (
+            f"copy_tensor<{axes}, {windows}, {multicast}>",
+            f"[r],[l,{_vector('r', axes)}],[r]" + f",{_vector('h', axes - 2)}" * windows + ",h" * multicast,
+        )
+        for windows in (0, 1)
+        for axes in range(2 + windows, 6)
+        for multicast in (0, 1)
+    },
+    "wgmma.fence.sync.aligned": ("wgmma_fence", ""),
+    "wgmma.commit_group.sync.aligned": ("wgmma_commit", ""),
+    "wgmma.wait_group.sync.aligned": ("wgmma_wait", "n"),
+    **{
+        f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16": ("wgmma", f"{_vector('F', n // 2)},l,l,n,n,n,n,n")
+        for n in range(8, 257, 8)
+    },
+    "setmaxnreg.dec.sync.aligned.u32": ("release_registers", "n"),
+    "setmaxnreg.inc.sync.aligned.u32": ("claim_registers", "n"),
 }
 
 _STRING = r'"(?:\\.|[^"\\])*"'
@@ -42,6 +82,8 @@ _STATEMENT = re.compile(
     rf"\b(?:asm|__asm__)\s*(?:volatile|__volatile__)?\s*\(((?:\s*{_STRING})+)((?:{_STRING}|[^;\"])*)\)\s*;"
 )
 _INTEGER = r"-?(?:0x[0-9a-fA-F]+|\d+)"
+# The loop that retries until a barrier's phase is complete. Its model blocks, so it has no predicate.
+_RETRY = re.compile(r"\{\s*\.reg\s+\.pred\s+(\w+);\s*(\w+):\s*(\S+)\s+\1,([^;]*);\s*@!\1\s+bra\s+\2;\s*\}")
 
 
 class _Binding(NamedTuple):
@@ -87,30 +129,55 @@ def _bindings(lists: str) -> list[_Binding]:
 
 
 def _call(text: str, bindings: list[_Binding]) -> str:
+    if not text:
+        return ";"  # It only restrains the compiler.
+    if retry := _RETRY.fullmatch(text):
+        text = f"{retry[3]} {retry[4]}"
     if ";" in text:
         raise ValueError("give each instruction an asm statement of its own")
-    opcode, *rest = text.split() or [""]
+    opcode, *rest = text.split()
     if opcode not in _MODELS:
         raise ValueError("it has no model of that instruction")
     model, expected = _MODELS[opcode]
-    form, arguments = [], [f'TRIVET_SITE("{opcode}")']
-    for position, operand in enumerate(re.findall(r"\{[^}]*\}|[^,]+", "".join(rest))):
-        written = position == 0 and expected.lstrip("{")[:1].isupper()
-        parts = [_scalar(part, bindings, written) for part in operand.strip("{}").split(",")]
-        kinds = ",".join(kind for kind, _ in parts)
-        form.append(kinds if len(parts) == 1 else f"{{{kinds}}}")
-        arguments += [argument for _, argument in parts]
-    pattern = re.sub(r"[rf]", r"[\g<0>n]", re.sub(r"[][{}]", r"\\\g<0>", expected))  # A constant may be a source.
-    if not re.fullmatch(pattern, ",".join(form)):
-        raise ValueError(f"its operands have the form `{','.join(form)}`, and should have `{expected}`")
-    return f"::trivet::ptx::{model}({', '.join(arguments)});"
+    form, arguments = _operands("".join(rest), bindings, writes=expected.lstrip("{")[:1].isupper())
+    pattern = re.sub(r"[rfh]", r"[\g<0>n]", re.sub(r"[][{}]", r"\\\g<0>", expected))  # A constant may be a source.
+    if not re.fullmatch(pattern, form):
+        raise ValueError(f"its operands have the form `{form}`, and should have `{expected}`")
+    if model == "wgmma":
+        arguments = _wgmma_arguments(arguments)
+    site = f'TRIVET_SITE("{opcode}")'
+    return f"::trivet::ptx::{model}({', '.join([site, *arguments])});"
+
+
+def _operands(text: str, bindings: list[_Binding], writes: bool) -> tuple[str, list[str]]:
+    """The form of an instruction's operands, and the C++ for each scalar in them. It may write the first operand."""
+    first_end = text.find("}" if text.startswith("{") else ",")
+    arguments = []
+
+    def kind_of(term: re.Match[str]) -> str:
+        if term[0] == "_":
+            return "_"
+        written = writes and term.start() < first_end
+        parts = [_scalar(part, bindings, written) for part in term[0].split("+")]
+        arguments.append(" + ".join(code for _, code in parts))
+        return parts[0][0]
+
+    return re.sub(r"\{(\w)\}", r"\1", re.sub(r"[^][{},]+", kind_of, text)), arguments
+
+
+def _wgmma_arguments(arguments: list[str]) -> list[str]:
+    """The model takes its many accumulators as an array."""
+    sums, descriptors, immediates = arguments[:-7], arguments[-7:-5], arguments[-5:]
+    array = sums[0].removeprefix("(").removesuffix("[0])")
+    if sums != [f"({array}[{index}])" for index in range(len(sums))]:
+        raise ValueError("its accumulators should be `c[0]`, `c[1]` and so on, of one array")
+    if immediates != ["1", "1", "1", "0", "0"]:
+        raise ValueError("it has a model only for the immediates `1, 1, 1, 0, 0`")
+    return [array, str(2 * len(sums)), *descriptors]
 
 
 def _scalar(text: str, bindings: list[_Binding], written: bool) -> tuple[str, str]:
-    """The form of a register, constant or address, and the C++ for it."""
-    if address := re.fullmatch(r"\[([^+]+)(?:\+(.+))?\]", text):
-        kind, base = _scalar(address[1], bindings, written)
-        return f"[{kind}]", f"{base} + {_scalar(address[2] or '0', bindings, written)[1]}"
+    """The form of a register or constant, and the C++ for it."""
     if re.fullmatch(_INTEGER, text):
         return "n", text
     if re.fullmatch(r"0[fF][0-9a-fA-F]{8}", text):

@@ -59,10 +59,6 @@ template <class Family> void accumulate(Site site, const void *a, const void *b,
   meet_subgroup(site, multiply<Family>, &held);
 }
 
-int read_lane(Site site, int value, unsigned source) {
-  return shuffle_xor(site, value, thread_index.x % launch.subgroup ^ source);
-}
-
 enum Scope { NONE, WAVEFRONT, WORKGROUP };
 Scope released;  // By the running thread. It goes from its fence to its barrier before any other runs.
 
@@ -82,10 +78,10 @@ void wmma_rdna4(Site site, const void *a, const void *b, float *c) { accumulate<
 int ds_swizzle(Site site, int value, unsigned pattern) {
   if (pattern >> 15) fault("gave %s the pattern %#x, of which there is no model", site, pattern);
   const unsigned lane = thread_index.x % launch.subgroup;
-  return read_lane(site, value, (lane & 32) | (((lane & pattern) | pattern >> 5) ^ pattern >> 10) % 32);
+  return shuffle(site, value, (lane & 32) | (((lane & pattern) | pattern >> 5) ^ pattern >> 10) % 32);
 }
 
-int ds_bpermute(Site site, unsigned address, int value) { return read_lane(site, value, address / 4); }
+int ds_bpermute(Site site, unsigned address, int value) { return shuffle(site, value, address / 4); }
 
 void fence(int order, const char *scope) {
   released = order == __ATOMIC_ACQUIRE ? NONE : strcmp(scope, "wavefront") ? WORKGROUP : WAVEFRONT;

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "fibers.h"
+#include "hopper.h"
 #include "ptx.h"
 
 #define __global__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 #define threadIdx (::trivet::thread_index)
@@ -15,16 +17,21 @@
 
 #define __syncthreads() ::trivet::meet_workgroup(TRIVET_SITE("__syncthreads"))
 #define __syncwarp(...) ::trivet::meet_subgroup(TRIVET_SITE("__syncwarp"))
-#define __shfl_xor_sync(mask, ...) ::trivet::shuffle_value(TRIVET_SITE("__shfl_xor_sync"), __VA_ARGS__)
+#define __shfl_sync(mask, ...) ::trivet::shuffle_value(TRIVET_SITE("__shfl_sync"), __VA_ARGS__)
+#define __shfl_xor_sync(mask, ...) ::trivet::shuffle_xor(TRIVET_SITE("__shfl_xor_sync"), __VA_ARGS__)
 
 namespace trivet {
 
-template <class T> T shuffle_value(Site site, T value, unsigned lane_mask) {
+template <class T> T shuffle_value(Site site, T value, unsigned source_lane) {
   unsigned long long bits = 0;
   __builtin_memcpy(&bits, &value, sizeof value);
-  bits = shuffle_xor(site, bits, lane_mask);
+  bits = shuffle(site, bits, source_lane);
   __builtin_memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+template <class T> T shuffle_xor(Site site, T value, unsigned lane_mask) {
+  return shuffle_value(site, value, thread_index.x % launch.subgroup ^ lane_mask);
 }
 
 }  // namespace trivet
@@ -39,7 +46,9 @@ inline unsigned atomicInc(unsigned *counter, unsigned limit) {
 }
 
 inline __SIZE_TYPE__ __cvta_generic_to_shared(const void *pointer) {
-  return static_cast<const unsigned char *>(pointer) - trivet::launch.shared + trivet::ptx::SHARED_BASE;
+  using namespace trivet;
+  const long long offset = static_cast<const unsigned char *>(pointer) - launch.shared[rank];
+  return rank * ptx::SHARED_WINDOW + ptx::SHARED_BASE + offset;
 }
 
 inline int __float_as_int(float value) { return reinterpret_cast<int &>(value); }

@@ -1,5 +1,6 @@
 // The scheduler. A subgroup runs alone from one workgroup barrier to the next, and a lane alone from one subgroup
 // instruction to the next: the most that hardware could let one run ahead, so that a missing barrier shows.
+// Likewise a workgroup gives way to the next of its cluster only when none of its threads can go on.
 #include "fibers.h"
 
 #include <pthread.h>
@@ -15,10 +16,12 @@ namespace trivet {
 
 Launch launch;
 Index thread_index, workgroup_index;
+unsigned rank;
+unsigned long long clusters_started;
 
 // Why a launch ended early. Mirrored in library.py.
 struct Fault {
-  char text[400];
+  char text[2000];
   void *address;
   bool bad_access;  // Of `address`. The caller knows what lies there, and finishes the text.
 };
@@ -28,75 +31,171 @@ namespace {
 constexpr size_t STACK_BYTES = 256 << 10, STACK_GUARD = 1 << 20;
 constexpr Site END = "the end of the kernel";
 
+enum State { READY, WAITING, AT_SUBGROUP, AT_WORKGROUP, ENDED };
+
 struct Fiber {
   char *stack;
   void *stack_pointer;
-  Site site;  // Where it waits.
-  bool for_subgroup;
-  Collective collective;
+  State state;
+  Site site;               // Where it waits.
+  Collective collective;   // If it is AT_SUBGROUP.
+  const Awaited *awaited;  // These three, if it is WAITING.
+  unsigned changes_seen;
+  Describe describe;
+
+  bool can_run() const { return state == READY || (state == WAITING && awaited->changes != changes_seen); }
 };
 
-Fiber fibers[MAX_THREADS];
-void *operands[MAX_THREADS];
-void *scheduler;       // Its stack pointer, while a fiber runs.
-unsigned last_thread;  // Of the running subgroup, in running order.
+Fiber cluster_fibers[MAX_CLUSTER][MAX_THREADS];
+Fiber *fibers;  // Of the running workgroup.
+void *operands[MAX_CLUSTER][MAX_THREADS];
+void *scheduler;  // Its stack pointer, while a fiber runs.
+
+unsigned first_lane;              // The first thread of the running subgroup.
+unsigned long long lanes_to_run;  // A bit for each of its lanes that has yet to take its turn.
+
+Awaited standstill;  // It changes when no thread can run.
+bool lingering;
 
 Fault *outcome;
 sigjmp_buf escape;
 
-// Wait at `site`. Going straight to the next lane, not through the scheduler, keeps returns predictable.
-void pause_at(Site site, bool for_subgroup) {
+// Going straight to the next lane, not through the scheduler, keeps returns predictable.
+void switch_to_next_lane(void **from) {
+  if (!lanes_to_run) return switch_stack(from, scheduler);
+  const unsigned lane = launch.backwards ? 63 - __builtin_clzll(lanes_to_run) : __builtin_ctzll(lanes_to_run);
+  lanes_to_run ^= 1ull << lane;
+  thread_index.x = first_lane + lane;
+  switch_stack(from, fibers[thread_index.x].stack_pointer);
+}
+
+void pause_at(Site site, State state) {
   Fiber &fiber = fibers[thread_index.x];
   fiber.site = site;
-  fiber.for_subgroup = for_subgroup;
-  if (thread_index.x == last_thread) return switch_stack(&fiber.stack_pointer, scheduler);
-  thread_index.x += launch.backwards ? -1 : 1;
-  switch_stack(&fiber.stack_pointer, fibers[thread_index.x].stack_pointer);
+  fiber.state = state;
+  switch_to_next_lane(&fiber.stack_pointer);
 }
 
 void run_fiber() {
   launch.kernel->thread(launch.arguments);
-  pause_at(END, false);
+  pause_at(END, ENDED);
 }
 
-void require_same_site(unsigned first, unsigned count) {
-  for (unsigned other = first + 1; other < first + count; ++other) {
-    if (fibers[other].site == fibers[first].site) continue;
-    thread_index.x = first;
-    fault("reached %s, but thread %u reached %s: a divergent barrier, which can deadlock", fibers[first].site, other,
-          fibers[other].site);
-  }
+void require_same_site(unsigned thread, unsigned other) {
+  if (fibers[thread].site == fibers[other].site) return;
+  thread_index.x = thread;
+  fault("reached %s, but thread %u reached %s: a divergent barrier, which can deadlock", fibers[thread].site, other,
+        fibers[other].site);
 }
 
-// Run up to a workgroup barrier, or to the end.
-void run_subgroup(unsigned first) {
-  thread_index.x = first;
+// Run for as long as it needs no other subgroup. Returns whether anything ran, as run_workgroup does.
+bool run_subgroup(unsigned first) {
+  thread_index.x = first_lane = first;
   const unsigned lanes = lanes_present();
-  last_thread = launch.backwards ? first : first + lanes - 1;
-  while (true) {
-    thread_index.x = launch.backwards ? first + lanes - 1 : first;
-    switch_stack(&scheduler, fibers[thread_index.x].stack_pointer);
-    require_same_site(first, lanes);
-    if (!fibers[first].for_subgroup) return;
-    if (fibers[first].collective) fibers[first].collective(operands + first, lanes);
+  Fiber *const own = fibers + first;
+  for (bool ran = false;; ran = true) {
+    lanes_to_run = 0;
+    for (unsigned lane = 0; lane < lanes; ++lane) lanes_to_run |= (own[lane].can_run() ? 1ull : 0) << lane;
+    if (!lanes_to_run) return ran;
+    while (true) {
+      switch_to_next_lane(&scheduler);
+      unsigned lane = 0;
+      while (lane < lanes && own[lane].state != WAITING) ++lane;
+      if (lane < lanes) break;
+      for (lane = 1; lane < lanes; ++lane) require_same_site(first, first + lane);
+      if (own->state != AT_SUBGROUP) return true;
+      if (own->collective) own->collective(operands[rank] + first, lanes);
+      lanes_to_run = ~0ull >> (64 - lanes);
+    }
   }
+}
+
+// Release the threads if all have reached a barrier. Where subgroups have roles, as they do in a kernel that takes
+// tensor maps, some may have ended.
+bool pass_workgroup_barrier() {
+  const Fiber *arrived = nullptr;
+  for (unsigned thread = 0; thread < launch.threads; ++thread) {
+    if (fibers[thread].state == WAITING) return false;
+    if (!arrived && fibers[thread].state == AT_WORKGROUP) arrived = fibers + thread;
+  }
+  if (!arrived) return false;
+  for (unsigned thread = 0; thread < launch.threads; ++thread) {
+    if (fibers[thread].state == ENDED && launch.kernel->maps) continue;
+    require_same_site(arrived - fibers, thread);
+    fibers[thread].state = READY;
+  }
+  return true;
 }
 
 unsigned in_order(unsigned step, unsigned count) { return launch.backwards ? count - 1 - step : step; }
 
-void run_workgroup() {
-  memset(launch.shared, POISON, launch.shared_bytes);
+bool run_workgroup() {
+  const unsigned subgroups = (launch.threads + launch.subgroup - 1) / launch.subgroup;
+  for (bool ran = false;; ran = true) {
+    bool moved = false;
+    for (unsigned step = 0; step < subgroups; ++step)
+      moved |= run_subgroup(in_order(step, subgroups) * launch.subgroup);
+    if (!pass_workgroup_barrier() && !moved) return ran;
+  }
+}
+
+void enter_workgroup(unsigned cluster, unsigned its_rank) {
+  rank = its_rank;
+  workgroup_index.x = cluster * launch.kernel->cluster + rank;
+  fibers = cluster_fibers[rank];
+}
+
+void start_workgroup() {
+  memset(launch.shared[rank], POISON, launch.shared_bytes);
   for (unsigned thread = 0; thread < launch.threads; ++thread) {
     Fiber &fiber = fibers[thread];
     if (!fiber.stack && !(fiber.stack = trivet_map(STACK_BYTES, STACK_GUARD))) fault("found no memory for its stack");
     // Staggered, or every lane's frame would compete for the same cache sets.
     fiber.stack_pointer = fresh_stack(fiber.stack + STACK_BYTES - thread % 32 * 128, run_fiber);
+    fiber.state = READY;
   }
-  const unsigned subgroups = (launch.threads + launch.subgroup - 1) / launch.subgroup;
-  do {
-    for (unsigned step = 0; step < subgroups; ++step) run_subgroup(in_order(step, subgroups) * launch.subgroup);
-    require_same_site(0, launch.threads);
-  } while (fibers[0].site != END);
+}
+
+// Nothing can run. If any thread has yet to end, list each run of neighbours that wait for the same thing.
+void require_no_deadlock(unsigned cluster) {
+  char list[sizeof Fault::text], what[200];
+  size_t used = 0;
+  unsigned blamed_rank = 0;
+  for (unsigned other = 0; other < launch.kernel->cluster; ++other) {
+    enter_workgroup(cluster, other);
+    for (unsigned first = 0, last = 0; first < launch.threads && used < sizeof list; first = ++last) {
+      const Fiber &fiber = fibers[first];
+      if (fiber.state == ENDED) continue;
+      const bool waiting = fiber.state == WAITING;
+      while (last + 1 < launch.threads && fibers[last + 1].site == fiber.site &&
+             (!waiting || fibers[last + 1].awaited == fiber.awaited))
+        ++last;
+      if (!used) blamed_rank = other, thread_index.x = first;
+      if (waiting) fiber.describe(*fiber.awaited, what, sizeof what);
+      used += snprintf(list + used, sizeof list - used, "\n  threads %u to %u of workgroup %u wait in %s for %s", first,
+                       last, workgroup_index.x, fiber.site, waiting ? what : "the others");
+    }
+  }
+  enter_workgroup(cluster, blamed_rank);
+  if (used) fault("is in a deadlock:%s", list);
+}
+
+void run_cluster(unsigned cluster) {
+  const unsigned size = launch.kernel->cluster;
+  ++clusters_started;
+  lingering = false;
+  for (unsigned step = 0; step < size; ++step) enter_workgroup(cluster, step), start_workgroup();
+  while (true) {
+    bool moved = false;
+    for (unsigned step = 0; step < size; ++step) {
+      enter_workgroup(cluster, in_order(step, size));
+      moved |= run_workgroup();
+    }
+    if (moved) continue;
+    if (!lingering) return require_no_deadlock(cluster);
+    lingering = false;
+    ++standstill.changes;
+  }
 }
 
 // SIGURG is the caller's watchdog. It is ignored by default, so one that comes late does no harm.
@@ -160,12 +259,25 @@ void exchange(void *const *lane_operands, unsigned lanes) {
 
 }  // namespace
 
-void meet_workgroup(Site site) { pause_at(site, false); }
+void meet_workgroup(Site site) { pause_at(site, AT_WORKGROUP); }
 
 void meet_subgroup(Site site, Collective collective, void *lane_operands) {
   fibers[thread_index.x].collective = collective;
-  operands[thread_index.x] = lane_operands;
-  pause_at(site, true);
+  operands[rank][thread_index.x] = lane_operands;
+  pause_at(site, AT_SUBGROUP);
+}
+
+void await_change(Site site, const Awaited &awaited, Describe describe) {
+  Fiber &fiber = fibers[thread_index.x];
+  fiber.awaited = &awaited;
+  fiber.changes_seen = awaited.changes;
+  fiber.describe = describe;
+  pause_at(site, WAITING);
+}
+
+void linger(Site site) {
+  lingering = true;
+  await_change(site, standstill, nullptr);
 }
 
 unsigned lanes_present() {
@@ -173,11 +285,11 @@ unsigned lanes_present() {
   return remaining < launch.subgroup ? remaining : launch.subgroup;
 }
 
-unsigned long long shuffle_xor(Site site, unsigned long long bits, unsigned lane_mask) {
-  Shuffle shuffle = {bits, 0, (thread_index.x % launch.subgroup) ^ lane_mask};
-  if (shuffle.source >= lanes_present()) fault("read lane %u, which does not exist, in %s", shuffle.source, site);
-  meet_subgroup(site, exchange, &shuffle);
-  return shuffle.taken;
+unsigned long long shuffle(Site site, unsigned long long bits, unsigned source_lane) {
+  if (source_lane >= lanes_present()) fault("read lane %u, which does not exist, in %s", source_lane, site);
+  Shuffle held = {bits, 0, source_lane};
+  meet_subgroup(site, exchange, &held);
+  return held.taken;
 }
 
 void fault(const char *format, ...) {
@@ -198,10 +310,8 @@ extern "C" bool trivet_run(const Launch *request, Fault *report) {
   Traps traps;
   if (sigsetjmp(escape, 1)) return false;
   running = true;
-  for (unsigned step = 0; step < launch.grid; ++step) {
-    workgroup_index.x = in_order(step, launch.grid);
-    run_workgroup();
-  }
+  const unsigned clusters = launch.grid / launch.kernel->cluster;
+  for (unsigned step = 0; step < clusters; ++step) run_cluster(in_order(step, clusters));
   running = false;
   return true;
 }

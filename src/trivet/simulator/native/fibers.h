@@ -6,14 +6,15 @@ namespace trivet {
 // What a kernel's library exports. Mirrored in library.py, as is Launch.
 struct Kernel {
   void (*thread)(void *const *arguments);
-  const char *access;  // 'r' or 'w' for each argument.
-  unsigned max_threads;
+  const char *access;  // 'r' or 'w' for each pointer.
+  unsigned maps;       // How many tensor maps follow the pointers.
+  unsigned max_threads, min_resident, cluster;
 };
 
 struct Launch {
   const Kernel *kernel;
   void *const *arguments;
-  unsigned char *shared;
+  unsigned char *const *shared;  // For each workgroup of a cluster.
   unsigned shared_bytes, grid, threads, subgroup;
   bool overlaps;
   bool backwards;  // Run the last workgroup, subgroup and lane first.
@@ -23,11 +24,27 @@ struct Index {
   unsigned x;
 };
 
-constexpr unsigned MAX_THREADS = 1024;
+constexpr unsigned MAX_THREADS = 1024, MAX_CLUSTER = 8;
 constexpr unsigned char POISON = 0xFF;  // A NaN in every floating-point type.
 
 extern Launch launch;
 extern Index thread_index, workgroup_index;
+extern unsigned rank;  // Of the running workgroup, in its cluster.
+
+inline unsigned thread_in_cluster() { return rank * launch.threads + thread_index.x; }
+
+// The state of a model, which starts afresh with each cluster.
+extern unsigned long long clusters_started;
+template <class T> class Fresh {
+  T value;
+  unsigned long long cluster;
+
+ public:
+  T &get() {
+    if (cluster != clusters_started) value = {}, cluster = clusters_started;
+    return value;
+  }
+};
 
 // A literal that names one place in the source. Threads are at the same place if the pointers are equal.
 using Site = const char *;
@@ -41,10 +58,23 @@ using Collective = void (*)(void *const *operands, unsigned lanes);
 void meet_workgroup(Site site);
 void meet_subgroup(Site site, Collective collective = nullptr, void *operands = nullptr);
 
+// What threads may wait for, other than each other. Whoever changes it adds to `changes`.
+struct Awaited {
+  unsigned changes;
+};
+
+// Writes what a thread waits for, should that prove to be a deadlock.
+using Describe = void (*)(const Awaited &, char *text, unsigned size);
+
+void await_change(Site site, const Awaited &awaited, Describe describe);
+
+// Let the rest of the cluster run for as long as it can. Work that may take any time finishes after this.
+void linger(Site site);
+
 // How many lanes this thread's subgroup has. A workgroup's last subgroup may be short.
 unsigned lanes_present();
 
-unsigned long long shuffle_xor(Site site, unsigned long long bits, unsigned lane_mask);
+unsigned long long shuffle(Site site, unsigned long long bits, unsigned source_lane);
 
 // End the launch. The text continues "thread 3 of workgroup 1 ...".
 [[noreturn]] void fault(const char *format, ...) __attribute__((format(printf, 1, 2)));

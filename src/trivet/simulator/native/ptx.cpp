@@ -3,25 +3,11 @@
 
 #include <string.h>
 
+#include "models.h"
 #include "numbers.h"
 
 namespace trivet::ptx {
 namespace {
-
-constexpr unsigned WARP = 32;
-
-unsigned char *shared_pointer(Site site, unsigned address, unsigned bytes) {
-  const long long offset = static_cast<long long>(address) - SHARED_BASE;
-  if (offset < 0 || offset + bytes > launch.shared_bytes)
-    fault("accessed byte %lld of shared memory, which has %u bytes, in %s", offset, launch.shared_bytes, site);
-  if (offset % bytes) fault("gave a misaligned shared address, byte %lld, to %s", offset, site);
-  return launch.shared + offset;
-}
-
-void meet_warp(Site site, Collective collective, void *operands) {
-  if (lanes_present() != WARP) fault("ran %s on %u lanes, where it takes %u", site, lanes_present(), WARP);
-  meet_subgroup(site, collective, operands);
-}
 
 // One lane's registers. Element i of A or B is in register i / 2, and in its lower half if i is even.
 template <int K> struct Fragments {
@@ -73,7 +59,8 @@ template <int count, bool transposed> void distribute(void *const *operands, uns
 template <bool transposed, class... Registers> void load_matrices(Site site, unsigned row, Registers &...registers) {
   constexpr int count = sizeof...(registers);
   MatrixLoad<count> load = {};
-  if (thread_index.x % WARP < 8 * count) load.row = reinterpret_cast<unsigned short *>(shared_pointer(site, row, 16));
+  if (thread_index.x % WARP < 8 * count)
+    load.row = reinterpret_cast<unsigned short *>(own_shared(site, row, 16, 16).pointer());
   meet_warp(site, distribute<count, transposed>, &load);
   const unsigned *next = load.loaded;
   ((registers = *next++), ...);
@@ -89,23 +76,36 @@ constexpr unsigned MAX_COPIES = 2048;
 
 struct Thread {
   unsigned in_flight, committed_groups;
-  bool waited;
+  bool waited, must_wait;
   Copy copies[MAX_COPIES];  // Oldest first.
 };
 
-Thread threads[MAX_THREADS];
+Thread threads[MAX_CLUSTER * MAX_THREADS];
 
-Thread &self() { return threads[thread_index.x]; }
+Thread &self() { return threads[thread_in_cluster()]; }
 
 }  // namespace
 
+void meet_warp(Site site, Collective collective, void *operands) {
+  if (lanes_present() != WARP) fault("ran %s on %u lanes, where it takes %u", site, lanes_present(), WARP);
+  meet_subgroup(site, collective, operands);
+}
+
+// A kernel that takes tensor maps has threads with no role, which may end without waiting.
 void begin_thread() {
   self().in_flight = self().committed_groups = 0;
   self().waited = false;
+  self().must_wait = !launch.kernel->maps;
 }
 
+void take_role() { self().must_wait = true; }
+
 void end_thread() {
-  if (launch.overlaps && !self().waited) fault("ended without griddepcontrol.wait, though the launch overlaps");
+  if (launch.overlaps && self().must_wait && !self().waited)
+    fault("ended without griddepcontrol.wait, though the launch overlaps");
+  if (!leave_cluster()) return;
+  require_copies_landed();
+  require_warpgroups_finished();
 }
 
 void wait_for_prerequisites(Site) { self().waited = true; }
@@ -145,7 +145,7 @@ void copy_async(Site site, unsigned to, Address from, unsigned bytes, unsigned f
   if (from_bytes && from % bytes) fault("gave a misaligned global address to %s", site);
   if (self().in_flight == MAX_COPIES) fault("has over %u copies in flight at %s", MAX_COPIES, site);
   Copy &copy = self().copies[self().in_flight++];
-  copy = {{}, shared_pointer(site, to, bytes), bytes, self().committed_groups};
+  copy = {{}, own_shared(site, to, bytes, bytes).pointer(), bytes, self().committed_groups};
   // Byte by byte, so that a fault names the first byte that is out of range.
   for (unsigned i = 0; i < from_bytes; ++i) copy.data[i] = reinterpret_cast<const volatile unsigned char *>(from)[i];
   memset(copy.to, POISON, bytes);

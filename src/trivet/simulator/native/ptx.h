@@ -7,6 +7,8 @@ namespace trivet::ptx {
 
 // Shared addresses start above zero, as they can on hardware, so that a bare offset is not taken for one.
 constexpr unsigned SHARED_BASE = 1024;
+// Each workgroup of a cluster has a window of addresses, so its rank is in their high bits.
+constexpr unsigned SHARED_WINDOW = 1 << 24;
 
 using Address = unsigned long long;
 
