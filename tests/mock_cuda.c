@@ -1,6 +1,6 @@
 /* A stand-in for libcuda, built on the real cuda.h, which supplies its symbol names, layouts and constants.
  *
- * It is strict where the real one is forgiving. Work runs only when the stream is synchronised, memory starts out
+ * It is strict where the real one is forgiving. Work runs only when something waits for it, memory starts out
  * poisoned, and copies must use pinned memory. A "cubin" is the path of a CPU kernel's library.
  */
 #include <cuda.h>
@@ -12,15 +12,17 @@
 int mock_version = 13000, mock_devices = 2, mock_major = 9, mock_minor = 0;
 int mock_fail_status, mock_fail_after; /* The call that follows this many others fails, if the status is set. */
 char mock_fail_name[64];               /* If set, only calls of this function count. */
+int mock_backwards;                    /* Whether a graph runs its latest ready node first, or its earliest. */
 int mock_sticky;                       /* Whether all later calls fail too. */
 /* Observations. */
 int mock_live, mock_retained, mock_device_bytes, mock_pinned_bytes, mock_synchronizations, mock_overlaps, mock_replays;
+int mock_edges;
 
 enum { MEMORY = 256 << 20, MAX_SHARED = 227 << 10, HEADER = 256 };
 
 struct CUfunc_st { void (*run)(void *const *, long, void *); int arity, shared_limit, maps; };
 struct CUmod_st { void *library; struct CUfunc_st function; };
-struct CUevent_st { float milliseconds; int recorded; };
+struct CUevent_st { float milliseconds; int recorded, untimed; CUstream stream; };
 struct work {
     enum { COPY, FILL, KERNEL, EVENT } kind;
     void *to, *arguments[4];
@@ -28,10 +30,11 @@ struct work {
     size_t count;
     int byte;
     CUfunction function;
+    int follows[16], edges; /* In a graph: the nodes before it. */
     char maps[2][sizeof(CUtensorMap)];
 };
 struct CUgraph_st { struct work *items; int count; };
-struct CUstream_st { struct CUgraph_st queue, *capture; int spoiled; };
+struct CUstream_st { struct CUgraph_st queue, *capture; int spoiled; CUgraphNode tails[16]; size_t tail_count; };
 
 static __thread int depth;
 static __thread CUstream capturing;
@@ -62,6 +65,17 @@ static CUresult append(CUgraph graph, struct work work) {
     graph->items = realloc(graph->items, (graph->count + 1) * sizeof work);
     graph->items[graph->count++] = work;
     return CUDA_SUCCESS;
+}
+
+static void perform(struct work *work) {
+    _Alignas(64) char shared[64];
+    if (work->kind == COPY) memcpy(work->to, work->from, work->count);
+    if (work->kind == FILL) memset(work->to, work->byte, work->count);
+    if (work->kind == EVENT) ((CUevent)work->to)->milliseconds = clock_milliseconds, ((CUevent)work->to)->recorded = 1;
+    if (work->kind != KERNEL) return;
+    for (int i = 0; i < work->function->maps; i++) work->arguments[work->function->arity + i] = work->maps[i];
+    for (size_t block = 0; block < work->count; block++) work->function->run(work->arguments, block, shared);
+    clock_milliseconds += 2;
 }
 
 static int is_pinned(const void *start, size_t size) {
@@ -180,16 +194,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
     stream->queue.count = 0;
     IN_CONTEXT();
     mock_synchronizations++;
-    for (struct work *work = stream->queue.items; count--; work++) {
-        _Alignas(64) char shared[64];
-        if (work->kind == COPY) memcpy(work->to, work->from, work->count);
-        if (work->kind == FILL) memset(work->to, work->byte, work->count);
-        if (work->kind == EVENT) *(CUevent)work->to = (struct CUevent_st){clock_milliseconds, 1};
-        if (work->kind != KERNEL) continue;
-        for (int i = 0; i < work->function->maps; i++) work->arguments[work->function->arity + i] = work->maps[i];
-        for (size_t block = 0; block < work->count; block++) work->function->run(work->arguments, block, shared);
-        clock_milliseconds += 2;
-    }
+    for (int i = 0; i < count; i++) perform(&stream->queue.items[i]);
     return CUDA_SUCCESS;
 }
 
@@ -229,7 +234,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     struct work work = {KERNEL, .count = config->gridDimX, .function = function};
     for (int i = 0; i < function->arity; i++) work.arguments[i] = *(void **)parameters[i];
     for (int i = 0; i < function->maps; i++) memcpy(work.maps[i], parameters[function->arity + i], sizeof(CUtensorMap));
-    return append(config->hStream->capture, work);
+    CUstream stream = config->hStream; /* A node's handle is its index plus one. */
+    for (size_t i = 0; i < stream->tail_count; i++) work.follows[work.edges++] = (size_t)stream->tails[i] - 1;
+    mock_edges += work.edges;
+    stream->tails[0] = (CUgraphNode)(size_t)(stream->capture->count + 1), stream->tail_count = 1;
+    return append(stream->capture, work);
 }
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **parameters,
@@ -267,8 +276,22 @@ CUresult cuTensorMapEncodeIm2col(TENSOR, const int *lower, const int *upper, cuu
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
     IN_CONTEXT();
     REQUIRE(mode == CU_STREAM_CAPTURE_MODE_RELAXED && !stream->capture, ILLEGAL_STATE);
-    stream->capture = calloc(1, sizeof *stream->capture), stream->spoiled = 0;
+    stream->capture = calloc(1, sizeof *stream->capture), stream->spoiled = stream->tail_count = 0;
     capturing = stream;
+    return CUDA_SUCCESS;
+}
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+                                   const CUgraphNode **nodes, size_t *count) {
+    IN_CONTEXT();
+    REQUIRE(stream->capture, ILLEGAL_STATE);
+    *status = CU_STREAM_CAPTURE_STATUS_ACTIVE, *nodes = stream->tails, *count = stream->tail_count;
+    return CUDA_SUCCESS;
+}
+#undef cuStreamUpdateCaptureDependencies
+CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode *nodes, size_t count, unsigned flags) {
+    IN_CONTEXT();
+    REQUIRE(stream->capture && flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES && count <= 16, ILLEGAL_STATE);
+    memcpy(stream->tails, nodes, (stream->tail_count = count) * sizeof *nodes);
     return CUDA_SUCCESS;
 }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
@@ -277,6 +300,13 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
     stream->capture = NULL, capturing = NULL;
     IN_CONTEXT();
     REQUIRE(!stream->spoiled, STREAM_CAPTURE_INVALIDATED);
+    char joined[captured->count + 1];
+    memset(joined, 0, sizeof joined);
+    for (size_t i = 0; i < stream->tail_count; i++) joined[(size_t)stream->tails[i] - 1] = 1;
+    for (int i = captured->count; i--;) {
+        REQUIRE(joined[i], STREAM_CAPTURE_UNJOINED);
+        for (int j = 0; j < captured->items[i].edges; j++) joined[captured->items[i].follows[j]] = 1;
+    }
     mock_live++, *graph = captured;
     return CUDA_SUCCESS;
 }
@@ -293,25 +323,45 @@ CUresult cuGraphUpload(CUgraphExec replay, CUstream stream) { IN_CONTEXT(); retu
 CUresult cuGraphLaunch(CUgraphExec replay, CUstream stream) {
     IN_CONTEXT();
     mock_replays++;
-    for (int i = 0; i < ((CUgraph)replay)->count; i++) append(&stream->queue, ((CUgraph)replay)->items[i]);
+    CUgraph graph = (CUgraph)replay;
+    char queued[graph->count + 1];
+    memset(queued, 0, sizeof queued);
+    for (int left = graph->count; left--;) {
+        int next = -1;
+        for (int i = 0; i < graph->count; i++) {
+            int ready = !queued[i];
+            for (int j = 0; j < graph->items[i].edges; j++) ready &= queued[graph->items[i].follows[j]];
+            if (ready && (next < 0 || mock_backwards)) next = i;
+        }
+        queued[next] = 1;
+        append(&stream->queue, graph->items[next]);
+    }
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     IN_CONTEXT();
-    REQUIRE(!(flags & CU_EVENT_DISABLE_TIMING), INVALID_VALUE);
-    *event = make(sizeof **event);
+    (*event = make(sizeof **event))->untimed = flags & CU_EVENT_DISABLE_TIMING;
     return CUDA_SUCCESS;
 }
 CUresult cuEventDestroy(CUevent event) { DESTROYING(); return destroy(event); }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     IN_CONTEXT();
-    event->recorded = 0;
+    event->recorded = 0, event->stream = stream;
     return append(&stream->queue, (struct work){EVENT, .to = event});
+}
+CUresult cuEventSynchronize(CUevent event) {
+    IN_CONTEXT();
+    CUgraph queue = &event->stream->queue;
+    int done = 0;
+    while (!event->recorded) perform(&queue->items[done++]);
+    memmove(queue->items, queue->items + done, (queue->count -= done) * sizeof *queue->items);
+    return CUDA_SUCCESS;
 }
 #undef cuEventElapsedTime /* The header picks a newer version than most drivers have. */
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
     IN_CONTEXT();
+    REQUIRE(!start->untimed && !end->untimed, INVALID_HANDLE);
     REQUIRE(start->recorded && end->recorded, NOT_READY);
     *milliseconds = end->milliseconds - start->milliseconds;
     return CUDA_SUCCESS;

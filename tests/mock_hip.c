@@ -126,6 +126,16 @@ hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) 
     CHECK(mode == hipStreamCaptureModeRelaxed, InvalidValue);
     return ON_DEVICE(cuStreamBeginCapture((CUstream)stream, CU_STREAM_CAPTURE_MODE_RELAXED));
 }
+hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id,
+                                      hipGraph_t *graph, const hipGraphNode_t **nodes, size_t *count) {
+    CUstreamCaptureStatus active;
+    return ON_DEVICE(cuStreamGetCaptureInfo_v2((CUstream)stream, &active, 0, 0, (const CUgraphNode **)nodes, count));
+}
+hipError_t hipStreamUpdateCaptureDependencies(hipStream_t stream, hipGraphNode_t *nodes, size_t count, unsigned flags) {
+    CHECK(flags == hipStreamSetCaptureDependencies, InvalidValue);
+    flags = CU_STREAM_SET_CAPTURE_DEPENDENCIES;
+    return ON_DEVICE(cuStreamUpdateCaptureDependencies((CUstream)stream, (CUgraphNode *)nodes, count, flags));
+}
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
     return ON_DEVICE(cuStreamEndCapture((CUstream)stream, (CUgraph *)graph));
 }
@@ -142,10 +152,10 @@ hipError_t hipGraphLaunch(hipGraphExec_t replay, hipStream_t stream) {
 }
 
 hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
-    CHECK(!(flags & hipEventDisableTiming), InvalidValue);
-    return ON_DEVICE(cuEventCreate((CUevent *)event, 0));
+    return ON_DEVICE(cuEventCreate((CUevent *)event, flags & hipEventDisableTiming ? CU_EVENT_DISABLE_TIMING : 0));
 }
 hipError_t hipEventDestroy(hipEvent_t event) { return ON_DEVICE(cuEventDestroy((CUevent)event)); }
+hipError_t hipEventSynchronize(hipEvent_t event) { return ON_DEVICE(cuEventSynchronize((CUevent)event)); }
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
     return ON_DEVICE(cuEventRecord((CUevent)event, (CUstream)stream));
 }

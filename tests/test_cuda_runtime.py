@@ -16,7 +16,8 @@ from trivet.errors import DeviceError, OutOfMemoryError, UsageError
 from trivet.runtime import Executable, Session, devices, host, missing_plan, open_device
 from trivet.runtime.cuda import CUDA
 from trivet.runtime.device import Call, Span
-from trivet.runtime.gpu import STAGING_BYTES, GpuDevice
+from trivet.runtime.gpu import GpuDevice
+from trivet.runtime.staging import STAGING_BYTES
 from trivet.targets import TensorMap, named
 
 
@@ -120,6 +121,46 @@ def test_tensor_maps_are_encoded_and_follow_the_pointers(mock, line):
 def test_an_executable_knows_the_memory_that_it_holds(mock):
     with load(mock.model(1000, rounds=2)) as executable:
         assert executable.memory_bytes == mock["device_bytes"] > 16000
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_graph_has_the_edges_of_its_calls(mock, seed, backwards):
+    """Each call multiplies the results of the two that it follows. Some are empty, and only pass on a wait."""
+    device, rng = open_device("cuda"), np.random.default_rng(seed)
+    mock.set(backwards=backwards)
+    kernel, start = device.load(mock.cubin, "scale"), Span(device.allocate(4), 0, 4)
+    device.upload(start, np.float32([1.001]))
+    calls, results = [], {None: (start, np.float32(1.001))}
+    for _ in range(10):
+        sources = [list(results)[i] for i in rng.integers(0, len(results), 2)]
+        follows = tuple({source for source in sources if source is not None})
+        (a, x), (b, y), result = results[sources[0]], results[sources[1]], Span(device.allocate(4), 0, 4)
+        if rng.random() < 0.3:
+            calls.append(Call(kernel, 0, 1, 0, (a, b, result), True, follows=follows))
+        last_is_empty = calls and not calls[-1].grid
+        calls.append(
+            Call(kernel, 1, 1, 64, (a, b, result), True, follows=(len(calls) - 1,) if last_is_empty else follows)
+        )
+        results[len(calls) - 1] = result, x * y
+    device.replay(device.record(calls))
+    for span, expected in results.values():
+        device.download(span, found := np.empty(1, np.float32))
+        assert found == expected
+    assert mock["edges"] == sum(len({*call.arguments[:2]} - {start}) for call in calls if call.grid)
+    assert mock["overlaps"] == sum({*call.arguments[:2]} != {start} for call in calls if call.grid)
+
+
+def test_a_trip_with_many_large_and_small_tensors(mock):
+    device, rng = open_device("cuda"), np.random.default_rng(0)
+    sizes = [3, STAGING_BYTES + 1001, 0, 7, 1, 300, 5 << 20, 2]
+    spans = [Span(device.allocate(size), 0, size) for size in sizes]
+    trip = device.record_trip(spans, device.record([]), spans)
+    for _ in range(2):
+        arrays = [np.frombuffer(rng.bytes(size), np.uint8) for size in sizes]
+        trip.run(arrays, results := [np.empty_like(array) for array in arrays])
+        assert all(map(np.array_equal, results, arrays))
+    assert mock["pinned_bytes"] == STAGING_BYTES
 
 
 def test_empty_tensors(mock):

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 from ctypes import POINTER, c_int, c_size_t, c_void_p
+from dataclasses import replace
 
 import pytest
 
@@ -27,6 +28,8 @@ template <class... Ours, class Status, class... Theirs> constexpr bool takes(Sta
 CUDA_FACTS = {
     "CU_STREAM_NON_BLOCKING": CUDA.constants.stream_non_blocking,
     "CU_STREAM_CAPTURE_MODE_RELAXED": CUDA.constants.capture_relaxed,
+    "CU_STREAM_SET_CAPTURE_DEPENDENCIES": CUDA.constants.capture_replace,
+    "CU_EVENT_DISABLE_TIMING": CUDA.constants.event_untimed,
     "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": CUDA.constants.function_shared_limit,
     "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION": CUDA.constants.launch_overlap,
     "CUDA_ERROR_OUT_OF_MEMORY": CUDA.constants.out_of_memory,
@@ -37,6 +40,8 @@ CUDA_FACTS = {
 HIP_FACTS = {
     "hipStreamNonBlocking": ROCM.constants.stream_non_blocking,
     "hipStreamCaptureModeRelaxed": ROCM.constants.capture_relaxed,
+    "hipStreamSetCaptureDependencies": ROCM.constants.capture_replace,
+    "hipEventDisableTiming": ROCM.constants.event_untimed,
     "hipErrorOutOfMemory": ROCM.constants.out_of_memory,
     "alignof(hipDeviceProp_t)": ctypes.alignment(Properties),
     "offsetof(hipDeviceProp_t, gcnArchName)": Properties.architecture.offset,
@@ -71,7 +76,10 @@ def check_hip(facts, signatures=None):
 
 
 def test_cuda():
-    check("cuda.h", mocks.cuda_options(), CUDA, CUDA_FACTS)
+    """Of a function's older versions, the headers keep only the types."""
+    older = {"capture_info": "cuStreamGetCaptureInfo", "capture_depend": "cuStreamUpdateCaptureDependencies"}
+    symbols = {**CUDA.symbols, **{key: f"PFN_{name}_v11030()" for key, name in older.items()}}
+    check("cudaTypedefs.h", mocks.cuda_options(), replace(CUDA, symbols=symbols), CUDA_FACTS)
 
 
 def test_hip():

@@ -135,6 +135,18 @@ def test_a_network_runs_as_one_graph(mock, architecture, network):
             assert mock["replays"] == before + 1
 
 
+def test_branches_run_in_any_order_that_the_graph_allows(mock):
+    nodes = "a = MatMul(x, v); b = MatMul(x, w); y0 = MatMul(a, b); y1 = MatMul(b, v)"
+    case = Case(nodes, {"x": (8, 8)}, {"v": (8, 8), "w": (8, 8)})
+    mock.set(backwards=True)
+    with trivet.load(case.model, device="rocm", precision="fp16") as session:
+        for name, output in session.run(case.feeds).items():
+            assert_close(output, case.expected[name], FP16_ERROR)
+        launches = session.executable({}).plan.launches
+    assert mock["edges"] == sum(len(launch.follows) for launch in launches)
+    assert launches[1].follows == ()
+
+
 def test_an_artifact_runs_only_on_the_processors_that_it_names(mock, tmp_path):
     model, feeds, path = small_models.dense(3), {"x": small_models.rows(3)}, tmp_path / "dense.trivet"
     trivet.compile(model, ["gfx1030", "gfx90a"]).save(path)

@@ -16,7 +16,7 @@ import pytest
 import native
 import spirv_kernels
 import trivet
-from handmade import digest, launch
+from handmade import chain, digest, launch
 from trivet.artifact import Argument, Artifact, Plan, TensorSpec
 from trivet.errors import ArtifactError, DeviceError, OutOfMemoryError, UsageError
 from trivet.runtime import Executable, Session
@@ -96,7 +96,7 @@ def adder(n, target=vulkan.PLAIN, step=5):
             launch(binary, "main", count, (y, w, z)),
         ]
     x, y, z = (TensorSpec(name, "uint32", (n,)) for name in "xyz")
-    plan = Plan(target.name, target.isa, None, (x,), (y, z), tuple(launches), 0, 0, 0)
+    plan = Plan(target.name, target.isa, None, (x,), (y, z), chain(launches), 0, 0, 0)
     weights = {digest(array): array for array in (steps, weight)}
     return Artifact((x,), (y, z), (plan,), {digest(binary): binary}, {digest(binary): ""}, weights)
 

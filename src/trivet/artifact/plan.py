@@ -68,5 +68,5 @@ class Plan:
     outputs: tuple[TensorSpec, ...]
     launches: tuple[Launch, ...]
     arena_bytes: int
-    live_bytes: int  # The most that is alive in the arena at once: no plan could use less.
+    live_bytes: int  # The most that is alive in the arena at once: no packing could use less.
     counter_bytes: int

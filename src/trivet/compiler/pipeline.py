@@ -1,4 +1,4 @@
-"""From a model to a plan: graph, passes, fusion, a problem for each kernel, schedules, binaries, memory."""
+"""From a model to a plan: graph, passes, fusion, a problem for each kernel, schedules, binaries, waves, memory."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from trivet.compiler import records
 from trivet.compiler.binaries import Binary, Workshop
 from trivet.compiler.cache import Cache
 from trivet.compiler.tuner import Tuning, tune
+from trivet.compiler.waves import Step, arrange
 from trivet.frontend import Model
 from trivet.graph import Graph
 from trivet.graph.arena import plan_arena
 from trivet.graph.fusion import Fusion
 from trivet.graph.passes import optimise
 from trivet.graph.storage import Block, Storage
-from trivet.ir import Buffer, Shape, round_up
+from trivet.ir import Shape, round_up
 from trivet.ir.semantics import Array
 from trivet.kernels import Problem, Schedule, Task, lower
 from trivet.kernels.attention import widest_head
@@ -41,8 +42,8 @@ def compile_plan(
     binaries = _binaries(tasks, Workshop(target, toolchain or toolchain_for(target), cache), cache, tuning)
     inputs = tuple(TensorSpec(spec.name, spec.dtype, tuple(shapes[spec.name])) for spec in model.inputs)
     outputs = tuple(TensorSpec(output.name, output.dtype.value, output.tensor.shape) for output in graph.outputs)
-    linked = _Linker(target, [(task, binaries[task.problem]) for task in tasks])
-    memory = linked.arena.nbytes, linked.arena.live_bytes, linked.counter_bytes
+    linked = _Linker(target, arrange(tasks, target), binaries)
+    memory = linked.arena.nbytes, linked.arena.live_bytes, linked.counters.nbytes
     plan = Plan(target.name, target.isa, precision, inputs, outputs, linked.launches, *memory)
     return Artifact(model.inputs, model.outputs, (plan,), linked.code, linked.sources, linked.weights)
 
@@ -78,17 +79,25 @@ def _binaries(tasks: list[Task], workshop: Workshop, cache: Cache, tuning: Tunin
 class _Linker:
     """Gives each launch its memory, and gathers the code and weights that the launches refer to."""
 
-    def __init__(self, target: Target, steps: Sequence[tuple[Task, Binary]]) -> None:
+    def __init__(self, target: Target, steps: Sequence[Step], binaries: Mapping[Problem[Any], Binary]) -> None:
         self.code: dict[str, bytes] = {}
         self.sources: dict[str, str] = {}
         self.weights: dict[str, Array] = {}
         self._target = target
         self._keys: dict[Block, str] = {}
-        blocks = [(*task.blocks, *map(_scratch, binary.parameters[len(task.blocks) :])) for task, binary in steps]
-        self.arena = plan_arena([[block for block in step if block.space == "arena"] for step in blocks], self._aligned)
-        # Every launch leaves its counters at zero, so all can share them.
-        self.counter_bytes = max((b.nbytes for step in blocks for b in step if b.space == "counters"), default=0)
-        self.launches = tuple(self._launch(*step, blocks[i], (i - 1,) if i else ()) for i, step in enumerate(steps))
+        built = [binaries[step.task.problem] for step in steps]
+        blocks = [_blocks(step.task, binary) for step, binary in zip(steps, built, strict=True)]
+        waves: list[list[Block]] = [[] for _ in steps]
+        for step, used in zip(steps, blocks, strict=True):
+            for wave in step.waves:
+                waves[wave] += used
+        # Every launch leaves its counters at zero, so they are reused just as the arena is.
+        self.arena, self.counters = (
+            plan_arena([[block for block in wave if block.space == space] for wave in waves], self._aligned)
+            for space in ("arena", "counters")
+        )
+        self._offsets = self.arena.offsets | self.counters.offsets
+        self.launches = tuple(map(self._launch, steps, built, blocks))
 
     def _aligned(self, offset: int, nbytes: int) -> int:
         """The first place in the arena, from `offset` on, where every argument of a block of this size can be bound."""
@@ -97,8 +106,8 @@ class _Linker:
             return round_up(offset, self._target.binding_bytes or limit)
         return offset
 
-    def _launch(self, task: Task, binary: Binary, blocks: Sequence[Block], follows: tuple[int, ...]) -> Launch:
-        key = hashlib.sha256(binary.code).hexdigest()
+    def _launch(self, step: Step, binary: Binary, blocks: Sequence[Block]) -> Launch:
+        task, key = step.task, hashlib.sha256(binary.code).hexdigest()
         self.code[key], self.sources[key] = binary.code, binary.source
         return Launch(
             binary=key,
@@ -108,7 +117,7 @@ class _Linker:
             shared_bytes=binary.shared_bytes,
             arguments=tuple(argument for block in blocks for argument in self._arguments(block)),
             maps=binary.maps,
-            follows=follows,
+            follows=step.follows,
             overlaps=self._target.dependent_launch,
             template=task.problem.template,
             summary="x".join(map(str, task.problem.sizes)),
@@ -125,9 +134,11 @@ class _Linker:
             digest.update(contents.data)
             self._keys[block] = digest.hexdigest()
             self.weights.setdefault(digest.hexdigest(), contents)
-        key, start = self._keys.get(block, block.name), self.arena.offsets.get(block, 0)
+        key, start = self._keys.get(block, block.name), self._offsets.get(block, 0)
         return [Argument(block.space, size, key, start + offset) for offset, size in self._target.pages(block.nbytes)]
 
 
-def _scratch(buffer: Buffer) -> Block:
-    return Block("counters" if buffer.space == "counters" else "arena", buffer.dtype, buffer.size)
+def _blocks(task: Task, binary: Binary) -> list[Block]:
+    """The task's own, and new ones for the binary's scratch memory."""
+    scratch = binary.parameters[len(task.blocks) :]
+    return [*task.blocks, *(Block("counters" if b.space == "counters" else "arena", b.dtype, b.size) for b in scratch)]

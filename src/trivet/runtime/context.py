@@ -7,8 +7,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from trivet.errors import DeviceError, UsageError
+from trivet.runtime.device import Span
 from trivet.runtime.driver import Driver
 
 _log = logging.getLogger("trivet")
@@ -25,6 +27,10 @@ class Handle:
 
     def release(self) -> None:
         self.context.discard(self)
+
+
+def address(span: Span) -> int:
+    return cast(Handle, span.memory).value + span.offset
 
 
 class Context:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import queue
 import tempfile
-import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from typing import Any, Generic, TypeVar, cast
 
@@ -19,7 +16,7 @@ from numpy.typing import NDArray
 
 from trivet.artifact import ALIGNMENT
 from trivet.errors import DeviceError
-from trivet.runtime import host
+from trivet.runtime import host, workers
 from trivet.runtime.device import Call, DeviceInfo, Resource, Span
 from trivet.targets import host_targets
 
@@ -126,40 +123,12 @@ class _Recording:
         progress = _aligned(_PROGRESS_BYTES * len(self._kernels))  # Fresh, since a late worker may read the last.
         progress.fill(0)
         own, *others = (functools.partial(self._dispatch, progress, shared) for shared in self._shared)
-        _workers().offer(others)
+        workers.offer(others)
         own()
 
     def _dispatch(self, progress: NDArray[np.uint8], shared: NDArray[np.uint8]) -> None:
         count, threads = len(self._kernels), len(self._shared)
         self._kernels[0].dispatch(self._launches.ctypes.data, progress.ctypes.data, count, threads, shared.ctypes.data)
-
-
-class _Workers:
-    """Threads that help with replays. No replay depends on them: its caller does whatever they leave."""
-
-    def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._count = 0
-
-    def offer(self, tasks: Sequence[Callable[[], None]]) -> None:
-        with self._lock:
-            while self._count < len(tasks):
-                try:
-                    threading.Thread(target=self._serve, name="trivet-cpu", daemon=True).start()
-                except RuntimeError:  # The interpreter is exiting, or the process may have no more threads.
-                    break
-                self._count += 1
-        for task in tasks[: self._count]:
-            self._tasks.put(task)
-
-    def _serve(self) -> None:
-        while True:
-            self._tasks.get()()
-
-
-_workers = functools.cache(_Workers)
-os.register_at_fork(after_in_child=_workers.cache_clear)  # Threads don't survive a fork.
 
 
 def _describe() -> DeviceInfo:

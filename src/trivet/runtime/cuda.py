@@ -67,6 +67,8 @@ CUDA = Vendor(
         "map_tiles": "cuTensorMapEncodeTiled",
         "map_windows": "cuTensorMapEncodeIm2col",
         "capture_begin": "cuStreamBeginCapture_v2",
+        "capture_info": "cuStreamGetCaptureInfo_v2",  # The later versions of these two need CUDA 12.3.
+        "capture_depend": "cuStreamUpdateCaptureDependencies",
         "capture_end": "cuStreamEndCapture",
         "graph_destroy": "cuGraphDestroy",
         "replay_create": "cuGraphInstantiateWithFlags",
@@ -76,6 +78,7 @@ CUDA = Vendor(
         "event_create": "cuEventCreate",
         "event_destroy": "cuEventDestroy_v2",
         "event_record": "cuEventRecord",
+        "event_synchronize": "cuEventSynchronize",
         "event_elapsed": "cuEventElapsedTime",  # Only recent drivers have its _v2.
     },
     signatures={
@@ -86,6 +89,8 @@ CUDA = Vendor(
     constants=Constants(
         stream_non_blocking=1,  # CU_STREAM_NON_BLOCKING
         capture_relaxed=2,  # CU_STREAM_CAPTURE_MODE_RELAXED
+        capture_replace=1,  # CU_STREAM_SET_CAPTURE_DEPENDENCIES
+        event_untimed=2,  # CU_EVENT_DISABLE_TIMING
         function_shared_limit=8,  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         launch_overlap=6,  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         out_of_memory=2,  # CUDA_ERROR_OUT_OF_MEMORY

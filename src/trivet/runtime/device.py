@@ -45,7 +45,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Call:
-    """A loaded kernel with its arguments. The fields mean what they do in `Launch`."""
+    """A loaded kernel with its arguments. The fields mean what they do in `Launch`; a device may ignore `follows`."""
 
     kernel: Resource
     grid: int
@@ -54,7 +54,7 @@ class Call:
     arguments: tuple[Span, ...]
     overlaps: bool
     maps: tuple[TensorMap, ...] = ()
-    follows: tuple[int, ...] | None = None  # None: every call before it.
+    follows: tuple[int, ...] | None = None  # None: the call before it.
 
 
 class Device(Protocol):

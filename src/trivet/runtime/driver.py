@@ -27,6 +27,7 @@ class LaunchConfig(ctypes.Structure):
 
 
 _HANDLE = c_void_p
+_HANDLES = POINTER(_HANDLE)
 _ADDRESS = c_uint64  # Of device memory.
 
 SIGNATURES: Mapping[str, tuple[Any, ...]] = {
@@ -60,6 +61,15 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
     "launch": (_HANDLE, *[c_uint] * 7, _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
     "launch_configured": (POINTER(LaunchConfig), _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
     "capture_begin": (_HANDLE, c_int),
+    "capture_info": (
+        _HANDLE,
+        POINTER(c_int),
+        POINTER(c_uint64),
+        POINTER(_HANDLE),
+        POINTER(_HANDLES),
+        POINTER(c_size_t),
+    ),
+    "capture_depend": (_HANDLE, _HANDLES, c_size_t, c_uint),
     "capture_end": (_HANDLE, POINTER(_HANDLE)),
     "graph_destroy": (_HANDLE,),
     "replay_create": (POINTER(_HANDLE), _HANDLE, c_uint64),
@@ -69,6 +79,7 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
     "event_create": (POINTER(_HANDLE), c_uint),
     "event_destroy": (_HANDLE,),
     "event_record": (_HANDLE, _HANDLE),
+    "event_synchronize": (_HANDLE,),
     "event_elapsed": (POINTER(c_float), _HANDLE, _HANDLE),
 }
 """The parameters of every function that the runtime calls. Each returns a status, which is 0 for success."""
@@ -78,6 +89,8 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
 class Constants:
     stream_non_blocking: int
     capture_relaxed: int
+    capture_replace: int
+    event_untimed: int
     out_of_memory: int
     function_shared_limit: int | None = None  # None: a kernel has all of shared memory without asking.
     launch_overlap: int | None = None

@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -156,7 +156,7 @@ class Executable:
                 kernels[name] = self._own(self._device.load(artifact.binaries[launch.binary], launch.entry))
             spans = tuple(Span(memory[a.space, a.key], a.offset, a.nbytes) for a in launch.arguments)
             size = launch.grid, launch.threads, launch.shared_bytes
-            calls.append(Call(kernels[name], *size, spans, launch.overlaps, launch.maps))
+            calls.append(Call(kernels[name], *size, spans, launch.overlaps, launch.maps, launch.follows))
         return calls
 
     def _allocate(self, nbytes: int) -> Span:
@@ -173,7 +173,7 @@ class Executable:
         return resource
 
     def _fastest(self, calls: Sequence[Call], replays: int) -> float:
-        recording = self._device.record(calls)
+        recording = self._device.record([replace(call, follows=None) for call in calls])
         try:
             return min(self._device.time(recording) for _ in range(replays))
         finally:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, cast
 
 from numpy.typing import NDArray
 
-from trivet.artifact import ALIGNMENT
 from trivet.errors import DeviceError
 from trivet.runtime import host, tensor_maps
-from trivet.runtime.context import Context, Handle
-from trivet.runtime.device import Call, DeviceInfo, Resource, Span
+from trivet.runtime.capture import capture
+from trivet.runtime.context import Context, Handle, address
+from trivet.runtime.device import Call, DeviceInfo, Resource, RoundTrip, Span
 from trivet.runtime.driver import Driver, DriverError, LaunchAttribute, LaunchConfig, Vendor
+from trivet.runtime.staging import Staging
 
-STAGING_BYTES = 16 << 20
-_UPLOAD_BYTES = 1 << 20  # One piece crosses the bus while the next is staged.
 _DEFAULT_SHARED_LIMIT = 48 << 10
 
 
@@ -57,6 +57,26 @@ class _Kernel:
         self.module.release()
 
 
+@dataclass(frozen=True)
+class _Trip:
+    """Enters the context once, and queues the copies of several outputs before it waits for the first."""
+
+    context: Context
+    staging: Staging
+    inputs: Sequence[Span]
+    replay: Callable[[], None]
+    outputs: Sequence[Span]
+
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
+        with self.context:
+            self.staging.upload(self.inputs, inputs)
+            self.replay()
+            self.staging.download(self.outputs, outputs)
+
+    def release(self) -> None:
+        """It owns nothing."""
+
+
 class GpuDevice:
     """Queues all work on one stream, and copies through one block of pinned memory."""
 
@@ -73,12 +93,11 @@ class GpuDevice:
         self._finalizer.atexit = False  # Another thread may still be using it.
         try:
             with context, self._needing():
-                self._staging = context.create("pinned_allocate", STAGING_BYTES, 0, destroy="pinned_free").value
+                self._staging = Staging(driver, context)
                 self._events = [context.create("event_create", 0, destroy="event_destroy").value for _ in range(2)]
         except BaseException:
             self.close()
             raise
-        self._staged = 0  # The bytes at the start of the staging block that queued uploads may still read.
 
     def allocate(self, nbytes: int) -> Resource:
         with self._context, self._needing(nbytes):
@@ -88,28 +107,15 @@ class GpuDevice:
     def fill(self, span: Span, byte: int) -> None:
         if span.nbytes:
             with self._context:
-                self._driver.call("fill", _address(span), byte, span.nbytes, self._stream)
+                self._driver.call("fill", address(span), byte, span.nbytes, self._stream)
 
     def upload(self, span: Span, array: NDArray[Any]) -> None:
-        source, target = array.ctypes.data, _address(span)
         with self._context:
-            for offset, nbytes in _pieces(span, array, _UPLOAD_BYTES):
-                if self._staged + nbytes > STAGING_BYTES:
-                    self._synchronize()
-                staging = self._staging + self._staged
-                self._staged += nbytes + -nbytes % ALIGNMENT
-                ctypes.memmove(staging, source + offset, nbytes)
-                self._driver.call("upload", target + offset, staging, nbytes, self._stream)
+            self._staging.upload([span], [array])
 
     def download(self, span: Span, array: NDArray[Any]) -> None:
-        source, target = _address(span), array.ctypes.data
         with self._context:
-            for offset, nbytes in _pieces(span, array, STAGING_BYTES):
-                # All of the block is free for this copy, since the stream runs it after the queued uploads.
-                self._staged = STAGING_BYTES
-                self._driver.call("download", self._staging, source + offset, nbytes, self._stream)
-                self._synchronize()
-                ctypes.memmove(target + offset, self._staging, nbytes)
+            self._staging.download([span], [array])
 
     def load(self, binary: bytes, entry: str) -> Resource:
         with self._context, self._needing():
@@ -129,7 +135,7 @@ class GpuDevice:
                 if limit is not None and call.shared_bytes > kernel.shared_limit:
                     self._driver.call("function_set", kernel.function, limit, call.shared_bytes)
                     kernel.shared_limit = call.shared_bytes
-            graph = self._capture([call for call in calls if call.grid])
+            graph = capture(self._driver, self._context, calls, self._launch)
             try:
                 return self._context.create("replay_create", graph.value, 0, destroy="replay_destroy")
             finally:
@@ -147,36 +153,20 @@ class GpuDevice:
             call("event_record", start, stream)
             call("replay_launch", replay, stream)
             call("event_record", end, stream)
-            self._synchronize()
+            self._staging.synchronize()
             return float(self._driver.get("event_elapsed", start, end)) / 1e3
+
+    def record_trip(self, inputs: Sequence[Span], recording: Resource, outputs: Sequence[Span]) -> RoundTrip:
+        replay = functools.partial(self._driver.call, "replay_launch", cast(Handle, recording).value, self._stream)
+        return _Trip(self._context, self._staging, inputs, replay, outputs)
 
     def close(self) -> None:
         """Free all that was made on this device."""
         self._finalizer()
 
-    def _synchronize(self) -> None:
-        self._driver.call("stream_synchronize", self._stream)
-        self._staged = 0
-
-    def _capture(self, calls: Sequence[Call]) -> Handle:
-        self._driver.call("capture_begin", self._stream, self._constants.capture_relaxed)
-        try:
-            for index, call in enumerate(calls):
-                self._launch(call, overlaps=call.overlaps and index > 0)
-        except BaseException:
-            with contextlib.suppress(DriverError):  # The launch's error says more.
-                self._end_capture().release()
-            raise
-        return self._end_capture()
-
-    def _end_capture(self) -> Handle:
-        graph = c_void_p()
-        self._driver.call("capture_end", self._stream, graph)
-        return self._context.own(cast(int, graph.value), destroy="graph_destroy")
-
     def _launch(self, call: Call, overlaps: bool) -> None:
         function, grid, block = cast(_Kernel, call.kernel).function, (call.grid, 1, 1), (call.threads, 1, 1)
-        addresses = [c_uint64(_address(span)) for span in call.arguments]
+        addresses = [c_uint64(address(span)) for span in call.arguments]
         maps = [tensor_maps.encode(self._driver, each, addresses[each.argument].value) for each in call.maps]
         pointers = [*map(ctypes.addressof, addresses), *map(ctypes.addressof, maps)]
         parameters = (c_void_p * len(pointers))(*pointers)
@@ -210,14 +200,3 @@ def _describe(driver: Driver, index: int) -> DeviceInfo:
         targets, problem = (), str(error)
     memory = driver.get("device_memory", device)
     return DeviceInfo(f"{backend}:{index}", backend, name.value.decode(errors="replace"), memory, targets, problem)
-
-
-def _address(span: Span) -> int:
-    return cast(Handle, span.memory).value + span.offset
-
-
-def _pieces(span: Span, array: NDArray[Any], most: int) -> Iterator[tuple[int, int]]:
-    """The offset and size of each part of a copy."""
-    if array.nbytes != span.nbytes or not array.flags.c_contiguous:
-        raise ValueError(f"Expected a contiguous array of {span.nbytes} bytes.")
-    return ((offset, min(most, span.nbytes - offset)) for offset in range(0, span.nbytes, most))

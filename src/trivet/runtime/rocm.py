@@ -65,6 +65,8 @@ ROCM = Vendor(
         "function_get": "hipModuleGetFunction",
         "launch": "hipModuleLaunchKernel",
         "capture_begin": "hipStreamBeginCapture",
+        "capture_info": "hipStreamGetCaptureInfo_v2",
+        "capture_depend": "hipStreamUpdateCaptureDependencies",
         "capture_end": "hipStreamEndCapture",
         "graph_destroy": "hipGraphDestroy",
         "replay_create": "hipGraphInstantiateWithFlags",
@@ -74,6 +76,7 @@ ROCM = Vendor(
         "event_create": "hipEventCreateWithFlags",
         "event_destroy": "hipEventDestroy",
         "event_record": "hipEventRecord",
+        "event_synchronize": "hipEventSynchronize",
         "event_elapsed": "hipEventElapsedTime",
     },
     signatures={
@@ -86,6 +89,8 @@ ROCM = Vendor(
     constants=Constants(
         stream_non_blocking=1,  # hipStreamNonBlocking
         capture_relaxed=2,  # hipStreamCaptureModeRelaxed
+        capture_replace=1,  # hipStreamSetCaptureDependencies
+        event_untimed=2,  # hipEventDisableTiming
         out_of_memory=2,  # hipErrorOutOfMemory
     ),
     oldest_version=60_000_000,
