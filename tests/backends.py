@@ -1,8 +1,9 @@
 """Every way to run a compiled model, behind one interface."""
 
+import copy
 import functools
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -23,16 +24,24 @@ class Backend:
     gpu = False
     vulkan = False
     emulated = False  # Slow enough that the widest suites take a sample.
+    changes = ()  # To the target.
 
     def open(self):
         """A context manager that gives the device."""
         raise NotImplementedError
 
+    def with_processors(self, count):
+        """The same, compiling for a chip that has this many."""
+        twin = copy.copy(self)
+        twin.changes = {"processors": count}
+        return twin
+
     def compile(self, device, model, feeds, precision=None, **options):
         shapes = {name: array.shape for name, array in feeds.items()}
         toolchain = device if isinstance(device, Simulator) else None
         options = {"cache": Cache(), "toolchain": toolchain, **options}
-        artifact = compile_plan(read_model(model), device.info.targets[0], shapes, precision=precision, **options)
+        target = replace(device.info.targets[0], **dict(self.changes))
+        artifact = compile_plan(read_model(model), target, shapes, precision=precision, **options)
         for binary in artifact.binaries.values() if self.vulkan and not self.gpu else ():
             native.check_spirv(binary)
         return artifact

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 from trivet.codegen.c import CPrinter
 from trivet.codegen.cc import HostCompiler
-from trivet.codegen.cuda import CudaPrinter
 from trivet.codegen.hip import HipPrinter
 from trivet.codegen.hip_clang import HipClang
+from trivet.codegen.hopper import HopperPrinter
 from trivet.codegen.nvrtc import Nvrtc
 from trivet.codegen.spirv import Assembler, SpirvWriter
 from trivet.codegen.toolchain import Toolchain
@@ -27,7 +27,7 @@ class Language(NamedTuple):
 
 
 LANGUAGES = {
-    "cuda": Language(CudaPrinter, Nvrtc),
+    "cuda": Language(HopperPrinter, Nvrtc),
     "rocm": Language(HipPrinter, HipClang),
     "vulkan": Language(SpirvWriter, Assembler),
     "cpu": Language(CPrinter, HostCompiler),

@@ -1,28 +1,26 @@
-"""Header-free CUDA C++. Each instruction that the language has no word for is one line of PTX in a helper."""
+"""Header-free CUDA C++."""
 
 from typing import ClassVar
 
 from trivet.codegen.gpu import GpuPrinter
+from trivet.codegen.ptx import INLINE, bind, effect, shared, vector
 from trivet.ir import F64, DType
 from trivet.ir import kernel as k
 from trivet.targets import MatrixUnit
-
-_INLINE = "static __device__ __forceinline__"
-_SHARED = '"r"((unsigned)__cvta_generic_to_shared({}))'
 
 
 def _unary(name: str, result: str, operand: str, instruction: str) -> str:
     out, into = ("h" if kind == "half" else "f" for kind in (result, operand))
     return (
-        f"{_INLINE} {result} {name}({operand} x) "
+        f"{INLINE} {result} {name}({operand} x) "
         f'{{ {result} y; asm("{instruction} %0, %1;" : "={out}"(y) : "{into}"(x)); return y; }}'
     )
 
 
 _HELPERS = {
     "half": "typedef unsigned short half;",
-    "bits_to_float": f"{_INLINE} float bits_to_float(int x) {{ return __int_as_float(x); }}",
-    "bits_to_int": f"{_INLINE} int bits_to_int(float x) {{ return __float_as_int(x); }}",
+    "bits_to_float": f"{INLINE} float bits_to_float(int x) {{ return __int_as_float(x); }}",
+    "bits_to_int": f"{INLINE} int bits_to_int(float x) {{ return __float_as_int(x); }}",
     "half_to_float": _unary("half_to_float", "float", "half", "cvt.f32.f16"),
     "float_to_half": _unary("float_to_half", "half", "float", "cvt.rn.f16.f32"),
     "fast_exp2": _unary("fast_exp2", "float", "float", "ex2.approx.ftz.f32"),
@@ -30,23 +28,19 @@ _HELPERS = {
 }
 
 
-def _operands(first: int, count: int) -> str:
-    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
-
-
 def _words(constraint: str, array: str, count: int) -> str:
     """Bind pairs of halves to 32-bit operands."""
-    return ", ".join(f'"{constraint}"(((unsigned *){array})[{i}])' for i in range(count))
+    return bind(constraint, (f"((unsigned *){array})[{i}]" for i in range(count)))
 
 
 def _mma(unit: MatrixUnit) -> str:
     assert unit.layouts is not None
     a, b, c = unit.layouts.a.elements // 2, unit.layouts.b.elements // 2, unit.layouts.c.elements
-    sums = ", ".join(f'"+f"(c[{i}])' for i in range(c))
+    sums = bind("+f", (f"c[{i}]" for i in range(c)))
     return f"""\
-{_INLINE} void {unit.name}(float *c, half *a, half *b) {{
+{INLINE} void {unit.name}(float *c, half *a, half *b) {{
   asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.f32.f16.f16.f32 "
-      "{_operands(0, c)}, {_operands(c, a)}, {_operands(c + a, b)}, {_operands(0, c)};"
+      "{vector(0, c)}, {vector(c, a)}, {vector(c + a, b)}, {vector(0, c)};"
       : {sums}
       : {_words("r", "a", a)}, {_words("r", "b", b)});
 }}"""
@@ -54,21 +48,18 @@ def _mma(unit: MatrixUnit) -> str:
 
 def _load_blocks(name: str, count: int, *, transposed: bool) -> str:
     opcode = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
-    return f"""\
-{_INLINE} void {name}(half *to, const half *row) {{
-  asm volatile("{opcode} {_operands(0, count)}, [%{count}];"
-      : {_words("=r", "to", count)}
-      : {_SHARED.format("row")} : "memory");
-}}"""
+    instruction = f"{opcode} {vector(0, count)}, [%{count}];"
+    return effect(name, "half *to, const half *row", instruction, f'"r"({shared("row")})', _words("=r", "to", count))
 
 
 def _copy_async(name: str, nbytes: int) -> str:
     """Where `wanted` is false it reads nothing, and writes zeros."""
-    return f"""\
-{_INLINE} void {name}(void *to, const void *from, bool wanted) {{
-  asm volatile("cp.async.{"cg" if nbytes == 16 else "ca"}.shared.global [%0], [%1], {nbytes}, %2;"
-      :: {_SHARED.format("to")}, "l"(from), "r"(wanted ? {nbytes} : 0) : "memory");
-}}"""
+    return effect(
+        name,
+        "void *to, const void *from, bool wanted",
+        f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [%0], [%1], {nbytes}, %2;",
+        f'"r"({shared("to")}), "l"(from), "r"(wanted ? {nbytes} : 0)',
+    )
 
 
 class CudaPrinter(GpuPrinter):
@@ -77,7 +68,7 @@ class CudaPrinter(GpuPrinter):
         "kernel": "__global__ void __launch_bounds__({})",
         "group": "blockIdx.x",
         "thread": "threadIdx.x",
-        "shared": "__shared__ __align__(16)",
+        "shared": "__shared__ __align__({})",
         "vector": "struct alignas({0}) Bytes{0} {{ unsigned {1}; }};",
         "workgroup_barrier": "__syncthreads()",
         "subgroup_barrier": "__syncwarp()",
@@ -89,7 +80,7 @@ class CudaPrinter(GpuPrinter):
     def prologue(self) -> None:
         super().prologue()
         if self.target.dependent_launch:
-            self._ptx("griddepcontrol.launch_dependents")
+            self.ptx("griddepcontrol.launch_dependents")
 
     def library_function(self, name: str, dtype: DType) -> str:
         return name if dtype is F64 else f"{name}f"
@@ -102,19 +93,19 @@ class CudaPrinter(GpuPrinter):
             case k.Copy(place, source, count):
                 nbytes = count * place.dtype.itemsize
                 name = self.use(f"copy_async{nbytes}", _copy_async(f"copy_async{nbytes}", nbytes))
-                self.line(f"{name}(&{self.place(place)}, &{self.place(source)}, {self.guard(source)});")
+                self.call(name, place, source, self.guard(source))
             case k.CommitCopies():
-                self._ptx("cp.async.commit_group")
+                self.ptx("cp.async.commit_group")
             case k.AwaitCopies(pending):
-                self._ptx(f"cp.async.wait_group {pending}")
+                self.ptx(f"cp.async.wait_group {pending}")
             case k.AwaitInputs():
-                self._ptx("griddepcontrol.wait")
+                self.ptx("griddepcontrol.wait")
             case k.LoadBlocks(place, source, count, transposed):
                 name = f"load_blocks{count}{'_transposed' * transposed}"
                 self.use(name, _load_blocks(name, count, transposed=transposed))
-                self.line(f"{name}(&{self.place(place)}, &{self.place(source)});")
+                self.call(name, place, source)
             case _:
                 super().instruction(statement)
 
-    def _ptx(self, instruction: str) -> None:
+    def ptx(self, instruction: str) -> None:
         self.line(f'asm volatile("{instruction};" ::: "memory");')

@@ -4,9 +4,10 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from trivet.codegen.c_family import Printer
-from trivet.ir import F32, Buffer, DType
+from trivet.ir import F32, Buffer, DType, Load
 from trivet.ir import kernel as k
 from trivet.targets import MatrixUnit
+from trivet.targets.tensor_map import SWIZZLE_BYTES
 
 
 class GpuPrinter(Printer):
@@ -30,15 +31,26 @@ class GpuPrinter(Printer):
         return text
 
     def signature(self) -> str:
+        return f'extern "C" {self.attributes()} {self.kernel.name}({", ".join(self.parameters())})'
+
+    def attributes(self) -> str:
+        return self.spell("kernel", self.kernel.thread.extent)
+
+    def parameters(self) -> list[str]:
         # No `__restrict__`: it would let loads move ahead of the wait for the previous kernel.
-        parameters = ", ".join(self.pointer_type(buffer) + buffer.name for buffer in self.kernel.parameters)
-        return f'extern "C" {self.spell("kernel", self.kernel.thread.extent)} {self.kernel.name}({parameters})'
+        return [self.pointer_type(buffer) + buffer.name for buffer in self.kernel.parameters]
+
+    def call(self, function: str, *arguments: Load | str | int) -> None:
+        """A load among the arguments stands for its address."""
+        texts = [f"&{self.place(x)}" if isinstance(x, Load) else str(x) for x in arguments]
+        self.line(f"{function}({', '.join(texts)});")
 
     def prologue(self) -> None:
         self.define(self.kernel.group, self.spell("group"))
         self.define(self.kernel.thread, self.spell("thread"))
         if self.kernel.shared:
-            self.line(f"extern {self.spell('shared')} unsigned char shared[];")
+            alignment = SWIZZLE_BYTES if self.kernel.maps else 16
+            self.line(f"extern {self.spell('shared', alignment)} unsigned char shared[];")
 
     def declaration(self, buffer: Buffer) -> str:
         return f"alignas(16) {self.type(buffer.dtype)} {buffer.name}[{buffer.size}];"
@@ -71,7 +83,6 @@ class GpuPrinter(Printer):
             case k.TakeTicket(var, counter):
                 self.define(var, self.spell("ticket", f"(unsigned *)&{self.place(counter)}", f"{var.hi}u"))
             case k.MultiplyAdd(unit, c, a, b):
-                name = self.use(unit.name, self.multiply_add(unit))
-                self.line(f"{name}(&{self.place(c)}, &{self.place(a)}, &{self.place(b)});")
+                self.call(self.use(unit.name, self.multiply_add(unit)), c, a, b)
             case _:
                 raise NotImplementedError(statement)

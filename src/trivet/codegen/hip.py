@@ -74,7 +74,7 @@ class HipPrinter(GpuPrinter):
         "kernel": "__attribute__((global, amdgpu_flat_work_group_size({0}, {0}))) void",
         "group": "__builtin_amdgcn_workgroup_id_x()",
         "thread": "__builtin_amdgcn_workitem_id_x()",
-        "shared": "__attribute__((shared, aligned(16)))",
+        "shared": "__attribute__((shared, aligned({})))",
         "vector": "typedef unsigned Bytes{0} __attribute__((vector_size({0})));",
         "workgroup_barrier": "sync_workgroup()",
         "subgroup_barrier": "sync_wavefront()",

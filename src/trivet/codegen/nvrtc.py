@@ -7,6 +7,7 @@ from trivet.errors import ToolchainError
 from trivet.targets import Target
 
 _OPTIONS = ("-std=c++17",)
+_RUINED = "Performance Loss"  # ptxas only remarks that it has made a background product wait.
 _OLDEST_MAJOR = 12
 _INSTALL = "Install the extra `trivet[cuda13]`, or `trivet[cuda12]` for a driver older than R580."
 
@@ -30,19 +31,22 @@ class Nvrtc:
         return " ".join((self._name, *_OPTIONS))
 
     def build(self, source: str, target: Target) -> bytes:
-        if target.isa.rstrip("af") not in self._architectures:  # A suffix asks for one chip's or family's own features.
+        if target.isa not in self._architectures:
             raise ToolchainError(
                 f"{self._name} can't compile for {target.isa}, only for {', '.join(self._architectures)}. "
                 "Choose another target, or install a newer NVRTC, such as that of the extra `trivet[cuda13]`."
             )
-        options = [option.encode() for option in (f"-arch={target.isa}", *_OPTIONS)]
+        architecture = target.isa + "a" * target.warpgroups  # Only with that suffix may it use them.
+        options = [option.encode() for option in (f"-arch={architecture}", *_OPTIONS)]
         program = c_void_p()
         self._call("nvrtcCreateProgram", byref(program), source.encode(), b"kernel.cu", 0, None, None)
         try:
-            if status := self._library.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
-                log = self._fetch("ProgramLog", program).rstrip(b"\0\n").decode(errors="replace")
+            status = self._library.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options))
+            log = self._fetch("ProgramLog", program).rstrip(b"\0\n").decode(errors="replace")
+            if status or _RUINED in log:
+                cause = self._explain(status) if status else _RUINED
                 raise ToolchainError(
-                    f"{self._name} failed on a kernel for {target.isa} with {self._explain(status)}. "
+                    f"{self._name} failed on a kernel for {target.isa} with {cause}. "
                     f"Please report it, with the model.\n{log[:2000]}"
                 )
             return self._fetch("CUBIN", program)

@@ -20,7 +20,7 @@ class Search:
     def __init__(self, schedules: Sequence[Schedule], estimates: Sequence[float]) -> None:
         self.seconds: dict[Schedule, float] = {}
         self._schedules = list(schedules)
-        self._features = np.log2([list(vars(schedule).values()) for schedule in schedules]) / _REACH
+        self._features = _features(schedules)
         self._estimates = np.log(estimates)
         self._tried: dict[Schedule, int] = {}
 
@@ -55,3 +55,13 @@ class Search:
         hope = expected - _OPTIMISM * doubt
         hope[tried] = np.inf
         return self.take(self._schedules[int(hope.argmin())])
+
+
+def _features(schedules: Sequence[Schedule]) -> np.ndarray:
+    """A point for each schedule. One kind of schedule says nothing of another, so they lie far apart."""
+    kinds = list(dict.fromkeys(map(type, schedules)))
+    points = np.zeros((len(schedules), 1 + max(len(vars(schedule)) for schedule in schedules)))
+    for point, schedule in zip(points, schedules, strict=True):
+        values = 1000.0 ** kinds.index(type(schedule)), *vars(schedule).values()
+        point[: len(values)] = np.log2(np.maximum(values, 0.5)) / _REACH
+    return points

@@ -32,7 +32,7 @@ class Layouts(dict[Tensor, Order]):
 
     def _inherited(self, tensor: Tensor) -> Order | None:
         match tensor.op:
-            case ops.Pack() | ops.MatMul() | ops.Attention():
+            case ops.Pack() | ops.Halve() | ops.MatMul() | ops.Attention():
                 return None
             case ops.Transpose(axes):
                 return tuple(axes.index(axis) for axis in self[tensor.inputs[0]])
@@ -64,9 +64,7 @@ def pack_images(graph: Graph) -> Graph:
     def rule(tensor: Tensor) -> Tensor:
         if isinstance(tensor.op, ops.Unfold):
             (image,) = tensor.inputs
-            scattered = image.shape[-1] > 1 and layouts.innermost(image) != image.rank - 1
-            more_channels = isinstance(image.op, ops.Pad) and image.shape[-1] != image.inputs[0].shape[-1]
-            if scattered or more_channels:
+            if image.shape[-1] > 1 and layouts.innermost(image) != image.rank - 1:
                 packed = Tensor(ops.Pack(), (image,), image.shape, image.dtype)
                 layouts.infer(packed)
                 tensor = tensor.with_inputs(packed)

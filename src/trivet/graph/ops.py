@@ -193,6 +193,14 @@ class Repeat(View):
         return tuple(ZERO if old == 1 else i // (new // old) for i, old, new in sizes)
 
 
+@dataclass(frozen=True)
+class Halve(View):
+    """Its operand as if it were packed in fp16. The kernel that multiplies it gathers and rounds each element."""
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        return index
+
+
 class Padded(View):
     """A view that may look past the edges of its operand, and sees `fill` there."""
 
@@ -362,3 +370,18 @@ class Attention(Op):
 def multiplied(tensor: Tensor) -> tuple[Tensor, ...]:
     """The operands of `tensor` that go through a matrix unit."""
     return tensor.inputs[:3] if isinstance(tensor.op, MatMul | Attention) else ()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """What `tensor` is a view of, or itself."""
+    while isinstance(tensor.op, View):
+        (tensor,) = tensor.inputs
+    return tensor
+
+
+def windows_under(matrix: Tensor) -> Tensor | None:
+    """The windows of an image, if `matrix` is one matrix with each of them as a row."""
+    if not isinstance(matrix.op, Reshape) or not isinstance(op := (windows := matrix.inputs[0]).op, Unfold) or op.fill:
+        return None
+    rank = 1 + len(op.strides)
+    return windows if matrix.shape[-2:] == (math.prod(windows.shape[:rank]), math.prod(windows.shape[rank:])) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from trivet.ir import DType, Shape
@@ -90,4 +90,13 @@ class Graph:
                 known[key] = rule(new) or new
                 claim([known[key]], old.origin)
             done[old] = known[key]
+        return Graph(tuple(replace(output, tensor=done[output.tensor]) for output in self.outputs))
+
+    def replace(self, replacements: Mapping[Tensor, Tensor]) -> Graph:
+        """Put new tensors, which may be built on any of the graph's, in the place of some old ones."""
+        roots, done = [output.tensor for output in self.outputs], dict[Tensor, Tensor]()
+        for old in postorder(roots, lambda x: (replacements[x],) if x in replacements else x.inputs):
+            done[old] = (
+                done[replacements[old]] if old in replacements else old.with_inputs(*map(done.__getitem__, old.inputs))
+            )
         return Graph(tuple(replace(output, tensor=done[output.tensor]) for output in self.outputs))

@@ -11,7 +11,7 @@ from trivet.ir.dtypes import INDEX, DType
 from trivet.ir.expr import FALSE, TRUE, ZERO, Buffer, Const, Expr, Load, Operand, Var
 from trivet.ir.indexing import round_up
 from trivet.ir.kernel import AwaitInputs, Barrier, For, If, Kernel, Let, Shuffle, Statement, Store
-from trivet.targets import MatrixUnit, Target
+from trivet.targets import MatrixUnit, Target, TensorMap
 
 SHARED_ALIGNMENT = 64
 
@@ -26,6 +26,7 @@ class Builder:
         self.subgroup = self.thread // target.subgroup
         self._name = name
         self._parameters = list(parameters)
+        self._maps: list[TensorMap] = []
         self._private: list[Buffer] = []
         self._shared: dict[Buffer, int] = {}
         self._shared_bytes = 0
@@ -33,10 +34,10 @@ class Builder:
         self._serials = itertools.count(2)
         self._blocks: list[list[Statement]] = [[]]
 
-    def finish(self) -> Kernel:
+    def finish(self, *, cluster: int = 1, occupancy: int | None = None) -> Kernel:
         (body,) = self._blocks
         buffers = tuple(self._parameters), tuple(self._private), self._shared, self._shared_bytes
-        return Kernel(self._name, self.group, self.thread, *buffers, tuple(body))
+        return Kernel(self._name, self.group, self.thread, *buffers, tuple(body), tuple(self._maps), cluster, occupancy)
 
     # Names and memory.
 
@@ -51,16 +52,21 @@ class Builder:
         self._private.append(Buffer(f"{name}{next(self._serials)}", dtype, size, "private", fragment))
         return self._private[-1]
 
-    def shared(self, name: str, dtype: DType, size: int) -> Buffer:
+    def shared(self, name: str, dtype: DType, size: int, alignment: int = SHARED_ALIGNMENT) -> Buffer:
         buffer = Buffer(f"{name}{next(self._serials)}", dtype, size, "shared")
-        self._shared[buffer] = self._shared_bytes
-        self._shared_bytes += round_up(buffer.nbytes, SHARED_ALIGNMENT)
+        self._shared[buffer] = start = round_up(self._shared_bytes, alignment)
+        self._shared_bytes = start + round_up(buffer.nbytes, SHARED_ALIGNMENT)
         return buffer
 
     def scratch(self, space: Literal["workspace", "counters"], dtype: DType, size: int) -> Buffer:
         """Global memory that the plan must provide for this kernel's own use."""
         self._parameters.append(Buffer(f"{space}{next(self._serials)}", dtype, size, space))
         return self._parameters[-1]
+
+    def tensor_map(self, description: TensorMap) -> int:
+        """Have the launch pass a tensor map, and give its number."""
+        self._maps.append(description)
+        return len(self._maps) - 1
 
     # Statements.
 
@@ -121,6 +127,10 @@ class Builder:
     def serial(self, extent: int | Var) -> Iterator[Expr]:
         return self._loop(extent, "serial")
 
+    def counted(self, count: Expr) -> Iterator[Expr]:
+        """A serial loop whose number of turns may be known only when the kernel runs."""
+        return self.serial(count.lo) if count.lo == count.hi else self._loop(count.hi, "serial", count)
+
     def unrolled(self, extent: int | Var) -> Iterator[Expr]:
         return self._loop(extent, "unrolled")
 
@@ -135,13 +145,15 @@ class Builder:
         for _ in self.unrolled(variables[0]):
             yield from self.nest(*variables[1:])
 
-    def _loop(self, extent: int | Var, kind: Literal["serial", "unrolled", "vector"]) -> Iterator[Expr]:
+    def _loop(
+        self, extent: int | Var, kind: Literal["serial", "unrolled", "vector"], count: Expr | None = None
+    ) -> Iterator[Expr]:
         """Yield the counter once, while the loop's body is open. A variable may serve several loops in turn."""
-        if isinstance(extent, int) and extent <= 1:
+        if isinstance(extent, int) and extent <= 1 and count is None:
             yield from [ZERO] * extent
             return
         var = self.var("i", extent) if isinstance(extent, int) else extent
-        loop = For(var, Const(var.extent), kind)
+        loop = For(var, Const(var.extent) if count is None else count, kind)
         with self._inside(loop.body):
             yield var
         if loop.body:

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from trivet.ir.dtypes import INDEX
 from trivet.ir.expr import Buffer, Expr, Load, Sum, Var
 from trivet.ir.traverse import walk
+from trivet.ir.warpgroups import WarpgroupStatement
 from trivet.targets import MatrixUnit, TensorMap
 
 
@@ -55,9 +56,9 @@ class If:
 
 @dataclass(frozen=True)
 class Barrier:
-    """Wait for the other threads of the scope, and see what they wrote to shared memory."""
+    """Wait for the other threads of the scope. Within a workgroup, also see what they wrote to shared memory."""
 
-    scope: Literal["workgroup", "subgroup"] = "workgroup"
+    scope: Literal["cluster", "workgroup", "subgroup"] = "workgroup"
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ Statement: TypeAlias = (
     | MoveFragment
     | ClearFragment
     | MultiplyAdd
+    | WarpgroupStatement
 )
 
 
@@ -167,7 +169,8 @@ def statements(body: Sequence[Statement]) -> Iterator[Statement]:
 
 def expressions(statement: Statement) -> list[Expr]:
     """The expressions that a statement itself holds."""
-    return [value for value in vars(statement).values() if isinstance(value, Expr)]
+    parts = (part for value in vars(statement).values() for part in (value if isinstance(value, tuple) else [value]))
+    return [part for part in parts if isinstance(part, Expr)]
 
 
 @dataclass(frozen=True)
@@ -183,6 +186,8 @@ class Kernel:
     shared_bytes: int
     body: tuple[Statement, ...]
     maps: tuple[TensorMap, ...] = ()  # It takes these after its parameters.
+    cluster: int = 1  # This many adjacent workgroups run together, and can reach each other's shared memory.
+    occupancy: int | None = None  # This many must fit on a processor at once.
 
 
 def index_reach(kernel: Kernel) -> int:

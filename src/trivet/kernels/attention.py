@@ -19,10 +19,9 @@ from trivet.ir.indexing import ceil_div, inside, round_up, unflatten
 from trivet.ir.kernel import Kernel, Store
 from trivet.ir.mathlib import fast_exp
 from trivet.kernels.combine import Combine, across_threads, pairwise
-from trivet.kernels.contract import lies_transposed
 from trivet.kernels.problem import Loader, Problem, Schedule, powers_of_two
 from trivet.kernels.product import Arithmetic, Product
-from trivet.kernels.tiles import Feed, Ring, Tile, TileShape, slots
+from trivet.kernels.tiles import Feed, Ring, Tile, TileShape, lies_transposed, slots
 from trivet.kernels.vectors import fetch, write
 from trivet.targets import Target
 
@@ -84,7 +83,7 @@ class Attention(Problem[AttentionSchedule]):
 
     @functools.cached_property
     def _transposed(self) -> tuple[bool, ...]:
-        return tuple(map(lies_transposed, (self.q, self.k, self.v)))
+        return tuple(lies_transposed(operand) for operand in (self.q, self.k, self.v))
 
     def space(self, target: Target) -> list[AttentionSchedule]:
         arithmetic = Arithmetic.of(target, self.dtype)

@@ -13,12 +13,24 @@ from trivet.graph import ops
 from trivet.graph.fusion import Fusion, Group
 from trivet.graph.storage import Block, Place, Storage, weight_block
 from trivet.graph.tensor import Origin, Tensor
-from trivet.ir import ZERO, Buffer, Const, DType, Expr, Index, Load, Var, coordinates, stride, substitute, unflatten
+from trivet.ir import (
+    ZERO,
+    Buffer,
+    Const,
+    DType,
+    Expr,
+    Index,
+    Load,
+    Var,
+    coordinates,
+    stride,
+    substitute,
+    unflatten,
+)
 from trivet.ir.expr import Space
 from trivet.ir.kernel import Store
 from trivet.kernels.attention import Attention
-from trivet.kernels.contract import Contract
-from trivet.kernels.contract_space import Sizes
+from trivet.kernels.contract import Axis, Contract, Sizes, Windows
 from trivet.kernels.map import Map
 from trivet.kernels.problem import Loader, Problem, Storer
 from trivet.kernels.reduce import Reduce
@@ -96,7 +108,17 @@ class _Lowering:
         sizes = Sizes(math.prod(a.shape[:-2]), a.shape[-2], *b.shape[-2:])
         lhs, rhs = self._matrices(a, self._read), self._matrices(b, self._read_packed)
         store = self._storer(*self._matrix_index(self._anchor.shape))
-        return Contract(self._parameters(), store, sizes, _operand_type(a, b), lhs, rhs)
+        return Contract(self._parameters(), store, sizes, _operand_type(a, b), lhs, rhs, self._windows(a))
+
+    def _windows(self, matrix: Tensor) -> Windows | None:
+        windows = ops.windows_under(matrix)
+        if windows is None or not isinstance(op := windows.op, ops.Unfold):
+            return None
+        (image,), rank = windows.inputs, len(op.strides)
+        positions, taps = windows.shape[1 : 1 + rank], windows.shape[1 + rank : -1]
+        index = coordinates(image.shape)
+        axes = map(Axis, positions, taps, op.strides, op.dilations, op.before)
+        return Windows(Loader(index, self._read(image, index)), tuple(axes))
 
     def _attention(self, op: ops.Attention) -> Attention:
         q, k, v, *others = self._anchor.inputs

@@ -11,7 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from trivet.ir import ZERO, Buffer, DType, Expr, Index, Load, flatten, unflatten
 from trivet.ir.builder import Builder
@@ -65,19 +65,29 @@ class Arithmetic:
 
     def product(self, b: Builder, rows: int, columns: int, subgroups_n: int = 1) -> Product:
         """A product for the whole workgroup, whose subgroups lie `subgroups_n` to a row."""
-        kind = _InLanes if self.unit.layouts else _InCache if b.target.serial else _Opaque
-        return kind(b, self, rows, columns, subgroups_n)
+        kind = InLanes if self.unit.layouts else _InCache if b.target.serial else _Opaque
+        height, width = rows // (b.threads // self.unit.lanes // subgroups_n), columns // subgroups_n
+        top, left = b.subgroup // subgroups_n * height, b.subgroup % subgroups_n * width
+        return kind(b, self, columns, Share(top, left, height, width))
+
+
+class Share(NamedTuple):
+    """The rectangle of a tile that one subgroup computes."""
+
+    top: Expr
+    left: Expr
+    height: int
+    width: int
 
 
 class Product(ABC):
     """Call `clear`, then `accumulate` for each pair of tiles, then `finish`; the cells then hold the result."""
 
-    def __init__(self, b: Builder, arithmetic: Arithmetic, rows: int, columns: int, subgroups_n: int) -> None:
+    def __init__(self, b: Builder, arithmetic: Arithmetic, columns: int, share: Share) -> None:
         self._b, self._arithmetic, self._columns = b, arithmetic, columns
         self._unit = unit = arithmetic.unit
-        height, width = rows // (b.threads // unit.lanes // subgroups_n), columns // subgroups_n
-        self._top, self._left = b.subgroup // subgroups_n * height, b.subgroup % subgroups_n * width
-        self._down, self._along = height // unit.m, width // unit.n  # Fragments of a subgroup.
+        self._top, self._left = share.top, share.left
+        self._down, self._along = share.height // unit.m, share.width // unit.n  # Fragments of a subgroup.
         self._layout = unit.layouts.c if unit.layouts else _any_layout(unit)
         self.across = self._layout.column[0].size  # Adjacent lanes that share a row.
         self.run = unit.n // self.across  # Adjacent cells that one lane has of each fragment.
@@ -145,7 +155,7 @@ def _any_layout(unit: MatrixUnit) -> LaneLayout:
     return LaneLayout((element(unit.m // down, run), lane(down, across)), (lane(across), element(run)))
 
 
-class _InLanes(Product):
+class InLanes(Product):
     """The unit's lane layouts are known, so fragments are plain registers and the cells are the accumulators."""
 
     def clear(self) -> None:
@@ -154,7 +164,7 @@ class _InLanes(Product):
     def accumulate(self, lhs: Tile, rhs: Tile) -> None:
         b, unit, layouts = self._b, self._unit, self._unit.layouts
         assert layouts is not None
-        for step in self._steps(lhs):
+        for step in self._steps(rhs):
             left = self._load(lhs, layouts.a, self._top, self._down, step * unit.k)
             right = self._load(rhs, layouts.b, self._left, self._along, step * unit.k)
             for i in b.unrolled(self._down):
@@ -204,7 +214,7 @@ class _Opaque(Product):
             self._b.emit(ClearFragment(self._sums[i]))
 
     def accumulate(self, lhs: Tile, rhs: Tile) -> None:
-        for step in self._steps(lhs):
+        for step in self._steps(rhs):
             self._multiply_fragments(self._sums, self._along, lhs, rhs, (self._top, self._left, step * self._unit.k))
 
     def finish(self) -> None:
@@ -254,7 +264,7 @@ class _InCache(Product):
                 places = [self.cell(top + n // along * unit.m, left + n % along * unit.n) for n in range(sums.size)]
                 for n, place in enumerate(places):
                     b.emit(MoveFragment(sums[n], place, stride))
-                for step in self._steps(lhs):
+                for step in self._steps(rhs):
                     self._multiply_fragments(sums, along, lhs, rhs, (top, left, step * unit.k))
                 for n, place in enumerate(places):
                     b.emit(MoveFragment(place, sums[n], stride))

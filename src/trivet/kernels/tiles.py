@@ -9,8 +9,16 @@ from dataclasses import dataclass, replace
 from trivet.ir import FALSE, ZERO, Buffer, DType, Expr, Load, ceil_div, flatten, guarded, round_up, substitute
 from trivet.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.ir.kernel import AwaitCopies, CommitCopies, Store
-from trivet.kernels.vectors import fetch, is_weight, transfer, width, write
+from trivet.kernels.problem import Loader
+from trivet.kernels.vectors import fetch, is_weight, steps_by_one, transfer, width, write
 from trivet.targets import Target
+from trivet.targets.tensor_map import SWIZZLE_BYTES
+
+
+def lies_transposed(operand: Loader) -> bool:
+    """Whether an operand, loaded by batch, row and depth, runs in memory along its rows."""
+    _, row, k = operand.parameters
+    return steps_by_one(operand.value, row) and not steps_by_one(operand.value, k)
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class TileShape:
     rows: int
     depth: int
     transposed: bool = False
+    swizzled: bool = False  # As a copy engine leaves it: no padding, and only every eighth line has a plain address.
 
     @property
     def lines(self) -> int:
@@ -34,6 +43,8 @@ class TileShape:
     @property
     def stride(self) -> int:
         """Lines are an odd number of accesses apart, which spreads them over the banks, or over a cache's sets."""
+        if self.swizzled:
+            return self.length
         access = (SHARED_ALIGNMENT if self.target.serial else self.target.vector_bytes) // self.dtype.itemsize
         return (ceil_div(self.length, access) | 1) * access
 
@@ -46,7 +57,8 @@ class TileShape:
         return round_up(self.size * self.dtype.itemsize, SHARED_ALIGNMENT)
 
     def allocate(self, b: Builder, name: str, slots: int = 1) -> Tile:
-        return Tile(self, b.shared(name, self.dtype, slots * self.size), ZERO)
+        alignment = SWIZZLE_BYTES if self.swizzled else SHARED_ALIGNMENT
+        return Tile(self, b.shared(name, self.dtype, slots * self.size, alignment), ZERO)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ def _architecture(number: int, shared_kib: int, processors: int) -> Target:
         units=(MMA_M16N8K16 if number >= 80 else MMA_M16N8K8, fma(32)),
         async_copy=number >= 80,
         dependent_launch=number >= 90,
+        warpgroups=number == 90,
     )
 
 

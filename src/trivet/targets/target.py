@@ -20,6 +20,7 @@ class Target:
     sharers: int = 1  # How many workgroups with all the shared memory that they may have fit on one processor.
     async_copy: bool = False  # Global memory can be copied to shared memory in the background.
     dependent_launch: bool = False  # A kernel can start before the previous one ends.
+    warpgroups: bool = False  # It has clusters, a copy engine, and a matrix unit that reads shared memory.
     lockstep: bool = True  # False: a subgroup is only a name for adjacent threads, which meet through shared memory.
     binding_bytes: int | None = None  # The most that one argument can span. A larger buffer is several arguments.
     allocation_bytes: int | None = None  # No argument may straddle a multiple of this in the arena.

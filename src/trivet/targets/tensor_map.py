@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+SWIZZLE_BYTES = 1024
+"""Every swizzle repeats in this many bytes of shared memory, so a box may start at any multiple of it."""
+
 
 @dataclass(frozen=True)
 class TensorMap:

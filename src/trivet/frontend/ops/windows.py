@@ -11,7 +11,7 @@ import numpy as np
 
 from trivet.frontend.node import Node, lowers
 from trivet.graph import Tensor, build, ops
-from trivet.ir import ceil_div, round_up
+from trivet.ir import ceil_div
 from trivet.ir.semantics import Array
 
 
@@ -85,22 +85,16 @@ def _conv(node: Node) -> Tensor:
         taps = build.move_axis(build.reshape(filters, (outputs, *window)), 0, -1)
         result = _reduce_windows(build.mul(_unfold(image, axes), taps), "sum")
     else:
-        if groups == 1 and depth < 8 and math.prod(window) > 1:  # A few zero channels make each pixel one access.
-            image, filters = (_with_channels(x, round_up(depth, 4)) for x in (image, filters))
         result = _multiply_windows(_unfold(image, axes), filters, groups)
     bias = node.optional(2)
     return build.move_axis(result if bias is None else build.add(result, build.reshape(bias, [outputs])), -1, 1)
-
-
-def _with_channels(x: Tensor, count: int) -> Tensor:
-    return build.pad(x, [0] * x.rank, [0] * (x.rank - 1) + [count - x.shape[-1]])
 
 
 def _multiply_windows(windows: Tensor, filters: Tensor, groups: int) -> Tensor:
     outputs, *window, depth = filters.shape
     positions, taps = windows.shape[: -1 - len(window)], math.prod(window)
     count = math.prod(positions)
-    rows = build.move_axis(build.reshape(windows, (count, taps, groups, depth)), 2, 0)
+    rows = build.move_axis(build.reshape(windows, (count, taps, groups, depth)), 2, 0) if groups > 1 else windows
     columns = build.reshape(filters, (groups, outputs // groups, taps * depth))
     product = build.matmul(build.reshape(rows, (groups, count, taps * depth)), columns)
     return build.reshape(build.move_axis(product, 0, 1), (*positions, outputs))

@@ -40,7 +40,7 @@ def to_half(graph: Graph) -> Graph:
     def rule(tensor: Tensor) -> Tensor:
         multiplied = ops.multiplied(tensor)
         if multiplied and huge.isdisjoint(multiplied) and not _is_count(tensor, counts):
-            operands = (build.under_views(x, narrow) for x in multiplied)
+            operands = (x if x.dtype is F16 else build.under_views(x, narrow) for x in multiplied)
             tensor = tensor.with_inputs(*operands, *tensor.inputs[len(multiplied) :])
         if tensor.dtype is not F32:
             return tensor

@@ -1,28 +1,26 @@
-"""The schedules of the contract template, and a model of their cost that picks the default and orders the search."""
+"""The schedules of the portable loop, and a model of their cost that picks the default and orders the search."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from trivet.ir import ceil_div, round_up
-from trivet.kernels.problem import GROUP_CYCLES, Schedule, powers_of_two
+from trivet.ir.builder import SHARED_ALIGNMENT
+from trivet.kernels.contract.operands import Sizes
+from trivet.kernels.contract.problem import Contraction, Loop, fitting
+from trivet.kernels.problem import GROUP_CYCLES, powers_of_two
 from trivet.kernels.product import Arithmetic, register_block
-from trivet.kernels.tiles import slots
-
-
-class Sizes(NamedTuple):
-    batch: int
-    m: int
-    n: int
-    k: int
+from trivet.kernels.tiles import TileShape, slots
+from trivet.targets import Target
 
 
 @dataclass(frozen=True)
-class ContractSchedule(Schedule):
+class Tiling(Loop):
     rows: int  # A workgroup's tile of the result,
     columns: int
     depth: int  # and how much of the depth it takes in one step.
@@ -41,30 +39,39 @@ class ContractSchedule(Schedule):
     def groups(self, sizes: Sizes) -> int:
         return sizes.batch * ceil_div(sizes.m, self.rows) * ceil_div(sizes.n, self.columns) * self.split
 
+    @classmethod
+    def space(cls, problem: Contraction, target: Target) -> Iterator[Self]:
+        arithmetic = Arithmetic.of(target, problem.dtype)
 
-def _fitting(choices: Sequence[int], extent: int, multiple: int) -> list[int]:
-    """The tile sizes that suit an extent: those that leave little of their tiles empty, or else the tightest."""
-    usable = sorted({round_up(size, multiple) for size in choices})
-    tightest = min(round_up(extent, size) for size in usable)
-    return [size for size in usable if round_up(extent, size) <= 1.35 * tightest]
+        @functools.cache
+        def slot_bytes(rows: int, columns: int, depth: int) -> int:
+            return sum(tile.nbytes for tile in tile_shapes(problem, arithmetic, rows, columns, depth))
+
+        for fields in (_for_cores if target.serial else _for_workgroups)(arithmetic, problem.shape):
+            s = cls(*fields)
+            ring = slots(s.stages, s.steps(problem.shape)) * slot_bytes(s.rows, s.columns, s.depth)
+            if ring + arithmetic.shared_bytes(s.subgroups) + SHARED_ALIGNMENT <= target.shared_bytes:
+                yield s
+
+    def estimate(self, problem: Contraction, target: Target) -> float:
+        arithmetic = Arithmetic.of(target, problem.dtype)
+        return (_on_cores if target.serial else _on_workgroups)(arithmetic, problem.shape, self)
 
 
-def candidates(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[ContractSchedule]:
-    """Every schedule that the unit and the registers allow."""
-    return _for_cores(arithmetic, sizes) if arithmetic.target.serial else _for_workgroups(arithmetic, sizes)
-
-
-def estimate(arithmetic: Arithmetic, sizes: Sizes, schedule: ContractSchedule) -> float:
-    return (_on_cores if arithmetic.target.serial else _on_workgroups)(arithmetic, sizes, schedule)
+def tile_shapes(
+    problem: Contraction, arithmetic: Arithmetic, rows: int, columns: int, depth: int
+) -> tuple[TileShape, TileShape]:
+    left, right = problem.transposed
+    return arithmetic.lhs(rows, depth, transposed=left), arithmetic.rhs(columns, depth, transposed=right)
 
 
 # ---- A CPU ----
 
 
-def _for_cores(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[ContractSchedule]:
+def _for_cores(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[tuple[int, ...]]:
     unit = arithmetic.unit
     if unit.layouts:  # No vector unit for this type: the whole tile is in scalar registers.
-        yield ContractSchedule(min(sizes.m, 4), min(sizes.n, 4), min(round_up(sizes.k, unit.k), 32), 1, 1, 1, 1)
+        yield min(sizes.m, 4), min(sizes.n, 4), min(round_up(sizes.k, unit.k), 32), 1, 1, 1, 1
         return
 
     def even(extent: int, most: int, multiple: int) -> int:
@@ -75,10 +82,10 @@ def _for_cores(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[ContractSchedul
     columns = {even(sizes.n, most, multiple * unit.n) for most in (32, 64, 128, 256) for multiple in (1, 2, 4)}
     depths = {even(sizes.k, most, unit.n) for most in (128, 256)}
     for tile in itertools.product(sorted(rows), sorted(columns), sorted(depths)):
-        yield ContractSchedule(*tile, 1, 1, 1, 1)
+        yield *tile, 1, 1, 1, 1
 
 
-def _on_cores(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) -> float:
+def _on_cores(arithmetic: Arithmetic, sizes: Sizes, s: Tiling) -> float:
     target, width = arithmetic.target, arithmetic.unit.n
     down, along = register_block(s.rows, s.columns // width, target.registers)
     # Two multiply-adds and two loads start each cycle, and an accumulator is busy for five.
@@ -92,10 +99,10 @@ def _on_cores(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) -> floa
 # ---- A GPU ----
 
 
-def _for_workgroups(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[ContractSchedule]:
+def _for_workgroups(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[tuple[int, ...]]:
     target, unit = arithmetic.target, arithmetic.unit
     deepest = (128 if target.async_copy else 256) if unit.instruction else 32
-    depths = _fitting(powers_of_two(16, deepest), sizes.k, max(unit.k, 16))[-4:]
+    depths = fitting(powers_of_two(16, deepest), sizes.k, max(unit.k, 16))[-4:]
     for rows, columns, down, along in _tilings(arithmetic, sizes):
         threads = down * along * unit.lanes
         sums = rows * columns * arithmetic.result.itemsize // (4 * threads)
@@ -107,15 +114,15 @@ def _for_workgroups(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[ContractSc
                 steps = ceil_div(sizes.k, depth * split)
                 stages = (2, 3, 4, 6, 9, 12) if target.async_copy else (1, 2)
                 for count in sorted({min(count, steps) for count in stages}):
-                    yield ContractSchedule(rows, columns, depth, down, along, count, split)
+                    yield rows, columns, depth, down, along, count, split
 
 
 def _tilings(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[tuple[int, int, int, int]]:
     """A workgroup's rows and columns, and its subgroups down and along."""
     target, unit = arithmetic.target, arithmetic.unit
     most_sums = (target.registers + 1) // (2 if unit.instruction else 4) * 4 // max(4, arithmetic.result.itemsize)
-    heights = _fitting((8, 16, 32, 64, 128, 256), sizes.m, unit.m)
-    widths = _fitting((8, 16, 32, 48, 64, 96, 128, 256), sizes.n, unit.n)
+    heights = fitting((8, 16, 32, 64, 128, 256), sizes.m, unit.m)
+    widths = fitting((8, 16, 32, 48, 64, 96, 128, 256), sizes.n, unit.n)
     grids = itertools.product((1, 2, 4, 8), (1, 2, 4))
     tilings = [
         (rows, columns, down, along)
@@ -173,7 +180,7 @@ _WITH_ASYNC_COPY = _Costs(2800, 260, 100, 88, 97, 29, 5.1, 2700, 15, 26, 650, 14
 _THROUGH_REGISTERS = _Costs(2600, 240, 510, 59, 13, 6.6, 2.2, 2400, 19, 360, 210, 1400, 94)
 
 
-def _on_workgroups(arithmetic: Arithmetic, sizes: Sizes, s: ContractSchedule) -> float:
+def _on_workgroups(arithmetic: Arithmetic, sizes: Sizes, s: Tiling) -> float:
     """A processor's workgroups take the longer of their total work and their delays, softened where those are close."""
     target, unit, itemsize = arithmetic.target, arithmetic.unit, arithmetic.operand.itemsize
     costs = _WITH_ASYNC_COPY if target.async_copy else _THROUGH_REGISTERS

@@ -1,0 +1,29 @@
+"""Inline PTX. Each instruction that CUDA C++ has no word for is a small function round one `asm` statement."""
+
+from collections.abc import Iterable
+
+INLINE = "static __device__ __forceinline__"
+
+
+def shared(pointer: str) -> str:
+    """The 32-bit address of a pointer into shared memory."""
+    return f"(unsigned)__cvta_generic_to_shared({pointer})"
+
+
+def vector(first: int, count: int) -> str:
+    """Operands in braces."""
+    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
+
+
+def bind(constraint: str, values: Iterable[str]) -> str:
+    return ", ".join(f'"{constraint}"({value})' for value in values)
+
+
+def effect(name: str, parameters: str, instruction: str, inputs: str, outputs: str = "") -> str:
+    """A function for an instruction that must stay in order with accesses to memory."""
+    return f"""\
+{INLINE} void {name}({parameters}) {{
+  asm volatile("{instruction}"
+      : {outputs}
+      : {inputs} : "memory");
+}}"""
