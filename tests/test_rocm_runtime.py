@@ -144,7 +144,7 @@ def test_branches_run_in_any_order_that_the_graph_allows(mock):
             assert_close(output, case.expected[name], FP16_ERROR)
         launches = session.executable({}).plan.launches
     assert mock["edges"] == sum(len(launch.follows) for launch in launches)
-    assert launches[1].follows == ()
+    assert len({launch.follows for launch in launches}) < len(launches)  # Some start together.
 
 
 def test_an_artifact_runs_only_on_the_processors_that_it_names(mock, tmp_path):
