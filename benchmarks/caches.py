@@ -15,19 +15,21 @@ class Caches:
 
     def __init__(self, root: Path, case: Case, device: DeviceInfo) -> None:
         self._untuned = root / "untuned" / case.name
-        self._tuned = root / "tuned" / f"{case.name}-{case.batch}-{device.targets[0].isa}"
+        self._tuned = root / "tuned" / f"{case.name}-{device.targets[0].isa}"
         self._ledger = self._tuned / "seconds.json"
 
     def use(self, *, tuned: bool) -> None:
         os.environ["TRIVET_CACHE"] = str(self._tuned if tuned else self._untuned)
 
     def tuned_seconds(self) -> dict[str, float]:
-        """By precision, the budgets of all the runs whose records are here."""
+        """By precision, how long the searches whose records are here took in all."""
         return json.loads(self._ledger.read_text()) if self._ledger.exists() else {}
 
-    def begin_tuning(self, precision: str, seconds: float) -> None:
+    def share_default_kernels(self) -> None:
         """A search starts from the default kernels, which the untuned cache holds already."""
         shutil.copytree(self._untuned, self._tuned, ignore=shutil.ignore_patterns("artifact"), dirs_exist_ok=True)
+
+    def add_tuning(self, precision: str, seconds: float) -> None:
         spent = self.tuned_seconds()
         with atomic_write(self._ledger) as file:
             file.write(json.dumps(spent | {precision: spent.get(precision, 0) + seconds}).encode())

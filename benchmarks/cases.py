@@ -1,70 +1,93 @@
-"""What is measured, and where its files are. Every process imports this, so it imports no framework."""
+"""What is measured. Every process imports this, so it imports no framework."""
 
-import hashlib
+import re
 from dataclasses import dataclass
-from importlib.metadata import version
-from pathlib import Path
 
-import numpy as np
+Size = tuple[int, ...]
+"""An image's height and width, a text's tokens, a matrix's rows and columns, or the side of a square product."""
 
-MODELS = ("resnet50", "bert", "yolov8n", "minilm", "lraspp", "matmul")
+_NETWORKS = {
+    "resnet50": ("ResNet-50", (224, 224)),
+    "resnet18": ("ResNet-18", (224, 224)),
+    "bert": ("BERT-base", (128,)),
+    "minilm": ("MiniLM-L6", (128,)),
+    "vit": ("ViT-B/16", (224, 224)),
+    "yolov8n": ("YOLOv8n", (640, 640)),
+    "lraspp": ("LR-ASPP", (512, 512)),
+}
+# Single kernels in fp16, which show a device's peak rates. The last three read and write some 250 MiB each way.
+_KERNELS = {
+    "matmul": ("Matmul", (4096,)),
+    "elementwise": ("Elementwise", (32768, 4096)),
+    "layernorm": ("LayerNorm", (163840, 768)),
+    "softmax": ("Softmax", (131072, 1024)),
+}
+MODELS = _NETWORKS | _KERNELS  # Each with its title and its usual size.
 PRETRAINED = ("resnet50", "bert", "minilm")
-MATMUL_SIZE = 4096
 
-_RECIPE = ("cases.py", "export.py", "models.py", "lraspp.py", "yolo.py")
+SUITES = {
+    "batch-1": ("resnet50-1", "bert-1", "vit-1", "yolov8n-1", "lraspp-1"),
+    "batch-32": ("resnet50-32", "bert-32", "vit-32", "yolov8n-32"),
+    "held-out": ("resnet18-8@320x256", "minilm-5@77"),  # Nobody works on these, so they show whether gains are general.
+    "kernels": tuple(_KERNELS),
+}
+SUITES["headline"] = tuple(name for suite in SUITES.values() for name in suite)
+
+_NAME = re.compile(r"(\w+)(?:-([1-9]\d*))?(?:@([1-9]\d*(?:x[1-9]\d*)*))?")
 
 
 @dataclass(frozen=True)
 class Case:
-    """One model, with one set of weights, at one batch size."""
+    """One model, with one set of weights, at one batch and input size."""
 
-    name: str
+    model: str
     batch: int
-    pretrained: bool
-    root: Path
+    size: Size
+    pretrained: bool = False
 
     @property
-    def is_matmul(self) -> bool:
-        """The one case that is no network: a single product, fp16 by itself, that shows a device's peak rate."""
-        return self.name == "matmul"
+    def name(self) -> str:
+        """What `parse_case` takes."""
+        batch = f"-{self.batch}" if self.is_network else ""
+        size = "" if self.size == MODELS[self.model][1] else "@" + "x".join(map(str, self.size))
+        return f"{self.model}{batch}{size}"
 
     @property
-    def precisions(self) -> tuple[str, ...]:
-        """The model's own comes first."""
-        return ("fp16",) if self.is_matmul else ("fp32", "fp16")
+    def title(self) -> str:
+        return MODELS[self.model][0]
 
-    def precision_option(self, precision: str) -> str | None:
-        """What Trivet's `precision=` takes for it."""
-        return None if precision == self.precisions[0] else precision
+    @property
+    def is_network(self) -> bool:
+        return self.model in _NETWORKS
 
     @property
     def weights(self) -> str:
         return "pretrained" if self.pretrained else "seeded"
 
     @property
-    def folder(self) -> Path:
-        """Named after all that decides its contents, so that a stale export is never reused."""
-        recipe = "".join(Path(__file__).with_name(name).read_text() for name in _RECIPE)
-        digest = hashlib.sha256(f"{recipe}{version('torch')}".encode()).hexdigest()[:8]
-        return self.root / f"{self.name}-{self.weights}-{self.batch}-{digest}"
+    def precisions(self) -> tuple[str, ...]:
+        """The model's own comes first."""
+        return ("fp32", "fp16") if self.is_network else ("fp16",)
 
-    @property
-    def model(self) -> Path:
-        return self.folder / "model.onnx"
+    def precision_option(self, precision: str) -> str | None:
+        """What Trivet's `precision=` takes for it."""
+        return None if precision == self.precisions[0] else precision
 
-    @property
-    def inputs(self) -> Path:
-        return self.folder / "inputs.npz"
 
-    @property
-    def reference(self) -> Path:
-        return self.folder / "reference.npz"
-
-    def feeds(self) -> dict[str, np.ndarray]:
-        return dict(np.load(self.inputs))
-
-    def expected(self) -> dict[str, np.ndarray]:
-        return dict(np.load(self.reference))
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: array.shape for name, array in self.feeds().items()}
+def parse_case(name: str, batch: int = 1, *, pretrained: bool = False) -> Case:
+    """MODEL[-BATCH][@SIZE], with `batch` for a network whose name gives none."""
+    match = _NAME.fullmatch(name)
+    if not match or match[1] not in MODELS:
+        raise ValueError(
+            f"{name!r} is no case. Give MODEL[-BATCH][@SIZE], as in resnet18-8@320x256, with a model among "
+            f"{', '.join(MODELS)}; or one of the suites {', '.join(SUITES)}"
+        )
+    model, usual = match[1], MODELS[match[1]][1]
+    size = tuple(map(int, match[3].split("x"))) if match[3] else usual
+    if len(size) != len(usual):
+        raise ValueError(f"{name!r} needs a size like {'x'.join(map(str, usual))}")
+    if model in _KERNELS:
+        if match[2]:
+            raise ValueError(f"{model} has no batch. Give it a size, as in {model}@{'x'.join(map(str, usual))}")
+        return Case(model, 1, size)
+    return Case(model, int(match[2] or batch), size, pretrained and model in PRETRAINED)

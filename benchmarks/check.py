@@ -22,11 +22,14 @@ def relative_errors(actual: Arrays, expected: Arrays) -> dict[str, float]:
     for name, reference in expected.items():
         if actual[name].shape != reference.shape:
             raise CheckError(f"{name} has shape {actual[name].shape}, not {reference.shape}")
-        exact = reference.astype(np.float64)  # A norm overflows in fp16.
-        difference = actual[name] - exact
+        difference = np.subtract(actual[name], reference, dtype=np.float32)
         for label, part in _PARTS.get(name, {name: ...}).items():
-            errors[label] = float(np.linalg.norm(difference[part]) / np.linalg.norm(exact[part]))
+            errors[label] = float(_norm(difference[part]) / _norm(reference[part]))
     return errors
+
+
+def same_bits(first: Arrays, second: Arrays) -> bool:
+    return all(np.array_equal(array.view(np.uint8), second[name].view(np.uint8)) for name, array in first.items())
 
 
 def require_agreement(errors: Mapping[str, float], tolerance: float) -> None:
@@ -40,3 +43,7 @@ def require_dependence(outputs: Arrays, other_outputs: Arrays) -> None:
     for name, change in relative_errors(other_outputs, outputs).items():
         if not change > max(TOLERANCES.values()):
             raise CheckError(f"{name} hardly depends on the input: another one changes it by {change:.1e}")
+
+
+def _norm(array: np.ndarray) -> np.float64:
+    return np.sqrt(np.square(array, dtype=np.float32).sum(dtype=np.float64))

@@ -1,65 +1,55 @@
 """Turns a case into files: its ONNX model, its inputs, and the reference's outputs for them."""
 
+import logging
 import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
-from onnx import helper, numpy_helper
 
-from benchmarks.cases import MATMUL_SIZE, Case
+from benchmarks.cases import Case
 from benchmarks.check import Arrays, require_dependence
+from benchmarks.files import Files
+from benchmarks.graphs import write_graph
 from benchmarks.models import NETWORKS
 
 
-def prepare(case: Case, threads: int) -> None:
+def export(case: Case, files: Files) -> None:
     """Write the case's folder, which appears whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=case.root) as temporary:
-        draft = Path(temporary) / "case"
-        draft.mkdir()
-        model = draft / case.model.name
-        feeds, outputs = _matmul(model) if case.is_matmul else _network(case, model, threads)
-        np.savez(draft / case.inputs.name, **feeds)
-        np.savez(draft / case.reference.name, **outputs)
-        draft.rename(case.folder)
+    with tempfile.TemporaryDirectory(dir=files.folder.parent) as temporary:
+        draft = Files(Path(temporary) / "case")
+        draft.folder.mkdir()
+        feeds, outputs = (_write_network if case.is_network else write_graph)(case, draft.model)
+        np.savez(draft.inputs, **feeds)
+        np.savez(draft.reference, **outputs)
+        draft.folder.rename(files.folder)
 
 
-def _network(case: Case, path: Path, threads: int) -> tuple[Arrays, Arrays]:
-    torch.set_num_threads(threads)
-    network = NETWORKS[case.name]
+def _write_network(case: Case, path: Path) -> tuple[Arrays, Arrays]:
+    network = NETWORKS[case.model]
     if case.pretrained and network.onnx_repository:
         shutil.copyfile(hf_hub_download(network.onnx_repository, "onnx/model.onnx"), path)
     else:
-        inputs = network.inputs(case.batch)
+        inputs = network.inputs(case)
         names = {"input_names": list(inputs), "output_names": list(network.outputs)}
-        module = network.build(pretrained=case.pretrained)
-        torch.onnx.export(module, tuple(inputs.values()), path, verbose=False, **names)
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of every optional package that is absent.
+        torch.onnx.export(network.build(case), tuple(inputs.values()), path, verbose=False, **names)
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Other cases want the cores.
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def evaluate(seed: int) -> tuple[Arrays, Arrays]:
-        feeds = {name: tensor.numpy() for name, tensor in network.inputs(case.batch, seed).items()}
+        feeds = {name: tensor.numpy() for name, tensor in network.inputs(case, seed).items()}
         return feeds, dict(zip(network.outputs, session.run(network.outputs, feeds), strict=True))
 
     feeds, outputs = evaluate(seed=1)
-    _, other_outputs = evaluate(seed=2)
-    require_dependence(outputs, other_outputs)
+    if case.batch > 1:  # It holds the outputs for other inputs already.
+        require_dependence(outputs, {name: np.roll(array, 1, axis=0) for name, array in outputs.items()})
+    else:
+        require_dependence(outputs, evaluate(seed=2)[1])
     return feeds, outputs
-
-
-def _matmul(path: Path) -> tuple[Arrays, Arrays]:
-    """The data is random because a GPU multiplies zeros with less power, and so faster."""
-    shape = (MATMUL_SIZE, MATMUL_SIZE)
-    random = np.random.default_rng(0)
-    a, b = (random.normal(0, scale, shape).astype(np.float16) for scale in (1, MATMUL_SIZE**-0.5))
-    first, product = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT16, shape) for name in ("a", "product"))
-    node = helper.make_node("MatMul", ["a", "b"], ["product"])
-    graph = helper.make_graph([node], "matmul", [first], [product], [numpy_helper.from_array(b, "b")])
-    onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)]), path)
-    return {"a": a}, {"product": a.astype(np.float32) @ b.astype(np.float32)}

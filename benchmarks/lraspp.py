@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-SIZE = 512
 CLASSES = 21
 
 Activation = Callable[[], nn.Module]
@@ -71,7 +70,7 @@ class Block(nn.Module):
 
 
 class LrAspp(nn.Module):
-    """[N, 3, 512, 512] to [N, 21, 512, 512]: a score for each class at each pixel."""
+    """[N, 3, H, W] to [N, 21, H, W]: a score for each class at each pixel."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -6,11 +6,17 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from transformers import BertConfig, BertModel, ResNetConfig, ResNetForImageClassification
+from transformers import (
+    BertConfig,
+    BertModel,
+    ResNetConfig,
+    ResNetForImageClassification,
+    ViTConfig,
+    ViTForImageClassification,
+)
 
 from benchmarks import lraspp, yolo
-
-TOKENS = 128
+from benchmarks.cases import Case, Size
 
 
 class Classifier(nn.Module):
@@ -35,18 +41,19 @@ class Encoder(nn.Module):
         return self.model(input_ids, attention_mask, token_type_ids).to_tuple()
 
 
-def image_inputs(size: int, batch: int) -> dict[str, Tensor]:
+def image_inputs(size: Size, batch: int) -> dict[str, Tensor]:
     """Pictures in [0, 1] with detail at every scale. White noise would look the same to a network each time."""
-    octaves = [torch.randn(batch, 3, cells, cells) for cells in (1, 4, 16, 64, size)]
+    octaves = [torch.randn(batch, 3, *cells) for cells in ((1, 1), (4, 4), (16, 16), (64, 64), size)]
     return {"images": (sum(nn.functional.interpolate(x, size, mode="bilinear") for x in octaves) / 1.5).sigmoid()}
 
 
-def text_inputs(batch: int) -> dict[str, Tensor]:
+def text_inputs(size: Size, batch: int) -> dict[str, Tensor]:
     """Pairs of sentences of random words, each padded from a length of its own."""
-    positions = torch.arange(TOKENS)
-    lengths = torch.randint(TOKENS // 2, TOKENS - 8, (batch, 1))
+    (tokens,) = size
+    positions = torch.arange(tokens)
+    lengths = torch.randint(tokens // 2, tokens - tokens // 16, (batch, 1))
     mask = (positions < lengths).long()
-    words = torch.randint(2000, 30000, (batch, TOKENS))
+    words = torch.randint(2000, 30000, (batch, tokens))
     words[:, 0] = 101  # [CLS]
     return {"input_ids": words * mask, "attention_mask": mask, "token_type_ids": (positions >= lengths // 2) * mask}
 
@@ -76,34 +83,42 @@ def calibrate(module: nn.Module, images: Tensor) -> nn.Module:
     return module
 
 
-def seeded_resnet() -> nn.Module:
-    module = Classifier(ResNetForImageClassification(ResNetConfig(num_labels=1000)))
+def seeded_resnet(size: Size, **structure: object) -> nn.Module:
+    module = Classifier(ResNetForImageClassification(ResNetConfig(num_labels=1000, **structure)))
     seed_weights(module)
-    for name, parameter in module.named_parameters():
-        if ".layer.2.normalization." in name:  # A trained block adds only a little to its input.
-            parameter *= 0.3
-    return calibrate(module, **image_inputs(224, 8))
+    for stage in module.model.resnet.encoder.stages:
+        for block in stage.layers:  # A trained block adds only a little to its input.
+            for parameter in block.layer[-1].normalization.parameters():
+                parameter *= 0.3
+    return calibrate(module, **image_inputs(size, 8))
 
 
-def seeded_yolo() -> nn.Module:
-    module = yolo.YoloV8n()
+def seeded_vit(size: Size) -> nn.Module:
+    config = ViTConfig(image_size=size, num_labels=1000, attn_implementation="sdpa")
+    module = Classifier(ViTForImageClassification(config))
+    seed_weights(module)
+    return module
+
+
+def seeded_yolo(size: Size) -> nn.Module:
+    module = yolo.YoloV8n(*size)
     seed_weights(module)
     for branch in module.head.classes:
         branch[-1].bias -= 3  # Most cells hold no object.
-    return calibrate(module, **image_inputs(yolo.SIZE, 4))
+    return calibrate(module, **image_inputs(size, 4))
 
 
-def seeded_lraspp() -> nn.Module:
+def seeded_lraspp(size: Size) -> nn.Module:
     module = lraspp.LrAspp()
     seed_weights(module)
     for block in module.modules():
         if isinstance(block, lraspp.Block) and block.residual:  # A trained block adds only a little to its input.
             block.layers[-1][1].weight *= 0.3
     module.classify8.weight *= 0.25  # At full strength, this shortcut would hide errors in all the later layers.
-    return calibrate(module, **image_inputs(lraspp.SIZE, 4))
+    return calibrate(module, **image_inputs(size, 4))
 
 
-def seeded_bert(*, pooler: bool, **sizes: int) -> nn.Module:
+def seeded_bert(_: Size, *, pooler: bool, **sizes: int) -> nn.Module:
     module = Encoder(BertModel(BertConfig(attn_implementation="sdpa", **sizes), add_pooling_layer=pooler))
     seed_weights(module)
     for name, parameter in module.named_parameters():
@@ -123,30 +138,36 @@ def pretrained_bert(repository: str, *, pooler: bool) -> nn.Module:
 @dataclass(frozen=True)
 class Network:
     outputs: tuple[str, ...]
-    draw_inputs: Callable[[int], dict[str, Tensor]]
-    seeded: Callable[[], nn.Module]
+    draw_inputs: Callable[[Size, int], dict[str, Tensor]]
+    seeded: Callable[[Size], nn.Module]
     pretrained: Callable[[], nn.Module] | None = None
     onnx_repository: str | None = None  # Has the pretrained weights as a ready `onnx/model.onnx`.
 
     @torch.no_grad()
-    def build(self, *, pretrained: bool) -> nn.Module:
+    def build(self, case: Case) -> nn.Module:
         torch.manual_seed(0)
-        return (self.pretrained if pretrained else self.seeded)().eval().requires_grad_(False)
+        return (self.pretrained() if case.pretrained else self.seeded(case.size)).eval().requires_grad_(False)
 
-    def inputs(self, batch: int, seed: int = 1) -> dict[str, Tensor]:
+    def inputs(self, case: Case, seed: int = 1) -> dict[str, Tensor]:
         torch.manual_seed(seed)
-        return self.draw_inputs(batch)
+        return self.draw_inputs(case.size, case.batch)
 
 
 NETWORKS = {
-    "resnet50": Network(("logits",), partial(image_inputs, 224), seeded_resnet, pretrained_resnet),
+    "resnet50": Network(("logits",), image_inputs, seeded_resnet, pretrained_resnet),
+    "resnet18": Network(
+        ("logits",),
+        image_inputs,
+        partial(seeded_resnet, layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512]),
+    ),
+    "vit": Network(("logits",), image_inputs, seeded_vit),
     "bert": Network(
         ("last_hidden_state", "pooler_output"),
         text_inputs,
         partial(seeded_bert, pooler=True),
         partial(pretrained_bert, "google-bert/bert-base-uncased", pooler=True),
     ),
-    "yolov8n": Network(("detections",), partial(image_inputs, yolo.SIZE), seeded_yolo),
+    "yolov8n": Network(("detections",), image_inputs, seeded_yolo),
     "minilm": Network(
         ("last_hidden_state",),
         text_inputs,
@@ -154,5 +175,5 @@ NETWORKS = {
         partial(pretrained_bert, "sentence-transformers/all-MiniLM-L6-v2", pooler=False),
         onnx_repository="Xenova/all-MiniLM-L6-v2",
     ),
-    "lraspp": Network(("segments",), partial(image_inputs, lraspp.SIZE), seeded_lraspp),
+    "lraspp": Network(("segments",), image_inputs, seeded_lraspp),
 }

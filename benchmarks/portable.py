@@ -13,7 +13,7 @@ from benchmarks import check
 from benchmarks.caches import Caches
 from benchmarks.cases import Case
 from benchmarks.options import Options
-from benchmarks.results import Entry, Result
+from benchmarks.results import Entry
 
 _NO_GPUS = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -35,36 +35,38 @@ print(*sys.modules)
 """
 
 
-def check_artifact(case: Case, options: Options) -> Result:
-    """Call this in a new process: it hides the GPUs, which works only before any driver is loaded."""
-    result = Result(case.name, case.weights, case.batch)
-    names = [device.name for device in options.devices]
-    precision = options.timed_precision(case, options.devices[0])
-    with result.attempt(f"one artifact on {' and '.join(names)}"), tempfile.TemporaryDirectory() as scratch:
-        Caches(options.cache, case, options.devices[0]).use(tuned=False)
-        with_gpus = dict(os.environ)
-        os.environ.update(_NO_GPUS)
-        targets = [device.targets[0].name for device in options.devices]
-        path = Path(scratch) / "model.trivet"
-        trivet.compile(case.model, targets, shapes=case.shapes(), precision=case.precision_option(precision)).save(path)
+def check_artifact(case: Case, options: Options) -> tuple[list[Entry], dict[str, float]]:
+    """An entry for each device, and how far their answers differ.
 
-        command = [sys.executable, "-c", _RUN, path, case.inputs, *names]
+    Call this in a new process: it hides the GPUs, which works only before any driver is loaded.
+    """
+    files, names = options.files[case], [device.name for device in options.devices]
+    targets = [device.targets[0].name for device in options.devices]
+    precision = options.timed_precision(case, options.devices[0])
+    Caches(options.cache, case, options.devices[0]).use(tuned=False)
+    with_gpus = dict(os.environ)
+    os.environ.update(_NO_GPUS)
+    artifact = trivet.compile(files.model, targets, shapes=files.shapes(), precision=case.precision_option(precision))
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "model.trivet"
+        artifact.save(path)
+        command = [sys.executable, "-c", _RUN, path, files.inputs, *names]
         process = subprocess.run(command, env=with_gpus, stdout=subprocess.PIPE, text=True, check=False)
         if process.returncode:
             raise check.CheckError(f"running it ended with status {process.returncode}")
         if imported := _COMPILER.intersection(process.stdout.split()):
             raise check.CheckError(f"running it imported {', '.join(sorted(imported))}")
-
         answers = [dict(np.load(f"{path}.{index}.npz")) for index in range(len(names))]
-        for name, target, outputs in zip(names, targets, answers, strict=True):
-            errors = check.relative_errors(outputs, case.expected())
-            result.entries.append(Entry(name, "Trivet, one artifact", precision, errors, target=target))
-        differences = {
-            f"{part} on {name}": error
-            for name, outputs in zip(names[1:], answers[1:], strict=True)
-            for part, error in check.relative_errors(outputs, answers[0]).items()
-        }
-        result.between_devices = differences
-        for errors in (*(entry.errors for entry in result.entries), differences):
-            check.require_agreement(errors, check.TOLERANCES[precision])
-    return result
+
+    entries = [
+        Entry(name, "Trivet, one artifact", precision, check.relative_errors(outputs, files.expected()), target=target)
+        for name, target, outputs in zip(names, targets, answers, strict=True)
+    ]
+    differences = {
+        f"{part} on {name}": error
+        for name, outputs in zip(names[1:], answers[1:], strict=True)
+        for part, error in check.relative_errors(outputs, answers[0]).items()
+    }
+    for errors in (*(entry.errors for entry in entries), differences):
+        check.require_agreement(errors, check.TOLERANCES[precision])
+    return entries, differences

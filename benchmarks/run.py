@@ -1,82 +1,86 @@
-"""The benchmark's stages: exports and checks side by side, and then the timings, one at a time."""
+"""The benchmark's stages: exports, compiles and checks side by side, and then tuning and timing, one case at a time."""
 
+import contextlib
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import trivet
-from benchmarks import machine, report
-from benchmarks.cases import Case
-from benchmarks.measure import Variant, check_variant, measure, variants
+from benchmarks import baseline, machine, report
+from benchmarks.heat import Heat
 from benchmarks.options import Options, parse_options
-from benchmarks.portable import check_artifact
-from benchmarks.processes import in_new_process
-from benchmarks.results import Result
-from trivet.runtime import DeviceInfo
-from trivet.runtime.host import cores
-
-Passed = list[tuple[DeviceInfo, Variant]]
+from benchmarks.processes import Worker
+from benchmarks.summary import Summary, summarize
+from trivet.runtime import DeviceInfo, open_device
 
 
 class Run:
     def __init__(self, options: Options) -> None:
-        self.options = options
-        self.machine = machine.describe(options.devices)
-        self.results = {case: Result(case.name, case.weights, case.batch) for case in options.cases}
-        self._slots = threading.Semaphore(cores())
+        self._options = options
+        self._machine = machine.describe(options.devices)
+        self._heats = [Heat(case, options, self._save) for case in options.cases]
+        self.results = [heat.result for heat in self._heats]
+        self._stages: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def check(self, case: Case) -> Passed:
-        """Export the case unless that is done, and check every variant of it. This also fills Trivet's cache."""
-        options = self.options
-        threads = max(1, cores() // len(options.cases))
-        if not case.folder.exists() and not self._job(case, "export", partial(_export, case, threads)):
-            return []
+    def execute(self) -> None:
+        pool = ThreadPoolExecutor(len(self._heats))
+        try:
+            with self._stage("exports, compiles and checks"):
+                list(pool.map(Heat.prepare, self._heats))
+            with _keep_awake(self._options.devices):
+                for heat in self._heats:
+                    for device in self._options.devices:
+                        with self._stage("tuning"):
+                            heat.tune(device)
+                        if not self._options.check_only:
+                            with self._stage("timing"):
+                                heat.time(device)
+            list(pool.map(Worker.close, self._workers()))
+        finally:
+            for worker in self._workers():  # An interrupt does not reach them.
+                worker.kill()
+            pool.shutdown()
 
-        def passes(device: DeviceInfo, variant: Variant) -> bool:
-            step = f"{variant.name}, {variant.precision} on {device}"
-            return self._job(case, step, partial(check_variant, case, device, variant, options))
+    def summaries(self) -> list[Summary]:
+        return [summarize(device, self._machine, self.results) for device in self._options.devices]
 
-        trials = [(device, variant) for device in options.devices for variant in variants(case, device, options)]
-        with ThreadPoolExecutor(len(trials)) as pool:
-            verdicts = {pool.submit(passes, *trial): trial for trial in trials}
-        if len(options.devices) > 1:
-            self._job(case, "one artifact", partial(check_artifact, case, options))
-        return [trial for verdict, trial in verdicts.items() if verdict.result()]
+    def markdown(self) -> str:
+        return report.markdown(self._machine, self.results, self.summaries(), self._stages)
 
-    def time(self, case: Case, device: DeviceInfo, passed: Passed) -> None:
-        options = self.options
-        precision = options.timed_precision(case, device)
-        timed = [v for where, v in passed if where == device and v.precision == precision and not v.target]
-        if timed and (options.tune[device.name] or not options.check_only):
-            self._job(case, f"timing on {device}", partial(measure, case, device, timed, options))
+    def _workers(self) -> list[Worker]:
+        return [worker for heat in self._heats for worker in list(heat.workers.values())]
 
-    def _job(self, case: Case, step: str, job: Callable[[], Result]) -> bool:
-        """Add a job's findings to the results, and say whether all went well."""
-        with self._slots:
-            try:
-                part = in_new_process(job, f"{case.name}: {step}", self.options.log)
-            except Exception as error:  # It crashed, or could not start.
-                part = Result(case.name, case.weights, case.batch)
-                part.fail(step, error)
-        with self._lock:
-            self.results[case].merge(part)
-            if self.options.json:
-                report.write_json(self.options.json, self.machine, list(self.results.values()))
-        return not part.failures
+    @contextlib.contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._stages[name] += time.monotonic() - start
+        self._save()
+
+    def _save(self) -> None:
+        if self._options.json:
+            with self._lock:
+                report.write_json(self._options.json, self._machine, self.results, self.summaries(), self._stages)
 
 
-def _export(case: Case, threads: int) -> Result:
-    from benchmarks.export import prepare  # PyTorch takes seconds to import, and most processes don't need it.
+@contextlib.contextmanager
+def _keep_awake(devices: Sequence[DeviceInfo]) -> Iterator[None]:
+    """Under Vulkan alone, an NVIDIA card idles at a sixth of its clock between bursts of work.
 
-    result = Result(case.name, case.weights, case.batch)
-    with result.attempt(f"export to {case.folder}"):
-        prepare(case, threads)
-    return result
+    An open CUDA context holds it at full speed, for Trivet and its peer alike, and as it is when CUDA is timed.
+    """
+    cards = {device.description for device in devices if device.backend == "vulkan"}
+    with contextlib.ExitStack() as stack:
+        for twin in trivet.devices() if cards else ():
+            if twin.backend == "cuda" and twin.description in cards and not twin.problem:
+                stack.callback(open_device(twin.name).close)
+        yield
 
 
 def main() -> int:
@@ -87,14 +91,11 @@ def main() -> int:
             print(error, file=sys.stderr)
             return error.exit_status
         run = Run(options)
-        with ThreadPoolExecutor(len(options.cases)) as pool:
-            checks = list(pool.map(run.check, options.cases))
-        for case, passed in zip(options.cases, checks, strict=True):
-            for device in options.devices:
-                run.time(case, device, passed)
-    results = list(run.results.values())
-    print(report.markdown(run.machine, results))
-    return int(any(result.failures for result in results))
+        run.execute()
+    print(run.markdown())
+    failed = any(result.failures for result in run.results)
+    status = baseline.act(options.baseline, run.summaries(), options.margin) if options.baseline else 0
+    return 1 if failed else status
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-SIZE = 640
 STRIDES = (8, 16, 32)
 CLASSES = 80
 BINS = 16  # Each side of a box is a distribution over this many distances.
@@ -60,16 +59,16 @@ class PoolingPyramid(nn.Module):
 class Head(nn.Module):
     """For every cell of every level: a box's centre and size in pixels, then a score for each class."""
 
-    def __init__(self, channels: tuple[int, ...]) -> None:
+    def __init__(self, channels: tuple[int, ...], height: int, width: int) -> None:
         super().__init__()
 
-        def branch(inputs: int, width: int) -> nn.Sequential:
-            return nn.Sequential(conv(inputs, width, 3), conv(width, width, 3), nn.Conv2d(width, width, 1))
+        def branch(inputs: int, outputs: int) -> nn.Sequential:
+            return nn.Sequential(conv(inputs, outputs, 3), conv(outputs, outputs, 3), nn.Conv2d(outputs, outputs, 1))
 
         self.boxes = nn.ModuleList(branch(inputs, 4 * BINS) for inputs in channels)
         self.classes = nn.ModuleList(branch(inputs, CLASSES) for inputs in channels)
         cells = torch.tensor(
-            [(x + 0.5, y + 0.5, step) for step in STRIDES for y in range(SIZE // step) for x in range(SIZE // step)]
+            [(x + 0.5, y + 0.5, step) for step in STRIDES for y in range(height // step) for x in range(width // step)]
         ).T[None]
         # Buffers move with the module, so a CUDA graph of `forward` copies nothing from the host.
         self.anchors = nn.Buffer(cells[:, :2].contiguous())
@@ -91,9 +90,9 @@ class Head(nn.Module):
 
 
 class YoloV8n(nn.Module):
-    """[N, 3, 640, 640] to [N, 84, 8400]."""
+    """[N, 3, 640, 640] to [N, 84, 8400], or likewise for other multiples of 32."""
 
-    def __init__(self) -> None:
+    def __init__(self, height: int, width: int) -> None:
         super().__init__()
 
         def stage(inputs: int, depth: int) -> nn.Sequential:
@@ -105,7 +104,7 @@ class YoloV8n(nn.Module):
         self.top_down16, self.top_down8 = C2f(384, 128), C2f(192, 64)
         self.shrink8, self.bottom_up16 = conv(64, 64, 3, 2), C2f(192, 128)
         self.shrink16, self.bottom_up32 = conv(128, 128, 3, 2), C2f(384, 256)
-        self.head = Head((64, 128, 256))
+        self.head = Head((64, 128, 256), height, width)
 
     def forward(self, images: Tensor) -> Tensor:
         fine = self.backbone8(images)
