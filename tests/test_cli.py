@@ -1,6 +1,8 @@
 """The commands, end to end on the CPU: their results, their streams and their exit statuses."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,12 +20,15 @@ from small_models import (
     saved,
     word_tokenizer,
 )
+from trivet.cli.ceilings import Ceilings, measure_ceilings
+from trivet.runtime import Executable
 
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command line in a folder that holds m.onnx and x.npy."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("trivet.cli.ceilings._MOST_PIECES", 1)
     saved(dense(), "m.onnx")
     np.save("x.npy", rows(2))
     return lambda line: command(capsys, *line.split())
@@ -141,7 +146,7 @@ def test_inspect_compiles_for_a_gpu_that_is_not_here(cli):
 
 
 def test_bench_reports_figures_that_agree_with_each_other(cli):
-    report = json.loads(succeeded(cli("bench m.onnx --shape x=2,16 --device cpu --runs 7 --json")))
+    report = json.loads(succeeded(cli("bench m.onnx --shape x=2,16 --device cpu --runs 7 --json --trace t.json")))
     assert (report["runs"], report["shapes"]) == (7, {"x": [2, 16]})
     for latency in report["latency_ms"].values():
         assert 0 < latency["min"] <= latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["max"]
@@ -151,12 +156,40 @@ def test_bench_reports_figures_that_agree_with_each_other(cli):
     for kernel in report["kernels"]:
         assert kernel["flops_per_second"] * kernel["time_ms"] / 1e3 == pytest.approx(kernel["flops"])
         assert kernel["bytes_per_second"] * kernel["time_ms"] / 1e3 == pytest.approx(kernel["traffic_bytes"])
+        rates = {"compute": "flops_per_second", "memory": "bytes_per_second"}
+        fractions = {bound: kernel[rate] / report["ceilings"][rate] for bound, rate in rates.items()}
+        assert kernel["ceiling_fraction"] == pytest.approx(max(fractions.values()))
+        assert kernel["bound"] == max(fractions, key=fractions.get)
+
+    slices = [event for event in json.loads(Path("t.json").read_text())["traceEvents"] if event["ph"] == "X"]
+    microseconds = [kernel["time_ms"] * 1e3 for kernel in report["kernels"]]
+    assert [event["args"] for event in slices] == report["kernels"]
+    assert [event["dur"] for event in slices] == pytest.approx(microseconds, abs=1e-3)
+    assert [event["ts"] for event in slices] == pytest.approx(np.cumsum([0, *microseconds[:-1]]), abs=1e-2)
+
+
+@pytest.mark.parametrize(("dtype", "seconds", "size"), [("float32", 0.01, 512), ("float16", 1.0, 256)])
+def test_a_ceiling_is_work_over_time_at_a_size_that_suits_the_device(monkeypatch, dtype, seconds, size):
+    monkeypatch.setattr(Executable, "time", lambda executable: seconds)
+    cpu = next(info for info in trivet.devices() if info.name == "cpu")
+    ceilings = measure_ceilings(replace(cpu, memory_bytes=1 << 30), dtype)
+    assert ceilings == Ceilings(2 * size**3 / seconds, dtype, size, (256 << 20) / seconds, 128 << 20)
+
+
+def test_bench_runs_an_artifact_without_a_compiler(cli, monkeypatch):
+    succeeded(cli("compile m.onnx -o m.trivet --target cpu --shape x=2,16"))
+    monkeypatch.setenv("CC", "./no-compiler")
+    outcome = cli("bench m.trivet --device cpu --runs 3 --trace t.json")
+    assert ("MatMul" in succeeded(outcome), "Ceilings" in outcome.out) == (True, False)
+    assert "needs a compiler" in outcome.err
+    kernel = json.loads(Path("t.json").read_text())["traceEvents"][-1]["args"]
+    assert (kernel["bound"], kernel["ceiling_fraction"]) == (None, None)
 
 
 def test_bench_tunes_with_its_progress_on_standard_error(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TRIVET_CACHE", str(tmp_path / "cache"))
     outcome = cli("bench m.onnx -i x.npy --device cpu --runs 3 --tune 0.2")
-    assert all(word in succeeded(outcome) for word in ("host to host", "p99", "runs/s", "GFLOP/s", "MatMul"))
+    assert all(word in succeeded(outcome) for word in ("host to host", "p99", "runs/s", "Ceilings", "MatMul"))
     assert ("Tuning" in outcome.out, "Tuning for cpu" in outcome.err) == (False, True)
 
 
@@ -174,6 +207,7 @@ def test_bench_tunes_with_its_progress_on_standard_error(cli, tmp_path, monkeypa
         ("run m.onnx -i x.npy --device cuda:99", 3, ""),
         ("run m.onnx -i x.npy --precision int4", 2, "fp16"),
         ("bench m.onnx -i x.npy --tune -1", 2, "seconds"),
+        ("bench m.onnx -i x.npy --trace gone/t.json", 2, "no folder gone"),
         ("compile m.onnx -o m.trivet --target cpu", 2, "--shape"),
         ("compile m.onnx -o m.onnx", 2, ".trivet"),
         ("compile m.onnx -o m.trivet --target sm_1", 2, "sm_90"),

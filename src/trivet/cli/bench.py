@@ -1,17 +1,25 @@
 """`trivet bench`."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from typer import Option
 
 from trivet import api
-from trivet.artifact import Launch
+from trivet.artifact import Launch, Plan
 from trivet.cli import display, options
+from trivet.cli.ceilings import Ceilings, measure_ceilings
 from trivet.cli.inputs import Preprocessing, gather_feeds
+from trivet.cli.trace import write_trace
+from trivet.errors import OutOfMemoryError, ToolchainError
+from trivet.runtime import DeviceInfo
 
+_log = logging.getLogger("trivet")
 _WARM_UP_SECONDS = 0.7  # Under Vulkan, an idle GPU can take half a second of work to raise its clock.
 _SAMPLING_SECONDS = 1.0
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -26,12 +34,15 @@ def bench(
     precision: options.Precision = None,
     tune: options.Tune = 0,
     runs: Annotated[int | None, Option(min=1, help="Timed runs. By default a second's worth, and at least 10.")] = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write the kernels' times for Perfetto.")] = None,
     mean: options.Mean = "0",
     std: options.Std = "1",
     tokenizer: options.Tokenizer = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure latency, throughput and each kernel's time."""
+    """Measure latency, throughput and each kernel's time against the device's ceilings."""
+    if trace is not None:
+        options.check_output(trace, ".json")
     source = api.read(model)
     feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std))
     with api.load(source, device, precision=precision, tune=tune) as session:
@@ -48,7 +59,8 @@ def bench(
         on_device = [executable.time() for _ in range(runs)]
         each_kernel = np.median([executable.time_launches() for _ in range(_KERNEL_ROUNDS)], axis=0)
         info, plan = session.device, executable.plan
-    report = {
+    ceilings = _ceilings(info, plan)  # Now that the model's memory is free.
+    report: dict[str, Any] = {
         "device": info.name,
         "target": plan.target,
         "precision": plan.precision,
@@ -56,8 +68,11 @@ def bench(
         "runs": runs,
         "latency_ms": {"host": _percentiles(host), "device": _percentiles(on_device)},
         "runs_per_second": runs / sum(host),
-        "kernels": _kernels(plan.launches, each_kernel.tolist()),
+        "ceilings": ceilings and asdict(ceilings),
+        "kernels": _kernels(plan.launches, each_kernel.tolist(), ceilings),
     }
+    if trace is not None:
+        write_trace(trace, f"{info.name} ({info.description})", report["kernels"])
     if as_json:
         display.print_json(report)
     else:
@@ -78,9 +93,26 @@ def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
     return {name: float(np.percentile(seconds, rank)) * 1e3 for name, rank in _PERCENTILES.items()}
 
 
-def _kernels(launches: Sequence[Launch], times: Sequence[float]) -> list[dict[str, Any]]:
+def _ceilings(device: DeviceInfo, plan: Plan) -> Ceilings | None:
+    half = plan.precision == "fp16" or any(spec.dtype == "float16" for spec in (*plan.inputs, *plan.outputs))
+    try:
+        return measure_ceilings(device, "float16" if half else "float32")
+    except ToolchainError as error:
+        _log.warning("The ceilings are left out: measuring them needs a compiler. %s", error)
+    except OutOfMemoryError:
+        _log.warning("The ceilings are left out: measuring them needs more free memory on %s.", device.name)
+    return None
+
+
+def _kernels(launches: Sequence[Launch], times: Sequence[float], ceilings: Ceilings | None) -> list[dict[str, Any]]:
     def ratio(amount: float, seconds: float) -> float:
         return amount / seconds if seconds > 0 else 0.0  # A kernel can be quicker than the timer's resolution.
+
+    def roofline(launch: Launch, seconds: float) -> dict[str, Any]:
+        if ceilings is None:
+            return {"bound": None, "ceiling_fraction": None}
+        bound, least = ceilings.bound(launch)
+        return {"bound": bound, "ceiling_fraction": ratio(least, seconds)}
 
     total = sum(times)
     return [
@@ -91,6 +123,7 @@ def _kernels(launches: Sequence[Launch], times: Sequence[float]) -> list[dict[st
             "flops_per_second": ratio(launch.flops, seconds),
             "bytes_per_second": ratio(launch.traffic_bytes, seconds),
         }
+        | roofline(launch, seconds)
         for launch, seconds in zip(launches, times, strict=True)
     ]
 
@@ -105,7 +138,7 @@ def _print_report(report: dict[str, Any]) -> None:
     )
     print(f"\nThroughput: {report['runs_per_second']:,.1f} runs/s, host to host, over {report['runs']:,} runs\n")
     display.print_table(
-        [">#", "Template", "Size", ">Time, ms", ">Share", ">GFLOP/s", ">GB/s", "Fused"],
+        [">#", "Template", "Size", ">Time, ms", ">Share", ">GFLOP/s", ">GB/s", ">Of ceiling", "Bound", "Fused"],
         (
             (
                 index,
@@ -115,8 +148,18 @@ def _print_report(report: dict[str, Any]) -> None:
                 f"{kernel['share']:.1%}",
                 f"{kernel['flops_per_second'] / 1e9:,.1f}",
                 f"{kernel['bytes_per_second'] / 1e9:,.1f}",
+                f"{kernel['ceiling_fraction']:.0%}" if kernel["bound"] else "-",
+                kernel["bound"] or "-",
                 display.fused(kernel["ops"]),
             )
             for index, kernel in enumerate(report["kernels"])
         ),
     )
+    print("\nEach kernel was timed by itself with warm caches, so the times need not add up to the model's.")
+    if ceilings := report["ceilings"]:
+        print(
+            f"Ceilings, measured now: {ceilings['flops_per_second'] / 1e9:,.1f} GFLOP/s in a "
+            f"{ceilings['matmul_dtype']} matmul of size {ceilings['matmul_size']}, and "
+            f"{ceilings['bytes_per_second'] / 1e9:,.1f} GB/s in a copy of {display.size(ceilings['copy_bytes'])}.\n"
+            "A kernel can pass 100% if its data stays in the cache, or if it is faster than that matmul."
+        )

@@ -31,7 +31,7 @@ Tokenizer = Annotated[
 def check_output(path: Path, suffix: str) -> None:
     """Catch a mistyped destination before the work, not after it."""
     if path.suffix != suffix:
-        raise UsageError(f"The output file must end in {suffix}. Try: -o {path.stem or 'out'}{suffix}")
+        raise UsageError(f"The output file must end in {suffix}. Try {path.stem or 'out'}{suffix}.")
     if not path.parent.is_dir():
         raise UsageError(f"Can't write {path}: there is no folder {path.parent}. Create it first.")
 

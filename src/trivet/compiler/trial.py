@@ -72,7 +72,7 @@ class Bench:
         return self.device.time(recording)
 
     def download(self, buffer: Buffer, span: Span) -> Array:
-        """A buffer's elements, valid until the next call: fresh host memory would cost more than the copy does."""
+        """A buffer's elements, valid until the next call, which reuses the host's pages."""
         if self._downloads.size < span.nbytes:
             self._downloads = np.empty(span.nbytes, np.uint8)
         elements = self._downloads[: span.nbytes].view(buffer.dtype.numpy)
