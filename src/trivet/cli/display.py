@@ -44,7 +44,8 @@ def describe_plan(plan: Plan) -> str:
 
 def kernel_facts(launch: Launch) -> dict[str, Any]:
     """A launch as JSON shows it."""
-    return {field: value for field, value in asdict(launch).items() if field not in ("arguments", "overlaps")}
+    wiring = "arguments", "overlaps", "maps", "follows"
+    return {field: value for field, value in asdict(launch).items() if field not in wiring}
 
 
 def fused(ops: Sequence[str]) -> str:
