@@ -245,11 +245,11 @@ class Printer(ABC):
                     text if (operand.dtype, node.dtype) == (F32, DType.I32) else self._cast(text, DType.I32, node.dtype)
                 )
         assert isinstance(node, Apply)
-        text = self._primitive(node, args)
+        text = self.primitive(node, args)
         promoted = node.dtype.itemsize < 4 and node.dtype is not BOOL  # C computes these as int.
         return f"(({self.type(node.dtype)}){text})" if promoted else text
 
-    def _primitive(self, node: Apply, args: list[str]) -> str:
+    def primitive(self, node: Apply, args: list[str]) -> str:
         a, b = args[0], args[-1]
         match node.op:
             case "floordiv" | "mod":  # The simplifier leaves only operands that can't be negative.

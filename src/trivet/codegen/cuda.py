@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from trivet.codegen.gpu import GpuPrinter
 from trivet.codegen.ptx import INLINE, bind, effect, shared, vector
-from trivet.ir import F64, DType
+from trivet.ir import F32, F64, Apply, DType, mathlib
 from trivet.ir import kernel as k
 from trivet.targets import MatrixUnit
 
@@ -17,7 +17,17 @@ def _unary(name: str, result: str, operand: str, instruction: str) -> str:
     )
 
 
+def _extreme(name: str) -> str:
+    """The greater or lesser of two floats, or NaN if either is one."""
+    return (
+        f"{INLINE} float {name}_nan(float a, float b) "
+        f'{{ float y; asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }}'
+    )
+
+
 _HELPERS = {
+    "max_nan": _extreme("max"),
+    "min_nan": _extreme("min"),
     "half": "typedef unsigned short half;",
     "bits_to_float": f"{INLINE} float bits_to_float(int x) {{ return __int_as_float(x); }}",
     "bits_to_int": f"{INLINE} int bits_to_int(float x) {{ return __float_as_int(x); }}",
@@ -81,6 +91,16 @@ class CudaPrinter(GpuPrinter):
         super().prologue()
         if self.target.dependent_launch:
             self.ptx("griddepcontrol.launch_dependents")
+
+    def primitive(self, node: Apply, args: list[str]) -> str:
+        if node.dtype is F32 and self.target.async_copy:  # Both came with sm_80.
+            match node:
+                case Apply("max" | "min" as name):
+                    return f"{self.use(f'{name}_nan')}({', '.join(args)})"
+                case Apply("select", (condition, b, Apply("max" | "min", (_, same)))) if same is b:
+                    if condition is mathlib.is_nan(b):
+                        return args[2]
+        return super().primitive(node, args)
 
     def library_function(self, name: str, dtype: DType) -> str:
         return name if dtype is F64 else f"{name}f"

@@ -154,7 +154,8 @@ class HopperPrinter(CudaPrinter):
                 self.ptx("wgmma.commit_group.sync.aligned")
             case w.AwaitProducts(sums, pending):
                 self.ptx(f"wgmma.wait_group.sync.aligned {pending}")
-                self._pin(sums)
+                if not pending:
+                    self._pin(sums)
             case _:
                 super().instruction(statement)
 

@@ -1,6 +1,7 @@
 """CUDA C++ to a cubin, with NVIDIA's run-time compiler. It needs no GPU and no driver."""
 
 import ctypes
+import logging
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
 from trivet.errors import ToolchainError
@@ -10,6 +11,8 @@ _OPTIONS = ("-std=c++17",)
 _RUINED = "Performance Loss"  # ptxas only remarks that it has made a background product wait.
 _OLDEST_MAJOR = 12
 _INSTALL = "Install the extra `trivet[cuda13]`, or `trivet[cuda12]` for a driver older than R580."
+
+_log = logging.getLogger("trivet")
 
 
 class Nvrtc:
@@ -25,6 +28,9 @@ class Nvrtc:
         numbers = (c_int * count.value)()
         self._call("nvrtcGetSupportedArchs", numbers)
         self._architectures = [f"sm_{number}" for number in numbers]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Nvrtc, ()  # Another process loads the library for itself.
 
     @property
     def identity(self) -> str:
@@ -43,12 +49,13 @@ class Nvrtc:
         try:
             status = self._library.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options))
             log = self._fetch("ProgramLog", program).rstrip(b"\0\n").decode(errors="replace")
-            if status or _RUINED in log:
-                cause = self._explain(status) if status else _RUINED
+            if status:
                 raise ToolchainError(
-                    f"{self._name} failed on a kernel for {target.isa} with {cause}. "
+                    f"{self._name} failed on a kernel for {target.isa} with {self._explain(status)}. "
                     f"Please report it, with the model.\n{log[:2000]}"
                 )
+            if _RUINED in log:
+                _log.warning("%s built a kernel that is right but slow. Please report it.\n%s", self._name, log[:500])
             return self._fetch("CUBIN", program)
         finally:
             self._call("nvrtcDestroyProgram", byref(program))

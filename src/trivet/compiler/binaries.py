@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from trivet.codegen import Toolchain, source_for
-from trivet.codegen.nvrtc import Nvrtc
 from trivet.compiler.cache import Cache
 from trivet.ir import Buffer
 from trivet.kernels import Problem, Schedule
 from trivet.runtime import host
 from trivet.targets import Target, TensorMap
-
-copyreg.pickle(Nvrtc, lambda _: (Nvrtc, ()))  # A worker process loads the library for itself.
 
 
 @dataclass(frozen=True)

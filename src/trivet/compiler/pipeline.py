@@ -50,7 +50,8 @@ def compile_plan(
 
 def tasks_of(graph: Graph, target: Target, precision: str | None) -> list[Task]:
     """The launches that compute a graph, in order."""
-    graph = optimise(graph, half=precision == "fp16", widest_head=widest_head(target))
+    matrix_unit = not target.serial and target.unit_for("float16").instruction
+    graph = optimise(graph, half=precision == "fp16", widest_head=widest_head(target), matrix_unit=matrix_unit)
     fusion = Fusion(graph)
     storage = Storage(graph, fusion)
     return [lower(group, fusion, storage, target) for group in fusion.groups]

@@ -4,7 +4,8 @@ A template's estimate is right in outline and wrong in detail. A Gaussian proces
 measurements so far, nearby schedules being taken to err alike, and the next candidate is the one that could be best.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -20,7 +21,9 @@ class Search:
     def __init__(self, schedules: Sequence[Schedule], estimates: Sequence[float]) -> None:
         self.seconds: dict[Schedule, float] = {}
         self._schedules = list(schedules)
-        self._features = _features(schedules)
+        features = _features(schedules)
+        self._timed = _Process(features)
+        self._taken = _Process(features)  # Those still being built lessen the doubt near them too.
         self._estimates = np.log(estimates)
         self._tried: dict[Schedule, int] = {}
 
@@ -38,23 +41,44 @@ class Search:
         return schedule
 
     def propose(self) -> Schedule:
-        tried = list(self._tried.values())
-        likeness = np.exp(-0.5 * np.square(self._features[:, None] - self._features[tried]).sum(-1))
+        self._timed.extend(self._tried[schedule] for schedule in islice(self.seconds, len(self._timed.points), None))
+        self._taken.extend(islice(self._tried.values(), len(self._taken.points), None))
+        errors = np.log(list(self.seconds.values())) - self._estimates[self._timed.points]
+        expected = self._estimates + self._timed.predict(errors - errors.mean())
+        hope = expected - _OPTIMISM * _SPREAD * np.sqrt(self._taken.doubt.clip(0))
+        hope[self._taken.points] = np.inf
+        best = int(hope.argmin())
+        self._tried[self._schedules[best]] = best
+        return self._schedules[best]
 
-        def explained(columns: list[int]) -> tuple[np.ndarray, np.ndarray]:
-            """Each schedule's likeness to some tried ones, and the weights that predict it from them."""
-            near = likeness[:, columns]
-            among = near[[tried[c] for c in columns]] + np.eye(len(columns)) * (_NOISE / _SPREAD) ** 2
-            return near, near @ np.linalg.inv(among)
 
-        timed = [column for column, schedule in enumerate(self._tried) if schedule in self.seconds]
-        errors = np.log([self.seconds[self._schedules[tried[c]]] for c in timed]) - self._estimates[tried][timed]
-        expected = self._estimates + explained(timed)[1] @ (errors - errors.mean())
-        near, weights = explained(list(range(len(tried))))  # Those still being built lessen the doubt near them too.
-        doubt = _SPREAD * np.sqrt(np.clip(1 - (near * weights).sum(1), 0, 1))
-        hope = expected - _OPTIMISM * doubt
-        hope[tried] = np.inf
-        return self.take(self._schedules[int(hope.argmin())])
+class _Process:
+    """A Gaussian process over all schedules, whose Cholesky factor grows by one row for each that it observes.
+
+    Its products are `einsum`s, since BLAS would wait for threads whose cores are busy building kernels.
+    """
+
+    def __init__(self, features: np.ndarray) -> None:
+        self.points: list[int] = []
+        self.doubt = np.ones(len(features))  # The share of each schedule's variance that the points leave open.
+        self._features = features
+        self._basis = np.empty((0, len(features)))  # What each point tells of every schedule, beyond those before it.
+        self._inverse = np.empty((0, 0))  # Of the factor.
+
+    def extend(self, points: Iterable[int]) -> None:
+        for point in points:
+            likeness = np.exp(-0.5 * np.square(self._features - self._features[point]).sum(1))
+            known, scale = self._basis[:, point], np.sqrt(self.doubt[point] + (_NOISE / _SPREAD) ** 2)
+            news = (likeness - np.einsum("t,ts", known, self._basis)) / scale
+            row = np.append(-np.einsum("t,tu", known, self._inverse), 1) / scale
+            self._basis = np.vstack([self._basis, news])
+            self._inverse = np.vstack([np.pad(self._inverse, ((0, 0), (0, 1))), row])
+            self.doubt -= np.square(news)
+            self.points.append(point)
+
+    def predict(self, values: np.ndarray) -> np.ndarray:
+        """A value for every schedule, from those at the points."""
+        return np.asarray(np.einsum("t,ts", np.einsum("tu,u", self._inverse, values), self._basis))
 
 
 def _features(schedules: Sequence[Schedule]) -> np.ndarray:

@@ -57,17 +57,29 @@ class Layouts(dict[Tensor, Order]):
         return tuple(sorted(range(tensor.rank), key=place))
 
 
-def pack_images(graph: Graph) -> Graph:
-    """Copy an image to channels-last before windows slide over it, if it would not otherwise lie so."""
+def pack_operands(graph: Graph) -> Graph:
+    """Lay operands out as matmuls and windows want them. A `Pack` that joins an epilogue costs nothing.
+
+    An image is channels-last before windows slide over it, and attention writes its heads side by side.
+    """
     layouts = Layouts()
+
+    def packed(x: Tensor) -> Tensor:
+        layouts.infer(copy := Tensor(ops.Pack(), (x,), x.shape, x.dtype))
+        return copy
 
     def rule(tensor: Tensor) -> Tensor:
         if isinstance(tensor.op, ops.Unfold):
             (image,) = tensor.inputs
             if image.shape[-1] > 1 and layouts.innermost(image) != image.rank - 1:
-                packed = Tensor(ops.Pack(), (image,), image.shape, image.dtype)
-                layouts.infer(packed)
-                tensor = tensor.with_inputs(packed)
+                tensor = tensor.with_inputs(packed(image))
+        elif isinstance(tensor.op, ops.MatMul):
+            rows, columns = tensor.inputs
+            if (
+                isinstance(ops.base_of(rows, ops.Bijection).op, ops.Attention)
+                and layouts.innermost(rows) == rows.rank - 1
+            ):
+                tensor = tensor.with_inputs(packed(rows), columns)
         layouts.infer(tensor)
         return tensor
 

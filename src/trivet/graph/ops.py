@@ -372,9 +372,9 @@ def multiplied(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.inputs[:3] if isinstance(tensor.op, MatMul | Attention) else ()
 
 
-def base_of(tensor: Tensor) -> Tensor:
+def base_of(tensor: Tensor, through: type = View) -> Tensor:
     """What `tensor` is a view of, or itself."""
-    while isinstance(tensor.op, View):
+    while isinstance(tensor.op, through):
         (tensor,) = tensor.inputs
     return tensor
 

@@ -27,7 +27,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "mod": np.mod,
     "neg": np.negative,
     "abs": np.abs,
-    "max": lambda a, b: np.where(a < b, b, a),  # Both give `a` if either operand is NaN.
+    "max": lambda a, b: np.where(a < b, b, a),  # Both keep a NaN in `a`. One in `b` alone may be kept or not.
     "min": lambda a, b: np.where(b < a, b, a),
     "lt": np.less,
     "le": np.less_equal,

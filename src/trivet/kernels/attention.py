@@ -13,14 +13,14 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trivet.ir import F32, ZERO, DType, Expr, Var, guarded, masked, maximum, select
+from trivet.ir import F32, ZERO, DType, Expr, Operand, Var, guarded, masked, maximum, select
 from trivet.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.ir.indexing import ceil_div, inside, round_up, unflatten
 from trivet.ir.kernel import Kernel, Store
 from trivet.ir.mathlib import fast_exp
 from trivet.kernels.combine import Combine, across_threads, pairwise
-from trivet.kernels.problem import Loader, Problem, Schedule, powers_of_two
-from trivet.kernels.product import Arithmetic, Product
+from trivet.kernels.problem import Loader, Problem, Schedule, even_part, powers_of_two
+from trivet.kernels.product import Arithmetic, InLanes, Product
 from trivet.kernels.tiles import Feed, Ring, Tile, TileShape, lies_transposed, slots
 from trivet.kernels.vectors import fetch, write
 from trivet.targets import Target
@@ -91,25 +91,34 @@ class Attention(Problem[AttentionSchedule]):
         fewest_keys = max(unit.k, unit.n, 8)
         keys = powers_of_two(fewest_keys, max(fewest_keys, min(128, 2 * self.keys - 1)))
         if target.serial:
-            rows = {round_up(ceil_div(self.queries, ceil_div(self.queries, most)), 6) for most in (36, 72, 144)}
+            rows = {even_part(self.queries, most, 6) for most in (36, 72, 144)}
             return [AttentionSchedule(count, step, 1, 1) for count in sorted(rows) for step in keys]
+
+        keys = sorted({*keys, *(even_part(self.keys, most, fewest_keys) for most in (64, 128, 256))})
 
         def fits(s: AttentionSchedule) -> bool:
             q, k, weights, v = self.tiles(arithmetic, s)
-            shared = q.nbytes + weights.nbytes + slots(s.stages, ceil_div(self.keys, s.keys)) * (k.nbytes + v.nbytes)
+            shared = q.nbytes + slots(s.stages, ceil_div(self.keys, s.keys)) * (k.nbytes + v.nbytes)
+            shared += 0 if arithmetic.chained else weights.nbytes
             shared += 2 * arithmetic.shared_bytes(s.subgroups)
             shared += 0 if target.lockstep else 4 * s.subgroups * unit.lanes + SHARED_ALIGNMENT
-            useful = (s.subgroups == 1 or s.queries < 2 * self.queries) and (s.stages == 1 or s.keys < self.keys)
+            useful = (s.subgroups == 1 or s.queries < 2 * self.queries) and s.stages // 2 * s.keys < self.keys
             return useful and shared <= target.shared_bytes and s.subgroups * unit.lanes <= min(256, target.max_threads)
 
         def registers(s: AttentionSchedule) -> float:
             threads, both = s.subgroups * unit.lanes, self.depth + self.width
+            if arithmetic.chained:
+                return s.queries * (1.5 * s.keys + self.width) / threads + 32
             cells = 2 * s.queries * (s.keys + self.width) / threads  # Scores and a mask; the output and its update.
             fragments = arithmetic.fragment_registers(s.queries // s.subgroups, max(s.keys, self.width))
             return cells + fragments + (0 if target.async_copy else arithmetic.feed_registers(s.keys * both, threads))
 
-        choices = itertools.product(powers_of_two(unit.m, 32), keys, (1, 2, 4, 8), (1, 2))
-        schedules = (AttentionSchedule(rows * count, step, count, stages) for rows, step, count, stages in choices)
+        schedules = (
+            AttentionSchedule(rows * count, step, count, stages)
+            for rows in powers_of_two(unit.m, 32)
+            for count in sorted({1, 2, 4, 8, *(even_part(ceil_div(self.queries, rows), most, 1) for most in (4, 8))})
+            for step, stages in itertools.product(keys, (1, 2, 4) if target.async_copy else (1, 2))
+        )
         valid = list(filter(fits, schedules))
         allowed = max(target.registers, min(map(registers, valid), default=0))
         return [s for s in valid if registers(s) <= allowed]
@@ -133,9 +142,10 @@ class Attention(Problem[AttentionSchedule]):
         head, tile = unflatten(b.group, grid)
         first = tile * s.queries
 
-        shapes = self.tiles(arithmetic, s)
-        counts = 1, slots(s.stages, steps), 1, slots(s.stages, steps)
-        q, k, weights, v = (shape.allocate(b, "tile", count) for shape, count in zip(shapes, counts, strict=True))
+        q_shape, k_shape, weights_shape, v_shape = self.tiles(arithmetic, s)
+        q = q_shape.allocate(b, "tile")
+        k, v = (shape.allocate(b, "tile", slots(s.stages, steps)) for shape in (k_shape, v_shape))
+        weights = None if arithmetic.chained else weights_shape.allocate(b, "tile")
         scores, update = arithmetic.product(b, s.queries, s.keys), arithmetic.product(b, s.queries, v.shape.rows)
 
         def read(load: Loader, row: Expr, depth: Expr) -> Expr:
@@ -148,15 +158,21 @@ class Attention(Problem[AttentionSchedule]):
         softmax = _OnlineSoftmax(b, scores, weights)
         i, vector, lane = _cells(b, update)
         j = vector * lane.extent + lane
-        output = b.private("output", F32, update.rows * update.columns)
-        total = output[i * update.columns + j]
+        total = update.cell(i, j)
+        if not update.in_place:
+            total = b.private("output", F32, update.rows * update.columns)[i * update.columns + j]
+
+        def set_totals(value: Operand) -> None:
+            for _ in b.nest(i, vector):
+                for _ in b.vector(lane):
+                    b.store(total, value)
 
         ring.load_weights()
         b.await_inputs()
         finish_queries = queries.start(ZERO, ZERO)
         ring.load_inputs()
         finish_queries()
-        b.fill(output, 0)
+        set_totals(0)
         for step, slot in ring:
 
             def score(row: Expr, column: Expr, product: Expr, step: Expr = step) -> Expr:
@@ -167,11 +183,19 @@ class Attention(Problem[AttentionSchedule]):
             softmax.prefetch(score)
             _multiply(scores, q, k.slot(slot))
             softmax.advance()
+            if update.in_place and steps > 1:
+                set_totals(total * softmax.rescale[i])
+            if weights is None:
+                assert isinstance(scores, InLanes)
+                assert isinstance(update, InLanes)
+                update.accumulate(scores.rounded(), v.slot(slot))
+                continue
             b.barrier("subgroup")
-            _multiply(update, weights, v.slot(slot))
-            for _ in b.nest(i, vector):
-                for _ in b.vector(lane):
-                    b.store(total, total * softmax.rescale[i] + update.cell(i, j))
+            if update.in_place:
+                update.accumulate(weights, v.slot(slot))
+            else:
+                _multiply(update, weights, v.slot(slot))
+                set_totals(total * softmax.rescale[i] + update.cell(i, j))
 
         index = first + update.row(i), update.column(j)
         for _ in b.unrolled(i):
@@ -196,9 +220,9 @@ def _cells(b: Builder, product: Product) -> tuple[Var, Var, Var]:
 
 
 class _OnlineSoftmax:
-    """Turns each step's products into a tile of weights, relative to the greatest score of their row so far."""
+    """Turns each step's products into weights, relative to the greatest score of their row so far."""
 
-    def __init__(self, b: Builder, scores: Product, weights: Tile) -> None:
+    def __init__(self, b: Builder, scores: Product, weights: Tile | None) -> None:
         self._b, self._scores, self._weights = b, scores, weights
         self._variables = _cells(b, scores)
         self._greatest, self._sum, self.rescale = (
@@ -238,8 +262,9 @@ class _OnlineSoftmax:
             b.store(self.rescale[i], fast_exp(self._greatest[i] - shift))
             b.store(self._greatest[i], top)
             b.store(self._sum[i], self._sum[i] * self.rescale[i] + sweep(fast_exp(cell - shift), operator.add, 0))
-            for _ in b.unrolled(vector):
-                write(b, [Store(self._weights.at(scores.row(i), scores.column(j)), cell)], lane)
+            if self._weights:
+                for _ in b.unrolled(vector):
+                    write(b, [Store(self._weights.at(scores.row(i), scores.column(j)), cell)], lane)
 
     def total(self, i: Expr) -> Expr:
         """The sum of a row's weights, over the lanes that share it."""

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
-from trivet.ir import TRUE, Buffer, Expr, Load, Var, guarded, substitute
+from trivet.ir import TRUE, Buffer, Expr, Load, Var, all_of, ceil_div, guarded, round_up, substitute
 from trivet.ir.kernel import Kernel, Store
 from trivet.targets import Target
 
@@ -27,6 +27,11 @@ class Loader:
 
     def __call__(self, *arguments: Expr) -> Expr:
         return substitute(self.value, dict(zip(self.parameters, arguments, strict=True)))
+
+    def within(self, *arguments: Expr) -> Expr:
+        """The value, which reads no memory where an argument that it depends on is past its parameter's extent."""
+        pairs = zip(self.parameters, arguments, strict=True)
+        return guarded(self(*arguments), all_of(x < p.extent for p, x in pairs if p in self.value.free))
 
 
 @dataclass(frozen=True)
@@ -108,3 +113,8 @@ class Problem(ABC, Generic[S]):
 
 def powers_of_two(least: int, most: int) -> list[int]:
     return [1 << n for n in range(most.bit_length()) if least <= 1 << n <= most]
+
+
+def even_part(extent: int, most: int, multiple: int) -> int:
+    """The size that cuts `extent` into equal parts of about `most` at the most."""
+    return round_up(ceil_div(extent, ceil_div(extent, most)), multiple)

@@ -11,7 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from trivet.ir import ZERO, Buffer, DType, Expr, Index, Load, flatten, unflatten
 from trivet.ir.builder import Builder
@@ -35,6 +35,11 @@ class Arithmetic:
     def of(target: Target, stored: DType) -> Arithmetic:
         unit = target.unit_for(stored.value, stored.arithmetic.value)
         return Arithmetic(target, unit, DType(unit.operand or stored.arithmetic.value), stored.arithmetic)
+
+    @property
+    def chained(self) -> bool:
+        """Whether one product's result can be the next one's first operand without leaving the registers."""
+        return self.unit.instruction and self.unit.layouts is not None and self.unit.layouts.chained
 
     def lhs(self, rows: int, depth: int, *, transposed: bool = False) -> TileShape:
         """`transposed` says how the operand lies in memory; its tile follows if the unit has no need of its own."""
@@ -82,6 +87,8 @@ class Share(NamedTuple):
 
 class Product(ABC):
     """Call `clear`, then `accumulate` for each pair of tiles, then `finish`; the cells then hold the result."""
+
+    in_place: ClassVar[bool] = True  # The cells hold the sums all along.
 
     def __init__(self, b: Builder, arithmetic: Arithmetic, columns: int, share: Share) -> None:
         self._b, self._arithmetic, self._columns = b, arithmetic, columns
@@ -161,19 +168,24 @@ class InLanes(Product):
     def clear(self) -> None:
         self._b.fill(self._cells, 0)
 
-    def accumulate(self, lhs: Tile, rhs: Tile) -> None:
+    def rounded(self) -> Buffer:
+        """The cells as the first operand of another product, for a unit whose layouts are `chained`."""
+        operand = self._b.private("operand", self._arithmetic.operand, self._cells.size)
+        for i in self._b.vector(operand.size):
+            self._b.store(operand[i], self._cells[i])
+        return operand
+
+    def accumulate(self, lhs: Tile | Buffer, rhs: Tile) -> None:
         b, unit, layouts = self._b, self._unit, self._unit.layouts
         assert layouts is not None
         for step in self._steps(rhs):
-            left = self._load(lhs, layouts.a, self._top, self._down, step * unit.k)
+            left = self._load(lhs, layouts.a, self._top, self._down, step * unit.k) if isinstance(lhs, Tile) else lhs
+            start = step * layouts.a.elements if left is lhs else ZERO
             right = self._load(rhs, layouts.b, self._left, self._along, step * unit.k)
             for i in b.unrolled(self._down):
                 for j in b.unrolled(self._along):
-                    c, first_a, first_b = (
-                        self.cell(i * self._height, j * self.run),
-                        i * layouts.a.elements,
-                        j * layouts.b.elements,
-                    )
+                    c = self.cell(i * self._height, j * self.run)
+                    first_a, first_b = start + i * (left.size // self._down), j * layouts.b.elements
                     if unit.instruction:
                         b.emit(MultiplyAdd(unit, c, left[first_a], right[first_b]))
                     else:
@@ -204,6 +216,8 @@ class InLanes(Product):
 
 class _Opaque(Product):
     """Fragments can't be indexed, so at the end each passes through shared memory on its way to the cells."""
+
+    in_place = False
 
     @functools.cached_property
     def _sums(self) -> Buffer:

@@ -22,6 +22,8 @@ _MODELS = {
     "cvt.rn.f16.f32": ("narrow", "H,f"),
     "cvt.rn.f16x2.f32": ("narrow_pair", "R,f,f"),
     "ex2.approx.ftz.f32": ("exp2_ftz", "F,f"),
+    "max.NaN.f32": ("greatest", "F,f,f"),
+    "min.NaN.f32": ("least", "F,f,f"),
     "rcp.approx.ftz.f32": ("reciprocal_ftz", "F,f"),
     "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": ("mma", "{F,F,F,F},{r,r},r,{f,f,f,f}"),
     "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32": ("mma", "{F,F,F,F},{r,r,r,r},{r,r},{f,f,f,f}"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, Self, TypeVar
@@ -78,6 +79,16 @@ class Layouts:
     def run(self) -> int:
         """How many adjacent columns of C one lane holds."""
         return self.c.shape[1] // self.across
+
+    @functools.cached_property
+    def chained(self) -> bool:
+        """Whether a row of fragments of C, lane by lane and in order, is also a row of fragments of A."""
+        per_c, (_, width) = self.c.elements, self.c.shape
+        lanes = math.prod(self.c.shape) // per_c
+        places = ((lane, e, self.c.locate(lane, e % per_c)) for lane in range(lanes) for e in range(self.a.elements))
+        return self.a.elements % per_c == 0 and all(
+            self.a.locate(lane, e) == (row, column + e // per_c * width) for lane, e, (row, column) in places
+        )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from trivet.ir import F16, F32, ZERO, Const, DType, Expr, ceil_div, guarded, inside, substitute, unflatten
+from trivet.ir import F16, F32, ZERO, Const, DType, Expr, ceil_div, inside, substitute, unflatten
 from trivet.ir import warpgroups as w
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import Barrier, Kernel, Store
@@ -192,7 +192,8 @@ class _GroupProduct(InLanes):
     def row(self, i: Expr) -> Expr:
         return super().row(i) + i // 2 * (SLAB - 16)
 
-    def accumulate(self, lhs: Tile, rhs: Tile) -> None:
+    def multiply(self, lhs: Tile, rhs: Tile) -> None:
+        """Start to accumulate."""
         for step in self._steps(rhs):
             for slab in self._b.unrolled(self._down):
                 operands = lhs.at(self._first_row + slab * SLAB, step * 16), rhs.at(ZERO, step * 16)
@@ -222,7 +223,7 @@ class _Consumer:
                 return self._store(matrix, *index(row, column), total, where=inside(index(row, column), (m, n)))
 
             at = index(self._cells.row, self._cells.column)
-            addends = [guarded(addend(matrix, *at), inside(at, (m, n))) for addend in self._addends]
+            addends = [addend.within(matrix, *at) for addend in self._addends]
             epilogue = Epilogue(b, self._cells, stores)
             self._product.clear()
             self._add(addends, is_weight)
@@ -258,7 +259,7 @@ class _Consumer:
             b.emit(ring.full(step))
             b.emit(w.BeginProducts(sums))
             for box in b.unrolled(s.boxes):
-                self._product.accumulate(*ring.tiles(step, k, box))
+                self._product.multiply(*ring.tiles(step, k, box))
             b.emit(w.CommitProducts())
             if ring.wraps and steps > 1:  # This step's products stay in flight, so it is the last one's that are done.
                 b.emit(w.AwaitProducts(sums, 1))

@@ -13,7 +13,7 @@ from trivet.ir import ceil_div, round_up
 from trivet.ir.builder import SHARED_ALIGNMENT
 from trivet.kernels.contract.operands import Sizes
 from trivet.kernels.contract.problem import Contraction, Loop, fitting
-from trivet.kernels.problem import GROUP_CYCLES, powers_of_two
+from trivet.kernels.problem import GROUP_CYCLES, even_part, powers_of_two
 from trivet.kernels.product import Arithmetic, register_block
 from trivet.kernels.tiles import TileShape, slots
 from trivet.targets import Target
@@ -74,13 +74,9 @@ def _for_cores(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[tuple[int, ...]
         yield min(sizes.m, 4), min(sizes.n, 4), min(round_up(sizes.k, unit.k), 32), 1, 1, 1, 1
         return
 
-    def even(extent: int, most: int, multiple: int) -> int:
-        """The size that cuts `extent` into equal tiles of about `most` at the most."""
-        return round_up(ceil_div(extent, ceil_div(extent, most)), multiple)
-
-    rows = {even(sizes.m, most, multiple) for most in (24, 48, 96, 144, 240) for multiple in (1, 4, 5, 6)}
-    columns = {even(sizes.n, most, multiple * unit.n) for most in (32, 64, 128, 256) for multiple in (1, 2, 4)}
-    depths = {even(sizes.k, most, unit.n) for most in (128, 256)}
+    rows = {even_part(sizes.m, most, multiple) for most in (24, 48, 96, 144, 240) for multiple in (1, 4, 5, 6)}
+    columns = {even_part(sizes.n, most, multiple * unit.n) for most in (32, 64, 128, 256) for multiple in (1, 2, 4)}
+    depths = {even_part(sizes.k, most, unit.n) for most in (128, 256)}
     for tile in itertools.product(sorted(rows), sorted(columns), sorted(depths)):
         yield *tile, 1, 1, 1, 1
 

@@ -21,6 +21,8 @@ void narrow(Site, unsigned short &d, float a);
 void narrow_pair(Site, unsigned &d, float upper, float lower);
 void exp2_ftz(Site, float &d, float a);
 void reciprocal_ftz(Site, float &d, float a);
+inline void greatest(Site, float &d, float a, float b) { d = a < b || b != b ? b : a; }
+inline void least(Site, float &d, float a, float b) { d = b < a || b != b ? b : a; }
 
 // m16n8k8, then m16n8k16.
 void mma(Site, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0,
