@@ -61,6 +61,10 @@ class Case:
         return self.model in _NETWORKS
 
     @property
+    def is_vision(self) -> bool:
+        return self.is_network and len(self.size) == 2
+
+    @property
     def weights(self) -> str:
         return "pretrained" if self.pretrained else "seeded"
 

@@ -45,6 +45,7 @@ class Entrant:
     clock: Clock | None  # None if it is only checked.
     process: str  # Those of one case that name the same process share it.
     needs_export: bool = True  # Or else it starts at once, and only its check waits.
+    chooses_algorithms: bool = False
 
     def __str__(self) -> str:
         return f"{self.name}, {self.precision} on {self.device}"

@@ -15,6 +15,7 @@ from benchmarks.check import Arrays, require_dependence
 from benchmarks.files import Files
 from benchmarks.graphs import write_graph
 from benchmarks.models import NETWORKS
+from trivet.runtime.host import cores
 
 
 def export(case: Case, files: Files) -> None:
@@ -29,6 +30,8 @@ def export(case: Case, files: Files) -> None:
 
 
 def _write_network(case: Case, path: Path) -> tuple[Arrays, Arrays]:
+    threads = min(cores(), 4)  # Other cases want the rest.
+    torch.set_num_threads(threads)
     network = NETWORKS[case.model]
     if case.pretrained and network.onnx_repository:
         shutil.copyfile(hf_hub_download(network.onnx_repository, "onnx/model.onnx"), path)
@@ -39,8 +42,8 @@ def _write_network(case: Case, path: Path) -> tuple[Arrays, Arrays]:
         torch.onnx.export(network.build(case), tuple(inputs.values()), path, verbose=False, **names)
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Other cases want the cores.
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def evaluate(seed: int) -> tuple[Arrays, Arrays]:

@@ -38,11 +38,12 @@ class _Runner:
 class Heat:
     def __init__(self, case: Case, options: Options, on_change: Callable[[], None]) -> None:
         self.result = Result(case)
-        self.workers: dict[str, Worker] = {}
+        self._workers: dict[str, Worker] = {}
         self._case, self._options, self._on_change = case, options, on_change
         self._files, self._limit = options.files[case], options.time_limit
         self._runners: list[_Runner] = []
         self._lock = threading.Lock()
+        self._over = False
 
     def prepare(self) -> None:
         """All that needs no quiet machine. Only the processes that hold something to time stay."""
@@ -56,8 +57,8 @@ class Heat:
             if len(options.devices) > 1 and exported.result():
                 self._check_artifact()
             self._runners = [runner for runner in entered if runner and runner.entrant.clock]
-        for process in self.workers.keys() - {runner.entrant.process for runner in self._runners}:
-            self.workers.pop(process).close()
+        for process in self._workers.keys() - {runner.entrant.process for runner in self._runners}:
+            self._workers.pop(process).close()
 
     def tune(self, device: DeviceInfo) -> None:
         seconds = self._options.tune[self._case, device.name]
@@ -84,6 +85,17 @@ class Heat:
             with self._attempt("startup"):
                 self.result.startup_seconds = ours[0].remote.call("startup_seconds", seconds=self._limit)
 
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.close()
+
+    def abandon(self) -> None:
+        """End its processes at once, and start no more. An interrupt does not reach them."""
+        with self._lock:
+            self._over = True
+            for worker in list(self._workers.values()):
+                worker.kill()
+
     def _export(self) -> bool:
         if not self._files.folder.exists():
             with _SLOTS, self._attempt("export"):
@@ -96,8 +108,9 @@ class Heat:
         with self._attempt(str(entrant)):
             with _SLOTS:
                 remote = self._worker(entrant.process).keep(entrant.make, self._limit)
-            with _ALGORITHMS:
-                remote.call("choose_algorithms", seconds=self._limit)
+            if entrant.chooses_algorithms:
+                with _ALGORITHMS:
+                    remote.call("choose_algorithms", seconds=self._limit)
             with _SLOTS:
                 remote.call("compile", seconds=self._limit)
             if not exported.result():
@@ -133,9 +146,11 @@ class Heat:
 
     def _worker(self, process: str) -> Worker:
         with self._lock:
-            if process not in self.workers:
-                self.workers[process] = Worker(f"{self._case.name}: {process}", self._options.log)
-            return self.workers[process]
+            if self._over:
+                raise WorkerError("the run was interrupted")
+            if process not in self._workers:
+                self._workers[process] = Worker(f"{self._case.name}: {process}", self._options.log)
+            return self._workers[process]
 
     @contextlib.contextmanager
     def _attempt(self, step: str) -> Iterator[None]:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from transformers import (
+    AttentionInterface,
     BertConfig,
     BertModel,
     ResNetConfig,
@@ -94,7 +95,9 @@ def seeded_resnet(size: Size, **structure: object) -> nn.Module:
 
 
 def seeded_vit(size: Size) -> nn.Module:
-    config = ViTConfig(image_size=size, num_labels=1000, attn_implementation="sdpa")
+    """Under SDPA's usual name, a trace or a capture gets a mask that hides nothing, and so no flash attention."""
+    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
+    config = ViTConfig(image_size=size, num_labels=1000, attn_implementation="unmasked")
     module = Classifier(ViTForImageClassification(config))
     seed_weights(module)
     return module

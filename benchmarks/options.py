@@ -150,7 +150,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="[CASES:]NAME[=VALUE][+...]",
         help="also time torch.compile with these settings of torch._inductor.config, as in "
-        "bert:max_autotune_gemm+coordinate_descent_tuning; attention=cudnn, flash or efficient puts that kernel first",
+        "bert:max_autotune_gemm+coordinate_descent_tuning; attention=cudnn, flash or efficient forces that kernel",
     )
     add(
         "--time-limit", type=_seconds, default=600, metavar="SECONDS", help="for each contender's compile; default: 600"

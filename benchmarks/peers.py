@@ -48,7 +48,8 @@ def _pytorch_peers(case: Case, device: DeviceInfo, options: Options) -> Iterator
 
     def peer(name: str, make: Callable[[], Contender], process: str = PYTORCH) -> Entrant:
         tolerance, clock = TOLERANCES[precision], clock_of(case, device)
-        return Entrant(name, device, precision, make, tolerance, clock, process, needs_export=process == PYTORCH)
+        steps = {"needs_export": process == PYTORCH, "chooses_algorithms": device.backend == "cuda" and case.is_vision}
+        return Entrant(name, device, precision, make, tolerance, clock, process, **steps)
 
     if case.is_network:
         yield peer("PyTorch eager", partial(_pytorch, "Network", case, device.name, precision))

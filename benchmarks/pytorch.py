@@ -17,12 +17,12 @@ from benchmarks.contender import Contender
 from benchmarks.files import Files
 from benchmarks.models import NETWORKS, Encoder
 from benchmarks.timing import Clock, Timer, host_timer
+from trivet.runtime.host import cores
 
 _ATTENTION = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "math": SDPBackend.MATH,
 }
 
 
@@ -58,6 +58,7 @@ class Network(_Function):
     def __init__(self, case: Case, device: str, precision: str, settings: Mapping[str, object] | None = None) -> None:
         settings = None if settings is None else dict(settings)
         self._attention = _ATTENTION[settings.pop("attention")] if settings and "attention" in settings else None
+        torch.set_num_threads(cores() if device == "cpu" else 1)  # Idle ones spin, and other cases want the cores.
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = False
         self._module, inputs = _for_inference(case, _select(device), getattr(torch, precision.replace("fp", "float")))
@@ -65,21 +66,18 @@ class Network(_Function):
         self._resident_bytes = sum(tensor.nbytes for tensor in tensors)
         function = self._module if settings is None else _compiled(self._module, settings)
         super().__init__(function, inputs, NETWORKS[case.model].outputs)
-        self._uses_cudnn = inputs[0].is_cuda and inputs[0].ndim == 4
-        if self._uses_cudnn:  # Load the library now, and not while others wait for their turn.
+        if case.is_vision:  # Load cuDNN now, and not while others wait for their turn.
             nn.functional.conv2d(inputs[0][:1], inputs[0].new_ones(8, 3, 3, 3))
 
     @torch.no_grad()
     def choose_algorithms(self) -> None:
         """cuDNN times each convolution when it first meets it, and the compiled model inherits the choice."""
-        if self._uses_cudnn:
-            self._module(*self._inputs)
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
+        self._module(*self._inputs)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
     def compile(self) -> None:
-        order = sorted(_ATTENTION.values(), key=lambda backend: backend != self._attention)
-        with contextlib.nullcontext() if self._attention is None else sdpa_kernel(order, set_priority=True):
+        with contextlib.nullcontext() if self._attention is None else sdpa_kernel(self._attention):
             super().compile()
 
     def findings(self, files: Files) -> dict[str, object]:

@@ -14,7 +14,6 @@ import trivet
 from benchmarks import baseline, machine, report
 from benchmarks.heat import Heat
 from benchmarks.options import Options, parse_options
-from benchmarks.processes import Worker
 from benchmarks.summary import Summary, summarize
 from trivet.runtime import DeviceInfo, open_device
 
@@ -41,10 +40,10 @@ class Run:
                         if not self._options.check_only:
                             with self._stage("timing"):
                                 heat.time(device)
-            list(pool.map(Worker.close, self._workers()))
+            list(pool.map(Heat.close, self._heats))
         finally:
-            for worker in self._workers():  # An interrupt does not reach them.
-                worker.kill()
+            for heat in self._heats:
+                heat.abandon()
             pool.shutdown()
 
     def summaries(self) -> list[Summary]:
@@ -52,9 +51,6 @@ class Run:
 
     def markdown(self) -> str:
         return report.markdown(self._machine, self.results, self.summaries(), self._stages)
-
-    def _workers(self) -> list[Worker]:
-        return [worker for heat in self._heats for worker in list(heat.workers.values())]
 
     @contextlib.contextmanager
     def _stage(self, name: str) -> Iterator[None]:

@@ -22,6 +22,7 @@ from benchmarks.processes import Worker, WorkerError
 from benchmarks.results import Entry, Result
 from benchmarks.summary import read_summaries, summarize
 from benchmarks.timing import Latency, race
+
 from trivet.runtime import DeviceInfo
 
 CARD = DeviceInfo("cuda:0", "cuda", "Made-up <Card> 9", 0, ())
