@@ -1,6 +1,7 @@
 """The benchmark's stages: exports, compiles and checks side by side, and then tuning and timing, one case at a time."""
 
 import contextlib
+import signal
 import sys
 import tempfile
 import threading
@@ -55,9 +56,11 @@ class Run:
     @contextlib.contextmanager
     def _stage(self, name: str) -> Iterator[None]:
         start = time.monotonic()
-        yield
-        self._stages[name] += time.monotonic() - start
-        self._save()
+        try:
+            yield
+        finally:
+            self._stages[name] += time.monotonic() - start
+            self._save()
 
     def _save(self) -> None:
         if self._options.json:
@@ -87,7 +90,12 @@ def main() -> int:
             print(error, file=sys.stderr)
             return error.exit_status
         run = Run(options)
-        run.execute()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            run.execute()
+        except KeyboardInterrupt:
+            print(run.markdown(), "The run was cut short.", sep="\n\n")
+            return 1
     print(run.markdown())
     failed = any(result.failures for result in run.results)
     status = baseline.act(options.baseline, run.summaries(), options.margin) if options.baseline else 0
