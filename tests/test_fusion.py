@@ -50,9 +50,9 @@ def test_near_miss_is_left_alone(nodes):
     assert found.isdisjoint(name for name, _ in PATTERNS)
 
 
-def test_an_encoder_layer_is_nine_launches():
+def test_an_encoder_layer_is_seven_launches():
     templates = [template for template, *_ in networks.encoder().kernels("fp16")]
-    assert sorted(templates) == sorted(["reduce"] + ["contract"] * 6 + ["attention"] + ["reduce"] * 2)
+    assert sorted(templates) == sorted(["reduce"] + ["contract"] * 4 + ["attention"] + ["reduce"] * 2)
 
 
 def test_causal_attention_with_grouped_heads_is_one_kernel(backend):

@@ -28,6 +28,12 @@ CASES = {
         "y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)", dict(x=(1, 16, 9, 11))
     ),
     "depthwise": lambda: Case("y = Conv<group=24, pads=[1,1,1,1]>(x, w)", dict(x=(1, 24, 6, 7)), dict(w=(24, 1, 3, 3))),
+    "dilated depthwise": lambda: Case(
+        "t = Conv<group=6, pads=[4,2,4,2], dilations=[2,1], strides=[1,2]>(x, w, b); y = Relu(t)",
+        dict(x=(2, 6, 5, 24)),
+        dict(w=(6, 1, 5, 5), b=(6,)),
+    ),
+    "transposing map": lambda: Case("t = Transpose<perm=[0,2,1]>(a); y = Sub(t, b)", dict(a=(3, 48, 20), b=(48,))),
     "matmul with an epilogue": lambda: Case(
         "t = Gemm<transB=1>(a, w, b); u = Add(t, r); y = Relu(u)",
         dict(a=(70, 136), r=(70, 96)),

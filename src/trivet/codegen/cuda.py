@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from trivet.codegen.gpu import GpuPrinter
-from trivet.codegen.ptx import INLINE, bind, effect, shared, vector
+from trivet.codegen.ptx import INLINE, bind, effect, shared, vector, words
 from trivet.ir import F32, F64, Apply, DType, mathlib
 from trivet.ir import kernel as k
 from trivet.targets import MatrixUnit
@@ -38,11 +38,6 @@ _HELPERS = {
 }
 
 
-def _words(constraint: str, array: str, count: int) -> str:
-    """Bind pairs of halves to 32-bit operands."""
-    return bind(constraint, (f"((unsigned *){array})[{i}]" for i in range(count)))
-
-
 def _mma(unit: MatrixUnit) -> str:
     assert unit.layouts is not None
     a, b, c = unit.layouts.a.elements // 2, unit.layouts.b.elements // 2, unit.layouts.c.elements
@@ -52,14 +47,14 @@ def _mma(unit: MatrixUnit) -> str:
   asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.f32.f16.f16.f32 "
       "{vector(0, c)}, {vector(c, a)}, {vector(c + a, b)}, {vector(0, c)};"
       : {sums}
-      : {_words("r", "a", a)}, {_words("r", "b", b)});
+      : {words("r", "a", a)}, {words("r", "b", b)});
 }}"""
 
 
 def _load_blocks(name: str, count: int, *, transposed: bool) -> str:
     opcode = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
     instruction = f"{opcode} {vector(0, count)}, [%{count}];"
-    return effect(name, "half *to, const half *row", instruction, f'"r"({shared("row")})', _words("=r", "to", count))
+    return effect(name, "half *to, const half *row", instruction, f'"r"({shared("row")})', words("=r", "to", count))
 
 
 def _copy_async(name: str, nbytes: int) -> str:

@@ -1,8 +1,8 @@
 """CUDA for a chip with warpgroups: the statements of `ir/warpgroups.py` as TMA, `wgmma` and `mbarrier`."""
 
 from trivet.codegen.cuda import CudaPrinter
-from trivet.codegen.ptx import INLINE, bind, effect, shared, vector
-from trivet.ir import ZERO, Buffer, Load
+from trivet.codegen.ptx import INLINE, bind, effect, shared, vector, words
+from trivet.ir import ZERO, Load
 from trivet.ir import kernel as k
 from trivet.ir import warpgroups as w
 
@@ -43,7 +43,6 @@ _HELPERS = {
     "await_signal": _await_signal("await_signal", ""),
     "await_sent": _await_signal("await_sent", ".acquire.cluster"),
     "prefetch_map": effect("prefetch_map", "const TensorMap &map", "prefetch.tensormap [%0];", '"l"(&map)'),
-    # The compiler takes a product to be done when it is issued. This keeps it from moving other uses of the sums.
     "pin": f"""\
 template <int N> {INLINE} void pin(float (&sums)[N]) {{
 #pragma unroll
@@ -84,15 +83,18 @@ def _describe(name: str, line_bytes: int) -> str:
 }}"""
 
 
-def _multiply(name: str, columns: int) -> str:
-    """The last five operands: add to the sums, negate neither operand, and transpose neither."""
+def _multiply(name: str, columns: int, *, held: bool, transposed: bool) -> str:
+    """After the operands: add to the sums, negate neither operand, and whether to transpose each shared one."""
     count = columns // 2
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16"
+    if held:
+        parameter, inputs, operands = "half *a", words("r", "a", 4), f"{vector(count, 4)}, %{count + 4}, 1, 1, 1"
+    else:
+        parameter, inputs, operands = "unsigned long long a", '"l"(a)', f"%{count}, %{count + 1}, 1, 1, 1, 0"
     return effect(
         name,
-        "float *c, unsigned long long a, unsigned long long b",
-        f"{opcode} {vector(0, count)}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;",
-        bind("l", "ab"),
+        f"float *c, {parameter}, unsigned long long b",
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 {vector(0, count)}, {operands}, {int(transposed)};",
+        f'{inputs}, "l"(b)',
         bind("+f", (f"c[{i}]" for i in range(count))),
     )
 
@@ -144,23 +146,21 @@ class HopperPrinter(CudaPrinter):
             case w.Send(place, signal, source, count, member):
                 name = self.use(f"send{count}", _send(f"send{count}", count))
                 self.call(name, place, signal, source, self.text(member))
-            case w.BeginProducts(sums):
-                self._pin(sums)
+            case w.BeginProducts():
                 self.ptx("wgmma.fence.sync.aligned")
-            case w.MultiplyTiles(c, a, b, columns, line_bytes):
-                name = self.use(f"wgmma{columns}", _multiply(f"wgmma{columns}", columns))
-                self.call(name, c, self._descriptor(a, line_bytes), self._descriptor(b, line_bytes))
+            case w.MultiplyTiles(c, a, b, columns, line_bytes, transposed):
+                held = a.buffer.space == "private"
+                name = f"wgmma{columns}{'_held' * held}{'_transposed' * transposed}"
+                self.use(name, _multiply(name, columns, held=held, transposed=transposed))
+                self.call(name, c, a if held else self._descriptor(a, line_bytes), self._descriptor(b, line_bytes))
             case w.CommitProducts():
                 self.ptx("wgmma.commit_group.sync.aligned")
-            case w.AwaitProducts(sums, pending):
+            case w.AwaitProducts(pending):
                 self.ptx(f"wgmma.wait_group.sync.aligned {pending}")
-                if not pending:
-                    self._pin(sums)
+            case w.Pin(floats):
+                self.call(self.use("pin"), floats.name)
             case _:
                 super().instruction(statement)
-
-    def _pin(self, sums: Buffer) -> None:
-        self.call(self.use("pin"), sums.name)
 
     def _descriptor(self, corner: Load, line_bytes: int) -> str:
         name = self.use(f"describe{line_bytes}", _describe(f"describe{line_bytes}", line_bytes))

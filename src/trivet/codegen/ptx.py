@@ -19,6 +19,11 @@ def bind(constraint: str, values: Iterable[str]) -> str:
     return ", ".join(f'"{constraint}"({value})' for value in values)
 
 
+def words(constraint: str, array: str, count: int) -> str:
+    """Bind pairs of halves to 32-bit operands."""
+    return bind(constraint, (f"((unsigned *){array})[{i}]" for i in range(count)))
+
+
 def effect(name: str, parameters: str, instruction: str, inputs: str, outputs: str = "") -> str:
     """A function for an instruction that must stay in order with accesses to memory."""
     return f"""\

@@ -17,6 +17,7 @@ from typing import Literal
 from trivet.graph.functions import FUNCTIONS
 from trivet.graph.tensor import Op, Tensor
 from trivet.ir import (
+    I32,
     I64,
     INDEX,
     ZERO,
@@ -123,7 +124,7 @@ class Gather(Light):
 
     def element(self, result: Tensor, index: Index, read: Read) -> Expr:
         data, *tables = result.inputs
-        positions = (read(table, broadcast_index(index, table.shape)).to(I64) for table in tables)
+        positions = (read(table, broadcast_index(index, table.shape)) for table in tables)
         source = (
             self._within(next(positions), size) if axis is None else index[axis]
             for axis, size in zip(self.axes, data.shape, strict=True)
@@ -132,6 +133,7 @@ class Gather(Light):
 
     @staticmethod
     def _within(position: Expr, size: int) -> Expr:
+        position = position if position.dtype is I32 and size < 2**31 else position.to(I64)
         return clamp(select(position < 0, position + size, position), 0, size - 1).to(INDEX)
 
 

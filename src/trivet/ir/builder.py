@@ -17,8 +17,18 @@ SHARED_ALIGNMENT = 64
 
 
 class Builder:
-    def __init__(self, name: str, target: Target, parameters: Sequence[Buffer], groups: int, threads: int) -> None:
-        self.target = target
+    def __init__(
+        self,
+        name: str,
+        target: Target,
+        parameters: Sequence[Buffer],
+        groups: int,
+        threads: int,
+        *,
+        cluster: int = 1,
+        occupancy: int | None = None,
+    ) -> None:
+        self.target, self.cluster, self._occupancy = target, cluster, occupancy
         self.group = Var("group", groups, depth=0)
         self.thread = Var("thread", threads, depth=1)
         self.threads = threads
@@ -26,7 +36,7 @@ class Builder:
         self.subgroup = self.thread // target.subgroup
         self._name = name
         self._parameters = list(parameters)
-        self._maps: list[TensorMap] = []
+        self.maps: list[TensorMap] = []
         self._private: list[Buffer] = []
         self._shared: dict[Buffer, int] = {}
         self._shared_bytes = 0
@@ -34,10 +44,12 @@ class Builder:
         self._serials = itertools.count(2)
         self._blocks: list[list[Statement]] = [[]]
 
-    def finish(self, *, cluster: int = 1, occupancy: int | None = None) -> Kernel:
+    def finish(self) -> Kernel:
         (body,) = self._blocks
         buffers = tuple(self._parameters), tuple(self._private), self._shared, self._shared_bytes
-        return Kernel(self._name, self.group, self.thread, *buffers, tuple(body), tuple(self._maps), cluster, occupancy)
+        return Kernel(
+            self._name, self.group, self.thread, *buffers, tuple(body), tuple(self.maps), self.cluster, self._occupancy
+        )
 
     # Names and memory.
 
@@ -65,8 +77,8 @@ class Builder:
 
     def tensor_map(self, description: TensorMap) -> int:
         """Have the launch pass a tensor map, and give its number."""
-        self._maps.append(description)
-        return len(self._maps) - 1
+        self.maps.append(description)
+        return len(self.maps) - 1
 
     # Statements.
 

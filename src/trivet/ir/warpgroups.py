@@ -109,20 +109,22 @@ class Send:
 
 @dataclass(frozen=True)
 class BeginProducts:
-    """Open a batch of `MultiplyTiles`. Until it has been awaited, nothing else may touch the `sums`."""
-
-    sums: Buffer
+    """Open a batch of `MultiplyTiles`. Until it has been awaited, nothing else may touch its sums."""
 
 
 @dataclass(frozen=True)
 class MultiplyTiles:
-    """The warpgroup starts `c += a * b`, for 16 halves of each of 64 lines of `a` and `columns` lines of `b`."""
+    """The warpgroup starts `c += a * b`, for 16 of the depth of 64 rows of `a` and of `columns` rows of `b`.
+
+    A row is a line of a shared tile, or for a `transposed` `b` a place in each line. `a` may instead be registers.
+    """
 
     c: Load
     a: Load
     b: Load
     columns: int
     line_bytes: int
+    transposed: bool
 
 
 @dataclass(frozen=True)
@@ -134,8 +136,14 @@ class CommitProducts:
 class AwaitProducts:
     """Wait until at most `pending` batches are still in flight."""
 
-    sums: Buffer
     pending: int
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Keep the native compiler, which takes a product to be done once it starts, from moving work on these floats."""
+
+    floats: Buffer
 
 
 WarpgroupStatement: TypeAlias = (
@@ -153,4 +161,5 @@ WarpgroupStatement: TypeAlias = (
     | MultiplyTiles
     | CommitProducts
     | AwaitProducts
+    | Pin
 )

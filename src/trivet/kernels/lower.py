@@ -30,10 +30,13 @@ from trivet.ir import (
 from trivet.ir.expr import Space
 from trivet.ir.kernel import Store
 from trivet.kernels.attention import Attention
-from trivet.kernels.contract import Axis, Contract, Sizes, Windows
+from trivet.kernels.contract import Contract, Sizes
 from trivet.kernels.map import Map
 from trivet.kernels.problem import Loader, Problem, Storer
 from trivet.kernels.reduce import Reduce
+from trivet.kernels.stencil import MOST_TAPS, Stencil
+from trivet.kernels.vectors import largest_load
+from trivet.kernels.windows import Axis, Windows
 from trivet.targets import Target
 
 
@@ -72,6 +75,8 @@ class _Lowering:
                 problem = self._contract()
             case ops.Attention() as op:
                 problem = self._attention(op)
+            case ops.Reduce(axes, kind, windows=True) if kind != "mean" and self._suits_stencil(axes):
+                problem = self._stencil(axes, kind)
             case ops.RowOp() as op:
                 problem = self._reduce(op)
             case op:
@@ -79,18 +84,47 @@ class _Lowering:
                 problem = self._map(op)
         return Task(problem, tuple(block for block, _ in self._buffers), self._origins(), self._traffic())
 
-    # The four templates. Each makes its functions before it asks for `_parameters`, which they add to.
+    # The templates. Each makes its functions before it asks for `_parameters`, which they add to.
 
     def _map(self, op: ops.Light) -> Map:
         anchor = self._anchor
-        written, place = self._storage.writes[self._group][0]
-        address, axes = place.address(self._group.members[written]), coordinates(anchor.shape)
-        order = sorted(range(anchor.rank), key=lambda axis: -abs(stride(address, axes[axis]) or 0))
         (position,) = parameters = coordinates([anchor.size])
-        index = _scatter(anchor.rank, (order, self._unflatten(position, anchor, order)))
+        index = self._map_index(op, position)
         load = Loader(parameters, op.element(anchor, index, self._read))
         store = self._storer(parameters, index)
         return Map(self._parameters(), store, anchor.size, load)
+
+    def _map_index(self, op: ops.Light, position: Expr) -> Index:
+        """A map goes in the order that it writes. If it reads along another axis, a GPU takes a few of each in turn."""
+        anchor, (written, place) = self._anchor, self._storage.writes[self._group][0]
+        address, axes = place.address(self._group.members[written]), coordinates(anchor.shape)
+        order = sorted(range(anchor.rank), key=lambda axis: -abs(stride(address, axes[axis]) or 0))
+        order = [axis for axis in order if anchor.shape[axis] > 1]
+        source = largest_load(op.element(anchor, axes, self._read))
+        read = next((axis for axis in order if source is not None and stride(source.index, axes[axis]) == 1), None)
+        if self._target.serial or source is None or read is None or read == order[-1]:
+            return _scatter(anchor.rank, (order, self._unflatten(position, anchor, order)))
+        # Vectors lie along the axis with the smaller numbers, and adjacent threads along the other.
+        along, across = (read, order[-1]) if source.dtype.itemsize < place.block.dtype.itemsize else (order[-1], read)
+        others, block = [axis for axis in order if axis not in (along, across)], math.gcd(anchor.shape[along], 16)
+        sizes = *(anchor.shape[axis] for axis in others), anchor.shape[along] // block, anchor.shape[across], block
+        *outer, high, middle, low = unflatten(position, sizes)
+        return _scatter(anchor.rank, (others, outer), ((along, across), (high * block + low, middle)))
+
+    def _suits_stencil(self, axes: Sequence[int]) -> bool:
+        (x,) = self._anchor.inputs
+        few_taps = math.prod(x.shape[axis] for axis in axes) <= MOST_TAPS
+        return few_taps and not self._target.serial and x.shape[axes[0] - 1] > 1
+
+    def _stencil(self, axes: Sequence[int], combiner: ops.Combiner) -> Stencil:
+        (x,) = self._anchor.inputs
+        (*lines, width), (*rows, taps) = x.shape[: axes[0]], x.shape[axes[0] : -1]
+        parameters = coordinates([math.prod(lines), width, x.shape[-1], math.prod(rows), taps])
+        line, place, channel, row, tap = parameters
+        index = *unflatten(line, lines), place, *unflatten(row, rows), tap, channel
+        load = Loader(parameters, self._read(x, index))
+        store = self._storer(parameters[:3], ops.broadcast_index(index, self._anchor.shape))
+        return Stencil(self._parameters(), store, combiner, load)
 
     def _reduce(self, op: ops.RowOp) -> Reduce:
         (x,) = self._anchor.inputs

@@ -7,10 +7,11 @@ that differ only in where their tensors lie are one problem.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from trivet.ir import TRUE, Buffer, Expr, Load, Var, all_of, ceil_div, guarded, round_up, substitute
+from trivet.ir import INDEX, TRUE, Buffer, Expr, Load, Var, all_of, ceil_div, guarded, round_up, substitute
 from trivet.ir.kernel import Kernel, Store
 from trivet.targets import Target
 
@@ -31,7 +32,9 @@ class Loader:
     def within(self, *arguments: Expr) -> Expr:
         """The value, which reads no memory where an argument that it depends on is past its parameter's extent."""
         pairs = zip(self.parameters, arguments, strict=True)
-        return guarded(self(*arguments), all_of(x < p.extent for p, x in pairs if p in self.value.free))
+        return guarded(
+            self(*arguments), all_of(x < p.extent for p, x in pairs if p in self.value.free and p.dtype is INDEX)
+        )
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,41 @@ class Problem(ABC, Generic[S]):
         return sorted(self.space(target), key=lambda schedule: self.estimate(target, schedule))
 
 
+P = TypeVar("P", bound="Looped")
+
+
+@dataclass(frozen=True)
+class Loop(Schedule, ABC, Generic[P]):
+    """A schedule of one of a template's main loops."""
+
+    @classmethod
+    @abstractmethod
+    def space(cls, problem: P, target: Target) -> Iterable[Self]:
+        """Nothing, if this loop can't serve the problem on the target."""
+
+    @abstractmethod
+    def estimate(self, problem: P, target: Target) -> float: ...
+
+    @abstractmethod
+    def build(self, problem: P, target: Target) -> Kernel: ...
+
+
+@dataclass(frozen=True)
+class Looped(Problem[Loop[Any]]):
+    """A problem with several main loops, which share its loaders and its epilogue."""
+
+    loops: ClassVar[tuple[type[Loop[Any]], ...]]
+
+    def space(self, target: Target) -> list[Loop[Any]]:
+        return [schedule for loop in self.loops for schedule in loop.space(self, target)]
+
+    def estimate(self, target: Target, schedule: Loop[Any]) -> float:
+        return schedule.estimate(self, target)
+
+    def build(self, target: Target, schedule: Loop[Any]) -> Kernel:
+        return schedule.build(self, target)
+
+
 def powers_of_two(least: int, most: int) -> list[int]:
     return [1 << n for n in range(most.bit_length()) if least <= 1 << n <= most]
 
@@ -118,3 +156,10 @@ def powers_of_two(least: int, most: int) -> list[int]:
 def even_part(extent: int, most: int, multiple: int) -> int:
     """The size that cuts `extent` into equal parts of about `most` at the most."""
     return round_up(ceil_div(extent, ceil_div(extent, most)), multiple)
+
+
+def fitting(choices: Sequence[int], extent: int, multiple: int = 1) -> list[int]:
+    """The tile sizes that suit an extent: those that leave little of their tiles empty, or else the tightest."""
+    usable = sorted({round_up(size, multiple) for size in choices})
+    tightest = min(round_up(extent, size) for size in usable)
+    return [size for size in usable if round_up(extent, size) <= 1.35 * tightest]

@@ -1,7 +1,7 @@
 """The reduce template: a team of threads for each row. It serves reductions, softmax and norms.
 
-Pooling and depthwise convolution are the case of short rows whose neighbours are adjacent in memory: there a thread's
-lanes run across rows instead of along one.
+Where a row's neighbours are adjacent in memory, as in a sum over a leading axis or in pooling, a thread's lanes run
+across rows instead of along one.
 """
 
 from __future__ import annotations

@@ -94,7 +94,11 @@ def write(b: Builder, stores: Sequence[Store], lane: Var) -> None:
             transfer(b, store.place, store.value, lane)
 
 
+def largest_load(value: Expr) -> Load | None:
+    return max(loads(value), key=lambda load: load.buffer.size, default=None)
+
+
 def steps_by_one(value: Expr, along: Var) -> bool:
     """Whether the largest operand of `value` lies in memory along this variable."""
-    largest = max(loads(value), key=lambda load: load.buffer.size, default=None)
+    largest = largest_load(value)
     return largest is not None and stride(largest.index, along) == 1

@@ -72,7 +72,10 @@ _MODELS = {
     "wgmma.commit_group.sync.aligned": ("wgmma_commit", ""),
     "wgmma.wait_group.sync.aligned": ("wgmma_wait", "n"),
     **{
-        f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16": ("wgmma", f"{_vector('F', n // 2)},l,l,n,n,n,n,n")
+        f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16": (
+            "wgmma",
+            f"{_vector('F', n // 2)},(l,l,n|{_vector('r', 4)},l),n,n,n,n",
+        )
         for n in range(8, 257, 8)
     },
     "setmaxnreg.dec.sync.aligned.u32": ("release_registers", "n"),
@@ -146,7 +149,7 @@ def _call(text: str, bindings: list[_Binding]) -> str:
     if not re.fullmatch(pattern, form):
         raise ValueError(f"its operands have the form `{form}`, and should have `{expected}`")
     if model == "wgmma":
-        arguments = _wgmma_arguments(arguments)
+        arguments = _wgmma_arguments(arguments, form.count("F"))
     site = f'TRIVET_SITE("{opcode}")'
     return f"::trivet::ptx::{model}({', '.join([site, *arguments])});"
 
@@ -167,15 +170,16 @@ def _operands(text: str, bindings: list[_Binding], writes: bool) -> tuple[str, l
     return re.sub(r"\{(\w)\}", r"\1", re.sub(r"[^][{},]+", kind_of, text)), arguments
 
 
-def _wgmma_arguments(arguments: list[str]) -> list[str]:
-    """The model takes its many accumulators as an array."""
-    sums, descriptors, immediates = arguments[:-7], arguments[-7:-5], arguments[-5:]
+def _wgmma_arguments(arguments: list[str], count: int) -> list[str]:
+    """The model takes its many accumulators as an array, then A as a descriptor or as four words, and then B."""
+    sums, (*rest, transposed) = arguments[:count], arguments[count:]
+    operands, immediates = (rest[:2], rest[2:]) if len(rest) == 6 else (rest[:5], [*rest[5:], "0"])
     array = sums[0].removeprefix("(").removesuffix("[0])")
     if sums != [f"({array}[{index}])" for index in range(len(sums))]:
         raise ValueError("its accumulators should be `c[0]`, `c[1]` and so on, of one array")
-    if immediates != ["1", "1", "1", "0", "0"]:
-        raise ValueError("it has a model only for the immediates `1, 1, 1, 0, 0`")
-    return [array, str(2 * len(sums)), *descriptors]
+    if immediates != ["1", "1", "1", "0"]:
+        raise ValueError("it has a model only for the immediates `1, 1, 1`, and for an A that is not transposed")
+    return [array, str(2 * count), *operands, transposed]
 
 
 def _scalar(text: str, bindings: list[_Binding], written: bool) -> tuple[str, str]:

@@ -16,18 +16,18 @@ from trivet.ir import ZERO, Expr, Load, ceil_div, flatten, inside, masked, unfla
 from trivet.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.ir.kernel import Kernel, Store
 from trivet.kernels.contract.epilogue import Cells, Epilogue
-from trivet.kernels.contract.operands import Axis, Windows
-from trivet.kernels.contract.problem import Contraction, Loop, fitting
-from trivet.kernels.problem import GROUP_CYCLES
+from trivet.kernels.contract.problem import Contraction
+from trivet.kernels.problem import GROUP_CYCLES, Loop, fitting
 from trivet.kernels.product import Arithmetic
 from trivet.kernels.tiles import Feed, Ring, Tile, TileShape, slots
+from trivet.kernels.windows import Axis, Windows
 from trivet.targets import Target
 
 _MOST_CHANNELS = 96
 
 
 @dataclass(frozen=True)
-class Patched(Loop):
+class Patched(Loop[Contraction]):
     height: int  # A workgroup's positions in one image,
     width: int
     columns: int  # and its filters. A step takes one row of their taps.

@@ -9,18 +9,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from trivet.ir import ceil_div, round_up
-from trivet.kernels.contract.problem import Contraction, Loop, fitting
+from trivet.kernels.contract.problem import Contraction
+from trivet.kernels.problem import Loop, fitting
+from trivet.kernels.warpgroups import SLAB, Crew
 from trivet.targets import Target
 
-SLAB = 64
-"""The rows of one product of a warpgroup."""
-
-_REGISTER_FILE = 65536
-_PRODUCER_REGISTERS = 32
-_OVERHEAD_REGISTERS = 40  # What a consumer needs beside its sums.
 _MOST_STAGES = 12
-_RESERVED_BYTES = 1024  # The driver keeps this much of each workgroup's shared memory,
-_SIGNAL_BYTES = 512  # and this is room for the signals.
 
 
 class Work(NamedTuple):
@@ -42,7 +36,7 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pipeline(Loop):
+class Pipeline(Loop[Contraction]):
     rows: int  # A workgroup's tile.
     columns: int
     depth: int  # Of a box,
@@ -60,11 +54,6 @@ class Pipeline(Loop):
         return self.split * self.multicast
 
     @property
-    def consumers(self) -> int:
-        """In warpgroups."""
-        return self.groups * self.teams
-
-    @property
     def slabs(self) -> int:
         """Of one warpgroup."""
         return self.rows // (SLAB * self.groups)
@@ -74,35 +63,14 @@ class Pipeline(Loop):
         return 2 * (self.rows + self.columns * (not self.resident)) * self.depth * self.boxes
 
     @property
-    def moves_registers(self) -> bool:
-        """Whether the consumers need the producer's registers. Only a whole warpgroup can give them up."""
-        return self._needed_registers > self._even_registers
-
-    @property
-    def subgroups(self) -> int:
-        return 4 * self.consumers + (4 if self.moves_registers else 1)
-
-    @property
-    def registers(self) -> tuple[int, int]:
-        """The producer's and each consumer's, once they have been moved."""
-        left = self._even_registers * (self.consumers + 1) - _PRODUCER_REGISTERS
-        return _PRODUCER_REGISTERS, left // self.consumers // 8 * 8
-
-    @property
-    def _needed_registers(self) -> int:
-        return self.slabs * self.columns // 2 + _OVERHEAD_REGISTERS
-
-    @property
-    def _even_registers(self) -> int:
-        """A quarter of a processor has a quarter of its registers, and of its subgroups rounded up."""
-        subgroups = round_up((4 * self.consumers + 1) * self.occupancy, 4)
-        return min(255, _REGISTER_FILE // (32 * subgroups) // 8 * 8)
+    def crew(self) -> Crew:
+        return Crew(self.groups * self.teams, self.occupancy, self.slabs * self.columns // 2, self.columns // 2)
 
     def lanes(self, problem: Contraction) -> int:
         """How many adjacent columns a thread gets."""
         assert problem.boxes is not None
         block = math.gcd(problem.shape.n, self.columns // self.multicast, 32)
-        return 2 if problem.boxes[1].batched else max(2, block // 4)
+        return 2 if problem.boxes[1].digits else max(2, block // 4)
 
     def pieces(self, problem: Contraction) -> int:
         """A split sum is dealt out in pieces, each a vector from every thread of one subgroup."""
@@ -129,7 +97,7 @@ class Pipeline(Loop):
             count = k // run * ceil_div(run, depth)
             boxes = max(n for n in range(1, 192 // depth + 1) if count % n == 0 and (n == 1 or depth < 64))
             for s in cls(rows, columns, depth, boxes)._arrangements(problem, target):
-                if s._has_registers() and (stages := s._room(problem, target)):
+                if s.crew.fits and (stages := s._room(problem, target)):
                     yield replace(s, stages=stages)
 
     def _arrangements(self, problem: Contraction, target: Target) -> Iterator[Self]:
@@ -156,16 +124,10 @@ class Pipeline(Loop):
                 if occupancy == 1 and self.columns >= 128 and self.columns % 64 == 0 and work.grid[1] >= 8:
                     yield replace(s, multicast=2)
 
-    def _has_registers(self) -> bool:
-        if self.consumers > 4 or self.slabs > 4:
-            return False
-        movable = self.occupancy == 1 and self.consumers > 1
-        return self._needed_registers <= (self.registers[1] if movable else self._even_registers)
-
     def _room(self, problem: Contraction, target: Target) -> int:
         """As many stages as fit and are of use; 0 if that is too few."""
         work = self.work(problem, target)
-        free = (target.shared_bytes + _RESERVED_BYTES) // self.occupancy - 2 * _RESERVED_BYTES - _SIGNAL_BYTES
+        free = self.crew.shared_bytes(target)
         free -= self.resident * 2 * self.columns * self.depth * self.boxes * work.steps
         if self.split > 1:
             if self.pieces(problem) < self.split:

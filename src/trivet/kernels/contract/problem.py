@@ -1,41 +1,28 @@
-"""What the main loops of the contract template are given, and what they have in common."""
+"""What the main loops of the contract template are given."""
 
 from __future__ import annotations
 
 import functools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple
 
-from trivet.ir import DType, round_up
-from trivet.ir.kernel import Kernel
-from trivet.kernels.contract.boxes import Boxes, Matrices, boxes_of
-from trivet.kernels.contract.operands import Sizes, Windows
-from trivet.kernels.problem import Loader, Problem, Schedule
+from trivet.ir import DType
+from trivet.kernels.boxes import Boxes, Matrices, Sliding
+from trivet.kernels.problem import Loader, Looped
 from trivet.kernels.tiles import lies_transposed
-from trivet.targets import Target
+from trivet.kernels.windows import Windows
+
+
+class Sizes(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
 
 
 @dataclass(frozen=True)
-class Loop(Schedule, ABC):
-    """A schedule of one main loop."""
-
-    @classmethod
-    @abstractmethod
-    def space(cls, problem: Contraction, target: Target) -> Iterable[Self]:
-        """Nothing, if this loop can't serve the problem on the target."""
-
-    @abstractmethod
-    def estimate(self, problem: Contraction, target: Target) -> float: ...
-
-    @abstractmethod
-    def build(self, problem: Contraction, target: Target) -> Kernel: ...
-
-
-@dataclass(frozen=True)
-class Contraction(Problem[Loop]):
+class Contraction(Looped):
     """`store(batch, i, j, sum of lhs(batch, i, k) * rhs(batch, j, k))`, for operands stored as `dtype`."""
 
     template = "contract"
@@ -66,17 +53,5 @@ class Contraction(Problem[Loop]):
     @functools.cached_property
     def boxes(self) -> tuple[Boxes, Matrices] | None:
         """The operands as a copy engine can take them, if it can take both."""
-        return boxes_of(self.lhs, self.rhs, self.windows)
-
-    def estimate(self, target: Target, schedule: Loop) -> float:
-        return schedule.estimate(self, target)
-
-    def build(self, target: Target, schedule: Loop) -> Kernel:
-        return schedule.build(self, target)
-
-
-def fitting(choices: Sequence[int], extent: int, multiple: int = 1) -> list[int]:
-    """The tile sizes that suit an extent: those that leave little of their tiles empty, or else the tightest."""
-    usable = sorted({round_up(size, multiple) for size in choices})
-    tightest = min(round_up(extent, size) for size in usable)
-    return [size for size in usable if round_up(extent, size) <= 1.35 * tightest]
+        lhs, rhs = Matrices.of(self.lhs) or (self.windows and Sliding.of(self.windows)), Matrices.of(self.rhs)
+        return (lhs, rhs) if lhs and rhs and lhs.array.buffer.dtype is rhs.array.buffer.dtype is self.dtype else None

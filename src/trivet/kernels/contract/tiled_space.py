@@ -11,16 +11,15 @@ from typing import NamedTuple, Self
 
 from trivet.ir import ceil_div, round_up
 from trivet.ir.builder import SHARED_ALIGNMENT
-from trivet.kernels.contract.operands import Sizes
-from trivet.kernels.contract.problem import Contraction, Loop, fitting
-from trivet.kernels.problem import GROUP_CYCLES, even_part, powers_of_two
+from trivet.kernels.contract.problem import Contraction, Sizes
+from trivet.kernels.problem import GROUP_CYCLES, Loop, even_part, fitting, powers_of_two
 from trivet.kernels.product import Arithmetic, register_block
 from trivet.kernels.tiles import TileShape, slots
 from trivet.targets import Target
 
 
 @dataclass(frozen=True)
-class Tiling(Loop):
+class Tiling(Loop[Contraction]):
     rows: int  # A workgroup's tile of the result,
     columns: int
     depth: int  # and how much of the depth it takes in one step.

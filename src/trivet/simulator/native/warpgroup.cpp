@@ -40,30 +40,42 @@ template <class Action> void as_warp(Site site, Action action) {
 struct Product {
   Site site;
   unsigned columns, group;
-  Address a, b;
+  Address a, b;  // `a` is zero if the lanes brought its `words`.
+  bool transposed;
   float *sums[WARP];
+  unsigned words[WARP][4];
 };
 
 Product queues[MAX_CLUSTER][MAX_WARPS][QUEUE];
 
 Product &queued(unsigned number) { return queues[rank][thread_index.x / WARP][number % QUEUE]; }
 
-// Read `count` rows of a K-major operand, from `first` on, as `values[k][row]`.
-void read_operand(Site site, Address descriptor, unsigned first, unsigned count, float values[][MAX_COLUMNS]) {
+// Read `count` rows of an operand, from `first` on, as `values[k][row]`. A line holds a row or, if `transposed`, a k.
+void read_operand(Site site, Address descriptor, bool transposed, unsigned first, unsigned count,
+                  float values[][MAX_COLUMNS]) {
   const unsigned start = (descriptor & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4, mode = descriptor >> 62;
   if (!mode || descriptor & 0x3FFFC000C000C000)
     fault("gave %s the descriptor %#llx, which has no swizzle, a base offset or reserved bits", site, descriptor);
   const unsigned line_bytes = 256 >> mode, pattern_bytes = 8 * line_bytes;
-  if (start % pattern_bytes + 2 * DEPTH > line_bytes || stride % pattern_bytes)
+  const unsigned lines = transposed ? DEPTH : count, length = transposed ? count : DEPTH;
+  if (start % pattern_bytes + 2 * length > line_bytes || stride % pattern_bytes)
     fault("gave %s a misaligned operand, at byte %d with a stride of %u, where the swizzle repeats every %u", site,
           static_cast<int>(start - SHARED_BASE), stride, pattern_bytes);
-  for (unsigned row = first; row < first + count; ++row)
-    for (unsigned k = 0; k < DEPTH; k += 8) {
-      const unsigned address = swizzled(start + row / 8 * stride + row % 8 * line_bytes + 2 * k, line_bytes);
+  for (unsigned line = 0; line < lines; ++line)
+    for (unsigned along = 0; along < length; along += 8) {
+      const unsigned at = start + (first + line) / 8 * stride + line % 8 * line_bytes + 2 * along;
       unsigned short halves[8];
-      memcpy(halves, own_shared(site, rank * SHARED_WINDOW + address, 16, 16).pointer(), 16);
-      for (unsigned i = 0; i < 8; ++i) values[k + i][row - first] = from_half(halves[i]);
+      memcpy(halves, own_shared(site, rank * SHARED_WINDOW + swizzled(at, line_bytes), 16, 16).pointer(), 16);
+      for (unsigned i = 0; i < 8; ++i)
+        (transposed ? values[line][along + i] : values[along + i][line]) = from_half(halves[i]);
     }
+}
+
+// Half e of word 2j + h of lane l is in row l / 4 + 8h, at k = 8j + 2 (l % 4) + e.
+void read_words(const unsigned words[][4], float values[][MAX_COLUMNS]) {
+  for (unsigned lane = 0; lane < WARP; ++lane)
+    for (unsigned i = 0; i < 8; ++i)
+      values[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = from_half(words[lane][i / 2] >> i % 2 * 16);
 }
 
 // Sum 4j + 2h + e of lane l is in row l / 4 + 8h and column 8j + 2 (l % 4) + e.
@@ -71,8 +83,9 @@ void finish_oldest(Warp &warp) {
   using Four = float __attribute__((vector_size(16), aligned(4)));
   static float a[DEPTH][MAX_COLUMNS], b[DEPTH][MAX_COLUMNS];
   const Product &product = queued(warp.finished++);
-  read_operand(product.site, product.a, thread_index.x % WARPGROUP / WARP * 16, 16, a);
-  read_operand(product.site, product.b, 0, product.columns, b);
+  if (product.a) read_operand(product.site, product.a, false, thread_index.x % WARPGROUP / WARP * 16, 16, a);
+  else read_words(product.words, a);
+  read_operand(product.site, product.b, product.transposed, 0, product.columns, b);
   for (unsigned row = 0; row < 16; ++row)
     for (unsigned column = 0; column < product.columns; column += 8) {
       Four left = {}, right = {};
@@ -93,6 +106,8 @@ struct Issue {
   float *sums;
   unsigned columns;
   Address a, b;
+  bool transposed;
+  unsigned words[4];
 };
 
 void issue(void *const *operands, unsigned) {
@@ -100,11 +115,13 @@ void issue(void *const *operands, unsigned) {
   const Issue &first = *static_cast<Issue *>(operands[0]);
   if (!warp.fenced) fault("reached %s without a wgmma.fence", first.site);
   if (warp.issued - warp.finished == QUEUE) finish_oldest(warp);
-  Product &product = queued(warp.issued++) = {first.site, first.columns, warp.committed_groups, first.a, first.b};
+  Product &product = queued(warp.issued++);
+  product = {first.site, first.columns, warp.committed_groups, first.a, first.b, first.transposed};
   for (unsigned lane = 0; lane < WARP; ++lane) {
     const Issue &held = *static_cast<Issue *>(operands[lane]);
     if (held.a != first.a || held.b != first.b) fault("gave %s descriptors that differ between lanes", first.site);
     product.sums[lane] = held.sums;
+    memcpy(product.words[lane], held.words, sizeof held.words);
   }
   warp.note(first.columns), warp.note(first.a), warp.note(first.b);
   if (!wgmma_is_late()) finish_oldest(warp);
@@ -150,9 +167,16 @@ void wgmma_fence(Site site) {
   as_warp(site, [] { own_warp().fenced = true; });
 }
 
-void wgmma(Site site, float *sums, unsigned columns, Address a, Address b) {
+void wgmma(Site site, float *sums, unsigned columns, Address a, Address b, bool transposed) {
   take_role();
-  Issue held = {site, sums, columns, a, b};
+  Issue held = {site, sums, columns, a, b, transposed};
+  meet_in_warpgroup(site, issue, &held);
+}
+
+void wgmma(Site site, float *sums, unsigned columns, unsigned a0, unsigned a1, unsigned a2, unsigned a3, Address b,
+           bool transposed) {
+  take_role();
+  Issue held = {site, sums, columns, 0, b, transposed, {a0, a1, a2, a3}};
   meet_in_warpgroup(site, issue, &held);
 }
 

@@ -1,4 +1,4 @@
-"""The main loops of the contract template that only some problems have, under each of their features."""
+"""The main loops that only some problems have, under each of their features."""
 
 import random
 
@@ -8,6 +8,7 @@ import pytest
 from backends import BACKENDS
 from oracle import Case
 from trivet.kernels import Problem
+from trivet.kernels.attention import pipelined as attention
 from trivet.kernels.contract.patched import Patched
 from trivet.kernels.contract.pipelined import Pipelined
 
@@ -40,12 +41,29 @@ CASES = {
     "wide stem": lambda: convolution((1, 3, 18, 40), (32, 3, 7, 7), "pads=[3,3,3,3], strides=[2,2]"),
 }
 
+
+def heads(queries, keys, depth, width, tail="p = Softmax(t)", groups=2, **inputs):
+    """Heads lie side by side, as projections leave them."""
+    nodes = f"""
+        qh = Transpose<perm=[0,2,1,3]>(q); kh = Transpose<perm=[0,2,3,1]>(k); vh = Transpose<perm=[0,2,1,3]>(v)
+        s = MatMul(qh, kh); t = Mul(s, scale); {tail}; y = MatMul(p, vh)"""
+    shapes = dict(q=(2, queries, 2, depth), k=(2, keys, groups, depth), v=(2, keys, groups, width))
+    return Case(nodes, shapes | inputs, dict(scale=depth**-0.5))
+
+
+HEADS = {
+    "plain": lambda: heads(150, 197, 64, 64),
+    "masked": lambda: heads(70, 77, 32, 32, "u = Add(t, mask); p = Softmax(u)", mask=(2, 1, 70, 77)),
+    "wide": lambda: heads(40, 100, 128, 80),
+    "shared keys": lambda: heads(65, 20, 24, 48, groups=1),
+}
+
 FEATURES = {
     "one team": lambda s: s.teams == s.cluster == 1 and not s.resident,
     "two teams": lambda s: s.teams == 2,
     "several groups": lambda s: s.groups > 1,
     "several slabs": lambda s: s.slabs > 1,
-    "moved registers": lambda s: s.moves_registers,
+    "moved registers": lambda s: s.crew.moves_registers,
     "resident": lambda s: s.resident,
     "multicast": lambda s: s.multicast > 1,
     "split": lambda s: s.split > 1,
@@ -63,13 +81,13 @@ def check(case, backend, monkeypatch, loop, seed, wanted=lambda schedule: True):
     default, drawn = Problem.schedules, []
 
     def schedules(problem, target):
-        if problem.template != "contract":
+        if loop not in getattr(problem, "loops", ()):
             return default(problem, target)
         drawn.append(random.Random(seed).choice([s for s in problem.space(target) if type(s) is loop and wanted(s)]))
         return drawn[-1:]
 
     monkeypatch.setattr(Problem, "schedules", schedules)
-    CASES[case]().check(backend, "fp16")
+    (CASES | HEADS)[case]().check(backend, "fp16")
     assert drawn
 
 
@@ -89,6 +107,12 @@ def test_pipelined_features(hopper, feature, seed, monkeypatch):
 @pytest.mark.parametrize("case", ["late residual", "two outputs", "3x3"])
 def test_split_sums_reach_any_epilogue(hopper, case, monkeypatch):
     check(case, hopper(132), monkeypatch, Pipelined, case, FEATURES["split"])
+
+
+@pytest.mark.parametrize("processors", [1, 3, 132])
+@pytest.mark.parametrize("case", HEADS)
+def test_pipelined_attention(hopper, case, processors, monkeypatch):
+    check(case, hopper(processors), monkeypatch, attention.Pipelined, f"{case} {processors}")
 
 
 @pytest.mark.parametrize("case", ["3x3", "strided", "dilated", "stem", "wide stem"])

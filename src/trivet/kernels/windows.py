@@ -1,17 +1,10 @@
-"""The shapes of a contraction's operands."""
+"""The windows that a convolution slides over an image."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trivet.ir import Shape
 from trivet.kernels.problem import Loader
-
-
-class Sizes(NamedTuple):
-    batch: int
-    m: int
-    n: int
-    k: int
 
 
 class Axis(NamedTuple):

@@ -7,19 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trivet.ir import F16, TRUE, ZERO, Buffer, Expr, Index, Load, Shape, unflatten
+from trivet.ir import TRUE, ZERO, Apply, Buffer, Expr, Index, Load, Shape, loads, unflatten
 from trivet.ir.affine import terms_of
-from trivet.kernels.contract.operands import Axis, Windows
 from trivet.kernels.problem import Loader
+from trivet.kernels.windows import Axis, Windows
 from trivet.targets import TensorMap
 
 _VECTOR = 8  # Strides and offsets must be multiples of this many halves.
+_MOST_DIGITS = 3
 _LONGEST_STEP = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # By the number of axes that windows slide along.
 
 
 class Strided(NamedTuple):
-    """Halves in a buffer. Axes go outermost first; one that changes nothing has the stride 0."""
+    """Halves in a buffer. Axes go outermost first; one of size 1 has the stride 0."""
 
     buffer: Buffer
     offset: int
@@ -27,20 +28,23 @@ class Strided(NamedTuple):
     strides: Shape
 
     @staticmethod
-    def of(loader: Loader) -> Strided | None:
-        load = loader.value.to(F16)
-        if not isinstance(load, Load) or load.guard is not TRUE:
+    def of(value: Expr, axes: Sequence[Expr]) -> Strided | None:
+        """The array that `value` is an element of, if its index is a sum of multiples of these coordinates."""
+        load = value.args[0] if isinstance(value, Apply) and value.op == "cast" else None
+        if not (isinstance(load, Load) and load.dtype.is_float and load.dtype.itemsize == 2 and load.guard is TRUE):
             return None
         terms, offset = terms_of(load.index)
-        strides = tuple(terms.pop(parameter, 0) for parameter in loader.parameters)
+        strides = tuple(terms.pop(axis, 0) for axis in axes)
         if terms or strides[-1] != 1 or any(n < 0 or n % _VECTOR for n in (offset, *strides[:-1])):
             return None
-        return Strided(load.buffer, offset, tuple(parameter.extent for parameter in loader.parameters), strides)
+        if any(axis.lo < 0 or (axis.hi and not stride) for axis, stride in zip(axes, strides, strict=True)):
+            return None
+        return Strided(load.buffer, offset, tuple(axis.hi + 1 for axis in axes), strides)
 
     @property
-    def repeats(self) -> tuple[bool, ...]:
-        """For each axis, whether it is broadcast."""
-        return tuple(size > 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True))
+    def axes(self) -> list[tuple[int, int]]:
+        """The size and stride of each, innermost first."""
+        return list(zip(self.shape, self.strides, strict=True))[::-1]
 
     def tensor_map(
         self, parameters: Sequence[Buffer], axes: Sequence[tuple[int, int]], box: Shape, *sliding: Shape
@@ -80,21 +84,25 @@ class Matrices(Boxes):
     product, as `Product.gather` has them. Three more axes of the map do that.
     """
 
+    digits: tuple[Loader, ...]  # A matrix's place along each outer axis, from its number.
     lanes: int = 2
 
-    @property
-    def batched(self) -> bool:
-        return bool(self.array.strides[0])
+    @staticmethod
+    def of(loader: Loader) -> Matrices | None:
+        matrix, row, k = loader.parameters
+        terms = (atom for load in loads(loader.value) for atom in terms_of(load.index)[0])
+        digits = [atom for atom in terms if atom.free == {matrix}][:_MOST_DIGITS]
+        array = Strided.of(loader.value, [*digits, row, k])
+        return array and Matrices(array, tuple(Loader((matrix,), digit) for digit in digits))
 
     @property
     def kind(self) -> int:
-        return 2 * self.batched + (self.array.buffer.space == "weight")
+        return 2 * bool(self.digits) + (self.array.buffer.space == "weight")
 
     def tensor_map(self, parameters: Sequence[Buffer], rows: int, depth: int) -> TensorMap:
-        batch, (height, pitch), line = zip(self.array.shape, self.array.strides, strict=True)
+        line, (height, pitch), *_ = axes = self.array.axes
         if self.lanes == 2:
-            axes = [line, (height, pitch), *[batch] * self.batched]
-            return self.array.tensor_map(parameters, axes, (depth, rows, 1)[: len(axes)])
+            return self.array.tensor_map(parameters, axes, (depth, rows, *[1] * len(self.digits)))
         block = 4 * self.lanes
         within = [(2, pitch), (4, self.lanes * pitch), (self.lanes // 2, 2 * pitch)]
         box = depth, *(size for size, _ in within), rows // block
@@ -102,7 +110,7 @@ class Matrices(Boxes):
 
     def corner(self, matrix: Expr, row: Expr, run: Expr, k: Expr) -> tuple[Index, Index]:
         if self.lanes == 2:
-            return (k, row, *[matrix] * self.batched), ()
+            return (k, row, *(digit(matrix) for digit in reversed(self.digits))), ()
         return (k, ZERO, ZERO, ZERO, row // (4 * self.lanes)), ()
 
 
@@ -111,6 +119,12 @@ class Sliding(Boxes):
     """The windows of a batch of images. A run is the channels of one tap."""
 
     axes: tuple[Axis, ...]
+
+    @staticmethod
+    def of(windows: Windows) -> Sliding | None:
+        array = Strided.of(windows.image.value, windows.image.parameters)
+        sliding = array and Sliding(array, windows.axes)
+        return sliding if sliding and sliding.within_limits else None
 
     @property
     def kind(self) -> int:
@@ -131,9 +145,8 @@ class Sliding(Boxes):
         return len(self.axes) in _CORNER_BITS and corners_fit and taps_fit and self.run % _VECTOR == 0
 
     def tensor_map(self, parameters: Sequence[Buffer], rows: int, depth: int) -> TensorMap:
-        axes = list(zip(self.array.shape, self.array.strides, strict=True))[::-1]
         steps = tuple(axis.stride for axis in reversed(self.axes))
-        return self.array.tensor_map(parameters, axes, (depth, rows), steps, *self.corners)
+        return self.array.tensor_map(parameters, self.array.axes, (depth, rows), steps, *self.corners)
 
     def corner(self, matrix: Expr, row: Expr, run: Expr, k: Expr) -> tuple[Index, Index]:
         # One image more than there are, since a tile may lie wholly past the end.
@@ -142,19 +155,3 @@ class Sliding(Boxes):
         start = [p * axis.stride - axis.before for p, axis in zip(position, self.axes, strict=True)]
         offsets = [tap * axis.dilation for tap, axis in zip(taps, self.axes, strict=True)]
         return (k, *reversed(start), image), tuple(reversed(offsets))
-
-
-def boxes_of(lhs: Loader, rhs: Loader, windows: Windows | None) -> tuple[Boxes, Matrices] | None:
-    left, right = _matrices(lhs) or (windows and _sliding(windows)), _matrices(rhs)
-    return (left, right) if left and right else None
-
-
-def _matrices(loader: Loader) -> Matrices | None:
-    array = Strided.of(loader)
-    return Matrices(array) if array and not array.repeats[1] else None
-
-
-def _sliding(windows: Windows) -> Sliding | None:
-    array = Strided.of(windows.image)
-    sliding = Sliding(array, windows.axes) if array and not any(array.repeats) else None
-    return sliding if sliding and sliding.within_limits else None
