@@ -8,6 +8,9 @@ from trivet.ir import F32, F64, Apply, DType, mathlib
 from trivet.ir import kernel as k
 from trivet.targets import MatrixUnit
 
+_SMALL_WEIGHT_BYTES = 64 << 10
+"""Copies of weights this small go through the L1 cache. Else every workgroup would queue for a few lines of L2."""
+
 
 def _unary(name: str, result: str, operand: str, instruction: str) -> str:
     out, into = ("h" if kind == "half" else "f" for kind in (result, operand))
@@ -57,12 +60,12 @@ def _load_blocks(name: str, count: int, *, transposed: bool) -> str:
     return effect(name, "half *to, const half *row", instruction, f'"r"({shared("row")})', words("=r", "to", count))
 
 
-def _copy_async(name: str, nbytes: int) -> str:
+def _copy_async(name: str, nbytes: int, *, cached: bool) -> str:
     """Where `wanted` is false it reads nothing, and writes zeros."""
     return effect(
         name,
         "void *to, const void *from, bool wanted",
-        f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [%0], [%1], {nbytes}, %2;",
+        f"cp.async.{'ca' if cached or nbytes < 16 else 'cg'}.shared.global [%0], [%1], {nbytes}, %2;",
         f'"r"({shared("to")}), "l"(from), "r"(wanted ? {nbytes} : 0)',
     )
 
@@ -107,7 +110,9 @@ class CudaPrinter(GpuPrinter):
         match statement:
             case k.Copy(place, source, count):
                 nbytes = count * place.dtype.itemsize
-                name = self.use(f"copy_async{nbytes}", _copy_async(f"copy_async{nbytes}", nbytes))
+                cached = source.buffer.space == "weight" and source.buffer.nbytes <= _SMALL_WEIGHT_BYTES
+                name = f"copy_async{nbytes}{'_cached' * cached}"
+                self.use(name, _copy_async(name, nbytes, cached=cached))
                 self.call(name, place, source, self.guard(source))
             case k.CommitCopies():
                 self.ptx("cp.async.commit_group")

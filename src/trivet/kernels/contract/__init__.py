@@ -3,13 +3,27 @@
 Its main loops share its loaders and its epilogue.
 """
 
+from typing import Any
+
+from trivet.ir import Load
 from trivet.kernels.contract.patched import Patched
 from trivet.kernels.contract.pipelined import Pipelined
 from trivet.kernels.contract.problem import Contraction, Sizes
 from trivet.kernels.contract.tiled import Tiled
+from trivet.kernels.problem import Loop
+from trivet.targets import Target
 
 __all__ = ["Contract", "Sizes"]
 
+_SMALL_FLOPS = 1 << 26
+
 
 class Contract(Contraction):
-    loops = Tiled, Patched, Pipelined
+    loops = Patched, Pipelined, Tiled
+
+    def space(self, target: Target) -> list[Loop[Any]]:
+        """The portable loop has many schedules, which are not worth listing where another loop is sure to win."""
+        patched, pipelined = list(Patched.space(self, target)), list(Pipelined.space(self, target))
+        converts = self.windows and not isinstance(self.windows.image.value.to(self.dtype), Load)
+        beaten = (patched and converts) or (pipelined and self.flops > _SMALL_FLOPS)
+        return [*patched, *pipelined, *(() if beaten else Tiled.space(self, target))]

@@ -42,7 +42,7 @@ class Patched(Loop[Contraction]):
             return
         unit, (down, along) = arithmetic.unit, windows.axes
         sizes = itertools.product(
-            fitting((2, 4, 8, 16), down.positions),
+            fitting((4, 8, 16, 32), down.positions),
             fitting((8, 16, 32, 64), along.positions, 8 if unit.layouts else unit.m),
             fitting((16, 32, 48, 64, 80, 96), problem.shape.n, unit.n),
         )
@@ -57,7 +57,7 @@ class Patched(Loop[Contraction]):
         return (
             rows % (self.subgroups_m * unit.m) == self.columns % (self.subgroups_n * unit.n) == 0
             and threads <= min(256, target.max_threads)
-            and rows // self.subgroups_m <= 64
+            and rows // self.subgroups_m <= 128
             and rows * self.columns // threads <= target.registers * 3 // 8
             and self._shared_bytes(arithmetic, windows) <= target.shared_bytes
         )

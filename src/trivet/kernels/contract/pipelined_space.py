@@ -15,6 +15,7 @@ from trivet.kernels.warpgroups import SLAB, Crew
 from trivet.targets import Target
 
 _MOST_STAGES = 12
+_NEAR = 16  # Processors that can share a cluster.
 
 
 class Work(NamedTuple):
@@ -138,13 +139,67 @@ class Pipeline(Loop[Contraction]):
         return stages if stages >= min(wanted, 3 if work.steps > 1 else 2) else 0
 
     def estimate(self, problem: Contraction, target: Target) -> float:
-        work = self.work(problem, target)
-        depth, cells = self.depth * self.boxes * work.steps, self.rows * self.columns
-        multiplying = self.rows / SLAB * depth / 16 * max(self.columns / 2, 16 + self.columns / 4)
-        lines = (self.rows + self.columns * (not self.resident) / self.multicast) * self.boxes * work.steps
-        copying = lines * (2 * self.depth + 16) / 55
-        storing = cells / 12 + 400
-        queue = ceil_div(work.tiles * self.cluster, target.processors)
-        loop = max(multiplying, copying) + 0.1 * min(multiplying, copying)
-        busy = max(loop, storing) + 0.2 * min(loop, storing) if self.teams * self.occupancy > 1 else loop + storing
-        return 2000 + storing + (queue - 1) * busy + loop + 800 * (self.split > 1) + 600 * work.steps / self.stages**2
+        """The longest of a processor's work, a workgroup's chain of waits and the memory's time, softened."""
+        s, c, work = self, _COSTS, self.work(problem, target)
+        cells, copies, groups = s.rows * s.columns, s.boxes * work.steps, work.tiles * s.cluster
+        busy_share = min(1, groups / target.processors)
+        # A cluster must lie within one group of processors.
+        room = _NEAR * s.occupancy // s.cluster * s.cluster / s.occupancy * (target.processors // _NEAR or 1)
+        queue = math.ceil(groups / (room if s.cluster > 2 else target.processors))
+
+        multiplying = s.rows / SLAB * s.depth * copies / 16 * max(s.columns / 2, c.floor + s.columns / 4)
+        lines = (s.rows + s.columns * (not s.resident) / s.multicast) * copies
+        copying = lines * (2 * s.depth + c.line) * max(1 / c.lone_rate, busy_share / c.copy_rate)
+        operations, operands = problem.epilogue_size
+        storing = cells / s.split * (operations + c.store + c.narrow / s.lanes(problem) + c.load * operands) / c.rate
+
+        issuing = work.steps * (c.step + c.box * s.boxes * (2 - s.resident))
+        waiting = (work.steps * work.turns > s.stages) * work.steps * c.memory / max(s.stages - 1, 1)
+        loop = _softly(multiplying, copying, issuing, waiting)
+        end = storing * (1 + c.solo / s.groups) + c.tile + c.load_delay * operands
+        turns = work.turns * ceil_div(queue, s.occupancy * work.turns)
+        chain = loop + end + (turns - 1) * (_softly(loop, (loop + end) / 2) if s.teams > 1 else loop + end)
+
+        weights = s.resident * 2 * s.columns * s.depth * copies
+        shared = (s.stages * s.stage_bytes + weights) * ceil_div(work.clusters * s.cluster, target.processors)
+        # It can't start under the previous kernel if there is no room for both.
+        start = c.start + (2 * shared > target.shared_bytes) * busy_share**2 * c.late + weights / c.weight_rate
+        sharing = (s.split > 1) * (c.handover + cells / c.handover_rate) + (s.multicast > 1) * c.multicast
+        traffic = problem.traffic_bytes / c.memory_rate
+        return start + sharing + _softly(queue * _softly(multiplying, copying, storing), chain, traffic)
+
+
+class _Costs(NamedTuple):
+    """Cycles and rates, fitted to measurements on an H200. They rank schedules, and no more."""
+
+    floor: float  # What a product of few columns takes to read its slab.
+    line: float  # Each line of a box costs as many bytes more.
+    lone_rate: float  # Bytes each cycle into one processor,
+    copy_rate: float  # and into each of all.
+    store: float  # A result costs this many operations beside its epilogue's,
+    narrow: float  # and this many for each access,
+    load: float  # and this many for each input that it reads,
+    rate: float  # at this many each cycle.
+    step: float  # The producer's time for each step,
+    box: float  # and for each box.
+    memory: float  # Until a box lands.
+    solo: float  # The share of an epilogue's time that a lone warpgroup spends waiting.
+    tile: float
+    load_delay: float
+    memory_rate: float  # Bytes each cycle, for the whole chip.
+    late: float
+    weight_rate: float
+    start: float
+    handover: float  # Of a split sum,
+    handover_rate: float  # and its cells each cycle.
+    multicast: float
+
+
+_COSTS = _Costs(
+    19, 180, 430, 140, 3.7, 45, 3.2, 140, 15, 35, 1400, 0.14, 120, 410, 2300, 250, 114, 2000, 1100, 4.7, 1600
+)
+
+
+def _softly(*times: float) -> float:
+    """The longest of times that overlap, and a little more where others come close."""
+    return math.cbrt(sum(time**3 for time in times))

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trivet.ir import DType
+from trivet.ir import Apply, DType, loads, walk
 from trivet.kernels.boxes import Boxes, Matrices, Sliding
 from trivet.kernels.problem import Loader, Looped
 from trivet.kernels.tiles import lies_transposed
@@ -45,6 +45,19 @@ class Contraction(Looped):
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.shape)
+
+    @functools.cached_property
+    def epilogue_size(self) -> tuple[int, int]:
+        """The operations for each result, and the inputs that it reads."""
+        values = [store.value for store in self.store.stores]
+        operations = sum(isinstance(node, Apply) and node.dtype.is_float for node in walk(values))
+        return operations, sum(load.buffer.space == "input" for load in loads(*values))
+
+    @functools.cached_property
+    def traffic_bytes(self) -> int:
+        batch, m, n, k = self.shape
+        depth = k // math.prod(axis.taps / axis.stride for axis in self.windows.axes) if self.windows else k
+        return int(batch * (m * depth + n * k + m * n * (1 + self.epilogue_size[1])) * self.dtype.itemsize)
 
     @functools.cached_property
     def transposed(self) -> tuple[bool, bool]:

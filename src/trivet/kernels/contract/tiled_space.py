@@ -171,7 +171,7 @@ class _Costs(NamedTuple):
     handover_rate: float  # and its bytes each cycle.
 
 
-_WITH_ASYNC_COPY = _Costs(2800, 260, 100, 88, 97, 29, 5.1, 2700, 15, 26, 650, 1400, 44)
+_WITH_ASYNC_COPY = _Costs(2200, 210, 80, 70, 97, 36, 4.1, 3000, 19, 33, 810, 1750, 35)
 _THROUGH_REGISTERS = _Costs(2600, 240, 510, 59, 13, 6.6, 2.2, 2400, 19, 360, 210, 1400, 94)
 
 
