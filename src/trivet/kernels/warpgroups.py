@@ -72,7 +72,6 @@ class Crew:
         set_up: Callable[[], None],
         produce: Callable[[], None],
         consume: Callable[[Expr], None],
-        end: Callable[[], None] = lambda: None,
     ) -> None:
         """The producer's subgroup sets up signals, and then the roles part. A consumer gets its subgroup's number."""
         subgroup, producer = b.var("subgroup", self.subgroups), 4 * self.consumers
@@ -91,12 +90,10 @@ class Crew:
                 b.emit(w.SetRegisters(_PRODUCER_REGISTERS, more=False))
             with b.when(b.thread.equals(producer * b.target.subgroup)):
                 produce()
-            end()
             b.emit(w.Exit())
         if self.moves_registers:
             b.emit(w.SetRegisters(self._moved_registers, more=True))
         consume(b.let("consumer", subgroup, producer))
-        end()
 
 
 class Channel:
@@ -107,7 +104,7 @@ class Channel:
 
     def __init__(self, b: Builder, stages: int, steps: int, readers: int, members: int = 1) -> None:
         self._b, self._stages, self._readers, self._members = b, stages, readers, members
-        self.wraps = steps > stages
+        self.released = steps > stages or members > 1
         self._signals = b.shared("signals", DType.U64, 2 * stages)
 
     def set_up(self) -> None:
@@ -115,7 +112,7 @@ class Channel:
         with b.when(b.lane < self._stages):
             stage = b.let("stage", b.lane, self._stages)
             b.emit(w.InitSignal(self.full(stage), 1))
-            if self.wraps:
+            if self.released:
                 b.emit(w.InitSignal(self._empty(stage), self._readers * self._members))
 
     def full(self, step: Expr) -> Load:
@@ -124,8 +121,8 @@ class Channel:
 
     def acquire(self, step: Expr, nbytes: int) -> None:
         """The producer waits until a step's stage is free, and says how much it will copy there."""
-        if self.wraps and step.hi >= self._stages:
-            self._b.emit(w.AwaitSignal(self._empty(step), step // self._stages - 1))
+        if step.hi >= self._stages:
+            self._await_release(step)
         self._b.emit(w.Arrive(self.full(step), Const(nbytes)))
 
     def receive(self, step: Expr) -> None:
@@ -133,9 +130,18 @@ class Channel:
 
     def release(self, step: Expr) -> None:
         b = self._b
-        if self.wraps:
+        if self.released:
             with b.when(b.lane < self._members):
                 b.emit(w.Arrive(self._empty(step), member=b.lane if self._members > 1 else None))
+
+    def drain(self, steps: Expr) -> None:
+        """The producer stays until the cluster has released its last steps, or an arrival might find it gone."""
+        for later in self._b.serial(self._stages if self._members > 1 else 0):
+            self._await_release(steps + later)
+
+    def _await_release(self, step: Expr) -> None:
+        if self.released:
+            self._b.emit(w.AwaitSignal(self._empty(step), step // self._stages - 1))
 
     def _empty(self, step: Expr) -> Load:
         return self._signals[self._stages + step % self._stages]

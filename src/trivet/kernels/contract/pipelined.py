@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from trivet.ir import F32, ZERO, Const, DType, Expr, ceil_div, inside, substitute, unflatten
 from trivet.ir import warpgroups as w
 from trivet.ir.builder import Builder
-from trivet.ir.kernel import Barrier, Kernel, Store
+from trivet.ir.kernel import Kernel, Store
 from trivet.kernels.contract.epilogue import Cells, Epilogue, Stores, split_addends
 from trivet.kernels.contract.pipelined_space import Pipeline
 from trivet.kernels.contract.problem import Contraction
@@ -23,12 +23,7 @@ class Pipelined(Pipeline):
     def build(self, problem: Contraction, target: Target) -> Kernel:
         ring = _Ring(self, problem, target)
         producer = _Producer(ring)
-
-        def end() -> None:
-            if self.multicast > 1:  # The others may still arrive at this workgroup's signals.
-                ring.b.emit(Barrier("cluster"))
-
-        self.crew.emit(ring.b, ring.set_up, producer.emit, lambda subgroup: _Consumer(ring, subgroup).emit(), end)
+        self.crew.emit(ring.b, ring.set_up, producer.emit, lambda subgroup: _Consumer(ring, subgroup).emit())
         return ring.b.finish()
 
 
@@ -106,15 +101,14 @@ class _Producer:
         b.await_inputs()
         for k in b.unrolled(first_steps):
             self._copy(corner, k, k, lhs=True, rhs=not weights_first)
-        if ring.work.turns * steps == first_steps:
-            return
-        for n in b.counted(ring.count(ZERO, 1)):
+        for n in b.counted(ring.count(ZERO, 1)) if ring.work.turns * steps > first_steps else ():
             corner = ring.corner(n)
             for k in b.serial(steps):
                 step = n * steps + k
                 with b.when(step >= first_steps):
                     ring.channel.acquire(step, s.stage_bytes)
                     self._copy(corner, step, k, lhs=True, rhs=not s.resident)
+        ring.channel.drain(ring.count(ZERO, 1) * steps)
 
     def _copy(
         self, corner: tuple[Expr, Expr, Expr], step: Expr, k: Expr, *, lhs: bool = False, rhs: bool = False
@@ -196,7 +190,9 @@ class _Consumer:
             for box in b.unrolled(s.boxes):
                 product.multiply(*ring.tiles(step, k, box))
             product.commit()
-            if channel.wraps and steps > 1:  # This step's products stay in flight, so it is the last's that are done.
+            if (
+                channel.released and steps > 1
+            ):  # This step's products stay in flight, so it is the last's that are done.
                 product.wait(1)
                 with b.when(k > 0):
                     channel.release(step - 1)
