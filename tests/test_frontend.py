@@ -1,7 +1,5 @@
 """Reading models: external data, symbolic dimensions, and a clear refusal of what can't be compiled."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +7,7 @@ from onnx import parser
 
 import trivet
 from oracle import FP32_ERROR, Case, assert_close
+from tools.node_suite import report
 from trivet.errors import ModelError, UnsupportedError
 from trivet.frontend import read_model
 from trivet.frontend.ops import LOWERINGS
@@ -72,9 +71,10 @@ def test_files_that_are_not_models(data, cause):
 def test_all_unsupported_ops_are_listed_at_once_before_any_compiling():
     body = """
         a = NonZero(x) b = NonZero(x) c = acme.Frobnicate(x)
-        y = If<then_branch = t () => (float[2] p) { p = Det(x) },
+        y = If<then_branch = t () => (float[2] p) { p = Unique(x) },
                else_branch = e () => (float[2] q) { q = Neg(x) }>(f)"""
-    with pytest.raises(UnsupportedError, match=r"Det \(1 node\), NonZero \(2 nodes\), acme.Frobnicate \(1 node\)"):
+    listed = r"acme.Frobnicate \(1 node\): not implemented; NonZero \(2 nodes\), Unique \(1 node\): .*depends on the data"
+    with pytest.raises(UnsupportedError, match=listed):
         read_model(text_model("(float[2] x, bool f) => (float[2] y)", body))
 
 
@@ -96,10 +96,10 @@ def test_all_unsupported_ops_are_listed_at_once_before_any_compiling():
         ("(float[2] x)", "y = Add(x, nowhere)", ModelError, "'nowhere', which nothing computes"),
         ("(int32[2] x)", "y = Neg(x)", ModelError, "declared as float32.*computes it as int32"),
         (
-            "(float[6] x, int64[2] s)",
-            "y = Reshape(x, s)",
+            "(float[6] x, int64[2,2] z)",
+            "s = ReduceMax<axes=[0], keepdims=0>(z) y = Reshape(x, s)",
             UnsupportedError,
-            "input 's' depending on the model's inputs",
+            "input 's' depending on the data",
         ),
         ("(float[] x)", "y = Relu(x)", UnsupportedError, "declares no rank"),
         ("(string[2] x)", "y = Cast<to=1>(x)", UnsupportedError, "has the type string"),
@@ -132,5 +132,6 @@ def test_no_name_from_a_model_reaches_generated_source(target):
 
 
 def test_the_manual_lists_exactly_the_supported_ops():
-    table = (Path(__file__).parents[1] / "docs/operators.md").read_text().split("|---|---|\n")[1].split("\n\n")[0]
-    assert {op for row in table.splitlines() for op in row.split("|")[2].strip().split(", ")} == set(LOWERINGS)
+    """`python -m tools.node_suite --match test_abs --write-table` mends it."""
+    rows = [row.strip("| ").split(" | ") for row in report.rows_of(report.OPS_HEADER)]
+    assert {op for family, ops in rows if not family.startswith("*") for op in ops.split(", ")} == set(LOWERINGS)

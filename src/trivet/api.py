@@ -28,7 +28,7 @@ PRECISIONS = ("fp16",)
 
 def load(
     model: Source,
-    device: str = "auto",
+    device: str | Device = "auto",
     *,
     precision: str | None = None,
     shapes: Shapes | None = None,

@@ -6,27 +6,35 @@ import functools
 import graphlib
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import onnx
 
-from trivet.errors import ModelError, UnsupportedError
+from trivet.artifact.plan import TensorSpec
+from trivet.errors import InputError, ModelError, UnsupportedError
+from trivet.frontend.deciding import MOST_ELEMENTS
+from trivet.frontend.functions import body_of
 from trivet.frontend.model import Model
-from trivet.frontend.node import LOWERINGS, Node, UnsupportedNodeError
+from trivet.frontend.node import LOWERINGS, Node, UnsupportedNodeError, domain_of
 from trivet.frontend.parse import parse
+from trivet.frontend.support import full_name, has_lowering, refusal
 from trivet.frontend.tensors import array_of, subgraphs
 from trivet.graph import Graph, Origin, Output, Tensor, build, ops
 from trivet.graph.tensor import claim
 from trivet.ir import DType, Shape
+from trivet.ir.semantics import Array
 
-_Scope = ChainMap[str, Tensor]
 
-
-def to_graph(model: Model, shapes: Mapping[str, Shape]) -> Graph:
-    inputs = {
-        spec.name: build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype)) for spec in model.inputs
+def to_graph(model: Model, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
+    inputs: dict[str, Tensor | None] = {
+        spec.name: _deciding(spec, shapes[spec.name], values)
+        if spec.name in model.deciding
+        else build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype))
+        for spec in model.inputs
     }
-    graph, opset = parse(model.data, model.name)
-    tensors = _lower(model.files, opset, ChainMap(inputs), graph)
+    graph, opsets = parse(model.data, model.name)
+    tensors = _Scope(model.files, opsets).lower(graph, inputs)
     results = {value.name: tensor for value, tensor in zip(graph.output, tensors, strict=True)}
     for spec in model.outputs:
         if results[spec.name].dtype.value != spec.dtype:
@@ -37,44 +45,86 @@ def to_graph(model: Model, shapes: Mapping[str, Shape]) -> Graph:
     return Graph(tuple(Output(name, tensor, tensor.dtype) for name, tensor in results.items()))
 
 
-def _lower(files: dict[str, bytes], opset: int, outer: _Scope, graph: onnx.GraphProto) -> list[Tensor]:
-    read = functools.partial(array_of, files=files)
-    scope = outer.new_child({tensor.name: build.constant(read(tensor)) for tensor in graph.initializer})
+def _deciding(spec: TensorSpec, shape: Shape, values: Mapping[str, Array]) -> Tensor:
+    subject = f"The values of input {spec.name!r} decide a shape or a branch"
+    if spec.name not in values:
+        raise InputError(f"{subject}, so compiling needs them. Give them, or export the model with them as constants.")
+    value = np.array(values[spec.name], DType(spec.dtype).numpy)  # A copy, which the caller can't change.
+    if value.shape != tuple(shape):
+        raise InputError(f"{subject}. They must have the shape {list(shape)}, but have {list(value.shape)}.")
+    if value.size > MOST_ELEMENTS:
+        raise UnsupportedError(f"{subject}, and there are more than {MOST_ELEMENTS}. Export the model without that.")
+    return build.constant(value)
 
-    def find(name: str) -> Tensor:
-        if name not in scope:
+
+@dataclass(frozen=True)
+class _Scope:
+    """The values that a graph's nodes can name. An optional input that a function was not given is None."""
+
+    files: dict[str, bytes]
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
+    in_function: bool = False  # The user never saw these nodes, so tensors and errors name the one that calls them.
+
+    def lower(self, graph: onnx.GraphProto, inputs: dict[str, Tensor | None]) -> list[Tensor]:
+        read = functools.partial(array_of, files=self.files)
+        weights = {tensor.name: build.constant(read(tensor)) for tensor in graph.initializer}
+        inner = replace(self, values=self.values.new_child(weights | inputs))
+        for proto in _in_order(graph):
+            operands = [inner._find(name) if name else None for name in proto.input]
+            node = Node(proto, operands, self.opsets.get(domain_of(proto), 0), read, inner._call)
+            results = inner._apply(node) if self.in_function else inner._apply_named(node)
+            inner.values.update(zip(proto.output, results, strict=False))
+        return [x for value in graph.output if (x := inner._find(value.name))]
+
+    def _find(self, name: str) -> Tensor | None:
+        if name not in self.values:
             raise ModelError(f"The model uses the value {name!r}, which nothing computes. Export it again.")
-        return scope[name]
+        return self.values[name]
 
-    for proto in _in_order(graph):
-        inputs = [find(name) if name else None for name in proto.input]
-        results = _lower_node(Node(proto, inputs, opset, read, functools.partial(_lower, files, opset, scope)))
-        scope.update(zip(proto.output, results, strict=False))
-    return [find(value.name) for value in graph.output]
+    def _call(self, graph: onnx.GraphProto, *arguments: Tensor) -> list[Tensor]:
+        build.require(len(graph.input) == len(arguments), f"its body must take {len(arguments)} inputs")
+        return self.lower(graph, {value.name: x for value, x in zip(graph.input, arguments, strict=True)})
 
-
-def _lower_node(node: Node) -> list[Tensor]:
-    name = node.proto.name or "".join(node.proto.output[:1])
-    try:
+    def _apply(self, node: Node) -> list[Tensor]:
+        if refusal(node.proto, self.opsets):
+            raise UnsupportedNodeError(f"the op {full_name(node.proto)}, by which ONNX defines it")
         node.check_inputs()
-        result = LOWERINGS[node.op_type](node)
+        result = LOWERINGS[node.op_type](node) if has_lowering(node.proto) else self._expand(node)
         results = [result] if isinstance(result, Tensor) else list(result)
         if any(node.proto.output[len(results) :]):
             raise UnsupportedNodeError(f"more than {len(results)} of its outputs")
-    except UnsupportedNodeError as error:
-        raise UnsupportedError(
-            f"In the {node.op_type} node {name!r}, Trivet does not support {error}. Export the model without that."
-        ) from error
-    except (ValueError, TypeError, IndexError, OverflowError) as error:  # Operands or attributes that make no sense.
-        operands = ", ".join(f"{x.dtype.value}{list(x.shape)}" for x in node.operands) or "nothing"
-        raise ModelError(
-            f"The {node.op_type} node {name!r} can't take {operands}: {error}. "
-            "Check the shapes of the inputs; if they are right, export the model again."
-        ) from error
-    except MemoryError as error:
-        raise ModelError(f"The {node.op_type} node {name!r} makes a constant too large for this machine.") from error
-    claim(results, Origin(node.op_type, name))
-    return results
+        return results
+
+    def _expand(self, node: Node) -> list[Tensor]:
+        body, opsets = body_of(node)
+        # An output that the node skips may be one that the body never computes.
+        for value, name in zip(body.output, node.proto.output, strict=False):
+            value.name = value.name if name else body.input[0].name
+        arguments = {value.name: node.optional(position) for position, value in enumerate(body.input)}
+        return _Scope(self.files, {**self.opsets, **opsets}, in_function=True).lower(body, arguments)
+
+    def _apply_named(self, node: Node) -> list[Tensor]:
+        name = node.proto.name or "".join(node.proto.output[:1])
+        try:
+            results = self._apply(node)
+        except UnsupportedNodeError as error:
+            raise UnsupportedError(
+                f"In the {node.op_type} node {name!r}, Trivet does not support {error}. Export the model without that."
+            ) from error
+        except (ValueError, TypeError, IndexError, ArithmeticError) as error:  # Senseless operands or attributes.
+            operands = ", ".join(f"{x.dtype.value}{list(x.shape)}" for x in node.operands) or "nothing"
+            raise ModelError(
+                f"The {node.op_type} node {name!r} can't take {operands}: {error}. "
+                "Check the shapes of the inputs; if they are right, export the model again."
+            ) from error
+        except MemoryError as error:
+            raise ModelError(
+                f"The {node.op_type} node {name!r} makes a constant larger than this machine's memory. "
+                "Check the shapes of the inputs; if they are right, export the model again."
+            ) from error
+        claim(results, Origin(node.op_type, name))
+        return results
 
 
 def _in_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

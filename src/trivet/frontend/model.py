@@ -16,12 +16,14 @@ from typing import TYPE_CHECKING, Protocol
 
 from trivet.artifact.plan import TensorSpec
 from trivet.errors import ModelError
+from trivet.frontend.deciding import KNOWN_INPUTS
 
 if TYPE_CHECKING:
     import onnx
 
     from trivet.graph import Graph
     from trivet.ir import Shape
+    from trivet.ir.semantics import Array
 
 Locate = Callable[[str], Path]
 """Gives the file of external data that a model names."""
@@ -39,6 +41,7 @@ class Outline:
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    deciding: tuple[str, ...]
     locations: tuple[str, ...]  # Of its external data.
 
 
@@ -49,12 +52,14 @@ class Model:
     files: dict[str, bytes] = field(repr=False)  # Its external data, by location.
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    deciding: tuple[str, ...]  # The inputs whose values, and not only their shapes, a plan is made for.
     digest: str  # Of the graph and all its weights.
 
-    def to_graph(self, shapes: Mapping[str, Shape]) -> Graph:
+    def to_graph(self, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None) -> Graph:
+        """The graph for these shapes of the inputs, and these values of the deciding ones."""
         from trivet.frontend.convert import to_graph
 
-        return to_graph(self, shapes)
+        return to_graph(self, shapes, values or {})
 
 
 def read_model(
@@ -83,7 +88,7 @@ def read_model(
             raise ModelError(f"The model keeps its weights in {location!r}. Give its path, so that they can be found.")
         files[location] = _read(locate(location), "It holds the model's weights: keep it beside the model")
         digest.update(hashlib.sha256(files[location]).digest())
-    return Model(name, data, files, outline.inputs, outline.outputs, digest.hexdigest())
+    return Model(name, data, files, outline.inputs, outline.outputs, outline.deciding, digest.hexdigest())
 
 
 def _read(path: Path, remedy: str) -> bytes:
@@ -95,17 +100,18 @@ def _read(path: Path, remedy: str) -> bytes:
         raise ModelError(f"Can't read {path}: {getattr(error, 'strerror', error)}. {remedy}.") from error
 
 
-def _outline(data: bytes, name: str, memo: Memo | None, key: str) -> Outline:
-    if memo and (kept := memo.get("outline-1", key)):
+def _outline(data: bytes, name: str, memo: Memo | None, digest: str) -> Outline:
+    key = hashlib.sha256(f"{digest} {KNOWN_INPUTS}".encode()).hexdigest()
+    if memo and (kept := memo.get("outline-2", key)):
         fields = json.loads(kept)
         inputs, outputs = (
             tuple(TensorSpec(spec["name"], spec["dtype"], tuple(spec["shape"])) for spec in fields[side])
             for side in ("inputs", "outputs")
         )
-        return Outline(inputs, outputs, tuple(fields["locations"]))
+        return Outline(inputs, outputs, tuple(fields["deciding"]), tuple(fields["locations"]))
     from trivet.frontend.parse import outline_of
 
     outline = outline_of(data, name)
     if memo:
-        memo.put("outline-1", key, json.dumps(asdict(outline)).encode())
+        memo.put("outline-2", key, json.dumps(asdict(outline)).encode())
     return outline

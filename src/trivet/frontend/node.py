@@ -33,10 +33,15 @@ class UnsupportedNodeError(Exception):
     """A valid use of an op that its lowering does not cover. The message completes "Trivet does not support"."""
 
 
+def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    """The standard domain has two names."""
+    return "" if entry.domain == "ai.onnx" else entry.domain
+
+
 @functools.cache
-def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema:
+def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema:
     try:
-        return onnx.defs.get_schema(op_type, opset)
+        return onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
         raise build.ShapeError(f"opset {opset} has no such op") from None
 
@@ -47,11 +52,15 @@ class Node:
     inputs: Sequence[Tensor | None]
     opset: int
     array_of: Callable[[onnx.TensorProto], Array]
-    call: Callable[[onnx.GraphProto], list[Tensor]]  # Lowers a subgraph in this node's scope.
+    call: Callable[..., list[Tensor]]  # Lowers a subgraph in this node's scope, given it and then its inputs.
 
     @property
     def op_type(self) -> str:
         return self.proto.op_type
+
+    @property
+    def schema(self) -> onnx.defs.OpSchema:
+        return schema_of(self.op_type, self.opset, domain_of(self.proto))
 
     @property
     def operands(self) -> list[Tensor]:
@@ -66,7 +75,7 @@ class Node:
 
     def check_inputs(self) -> None:
         """Refuse a number or a type of inputs that the specification does not allow."""
-        schema = schema_of(self.op_type, self.opset)
+        schema = self.schema
         least, most = schema.min_input, schema.max_input
         build.require(least <= len(self.inputs) <= most, f"it takes {least}{' or more' * (most > least)} inputs")
         for position, x in enumerate(self.inputs):
@@ -79,7 +88,7 @@ class Node:
 
     def attribute(self, name: str, default: object = None) -> Any:
         """The attribute as given, else as the specification defaults it in this opset, else `default`."""
-        declared = schema_of(self.op_type, self.opset).attributes.get(name)
+        declared = self.schema.attributes.get(name)
         given = next((a for a in self.proto.attribute if a.name == name), None)
         if declared is None:
             return default
@@ -94,12 +103,15 @@ class Node:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def known(self, position: int, attribute: str = "") -> Array | None:
-        """An input that must be known when compiling, such as a shape. Older opsets may have it as an attribute."""
+        """An input that must be known when compiling, such as a shape. Older opsets may have it as an attribute.
+
+        List its position in `deciding.KNOWN_INPUTS`, so that it may also come from one of the model's inputs.
+        """
         if attribute and (value := self.attribute(attribute)) is not None:
             return build.value_of(build.constant(value))
         x = self.optional(position)
         if x is not None and build.value_of(x) is None:
-            raise UnsupportedNodeError(f"its input {self.proto.input[position]!r} depending on the model's inputs")
+            raise UnsupportedNodeError(f"its input {self.proto.input[position]!r} depending on the data")
         return build.value_of(x) if x else None
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 
 import onnx
 import onnx.inliner
+import onnx.shape_inference
 from google.protobuf.message import DecodeError, EncodeError
 
 from trivet.artifact.plan import TensorSpec
 from trivet.errors import ModelError, UnsupportedError
+from trivet.frontend.deciding import deciding_inputs
 from trivet.frontend.model import Outline
-from trivet.frontend.ops import LOWERINGS
+from trivet.frontend.node import domain_of
+from trivet.frontend.support import full_name, refusal
 from trivet.frontend.tensors import dtype_of, external_tensors, location_of, subgraphs
 
 OLDEST_OPSET = 7
-_DOMAINS = ("", "ai.onnx")
 
 
 def serialize(proto: object) -> bytes:
@@ -41,33 +44,45 @@ def _decode(data: bytes, name: str) -> onnx.ModelProto:
         raise ModelError(f"{name} is not an ONNX model, or is cut short. Copy or export it again.") from error
 
 
-def parse(data: bytes, name: str) -> tuple[onnx.GraphProto, int]:
-    """The model's graph, with its functions inlined, and its opset."""
+def parse(data: bytes, name: str) -> tuple[onnx.GraphProto, dict[str, int]]:
+    """The model's graph, with its functions inlined, and its opset for each domain."""
     proto = _decode(data, name)
     if not proto.graph.output:
         raise ModelError(f"{name} is empty, or is not an ONNX model: it has no outputs. Copy or export it again.")
+    if not proto.opset_import:  # They follow the graph in the file.
+        raise ModelError(f"{name} is cut short, or is not an ONNX model: it has no opset. Copy or export it again.")
     if proto.functions:
         proto = _inlined(proto, name)
-    _require_known_ops(proto.graph, name)
-    newest = onnx.defs.onnx_opset_version()
-    opset = next((entry.version for entry in proto.opset_import if entry.domain in _DOMAINS), 0)
-    if not OLDEST_OPSET <= opset <= newest:
-        raise UnsupportedError(
-            f"{name} uses opset {opset}. Export it with one from {OLDEST_OPSET} to {newest}"
-            f"{', or upgrade the `onnx` package' if opset > newest else ''}."
-        )
-    return proto.graph, opset
+    return proto.graph, {domain_of(entry): entry.version for entry in proto.opset_import}
 
 
 def outline_of(data: bytes, name: str) -> Outline:
-    graph, _ = parse(data, name)
+    graph, opsets = parse(data, name)
+    _require_known_opset(graph, opsets, name)
+    _require_known_ops(graph, opsets, name)
+    if any(subgraph.sparse_initializer for subgraph in subgraphs(graph)):
+        raise UnsupportedError(f"{name} has sparse weights. Export it with dense ones.")
     weights = {tensor.name for tensor in graph.initializer}  # Older models list these among the inputs.
     fed = [value for value in graph.input if value.name not in weights]
     inputs = tuple(map(_spec, fed))
     if shapeless := [value.name for value in fed if not value.type.tensor_type.HasField("shape")]:
         raise UnsupportedError(f"{name} declares no rank for {shapeless}. Export it with a shape for each input.")
-    outputs = tuple({value.name: _spec(value) for value in graph.output}.values())
-    return Outline(inputs, outputs, tuple(sorted({location_of(tensor) for tensor in external_tensors(graph)})))
+    typed = all(value.HasField("type") for value in graph.output)
+    declared = graph.output if typed else _inferred(data, name).graph.output
+    outputs = tuple({value.name: _spec(value) for value in declared}.values())
+    locations = tuple(sorted({location_of(tensor) for tensor in external_tensors(graph)}))
+    return Outline(inputs, outputs, deciding_inputs(_nodes(graph), inputs), locations)
+
+
+def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    return (node for subgraph in subgraphs(graph) for node in subgraph.node)
+
+
+def _inferred(data: bytes, name: str) -> onnx.ModelProto:
+    try:
+        return onnx.shape_inference.infer_shapes(data)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"The outputs of {name} have no types, and none fit: {error}. Export it again.") from error
 
 
 def _inlined(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
@@ -77,26 +92,45 @@ def _inlined(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
         raise ModelError(f"The functions of {name} can't be inlined: {error}. Export it again.") from error
 
 
-def _require_known_ops(graph: onnx.GraphProto, name: str) -> None:
-    unknown = Counter(
-        node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
-        for subgraph in subgraphs(graph)
-        for node in subgraph.node
-        if node.domain not in _DOMAINS or node.op_type not in LOWERINGS
-    )
-    if unknown:
-        listed = ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(unknown.items()))
+def _require_known_opset(graph: onnx.GraphProto, opsets: Mapping[str, int], name: str) -> None:
+    """An older opset will do where it defines the model's ops just as the oldest known one does."""
+    newest, opset = onnx.defs.onnx_opset_version(), opsets.get("", 0)
+    used = {str(node.op_type) for node in _nodes(graph) if not domain_of(node)}
+    defined = (onnx.defs.get_schema(op, OLDEST_OPSET) for op in used if onnx.defs.has(op, OLDEST_OPSET))
+    if opset > newest or (opset < OLDEST_OPSET and any(schema.since_version > opset for schema in defined)):
+        raise UnsupportedError(
+            f"{name} uses opset {opset}. Export it with one from {OLDEST_OPSET} to {newest}"
+            f"{', or upgrade the `onnx` package' if opset > newest else ''}."
+        )
+
+
+def _require_known_ops(graph: onnx.GraphProto, opsets: Mapping[str, int], name: str) -> None:
+    refused: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for node in _nodes(graph):
+        if reason := refusal(node, opsets):
+            refused[reason][full_name(node)] += 1
+    if refused:
+        listed = "; ".join(f"{_tally(counts)}: {reason}" for reason, counts in sorted(refused.items()))
         raise UnsupportedError(
             f"{name} uses ops that Trivet does not support: {listed}. "
             "Export it without them, or cut the graph before them with `onnx.utils.extract_model`."
         )
 
 
+def _tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(counts.items()))
+
+
 def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
     if not value.type.HasField("tensor_type"):
         raise UnsupportedError(f"{value.name!r} is not declared as a tensor. Export the model with tensors only.")
     declared = value.type.tensor_type
-    shape = tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?" for d in declared.shape.dim
-    )
+    shape = tuple(map(_size, declared.shape.dim))
     return TensorSpec(value.name, dtype_of(declared.elem_type, repr(value.name)).value, shape)
+
+
+def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str:
+    """Exporters write an unknown size in several ways. None of those says that two sizes are equal."""
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return dimension.dim_value
+    return "?" if dimension.dim_param in ("", "-1", "None") else dimension.dim_param

@@ -37,11 +37,16 @@ def devices() -> list[DeviceInfo]:
     return sorted(find_devices(), key=lambda info: (info.problem is not None, info.software))
 
 
-def open_device(name: str = "auto", objection: Callable[[DeviceInfo], str | None] = lambda info: None) -> Device:
+def open_device(
+    name: str | Device = "auto", objection: Callable[[DeviceInfo], str | None] = lambda info: None
+) -> Device:
     """The named device or, for "auto", the best that works and against which `objection` gives no reason.
 
-    The CPU is the last resort, whatever the objection to it: using it is what raises that error.
+    The CPU is the last resort, whatever the objection to it: using it is what raises that error. A device that is
+    open already passes through.
     """
+    if not isinstance(name, str) and hasattr(name, "info"):
+        return name
     if name != "auto":
         return _open_named(name)
     for info in find_devices():
