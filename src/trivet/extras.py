@@ -1,7 +1,10 @@
-"""Optional dependencies."""
+"""Dependencies that are optional, or too slow to import unless they are needed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
 
 from trivet.errors import UsageError
 
@@ -13,3 +16,10 @@ def needs(extra: str, purpose: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise UsageError(f"{purpose} needs the {extra!r} extra ({error}). Run: pip install 'trivet[{extra}]'") from None
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    """NumPy's type of this name. After this, NumPy itself knows the name."""
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (it registers the type)
+    return np.dtype(name)

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from trivet.codegen.c_family import Printer
+from trivet.codegen.c_family import Printer, bfloat_helpers
 from trivet.ir import F32, F64, Buffer, DType, apply, mathlib
 from trivet.ir.kernel import ClearFragment, For, MoveFragment, MultiplyAdd, Statement
 
@@ -28,6 +28,7 @@ _HELPERS = {
   const int special = bits > 0x7f800000 ? 0x7e00 : 0x7c00;
   return (bits >= 143 << 23 ? special : bits < 113 << 23 ? subnormal : normal) | (bits_to_int(x) >> 16 & 0x8000);
 }}""",
+    **bfloat_helpers(_INLINE),
 }
 
 

@@ -14,7 +14,7 @@ from typing import ClassVar
 import numpy as np
 
 from trivet.codegen.values import Values
-from trivet.ir import BOOL, F16, F32, INDEX, TRUE, Apply, Buffer, Const, DType, Expr, Load, Sum, Var, rewrite, walk
+from trivet.ir import BOOL, F32, INDEX, TRUE, Apply, Buffer, Const, DType, Expr, Load, Sum, Var, rewrite, walk
 from trivet.ir.kernel import Copy, For, If, Kernel, Let, Statement, Store, expressions, index_reach, statements
 from trivet.targets import Target
 
@@ -29,6 +29,7 @@ _TYPES = {
     DType.U32: "unsigned",
     DType.U64: "unsigned long long",
     DType.F16: "half",
+    DType.BF16: "bfloat",
     DType.F32: "float",
     DType.F64: "double",
 }
@@ -49,6 +50,19 @@ _INFIX = {
 }
 _LIBRARY_NAMES = {"rem": "fmod", "abs": "fabs", "round": "rint"}
 _SUFFIXES = {DType.I64: "ll", DType.U32: "u", DType.U64: "ull"}
+
+
+def bfloat_helpers(inline: str) -> dict[str, str]:
+    """A bfloat16 is a float's upper bits, so any chip can convert one. Whatever only moves halves takes either kind."""
+    return {
+        "bfloat": "typedef half bfloat;",
+        "bfloat_to_float": f"{inline} float bfloat_to_float(bfloat x) {{ return bits_to_float((unsigned)x << 16); }}",
+        "float_to_bfloat": f"""\
+{inline} bfloat float_to_bfloat(float x) {{
+  const unsigned bits = bits_to_int(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
+}}""",
+    }
 
 
 class Printer(ABC):
@@ -142,7 +156,7 @@ class Printer(ABC):
         return name
 
     def type(self, dtype: DType) -> str:
-        return self.index_type if dtype is INDEX else self.use("half") if dtype is F16 else _TYPES[dtype]
+        return self.index_type if dtype is INDEX else self.use(_TYPES[dtype]) if dtype.is_half else _TYPES[dtype]
 
     def pointer_type(self, buffer: Buffer) -> str:
         return f"{'const ' if buffer.read_only else ''}{self.type(buffer.dtype)} *"
@@ -273,18 +287,22 @@ class Printer(ABC):
                 return f"({a} {_INFIX[op]} {b})"
         return f"{self.function(_LIBRARY_NAMES.get(node.op, node.op), node.dtype)}({', '.join(map(_bare, args))})"
 
+    def conversion(self, old: DType, new: DType) -> str:
+        """The helper that widens a half to a float, or rounds a float to one."""
+        return self.use(f"{_TYPES[old]}_to_{_TYPES[new]}")
+
     def _cast(self, text: str, old: DType, new: DType) -> str:
-        if old is F16:
-            text = f"{self.use('half_to_float')}({_bare(text)})"
+        if old.is_half:
+            text = f"{self.conversion(old, F32)}({_bare(text)})"
             return text if new is F32 else self._cast(text, F32, new)
-        if new is F16:
-            return f"{self.use('float_to_half')}({_bare(text)})"
+        if new.is_half:
+            return f"{self.conversion(F32, new)}({_bare(text)})"
         return f"(({self.type(new)}){text})"
 
     def _literal(self, node: Const) -> str:
         value, dtype = node.value, node.dtype
-        if dtype is F16:
-            return f"(({self.type(F16)}){np.float16(value).view(np.uint16):#x})"
+        if dtype.is_half:
+            return f"(({self.type(dtype)}){int(np.array(value, dtype.numpy).view(np.uint16)):#x})"
         if not math.isfinite(value):
             return self._cast(f"{self.use('bits_to_float')}({np.float32(value).view(np.int32)})", F32, dtype)
         if value == dtype.limits[0] < -(2**15):  # Its magnitude is no literal of this type.

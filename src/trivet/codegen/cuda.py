@@ -2,9 +2,10 @@
 
 from typing import ClassVar
 
+from trivet.codegen.c_family import bfloat_helpers
 from trivet.codegen.gpu import GpuPrinter
-from trivet.codegen.ptx import INLINE, bind, effect, shared, vector, words
-from trivet.ir import F32, F64, Apply, DType, mathlib
+from trivet.codegen.ptx import HALVES, INLINE, bind, effect, shared, vector, words
+from trivet.ir import BF16, F32, F64, Apply, DType, mathlib
 from trivet.ir import kernel as k
 from trivet.targets import MatrixUnit
 
@@ -13,7 +14,7 @@ _SMALL_WEIGHT_BYTES = 64 << 10
 
 
 def _unary(name: str, result: str, operand: str, instruction: str) -> str:
-    out, into = ("h" if kind == "half" else "f" for kind in (result, operand))
+    out, into = ("f" if kind == "float" else "h" for kind in (result, operand))
     return (
         f"{INLINE} {result} {name}({operand} x) "
         f'{{ {result} y; asm("{instruction} %0, %1;" : "={out}"(y) : "{into}"(x)); return y; }}'
@@ -36,6 +37,8 @@ _HELPERS = {
     "bits_to_int": f"{INLINE} int bits_to_int(float x) {{ return __float_as_int(x); }}",
     "half_to_float": _unary("half_to_float", "float", "half", "cvt.f32.f16"),
     "float_to_half": _unary("float_to_half", "half", "float", "cvt.rn.f16.f32"),
+    **bfloat_helpers(INLINE),
+    "cvt_to_bfloat": _unary("cvt_to_bfloat", "bfloat", "float", "cvt.rn.bf16.f32"),
     "fast_exp2": _unary("fast_exp2", "float", "float", "ex2.approx.ftz.f32"),
     "fast_rcp": _unary("fast_rcp", "float", "float", "rcp.approx.ftz.f32"),
 }
@@ -45,9 +48,10 @@ def _mma(unit: MatrixUnit) -> str:
     assert unit.layouts is not None
     a, b, c = unit.layouts.a.elements // 2, unit.layouts.b.elements // 2, unit.layouts.c.elements
     sums = bind("+f", (f"c[{i}]" for i in range(c)))
+    half = HALVES[DType(unit.operand)]
     return f"""\
 {INLINE} void {unit.name}(float *c, half *a, half *b) {{
-  asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.f32.f16.f16.f32 "
+  asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.f32.{half}.{half}.f32 "
       "{vector(0, c)}, {vector(c, a)}, {vector(c + a, b)}, {vector(0, c)};"
       : {sums}
       : {words("r", "a", a)}, {words("r", "b", b)});
@@ -99,6 +103,11 @@ class CudaPrinter(GpuPrinter):
                     if condition is mathlib.is_nan(b):
                         return args[2]
         return super().primitive(node, args)
+
+    def conversion(self, old: DType, new: DType) -> str:
+        if new is BF16 and self.target.unit_for(BF16.value).instruction:  # The instruction came with the unit.
+            return self.use("cvt_to_bfloat")
+        return super().conversion(old, new)
 
     def library_function(self, name: str, dtype: DType) -> str:
         return name if dtype is F64 else f"{name}f"

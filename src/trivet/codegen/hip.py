@@ -2,11 +2,13 @@
 
 from typing import ClassVar
 
+from trivet.codegen.c_family import bfloat_helpers
 from trivet.codegen.gpu import GpuPrinter
 from trivet.errors import UnsupportedError
 from trivet.ir import F32, F64, Buffer, DType, elementary, loads
 from trivet.ir import kernel as k
 from trivet.targets import MatrixUnit, amd
+from trivet.targets.units import in_bfloat16
 
 _INLINE = "static inline __attribute__((device, always_inline))"
 
@@ -25,6 +27,7 @@ _HELPERS = {
     "bits_to_int": f"{_INLINE} int bits_to_int(float x) {{ return __builtin_bit_cast(int, x); }}",
     "half_to_float": f"{_INLINE} float half_to_float(half x) {{ return __builtin_bit_cast(_Float16, x); }}",
     "float_to_half": f"{_INLINE} half float_to_half(float x) {{ return __builtin_bit_cast(half, (_Float16)x); }}",
+    **bfloat_helpers(_INLINE),
     "fast_exp2": f"{_INLINE} float fast_exp2(float x) {{ return __builtin_amdgcn_exp2f(x); }}",
     "fast_rcp": f"{_INLINE} float fast_rcp(float x) {{ return __builtin_amdgcn_rcpf(x); }}",
     "sync_workgroup": _barrier("sync_workgroup", "workgroup", "__builtin_amdgcn_s_barrier"),
@@ -52,6 +55,9 @@ _MULTIPLY_ADD = {
     amd.MFMA: "__builtin_amdgcn_mfma_f32_16x16x16f16({}, 0, 0, 0)",
     amd.WMMA_RDNA3: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32({})",
     amd.WMMA_RDNA4: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12({})",
+    in_bfloat16(amd.MFMA): "__builtin_amdgcn_mfma_f32_16x16x16bf16_1k({}, 0, 0, 0)",
+    in_bfloat16(amd.WMMA_RDNA3): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32({})",
+    in_bfloat16(amd.WMMA_RDNA4): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12({})",
 }
 _IN_FP64 = ("fabs", "floor", "ceil", "rint", "sqrt", "fmod")
 
@@ -112,9 +118,10 @@ class HipPrinter(GpuPrinter):
 
     def multiply_add(self, unit: MatrixUnit) -> str:
         assert unit.layouts is not None
+        element = "_Float16" if unit.operand == "float16" else "short"  # Clang takes a bfloat16 as its bits.
         return f"""\
 {_INLINE} void {unit.name}(float *c, half *a, half *b) {{
-  typedef _Float16 Operand __attribute__((vector_size({2 * unit.layouts.a.elements}), aligned(2)));
+  typedef {element} Operand __attribute__((vector_size({2 * unit.layouts.a.elements}), aligned(2)));
   typedef float Sums __attribute__((vector_size({4 * unit.layouts.c.elements}), aligned(4)));
   *(Sums *)c = {_MULTIPLY_ADD[unit].format("*(Operand *)a, *(Operand *)b, *(Sums *)c")};
 }}"""

@@ -1,7 +1,7 @@
 """CUDA for a chip with warpgroups: the statements of `ir/warpgroups.py` as TMA, `wgmma` and `mbarrier`."""
 
 from trivet.codegen.cuda import CudaPrinter
-from trivet.codegen.ptx import INLINE, bind, effect, shared, vector, words
+from trivet.codegen.ptx import HALVES, INLINE, bind, effect, shared, vector, words
 from trivet.ir import ZERO, Load
 from trivet.ir import kernel as k
 from trivet.ir import warpgroups as w
@@ -83,17 +83,18 @@ def _describe(name: str, line_bytes: int) -> str:
 }}"""
 
 
-def _multiply(name: str, columns: int, *, held: bool, transposed: bool) -> str:
+def _multiply(name: str, columns: int, half: str, *, held: bool, transposed: bool) -> str:
     """After the operands: add to the sums, negate neither operand, and whether to transpose each shared one."""
     count = columns // 2
     if held:
         parameter, inputs, operands = "half *a", words("r", "a", 4), f"{vector(count, 4)}, %{count + 4}, 1, 1, 1"
     else:
         parameter, inputs, operands = "unsigned long long a", '"l"(a)', f"%{count}, %{count + 1}, 1, 1, 1, 0"
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{half}.{half}"
     return effect(
         name,
         f"float *c, {parameter}, unsigned long long b",
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 {vector(0, count)}, {operands}, {int(transposed)};",
+        f"{opcode} {vector(0, count)}, {operands}, {int(transposed)};",
         f'{inputs}, "l"(b)',
         bind("+f", (f"c[{i}]" for i in range(count))),
     )
@@ -151,7 +152,7 @@ class HopperPrinter(CudaPrinter):
             case w.MultiplyTiles(c, a, b, columns, line_bytes, transposed):
                 held = a.buffer.space == "private"
                 name = f"wgmma{columns}{'_held' * held}{'_transposed' * transposed}"
-                self.use(name, _multiply(name, columns, held=held, transposed=transposed))
+                self.use(name, _multiply(name, columns, HALVES[b.dtype], held=held, transposed=transposed))
                 self.call(name, c, a if held else self._descriptor(a, line_bytes), self._descriptor(b, line_bytes))
             case w.CommitProducts():
                 self.ptx("wgmma.commit_group.sync.aligned")

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 
+from trivet.ir import BF16, F16
+
 INLINE = "static __device__ __forceinline__"
+HALVES = {F16: "f16", BF16: "bf16"}
 
 
 def shared(pointer: str) -> str:

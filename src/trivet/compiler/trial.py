@@ -12,7 +12,7 @@ import numpy as np
 
 from trivet.artifact import ALIGNMENT
 from trivet.compiler.binaries import Binary
-from trivet.ir import F16, Buffer, round_up
+from trivet.ir import BF16, F16, Buffer, DType, round_up
 from trivet.ir.semantics import Array
 from trivet.kernels import Task
 from trivet.runtime.device import Call, Device, FinishesKernels, Resource, Span
@@ -20,6 +20,7 @@ from trivet.targets import Target
 
 _POISON = 0xFF  # A NaN in every float type,
 _ORDINARY = 0x2C  # and a small number in each.
+_TOLERANCES = {F16: 4e-3, BF16: 3.2e-2}  # Four units in the last place.
 _SAMPLE_SECONDS = 2e-4
 _MOST_REPEATS = 16
 _COMPARED_AT_ONCE = 1 << 18  # Elements: few enough that the temporaries stay in the host's cache.
@@ -92,7 +93,7 @@ class Trial:
         self._bench, self._device, self._trusted = bench, bench.device, trusted
         self._parameters = task.problem.parameters
         self._spans = [bench.allocate(buffer.nbytes, bench.resources) for buffer in self._parameters]
-        self._tolerance = 4e-3 if any(buffer.dtype is F16 for buffer in self._parameters) else 1e-4
+        self._tolerance = max(_TOLERANCES.get(buffer.dtype, 1e-4) for buffer in self._parameters)
         rng = np.random.default_rng(0)
         for buffer, block, span in zip(self._parameters, task.blocks, self._spans, strict=True):
             if buffer.read_only:
@@ -153,7 +154,7 @@ class Trial:
 
     def _close(self, found: Array, expected: Array) -> bool:
         """Schedules differ only in the order of their sums, so most elements match bit for bit."""
-        if found.dtype.kind != "f":
+        if not DType(found.dtype.name).is_float:
             return np.array_equal(found.view(np.uint8), expected.view(np.uint8))
         bits = np.dtype(f"u{found.itemsize}")
         sample = expected[:: max(1, expected.size // 4096)].astype(np.float64)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from trivet.extras import numpy_type
+
 
 class DType(Enum):
     """A scalar type, named as NumPy names it.
@@ -25,13 +27,14 @@ class DType(Enum):
     U32 = "uint32"
     U64 = "uint64"
     F16 = "float16"
+    BF16 = "bfloat16"
     F32 = "float32"
     F64 = "float64"
     INDEX = "index"
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype("int64" if self is DType.INDEX else self.value)
+        return numpy_type("int64" if self is DType.INDEX else self.value)
 
     @functools.cached_property
     def itemsize(self) -> int:
@@ -39,24 +42,29 @@ class DType(Enum):
 
     @functools.cached_property
     def is_float(self) -> bool:
-        return self.numpy.kind == "f"
+        return "float" in self.value
 
     @functools.cached_property
     def limits(self) -> tuple[int, int]:
         """The least and greatest value of an integer type; (0, 1) for any other."""
-        if self.numpy.kind not in "iu":
+        if self.is_float or self is DType.BOOL:
             return 0, 1
         info = np.iinfo(self.numpy)
         return int(info.min), int(info.max)
 
     @property
+    def is_half(self) -> bool:
+        """Whether it is one of the two 16-bit floats."""
+        return self is DType.F16 or self is DType.BF16
+
+    @property
     def arithmetic(self) -> DType:
-        """The type that values of this type are computed in: fp16 is only ever stored."""
-        return DType.F32 if self is DType.F16 else self
+        """The type that values of this type are computed in: halves are only ever stored."""
+        return DType.F32 if self.is_half else self
 
     def __repr__(self) -> str:
         return self.name
 
 
 BOOL, I32, I64, INDEX = DType.BOOL, DType.I32, DType.I64, DType.INDEX
-F16, F32, F64 = DType.F16, DType.F32, DType.F64
+F16, BF16, F32, F64 = DType.F16, DType.BF16, DType.F32, DType.F64

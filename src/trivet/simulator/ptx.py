@@ -9,6 +9,7 @@ from typing import NamedTuple
 from trivet.errors import ToolchainError
 
 _COUNTED = "mbarrier::complete_tx::bytes"
+_WIDENERS = {"f16": "::trivet::from_half", "bf16": "::trivet::from_bfloat"}
 
 
 def _vector(kind: str, count: int) -> str:
@@ -20,13 +21,17 @@ def _vector(kind: str, count: int) -> str:
 _MODELS = {
     "cvt.f32.f16": ("widen", "F,h"),
     "cvt.rn.f16.f32": ("narrow", "H,f"),
+    "cvt.rn.bf16.f32": ("narrow_to_bfloat", "H,f"),
     "cvt.rn.f16x2.f32": ("narrow_pair", "R,f,f"),
     "ex2.approx.ftz.f32": ("exp2_ftz", "F,f"),
     "max.NaN.f32": ("greatest", "F,f,f"),
     "min.NaN.f32": ("least", "F,f,f"),
     "rcp.approx.ftz.f32": ("reciprocal_ftz", "F,f"),
     "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": ("mma", "{F,F,F,F},{r,r},r,{f,f,f,f}"),
-    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32": ("mma", "{F,F,F,F},{r,r,r,r},{r,r},{f,f,f,f}"),
+    **{
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32": ("mma", "{F,F,F,F},{r,r,r,r},{r,r},{f,f,f,f}")
+        for half in _WIDENERS
+    },
     **{
         f"ldmatrix.sync.aligned.m8n8.x{count}{order}.shared.b16": (model, f"{_vector('R', count)},[r]")
         for count in (1, 2, 4)
@@ -72,11 +77,12 @@ _MODELS = {
     "wgmma.commit_group.sync.aligned": ("wgmma_commit", ""),
     "wgmma.wait_group.sync.aligned": ("wgmma_wait", "n"),
     **{
-        f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16": (
+        f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{half}.{half}": (
             "wgmma",
             f"{_vector('F', n // 2)},(l,l,n|{_vector('r', 4)},l),n,n,n,n",
         )
         for n in range(8, 257, 8)
+        for half in _WIDENERS
     },
     "setmaxnreg.dec.sync.aligned.u32": ("release_registers", "n"),
     "setmaxnreg.inc.sync.aligned.u32": ("claim_registers", "n"),
@@ -150,6 +156,8 @@ def _call(text: str, bindings: list[_Binding]) -> str:
         raise ValueError(f"its operands have the form `{form}`, and should have `{expected}`")
     if model == "wgmma":
         arguments = _wgmma_arguments(arguments, form.count("F"))
+    if model in ("mma", "wgmma"):
+        arguments.insert(0, _WIDENERS[opcode.split(".")[-2]])
     site = f'TRIVET_SITE("{opcode}")'
     return f"::trivet::ptx::{model}({', '.join([site, *arguments])});"
 

@@ -1,7 +1,7 @@
 """AMD's architectures: CDNA from the MI200 on, in wavefronts of 64, and RDNA, in wavefronts of 32."""
 
 from trivet.targets.target import Target
-from trivet.targets.units import Digit, LaneLayout, Layouts, MatrixUnit, element, fma, lane
+from trivet.targets.units import Digit, LaneLayout, Layouts, MatrixUnit, element, fma, in_bfloat16, lane
 
 
 def _unit(name: str, lanes: int, depth: tuple[Digit, ...], rows: tuple[Digit, ...]) -> MatrixUnit:
@@ -37,7 +37,7 @@ def _architecture(name: str, unit: MatrixUnit | None, processors: int) -> Target
         vector_bytes=16,
         registers=224,  # Of 256, or 512 on CDNA: addresses take more here than templates allow for.
         processors=processors,
-        units=(unit, fma(lanes)) if unit else (fma(lanes),),
+        units=(unit, in_bfloat16(unit), fma(lanes)) if unit else (fma(lanes),),
     )
 
 

@@ -1,7 +1,7 @@
 """NVIDIA's architectures, from Turing to Blackwell."""
 
 from trivet.targets.target import Target
-from trivet.targets.units import MMA_M16N8K8, MMA_M16N8K16, fma
+from trivet.targets.units import MMA_M16N8K8, MMA_M16N8K16, fma, in_bfloat16
 
 
 def _architecture(number: int, shared_kib: int, processors: int) -> Target:
@@ -15,7 +15,7 @@ def _architecture(number: int, shared_kib: int, processors: int) -> Target:
         vector_bytes=16,
         registers=255,
         processors=processors,
-        units=(MMA_M16N8K16 if number >= 80 else MMA_M16N8K8, fma(32)),
+        units=(MMA_M16N8K16, in_bfloat16(MMA_M16N8K16), fma(32)) if number >= 80 else (MMA_M16N8K8, fma(32)),
         async_copy=number >= 80,
         dependent_launch=number >= 90,
         warpgroups=number == 90,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol, Self, TypeVar
 
 
@@ -133,6 +133,11 @@ def fma(lanes: int) -> MatrixUnit:
 def vector_fma(width: int) -> MatrixUnit:
     """A CPU's multiply-add of a scalar and a vector register."""
     return MatrixUnit("vector_fma", 1, width, 1, lanes=1, operand="float32")
+
+
+def in_bfloat16(unit: MatrixUnit) -> MatrixUnit:
+    """The twin of an fp16 unit, which lays its fragments out alike."""
+    return replace(unit, name=f"{unit.name}_bf16", operand="bfloat16")
 
 
 def _mma_sync(k: int) -> MatrixUnit:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from trivet.ir import F32, I32, Const, DType, Expr, apply, select
+from trivet.ir import BOOL, F32, I32, Const, DType, Expr, apply, select
 
 U32 = DType.U32
 _ZERO = Const(0, U32)
@@ -75,6 +75,18 @@ def _divide(a: Wide, b: Wide, *, signed: bool) -> tuple[Wide, Wide]:
     return _negate_if(apply("xor", a_negative, b_negative), quotient), _negate_if(a_negative, remainder)
 
 
+def _shift(a: Wide, bits: Expr, *, left: bool, signed: bool) -> Wide:
+    """By fewer than 64 bits. Those that cross between the words move in two steps, as none may be of 32."""
+    within, far = bits & 31, bits > 31
+    if left:
+        low, crossing = apply("shl", a.low, within), apply("shr", _shr(a.low, 1), 31 - within)
+        return _choose(far, Wide(_ZERO, low), Wide(low, apply("shl", a.high, within) | crossing))
+    top = a.high.to(I32) if signed else a.high
+    high, crossing = apply("shr", top, within.to(top.dtype)).to(U32), apply("shl", _shl(a.high, 1), 31 - within)
+    sign = _shr(top, 31).to(U32) if signed else _ZERO
+    return _choose(far, Wide(high, sign), Wide(apply("shr", a.low, within) | crossing, high))
+
+
 def primitive(op: str, operands: list[Wide], *, signed: bool) -> tuple[Expr, ...]:
     a, b = operands[0], operands[-1]
     match op:
@@ -82,6 +94,8 @@ def primitive(op: str, operands: list[Wide], *, signed: bool) -> tuple[Expr, ...
             return {"add": _add, "sub": _subtract, "mul": _multiply}[op](a, b)
         case "div" | "rem":
             return _divide(a, b, signed=signed)[op == "rem"]
+        case "shl" | "shr":
+            return _shift(a, b.low, left=op == "shl", signed=signed)
         case "neg":
             return _subtract(constant(0), a)
         case "abs":
@@ -108,5 +122,9 @@ def extend(x: Expr) -> Wide:
 def to_float(x: Wide, *, signed: bool) -> Expr:
     negative = _is_negative(x, signed=signed)
     low, high = _negate_if(negative, x)
-    magnitude = high.to(F32) * 2.0**32 + low.to(F32)
+    # Two parts that each convert exactly, so that only their sum rounds. Bits below those only have to break a tie.
+    upper, lower = _shl(high, 8) | _shr(low, 24), low & 0xFFFFFF
+    small = upper.to(F32) * 2.0**24 + lower.to(F32)
+    upper, lower = _shr(high, 8), _shl(high & 0xFF, 16) | _shr(low, 16) | (low & 0xFFFF).to(BOOL).to(U32)
+    magnitude = select(high < 1 << 16, small, upper.to(F32) * 2.0**40 + lower.to(F32) * 2.0**16)
     return select(negative, -magnitude, magnitude)

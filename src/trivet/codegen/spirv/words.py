@@ -1,7 +1,7 @@
 """Lower a kernel to 32-bit words, the only size that every Vulkan device can store and compute with.
 
 Each buffer becomes an array of words. A 64-bit integer becomes two. A smaller number is widened while it is computed
-with, and shares a word with its neighbours in memory; an fp16 is only its bits until it is converted.
+with, and shares a word with its neighbours in memory; a half is only its bits until it is converted.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from trivet.codegen.spirv import wide
 from trivet.codegen.spirv.wide import U32, Wide
 from trivet.errors import UnsupportedError
 from trivet.ir import (
+    BF16,
     BOOL,
     F16,
     F32,
@@ -108,6 +109,11 @@ def _to_half(x: Expr) -> Expr:
     return Apply("pack_half", (select(is_nan(x) | (abs(x) < 2.0**-14), x, rounded),), U32)
 
 
+def _to_bfloat(x: Expr) -> Expr:
+    bits = bitcast(x, U32)
+    return select(is_nan(x), 0x7FFF, apply("shr", bits + 0x7FFF + (apply("shr", bits, 16) & 1), 16))
+
+
 class _Lowering:
     def __init__(self) -> None:
         self._done: dict[Expr, _Words] = {}
@@ -185,8 +191,10 @@ class _Lowering:
                 return tuple(self._variables(node))
             case Const(value) if _is_wide(node.dtype):
                 return wide.constant(int(value))
+            case Const(value) if node.dtype.is_half:
+                return (Const(int(np.array(value, node.dtype.numpy).view(np.uint16)), register),)
             case Const(value):
-                return (Const(int(np.float16(value).view(np.uint16)) if node.dtype is F16 else value, register),)
+                return (Const(value, register),)
             case Load():
                 first = self._first_word(node)
                 if _is_wide(node.dtype):
@@ -218,12 +226,14 @@ def _cast(node: Expr, old: DType, words: _Words) -> _Words:
         if _is_wide(new):
             return words
         x = wide.to_float(Wide(*words), signed=old is DType.I64) if new.is_float else words[0]
+    elif old is BF16:
+        x = bitcast(apply("shl", words[0], 16), F32)
     else:
         x = Apply("unpack_half", words, F32) if old is F16 else words[0]
     if _is_wide(new):
         return wide.extend(x)
-    if new is F16:
-        return (_to_half(x.to(F32)),)
+    if new.is_half:
+        return ((_to_half if new is F16 else _to_bfloat)(x.to(F32)),)
     if new is INDEX:  # Keep the bounds, which were proved before the value was split into words.
         return (Apply("cast", (x,), INDEX, (node.lo, node.hi)),)
     return (_wrapped(x.to(_register_type(new)), new),)

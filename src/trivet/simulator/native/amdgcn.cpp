@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-#include "numbers.h"
-
 namespace trivet::amdgcn {
 namespace {
 
@@ -29,6 +27,7 @@ struct Rdna4 {
 
 struct Registers {
   Site site;
+  Widen widen;
   const unsigned short *a, *b;
   float *c;
 };
@@ -41,8 +40,8 @@ template <class Family> void multiply(void *const *operands, unsigned) {
     if (Family::OPERANDS == 16 && (memcmp(held.a, twin.a, 32) || memcmp(held.b, twin.b, 32)))
       fault("ran %s with operands that differ between lanes %d and %d", held.site, lane % 16, lane);
     for (int i = 0; i < Family::OPERANDS; ++i) {
-      a[lane % 16][Family::k(lane / 16, i)] = from_half(held.a[i]);
-      b[Family::k(lane / 16, i)][lane % 16] = from_half(held.b[i]);
+      a[lane % 16][Family::k(lane / 16, i)] = held.widen(held.a[i]);
+      b[Family::k(lane / 16, i)][lane % 16] = held.widen(held.b[i]);
     }
   }
   for (int m = 0; m < 16; ++m)
@@ -52,10 +51,10 @@ template <class Family> void multiply(void *const *operands, unsigned) {
     for (int i = 0; i < Family::SUMS; ++i) of_lane(lane).c[i] += product[Family::row(lane / 16, i)][lane % 16];
 }
 
-template <class Family> void accumulate(Site site, const void *a, const void *b, float *c) {
+template <class Family> void accumulate(Site site, Widen widen, const void *a, const void *b, float *c) {
   if (lanes_present() != Family::LANES)
     fault("ran %s on %u lanes, where it takes %d", site, lanes_present(), Family::LANES);
-  Registers held = {site, static_cast<const unsigned short *>(a), static_cast<const unsigned short *>(b), c};
+  Registers held = {site, widen, static_cast<const unsigned short *>(a), static_cast<const unsigned short *>(b), c};
   meet_subgroup(site, multiply<Family>, &held);
 }
 
@@ -70,9 +69,17 @@ void require_release(Scope scope, Site site) {
 
 }  // namespace
 
-void mfma(Site site, const void *a, const void *b, float *c) { accumulate<Cdna>(site, a, b, c); }
-void wmma_rdna3(Site site, const void *a, const void *b, float *c) { accumulate<Rdna3>(site, a, b, c); }
-void wmma_rdna4(Site site, const void *a, const void *b, float *c) { accumulate<Rdna4>(site, a, b, c); }
+void mfma(Site site, Widen widen, const void *a, const void *b, float *c) {
+  accumulate<Cdna>(site, widen, a, b, c);
+}
+
+void wmma_rdna3(Site site, Widen widen, const void *a, const void *b, float *c) {
+  accumulate<Rdna3>(site, widen, a, b, c);
+}
+
+void wmma_rdna4(Site site, Widen widen, const void *a, const void *b, float *c) {
+  accumulate<Rdna4>(site, widen, a, b, c);
+}
 
 // The pattern holds three masks of five bits, for and, or and xor. They act within each group of 32 lanes.
 int ds_swizzle(Site site, int value, unsigned pattern) {

@@ -15,9 +15,9 @@ struct Float16 {
   operator float() const { return from_half(bits); }
 };
 
-template <class Operand, class Sums>
-Sums multiply_add(void (*model)(Site, const void *, const void *, float *), Site site, Operand a, Operand b, Sums c) {
-  model(site, &a, &b, reinterpret_cast<float *>(&c));
+template <class Model, class Operand, class Sums>
+Sums multiply_add(Model model, Site site, Widen widen, Operand a, Operand b, Sums c) {
+  model(site, widen, &a, &b, reinterpret_cast<float *>(&c));
   return c;
 }
 
@@ -38,12 +38,16 @@ Sums multiply_add(void (*model)(Site, const void *, const void *, float *), Site
 #define __builtin_amdgcn_ds_swizzle(...) ::trivet::amdgcn::ds_swizzle(TRIVET_SITE("ds_swizzle"), __VA_ARGS__)
 #define __builtin_amdgcn_ds_bpermute(...) ::trivet::amdgcn::ds_bpermute(TRIVET_SITE("ds_bpermute"), __VA_ARGS__)
 
-#define TRIVET_MULTIPLY_ADD(model, ...) \
-  ::trivet::multiply_add(::trivet::amdgcn::model, TRIVET_SITE(#model), __VA_ARGS__)
-#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna3, a, b, c)
-#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna4, a, b, c)
-#define __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, cbsz, abid, blgp)             \
+#define TRIVET_MULTIPLY_ADD(model, type, ...) \
+  ::trivet::multiply_add(::trivet::amdgcn::model, TRIVET_SITE(#model), ::trivet::from_##type, __VA_ARGS__)
+#define TRIVET_MFMA(type, a, b, c, cbsz, abid, blgp)                                 \
   ({                                                                                 \
     static_assert(!(cbsz) && !(abid) && !(blgp), "There is no model of broadcasts"); \
-    TRIVET_MULTIPLY_ADD(mfma, a, b, c);                                              \
+    TRIVET_MULTIPLY_ADD(mfma, type, a, b, c);                                        \
   })
+#define __builtin_amdgcn_mfma_f32_16x16x16f16(...) TRIVET_MFMA(half, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(...) TRIVET_MFMA(bfloat, __VA_ARGS__)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna3, half, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna3, bfloat, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna4, half, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna4, bfloat, a, b, c)

@@ -41,8 +41,8 @@ void copy_tensor(Site site, unsigned to, Address map, Operands... operands) {
 
 // warpgroup.cpp
 void wgmma_fence(Site);
-void wgmma(Site, float *sums, unsigned columns, Address a, Address b, bool transposed);
-void wgmma(Site, float *sums, unsigned columns, unsigned a0, unsigned a1, unsigned a2, unsigned a3, Address b,
+void wgmma(Site, Widen, float *sums, unsigned columns, Address a, Address b, bool transposed);
+void wgmma(Site, Widen, float *sums, unsigned columns, unsigned a0, unsigned a1, unsigned a2, unsigned a3, Address b,
            bool transposed);
 void wgmma_commit(Site);
 void wgmma_wait(Site, unsigned may_remain);

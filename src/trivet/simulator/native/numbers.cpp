@@ -27,6 +27,14 @@ unsigned short to_half(float value) {
   return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
 }
 
+float from_bfloat(unsigned short bfloat) { return bit_cast<float>(unsigned{bfloat} << 16); }
+
+unsigned short to_bfloat(float value) {
+  if (value != value) return 0x7FFF;
+  const unsigned kept = bit_cast<unsigned>(value) >> 16, dropped = bit_cast<unsigned>(value) & 0xFFFF;
+  return kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
+}
+
 float flush_to_zero(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
 
 }  // namespace trivet

@@ -3,8 +3,12 @@
 
 namespace trivet {
 
+using Widen = float (*)(unsigned short);  // How a matrix instruction reads its operands.
+
 float from_half(unsigned short half);
 unsigned short to_half(float value);  // Rounds to nearest, ties to even.
+float from_bfloat(unsigned short bfloat);
+unsigned short to_bfloat(float value);  // Likewise.
 float flush_to_zero(float x);
 
 }  // namespace trivet

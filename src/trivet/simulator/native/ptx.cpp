@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "models.h"
-#include "numbers.h"
 
 namespace trivet::ptx {
 namespace {
@@ -13,17 +12,19 @@ namespace {
 template <int K> struct Fragments {
   unsigned a[K / 4], b[K / 8];
   float c[4];
-};
+  Widen widen;
 
-float element(const unsigned *registers, int i) { return from_half(registers[i / 2] >> i % 2 * 16); }
+  float element(const unsigned *registers, int i) const { return widen(registers[i / 2] >> i % 2 * 16); }
+};
 
 template <int K> void multiply(void *const *operands, unsigned) {
   float a[16][K], b[K][8], product[16][8] = {};
   for (unsigned lane = 0; lane < WARP; ++lane) {
     const auto &held = *static_cast<Fragments<K> *>(operands[lane]);
     const int group = lane >> 2, pair = lane % 4 * 2;
-    for (int i = 0; i < K / 2; ++i) a[group + (i & 2 ? 8 : 0)][pair + (i & 1) + (i >= 4 ? 8 : 0)] = element(held.a, i);
-    for (int i = 0; i < K / 4; ++i) b[pair + (i & 1) + (i >= 2 ? 8 : 0)][group] = element(held.b, i);
+    for (int i = 0; i < K / 2; ++i)
+      a[group + (i & 2 ? 8 : 0)][pair + (i & 1) + (i >= 4 ? 8 : 0)] = held.element(held.a, i);
+    for (int i = 0; i < K / 4; ++i) b[pair + (i & 1) + (i >= 2 ? 8 : 0)][group] = held.element(held.b, i);
   }
   for (int m = 0; m < 16; ++m)
     for (int k = 0; k < K; ++k)
@@ -116,14 +117,14 @@ void narrow_pair(Site, unsigned &d, float upper, float lower) { d = unsigned{to_
 void exp2_ftz(Site, float &d, float a) { d = flush_to_zero(__builtin_exp2f(a)); }
 void reciprocal_ftz(Site, float &d, float a) { d = flush_to_zero(1 / flush_to_zero(a)); }
 
-void mma(Site site, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0, float c0,
-         float c1, float c2, float c3) {
-  accumulate<8>(site, d0, d1, d2, d3, {{a0, a1}, {b0}, {c0, c1, c2, c3}});
+void mma(Site site, Widen widen, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0,
+         float c0, float c1, float c2, float c3) {
+  accumulate<8>(site, d0, d1, d2, d3, {{a0, a1}, {b0}, {c0, c1, c2, c3}, widen});
 }
 
-void mma(Site site, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
-         unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {
-  accumulate<16>(site, d0, d1, d2, d3, {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}});
+void mma(Site site, Widen widen, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned a2,
+         unsigned a3, unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {
+  accumulate<16>(site, d0, d1, d2, d3, {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}, widen});
 }
 
 void ldmatrix(Site site, unsigned &d0, unsigned row) { load_matrices<false>(site, row, d0); }

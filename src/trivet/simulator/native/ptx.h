@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fibers.h"
+#include "numbers.h"
 
 namespace trivet::ptx {
 
@@ -18,6 +19,7 @@ void end_thread();
 
 void widen(Site, float &d, unsigned short a);
 void narrow(Site, unsigned short &d, float a);
+inline void narrow_to_bfloat(Site, unsigned short &d, float a) { d = to_bfloat(a); }
 void narrow_pair(Site, unsigned &d, float upper, float lower);
 void exp2_ftz(Site, float &d, float a);
 void reciprocal_ftz(Site, float &d, float a);
@@ -25,9 +27,9 @@ inline void greatest(Site, float &d, float a, float b) { d = a < b || b != b ? b
 inline void least(Site, float &d, float a, float b) { d = b < a || b != b ? b : a; }
 
 // m16n8k8, then m16n8k16.
-void mma(Site, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0,
+void mma(Site, Widen, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0,
          float c0, float c1, float c2, float c3);
-void mma(Site, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+void mma(Site, Widen, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
          unsigned b0, unsigned b1, float c0, float c1, float c2, float c3);
 
 void ldmatrix(Site, unsigned &d0, unsigned row);

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "models.h"
-#include "numbers.h"
 
 namespace trivet::ptx {
 namespace {
@@ -42,6 +41,7 @@ struct Product {
   unsigned columns, group;
   Address a, b;  // `a` is zero if the lanes brought its `words`.
   bool transposed;
+  Widen widen;
   float *sums[WARP];
   unsigned words[WARP][4];
 };
@@ -51,7 +51,7 @@ Product queues[MAX_CLUSTER][MAX_WARPS][QUEUE];
 Product &queued(unsigned number) { return queues[rank][thread_index.x / WARP][number % QUEUE]; }
 
 // Read `count` rows of an operand, from `first` on, as `values[k][row]`. A line holds a row or, if `transposed`, a k.
-void read_operand(Site site, Address descriptor, bool transposed, unsigned first, unsigned count,
+void read_operand(Site site, Widen widen, Address descriptor, bool transposed, unsigned first, unsigned count,
                   float values[][MAX_COLUMNS]) {
   const unsigned start = (descriptor & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4, mode = descriptor >> 62;
   if (!mode || descriptor & 0x3FFFC000C000C000)
@@ -67,15 +67,15 @@ void read_operand(Site site, Address descriptor, bool transposed, unsigned first
       unsigned short halves[8];
       memcpy(halves, own_shared(site, rank * SHARED_WINDOW + swizzled(at, line_bytes), 16, 16).pointer(), 16);
       for (unsigned i = 0; i < 8; ++i)
-        (transposed ? values[line][along + i] : values[along + i][line]) = from_half(halves[i]);
+        (transposed ? values[line][along + i] : values[along + i][line]) = widen(halves[i]);
     }
 }
 
 // Half e of word 2j + h of lane l is in row l / 4 + 8h, at k = 8j + 2 (l % 4) + e.
-void read_words(const unsigned words[][4], float values[][MAX_COLUMNS]) {
+void read_words(Widen widen, const unsigned words[][4], float values[][MAX_COLUMNS]) {
   for (unsigned lane = 0; lane < WARP; ++lane)
     for (unsigned i = 0; i < 8; ++i)
-      values[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = from_half(words[lane][i / 2] >> i % 2 * 16);
+      values[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = widen(words[lane][i / 2] >> i % 2 * 16);
 }
 
 // Sum 4j + 2h + e of lane l is in row l / 4 + 8h and column 8j + 2 (l % 4) + e.
@@ -83,9 +83,10 @@ void finish_oldest(Warp &warp) {
   using Four = float __attribute__((vector_size(16), aligned(4)));
   static float a[DEPTH][MAX_COLUMNS], b[DEPTH][MAX_COLUMNS];
   const Product &product = queued(warp.finished++);
-  if (product.a) read_operand(product.site, product.a, false, thread_index.x % WARPGROUP / WARP * 16, 16, a);
-  else read_words(product.words, a);
-  read_operand(product.site, product.b, product.transposed, 0, product.columns, b);
+  const unsigned first_row = thread_index.x % WARPGROUP / WARP * 16;
+  if (product.a) read_operand(product.site, product.widen, product.a, false, first_row, 16, a);
+  else read_words(product.widen, product.words, a);
+  read_operand(product.site, product.widen, product.b, product.transposed, 0, product.columns, b);
   for (unsigned row = 0; row < 16; ++row)
     for (unsigned column = 0; column < product.columns; column += 8) {
       Four left = {}, right = {};
@@ -107,6 +108,7 @@ struct Issue {
   unsigned columns;
   Address a, b;
   bool transposed;
+  Widen widen;
   unsigned words[4];
 };
 
@@ -116,7 +118,7 @@ void issue(void *const *operands, unsigned) {
   if (!warp.fenced) fault("reached %s without a wgmma.fence", first.site);
   if (warp.issued - warp.finished == QUEUE) finish_oldest(warp);
   Product &product = queued(warp.issued++);
-  product = {first.site, first.columns, warp.committed_groups, first.a, first.b, first.transposed};
+  product = {first.site, first.columns, warp.committed_groups, first.a, first.b, first.transposed, first.widen};
   for (unsigned lane = 0; lane < WARP; ++lane) {
     const Issue &held = *static_cast<Issue *>(operands[lane]);
     if (held.a != first.a || held.b != first.b) fault("gave %s descriptors that differ between lanes", first.site);
@@ -167,16 +169,16 @@ void wgmma_fence(Site site) {
   as_warp(site, [] { own_warp().fenced = true; });
 }
 
-void wgmma(Site site, float *sums, unsigned columns, Address a, Address b, bool transposed) {
+void wgmma(Site site, Widen widen, float *sums, unsigned columns, Address a, Address b, bool transposed) {
   take_role();
-  Issue held = {site, sums, columns, a, b, transposed};
+  Issue held = {site, sums, columns, a, b, transposed, widen};
   meet_in_warpgroup(site, issue, &held);
 }
 
-void wgmma(Site site, float *sums, unsigned columns, unsigned a0, unsigned a1, unsigned a2, unsigned a3, Address b,
-           bool transposed) {
+void wgmma(Site site, Widen widen, float *sums, unsigned columns, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+           Address b, bool transposed) {
   take_role();
-  Issue held = {site, sums, columns, 0, b, transposed, {a0, a1, a2, a3}};
+  Issue held = {site, sums, columns, 0, b, transposed, widen, {a0, a1, a2, a3}};
   meet_in_warpgroup(site, issue, &held);
 }
 
