@@ -18,6 +18,8 @@ from trivet.graph.tensor import Op, Tensor
 from trivet.ir import BOOL, F16, I64, DType, Shape
 from trivet.ir.semantics import Array
 
+_MOST_INSPECTED = 1 << 16
+
 
 class ShapeError(ValueError):
     """The operands of an op do not fit it."""
@@ -67,7 +69,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         raise ShapeError(f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast") from None
 
 
-def _require_one_type(operands: Sequence[Tensor]) -> None:
+def require_one_type(operands: Sequence[Tensor]) -> None:
     types = [x.dtype.value for x in operands]
     require(len({x.dtype.arithmetic for x in operands}) == 1, f"its operands have the types {', '.join(types)}")
 
@@ -83,7 +85,7 @@ def elementwise(function: str, *operands: Tensor | float) -> Tensor:
     if function == "select":
         require(inputs[0].dtype is BOOL, f"its condition has the type {inputs[0].dtype.value}")
     if function != "pow":
-        _require_one_type(inputs[-len(values) :])
+        require_one_type(inputs[-len(values) :])
     shape = broadcast_shapes(*(x.shape for x in inputs))
     return make(ops.Elementwise(function), inputs, shape, RESULT_TYPES.get(function, dtype))
 
@@ -151,6 +153,21 @@ def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
     return repeat(reshape(x, (1,) * (len(shape) - x.rank) + x.shape), shape)
 
 
+def unrepeated(x: Tensor) -> Tensor:
+    """The least tensor that broadcasts to `x`."""
+    match x.op:
+        case ops.Repeat() if all(old in (1, new) for old, new in zip(x.inputs[0].shape, x.shape, strict=True)):
+            return x.inputs[0]
+        case ops.Constant() as op if op.compact.size <= _MOST_INSPECTED:
+            array = op.compact
+            for axis in range(array.ndim):
+                first = array.take([0], axis) if array.size else array
+                if first.repeat(array.shape[axis], axis).tobytes() == array.tobytes():
+                    array = first
+            return constant(array)
+    return x
+
+
 def pad(x: Tensor, before: Sequence[int], after: Sequence[int], fill: float = 0) -> Tensor:
     """Negative amounts crop."""
     shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
@@ -201,8 +218,15 @@ def index_select(x: Tensor, axis: int, table: Tensor) -> Tensor:
     return gather(x, axes, [reshape(table, table.shape + (1,) * len(after))], shape)
 
 
+def take_along(x: Tensor, axis: int, table: Tensor) -> Tensor:
+    """NumPy's `take_along_axis`. Off that axis, the two broadcast."""
+    shape = broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), table.shape)
+    x = broadcast(x, (*shape[:axis], x.shape[axis], *shape[axis + 1 :]))
+    return gather(x, [None if i == axis else i for i in range(x.rank)], [table], shape)
+
+
 def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
-    _require_one_type(pieces)
+    require_one_type(pieces)
     others = {x.shape[:axis] + x.shape[axis + 1 :] for x in pieces if x.rank == pieces[0].rank}
     same_rank = len({x.rank for x in pieces}) == 1
     require(same_rank and len(others) == 1, f"the shapes {[list(x.shape) for x in pieces]} differ off axis {axis}")
@@ -268,9 +292,13 @@ def normalize(x: Tensor, axes: Sequence[int], epsilon: float, *, centre: bool = 
     return make(ops.Normalize(axes_of(axes, x.rank), epsilon, centre), [x], x.shape)
 
 
+def scan(x: Tensor, kind: Literal["sum", "prod"], axis: int, exclusive: bool, reverse: bool) -> Tensor:
+    return make(ops.Scan(axis_of(axis, x.rank), kind, exclusive, reverse), [x], x.shape)
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """[*batch, m, k] times [*batch, n, k]. The batch axes broadcast."""
-    _require_one_type([a, b])
+    require_one_type([a, b])
     (m, k), (n, depth) = a.shape[-2:], b.shape[-2:]
     require(k == depth, f"it multiplies rows of length {k} by columns of length {depth}")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])

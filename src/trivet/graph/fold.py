@@ -7,7 +7,7 @@ import numpy as np
 
 from trivet.graph import ops
 from trivet.graph.tensor import Tensor
-from trivet.ir import Buffer, Expr, Index, Var, coordinates, evaluate, flatten
+from trivet.ir import Buffer, DType, Expr, Index, Var, coordinates, evaluate, flatten
 from trivet.ir.semantics import Array
 
 _REDUCERS: dict[str, Callable[..., Any]] = {
@@ -36,6 +36,15 @@ def fold(tensor: Tensor) -> Array | None:
             return np.concatenate([constant.array for constant in known], axis)
         case ops.Reduce(axes, kind):
             value = _REDUCERS[kind](first.astype(tensor.dtype.arithmetic.numpy), axes, keepdims=True)
+        case ops.Scan() as op:
+            value = _scan(op, first.astype(tensor.dtype.arithmetic.numpy))
+        case ops.Tally(axis):
+            lines = np.moveaxis(first, axis, -1)
+            counts = np.zeros((*lines.shape[:-1], tensor.shape[axis] + 1), np.int32)
+            np.add.at(
+                counts, (*np.indices(lines.shape, sparse=True)[:-1], lines.clip(-1, tensor.shape[axis] - 1) + 1), 1
+            )
+            value = np.moveaxis(counts.cumsum(-1)[..., :-1], -1, axis)
         case ops.MatMul():
             a, b = (constant.array.astype(tensor.dtype.arithmetic.numpy, copy=False) for constant in known)
             value = a @ b.swapaxes(-1, -2)
@@ -48,6 +57,14 @@ def fold(tensor: Tensor) -> Array | None:
             return None
     with np.errstate(over="ignore"):
         return np.broadcast_to(value.astype(tensor.dtype.numpy, copy=False), tensor.shape)
+
+
+def _scan(op: ops.Scan, x: Array) -> Array:
+    step = -1 if op.reverse else 1
+    lines = np.insert(np.moveaxis(x, op.axis, 0)[::step], 0, ops.neutral(op.kind, DType(x.dtype.name)), axis=0)
+    with np.errstate(all="ignore"):
+        running = (np.cumsum if op.kind == "sum" else np.cumprod)(lines, 0, x.dtype)
+    return np.moveaxis((running[:-1] if op.exclusive else running[1:])[::step], 0, op.axis)
 
 
 def _by_elements(tensor: Tensor, op: ops.Light, known: list[ops.Constant]) -> Array:

@@ -21,6 +21,7 @@ from trivet.ir import (
     I64,
     INDEX,
     ZERO,
+    Const,
     DType,
     Expr,
     Index,
@@ -113,6 +114,20 @@ class Pack(Pointwise):
 
 
 @dataclass(frozen=True)
+class Flatten(Pointwise):
+    """The row-major position in `shape` of its operands as coordinates, or -1 if one is out of range."""
+
+    shape: Shape
+    dtype: DType
+
+    def apply(self, *values: Expr) -> Expr:
+        wide = [value.to(I64) for value in values]
+        index = [select(i < 0, i + size, i) for i, size in zip(wide, self.shape, strict=True)]
+        position = sum((i * math.prod(self.shape[axis + 1 :]) for axis, i in enumerate(index)), Const(0, I64))
+        return select(inside(index, self.shape), position, -1).to(self.dtype)
+
+
+@dataclass(frozen=True)
 class Gather(Light):
     """Reads its first operand at places that the others give, which broadcast to the result.
 
@@ -175,6 +190,20 @@ class Transpose(Bijection):
 
     def target(self, result: Tensor, index: Index) -> Index:
         return tuple(index[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class Checked(Bijection):
+    """The input `name` as it is, once the host has seen that its elements, in turn, index axes of these sizes."""
+
+    name: str
+    sizes: tuple[int, ...]
+    from_end: bool  # They may be negative.
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        return index
+
+    target = source
 
 
 @dataclass(frozen=True)
@@ -350,6 +379,45 @@ class Normalize(RowOp):
     def compute(self, row: Row) -> Expr:
         x = row.value - row.mean(row.value) if self.centre else row.value
         return x * (1 / apply("sqrt", row.mean(x * x) + self.epsilon))
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Each element combined with all those before it along an axis, or after it if `reverse`."""
+
+    axis: int
+    kind: Literal["sum", "prod"]
+    exclusive: bool  # The element itself is left out.
+    reverse: bool
+
+
+@dataclass(frozen=True)
+class Merge(Op):
+    """One round of a stable sort. Each row of its operand is sorted runs of `run` keys; the last may be shorter.
+
+    Every `ways` runs become one, of which the first `kept` stay. For each key, the result has the same element of a
+    second operand or, without one, its column.
+    """
+
+    run: int
+    ways: int
+    kept: int
+    descending: bool
+
+
+@dataclass(frozen=True)
+class Tally(Op):
+    """At place `i` along an axis, how many elements of its operand, which ascends along that axis, are less than i."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
+class Accumulate(Op):
+    """For operands first, terms, starts and ends: each of `first` combined with `terms[start:end]` along an axis."""
+
+    axis: int
+    kind: Combiner
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from trivet.graph.fusion import Fusion, Group
 from trivet.graph.storage import Block, Place, Storage, weight_block
 from trivet.graph.tensor import Origin, Tensor
 from trivet.ir import (
+    I32,
     ZERO,
     Buffer,
     Const,
@@ -32,8 +33,10 @@ from trivet.ir.kernel import Store
 from trivet.kernels.attention import Attention
 from trivet.kernels.contract import Contract, Sizes
 from trivet.kernels.map import Map
+from trivet.kernels.ordering import Accumulate, Merge, Tally
 from trivet.kernels.problem import Loader, Problem, Storer
 from trivet.kernels.reduce import Reduce
+from trivet.kernels.scan import Scan
 from trivet.kernels.stencil import MOST_TAPS, Stencil
 from trivet.kernels.vectors import largest_load
 from trivet.kernels.windows import Axis, Windows
@@ -60,6 +63,10 @@ def _scatter(rank: int, *parts: tuple[Sequence[int], Sequence[Expr]]) -> Index:
     return tuple(known.get(axis, ZERO) for axis in range(rank))
 
 
+def _moved(index: Index, axis: int, coordinate: Expr) -> Index:
+    return *index[:axis], coordinate, *index[axis + 1 :]
+
+
 class _Lowering:
     def __init__(self, group: Group, fusion: Fusion, storage: Storage, target: Target) -> None:
         self._group, self._fusion, self._storage, self._target = group, fusion, storage, target
@@ -79,6 +86,14 @@ class _Lowering:
                 problem = self._stencil(axes, kind)
             case ops.RowOp() as op:
                 problem = self._reduce(op)
+            case ops.Scan() as op:
+                problem = self._scan(op)
+            case ops.Merge() as op:
+                problem = self._merge(op)
+            case ops.Tally(axis):
+                problem = self._tally(axis)
+            case ops.Accumulate() as op:
+                problem = self._accumulate(op)
             case op:
                 assert isinstance(op, ops.Light)
                 problem = self._map(op)
@@ -128,14 +143,45 @@ class _Lowering:
 
     def _reduce(self, op: ops.RowOp) -> Reduce:
         (x,) = self._anchor.inputs
-        order = self._storage.layouts[x]
-        kept, reduced = [axis for axis in order if axis not in op.axes], [axis for axis in order if axis in op.axes]
-        rows, columns = (math.prod(x.shape[axis] for axis in axes) for axes in (kept, reduced))
-        row, column = parameters = coordinates([rows, columns])
-        index = _scatter(x.rank, (kept, self._unflatten(row, x, kept)), (reduced, self._unflatten(column, x, reduced)))
+        parameters, index = self._row_index(x, op.axes)
+        rows, columns = (parameter.extent for parameter in parameters)
         load = Loader(parameters, self._read(x, index))
         store = self._storer(parameters, ops.broadcast_index(index, self._anchor.shape))
         return Reduce(self._parameters(), store, op, rows, columns, self._anchor.shape == x.shape, load)
+
+    def _scan(self, op: ops.Scan) -> Scan:
+        (x,) = self._anchor.inputs
+        parameters, index = self._row_index(x, [op.axis])
+        if op.reverse:
+            index = _moved(index, op.axis, x.shape[op.axis] - 1 - index[op.axis])
+        load = Loader(parameters, self._read(x, index))
+        store = self._storer(parameters, index)
+        return Scan(self._parameters(), store, op.kind, op.exclusive, load)
+
+    def _merge(self, op: ops.Merge) -> Merge:
+        keys, *labels = self._anchor.inputs
+        index, places = coordinates(keys.shape), coordinates(self._anchor.shape)
+        key = Loader(index, self._read(keys, index))
+        label = Loader(index, self._read(labels[0], index) if labels else index[1].to(I32))
+        store = self._storer(places, places)
+        return Merge(self._parameters(), store, keys.size, op, key, label)
+
+    def _tally(self, axis: int) -> Tally:
+        (keys,) = self._anchor.inputs
+        position, index = self._element_index()
+        key, limit = self._line(keys, axis), Loader(position, index[axis].to(keys.dtype))
+        store = self._storer(position, index)
+        return Tally(self._parameters(), store, self._anchor.size, key, limit)
+
+    def _accumulate(self, op: ops.Accumulate) -> Accumulate:
+        firsts, terms, *bounds = self._anchor.inputs
+        position, index = self._element_index()
+        first, start, end = (
+            Loader(position, self._read(x, ops.broadcast_index(index, x.shape))) for x in (firsts, *bounds)
+        )
+        term = self._line(terms, op.axis)
+        store = self._storer(position, index)
+        return Accumulate(self._parameters(), store, self._anchor.size, op.kind, first, start, end, term)
 
     def _contract(self) -> Contract:
         a, b = self._anchor.inputs
@@ -167,6 +213,24 @@ class _Lowering:
         load_q, load_k, load_v = loaders
         dtype = _operand_type(q, k, v)
         return Attention(self._parameters(), store, *sizes, dtype, load_q, load_k, load_v, score, op.zero_nans)
+
+    def _row_index(self, x: Tensor, axes: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
+        """Variables for the row and column of `x`, whose rows run along `axes`, and the index that they make."""
+        order = self._storage.layouts[x]
+        kept, along = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
+        row, column = parameters = coordinates([math.prod(x.shape[axis] for axis in part) for part in (kept, along)])
+        index = _scatter(x.rank, (kept, self._unflatten(row, x, kept)), (along, self._unflatten(column, x, along)))
+        return parameters, index
+
+    def _element_index(self) -> tuple[tuple[Var, ...], Index]:
+        """A variable for the anchor's row-major position, and the index that it makes."""
+        (position,) = parameters = coordinates([self._anchor.size])
+        return parameters, unflatten(position, self._anchor.shape)
+
+    def _line(self, x: Tensor, axis: int) -> Loader:
+        """For a position of the anchor, the elements of `x` that differ from it only along an axis."""
+        position, step = parameters = coordinates([self._anchor.size, x.shape[axis]])
+        return Loader(parameters, self._read(x, _moved(unflatten(position, self._anchor.shape), axis, step)))
 
     @staticmethod
     def _unflatten(position: Expr, tensor: Tensor, axes: Sequence[int]) -> Index:

@@ -1,20 +1,25 @@
 """The lowerings of ONNX's ops, one family to a file. Importing a family registers it."""
 
 from trivet.frontend.node import LOWERINGS
-from trivet.frontend.ops import (
+from trivet.frontend.ops import (  # noqa: F401
+    attention,
+    einsum,
     elementwise,
+    fourier,
     indexing,
     linear,
     loops,
     norms,
+    quantised,
+    recurrent,
     reductions,
     resize,
+    sampling,
+    scans,
     shapes,
+    sorting,
     sources,
     windows,
 )
 
-__all__ = [
-    "LOWERINGS", "elementwise", "indexing", "linear", "loops", "norms", "reductions", "resize", "shapes", "sources",
-    "windows",
-]  # fmt: skip
+__all__ = ["LOWERINGS"]

@@ -16,19 +16,22 @@ def split_long_rows(graph: Graph) -> Graph:
 
 
 def _split(tensor: Tensor) -> Tensor | None:
-    if not isinstance(tensor.op, ops.RowOp):
+    if not isinstance(tensor.op, ops.RowOp | ops.Scan):
         return None
-    (x,), axes = tensor.inputs, tensor.op.axes
+    (x,), axes = tensor.inputs, tensor.op.axes if isinstance(tensor.op, ops.RowOp) else (tensor.op.axis,)
     length = math.prod(x.shape[axis] for axis in axes)
     if length < _LONG_ROW or x.size // length > _FEW_ROWS:
         return None
 
-    def reduce(value: Tensor, kind: ops.Combiner) -> Tensor:
-        kept = [axis for axis in range(x.rank) if axis not in axes]
+    kept, count = [axis for axis in range(x.rank) if axis not in axes], ceil_div(length, _PIECE)
+
+    def pieces(value: Tensor, kind: ops.Combiner) -> Tensor:
         rows = build.reshape(build.transpose(value, [*kept, *axes]), (x.size // length, length))
-        pieces = ceil_div(length, _PIECE)
-        rows = build.pad(rows, (0, 0), (0, pieces * _PIECE - length), ops.neutral(kind, value.dtype))
-        partial = build.reduce(build.reshape(rows, (x.size // length, pieces, _PIECE)), kind, [2])
+        rows = build.pad(rows, (0, 0), (0, count * _PIECE - length), ops.neutral(kind, value.dtype))
+        return build.reshape(rows, (x.size // length, count, _PIECE))
+
+    def reduce(value: Tensor, kind: ops.Combiner) -> Tensor:
+        partial = build.reduce(pieces(value, kind), kind, [2])
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return build.reshape(build.reduce(partial, kind, [1]), shape)
 
@@ -48,6 +51,13 @@ def _split(tensor: Tensor) -> Tensor | None:
             deviation = build.sub(wide, mean(wide)) if centre else wide
             spread = build.elementwise("sqrt", build.add(mean(build.mul(deviation, deviation)), epsilon))
             result = build.div(deviation, spread)
+        case ops.Scan(axis, combiner, exclusive, reverse):
+            parts = pieces(wide, combiner)
+            earlier = build.scan(build.reduce(parts, combiner, [2]), combiner, 1, True, reverse)
+            join = build.add if combiner == "sum" else build.mul
+            whole = join(earlier, build.scan(parts, combiner, 2, exclusive, reverse))
+            rows = build.reshape(whole, (*(x.shape[i] for i in kept), count * _PIECE))
+            result = build.move_axis(build.take(rows, len(kept), range(length)), -1, axis)
         case _:
             return None
     return build.cast(result, tensor.dtype)
