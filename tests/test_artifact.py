@@ -6,9 +6,10 @@ import os
 import stat
 import zipfile
 
+import ml_dtypes  # noqa: F401
 import numpy as np
 import pytest
-import safetensors.numpy
+import safetensors
 
 from handmade import digest, ramp, scale_and_mirror
 from trivet.artifact import Artifact, archive
@@ -55,7 +56,12 @@ def test_a_round_trip_keeps_everything(tmp_path):
     small(5).save(path)
     for name in "inputs", "outputs", "plans", "binaries", "sources":
         assert getattr(opened, name) == getattr(artifact, name)
-    for weights in opened.weights, safetensors.numpy.load(stored["weights.safetensors"]):
+    names = {code: name for name, code in DTYPES.items()}
+    independent = {
+        key: np.frombuffer(each["data"], names[each["dtype"]]).reshape(each["shape"])
+        for key, each in safetensors.deserialize(stored["weights.safetensors"])
+    }
+    for weights in opened.weights, independent:
         assert weights.keys() == artifact.weights.keys()
         for key, array in weights.items():
             np.testing.assert_array_equal(array, artifact.weights[key], strict=True)
@@ -174,6 +180,9 @@ def test_faulty_contents(path, change, message):
 def test_a_version_1_file_opens_whole(tmp_path):
     def as_version_1(contents, manifest):
         manifest["version"] = 1
+        del manifest["buckets"]
+        for old in manifest["plans"]:
+            del old["values"], old["keep_fp32"]
         for old in (old for each in manifest["plans"] for old in each["launches"]):
             del old["maps"], old["follows"]
 

@@ -41,9 +41,9 @@ class CountingDevice(CpuDevice):
 
 
 def compiling_session(device, asked):
-    def provide(shapes):
-        asked.append(dict(shapes))
-        artifact = scale_and_mirror(*shapes["x"])
+    def provide(variant, resident):
+        asked.append(dict(variant.shapes))
+        artifact = scale_and_mirror(*variant.shapes["x"])
         return artifact, artifact.plans[0]
 
     model = scale_and_mirror(1)
@@ -71,7 +71,7 @@ def test_each_shape_is_provided_once_and_weights_are_shared():
         np.testing.assert_array_equal(session.run({"x": ramp(n)})["y"], 3 * ramp(n)[::-1])
     assert asked == [{"x": (5,)}, {"x": (9,)}]
     assert session.executable({"x": [9]}).plan.inputs[0].shape == (9,)
-    assert device.live() == 2 * first - 1  # The plans have one weight in common.
+    assert device.live() == 2 * first - 3  # The plans have one weight and both kernels in common.
     session.close()
     assert device.live() == 0
     with pytest.raises(UsageError, match="closed"):

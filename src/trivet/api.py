@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -12,7 +13,8 @@ from trivet.artifact import Artifact, Plan
 from trivet.errors import DeviceError, ToolchainError, UsageError
 from trivet.runtime import Device, DeviceInfo, Session, missing_plan, open_device
 from trivet.runtime.backends import find_devices
-from trivet.runtime.signature import bind_shapes
+from trivet.runtime.buckets import Buckets
+from trivet.runtime.signature import Values, Variant, bind
 from trivet.targets import Target, named
 
 if TYPE_CHECKING:
@@ -22,8 +24,9 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Model | Artifact"
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
+BucketSizes: TypeAlias = Mapping[str, Sequence[int]]
 
-PRECISIONS = ("fp16",)
+PRECISIONS = ("fp16", "bf16")
 
 
 def load(
@@ -31,7 +34,10 @@ def load(
     device: str | Device = "auto",
     *,
     precision: str | None = None,
+    keep_fp32: Sequence[str] = (),
     shapes: Shapes | None = None,
+    values: Values | None = None,
+    buckets: BucketSizes | None = None,
     tune: float = 0,
 ) -> Session:
     """Make a model ready to run.
@@ -39,22 +45,35 @@ def load(
     Args:
         model: An ONNX file, its bytes or its `ModelProto`; "hf://owner/repo"; a `.trivet` file or an `Artifact`.
         device: A name from `devices()`, which never falls back, or "auto" for the best one that works.
-        precision: "fp16", or None for the model's own types. Inputs and outputs keep the model's types.
+        precision: "fp16", "bf16", or None for the model's own types. Inputs and outputs keep the model's types.
+        keep_fp32: The names of nodes that `precision` leaves alone.
         shapes: Input shapes to compile for at once. Without them, a model with symbolic dimensions compiles on its
             first run. Each new shape compiles once.
+        values: With them, the values of any inputs that decide a shape or a branch.
+        buckets: For a named axis, the sizes that it is padded to with zeros. All are compiled at once.
         tune: Seconds to spend on a search for faster kernels, for the first shapes that are compiled.
     """
-    _check_options(precision, tune)
+    _check_options(precision, keep_fp32, tune)
     source = read(model)
-    static = all(isinstance(size, int) for spec in source.inputs for size in spec.shape)
-    first = _bind(source, shapes or {}) if static or shapes is not None else None
     if isinstance(source, Artifact):
-        check_artifact(source, precision, tune)
+        check_artifact(source, precision, keep_fp32, tune, buckets)
+        buckets = source.buckets
+    padding = Buckets(source.inputs, source.deciding, buckets) if buckets else None
+    static = not source.deciding and all(isinstance(size, int) for spec in source.inputs for size in spec.shape)
+    if padding and isinstance(source, Artifact):
+        first = [Variant.of(plan) for plan in source.plans]
+    elif padding or static or shapes is not None or values is not None:
+        first = _variants(source, [shapes or {}], [values or {}], padding)
+    else:
+        first = []
+    if isinstance(source, Artifact):
         session = Session.from_artifact(source, open_device(device, lambda info: missing_plan(source, info)))
     else:
-        session = _compiling_session(source, open_device(device, _missing_toolchain), precision, tune)
-    if first is not None:
-        session.executable(first)
+        session = _compiling_session(source, open_device(device, _missing_toolchain), precision, keep_fp32, tune)
+    if padding:
+        session.use_buckets(padding, first)
+    elif first:
+        session.executable(first[0].shapes, first[0].values)
     return session
 
 
@@ -62,8 +81,11 @@ def compile(
     model: Source,
     targets: str | Sequence[str] | None = None,
     *,
-    shapes: Shapes | Sequence[Shapes] | None = None,
     precision: str | None = None,
+    keep_fp32: Sequence[str] = (),
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    values: Values | Sequence[Values] | None = None,
+    buckets: BucketSizes | None = None,
     tune: float = 0,
 ) -> Artifact:
     """Build an artifact with one plan for each target and set of shapes. This needs no GPU, unless it tunes.
@@ -71,14 +93,25 @@ def compile(
     Args:
         model: An ONNX file, its bytes or its `ModelProto`, or "hf://owner/repo".
         targets: Names such as "sm_90" and "cpu". By default, the target of this machine's best device.
+        precision: "fp16", "bf16", or None for the model's own types. Inputs and outputs keep the model's types.
+        keep_fp32: The names of nodes that `precision` leaves alone.
         shapes: The shape of every input that has a symbolic dimension; or a list of such dicts.
-        precision: "fp16", or None for the model's own types. Inputs and outputs keep the model's types.
+        values: The value of every input that decides a shape or a branch; or a list, which pairs with `shapes`.
+        buckets: For a named axis, the sizes that it is padded to with zeros. Each gets a plan.
         tune: Seconds to spend on a search for faster kernels, split between the plans. It needs each target's device.
     """
     source = read_onnx(model)
-    names = [targets] if isinstance(targets, str) else targets or [device_target("auto").name]
-    variants = [shapes] if isinstance(shapes, Mapping) else shapes or [{}]
-    return build(source, [named(name) for name in names], variants, precision, tune)
+    names = [targets] if isinstance(targets, str) else targets
+    return build(
+        source,
+        [named(name) for name in names] if names else [device_target("auto")],
+        [shapes] if isinstance(shapes, Mapping) else shapes or [{}],
+        precision,
+        tune,
+        keep_fp32=keep_fp32,
+        values=[values] if isinstance(values, Mapping) else values or [{}],
+        buckets=buckets,
+    )
 
 
 def read(model: Source) -> Model | Artifact:
@@ -107,27 +140,37 @@ def read_onnx(model: Source) -> Model:
 def build(
     model: Model,
     targets: Sequence[Target],
-    variants: Sequence[Shapes],
+    shapes: Sequence[Shapes],
     precision: str | None,
     tune: float = 0,
     device: str = "auto",
+    *,
+    keep_fp32: Sequence[str] = (),
+    values: Sequence[Values] = ({},),
+    buckets: BucketSizes | None = None,
 ) -> Artifact:
     """`compile`, for targets as records. Shapes, toolchains and devices are all checked before any compiling."""
     from trivet.compiler.builder import Builder
 
-    _check_options(precision, tune)
-    bound = [_bind(model, shapes) for shapes in variants]
-    distinct = [shapes for index, shapes in enumerate(bound) if shapes not in bound[:index]]
-    builders = {target: Builder(model, target, precision) for target in targets}
-    if not tune:
-        return Artifact.merge([builder.build(shapes) for builder in builders.values() for shapes in distinct])
-    names = [_tuning_device(target) if device == "auto" else device for target in builders]
-    seconds = tune / (len(builders) * len(distinct))
-    artifacts = []
-    for builder, name in zip(builders.values(), names, strict=True):
-        with closing(open_device(name)) as opened:
-            artifacts += [builder.tune(shapes, opened, seconds) for shapes in distinct]
-    return Artifact.merge(artifacts)
+    _check_options(precision, keep_fp32, tune)
+    padding = Buckets(model.inputs, model.deciding, buckets) if buckets else None
+    variants = _variants(model, shapes, values, padding)
+    builders = {target: Builder(model, target, precision, keep_fp32) for target in targets}
+    parts: list[Artifact] = []
+    if tune:
+        names = [_tuning_device(target) if device == "auto" else device for target in builders]
+        seconds = tune / (len(builders) * len(variants))
+        for builder, name in zip(builders.values(), names, strict=True):
+            with closing(open_device(name)) as opened:
+                parts += [builder.tune(variant, opened, seconds) for variant in variants]
+    else:
+        for builder, variant in itertools.product(builders.values(), variants):
+            parts.append(builder.build(variant, {key for part in parts for key in part.weights}))
+    artifact = Artifact.merge(parts)
+    if padding:
+        padding.learn(artifact.outputs, artifact.plans)  # It refuses outputs that can't be trimmed.
+        artifact.buckets = padding.sizes
+    return artifact
 
 
 def device_target(device: str) -> Target:
@@ -136,42 +179,68 @@ def device_target(device: str) -> Target:
         return opened.info.targets[0]
 
 
-def check_artifact(artifact: Artifact, precision: str | None, tune: float = 0) -> None:
+def check_artifact(
+    artifact: Artifact,
+    precision: str | None,
+    keep_fp32: Sequence[str] = (),
+    tune: float = 0,
+    buckets: BucketSizes | None = None,
+) -> None:
     """Refuse the options that only compiling could honour."""
     if tune:
         raise UsageError("An artifact can't be tuned. Tune while compiling its ONNX model.")
     if precision is not None and any(plan.precision != precision for plan in artifact.plans):
         raise UsageError(f"This artifact was not compiled in {precision}. Compile its ONNX model in that precision.")
+    if missing := [node for node in keep_fp32 if any(node not in plan.keep_fp32 for plan in artifact.plans)]:
+        raise UsageError(f"This artifact does not keep {missing[0]!r} in fp32. Say so while compiling its ONNX model.")
+    if buckets and Buckets(artifact.inputs, artifact.deciding, buckets).sizes != artifact.buckets:
+        raise UsageError("This artifact does not have those buckets. Give them while compiling its ONNX model.")
 
 
-def _check_options(precision: str | None, tune: float) -> None:
+def _check_options(precision: str | None, keep_fp32: Sequence[str], tune: float) -> None:
     if precision is not None and precision not in PRECISIONS:
         raise UsageError(
             f"There is no precision {precision!r}. Choose {' or '.join(PRECISIONS)}, "
             "or leave it out to keep the model's own types."
         )
+    if not (isinstance(keep_fp32, list | tuple | set) and all(isinstance(node, str) for node in keep_fp32)):
+        raise UsageError(f"`keep_fp32` is a list of the names of nodes, but got {keep_fp32!r}.")
     if not (isinstance(tune, int | float) and 0 <= tune < math.inf):
         raise UsageError(f"The tuning budget must be a number of seconds, 0 or more, but is {tune!r}.")
 
 
-def _bind(model: Model | Artifact, shapes: Shapes) -> dict[str, tuple[int, ...]]:
-    if not isinstance(shapes, Mapping):
-        raise UsageError(f"Shapes are a dict such as {{'input': (1, 3, 224, 224)}}, but got {shapes!r}.")
-    return bind_shapes(model.inputs, shapes)
+def _variants(
+    model: Model | Artifact, shapes: Sequence[Shapes], values: Sequence[Values], buckets: Buckets | None
+) -> list[Variant]:
+    """The distinct variants of two lists that pair up, in every bucket. A list of one pairs with all of the other."""
+    for given, example in (shapes, "{'input': (1, 3, 224, 224)}"), (values, "{'k': [5]}"):
+        if wrong := [each for each in given if not isinstance(each, Mapping)]:
+            raise UsageError(f"Expected a dict such as {example}, but got {wrong[0]!r}.")
+    count = max(len(shapes), len(values))
+    if {len(shapes), len(values)} - {1, count}:
+        raise UsageError(f"There are {len(shapes)} sets of shapes and {len(values)} of values. Give 1 or {count}.")
+    variants = (
+        bind(model.inputs, model.deciding, each, values[index % len(values)])
+        for index in range(count)
+        for each in (buckets.spread(shapes[index % len(shapes)]) if buckets else [shapes[index % len(shapes)]])
+    )
+    return list({variant.key: variant for variant in variants}.values())
 
 
-def _compiling_session(model: Model, device: Device, precision: str | None, tune: float) -> Session:
+def _compiling_session(
+    model: Model, device: Device, precision: str | None, keep_fp32: Sequence[str], tune: float
+) -> Session:
     from trivet.compiler.builder import Builder
 
-    builder = Builder(model, device.info.targets[0], precision)
+    builder = Builder(model, device.info.targets[0], precision, keep_fp32)
 
-    def provide(shapes: Mapping[str, tuple[int, ...]]) -> tuple[Artifact, Plan]:
+    def provide(variant: Variant, resident: Container[str]) -> tuple[Artifact, Plan]:
         nonlocal tune
-        artifact = builder.tune(shapes, device, tune) if tune else builder.build(shapes)
+        artifact = builder.tune(variant, device, tune) if tune else builder.build(variant, resident)
         tune = 0
         return artifact, artifact.plans[0]
 
-    return Session(device, model.inputs, model.outputs, provide)
+    return Session(device, model.inputs, model.outputs, provide, model.deciding)
 
 
 def _missing_toolchain(info: DeviceInfo) -> str | None:
@@ -186,7 +255,7 @@ def _missing_toolchain(info: DeviceInfo) -> str | None:
 
 def _tuning_device(target: Target) -> str:
     for info in find_devices():
-        if info.problem is None and target in info.targets:
+        if info.problem is None and target.isa in (each.isa for each in info.targets):
             return info.name
     raise DeviceError(
         f"Tuning for {target.name} needs a device that runs it, and `trivet devices` shows none. "

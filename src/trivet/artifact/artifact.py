@@ -31,6 +31,12 @@ class Artifact:
     binaries: Mapping[str, bytes] = field(repr=False)  # By `Launch.binary`, as the sources are.
     sources: Mapping[str, str] = field(repr=False)
     weights: Mapping[str, NDArray[Any]] = field(repr=False)  # By a digest of the content, so that plans share them.
+    buckets: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # The sizes that a named axis is padded to.
+
+    @property
+    def deciding(self) -> tuple[str, ...]:
+        """The inputs whose values are compiled into the plans."""
+        return tuple(value.name for plan in self.plans[:1] for value in plan.values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.trivet` file. Equal artifacts give equal bytes."""
@@ -38,7 +44,9 @@ class Artifact:
         members |= {_BINARIES + key: [binary] for key, binary in sorted(self.binaries.items())}
         members |= {_SOURCES + key: [source.encode()] for key, source in sorted(self.sources.items())}
         checksums = {name: archive.checksum(pieces) for name, pieces in members.items()}
-        document = asdict(Manifest(FORMAT, VERSION, self.inputs, self.outputs, self.plans, checksums))
+        document = asdict(
+            Manifest(FORMAT, VERSION, self.inputs, self.outputs, self.plans, dict(self.buckets), checksums)
+        )
         members[MANIFEST] = [json.dumps(document, separators=(",", ":")).encode()]
         try:
             with atomic_write(path) as file:
@@ -49,11 +57,14 @@ class Artifact:
             ) from error
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Artifact:
-        """Read a `.trivet` file and verify all of it. The weights stay in the file, mapped into memory."""
+    def open(cls, path: str | os.PathLike[str], *, whole: bool = True) -> Artifact:
+        """Read a `.trivet` file and verify all of it. The weights stay in the file, mapped into memory.
+
+        The cache keeps large weights apart, so its files are not `whole`.
+        """
         try:
             with Path(path).open("rb") as file:
-                return cls._read(*_open_archive(file, path), path)
+                return cls._read(*_open_archive(file, path), path, whole)
         except OSError as error:
             raise ArtifactError(
                 f"Can't read {path}: {error.strerror or error}. Check the path and its permissions."
@@ -76,10 +87,11 @@ class Artifact:
             {key: binary for part in parts for key, binary in part.binaries.items()},
             {key: source for part in parts for key, source in part.sources.items()},
             {key: weight for part in parts for key, weight in part.weights.items()},
+            parts[0].buckets,
         )
 
     @classmethod
-    def _read(cls, zipped: archive.Archive, contents: Manifest, path: str | os.PathLike[str]) -> Artifact:
+    def _read(cls, zipped: archive.Archive, contents: Manifest, path: str | os.PathLike[str], whole: bool) -> Artifact:
         members = zipped.read_verified(contents.checksums)
         if WEIGHTS not in members:
             raise ValueError("its weights are missing")
@@ -89,9 +101,9 @@ class Artifact:
 
         binaries, arrays = folder(_BINARIES), weights.decode(members[WEIGHTS])
         sources = {key: source.decode() for key, source in folder(_SOURCES).items()}
-        manifest.check(contents, binaries, {key: array.nbytes for key, array in arrays.items()})
+        manifest.check(contents, binaries, {key: array.nbytes for key, array in arrays.items()}, whole)
         mapped = _MappedWeights(arrays, zipped, path)
-        return cls(contents.inputs, contents.outputs, contents.plans, binaries, sources, mapped)
+        return cls(contents.inputs, contents.outputs, contents.plans, binaries, sources, mapped, contents.buckets)
 
 
 class _MappedWeights(Mapping[str, NDArray[Any]]):

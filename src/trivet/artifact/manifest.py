@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from types import UnionType
 from typing import Any, Literal
 
-import numpy as np
-
 from trivet.artifact.plan import ALIGNMENT, Launch, Plan, TensorSpec
-from trivet.artifact.weights import DTYPES
+from trivet.artifact.weights import DTYPES, numpy_type
 from trivet.targets import Target, TensorMap, vulkan
 
 FORMAT = "trivet"
 VERSION = 2
+
+_MOST_AXES = 64  # NumPy's limit.
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,13 @@ class Manifest:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     plans: tuple[Plan, ...]
+    buckets: dict[str, tuple[int, ...]]
     checksums: dict[str, str]  # The SHA-256 of every other member.
 
 
 def tensor_bytes(spec: TensorSpec) -> int:
     """The size of one of a plan's inputs or outputs."""
-    return math.prod(map(int, spec.shape)) * np.dtype(spec.dtype).itemsize
+    return math.prod(map(int, spec.shape)) * numpy_type(spec.dtype).itemsize
 
 
 def parse(document: dict[str, Any]) -> Manifest:
@@ -45,15 +46,20 @@ def parse(document: dict[str, Any]) -> Manifest:
 
 
 def _migrate(document: dict[str, Any]) -> None:
-    """In version 1, no launch has tensor maps, and each follows the one before it."""
+    """Version 1 has no buckets, values, nodes kept in fp32 or tensor maps, and each launch follows the one before."""
+    document["buckets"] = {}
     with contextlib.suppress(KeyError, TypeError):  # `_convert` will name what is malformed.
         for plan in document["plans"]:
+            plan |= {"values": [], "keep_fp32": []}
             for index, launch in enumerate(plan["launches"]):
                 launch |= {"maps": [], "follows": [index - 1] if index else []}
 
 
-def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[str, int]) -> None:
-    """Raises ValueError if a plan does not fit the signature, or would use memory or code that is not there."""
+def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[str, int], whole: bool) -> None:
+    """Raises ValueError if a plan does not fit the signature, or would use memory or code that is not there.
+
+    An artifact that is not `whole` may lack weights.
+    """
     signature = manifest.inputs + manifest.outputs
     for spec in signature:
         if spec.dtype not in DTYPES:
@@ -64,6 +70,8 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             raise ValueError(f"the plan for {plan.target!r} differs from the model in its inputs or outputs")
         if any(isinstance(size, str) for spec in specs for size in spec.shape):
             raise ValueError(f"the plan for {plan.target!r} has a symbol where it needs a size")
+        for spec in specs:
+            _check_size(spec)
         buffers = {
             "input": {spec.name: tensor_bytes(spec) for spec in plan.inputs},
             "output": {spec.name: tensor_bytes(spec) for spec in plan.outputs},
@@ -71,13 +79,20 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             "arena": {"": plan.arena_bytes},
             "counters": {"": plan.counter_bytes},
         }
+        if [value.name for value in plan.values] != [value.name for value in manifest.plans[0].values]:
+            raise ValueError("its plans have values for different inputs")
+        for value in plan.values:
+            if len(value.data) != 2 * buffers["input"].get(value.name, -1) or re.search("[^0-9a-f]", value.data):
+                raise ValueError(f"the plan for {plan.target!r} has a malformed value for {value.name!r}")
         for index, launch in enumerate(plan.launches):
             where = f"launch {index} of the plan for {plan.target!r}"
             if launch.binary not in binaries:
                 raise ValueError(f"{where} needs a binary that is missing")
             if any(earlier >= index for earlier in launch.follows):
                 raise ValueError(f"{where} follows a launch that is not before it")
-            _check_arguments(launch, buffers, where)
+            if max(launch.grid, launch.threads, launch.shared_bytes) >= 2**32:  # A driver would wrap it round.
+                raise ValueError(f"{where} is too large")
+            _check_arguments(launch, buffers, where, whole)
             if launch.maps and not plan.isa.startswith("sm_"):
                 raise ValueError(f"{where} has a tensor map, which only CUDA kernels take")
             for tensor_map in launch.maps:
@@ -86,9 +101,17 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
                 _check_bindings(launch, profile, where)
 
 
-def _check_arguments(launch: Launch, buffers: Mapping[str, Mapping[str, int]], where: str) -> None:
+def _check_size(spec: TensorSpec) -> None:
+    """NumPy refuses even an empty array if its other axes are vast."""
+    if len(spec.shape) > _MOST_AXES or math.prod(int(size) or 1 for size in spec.shape) >= 2**56:
+        raise ValueError(f"{spec.name!r} has an impossible shape")
+
+
+def _check_arguments(launch: Launch, buffers: Mapping[str, Mapping[str, int]], where: str, whole: bool) -> None:
     for argument in launch.arguments:
         size = buffers[argument.space].get(argument.key)
+        if size is None and argument.space == "weight" and not whole:
+            continue
         if size is None:
             raise ValueError(f"{where} needs the {argument.space} {argument.key!r}, which is missing")
         if argument.offset + argument.nbytes > size:

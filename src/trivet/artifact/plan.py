@@ -21,6 +21,14 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Value:
+    """The contents of an input that decides a shape or a branch, and so is compiled into a plan."""
+
+    name: str
+    data: str  # Its bytes, in hexadecimal.
+
+
+@dataclass(frozen=True)
 class Argument:
     """The memory behind one pointer that a kernel takes.
 
@@ -59,7 +67,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Plan:
-    """A model compiled for one target and one set of input shapes."""
+    """A model compiled for one target and one set of input shapes and deciding values."""
 
     target: str
     isa: str
@@ -70,3 +78,13 @@ class Plan:
     arena_bytes: int
     live_bytes: int  # The most that is alive in the arena at once: no packing could use less.
     counter_bytes: int
+    values: tuple[Value, ...] = ()  # In the order of the inputs.
+    keep_fp32: tuple[str, ...] = ()  # The nodes that `precision` leaves alone.
+
+    @property
+    def weights(self) -> dict[str, int]:
+        """The size of each weight that it reads, by key."""
+        sizes: dict[str, int] = {}
+        for each in (each for launch in self.launches for each in launch.arguments if each.space == "weight"):
+            sizes[each.key] = max(sizes.get(each.key, 0), each.offset + each.nbytes)
+        return sizes

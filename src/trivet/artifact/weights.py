@@ -1,5 +1,6 @@
 """Weights in the safetensors format. The `safetensors` package copies every tensor both ways; this copies none."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +13,24 @@ DTYPES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
 }
 """The types that an artifact can hold: NumPy's name for each, and the format's."""
 
 _NUMPY_NAMES = {code: name for name, code in DTYPES.items()}
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
+    return np.dtype(name)
+
+
+def weight_key(array: NDArray[Any]) -> str:
+    """A weight's name is a digest of its type and content, so that plans share it."""
+    digest = hashlib.sha256(array.dtype.name.encode())
+    digest.update(array.ravel().view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def encode(weights: Mapping[str, NDArray[Any]]) -> list[memoryview]:
@@ -37,7 +52,8 @@ def decode(file: memoryview) -> dict[str, NDArray[Any]]:
     try:
         for key, entry in json.loads(bytes(file[8:data_start])).items():
             start, end = entry["data_offsets"]
-            weights[key] = np.frombuffer(data[start:end], _NUMPY_NAMES[entry["dtype"]]).reshape(entry["shape"])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+            dtype = numpy_type(_NUMPY_NAMES[entry["dtype"]])
+            weights[key] = np.frombuffer(data[start:end], dtype).reshape(entry["shape"])
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise ValueError("the index of its weights is malformed") from error
     return weights

@@ -31,7 +31,9 @@ def bench(
     inputs: options.Inputs = None,
     device: options.Device = "auto",
     shape: options.Shapes = None,
+    value: options.Values = None,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     tune: options.Tune = 0,
     runs: Annotated[int | None, Option(min=1, help="Timed runs. By default a second's worth, and at least 10.")] = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write the kernels' times for Perfetto.")] = None,
@@ -44,9 +46,10 @@ def bench(
     if trace is not None:
         options.check_output(trace, ".json")
     source = api.read(model)
-    feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std))
-    with api.load(source, device, precision=precision, tune=tune) as session:
-        executable = session.executable({name: array.shape for name, array in feeds.items()})
+    feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value)
+    with api.load(source, device, precision=precision, keep_fp32=keep_fp32 or (), tune=tune) as session:
+        shapes = {name: array.shape for name, array in feeds.items()}
+        executable = session.executable(shapes, {name: feeds[name] for name in source.deciding})
 
         def host_to_host() -> float:
             start = time.perf_counter()

@@ -17,24 +17,30 @@ def compile(
     targets: options.Targets = None,
     device: options.Device = "auto",
     shape: options.Shapes = None,
+    value: options.Values = None,
+    bucket: options.Buckets = None,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     tune: options.Tune = 0,
     as_json: options.Json = False,
 ) -> None:
     """Build an artifact, which runs without a compiler.
 
-    It holds one plan for each target and set of shapes. Repeat an input's --shape for more sets.
+    It holds one plan for each target and set of shapes. Repeat an input's --shape or --value for more sets.
     """
     options.check_output(output, ".trivet")
     options.check_destination(targets, device)
     source = api.read_onnx(model)
     variants = [shapes.implied(source, known) for known in shapes.parse_variants(shape)]
-    chosen = [named(name) for name in targets or [api.device_target(device).name]]
-    artifact = api.build(source, chosen, variants, precision, tune, device)
+    values, buckets = shapes.parse_values(source.inputs, value), shapes.parse_buckets(bucket)
+    chosen = [named(name) for name in targets] if targets else [api.device_target(device)]
+    artifact = api.build(
+        source, chosen, variants, precision, tune, device, keep_fp32=keep_fp32 or (), values=values, buckets=buckets
+    )
     artifact.save(output)
     nbytes = output.stat().st_size
     if as_json:
-        plans = [plan_facts(artifact, plan) for plan in artifact.plans]
+        plans = [plan_facts(plan) for plan in artifact.plans]
         display.print_json({"path": str(output), "bytes": nbytes, "plans": plans})
         return
     print(f"Wrote {output} ({display.size(nbytes)})")

@@ -1,20 +1,33 @@
 """Tables, units and JSON for standard output."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.table import Table
 
 from trivet.artifact import Launch, Plan
-from trivet.runtime.signature import format_shape
+from trivet.runtime.signature import Variant, format_shape
 
 
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def flat(array: NDArray[Any]) -> list[Any]:
+    """An array for JSON, which has no NaN or infinity: they become null."""
+    return [value if np.isfinite(value) else None for value in array.ravel().tolist()]
+
+
+def plain(text: object) -> str:
+    """Text in any script as it is, but with escapes for newlines and for whatever else would steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: repr(found[0])[1:-1], str(text))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -23,7 +36,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for header in headers:
         table.add_column(header.removeprefix(">"), justify="right" if header[0] == ">" else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*map(plain, row))
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
@@ -36,8 +49,12 @@ def size(nbytes: int) -> str:
 
 def describe_plan(plan: Plan) -> str:
     """One line: what it is for, and what it takes."""
-    inputs = ", ".join(f"{spec.name} {format_shape(spec.shape)}" for spec in plan.inputs) or "no inputs"
-    purpose = ", ".join(filter(None, [plan.target, plan.precision, inputs]))
+    variant = Variant.of(plan)
+    inputs = [
+        f"{name} = {variant.values[name].tolist()}" if name in variant.values else f"{name} {format_shape(shape)}"
+        for name, shape in variant.shapes.items()
+    ]
+    purpose = plain(", ".join(filter(None, [plan.target, plan.precision, *(inputs or ["no inputs"])])))
     count = len(plan.launches)
     return f"{purpose}: {count} {'launch' if count == 1 else 'launches'}, {size(plan.arena_bytes)} arena"
 

@@ -10,9 +10,20 @@ from trivet.errors import UsageError
 Model = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo, or a .trivet artifact.")]
 Device = Annotated[str, Option("--device", metavar="DEVICE", help="auto, or a name from `trivet devices`.")]
 Targets = Annotated[list[str] | None, Option("--target", metavar="TARGET", help="Such as sm_90 or cpu. Repeatable.")]
-Precision = Annotated[str | None, Option("--precision", metavar="fp16", help="By default, the model's own types.")]
+Precision = Annotated[str | None, Option("--precision", metavar="fp16|bf16", help="By default, the model's own types.")]
+KeepFp32 = Annotated[
+    list[str] | None, Option("--keep-fp32", metavar="NODE", help="A node that --precision leaves alone. Repeatable.")
+]
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="An input's shape. Repeatable.")
+]
+Values = Annotated[
+    list[str] | None,
+    Option("--value", metavar="NAME=2,-1", help="The value of an input that decides a shape or a branch. Repeatable."),
+]
+Buckets = Annotated[
+    list[str] | None,
+    Option("--bucket", metavar="AXIS=32,64,128", help="Pad a named axis with zeros to one of these. Repeatable."),
 ]
 Tune = Annotated[float, Option("--tune", metavar="SECONDS", help="Search this long for faster kernels.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

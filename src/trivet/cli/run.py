@@ -24,7 +24,9 @@ def run(
     output: Annotated[Path | None, Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")] = None,
     device: options.Device = "auto",
     shape: options.Shapes = None,
+    value: options.Values = None,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     tune: options.Tune = 0,
     mean: options.Mean = "0",
     std: options.Std = "1",
@@ -35,8 +37,8 @@ def run(
     if output is not None:
         options.check_output(output, ".npz")
     source = api.read(model)
-    feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std))
-    with api.load(source, device, precision=precision, tune=tune) as session:
+    feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value)
+    with api.load(source, device, precision=precision, keep_fp32=keep_fp32 or (), tune=tune) as session:
         results, info = session.run(feeds), session.device
     if output is not None:
         _save(output, results)
@@ -60,14 +62,14 @@ def _save(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 def _facts(name: str, array: NDArray[Any], with_data: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
-    if with_data:  # JSON has no NaN or infinity, so they become null.
-        facts["data"] = [value if np.isfinite(value) else None for value in array.ravel().tolist()]
+    if with_data:
+        facts["data"] = display.flat(array)
     return facts
 
 
 def _row(name: str, array: NDArray[Any]) -> list[str]:
     def number(value: Any) -> str:
-        return f"{value:.5g}" if array.dtype.kind == "f" else str(value)
+        return str(value) if array.dtype.kind in "biu" else f"{float(value):.5g}"
 
     extremes = [number(array.min()), number(array.max())] if array.size else ["", ""]
     values = " ".join(map(number, array.flat[:_VALUES_SHOWN])) + (" ..." if array.size > _VALUES_SHOWN else "")

@@ -1,46 +1,52 @@
-"""From `--shape` options and the arrays at hand to a concrete shape for every input."""
+"""From `--shape`, `--value` and `--bucket` options and the arrays at hand to a concrete shape for every input."""
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trivet.artifact import Artifact, Plan, TensorSpec
 from trivet.errors import InputError, UsageError
-from trivet.runtime.signature import bind_shapes
+from trivet.runtime.signature import Variant, bind_shapes, convert, format_shape
 
 if TYPE_CHECKING:
     from trivet.frontend import Model
 
 Shapes = dict[str, tuple[int, ...]]
+Values = dict[str, NDArray[Any]]
+
+_T = TypeVar("_T")
 _log = logging.getLogger("trivet")
 
 
 def parse_variants(options: Sequence[str] | None) -> list[Shapes]:
     """One set of shapes for each time that an input is repeated. An input that is given once belongs to all."""
-    given: dict[str, list[tuple[int, ...]]] = {}
-    for option in options or ():
-        name, _, sizes = option.rpartition("=")
-        if not name or not re.fullmatch(r"\d+( *[,x] *\d+)*|", sizes):
-            raise UsageError(f"Can't read --shape {option!r}. Write a name and sizes, as in --shape input=1,3,224,224.")
-        given.setdefault(name, []).append(tuple(map(int, re.findall(r"\d+", sizes))))
-    count = max(map(len, given.values()), default=1)
-    for name, shapes in given.items():
-        if len(shapes) not in (1, count):
-            raise UsageError(
-                f"--shape gives {name!r} {len(shapes)} shapes, and another input {count}. Give 1 or {count}."
-            )
-    return [{name: shapes[index % len(shapes)] for name, shapes in given.items()} for index in range(count)]
+    return _sets("--shape", [_sizes("--shape", option, "input=1,3,224,224") for option in options or ()])
 
 
-def parse_shapes(options: Sequence[str] | None) -> Shapes:
-    shapes, *others = parse_variants(options)
-    if others:
-        raise UsageError("This command runs one set of shapes. Give --shape once for each input.")
-    return shapes
+def parse_values(specs: Sequence[TensorSpec], options: Sequence[str] | None) -> list[Values]:
+    """The same for `--value`."""
+    return _sets("--value", [_value(specs, option) for option in options or ()])
+
+
+def parse_buckets(options: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    buckets: dict[str, tuple[int, ...]] = {}
+    for axis, sizes in (_sizes("--bucket", option, "length=32,64,128") for option in options or ()):
+        buckets[axis] = buckets.get(axis, ()) + sizes
+    return buckets
+
+
+def only(sets: Sequence[_T], flag: str) -> _T:
+    if len(sets) > 1:
+        raise UsageError(f"This command runs one set of shapes and values. Give {flag} once for each input.")
+    return sets[0]
 
 
 def find_input(specs: Sequence[TensorSpec], name: str) -> TensorSpec:
@@ -51,15 +57,19 @@ def find_input(specs: Sequence[TensorSpec], name: str) -> TensorSpec:
     raise InputError(f"The model has no input {name!r}. Its inputs are: {names}.")
 
 
-def fits(plan: Plan, known: Shapes) -> bool:
-    return all(find_input(plan.inputs, name).shape == shape for name, shape in known.items())
+def fits(plan: Plan, known: Shapes, values: Values | None = None) -> bool:
+    shaped = all(find_input(plan.inputs, name).shape == shape for name, shape in known.items())
+    return shaped and set(Variant({}, values or {}).recorded) <= set(plan.values)
 
 
 def narrow(model: Model | Artifact, known: Shapes) -> tuple[TensorSpec, ...]:
-    """The inputs with every size filled in that follows from `known`. An artifact's first plan that fits gives all."""
+    """The inputs with every size filled in that follows from `known`.
+
+    An artifact's first plan that fits gives all, unless it has buckets.
+    """
     for name in known:
         find_input(model.inputs, name)
-    for plan in model.plans if isinstance(model, Artifact) else ():
+    for plan in model.plans if isinstance(model, Artifact) and not model.buckets else ():
         if fits(plan, known):
             return plan.inputs
     sizes: Mapping[int | str, int] = {
@@ -83,11 +93,47 @@ def implied(model: Model | Artifact, known: Shapes) -> Shapes:
     }
 
 
-def complete(model: Model | Artifact, known: Shapes) -> Shapes:
-    """A checked shape for every input. What `known` leaves open becomes 1, with a notice."""
-    specs = narrow(model, known)
+def complete(model: Model | Artifact, known: Shapes, leave: Sequence[str] = ()) -> Shapes:
+    """A checked shape for every input but those to `leave`. What `known` leaves open becomes 1, with a notice."""
+    specs = [spec for spec in narrow(model, known) if spec.name not in leave]
     shapes = {spec.name: tuple(size if isinstance(size, int) else 1 for size in spec.shape) for spec in specs}
-    shapes = bind_shapes(model.inputs, shapes)
+    shapes = bind_shapes([spec for spec in model.inputs if spec.name not in leave], shapes)
     if symbols := dict.fromkeys(size for spec in specs for size in spec.shape if isinstance(size, str)):
         _log.info("Using 1 for the symbolic dimensions: %s. Set them with --shape NAME=SIZES.", ", ".join(symbols))
     return shapes
+
+
+def _sizes(flag: str, option: str, example: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = option.rpartition("=")
+    if not name or not re.fullmatch(r"\d{1,19}( *[,x] *\d{1,19})*|", sizes):
+        raise UsageError(f"Can't read {flag} {option!r}. Write a name and sizes, as in {flag} {example}.")
+    return name, tuple(map(int, re.findall(r"\d+", sizes)))
+
+
+def _value(specs: Sequence[TensorSpec], option: str) -> tuple[str, NDArray[Any]]:
+    """The numbers are flat, and take the input's shape."""
+    name, _, text = option.rpartition("=")
+    try:
+        numbers = json.loads(f"[{text.lower()}]" if name else "")
+    except ValueError:
+        raise UsageError(f"Can't read --value {option!r}. Write a name and numbers, as in --value size=2,-1.") from None
+    spec = find_input(specs, name)
+    try:
+        return name, np.reshape(convert(spec, numbers), [size if isinstance(size, int) else -1 for size in spec.shape])
+    except ValueError:
+        raise InputError(
+            f"--value gives {name!r} {len(numbers)} numbers, which do not settle its shape, {format_shape(spec.shape)}."
+        ) from None
+
+
+def _sets(flag: str, pairs: Sequence[tuple[str, _T]]) -> list[dict[str, _T]]:
+    given: dict[str, list[_T]] = {}
+    for name, each in pairs:
+        given.setdefault(name, []).append(each)
+    count = max(map(len, given.values()), default=1)
+    for name, listed in given.items():
+        if len(listed) not in (1, count):
+            raise UsageError(
+                f"{flag} gives {name!r} {len(listed)} {flag[2:]}s, and another input {count}. Give 1 or {count}."
+            )
+    return [{name: listed[index % len(listed)] for name, listed in given.items()} for index in range(count)]

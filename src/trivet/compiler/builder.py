@@ -8,7 +8,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from trivet.compiler import records
 from trivet.compiler.cache import Cache
 from trivet.frontend import Model
 from trivet.runtime import Device
+from trivet.runtime.signature import Variant
 from trivet.targets import Target
 
 if TYPE_CHECKING:
@@ -29,51 +31,58 @@ _log = logging.getLogger("trivet")
 class Builder:
     """Makes single-plan artifacts of a model for one target. Making a builder checks that the toolchain is there."""
 
-    def __init__(self, model: Model, target: Target, precision: str | None) -> None:
-        self._model, self._target, self._precision = model, target, precision
+    def __init__(self, model: Model, target: Target, precision: str | None, keep_fp32: Sequence[str] = ()) -> None:
+        self._model, self._target = model, target
+        self._precision, self._keep_fp32 = precision, tuple(sorted(set(keep_fp32)))
         self._toolchain = toolchain_for(target)
         self._cache = Cache()
 
-    def build(self, shapes: Mapping[str, tuple[int, ...]]) -> Artifact:
-        """The plan for these shapes, with the best schedules on record."""
-        key = self._key(shapes)
-        artifact = self._cache.get_artifact(key)
+    def build(self, variant: Variant, resident: Container[str] = ()) -> Artifact:
+        """The variant's plan, with the best schedules on record. It lacks the `resident` weights."""
+        key = self._key(variant)
+        artifact = self._cache.get_artifact(key, resident)
         if artifact is None:
-            artifact = self._compile(shapes, None)
+            artifact = self._compile(variant, None)
             self._cache.put_artifact(key, artifact)
-        return artifact
+        return replace(
+            artifact, weights={name: each for name, each in artifact.weights.items() if name not in resident}
+        )
 
-    def tune(self, shapes: Mapping[str, tuple[int, ...]], device: Device, seconds: float) -> Artifact:
+    def tune(self, variant: Variant, device: Device, seconds: float) -> Artifact:
         """The same, after a search for better schedules on `device`."""
         from trivet.compiler.progress import tuning_progress
         from trivet.compiler.tuner import Tuning
 
         with tuning_progress(f"Tuning for {self._target.name} on {device.info}") as progress:
-            artifact = self._compile(shapes, Tuning(device, seconds, progress))
-        self._cache.put_artifact(self._key(shapes), artifact)  # Only now is the records' revision final.
+            artifact = self._compile(variant, Tuning(device, seconds, progress))
+        self._cache.put_artifact(self._key(variant), artifact)  # Only now is the records' revision final.
         return artifact
 
-    def _compile(self, shapes: Mapping[str, tuple[int, ...]], tuning: Tuning | None) -> Artifact:
+    def _compile(self, variant: Variant, tuning: Tuning | None) -> Artifact:
         from trivet.compiler.pipeline import compile_plan
 
         _log.info("Compiling for %s.", self._target.name)
         return compile_plan(
             self._model,
             self._target,
-            shapes,
+            variant.shapes,
+            values=variant.values,
             precision=self._precision,
+            keep_fp32=self._keep_fp32,
             cache=self._cache,
             toolchain=self._toolchain,
             tuning=tuning,
         )
 
-    def _key(self, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    def _key(self, variant: Variant) -> str:
         """A digest of everything that decides the plan."""
         facts = (
             self._model.digest,
-            sorted(shapes.items()),
+            variant.key,
             self._target.isa,
+            self._target.processors,
             self._precision,
+            self._keep_fp32,
             self._toolchain.identity,
             records.revision(self._cache, self._target),
             _source_fingerprint(),

@@ -1,4 +1,4 @@
-"""The on-disk cache of binaries and whole artifacts.
+"""The on-disk cache of binaries and plans. A large weight is an entry of its own, which all plans share.
 
 An entry appears by an atomic rename and carries a checksum, so processes share the cache without a lock: the worst
 that a race or a kill can cause is a miss.
@@ -7,18 +7,27 @@ that a race or a kill can cause is a miss.
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trivet.artifact import Artifact
+from trivet.artifact.weights import DTYPES, numpy_type, weight_key
 from trivet.errors import ArtifactError, TrivetError
-from trivet.files import LEFTOVERS, cache_folder, read_checked, write_checked
+from trivet.files import LEFTOVERS, atomic_write, cache_folder, read_checked, write_checked
 
 _log = logging.getLogger("trivet")
 # Eviction touches only such files and leftovers, so TRIVET_CACHE may name a folder that holds other files.
 _SUFFIX = ".cached"
 _ABANDONED_SECONDS = 3600
+_LARGE_BYTES = 16 << 10
+_TYPE_BYTES = 16  # A weight's file is the name of its type, padded to this, and then its data.
 
 
 class Cache:
@@ -41,19 +50,54 @@ class Cache:
     def put(self, kind: str, key: str, data: bytes) -> None:
         self._store(self._path(kind, key), lambda path: write_checked(path, data))
 
-    def get_artifact(self, key: str) -> Artifact | None:
+    def get_artifact(self, key: str, resident: Container[str] = ()) -> Artifact | None:
+        """It may lack the `resident` weights, which the caller has already."""
         path = self._path("artifact", key)
         try:
-            artifact = Artifact.open(path)
+            artifact = Artifact.open(path, whole=False)
         except ArtifactError as error:
             if not isinstance(error.__cause__, OSError):  # Not merely absent.
                 _discard(path)
             return None
-        _mark_used(path)
-        return artifact
+        weights: dict[str, Any] = {name: array.copy() for name, array in artifact.weights.items()}  # Frees the file.
+        apart = {name for plan in artifact.plans for name in plan.weights} - weights.keys()
+        for each in path, *(self._path("weight", name) for name in apart):
+            _mark_used(each)
+        wanted = [name for name in apart if name not in resident]
+        with ThreadPoolExecutor() as pool:
+            weights |= zip(wanted, pool.map(self._get_weight, wanted), strict=True)
+        return None if any(array is None for array in weights.values()) else replace(artifact, weights=weights)
 
     def put_artifact(self, key: str, artifact: Artifact) -> None:
-        self._store(self._path("artifact", key), artifact.save)
+        small = {name: array for name, array in artifact.weights.items() if array.nbytes < _LARGE_BYTES}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda name: self._put_weight(name, artifact.weights[name]), artifact.weights.keys() - small))
+        self._store(self._path("artifact", key), replace(artifact, weights=small).save)
+
+    def _get_weight(self, key: str) -> NDArray[Any] | None:
+        path = self._path("weight", key)
+        try:
+            stored = np.fromfile(path, np.uint8)
+        except OSError:
+            return None
+        with suppress(ValueError):
+            if (name := stored[:_TYPE_BYTES].tobytes().decode().strip()) in DTYPES:
+                array = stored[_TYPE_BYTES:].view(numpy_type(name))
+                if weight_key(array) == key:
+                    return array
+        _discard(path)
+        return None
+
+    def _put_weight(self, key: str, array: NDArray[Any]) -> None:
+        def write(path: Path) -> None:
+            with atomic_write(path) as file:
+                file.writelines([array.dtype.name.ljust(_TYPE_BYTES).encode(), array.ravel().view(np.uint8).data])
+
+        path = self._path("weight", key)
+        if os.path.exists(path):  # noqa: PTH110 (`Path.exists` raises in a folder that may not be read)
+            _mark_used(path)
+        else:
+            self._store(path, write)
 
     def _path(self, kind: str, key: str) -> Path:
         return self.root / kind / (key + _SUFFIX)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trivet.artifact import ALIGNMENT, Argument, Artifact, Launch, Plan, TensorSpec
+from trivet.artifact.weights import weight_key
 from trivet.codegen import Toolchain, toolchain_for
 from trivet.compiler import records
 from trivet.compiler.binaries import Binary, Workshop
@@ -23,6 +24,7 @@ from trivet.ir import Shape, round_up
 from trivet.ir.semantics import Array
 from trivet.kernels import Problem, Schedule, Task, lower
 from trivet.kernels.attention import widest_head
+from trivet.runtime.signature import Variant
 from trivet.targets import Target
 
 
@@ -31,24 +33,27 @@ def compile_plan(
     target: Target,
     shapes: Mapping[str, Shape],
     *,
+    values: Mapping[str, Array] | None = None,
     precision: str | None = None,
+    keep_fp32: Sequence[str] = (),
     cache: Cache,
     toolchain: Toolchain | None = None,
     tuning: Tuning | None = None,
 ) -> Artifact:
     """An artifact with one plan. Each kernel takes the schedule on record for it, or else its default."""
-    graph = model.to_graph(shapes)
-    tasks = tasks_of(graph, target, precision)
+    graph = model.to_graph(shapes, values)
+    tasks = tasks_of(graph, target, precision, keep_fp32)
     binaries = _binaries(tasks, Workshop(target, toolchain or toolchain_for(target), cache), cache, tuning)
     inputs = tuple(TensorSpec(spec.name, spec.dtype, tuple(shapes[spec.name])) for spec in model.inputs)
     outputs = tuple(TensorSpec(output.name, output.dtype.value, output.tensor.shape) for output in graph.outputs)
     linked = _Linker(target, arrange(tasks, target), binaries)
     memory = linked.arena.nbytes, linked.arena.live_bytes, linked.counters.nbytes
-    plan = Plan(target.name, target.isa, precision, inputs, outputs, linked.launches, *memory)
+    choices = Variant(shapes, values or {}).recorded, tuple(keep_fp32)
+    plan = Plan(target.name, target.isa, precision, inputs, outputs, linked.launches, *memory, *choices)
     return Artifact(model.inputs, model.outputs, (plan,), linked.code, linked.sources, linked.weights)
 
 
-def tasks_of(graph: Graph, target: Target, precision: str | None) -> list[Task]:
+def tasks_of(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str] = ()) -> list[Task]:
     """The launches that compute a graph, in order."""
     matrix_unit = not target.serial and target.unit_for("float16").instruction
     graph = optimise(graph, half=precision == "fp16", widest_head=widest_head(target), matrix_unit=matrix_unit)
@@ -131,10 +136,8 @@ class _Linker:
     def _arguments(self, block: Block) -> list[Argument]:
         if block.contents is not None and block not in self._keys:
             contents = block.contents.reshape(-1)
-            digest = hashlib.sha256(contents.dtype.name.encode())
-            digest.update(contents.data)
-            self._keys[block] = digest.hexdigest()
-            self.weights.setdefault(digest.hexdigest(), contents)
+            self._keys[block] = weight_key(contents)
+            self.weights.setdefault(self._keys[block], contents)
         key, start = self._keys.get(block, block.name), self._offsets.get(block, 0)
         return [Argument(block.space, size, key, start + offset) for offset, size in self._target.pages(block.nbytes)]
 

@@ -3,48 +3,25 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from trivet.artifact import Artifact, Plan, tensor_bytes
+from trivet.artifact.weights import numpy_type
 from trivet.errors import UsageError
 from trivet.runtime import host
 from trivet.runtime.device import Call, Device, RecordsTrips, Resource, RoundTrip, Span
-from trivet.runtime.signature import check_feeds, wrong_shape
+from trivet.runtime.pool import Pool
+from trivet.runtime.signature import check_feeds, check_variant
 
 _TIMING_SECONDS = 1e-3  # A launch is repeated for about this long, so that the cost of starting a replay fades.
 _MOST_REPEATS = 50
 
 _R = TypeVar("_R", bound=Resource)
-
-
-class WeightPool:
-    """The weights on one device. Each is there once, for as long as any executable uses it."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._memory: dict[str, Resource] = {}
-        self._users: Counter[str] = Counter()
-
-    def acquire(self, key: str, array: NDArray[Any], owner: ExitStack) -> Resource:
-        """The weight's memory, which stays until `owner` closes."""
-        self._users[key] += 1
-        owner.callback(self._release, key)
-        if key not in self._memory:
-            self._memory[key] = self._device.allocate(array.nbytes)
-            self._device.upload(Span(self._memory[key], 0, array.nbytes), np.asarray(array, order="C"))
-        return self._memory[key]
-
-    def _release(self, key: str) -> None:
-        self._users[key] -= 1
-        if not self._users[key] and key in self._memory:
-            self._memory.pop(key).release()
 
 
 @dataclass(frozen=True)
@@ -70,11 +47,10 @@ class _Stepwise:
 class Executable:
     """The memory, kernels and recording of a plan. It serves one thread at a time."""
 
-    def __init__(self, device: Device, artifact: Artifact, plan: Plan, weights: WeightPool | None = None) -> None:
+    def __init__(self, device: Device, artifact: Artifact, plan: Plan, pool: Pool | None = None) -> None:
         self.plan = plan
         self._device = device
-        self._results = [(spec.name, tuple(map(int, spec.shape)), np.dtype(spec.dtype)) for spec in plan.outputs]
-        self._memory_bytes = 0
+        self._results = [(spec.name, tuple(map(int, spec.shape)), numpy_type(spec.dtype)) for spec in plan.outputs]
         self._resources = ExitStack()
         self._finalizer = weakref.finalize(self, self._resources.close)
         self._finalizer.atexit = False  # Another thread may still be running it.
@@ -82,7 +58,7 @@ class Executable:
             host.require_memory(sum(map(tensor_bytes, plan.outputs)))
             self._inputs = {spec.name: self._zeros(tensor_bytes(spec)) for spec in plan.inputs}
             self._outputs = {spec.name: self._allocate(tensor_bytes(spec)) for spec in plan.outputs}
-            self._calls = self._load(artifact, weights or WeightPool(device))
+            self._calls = self._load(artifact, pool or Pool(device))
             self._recording = self._own(device.record(self._calls))
             steps = list(self._inputs.values()), self._recording, list(self._outputs.values())
             self._trip: RoundTrip = self._own(
@@ -94,15 +70,15 @@ class Executable:
 
     @property
     def memory_bytes(self) -> int:
-        """The device memory that it holds: weights (which others may share), arena, counters, inputs and outputs."""
-        return self._memory_bytes
+        """The device memory that it needs: weights and arena (which others may share), counters, inputs and outputs."""
+        plan = self.plan
+        private = plan.counter_bytes + sum(map(tensor_bytes, plan.inputs + plan.outputs))
+        return sum(plan.weights.values()) + plan.arena_bytes + private
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """The outputs in the model's order, as new arrays."""
         arrays = check_feeds(self.plan.inputs, feeds)
-        for spec in self.plan.inputs:
-            if arrays[spec.name].shape != spec.shape:
-                raise wrong_shape(spec, arrays[spec.name].shape)
+        check_variant(self.plan, arrays)
         return self.run_unchecked(arrays)
 
     def run_unchecked(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
@@ -137,30 +113,23 @@ class Executable:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _load(self, artifact: Artifact, weights: WeightPool) -> list[Call]:
+    def _load(self, artifact: Artifact, pool: Pool) -> list[Call]:
         memory = {
-            ("arena", ""): self._allocate(self.plan.arena_bytes).memory,
+            ("arena", ""): pool.arena(self.plan.arena_bytes, self._resources),
             ("counters", ""): self._zeros(self.plan.counter_bytes).memory,
             **{("input", name): span.memory for name, span in self._inputs.items()},
             **{("output", name): span.memory for name, span in self._outputs.items()},
+            **{("weight", key): pool.weight(artifact, key, self._resources) for key in self.plan.weights},
         }
-        kernels: dict[tuple[str, str], Resource] = {}
         calls = []
         for launch in self.plan.launches:
-            for key in (argument.key for argument in launch.arguments if argument.space == "weight"):
-                if ("weight", key) not in memory:
-                    memory["weight", key] = weights.acquire(key, artifact.weights[key], self._resources)
-                    self._memory_bytes += artifact.weights[key].nbytes
-            name = launch.binary, launch.entry
-            if name not in kernels:
-                kernels[name] = self._own(self._device.load(artifact.binaries[launch.binary], launch.entry))
+            kernel = pool.kernel(artifact, launch, self._resources)
             spans = tuple(Span(memory[a.space, a.key], a.offset, a.nbytes) for a in launch.arguments)
             size = launch.grid, launch.threads, launch.shared_bytes
-            calls.append(Call(kernels[name], *size, spans, launch.overlaps, launch.maps, launch.follows))
+            calls.append(Call(kernel, *size, spans, launch.overlaps, launch.maps, launch.follows))
         return calls
 
     def _allocate(self, nbytes: int) -> Span:
-        self._memory_bytes += nbytes
         return Span(self._own(self._device.allocate(nbytes)), 0, nbytes)
 
     def _zeros(self, nbytes: int) -> Span:

@@ -1,15 +1,89 @@
 """Checking what a caller feeds against what a model declares."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from trivet.artifact import TensorSpec
+from trivet.artifact import Plan, TensorSpec, Value
+from trivet.artifact.weights import numpy_type
 from trivet.errors import InputError
 
 Shapes = Mapping[str, tuple[int, ...]]
+Values = Mapping[str, ArrayLike]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """What one plan is for: the shape of every input and the values of the deciding ones, in the model's order."""
+
+    shapes: Shapes
+    values: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        specs = {spec.name: spec for spec in plan.inputs}
+        shapes = {name: cast(tuple[int, ...], spec.shape) for name, spec in specs.items()}
+        flat = {v.name: np.frombuffer(bytes.fromhex(v.data), numpy_type(specs[v.name].dtype)) for v in plan.values}
+        return cls(shapes, {name: array.reshape(shapes[name]) for name, array in flat.items()})
+
+    @property
+    def recorded(self) -> tuple[Value, ...]:
+        """The values as a plan holds them."""
+        return tuple(Value(name, array.tobytes().hex()) for name, array in self.values.items())
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return *self.shapes.values(), *(array.tobytes() for array in self.values.values())
+
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{name!r} = {self.values[name].tolist()}" if name in self.values else f"{name!r} {format_shape(shape)}"
+            for name, shape in self.shapes.items()
+        )
+
+
+def bind(
+    specs: Sequence[TensorSpec], deciding: Sequence[str], shapes: Mapping[str, Sequence[int]], values: Values
+) -> Variant:
+    """Check the shapes and values that a plan is asked for. A value gives its input's shape."""
+    _refuse_unknown(specs, values)
+    arrays = {}
+    for spec in specs:
+        if spec.name in deciding and spec.name not in values:
+            raise undecided(spec.name)
+        if spec.name in values and spec.name not in deciding:
+            raise InputError(f"Input {spec.name!r} decides no shape or branch, so a plan takes no value for it.")
+        if spec.name in values:
+            arrays[spec.name] = convert(spec, values[spec.name])
+            if _sizes(spec.name, shapes.get(spec.name, arrays[spec.name].shape)) != arrays[spec.name].shape:
+                raise InputError(
+                    f"The shape and the value that are given for {spec.name!r} differ. Give the value alone."
+                )
+    return Variant(bind_shapes(specs, {**shapes, **{name: array.shape for name, array in arrays.items()}}), arrays)
+
+
+def undecided(name: str) -> InputError:
+    return InputError(
+        f"The value of the input {name!r} decides a shape or a branch, so compiling needs it. "
+        "Give it, with `--value` or `values=`."
+    )
+
+
+def convert(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
+    """Numbers as a new array of the input's type. Only floating-point numbers may be rounded."""
+    dtype = numpy_type(spec.dtype)
+    try:
+        given = np.asarray(value)
+        with np.errstate(all="ignore"):
+            array = given.astype(dtype, order="C")
+        if given.dtype.kind in "biufV" and (dtype.kind not in "biu" or np.array_equal(array, given)):
+            return array
+    except (OverflowError, TypeError, ValueError):
+        pass
+    raise InputError(f"Input {spec.name!r} must hold numbers of type {spec.dtype}, but got {value!r:.80}.")
 
 
 def bind_shapes(specs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
@@ -58,6 +132,16 @@ def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[s
             )
         arrays[spec.name] = np.asarray(value, spec.dtype, order="C")
     return arrays
+
+
+def check_variant(plan: Plan, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """Refuse inputs that the plan was not compiled for."""
+    for spec in plan.inputs:
+        if arrays[spec.name].shape != spec.shape:
+            raise wrong_shape(spec, arrays[spec.name].shape)
+    for value in plan.values:
+        if arrays[value.name].tobytes().hex() != value.data:
+            raise InputError(f"This plan is for another value of {value.name!r}. `Session.run` picks the right one.")
 
 
 def wrong_shape(spec: TensorSpec, shape: Sequence[int], condition: str = "") -> InputError:

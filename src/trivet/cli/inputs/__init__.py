@@ -15,7 +15,7 @@ from trivet.cli import shapes
 from trivet.cli.inputs import arrays
 from trivet.cli.inputs.seeded import seeded_input
 from trivet.errors import InputError, UsageError
-from trivet.runtime.signature import format_shape
+from trivet.runtime.signature import format_shape, undecided
 
 if TYPE_CHECKING:
     from trivet.frontend import Model
@@ -42,11 +42,13 @@ def gather_feeds(
     input_options: Sequence[str] | None,
     shape_options: Sequence[str] | None,
     preprocessing: Preprocessing,
+    value_options: Sequence[str] | None = None,
 ) -> Feeds:
-    """A checked array for every input: from a file where one is given, else seeded."""
-    known = shapes.parse_shapes(shape_options)
+    """A checked array for every input: from a file or `--value` where one is given, else seeded."""
+    feeds = shapes.only(shapes.parse_values(model.inputs, value_options), "--value")
+    known = shapes.only(shapes.parse_variants(shape_options), "--shape")
+    known |= {name: array.shape for name, array in feeds.items()}
     files = [_split(option, model.inputs) for option in input_options or ()]
-    feeds: Feeds = {}
     # Arrays come first, since images and text adapt to the sizes that arrays fix.
     for name, path in sorted(files, key=lambda file: file[1].suffix.lower() not in arrays.SUFFIXES):
         for key, array in _read(name, path, shapes.narrow(model, known), preprocessing).items():
@@ -64,6 +66,8 @@ def gather_feeds(
                     f"{format_shape(array.shape)}. Leave --shape out."
                 )
             feeds[key] = array
+    if missing := [name for name in model.deciding if name not in feeds]:
+        raise undecided(missing[0])
     bound = shapes.complete(model, known)
     for index, spec in enumerate(model.inputs):
         if spec.name not in feeds:

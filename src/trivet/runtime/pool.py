@@ -1,0 +1,72 @@
+"""What the plans of one model share on a device: weights, kernels and the arena."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Hashable
+from contextlib import ExitStack
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from trivet.artifact import Artifact, Launch
+from trivet.runtime.device import Device, Resource, Span
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Pool:
+    """Each resource is on the device once, until the last `owner` that asked for it closes.
+
+    The executables that share a pool must take turns, since they share an arena.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._weights: _Counted[str] = _Counted()
+        self._kernels: _Counted[tuple[str, str]] = _Counted()
+        self._arenas: _Counted[int] = _Counted()
+
+    @property
+    def resident(self) -> Container[str]:
+        """The keys of the weights that are on the device, which an artifact therefore need not bring."""
+        return self._weights.held
+
+    def weight(self, artifact: Artifact, key: str, owner: ExitStack) -> Resource:
+        def upload() -> Resource:
+            array = np.asarray(artifact.weights[key], order="C")
+            memory = self._device.allocate(array.nbytes)
+            try:
+                self._device.upload(Span(memory, 0, array.nbytes), array)
+            except BaseException:
+                memory.release()
+                raise
+            return memory
+
+        return self._weights.acquire(key, upload, owner)
+
+    def kernel(self, artifact: Artifact, launch: Launch, owner: ExitStack) -> Resource:
+        key, entry = launch.binary, launch.entry
+        return self._kernels.acquire((key, entry), lambda: self._device.load(artifact.binaries[key], entry), owner)
+
+    def arena(self, nbytes: int, owner: ExitStack) -> Resource:
+        """The largest that there is, if that will do, so that the smaller ones fall out of use."""
+        size = max([nbytes, *self._arenas.held])
+        return self._arenas.acquire(size, lambda: self._device.allocate(size), owner)
+
+
+class _Counted(Generic[_Key]):
+    def __init__(self) -> None:
+        self.held: dict[_Key, Resource] = {}
+        self._users: Counter[_Key] = Counter()
+
+    def acquire(self, key: _Key, make: Callable[[], Resource], owner: ExitStack) -> Resource:
+        if key not in self.held:
+            self.held[key] = make()
+        self._users[key] += 1
+        owner.callback(self._release, key)
+        return self.held[key]
+
+    def _release(self, key: _Key) -> None:
+        self._users[key] -= 1
+        if not self._users[key]:
+            del self._users[key]
+            self.held.pop(key).release()
