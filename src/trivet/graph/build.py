@@ -15,7 +15,7 @@ from trivet.graph import ops
 from trivet.graph.fold import fold
 from trivet.graph.functions import RESULT_TYPES
 from trivet.graph.tensor import Op, Tensor
-from trivet.ir import BOOL, F16, I64, DType, Shape
+from trivet.ir import BOOL, I64, DType, Shape
 from trivet.ir.semantics import Array
 
 _MOST_INSPECTED = 1 << 16
@@ -101,8 +101,8 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def widen(x: Tensor) -> Tensor:
-    """`x` in fp32 if it is fp16, so that arithmetic on constants loses nothing when it folds."""
-    return cast(x, x.dtype.arithmetic) if x.dtype is F16 else x
+    """`x` in fp32 if it is a half, so that arithmetic on constants loses nothing when it folds."""
+    return cast(x, x.dtype.arithmetic)
 
 
 # ---- Views ----

@@ -226,7 +226,7 @@ class Repeat(View):
 
 @dataclass(frozen=True)
 class Halve(View):
-    """Its operand as if it were packed in fp16. The kernel that multiplies it gathers and rounds each element."""
+    """Its operand as if it were packed in halves. The kernel that multiplies it gathers and rounds each element."""
 
     def source(self, result: Tensor, index: Index) -> Index:
         return index

@@ -72,14 +72,14 @@ class Storage:
         self._fusion = fusion
         self._homes: dict[Tensor, Place] = {}
 
-        loaded = {
+        self.loaded = {
             x
             for group in fusion.groups
             for x in fusion.reached(*(operand for member in group.members for operand in member.inputs))
             if not fusion.is_inline(x) and x not in group.members
         }
         for tensor in reversed(graph.tensors()):  # A Concat comes before its pieces, which can then live inside it.
-            if tensor in loaded and tensor.inputs and tensor not in self._homes:
+            if tensor in self.loaded and tensor.inputs and tensor not in self._homes:
                 block = Block("arena", tensor.dtype, tensor.size)
                 self._write(tensor, Place.dense(block, tensor.shape, self.layouts[tensor]), readable=True)
         for output in graph.outputs:

@@ -315,4 +315,5 @@ class _Lowering:
 
 
 def _operand_type(*operands: Tensor) -> DType:
-    return max((x.dtype for x in operands), key=lambda dtype: dtype.itemsize)
+    dtype = operands[0].dtype
+    return dtype if all(x.dtype is dtype for x in operands) else dtype.arithmetic
