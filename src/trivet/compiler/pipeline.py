@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from trivet.artifact import ALIGNMENT, Argument, Artifact, Launch, Plan, TensorSpec
@@ -15,10 +16,12 @@ from trivet.compiler.cache import Cache
 from trivet.compiler.tuner import Tuning, tune
 from trivet.compiler.waves import Step, arrange
 from trivet.frontend import Model
+from trivet.frontend.names import require_nodes
 from trivet.graph import Graph
 from trivet.graph.arena import plan_arena
 from trivet.graph.fusion import Fusion
 from trivet.graph.passes import optimise
+from trivet.graph.passes.precision import half_for
 from trivet.graph.storage import Block, Storage
 from trivet.ir import Shape, round_up
 from trivet.ir.semantics import Array
@@ -41,22 +44,48 @@ def compile_plan(
     tuning: Tuning | None = None,
 ) -> Artifact:
     """An artifact with one plan. Each kernel takes the schedule on record for it, or else its default."""
+    if keep_fp32:
+        require_nodes(model, keep_fp32)
     graph = model.to_graph(shapes, values)
     tasks = tasks_of(graph, target, precision, keep_fp32)
-    binaries = _binaries(tasks, Workshop(target, toolchain or toolchain_for(target), cache), cache, tuning)
     inputs = tuple(TensorSpec(spec.name, spec.dtype, tuple(shapes[spec.name])) for spec in model.inputs)
-    outputs = tuple(TensorSpec(output.name, output.dtype.value, output.tensor.shape) for output in graph.outputs)
+    built = link(tasks, inputs, output_specs(graph), target, cache=cache, toolchain=toolchain, tuning=tuning)
+    recorded = Variant(shapes, values or {}).recorded
+    plan = replace(built.plans[0], precision=precision, values=recorded, keep_fp32=tuple(keep_fp32))
+    return Artifact(model.inputs, model.outputs, (plan,), built.binaries, built.sources, built.weights)
+
+
+def link(
+    tasks: list[Task],
+    inputs: tuple[TensorSpec, ...],
+    outputs: tuple[TensorSpec, ...],
+    target: Target,
+    *,
+    cache: Cache,
+    toolchain: Toolchain | None = None,
+    tuning: Tuning | None = None,
+) -> Artifact:
+    """Build the tasks' kernels, and make a plan of them."""
+    binaries = _binaries(tasks, Workshop(target, toolchain or toolchain_for(target), cache), cache, tuning)
     linked = _Linker(target, arrange(tasks, target), binaries)
     memory = linked.arena.nbytes, linked.arena.live_bytes, linked.counters.nbytes
-    choices = Variant(shapes, values or {}).recorded, tuple(keep_fp32)
-    plan = Plan(target.name, target.isa, precision, inputs, outputs, linked.launches, *memory, *choices)
-    return Artifact(model.inputs, model.outputs, (plan,), linked.code, linked.sources, linked.weights)
+    plan = Plan(target.name, target.isa, None, inputs, outputs, linked.launches, *memory)
+    return Artifact(inputs, outputs, (plan,), linked.code, linked.sources, linked.weights)
+
+
+def output_specs(graph: Graph) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(output.name, output.dtype.value, output.tensor.shape) for output in graph.outputs)
+
+
+def optimised(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str]) -> Graph:
+    matrix_unit = not target.serial and target.unit_for("float16").instruction
+    half = half_for(precision, target)
+    return optimise(graph, half=half, keep_fp32=keep_fp32, widest_head=widest_head(target), matrix_unit=matrix_unit)
 
 
 def tasks_of(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str] = ()) -> list[Task]:
     """The launches that compute a graph, in order."""
-    matrix_unit = not target.serial and target.unit_for("float16").instruction
-    graph = optimise(graph, half=precision == "fp16", widest_head=widest_head(target), matrix_unit=matrix_unit)
+    graph = optimised(graph, target, precision, keep_fp32)
     fusion = Fusion(graph)
     storage = Storage(graph, fusion)
     return [lower(group, fusion, storage, target) for group in fusion.groups]

@@ -32,6 +32,7 @@ class Tensor:
     shape: Shape
     dtype: DType
     origin: Origin | None = None
+    pinned: bool = False  # It stays fp32 whatever the precision. So does what a pass puts in its place.
 
     @property
     def rank(self) -> int:
@@ -90,7 +91,7 @@ class Graph:
                 known[key] = rule(new) or new
                 claim([known[key]], old.origin)
             done[old] = known[key]
-        return Graph(tuple(replace(output, tensor=done[output.tensor]) for output in self.outputs))
+        return self._successor(done)
 
     def replace(self, replacements: Mapping[Tensor, Tensor]) -> Graph:
         """Put new tensors, which may be built on any of the graph's, in the place of some old ones."""
@@ -99,4 +100,18 @@ class Graph:
             done[old] = (
                 done[replacements[old]] if old in replacements else old.with_inputs(*map(done.__getitem__, old.inputs))
             )
-        return Graph(tuple(replace(output, tensor=done[output.tensor]) for output in self.outputs))
+        return self._successor(done)
+
+    def _successor(self, done: Mapping[Tensor, Tensor]) -> Graph:
+        """The graph that a pass has made. The pin of a tensor that is gone goes to what now does its work."""
+        graph, olds = Graph(tuple(replace(x, tensor=done[x.tensor]) for x in self.outputs)), self.tensors()
+        if any(old.pinned for old in olds):
+            alive, images, absorbed = set(graph.tensors()), {done.get(old) for old in olds}, set[Tensor]()
+            for old in (old for old in olds if old.pinned or not absorbed.isdisjoint(old.inputs)):
+                if (new := done.get(old)) is None or new not in alive:
+                    absorbed.add(old)
+                    continue
+                built = (x for x in topological(new.inputs, lambda x: x not in images) if x not in images)
+                for tensor in (new, *built):
+                    tensor.pinned = bool(tensor.inputs)
+        return graph

@@ -1,19 +1,25 @@
 """Rewrites of a graph, and the order that they run in."""
 
+from collections.abc import Collection
+
 from trivet.graph.layout import pack_operands
 from trivet.graph.passes.attention import recognise_attention
 from trivet.graph.passes.broadcasts import postpone_broadcasts
 from trivet.graph.passes.long_rows import split_long_rows
-from trivet.graph.passes.precision import to_half
+from trivet.graph.passes.precision import pin, to_half
 from trivet.graph.passes.recognise import recognise
 from trivet.graph.passes.siblings import merge_siblings
 from trivet.graph.passes.stems import thicken_stems
 from trivet.graph.tensor import Graph
+from trivet.ir import DType
 
 
-def optimise(graph: Graph, *, half: bool, widest_head: int, matrix_unit: bool) -> Graph:
+def optimise(
+    graph: Graph, *, half: DType | None, keep_fp32: Collection[str] = (), widest_head: int, matrix_unit: bool
+) -> Graph:
     """`matrix_unit` says that the target is a GPU with an instruction that multiplies halves."""
+    pin(graph, keep_fp32)
     graph = recognise_attention(recognise(graph), widest_head)
-    graph = thicken_stems(merge_siblings(postpone_broadcasts(graph)), patches=half and matrix_unit)
+    graph = thicken_stems(merge_siblings(postpone_broadcasts(graph)), patches=bool(half) and matrix_unit)
     graph = pack_operands(split_long_rows(graph))
-    return to_half(graph) if half else graph
+    return to_half(graph, half) if half else graph

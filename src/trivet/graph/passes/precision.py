@@ -1,30 +1,57 @@
-"""`precision="fp16"`: choose which fp32 tensors to store as fp16.
+"""A precision, fp16 or bf16: choose which fp32 tensors to store as halves.
 
-Kernels compute in fp32 whatever is stored, so this pass only relabels. Three kinds of tensor stay fp32:
+Kernels compute in fp32 whatever is stored, so this pass only relabels. Four kinds of tensor stay fp32:
 
-- *huge* ones, made from a constant beyond fp16's range, as an attention mask is;
+- *pinned* ones, which belong to the nodes that the user has named;
+- *huge* ones, made from a constant beyond a half's range, as an attention mask is;
 - *counts*: wide integers turned into floats, such as positions, and whatever is computed from those alone;
 - *delicate* ones: inputs and statistics, and whatever is computed from those alone.
 
-A matmul still rounds its operands to fp16, unless one is huge or it is an outer product of counts.
+A matmul still rounds its operands to halves, unless it is pinned, one is huge, or it is an outer product of counts.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
+from trivet.errors import UsageError
 from trivet.graph import build, ops
 from trivet.graph.tensor import Graph, Tensor
-from trivet.ir import F16, F32
+from trivet.ir import BF16, F16, F32, DType
 from trivet.ir.semantics import Array
+from trivet.targets import Target
+
+HALVES = {"fp16": F16, "bf16": BF16}
 
 _SMALL_CONSTANT = 1 << 16
 """Biases, scales and the like are read so rarely that halving them would gain nothing."""
 
-_LARGEST_HALF = float(np.finfo(np.float16).max)
+_LARGEST = {F16: 65504.0, BF16: float.fromhex("0x1.fep127")}
 
 
-def to_half(graph: Graph) -> Graph:
+def offers(target: Target, half: DType) -> bool:
+    """On a GPU without a matrix unit for it, bf16 would be both slower and coarser than fp16."""
+    return half is F16 or target.serial or target.unit_for(half.value).instruction
+
+
+def half_for(precision: str | None, target: Target) -> DType | None:
+    if precision and not offers(target, HALVES[precision]):
+        raise UsageError(
+            f"The target {target.name} has no matrix unit for {precision}. NVIDIA's GPUs have one from sm_80 on, as do "
+            "AMD's CDNA 2, RDNA 3 and later. Use fp16, and keep in fp32 any nodes that `trivet verify` names."
+        )
+    return HALVES[precision] if precision else None
+
+
+def pin(graph: Graph, nodes: Collection[str]) -> None:
+    """Mark the tensors of these nodes. This comes before any pass, since passes merge nodes."""
+    for tensor in graph.tensors() if nodes else ():
+        tensor.pinned = bool(tensor.inputs and tensor.origin and tensor.origin.node in nodes)
+
+
+def to_half(graph: Graph, half: DType) -> Graph:
+    _pin_operands(graph)
     huge: set[Tensor] = set()
     counts: set[Tensor] = set()
     delicate: set[Tensor] = set()
@@ -34,17 +61,20 @@ def to_half(graph: Graph) -> Graph:
         """A copy of `x` that a matrix unit can take."""
         if x.dtype is F32 and x not in narrowed:
             copy = x if isinstance(x.op, ops.Constant) else Tensor(ops.Elementwise("identity"), (x,), x.shape, F32)
-            narrowed[x] = replace(copy, dtype=F16)
+            narrowed[x] = replace(copy, dtype=half, pinned=False)
         return narrowed.get(x, x)
 
     def rule(tensor: Tensor) -> Tensor:
         multiplied = ops.multiplied(tensor)
-        if multiplied and huge.isdisjoint(multiplied) and not _is_count(tensor, counts):
-            operands = (x if x.dtype is F16 else build.under_views(x, narrow) for x in multiplied)
+        exact = tensor.pinned and all(x.pinned for x in multiplied)
+        if multiplied and not exact and huge.isdisjoint(multiplied) and not _is_count(tensor, counts):
+            operands = (x if x.dtype.is_half else build.under_views(x, narrow) for x in multiplied)
             tensor = tensor.with_inputs(*operands, *tensor.inputs[len(multiplied) :])
         if tensor.dtype is not F32:
             return tensor
-        if _is_huge(tensor, huge):
+        if isinstance(tensor.op, ops.Halve) and not tensor.pinned:
+            return replace(tensor, dtype=half)
+        if _is_huge(tensor, huge, half):
             huge.add(tensor)
         elif _is_count(tensor, counts):
             counts.add(tensor)
@@ -53,24 +83,39 @@ def to_half(graph: Graph) -> Graph:
             delicate.add(tensor)
         elif isinstance(tensor.op, ops.View):
             return replace(tensor, dtype=tensor.inputs[0].dtype)
-        elif not isinstance(tensor.op, ops.Constant) or tensor.op.compact.size > _SMALL_CONSTANT:
-            return replace(tensor, dtype=F16)
+        elif not (tensor.pinned or _is_small_constant(tensor)):
+            return replace(tensor, dtype=half)
         return tensor
 
     return graph.rewrite(rule)
 
 
-def _overflows(values: Array) -> bool:
-    if values.min(initial=0) >= -_LARGEST_HALF and values.max(initial=0) <= _LARGEST_HALF:
+def _pin_operands(graph: Graph) -> None:
+    """Pin what a pinned tensor multiplies, is a view of, or has as weights, and what those are mere copies of."""
+    for tensor in [tensor for tensor in graph.tensors() if tensor.pinned]:
+        weights = [x for x in tensor.inputs if isinstance(x.op, ops.Constant)]
+        for x in (tensor, *ops.multiplied(tensor), *weights):
+            x.pinned = True
+            while isinstance(x.op, ops.View | ops.Pack):
+                (x,) = x.inputs
+                x.pinned = True
+
+
+def _is_small_constant(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, ops.Constant) and tensor.op.compact.size <= _SMALL_CONSTANT
+
+
+def _overflows(values: Array, half: DType) -> bool:
+    if values.min(initial=0) >= -_LARGEST[half] and values.max(initial=0) <= _LARGEST[half]:
         return False
-    return bool((np.isfinite(values) & (np.abs(values) > _LARGEST_HALF)).any())
+    return bool((np.isfinite(values) & (np.abs(values) > _LARGEST[half])).any())
 
 
-def _is_huge(tensor: Tensor, huge: set[Tensor]) -> bool:
+def _is_huge(tensor: Tensor, huge: set[Tensor], half: DType) -> bool:
     match tensor.op:
         case ops.Constant() as op:
-            return _overflows(op.compact)
-        case ops.Pad(fill=fill) if _overflows(np.array(fill)):
+            return _overflows(op.compact, half)
+        case ops.Pad(fill=fill) if _overflows(np.array(fill), half):
             return True
         case ops.Softmax(log=False) | ops.Normalize():
             return False

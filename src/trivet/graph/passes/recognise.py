@@ -9,6 +9,7 @@ from collections import defaultdict
 from trivet.graph import build, ops
 from trivet.graph.passes.match import factors, operands_of, with_scalar
 from trivet.graph.tensor import Graph, Origin, Tensor, claim
+from trivet.ir import BF16, F16
 
 _Polynomial = dict[int, float]  # A coefficient for each power.
 _DEEPEST_POLYNOMIAL = 6
@@ -48,7 +49,7 @@ def _gelu(tensor: Tensor) -> tuple[str, Tensor] | None:
         if scale == 0.5 and one == 1 and isinstance(curve.op, ops.Elementwise) and curve.op.function in _GELUS:
             function, expected = _GELUS[curve.op.function]
             found = _polynomial(curve.inputs[0], x, _DEEPEST_POLYNOMIAL) or {}
-            tolerance = 1e-3 if x.dtype.itemsize == 2 else 1e-6  # The constants were rounded to the model's type.
+            tolerance = {F16: 1e-3, BF16: 8e-3}.get(x.dtype, 1e-6)  # The constants were rounded to the model's type.
             if all(math.isclose(found.get(n, 0), expected.get(n, 0), rel_tol=tolerance) for n in found | expected):
                 return "Gelu", build.elementwise(function, x)
     return None

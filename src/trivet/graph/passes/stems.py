@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from trivet.graph import build, ops
 from trivet.graph.tensor import Graph, Tensor
-from trivet.ir import F16, ceil_div, round_up
+from trivet.ir import ceil_div, round_up
 
 
 def thicken_stems(graph: Graph, *, patches: bool) -> Graph:
-    """`patches` says that convolutions run in fp16 and may load each pixel just once, converting it as they do."""
+    """`patches` says that convolutions run in halves and may load each pixel just once, converting it as they do."""
 
     def rule(tensor: Tensor) -> Tensor | None:
         windows = ops.windows_under(tensor.inputs[0]) if isinstance(tensor.op, ops.MatMul) else None
@@ -56,7 +56,7 @@ def _pair_pixels(op: ops.Unfold, image: Tensor, filters: Tensor) -> tuple[ops.Un
     op = replace(op, strides=(op.strides[0], 1), before=(op.before[0], ceil_div(op.before[1], 2)))
     whole_steps = filters.shape[-2] % 2 == 0  # Of 16 channels, which a patch needs.
     if whole_steps and isinstance(ops.base_of(image).op, ops.Input):
-        return op, Tensor(ops.Halve(), (image,), image.shape, F16), filters
+        return op, build.make(ops.Halve(), [image], image.shape), filters
     return op, _packed(image), filters
 
 
