@@ -16,6 +16,7 @@ from trivet.errors import InputError, ModelError, UnsupportedError
 from trivet.frontend.deciding import MOST_ELEMENTS
 from trivet.frontend.functions import body_of
 from trivet.frontend.model import Model
+from trivet.frontend.names import name_of
 from trivet.frontend.node import LOWERINGS, Node, UnsupportedNodeError, domain_of
 from trivet.frontend.parse import parse
 from trivet.frontend.support import full_name, has_lowering, refusal
@@ -105,7 +106,7 @@ class _Scope:
         return _Scope(self.files, {**self.opsets, **opsets}, in_function=True).lower(body, arguments)
 
     def _apply_named(self, node: Node) -> list[Tensor]:
-        name = node.proto.name or "".join(node.proto.output[:1])
+        name = name_of(node.proto)
         try:
             results = self._apply(node)
         except UnsupportedNodeError as error:
