@@ -1,11 +1,12 @@
 """Special functions, written once in the IR so that every target computes them alike and a CPU can vectorise them.
 
-Each polynomial is a weighted minimax fit over the range named beside it. They serve fp32; fp64 takes the same route
-only for `erf` and `gelu`, and is then no more accurate than fp32.
+The common ones have a polynomial for fp32, a weighted minimax fit over the range named beside it. The others, and
+fp64, take as many terms of a power series as the type needs. A driver may reassociate, so none relies on a rounding.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trivet.ir.dtypes import F32, I32
 from trivet.ir.expr import Const, Expr
@@ -30,6 +31,18 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
     return total
+
+
+def _series(x: Expr, coefficient: Callable[[int], float], radius: float) -> Expr:
+    """A power series that starts with 1, to the precision of its type where |x| is at most `radius`."""
+    negligible = 2.0 ** (-26 if x.dtype is F32 else -55)
+    terms = itertools.takewhile(lambda n: abs(coefficient(n)) * radius**n > negligible, itertools.count())
+    return polynomial(x, [coefficient(n) for n in terms])
+
+
+def _odd(x: Expr, magnitude: Expr) -> Expr:
+    """An odd function of `x`, from its value at |x|."""
+    return select(x < 0, -magnitude, select(x > 0, magnitude, x))
 
 
 def is_nan(x: Expr) -> Expr:
@@ -67,12 +80,18 @@ def tanh(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
+    if x.dtype is not F32:
+        a = minimum(abs(x), 6)
+        growth = _series(a * a, lambda n: 2**n / math.prod(range(1, 2 * n + 2, 2)), 36)
+        return _odd(x, minimum(2 / math.sqrt(math.pi) * a * apply("exp", -a * a) * growth, 1))
     far = 1 - apply("exp2", polynomial(minimum(abs(x), 4), _LOG_ERFC))
     return select(abs(x) < 1, x * polynomial(x * x, _ERF), select(x < 0, -far, far))
 
 
 def gelu(x: Expr) -> Expr:
     """x Phi(x), as max(x, 0) - |x| Phi(-|x|): one polynomial and one exponential, cheap enough for an epilogue."""
+    if x.dtype is not F32:
+        return x * (1 + erf(x * math.sqrt(0.5))) / 2
     distance = minimum(abs(x), 6)
     return maximum(x, 0) - distance * apply("exp2", polynomial(distance, _LOG_TAIL))
 
@@ -82,9 +101,68 @@ def gelu_tanh(x: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
-    """log(1 + x), corrected for the rounding of the sum."""
-    total = 1 + x
-    return select(total.equals(1), x, apply("log", total) * (x / (total - 1)))
+    """log(1 + x), which near zero is 2 atanh(x / (2 + x))."""
+    factor = 1 / (1 + x / 2)
+    near = x * factor * _series(x * factor * (x * factor) / 4, lambda n: 1 / (2 * n + 1), 0.04)
+    return select(abs(x) < 1 / 3, near, apply("log", 1 + x))
+
+
+def expm1(x: Expr) -> Expr:
+    return select(abs(x) < 0.5, x * _series(x, lambda n: 1 / math.factorial(n + 1), 0.5), apply("exp", x) - 1)
+
+
+def _half_exp(x: Expr) -> Expr:
+    """e^x / 2, also where e^x itself would overflow."""
+    large = x > 64
+    return apply("exp", select(large, x - 1, x)) * select(large, Const(math.e / 2, x.dtype), 0.5)
+
+
+def sinh(x: Expr) -> Expr:
+    near, half = x * _series(x * x, lambda n: 1 / math.factorial(2 * n + 1), 1), _half_exp(abs(x))
+    return select(abs(x) < 1, near, _odd(x, half - 0.25 / half))
+
+
+def cosh(x: Expr) -> Expr:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
+
+
+def _unless_vast(x: Expr, logarithm: Expr) -> Expr:
+    """asinh and acosh both tend to log 2x, which needs no square that could overflow."""
+    return select(x > 2**28, apply("log", x) + math.log(2), logarithm)
+
+
+def asinh(x: Expr) -> Expr:
+    return _odd(x, _unless_vast(abs(x), log1p(abs(x) + x * x / (1 + apply("sqrt", 1 + x * x)))))
+
+
+def acosh(x: Expr) -> Expr:
+    return select(x < 1, math.nan, _unless_vast(x, log1p(x - 1 + apply("sqrt", (x - 1) * (x + 1)))))
+
+
+def atanh(x: Expr) -> Expr:
+    return _odd(x, log1p(2 * abs(x) / (1 - abs(x))) / 2)
+
+
+def _angle(rise: Expr, run: Expr) -> Expr:
+    """The angle of a point in the first quadrant, measured from the nearest multiple of pi / 4."""
+    slope = math.tan(math.pi / 8)
+    flat, steep = rise < run * slope, run < rise * slope
+    t = select(flat, rise, select(steep, -run, rise - run)) / select(flat, run, select(steep, rise, rise + run))
+    nearest = select(flat, 0, select(steep, Const(math.pi / 2, t.dtype), math.pi / 4))
+    return nearest + t * _series(t * t, lambda n: (-1) ** n / (2 * n + 1), slope**2)
+
+
+def atan(x: Expr) -> Expr:
+    return _odd(x, _angle(abs(x), Const(1, x.dtype)))
+
+
+def asin(x: Expr) -> Expr:
+    return select(abs(x) > 1, math.nan, _odd(x, _angle(abs(x), apply("sqrt", (1 - x) * (1 + x)))))
+
+
+def acos(x: Expr) -> Expr:
+    return select(abs(x) > 1, math.nan, 2 * _angle(apply("sqrt", 1 - x), apply("sqrt", 1 + x)))
 
 
 def power_of_two(exponent: Expr) -> Expr:

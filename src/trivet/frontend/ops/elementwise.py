@@ -5,15 +5,18 @@ import functools
 import numpy as np
 
 from trivet.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.frontend.ops.parts import choice
 from trivet.frontend.tensors import dtype_of
 from trivet.graph import Tensor, build
-from trivet.graph.build import add, div, elementwise, mul, sub
-from trivet.ir import BOOL
+from trivet.graph.build import add, div, elementwise, mul
+from trivet.ir import BOOL, F32, I32
 
 _DIRECT = {
     **{name: name.lower() for name in ["Abs", "Add", "And", "Ceil", "Cos", "Div", "Erf", "Exp", "Floor", "IsNaN"]},
     **{name: name.lower() for name in ["Log", "Mul", "Neg", "Not", "Or", "Reciprocal", "Relu", "Round", "Sigmoid"]},
     **{name: name.lower() for name in ["Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh", "Xor"]},
+    **{name: name.lower() for name in ["Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh"]},
+    **{name: name.lower() for name in ["Expm1", "Log1p"]},
     "Less": "lt",
     "LessOrEqual": "le",
     "Greater": "gt",
@@ -48,7 +51,7 @@ def _identity(node: Node) -> Tensor:
 @lowers("Dropout")
 def _dropout(node: Node) -> list[Tensor]:
     training = node.known(2)
-    if training is not None and training.any():
+    if training is not None and training.any() and node.known(1) != 0:
         raise UnsupportedNodeError("training mode")
     return [node[0], build.full(node[0].shape, True, BOOL if node.opset >= 10 else node[0].dtype)]
 
@@ -61,6 +64,22 @@ def _cast(node: Node) -> Tensor:
 @lowers("CastLike")
 def _cast_like(node: Node) -> Tensor:
     return build.cast(node[0], node[1].dtype)
+
+
+@lowers("BitCast")
+def _bit_cast(node: Node) -> Tensor:
+    x, to = node[0], dtype_of(node.attribute("to"), f"The result of BitCast {node.proto.name!r}")
+    build.require(x.dtype.itemsize == to.itemsize, f"{to.value} has another width")
+    if x.dtype is to or not (x.dtype.is_float or to.is_float):
+        return build.cast(x, to)
+    if F32 not in (x.dtype, to):
+        raise UnsupportedNodeError("the bits of a float other than float32")
+    return elementwise("from_bits", build.cast(x, I32)) if to is F32 else build.cast(elementwise("to_bits", x), to)
+
+
+@lowers("BitShift")
+def _bit_shift(node: Node) -> Tensor:
+    return elementwise("shl" if choice(node, "direction", ["LEFT", "RIGHT"]) == "LEFT" else "shr", node[0], node[1])
 
 
 @lowers("Pow")
@@ -107,21 +126,36 @@ def _leaky_relu(node: Node) -> Tensor:
     return elementwise("leaky_relu", node[0], node.attribute("alpha"))
 
 
+def thresholded_relu(x: Tensor, alpha: float) -> Tensor:
+    return elementwise("select", elementwise("gt", x, alpha), x, 0)
+
+
+def elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
+    return elementwise("select", elementwise("lt", x, 0), mul(elementwise("expm1", div(x, width)), alpha), x)
+
+
+def hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
+    return elementwise("clip", add(mul(x, alpha), beta), 0, 1)
+
+
+def softsign(x: Tensor) -> Tensor:
+    return div(x, add(elementwise("abs", x), 1))
+
+
 @lowers("ThresholdedRelu")
 def _thresholded_relu(node: Node) -> Tensor:
-    return elementwise("select", elementwise("gt", node[0], node.attribute("alpha")), node[0], 0)
+    return thresholded_relu(node[0], node.attribute("alpha"))
 
 
 @lowers("Elu", "Selu", "Celu")
 def _exponential_linear(node: Node) -> Tensor:
-    x, alpha = node[0], node.attribute("alpha")
-    curve = mul(sub(elementwise("exp", div(x, alpha) if node.op_type == "Celu" else x), 1), alpha)
-    return mul(elementwise("select", elementwise("lt", x, 0), curve, x), node.attribute("gamma", 1))
+    alpha = node.attribute("alpha")
+    return mul(elu(node[0], alpha, alpha if node.op_type == "Celu" else 1), node.attribute("gamma", 1))
 
 
 @lowers("HardSigmoid", "HardSwish")
 def _hard_sigmoid(node: Node) -> Tensor:
-    gate = elementwise("clip", add(mul(node[0], node.attribute("alpha", 1 / 6)), node.attribute("beta", 0.5)), 0, 1)
+    gate = hard_sigmoid(node[0], node.attribute("alpha", 1 / 6), node.attribute("beta", 0.5))
     return gate if node.op_type == "HardSigmoid" else mul(node[0], gate)
 
 
@@ -142,4 +176,4 @@ def _mish(node: Node) -> Tensor:
 
 @lowers("Softsign")
 def _softsign(node: Node) -> Tensor:
-    return div(node[0], add(elementwise("abs", node[0]), 1))
+    return softsign(node[0])

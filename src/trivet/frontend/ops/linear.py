@@ -5,28 +5,28 @@ from trivet.graph import Tensor, build
 from trivet.ir import F64
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def product(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's `matmul`."""
     build.require(a.rank > 0 and b.rank > 0, "it can't multiply a scalar")
     rows = a if a.rank > 1 else build.reshape(a, (1, a.size))
     columns = build.move_axis(b, -1, -2) if b.rank > 1 else build.reshape(b, (1, b.size))
-    product = build.matmul(rows, columns)
-    *batch, m, n = product.shape
-    return build.reshape(product, batch + [m] * (a.rank > 1) + [n] * (b.rank > 1))
+    result = build.matmul(rows, columns)
+    *batch, m, n = result.shape
+    return build.reshape(result, batch + [m] * (a.rank > 1) + [n] * (b.rank > 1))
 
 
 @lowers("MatMul")
 def _matmul(node: Node) -> Tensor:
-    return _product(node[0], node[1])
+    return product(node[0], node[1])
 
 
 @lowers("Gemm")
 def _gemm(node: Node) -> Tensor:
     pairs = (node[0], node.attribute("transA")), (node[1], node.attribute("transB"))
     a, b = (build.move_axis(x, -1, -2) if swapped and x.rank > 1 else x for x, swapped in pairs)
-    product = _scaled(_product(a, b), node.attribute("alpha"))
+    y = _scaled(product(a, b), node.attribute("alpha"))
     c, beta = node.optional(2), node.attribute("beta")
-    return product if c is None or beta == 0 else build.add(product, build.broadcast(_scaled(c, beta), product.shape))
+    return y if c is None or beta == 0 else build.add(y, build.broadcast(_scaled(c, beta), y.shape))
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:

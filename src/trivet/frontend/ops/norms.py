@@ -1,23 +1,29 @@
 """Normalisation layers. Their scale and bias are ordinary arithmetic, which fusion puts in the same kernel."""
 
-from trivet.frontend.node import Node, UnsupportedNodeError, lowers
+import functools
+
+from trivet.frontend.node import Node, lowers
+from trivet.frontend.ops.parts import along, pad_axis
+from trivet.frontend.ops.reductions import p_norm
 from trivet.graph import Tensor, build
 from trivet.graph.build import add, div, elementwise, mul, reduce, sub, widen
 from trivet.ir import F32
 
 
-def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    return build.reshape(parameter, parameter.shape + (1,) * (x.rank - 1 - parameter.rank))
-
-
 @lowers("BatchNormalization")
-def _batch_norm(node: Node) -> Tensor:
+def _batch_norm(node: Node) -> list[Tensor]:
+    x, running = node[0], []
+    scale, bias, mean, variance = (build.cast(along(node[i], 1, x.rank), x.dtype.arithmetic) for i in range(1, 5))
     if node.attribute("training_mode"):
-        raise UnsupportedNodeError("training mode")
-    x = node[0]
-    scale, bias, mean, variance = (build.cast(_per_channel(node[i], x), x.dtype.arithmetic) for i in range(1, 5))
+        others, momentum, before = [0, *range(2, x.rank)], node.attribute("momentum"), (mean, variance)
+        mean = reduce(widen(x), "mean", others)
+        variance = reduce(mul(deviation := sub(widen(x), mean), deviation), "mean", others)
+        blends = (
+            add(mul(old, momentum), mul(new, 1 - momentum)) for old, new in zip(before, (mean, variance), strict=True)
+        )
+        running = [build.cast(build.reshape(blend, node[3].shape), node[3].dtype) for blend in blends]
     factor = div(scale, elementwise("sqrt", add(variance, node.attribute("epsilon"))))
-    return add(mul(sub(x, mean), factor), bias)
+    return [add(mul(sub(x, mean), factor), bias), *running]
 
 
 @lowers("LayerNormalization")
@@ -51,5 +57,22 @@ def _group_norm(node: Node) -> Tensor:
         node[1].shape == node[2].shape and node[1].shape in ((groups,), (channels,)),
         "it needs a scale and a bias for each channel",
     )
-    scale, bias = (_per_channel(build.repeat(node[i], (channels,)), x) for i in (1, 2))
+    scale, bias = (along(build.repeat(node[i], (channels,)), 1, x.rank) for i in (1, 2))
     return add(mul(y, scale), bias)
+
+
+@lowers("LpNormalization")
+def _lp_norm(node: Node) -> Tensor:
+    x = widen(node[0])
+    norm = p_norm(x, node.attribute("p"), lambda powers: reduce(powers, "sum", [node.axis(x.rank)]))
+    return build.cast(elementwise("select", elementwise("eq", norm, 0), 0, div(x, norm)), node[0].dtype)
+
+
+@lowers("LRN")
+def _local_response_norm(node: Node) -> Tensor:
+    x, size = widen(node[0]), node.attribute("size")
+    build.require(size > 0, "its size must be positive")
+    padded = pad_axis(x, 1, (size - 1) // 2, size // 2)
+    neighbours = (build.take(padded, 1, range(i, i + x.shape[1])) for i in range(size))
+    energy = mul(functools.reduce(add, (mul(each, each) for each in neighbours)), node.attribute("alpha") / size)
+    return mul(node[0], elementwise("pow", add(energy, node.attribute("bias")), -node.attribute("beta")))

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from trivet.frontend.node import Node, lowers
+from trivet.frontend.ops.parts import along, arange
 from trivet.graph import Tensor, build
 from trivet.graph.build import elementwise, reduce
-from trivet.ir import F64
+from trivet.ir import F64, I64
 
 _Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -61,6 +62,35 @@ def _arg_reduction(node: Node) -> Tensor:
 @lowers("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(node: Node) -> Tensor:
     return reduce(node[0], "max" if node.op_type == "GlobalMaxPool" else "mean", range(2, node[0].rank))
+
+
+def p_norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """The Lp norm, given the means to sum."""
+    build.require(p > 0, "its p must be positive")
+    wide = build.widen(x)
+    if p == 2:
+        norm = elementwise("sqrt", total(build.mul(wide, wide)))
+    elif p == 1:
+        norm = total(elementwise("abs", wide))
+    else:
+        norm = elementwise("pow", total(elementwise("pow", elementwise("abs", wide), p)), 1 / p)
+    return build.cast(norm, x.dtype)
+
+
+@lowers("GlobalLpPool")
+def _global_lp_pool(node: Node) -> Tensor:
+    return p_norm(node[0], node.attribute("p"), lambda x: reduce(x, "sum", range(2, x.rank)))
+
+
+@lowers("Hardmax")
+def _hardmax(node: Node) -> Tensor:
+    x, axis = node[0], node.axis(node[0].rank)
+    if x.size == 0:
+        return x
+    rows = x if node.opset >= 13 else build.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    places = along(arange(rows.shape[axis], I64), axis, rows.rank)
+    chosen = elementwise("eq", build.arg_reduce(rows, "max", axis, last=False), places)
+    return build.reshape(build.cast(chosen, x.dtype), x.shape)
 
 
 @lowers("Softmax", "LogSoftmax")

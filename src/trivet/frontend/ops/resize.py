@@ -1,13 +1,16 @@
 """Resize, one axis at a time. Where each output element comes from is worked out here, in tables."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trivet.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.frontend.node import Node, lowers
+from trivet.frontend.ops.parts import along, choice, item
 from trivet.graph import Tensor, build
-from trivet.ir import I32
+from trivet.graph.build import elementwise
+from trivet.ir import F32, F64, I32
 from trivet.ir.semantics import Array
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -16,61 +19,95 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_CROP = "tf_crop_and_resize"
+_MOST_TERMS = 4
+"""A filter with more taps is a reduction, and no longer one expression."""
 
 
 @lowers("Resize", "Upsample")
 def _resize(node: Node) -> Tensor:
-    x, mode = node[0], node.attribute("mode")
-    if mode not in ("nearest", "linear") or (mode == "linear" and not x.dtype.is_float):
-        raise UnsupportedNodeError(f"the mode {mode!r} on {x.dtype.value}")
-    if node.attribute("antialias") or node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise UnsupportedNodeError("antialiasing, or keeping the aspect ratio")
+    x, mode = node[0], choice(node, "mode", ["nearest", "linear", "cubic"])
     axes = [build.axis_of(axis, x.rank) for axis in node.attribute("axes", range(x.rank))]
-    if sizes := node.integers(3):
-        scales = [new / x.shape[axis] for axis, new in zip(axes, sizes, strict=True)]
-    else:
-        given = np.asarray(node.known(1 if node.opset < 11 else 2, "scales"), np.float32)
-        scales = given.tolist()
-        sizes = [math.floor(np.float32(x.shape[axis]) * scale) for axis, scale in zip(axes, given, strict=True)]
-    for axis, new, scale in zip(axes, sizes, scales, strict=True):
+    sizes, scales = _sizes_and_scales(node, [x.shape[axis] for axis in axes])
+    crops = node.attribute("coordinate_transformation_mode") == _CROP
+    given = node.known(1) if crops else None
+    regions = [(0, 1)] * len(axes) if given is None or not given.size else given.reshape(2, -1).T.tolist()
+    if mode != "nearest" and not x.dtype.is_float:
+        x = build.cast(x, F32 if x.dtype.itemsize <= 2 else F64)
+    outside = []
+    for axis, new, scale, region in zip(axes, sizes, scales, regions, strict=True):
         old = x.shape[axis]
-        if (new, scale) != (old, 1):
-            source = _sources(node.attribute("coordinate_transformation_mode", "asymmetric"), old, new, scale)
-            x = _nearest(node, x, axis, source, scale) if mode == "nearest" else _linear(x, axis, source)
+        if (new, scale, *region) == (old, 1, 0, 1):
+            continue
+        source = _sources(node, old, new, scale, region)
+        x = _nearest(node, x, axis, source, scale) if mode == "nearest" else _filter(node, x, axis, source, scale)
+        if crops:
+            outside.append(along(build.constant((source < 0) | (source > old - 1)), axis, x.rank))
+    for beyond in outside:
+        x = elementwise("select", beyond, node.attribute("extrapolation_value"), x)
+    if x.dtype is not node[0].dtype:
+        x = build.cast(elementwise("clip", elementwise("round", x), *node[0].dtype.limits), node[0].dtype)
     return x
 
 
-def _sources(mode: str, old: int, new: int, scale: float) -> Array:
+def _sizes_and_scales(node: Node, old: Sequence[int]) -> tuple[list[int], list[float]]:
+    if sizes := node.integers(3):
+        build.require(0 not in old, "it can't stretch an empty axis")
+        scales = [new / size for size, new in zip(old, sizes, strict=True)]
+        policy = choice(node, "keep_aspect_ratio_policy", ["stretch", "not_larger", "not_smaller"], "stretch")
+        if policy == "stretch":
+            return sizes, scales
+        scale = min(scales) if policy == "not_larger" else max(scales)
+        return [math.floor(size * scale + 0.5) for size in old], [scale] * len(old)
+    given = np.asarray(node.known(1 if node.opset < 11 else 2, "scales"), np.float32).reshape(-1)
+    build.require(
+        len(given) == len(old) and bool((given > 0).all()), "it needs a size or a positive scale for each axis"
+    )
+    return [math.floor(np.float32(size) * scale) for size, scale in zip(old, given, strict=True)], given.tolist()
+
+
+def _sources(node: Node, old: int, new: int, scale: float, region: Sequence[float]) -> Array:
     """The position in the input of each element of the output."""
-    i = np.arange(new)
+    i, (start, end) = np.arange(new), region
     centres = (i + 0.5) / scale - 0.5
-    modes = {
+    modes: dict[str, Array] = {
         "half_pixel": centres,
-        "half_pixel_symmetric": centres + old / 2 * (1 - new / (old * scale)),
+        "half_pixel_symmetric": centres + (old - new / scale) / 2,
         "pytorch_half_pixel": centres * (new > 1),
         "tf_half_pixel_for_nn": centres + 0.5,
         "align_corners": i * (old - 1) / max(new - 1, 1),
         "asymmetric": i / scale,
+        _CROP: (start + (end - start) * (i / (new - 1) if new > 1 else i + 0.5)) * (old - 1),
     }
-    if mode not in modes:
-        raise UnsupportedNodeError(f"the coordinate transformation {mode!r}")
-    return np.clip(modes[mode].round(9), 0, old - 1)  # Rounding keeps a position that is exactly whole so.
+    mode = choice(node, "coordinate_transformation_mode", list(modes), "asymmetric")
+    return modes[mode].round(9)  # Rounding keeps a position that is exactly whole so.
 
 
 def _pick(x: Tensor, axis: int, positions: Array) -> Tensor:
-    return build.index_select(x, axis, build.constant(positions, I32))
+    return build.index_select(x, axis, build.constant(np.clip(positions, 0, x.shape[axis] - 1), I32))
 
 
 def _nearest(node: Node, x: Tensor, axis: int, source: Array, scale: float) -> Tensor:
-    rounding = node.attribute("nearest_mode", "floor" if scale >= 1 else "ceil")
-    build.require(rounding in _ROUNDINGS, f"there is no nearest mode {rounding!r}")
+    rounding = choice(node, "nearest_mode", list(_ROUNDINGS), "floor" if scale >= 1 else "ceil")
     return _pick(x, axis, _ROUNDINGS[rounding](source))
 
 
-def _linear(x: Tensor, axis: int, source: Array) -> Tensor:
-    fraction = (source - np.floor(source)).reshape(-1, *[1] * (x.rank - 1 - axis))
-    below, above = (
-        build.mul(_pick(x, axis, rounded(source)), build.constant(weight, x.dtype.arithmetic))
-        for rounded, weight in ((np.floor, 1 - fraction), (np.ceil, fraction))
-    )
-    return build.add(below, above)
+def _filter(node: Node, x: Tensor, axis: int, source: Array, scale: float) -> Tensor:
+    """A weighted sum of the elements near each source. Antialiasing widens the filter as the axis shrinks."""
+    cubic, narrowing = node.attribute("mode") == "cubic", min(scale, 1) if node.attribute("antialias") else 1
+    reach = math.ceil((2 if cubic else 1) / narrowing)
+    taps = np.floor(source)[:, None] + np.arange(1 - reach, 1 + reach)
+    d, a = abs(taps - source[:, None]) * narrowing, node.attribute("cubic_coeff_a")
+    if cubic:
+        weights = np.select([d <= 1, d < 2], [((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2])
+    else:
+        weights = np.maximum(1 - d, 0)
+    if node.attribute("exclude_outside"):
+        weights *= (taps >= 0) & (taps < x.shape[axis])
+    totals = weights.sum(1, keepdims=True)
+    table = build.constant(weights / np.where(totals, totals, 1), x.dtype.arithmetic)
+    if 2 * reach > _MOST_TERMS:
+        terms = build.mul(_pick(x, axis, taps), along(table, axis, x.rank + 1))
+        return item(build.reduce(terms, "sum", [axis + 1]), axis + 1, 0)
+    products = (build.mul(_pick(x, axis, taps[:, i]), along(item(table, 1, i), axis, x.rank)) for i in range(2 * reach))
+    return functools.reduce(build.add, products)

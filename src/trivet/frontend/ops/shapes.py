@@ -5,9 +5,11 @@ import math
 
 import numpy as np
 
-from trivet.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.frontend.node import Node, lowers
+from trivet.frontend.ops.parts import along, arange, choice, item, unsqueeze
 from trivet.graph import Tensor, build
-from trivet.ir import ceil_div
+from trivet.graph.indices import checked
+from trivet.ir import BOOL, I64, ceil_div
 
 
 @lowers("Reshape")
@@ -87,16 +89,23 @@ def _slice(node: Node) -> Tensor:
 
 @lowers("Pad")
 def _pad(node: Node) -> Tensor:
-    x, pads, mode = node[0], node.required_integers(1, "pads"), node.attribute("mode")
+    x, pads, mode = (
+        node[0],
+        node.required_integers(1, "pads"),
+        choice(node, "mode", ["constant", "edge", "reflect", "wrap"]),
+    )
     axes = node.integers(3) or range(x.rank)
     before, after = [0] * x.rank, [0] * x.rank
     for axis, start, end in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         before[build.axis_of(axis, x.rank)], after[axis] = start, end
     if mode == "constant":
-        fill = node.known(2, "value")
-        return build.pad(x, before, after, 0 if fill is None else fill.item())
-    if mode not in ("edge", "reflect", "wrap"):
-        raise UnsupportedNodeError(f"the mode {mode!r}")
+        fill = node.optional(2)
+        if fill is None:
+            return build.pad(x, before, after, node.attribute("value", 0))
+        if (known := build.scalar_of(fill)) is not None:
+            return build.pad(x, before, after, known)
+        inside = build.pad(build.full(x.shape, True, BOOL), before, after)
+        return build.elementwise("select", inside, build.pad(x, before, after), build.reshape(fill, ()))
     for axis, (start, end) in enumerate(zip(before, after, strict=True)):
         kept = np.arange(max(-start, 0), x.shape[axis] + min(end, 0))
         x = build.index_select(x, axis, build.constant(np.pad(kept, (max(start, 0), max(end, 0)), mode)))
@@ -124,8 +133,31 @@ def _space_to_depth(node: Node) -> Tensor:
 
 @lowers("Trilu")
 def _trilu(node: Node) -> Tensor:
-    x, (diagonal,) = node[0], node.integers(1) or [0]
+    x, diagonal = node[0], node.optional(1)
     rows, columns = x.shape[-2:]
-    above = np.arange(columns) - np.arange(rows)[:, None]
-    keep = above >= diagonal if node.attribute("upper") else above <= diagonal
-    return build.elementwise("select", build.constant(keep), x, 0)
+    edge = build.add(along(arange(rows, I64), 0, 2), build.reshape(diagonal, ()) if diagonal else 0)
+    keep = build.elementwise("ge" if node.attribute("upper") else "le", arange(columns, I64), edge)
+    return build.elementwise("select", keep, x, 0)
+
+
+@lowers("OneHot")
+def _one_hot(node: Node) -> Tensor:
+    (depth,), axis = node.required_integers(1), node.axis(node[0].rank + 1)
+    build.require(depth >= 0 and node[2].shape == (2,), "it needs a depth that is not negative, and two values")
+    index = unsqueeze(build.cast(node[0], I64), axis)
+    index = build.elementwise("select", build.elementwise("lt", index, 0), build.add(index, depth), index)
+    hot = build.elementwise("eq", index, along(arange(depth, I64), axis, index.rank))
+    return build.elementwise("select", hot, item(node[2], 0, 1), item(node[2], 0, 0))
+
+
+@lowers("ReverseSequence")
+def _reverse_sequence(node: Node) -> Tensor:
+    x, batch_axis, time_axis = node[0], node.attribute("batch_axis"), node.attribute("time_axis")
+    fits = x.rank > 1 and {batch_axis, time_axis} == {0, 1} and node[1].shape == (x.shape[batch_axis],)
+    build.require(fits, "its first two axes must be the batch and time, and it needs a length for each sequence")
+    lengths = along(checked(node[1], [x.shape[time_axis] + 1], from_end=False), batch_axis, x.rank)
+    time = along(arange(x.shape[time_axis], I64), time_axis, x.rank)
+    mirrored = build.sub(build.sub(lengths, 1), time)
+    return build.take_along(
+        x, time_axis, build.elementwise("select", build.elementwise("lt", time, lengths), mirrored, time)
+    )

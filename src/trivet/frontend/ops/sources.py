@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from trivet.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.frontend.tensors import dtype_of
 from trivet.graph import Tensor, build
 from trivet.ir import F32, I64
 
@@ -32,6 +33,13 @@ def _shape(node: Node) -> Tensor:
 @lowers("Size")
 def _size(node: Node) -> Tensor:
     return build.constant(node[0].size, I64)
+
+
+@lowers("EyeLike")
+def _eye_like(node: Node) -> Tensor:
+    (rows, columns), code = node[0].shape, node.attribute("dtype")
+    dtype = dtype_of(code, f"The result of EyeLike {node.proto.name!r}") if code else node[0].dtype
+    return build.constant(np.eye(rows, columns, node.attribute("k"), dtype.numpy))
 
 
 @lowers("Range")

@@ -10,13 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from trivet.frontend.node import Node, lowers
+from trivet.frontend.ops.parts import arange, choice, pad_axis
+from trivet.frontend.ops.reductions import p_norm
 from trivet.graph import Tensor, build, ops
-from trivet.ir import ceil_div
+from trivet.graph.build import elementwise
+from trivet.graph.indices import checked
+from trivet.graph.ordering import scatter
+from trivet.ir import I32, I64, ceil_div
 from trivet.ir.semantics import Array
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     """How windows slide along one axis of an image."""
 
     size: int
@@ -27,25 +32,33 @@ class _Axis:
     after: int
     positions: int
 
+    def places(self) -> Array:
+        """Where on the image each tap of each window falls."""
+        return np.arange(self.positions)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
+
     def counts(self, *, with_padding: bool) -> Array:
         """How many taps of each window fall on the image, or on it and its declared padding."""
-        at = np.arange(self.positions)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
+        at = self.places()
         lo, hi = (-self.before, self.size + self.after) if with_padding else (0, self.size)
         return np.asarray(((at >= lo) & (at < hi)).sum(1))
 
 
-def _axes(node: Node, window: Sequence[int]) -> list[_Axis]:
-    image, rank, auto_pad = node[0].shape[2:], len(window), node.attribute("auto_pad")
+def _geometry(node: Node, image: Sequence[int], window: Sequence[int]) -> tuple[str, list[tuple[int, ...]]]:
+    """How a node pads and, for each axis, its size, taps, stride, dilation and given padding."""
+    rank, auto_pad = len(window), choice(node, "auto_pad", ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"], "NOTSET")
     strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
     pads = (auto_pad == "NOTSET" and node.attribute("pads")) or [0] * 2 * rank
     build.require(
         0 < rank == len(image) == len(strides) == len(dilations) == len(pads) / 2, "its window has another rank"
     )
     build.require(min(*window, *strides, *dilations) > 0, "its window, strides and dilations must be positive")
+    return auto_pad, list(zip(image, window, strides, dilations, pads[:rank], pads[rank:], strict=True))
+
+
+def window_axes(node: Node, image: Sequence[int], window: Sequence[int]) -> list[Axis]:
+    auto_pad, geometry = _geometry(node, image, window)
     axes = []
-    for size, taps, stride, dilation, before, after in zip(
-        image, window, strides, dilations, pads, pads[rank:], strict=False
-    ):
+    for size, taps, stride, dilation, before, after in geometry:
         span = (taps - 1) * dilation + 1
         if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
             total = max(0, (ceil_div(size, stride) - 1) * stride + span - size)
@@ -57,14 +70,16 @@ def _axes(node: Node, window: Sequence[int]) -> list[_Axis]:
             positions = ceil_div(room, stride) + 1
             positions -= (positions - 1) * stride >= before + size  # No window starts in the padding at the end.
         build.require(positions > 0, f"its window of {span} is larger than the padded image")
-        axes.append(_Axis(size, taps, stride, dilation, before, after, positions))
+        axes.append(Axis(size, taps, stride, dilation, before, after, positions))
     return axes
 
 
-def _unfold(image: Tensor, axes: list[_Axis], fill: float = 0) -> Tensor:
+def unfold(image: Tensor, axes: Sequence[Axis], fill: float = 0) -> Tensor:
     """[batch, *image, channels] to [batch, *positions, *window, channels]."""
     strides, dilations, before = zip(*((a.stride, a.dilation, a.before) for a in axes), strict=True)
     shape = (image.shape[0], *(a.positions for a in axes), *(a.taps for a in axes), image.shape[-1])
+    if image.size == 0:
+        return build.full(shape, fill, image.dtype)
     return build.make(ops.Unfold(strides, dilations, before, fill), [image], shape)
 
 
@@ -74,23 +89,31 @@ def _reduce_windows(windows: Tensor, kind: ops.Combiner) -> Tensor:
     return build.reshape(result, (*windows.shape[: 1 + rank], windows.shape[-1]))
 
 
-@lowers("Conv")
-def _conv(node: Node) -> Tensor:
-    image, filters, groups = build.move_axis(node[0], 1, -1), build.move_axis(node[1], 1, -1), node.attribute("group")
+def _convolve(image: Tensor, filters: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+    """All channels-last."""
     outputs, *window, depth = filters.shape
     fits = image.shape[-1] == groups * depth and groups > 0 and outputs % groups == 0
     build.require(fits, f"its filters take {groups * depth} channels in {groups} groups, and it got {image.shape[-1]}")
-    axes = _axes(node, window)
-    if depth == 1 and groups == outputs > 1:
-        taps = build.move_axis(build.reshape(filters, (outputs, *window)), 0, -1)
-        result = _reduce_windows(build.mul(_unfold(image, axes), taps), "sum")
-    else:
-        result = _multiply_windows(_unfold(image, axes), filters, groups)
-    bias = node.optional(2)
-    return build.move_axis(result if bias is None else build.add(result, build.reshape(bias, [outputs])), -1, 1)
+    if depth > 1 or groups == 1:
+        return multiply_windows(unfold(image, axes), filters, groups)
+    image = build.repeat(image, (*image.shape[:-1], outputs))
+    taps = build.move_axis(build.reshape(filters, (outputs, *window)), 0, -1)
+    return _reduce_windows(build.mul(unfold(image, axes), taps), "sum")
 
 
-def _multiply_windows(windows: Tensor, filters: Tensor, groups: int) -> Tensor:
+def convolve(node: Node, image: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
+    """By a node's attributes, with channels where ONNX has them."""
+    axes = window_axes(node, image.shape[2:], filters.shape[2:])
+    result = _convolve(build.move_axis(image, 1, -1), build.move_axis(filters, 1, -1), axes, node.attribute("group"))
+    return build.move_axis(result if bias is None else build.add(result, build.reshape(bias, filters.shape[:1])), -1, 1)
+
+
+@lowers("Conv")
+def _conv(node: Node) -> Tensor:
+    return convolve(node, node[0], node[1], node.optional(2))
+
+
+def multiply_windows(windows: Tensor, filters: Tensor, groups: int) -> Tensor:
     outputs, *window, depth = filters.shape
     positions, taps = windows.shape[: -1 - len(window)], math.prod(window)
     count = math.prod(positions)
@@ -100,17 +123,145 @@ def _multiply_windows(windows: Tensor, filters: Tensor, groups: int) -> Tensor:
     return build.reshape(build.move_axis(product, 0, 1), (*positions, outputs))
 
 
+@lowers("ConvTranspose")
+def _conv_transpose(node: Node) -> Tensor:
+    """The outputs at each remainder of the stride meet only their own share of the taps.
+
+    So an ordinary convolution gives all those phases as channels, with no zeros put between the pixels, and a view
+    interleaves them.
+    """
+    image, filters, groups = node[0], node[1], node.attribute("group")
+    (inputs, per_group, *window), rank = filters.shape, filters.rank - 2
+    build.require(groups > 0 and inputs % groups == 0, f"{inputs} channels do not make {groups} groups")
+    axes, phases, kept = [], [], []
+    for number, (size, stride, dilation, before, length) in enumerate(_transposed_geometry(node, window)):
+        if stride > 1:
+            filters, dilation = _spread(filters, 2 + number, dilation), 1
+        taps = ceil_div(filters.shape[2 + number], stride)
+        filters = pad_axis(filters, 2 + number, 0, taps * stride - filters.shape[2 + number])
+        first, skipped = divmod(before, stride)
+        axes.append(Axis(size, taps, 1, dilation, (taps - 1) * dilation - first, 0, ceil_div(skipped + length, stride)))
+        phases.append(stride)
+        kept.append(range(skipped, skipped + length))
+
+    split = [size for axis, count in zip(axes, phases, strict=True) for size in (axis.taps, count)]
+    filters = build.reshape(filters, (groups, inputs // groups, per_group, *split))
+    tap_axes = range(3, filters.rank, 2)
+    for axis in tap_axes:
+        filters = build.take(filters, axis, range(filters.shape[axis])[::-1])
+    filters = build.transpose(filters, (0, *range(4, filters.rank, 2), 2, *tap_axes, 1))
+    filters = build.reshape(filters, (groups * math.prod(phases) * per_group, *filters.shape[2 + rank :]))
+
+    y = _convolve(build.move_axis(image, 1, -1), filters, axes, groups)
+    batch, *positions, _ = y.shape
+    y = build.reshape(y, (batch, *positions, groups, *phases, per_group))
+    y = build.transpose(y, (0, *(a for i in range(rank) for a in (1 + i, 2 + rank + i)), 1 + rank, y.rank - 1))
+    y = build.reshape(y, (batch, *map(math.prod, zip(positions, phases, strict=True)), groups * per_group))
+    if bias := node.optional(2):
+        y = build.add(y, build.reshape(bias, y.shape[-1:]))
+    for axis, places in enumerate(kept, 1):
+        y = build.take(y, axis, places)
+    return build.move_axis(y, -1, 1)
+
+
+def _transposed_geometry(node: Node, window: Sequence[int]) -> list[tuple[int, ...]]:
+    """For each axis: the input's size, the stride, the dilation, the padding before, and the output's size."""
+    auto_pad, geometry = _geometry(node, node[0].shape[2:], window)
+    extras = node.attribute("output_padding") or [0] * len(window)
+    lengths = (node.attribute("output_shape") or [None] * len(window))[-len(window) :]
+    result: list[tuple[int, ...]] = []
+    for (size, taps, stride, dilation, before, after), extra, given in zip(geometry, extras, lengths, strict=True):
+        whole = stride * (size - 1) + extra + (taps - 1) * dilation + 1
+        length = whole - before - after
+        if given or auto_pad in ("SAME_UPPER", "SAME_LOWER"):
+            length = given or size * stride
+            total = max(whole - length, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else ceil_div(total, 2)
+        build.require(length > 0, "its padding leaves no output")
+        result.append((size, stride, dilation, before, length))
+    return result
+
+
+def _spread(x: Tensor, axis: int, step: int) -> Tensor:
+    """`x` with zeros between its elements, which then lie `step` apart."""
+    head, size, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    padded = pad_axis(build.reshape(x, (*head, size, 1, *tail)), axis + 1, 0, step - 1)
+    return build.take(build.reshape(padded, (*head, size * step, *tail)), axis, range((size - 1) * step + 1))
+
+
+@lowers("Col2Im")
+def _col2im(node: Node) -> Tensor:
+    """Along one axis after another, each pixel gathers from every tap the window that put it there, or a zero."""
+    axes = window_axes(node, node.required_integers(1), node.required_integers(2))
+    taps, positions = [a.taps for a in axes], [a.positions for a in axes]
+    batch, rows, _ = node[0].shape
+    x = build.reshape(node[0], (batch, rows // math.prod(taps), *taps, *positions))
+    at = 1 + len(axes)
+    for axis in axes:
+        x = build.move_axis(x, 2, at)  # Its taps now lie just before its positions.
+        places, count = axis.places().T, axis.taps * axis.positions
+        tap, position = np.nonzero((places >= 0) & (places < axis.size))
+        table = np.full((axis.size, axis.taps), count)
+        table[places[tap, position], tap] = tap * axis.positions + position
+        head, tail = x.shape[:at], x.shape[at + 2 :]
+        x = build.index_select(
+            pad_axis(build.reshape(x, (*head, count, *tail)), at, 0, 1), at, build.constant(table, I32)
+        )
+        x = build.reshape(build.reduce(x, "sum", [at + 1]), (*head, axis.size, *tail))
+    return x
+
+
+def _pooled(node: Node) -> tuple[Tensor, list[Axis]]:
+    return build.move_axis(node[0], 1, -1), window_axes(node, node[0].shape[2:], node.attribute("kernel_shape"))
+
+
 @lowers("MaxPool")
-def _max_pool(node: Node) -> Tensor:
-    image, axes = build.move_axis(node[0], 1, -1), _axes(node, node.attribute("kernel_shape"))
-    return build.move_axis(_reduce_windows(_unfold(image, axes, ops.neutral("max", image.dtype)), "max"), -1, 1)
+def _max_pool(node: Node) -> list[Tensor]:
+    image, axes = _pooled(node)
+    windows = unfold(image, axes, ops.neutral("max", image.dtype))
+    results = [greatest := _reduce_windows(windows, "max")]
+    if any(node.proto.output[1:]):
+        results.append(_places_of(greatest, windows, axes, column_major=bool(node.attribute("storage_order"))))
+    return [build.move_axis(x, -1, 1) for x in results]
+
+
+def _places_of(greatest: Tensor, windows: Tensor, axes: Sequence[Axis], *, column_major: bool) -> Tensor:
+    """Where in the flattened input each window first holds its greatest element."""
+    (batch, *positions, channels), image = greatest.shape, [axis.size for axis in axes]
+    pixels = math.prod(image)
+    places = unfold(build.reshape(arange(pixels), (1, *image, 1)), axes, pixels - 1)
+    found = elementwise("eq", windows, build.reshape(greatest, (batch, *positions, *[1] * len(axes), channels)))
+    if windows.dtype.is_float:
+        found = elementwise("or", found, elementwise("isnan", windows))
+    first = _reduce_windows(elementwise("select", found, places, pixels - 1), "min")
+    if column_major:
+        first = build.index_select(build.constant(np.arange(pixels).reshape(image, order="F").ravel(), I32), 0, first)
+    planes = build.reshape(arange(batch * channels, I64), (batch, *[1] * len(axes), channels))
+    return build.add(build.cast(first, I64), build.mul(planes, pixels))
+
+
+@lowers("MaxUnpool")
+def _max_unpool(node: Node) -> Tensor:
+    x, (_, geometry) = node[0], _geometry(node, node[0].shape[2:], node.attribute("kernel_shape"))
+    sizes = [(size - 1) * stride + taps - before - after for size, taps, stride, _, before, after in geometry]
+    shape = node.integers(2) or [*x.shape[:2], *sizes]
+    build.require(node[1].shape == x.shape, "it needs one index for each element")
+    count = math.prod(shape)
+    places, values = (build.reshape(each, [x.size]) for each in (checked(node[1], [count], from_end=False), x))
+    return build.reshape(scatter(build.full([count], 0, x.dtype), 0, places, values, None), shape)
 
 
 @lowers("AveragePool")
 def _average_pool(node: Node) -> Tensor:
-    image, axes = build.move_axis(node[0], 1, -1), _axes(node, node.attribute("kernel_shape"))
-    along = [axis.counts(with_padding=node.attribute("count_include_pad")) for axis in axes]
-    counts = functools.reduce(np.multiply.outer, along)[..., None]
+    image, axes = _pooled(node)
+    each = [axis.counts(with_padding=node.attribute("count_include_pad")) for axis in axes]
+    counts = functools.reduce(np.multiply.outer, each)[..., None]
     divisor = counts.max() if counts.min() == counts.max() else counts
-    mean = build.div(_reduce_windows(_unfold(image, axes), "sum"), build.constant(divisor, image.dtype.arithmetic))
+    mean = build.div(_reduce_windows(unfold(image, axes), "sum"), build.constant(divisor, image.dtype.arithmetic))
     return build.move_axis(mean, -1, 1)
+
+
+@lowers("LpPool")
+def _lp_pool(node: Node) -> Tensor:
+    image, axes = _pooled(node)
+    return build.move_axis(p_norm(image, node.attribute("p"), lambda x: _reduce_windows(unfold(x, axes), "sum")), -1, 1)
