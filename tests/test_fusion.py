@@ -66,6 +66,43 @@ def test_causal_attention_with_grouped_heads_is_one_kernel(backend):
     case.check(backend, "fp16")
 
 
+FOLDED_HEADS = {
+    "mask between reshapes": "s4 = Reshape(s, heads); m = Add(s4, mask); m3 = Reshape(m, folded); p = Softmax(m3)",
+    "softmax between reshapes": """s4 = Reshape(s, heads); m = Add(s4, mask); c = Where(causal, m, lowest)
+        p4 = Softmax(c); p = Reshape(p4, folded)""",
+    "softmax of a matrix": "c = Where(causal, s, lowest); r = Reshape(c, rows); p2 = Softmax(r); p = Reshape(p2, folded)",
+    "quantised scores": """i = QuantizeLinear(s, half, offset); f = DequantizeLinear(i, half, offset)
+        t = Div(f, three); c = Where(causal, t, lowest); p = Softmax(c)""",
+}
+NOT_ATTENTION = {
+    "rows are cut": "r = Reshape(s, halves); p2 = Softmax(r); p = Reshape(p2, folded)",
+    "weights are quantised": "w = Softmax(s); i = QuantizeLinear(w, step); p = DequantizeLinear(i, step)",
+}
+
+
+def folded_heads(between):
+    """Q and K are whole numbers, so that no score is rounded differently."""
+    q, k = np.random.default_rng(0).integers(-2, 3, (2, 6, 10, 8)).astype(np.float32)
+    weights = NUMBERS | dict(heads=[2, 3, 10, 10], folded=[6, 10, 10], rows=[60, 10], halves=[120, 5])
+    weights |= dict(causal=np.tri(10, dtype=bool), offset=np.int8(3), step=1 / 255)
+    nodes = f"kt = Transpose<perm=[0,2,1]>(k); s = MatMul(q, kt); {between}; y = MatMul(p, v)"
+    return Case(nodes, dict(q=q, k=k, v=(6, 10, 8), mask=(2, 1, 1, 10)), weights)
+
+
+@pytest.mark.parametrize("name", FOLDED_HEADS)
+def test_attention_is_seen_through(name):
+    assert [template for template, *_ in kernels(folded_heads(FOLDED_HEADS[name]))] == ["attention"]
+
+
+def test_attention_with_heads_in_the_batch(backend):
+    folded_heads(FOLDED_HEADS["softmax between reshapes"]).check(backend, "fp16")
+
+
+@pytest.mark.parametrize("name", NOT_ATTENTION)
+def test_what_online_softmax_cannot_compute_is_left_alone(name):
+    assert "attention" not in [template for template, *_ in kernels(folded_heads(NOT_ATTENTION[name]))]
+
+
 def test_views_and_concat_cost_no_kernel():
     nodes = """
         a = MatMul(x, w); t = Transpose(a); b = Relu(t); low, high = Split<axis=0, num_outputs=2>(b)

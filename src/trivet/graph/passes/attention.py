@@ -1,11 +1,16 @@
-"""Recognise attention: a matmul, any pointwise function of it, a softmax over its columns, and a second matmul."""
+"""Recognise attention: a matmul, any pointwise function of it, a softmax over its columns, and a second matmul.
+
+Reshapes may come anywhere between, as when heads are folded into the batch, so long as they keep each row whole.
+"""
+
+import functools
 
 from trivet.graph import build, ops
 from trivet.graph.passes.match import operands_of, unscaled
 from trivet.graph.tensor import Graph, Origin, Tensor
-from trivet.ir import F32, Const, Expr, Var
+from trivet.ir import F32, Const, Expr, Shape, Var
 
-_LONGEST_SCORE = 8
+_LONGEST_SCORE = 32  # Ops in a row. To quantise the scores and take them back is about ten.
 
 
 def recognise_attention(graph: Graph, widest_head: int) -> Graph:
@@ -20,34 +25,56 @@ def _attention(tensor: Tensor, widest_head: int) -> Tensor | None:
     softmax, zero_nans = _before_clean_up(weights)
     if softmax.op != ops.Softmax((softmax.rank - 1,)):
         return None
-    product = _find_product(softmax.inputs[0], softmax, _LONGEST_SCORE)
+
+    @functools.cache
+    def find_product(x: Tensor, depth: int) -> Tensor | None:
+        """The first matmul that `x` is a pointwise function of, with no broadcasting between."""
+        if x.size != weights.size:
+            return None
+        if isinstance(x.op, ops.MatMul):
+            return x if x.dtype.arithmetic is F32 and x.shape[-2:] == weights.shape[-2:] else None
+        if not depth or not (isinstance(x.op, ops.Pointwise) or _regroups_rows(x)):
+            return None
+        return next(filter(None, (find_product(operand, depth - 1) for operand in x.inputs)), None)
+
+    product = find_product(softmax.inputs[0], _LONGEST_SCORE)
     if product is None or max(product.inputs[0].shape[-1], tensor.shape[-1]) > widest_head:
         return None
 
     (q, q_scale), (k, k_scale) = map(_unscaled_view, product.inputs)
+    q, k = (build.reshape(x, (*tensor.shape[:-2], *x.shape[-2:])) for x in (q, k))
     parameters = {product: Var("product", dtype=F32)}
 
-    def score(x: Tensor, depth: int) -> Expr:
+    @functools.cache
+    def score(x: Tensor, shape: Shape, depth: int) -> Expr:
+        """An element of `x`, which is broadcast to `shape`."""
         if x is product:
             return parameters[x] * (q_scale * k_scale)
         if (value := build.scalar_of(x)) is not None:
             return Const(value, x.dtype.arithmetic)
-        if isinstance(x.op, ops.Pointwise) and _find_product(x, softmax, depth) is product:
-            return x.op.apply(*(score(operand, depth - 1) for operand in x.inputs))
+        if find_product(x, depth) is product:
+            operands = [score(operand, x.shape, depth - 1) for operand in x.inputs]
+            return x.op.apply(*operands) if isinstance(x.op, ops.Pointwise) else operands[0]
+        if shape != weights.shape:  # Not folded: a constant mask would be copied for every head.
+            x = Tensor(ops.Reshape(), (build.broadcast(x, shape),), weights.shape, x.dtype)
         return parameters.setdefault(x, Var(f"operand{len(parameters)}", dtype=x.dtype.arithmetic))
 
-    expression = score(softmax.inputs[0], _LONGEST_SCORE)
+    expression = score(softmax.inputs[0], softmax.shape, _LONGEST_SCORE)
     op = ops.Attention(tuple(parameters.values()), expression, zero_nans)
     origin = Origin("Attention", tensor.origin.node if tensor.origin else "")
     return Tensor(op, (q, k, v, *list(parameters)[1:]), tensor.shape, tensor.dtype, origin)
 
 
+def _regroups_rows(x: Tensor) -> bool:
+    return isinstance(x.op, ops.Reshape) and x.shape[-1:] == x.inputs[0].shape[-1:]
+
+
 def _before_clean_up(weights: Tensor) -> tuple[Tensor, bool]:
-    """Look through changes of float type and `where(isnan(x), 0, x)`, and say whether the latter was there."""
+    """Look through reshapes, changes of float type and `where(isnan(x), 0, x)`, and say whether the last was there."""
     zero_nans = False
     while True:
         operands = operands_of(weights, "select")
-        if isinstance(weights.op, ops.Cast) and weights.inputs[0].dtype.arithmetic is F32:
+        if _regroups_rows(weights) or (isinstance(weights.op, ops.Cast) and weights.inputs[0].dtype.arithmetic is F32):
             (weights,) = weights.inputs
         elif operands and operands_of(operands[0], "isnan") == operands[2:] and build.scalar_of(operands[1]) == 0:
             if operands[2].shape != weights.shape:
@@ -55,17 +82,6 @@ def _before_clean_up(weights: Tensor) -> tuple[Tensor, bool]:
             weights, zero_nans = operands[2], True
         else:
             return weights, zero_nans
-
-
-def _find_product(x: Tensor, softmax: Tensor, depth: int) -> Tensor | None:
-    """The first matmul that `x` is a pointwise function of, with no broadcasting between."""
-    if x.shape != softmax.shape:
-        return None
-    if isinstance(x.op, ops.MatMul):
-        return x if x.dtype.arithmetic is F32 else None
-    if not depth or not isinstance(x.op, ops.Pointwise):
-        return None
-    return next(filter(None, (_find_product(operand, softmax, depth - 1) for operand in x.inputs)), None)
 
 
 def _unscaled_view(x: Tensor) -> tuple[Tensor, float]:
