@@ -135,7 +135,7 @@ def _is_count(tensor: Tensor, counts: set[Tensor]) -> bool:
 
 def _is_delicate(tensor: Tensor, delicate: set[Tensor]) -> bool:
     match tensor.op:
-        case ops.Input() | ops.Reduce(windows=False, kind="sum" | "mean" | "prod"):
+        case ops.Input() | ops.Reduce(windows=False, kind="sum" | "mean" | "prod") | ops.Scan():
             return True
         case ops.Light() | ops.Concat() | ops.Reduce():
             return _comes_only_from(tensor, delicate)
