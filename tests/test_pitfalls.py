@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trivet
+from backends import BACKENDS
 from networks import LOWEST
 from oracle import Case, assert_close
 
@@ -34,15 +35,31 @@ def test_convolution_geometry(backend, attributes, image, filters):
     Case(f"y = Conv<{attributes}>(x, w)", dict(x=image), dict(w=filters)).check(backend)
 
 
+def test_patches_that_leave_a_margin():
+    """384 is not a multiple of 14. Only the filters are fewer than in the report."""
+    case = Case('y = Conv<auto_pad="VALID", strides=[14,14]>(x, w)', dict(x=(1, 3, 384, 384)), dict(w=(16, 3, 14, 14)))
+    case.check(BACKENDS["cpu"])
+    assert case.expected["y"].shape == (1, 16, 27, 27)
+
+
+def test_pooling_geometry(backend):
+    """With `ceil_mode`, the last window may overhang, but may not start in the padding."""
+    nodes = """
+        y0 = MaxPool<kernel_shape=[3,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)
+        y1 = AveragePool<kernel_shape=[3,3], strides=[2,3], pads=[1,0,0,1], ceil_mode=1>(x)
+        y2 = AveragePool<kernel_shape=[2,3], strides=[2,2], auto_pad="SAME_UPPER", count_include_pad=1>(x)"""
+    Case(nodes, dict(x=-np.random.default_rng(0).random((1, 2, 6, 5), np.float32))).check(backend)
+
+
 def test_negative_indices_count_from_the_end(backend):
     Case("y0 = Gather<axis=1>(x, i); y1 = Gather<axis=2>(x, j)", dict(x=(1, 3, 3), j=[-1, 0, -3]), dict(i=-2)).check(
         backend
     )
 
 
-def test_an_index_out_of_range_reads_the_nearest_row(backend):
-    case = Case("y = Gather(x, i)", dict(x=(5, 8), i=[0, 1, 2, 3]))
-    outputs, _ = backend.run(case.model, case.feeds | dict(i=np.array([5, 2**40, -6, -(2**62)])))
+def test_a_computed_index_out_of_range_reads_the_nearest_row(backend):
+    case = Case("j = Neg(i); y = Gather(x, j)", dict(x=(5, 8), i=[0, 1, 2, 3]))
+    outputs, _ = backend.run(case.model, case.feeds | dict(i=-np.array([5, 2**40, -6, -(2**62)])))
     np.testing.assert_array_equal(outputs["y"], case.feeds["x"][[4, 4, 0, 0]])
 
 
@@ -73,6 +90,40 @@ def test_a_fully_masked_row(backend, fill, precision):
     case = Case(nodes, dict(q=(2, 6, 8), k=(2, 40, 8), v=(2, 40, 8), keep=keep), dict(zero=0.0, fill=fill))
     case.check(backend, precision)
     assert (case.expected["y1"][:, 2] == 0).all() == (fill == -np.inf)
+
+
+def test_the_attention_op_parts_heads_of_3d_operands_and_gives_zeros_for_a_masked_row(backend):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 5, 24), np.float32)
+    keep = np.tri(5, dtype=bool) & (np.arange(5) != 2)[:, None]
+    nodes = "y = Attention<q_num_heads=3, kv_num_heads=3>(q, k, v, keep)"
+    case = Case(nodes, dict(q=q, k=k, v=v, keep=keep), opset=23)
+    q, k, v = (x.reshape(2, 5, 3, 8) for x in (q, k, v))
+    weights = np.exp(np.einsum("bqhd,bkhd->bhqk", q, k) / 8**0.5) * keep
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-30)
+    case.expected["y"] = np.einsum("bhqk,bkhd->bqhd", weights, v).reshape(2, 5, 24)
+    assert "attention" in [launch.template for launch in case.check(backend).launches]
+
+
+def test_batch_normalization_uses_the_given_statistics(backend):
+    nodes = "y = BatchNormalization<training_mode=0, epsilon=0.1>(x, scale, bias, mean, variance)"
+    statistics = dict(mean=np.float32([5, -3, 0]), variance=np.float32([9, 0.25, 0]))
+    Case(nodes, dict(x=(4, 3, 2, 5), **statistics), dict(scale=(3,), bias=(3,))).check(backend)
+
+
+def test_activations_do_not_overflow_inside(backend):
+    x = np.float32([-3e38, -1e4, -104, -89, -20, 0, 20, 89, 104, 1e4, 3e38])
+    ops = ["Sigmoid", "Tanh", "Softplus", "Erf", 'Gelu<approximate="tanh">', "Gelu"]
+    case = Case("\n".join(f"y{i} = {op}(x)" for i, op in enumerate(ops)), dict(x=x))
+    outputs, _ = backend.run(case.model, case.feeds)
+    step, ramp = (np.sign(x) + 1) / 2, np.maximum(x, 0)
+    limits = step, np.sign(x), ramp + np.log(2) * (x == 0), np.sign(x), ramp, ramp
+    np.testing.assert_allclose(list(outputs.values()), limits, rtol=1e-6, atol=1e-6)
+
+
+def test_wide_integers_never_pass_through_floats(backend):
+    nodes = """y0 = CumSum(i, axis); y1, y2 = TopK(i, k); y3 = ArgMax(i); y4 = Div(i, three)
+        y5 = ScatterElements<reduction="add">(i, y2, y1)"""
+    Case(nodes, dict(i=2**55 + np.array([1, 4, 2, 3, 0])), dict(axis=0, k=[3], three=3)).check(backend, "fp16")
 
 
 def test_a_mask_constant_survives_fp16_outside_attention(backend):

@@ -1,4 +1,4 @@
-"""Seeded random graphs of views, broadcasts, reductions and products, with shared and repeated values."""
+"""Seeded random graphs of views, broadcasts, reductions, products, scans, sorts and scatters, with shared and repeated values."""
 
 import random
 
@@ -8,6 +8,7 @@ import pytest
 from oracle import Case
 
 SIZES = [1, 2, 3, 4, 5, 8, 12, 16]
+REDUCTIONS = ["none", "none", "add", "max", "min"]
 
 
 class RandomGraph:
@@ -20,6 +21,7 @@ class RandomGraph:
         self.shapes = dict(self.inputs)
         steps = [self.unary, self.binary, self.binary, self.transpose, self.reshape, self.slice, self.pad]
         steps += [self.concat, self.reduce, self.softmax, self.matmul, self.gather, self.window]
+        steps += [self.scan, self.top_k, self.scatter_elements, self.scatter_slices, self.expand, self.siblings]
         for step in self.random.choices(steps, k=14):
             x = self.random.choice(list(self.shapes)[-3:])
             if np.prod(self.shapes[x]) < 5000:
@@ -32,10 +34,20 @@ class RandomGraph:
     def add(self, op, shape, *operands):
         names = [x if isinstance(x, str) else self.weight(x) for x in operands]
         self.shapes[name := f"t{len(self.nodes)}"] = tuple(shape)
-        self.nodes.append(f"{name} = {op}({', '.join(names)})")
+        results = f"{name}, {name}_order" if op.startswith("TopK") else name
+        self.nodes.append(f"{results} = {op}({', '.join(names)})")
+        return name
 
     def weight(self, value):
         self.weights[name := f"w{len(self.weights)}"] = value
+        return name
+
+    def indices(self, shape, size):
+        """An input or a constant, with repeats."""
+        table = np.reshape(self.random.choices(range(-size, size), k=int(np.prod(shape))), shape)
+        if self.random.random() < 0.5:
+            return table
+        self.inputs[name := f"i{len(self.inputs)}"] = table
         return name
 
     def unary(self, x, shape, axis):
@@ -82,7 +94,7 @@ class RandomGraph:
 
     def reduce(self, x, shape, axis):
         axes = sorted({axis, self.random.randrange(len(shape))})
-        op = self.random.choice(["ReduceMean", "ReduceMax"])
+        op = self.random.choice(["ReduceL2", "ReduceMax"])  # A sum that cancels would magnify fp16's rounding.
         self.add(op, [1 if i in axes else size for i, size in enumerate(shape)], x, axes)
 
     def softmax(self, x, shape, axis):
@@ -95,8 +107,44 @@ class RandomGraph:
             self.add("MatMul", (*shape[:-1], columns), x, weight)
 
     def gather(self, x, shape, axis):
-        table = self.random.choices(range(-shape[axis], shape[axis]), k=self.random.choice(SIZES))
-        self.add(f"Gather<axis={axis}>", (*shape[:axis], len(table), *shape[axis + 1 :]), x, table)
+        count = self.random.choice(SIZES)
+        table = self.indices([count], shape[axis])
+        self.add(f"Gather<axis={axis}>", (*shape[:axis], count, *shape[axis + 1 :]), x, table)
+
+    def scan(self, x, shape, axis):
+        exclusive, reverse = self.random.choices([0, 1], k=2)
+        self.add(f"CumSum<exclusive={exclusive}, reverse={reverse}>", shape, x, axis)
+
+    def top_k(self, x, shape, axis):
+        k, largest = self.random.randint(1, shape[axis]), self.random.randint(0, 1)
+        self.add(f"TopK<axis={axis}, largest={largest}>", (*shape[:axis], k, *shape[axis + 1 :]), x, [k])
+
+    def scatter_elements(self, x, shape, axis):
+        def fits(other):
+            return len(other) == len(shape) and all(i == axis or other[i] <= shape[i] for i in range(len(shape)))
+
+        updates = self.random.choice([name for name, other in self.shapes.items() if fits(other)])
+        op = f'ScatterElements<axis={axis}, reduction="{self.random.choice(REDUCTIONS)}">'
+        self.add(op, shape, x, self.indices(self.shapes[updates], shape[axis]), updates)
+
+    def scatter_slices(self, x, shape, axis):
+        count, op = self.random.choice(SIZES), f'ScatterND<reduction="{self.random.choice(REDUCTIONS)}">'
+        table = self.indices((count, axis + 1), min(shape[: axis + 1]))
+        self.add(op, shape, x, table, (count, *shape[axis + 1 :]))
+
+    def expand(self, x, shape, axis):
+        result = [self.random.choice(SIZES[:4]) if size == 1 else size for size in (1, *shape)[-4:]]
+        result = np.broadcast_shapes(shape, result)
+        self.unary(self.add("Expand", result, x, list(result)), result, axis)
+
+    def siblings(self, x, shape, axis):
+        activation = self.random.choice(["Relu", "Identity"])
+        for columns in self.random.choices([8, 16], k=2):
+            result, rng = (*shape[:-1], columns), np.random.default_rng(len(self.nodes))
+            weight = rng.normal(0, shape[-1] ** -0.5, (shape[-1], columns)).astype(np.float32)
+            biased = self.add("Add", result, self.add("MatMul", result, x, weight), (columns,))
+            last = self.add(activation, result, biased)
+            self.random.choice([self.softmax, self.slice, self.matmul, self.scan])(last, result, axis)
 
     def window(self, x, shape, axis):
         if (rank := len(shape) - 2) in (1, 2):

@@ -48,7 +48,10 @@ def _tiles_as_rows(image: Tensor, positions: Sequence[int], taps: Sequence[int])
 
 
 def _pair_pixels(op: ops.Unfold, image: Tensor, filters: Tensor) -> tuple[ops.Unfold, Tensor, Tensor]:
-    """Windows that step by two pixels of four channels are windows that step by one pixel of eight."""
+    """Windows that step by two pixels of four channels are windows that step by one pixel of eight.
+
+    A window may gain a pixel of weight zero at either side, so one that is NaN or infinite reaches a window further.
+    """
     odd = op.before[-1] % 2
     filters = _padded(filters, -2, odd, round_up(odd + filters.shape[-2], 2))
     image = _padded(image, -2, 0, round_up(image.shape[-2], 2))
