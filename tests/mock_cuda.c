@@ -9,14 +9,15 @@
 #include <string.h>
 
 /* Settings. */
-int mock_version = 13000, mock_devices = 2, mock_major = 9, mock_minor = 0;
+int mock_version = 13000, mock_devices = 2, mock_major = 9, mock_minor = 0, mock_processors = 132;
 int mock_fail_status, mock_fail_after; /* The call that follows this many others fails, if the status is set. */
 char mock_fail_name[64];               /* If set, only calls of this function count. */
 int mock_backwards;                    /* Whether a graph runs its latest ready node first, or its earliest. */
 int mock_sticky;                       /* Whether all later calls fail too. */
+int mock_free_waits;                   /* Whether freeing memory waits for every stream, as the real drivers do. */
 /* Observations. */
 int mock_live, mock_retained, mock_device_bytes, mock_pinned_bytes, mock_synchronizations, mock_overlaps, mock_replays;
-int mock_edges;
+int mock_edges, mock_allocations, mock_host_copies;
 
 enum { MEMORY = 256 << 20, MAX_SHARED = 227 << 10, HEADER = 256 };
 
@@ -40,6 +41,7 @@ static __thread int depth;
 static __thread CUstream capturing;
 static __thread float clock_milliseconds; /* Every kernel takes 2 ms. */
 static struct { char *start; size_t size; } pinned[64];
+static CUstream streams[64];
 static int initialized;
 
 int mock_depth(void) { return depth; }
@@ -110,6 +112,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     ENTER();
     if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return *value = mock_major, CUDA_SUCCESS;
     if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return *value = mock_minor, CUDA_SUCCESS;
+    if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return *value = mock_processors, CUDA_SUCCESS;
     return CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -130,6 +133,13 @@ CUresult cuCtxSetCurrent(CUcontext context) {
     depth = context != NULL;
     return CUDA_SUCCESS;
 }
+CUresult cuCtxSynchronize(void) {
+    IN_CONTEXT();
+    for (int i = 0; i < 64; i++) REQUIRE(!streams[i] || !streams[i]->capture, STREAM_CAPTURE_UNSUPPORTED);
+    for (int i = 0; i < 64; i++)
+        if (streams[i]) cuStreamSynchronize(streams[i]);
+    return CUDA_SUCCESS;
+}
 
 CUresult cuMemGetInfo(size_t *available, size_t *total) {
     IN_CONTEXT();
@@ -141,13 +151,15 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     REQUIRE(size, INVALID_VALUE);
     REQUIRE(size <= (size_t)(MEMORY - mock_device_bytes), OUT_OF_MEMORY);
     char *block = memset(aligned_alloc(HEADER, (size / HEADER + 2) * HEADER), 0x7f, size + HEADER);
-    mock_live++, mock_device_bytes += *(size_t *)block = size;
+    mock_live++, mock_allocations++, mock_device_bytes += *(size_t *)block = size;
     *address = (CUdeviceptr)(block + HEADER);
     return CUDA_SUCCESS;
 }
 CUresult cuMemFree(CUdeviceptr address) {
     DESTROYING();
+    if (mock_free_waits) cuCtxSynchronize();
     mock_device_bytes -= *(size_t *)(address - HEADER);
+    memset((void *)address, 0x7f, *(size_t *)(address - HEADER));
     return destroy((void *)(address - HEADER));
 }
 CUresult cuMemHostAlloc(void **start, size_t size, unsigned flags) {
@@ -173,21 +185,35 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstre
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
     IN_CONTEXT();
     REQUIRE(is_pinned(from, size), INVALID_VALUE);
+    mock_host_copies++;
     return append(&stream->queue, (struct work){COPY, .to = (void *)to, .from = from, .count = size});
 }
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
     IN_CONTEXT();
     REQUIRE(is_pinned(to, size), INVALID_VALUE);
+    mock_host_copies++;
     return append(&stream->queue, (struct work){COPY, .to = to, .from = (void *)from, .count = size});
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    IN_CONTEXT();
+    return append(&stream->queue, (struct work){COPY, .to = (void *)to, .from = (void *)from, .count = size});
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     IN_CONTEXT();
     REQUIRE(flags == CU_STREAM_NON_BLOCKING, INVALID_VALUE);
-    *stream = make(sizeof **stream);
+    int i = 0;
+    while (streams[i]) i++;
+    *stream = streams[i] = make(sizeof **stream);
     return CUDA_SUCCESS;
 }
-CUresult cuStreamDestroy(CUstream stream) { DESTROYING(); free(stream->queue.items); return destroy(stream); }
+CUresult cuStreamDestroy(CUstream stream) {
+    DESTROYING();
+    for (int i = 0; i < 64; i++)
+        if (streams[i] == stream) streams[i] = NULL;
+    free(stream->queue.items);
+    return destroy(stream);
+}
 CUresult cuStreamSynchronize(CUstream stream) {
     NOT_CAPTURING();
     int count = stream->queue.count;
@@ -352,12 +378,15 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 CUresult cuEventSynchronize(CUevent event) {
     IN_CONTEXT();
+    if (event->recorded) return CUDA_SUCCESS;
     CUgraph queue = &event->stream->queue;
     int done = 0;
     while (!event->recorded) perform(&queue->items[done++]);
     memmove(queue->items, queue->items + done, (queue->count -= done) * sizeof *queue->items);
     return CUDA_SUCCESS;
 }
+/* Work that nothing waits for never runs, so running it now orders it just as well. */
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) { return cuEventSynchronize(event); }
 #undef cuEventElapsedTime /* The header picks a newer version than most drivers have. */
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
     IN_CONTEXT();

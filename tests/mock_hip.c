@@ -58,6 +58,7 @@ hipError_t hipSetDevice(int chosen) {
     device = chosen;
     return hipSuccess;
 }
+hipError_t hipDeviceSynchronize(void) { return ON_DEVICE(cuCtxSynchronize()); }
 
 hipError_t hipMemGetInfo(size_t *available, size_t *total) { return ON_DEVICE(cuMemGetInfo(available, total)); }
 hipError_t hipMalloc(void **address, size_t size) {
@@ -91,6 +92,9 @@ hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t to, SOURCE *from, size_t size, hipS
 hipError_t hipMemcpyDtoHAsync(void *to, hipDeviceptr_t from, size_t size, hipStream_t stream) {
     return ON_DEVICE(cuMemcpyDtoHAsync(to, (CUdeviceptr)from, size, (CUstream)stream));
 }
+hipError_t hipMemcpyDtoDAsync(hipDeviceptr_t to, hipDeviceptr_t from, size_t size, hipStream_t stream) {
+    return ON_DEVICE(cuMemcpyDtoDAsync((CUdeviceptr)to, (CUdeviceptr)from, size, (CUstream)stream));
+}
 
 hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
     CHECK(flags == hipStreamNonBlocking, InvalidValue);
@@ -98,6 +102,9 @@ hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
 }
 hipError_t hipStreamDestroy(hipStream_t stream) { return ON_DEVICE(cuStreamDestroy((CUstream)stream)); }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return ON_DEVICE(cuStreamSynchronize((CUstream)stream)); }
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+    return ON_DEVICE(cuStreamWaitEvent((CUstream)stream, (CUevent)event, flags));
+}
 
 hipError_t hipModuleLoadData(hipModule_t *module, const void *image) {
     const Elf64_Ehdr *header = image;

@@ -44,7 +44,16 @@ def test_importing_trivet_imports_next_to_nothing():
 
 def test_the_public_names_resolve_and_no_others():
     assert all(getattr(trivet, name) for name in trivet.__all__)
-    assert set(dir(trivet)) == {"Artifact", "Session", "TrivetError", "__version__", "compile", "devices", "load"}
+    assert set(dir(trivet)) == {
+        "Artifact",
+        "InferenceSession",
+        "Session",
+        "TrivetError",
+        "__version__",
+        "compile",
+        "devices",
+        "load",
+    }
     assert not hasattr(trivet, "typo")
 
 

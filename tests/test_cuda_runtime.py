@@ -87,6 +87,23 @@ def test_devices_are_listed_before_the_cpu(mock):
         open_device("cuda:2")
 
 
+def test_a_live_card_has_its_own_number_of_processors(mock):
+    mock.set(processors=114)
+    assert devices()[0].targets == (dataclasses.replace(named("sm_90"), processors=114),)
+    assert named("sm_90").processors == 132
+    assert Session.from_artifact(mock.model(2), open_device("cuda")).run({"x": ramp(2)})["y"].tolist() == [3, 0]
+
+
+def test_older_plans_make_room_when_the_memory_is_full(mock):
+    sizes = [7_000_000, 7_000_001, 7_000_002]  # Each needs 112 MB of the 268.
+    session = Session.from_artifact(Artifact.merge(map(mock.model, sizes)), open_device("cuda"))
+    first, _, last = (session.executable({"x": (n,)}) for n in sizes)
+    assert mock["device_bytes"] == last.memory_bytes
+    with pytest.raises(UsageError, match="closed"):
+        first.time()
+    session.close()
+
+
 def test_a_run_is_one_replay_and_one_wait(mock):
     executable = load(mock.model(1000, rounds=3, shared_bytes=100_000))
     assert mock["overlaps"] == 5  # The first launch has nothing to overlap.

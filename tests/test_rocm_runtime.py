@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import shutil
+from contextlib import closing
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_long, c_size_t, c_uint, c_void_p
 
 import numpy as np
@@ -218,3 +219,11 @@ open_device("rocm")"""
     _, out, err = small_models.python("-c", script, native.library("libamdhip64.so"), env=environment)
     assert out == "[]\n"
     assert "hipInit failed with hipErrorNoDevice. It sees no GPU." in err
+
+
+def test_tensors_stay_on_the_gpu(mock):
+    model, x = small_models.dense(), small_models.rows(3)
+    with closing(mocks.Framework("rocm")) as framework, trivet.load(model, "rocm") as session:
+        results = {name: framework.read(each) for name, each in session.run({"x": framework.tensor(x)}).items()}
+        framework.synchronize()
+    small_models.assert_matches_onnxruntime(results, model, {"x": x})

@@ -6,13 +6,21 @@ from typing import TYPE_CHECKING
 from trivet.errors import TrivetError
 
 __version__ = "0.1.0"
-__all__ = ["Artifact", "Session", "TrivetError", "__version__", "compile", "devices", "load"]
+__all__ = ["Artifact", "InferenceSession", "Session", "TrivetError", "__version__", "compile", "devices", "load"]
 
-_HOMES = {"Artifact": "artifact", "Session": "runtime", "compile": "api", "devices": "runtime", "load": "api"}
+_HOMES = {
+    "Artifact": "artifact",
+    "InferenceSession": "inference_session",
+    "Session": "runtime",
+    "compile": "api",
+    "devices": "runtime",
+    "load": "api",
+}
 
 if TYPE_CHECKING:
     from trivet.api import compile, load
     from trivet.artifact import Artifact
+    from trivet.inference_session import InferenceSession
     from trivet.runtime import Session, devices
 else:
 

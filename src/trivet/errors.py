@@ -34,7 +34,9 @@ class DeviceError(TrivetError):
 
 
 class OutOfMemoryError(DeviceError):
-    """The device has too little memory for the model."""
+    """The device has too little memory for the model. As with bad input, the remedy is to ask for less."""
+
+    exit_status = 2
 
 
 class ToolchainError(TrivetError):

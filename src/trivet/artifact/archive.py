@@ -7,6 +7,7 @@ the manifest, the headers and the directory. So each byte is hashed once.
 import hashlib
 import mmap
 import os
+import re
 import struct
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import BinaryIO
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 
+_NAMES = re.compile(rf"{re.escape(MANIFEST)}|{re.escape(WEIGHTS)}|(binaries|sources)/[0-9a-f]{{64}}")
 _SEAL_BYTES = 64
 _HEADER = struct.Struct("<26xHH")  # A member's header ends with the lengths of its name and of its extra field.
 _PADDING = struct.pack("<HHH53x", 0xD935, 55, 128)  # An extra field that starts the weights at byte 128.
@@ -70,6 +72,8 @@ class Archive:
         """Every member but the manifest, once the whole file has proved intact."""
         if unlisted := self._extents.keys() - checksums.keys() - {MANIFEST}:
             raise ValueError(f"its member {min(unlisted)!r} is not in the manifest")
+        if odd := [name for name in self._extents if not _NAMES.fullmatch(name)]:
+            raise ValueError(f"it has a member with the unexpected name {odd[0]!r:.80}")
         members = {name: self.read(name) for name in checksums}
         for name, data in members.items():
             if checksum([data]) != checksums[name]:
@@ -96,7 +100,11 @@ def _locate(file: BinaryIO) -> dict[str, range]:
             raise ValueError(f"its member {info.filename!r} is cut short")
         if info.compress_type != zipfile.ZIP_STORED:
             raise ValueError(f"its member {info.filename!r} is compressed")
-        extents[info.filename] = range(start, end)
+        if info.file_size != info.compress_size:
+            raise ValueError(f"its member {info.filename!r} has two sizes")
+        if info.orig_filename in extents:
+            raise ValueError(f"it has two members named {info.filename!r}")
+        extents[info.orig_filename] = range(start, end)
     return extents
 
 

@@ -63,6 +63,8 @@ class Artifact:
         The cache keeps large weights apart, so its files are not `whole`.
         """
         try:
+            if Path(path).exists() and not Path(path).is_file():  # Opening a pipe might never end.
+                raise OSError("it is not a regular file")
             with Path(path).open("rb") as file:
                 return cls._read(*_open_archive(file, path), path, whole)
         except OSError as error:
@@ -101,7 +103,9 @@ class Artifact:
 
         binaries, arrays = folder(_BINARIES), weights.decode(members[WEIGHTS])
         sources = {key: source.decode() for key, source in folder(_SOURCES).items()}
-        manifest.check(contents, binaries, {key: array.nbytes for key, array in arrays.items()}, whole)
+        manifest.check(
+            contents, binaries.keys() & sources.keys(), {key: array.nbytes for key, array in arrays.items()}, whole
+        )
         mapped = _MappedWeights(arrays, zipped, path)
         return cls(contents.inputs, contents.outputs, contents.plans, binaries, sources, mapped, contents.buckets)
 

@@ -88,6 +88,8 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             where = f"launch {index} of the plan for {plan.target!r}"
             if launch.binary not in binaries:
                 raise ValueError(f"{where} needs a binary that is missing")
+            if not (launch.entry.isascii() and launch.entry.isidentifier()):
+                raise ValueError(f"{where} has a malformed entry")
             if any(earlier >= index for earlier in launch.follows):
                 raise ValueError(f"{where} follows a launch that is not before it")
             if max(launch.grid, launch.threads, launch.shared_bytes) >= 2**32:  # A driver would wrap it round.

@@ -1,5 +1,6 @@
 """The `trivet` command. Results go to standard output; progress, notices and errors go to standard error."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -8,10 +9,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from trivet import TrivetError, __version__
-from trivet.cli import bench, compile, devices, inspect, run
+from trivet.cli import bench, compile, devices, inspect, run, verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run.run, compile.compile, inspect.inspect, bench.bench, devices.devices):
+for command in (run.run, compile.compile, inspect.inspect, verify.verify, bench.bench, devices.devices):
     app.command()(command)
 
 
@@ -25,6 +26,8 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit. An expected error becomes one message and its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's names need not fit the terminal's encoding.
     log, notices = logging.getLogger("trivet"), logging.StreamHandler(sys.stderr)
     log.setLevel(logging.INFO)
     log.addHandler(notices)

@@ -97,7 +97,7 @@ def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
 
 
 def _ceilings(device: DeviceInfo, plan: Plan) -> Ceilings | None:
-    half = plan.precision == "fp16" or any(spec.dtype == "float16" for spec in (*plan.inputs, *plan.outputs))
+    half = plan.precision or any(spec.dtype.endswith("float16") for spec in (*plan.inputs, *plan.outputs))
     try:
         return measure_ceilings(device, "float16" if half else "float32")
     except ToolchainError as error:

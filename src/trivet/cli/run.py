@@ -12,10 +12,12 @@ from typer import Option
 from trivet import api
 from trivet.cli import display, options
 from trivet.cli.inputs import Preprocessing, gather_feeds
+from trivet.errors import UsageError
 from trivet.files import atomic_write
 from trivet.runtime.signature import format_shape
 
 _VALUES_SHOWN = 6
+_MOST_NAME_BYTES = 0xFFFF - len(".npy")
 
 
 def run(
@@ -54,6 +56,8 @@ def run(
 
 def _save(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     """What `np.savez` writes. That takes names as keywords, so it can't save an output called "file"."""
+    if unfit := [name for name in arrays if "\0" in name or len(name.encode(errors="replace")) > _MOST_NAME_BYTES]:
+        raise UsageError(f"A .npz file can't hold the name {unfit[0]!r:.80}. Rename that output, or use --json alone.")
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

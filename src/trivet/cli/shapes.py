@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.artifact import Artifact, Plan, TensorSpec
+from trivet.cli.display import plain
 from trivet.errors import InputError, UsageError
 from trivet.runtime.signature import Variant, bind_shapes, convert, format_shape
 
@@ -99,7 +100,9 @@ def complete(model: Model | Artifact, known: Shapes, leave: Sequence[str] = ()) 
     shapes = {spec.name: tuple(size if isinstance(size, int) else 1 for size in spec.shape) for spec in specs}
     shapes = bind_shapes([spec for spec in model.inputs if spec.name not in leave], shapes)
     if symbols := dict.fromkeys(size for spec in specs for size in spec.shape if isinstance(size, str)):
-        _log.info("Using 1 for the symbolic dimensions: %s. Set them with --shape NAME=SIZES.", ", ".join(symbols))
+        _log.info(
+            "Using 1 for the symbolic dimensions: %s. Set them with --shape NAME=SIZES.", plain(", ".join(symbols))
+        )
     return shapes
 
 

@@ -2,6 +2,8 @@
 
 A file is replaced atomically, so processes that tune at once need no lock. A record names only a schedule, and is
 used only if that schedule is still in the problem's space, so no record can make a kernel wrong.
+
+A space depends on the number of processors, so a card with an unusual number has records of its own beside the others.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from trivet.compiler.cache import Cache
 from trivet.files import atomic_write
 from trivet.targets import Target
+from trivet.targets.nvidia import NVIDIA
 
 if TYPE_CHECKING:
     from trivet.kernels import Problem, Schedule
@@ -29,9 +32,13 @@ def _folder(cache: Cache, target: Target) -> Path:
     return cache.root / "tuning" / target.isa
 
 
-def _path(cache: Cache, target: Target, problem: Problem[Any]) -> Path:
+def _paths(cache: Cache, target: Target, problem: Problem[Any]) -> list[Path]:
+    """The target's own record and then, for an unusual card, the typical card's."""
+    unusual = any(each.isa == target.isa and each.processors != target.processors for each in NVIDIA.values())
+    digest = hashlib.sha256(problem.signature.encode()).hexdigest()[:32]
+    stems = [f"{digest}-{target.processors}", digest] if unusual else [digest]
     # With the version in its name, a record is never overwritten by a release that writes another format.
-    return _folder(cache, target) / f"{hashlib.sha256(problem.signature.encode()).hexdigest()[:32]}.v{VERSION}.json"
+    return [_folder(cache, target) / f"{stem}.v{VERSION}.json" for stem in stems]
 
 
 def revision(cache: Cache, target: Target) -> str:
@@ -44,19 +51,21 @@ def revision(cache: Cache, target: Target) -> str:
 
 
 def recall(cache: Cache, target: Target, problem: Problem[Any], space: Sequence[Schedule]) -> Schedule | None:
-    path = _path(cache, target, problem)
-    try:
-        record = json.loads(path.read_bytes())
-        if (record["format"], record["version"]) != (FORMAT, VERSION):
-            raise ValueError(path)
-        return space[[vars(schedule) for schedule in space].index(record["schedule"])]
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError, KeyError, TypeError):
-        _log.warning(
-            "The tuning record %s is damaged or out of date, so it is not used. Tune again to replace it.", path
-        )
-        return None
+    paths = _paths(cache, target, problem)
+    for path in paths:
+        try:
+            record = json.loads(path.read_bytes())
+            if (record["format"], record["version"]) != (FORMAT, VERSION):
+                raise ValueError(path)
+            return space[[vars(schedule) for schedule in space].index(record["schedule"])]
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError, KeyError, TypeError):
+            if path == paths[0]:  # Another card's record need not suit this one.
+                _log.warning(
+                    "The tuning record %s is damaged or out of date, so it is not used. Tune again to replace it.", path
+                )
+    return None
 
 
 def remember(
@@ -70,7 +79,7 @@ def remember(
         "seconds": seconds,
         "device": device,
     }
-    path = _path(cache, target, problem)
+    path = _paths(cache, target, problem)[0]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:

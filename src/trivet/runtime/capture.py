@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import graphlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import POINTER, c_int, c_size_t, c_void_p
 from typing import cast
@@ -10,6 +11,9 @@ from typing import cast
 from trivet.runtime.context import Context, Handle
 from trivet.runtime.device import Call
 from trivet.runtime.driver import Driver, DriverError
+
+CAPTURING = threading.Lock()
+"""Held during a capture, which a wait for the whole GPU would spoil from any thread."""
 
 
 def capture(driver: Driver, context: Context, calls: Sequence[Call], launch: Callable[[Call, bool], None]) -> Handle:

@@ -1,12 +1,13 @@
 """NVIDIA's driver API as a table. The names and numbers are those of `cuda.h`."""
 
 from ctypes import POINTER, c_int, c_uint32, c_uint64, c_void_p
+from dataclasses import replace
 
 from trivet.errors import DeviceError
 from trivet.runtime.driver import SIGNATURES, Constants, Driver, Vendor
 from trivet.targets import Target, cuda_targets
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSORS = 75, 76, 16
 _TENSOR = (c_void_p, c_int, c_uint32, c_void_p, POINTER(c_uint64), POINTER(c_uint64))  # A map's first parameters,
 _TRAVERSAL = (POINTER(c_uint32), c_int, c_int, c_int, c_int)  # and its last.
 
@@ -22,7 +23,10 @@ _MISMATCH = "The driver's library does not match its kernel module. Reboot after
 def _targets(driver: Driver, device: int) -> tuple[Target, ...]:
     major, minor = (driver.get("device_attribute", key, device) for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
     if targets := cuda_targets(major, minor):
-        return targets
+        processors = driver.get(
+            "device_attribute", _MULTIPROCESSORS, device
+        )  # Persistent kernels size their grids by it.
+        return tuple(replace(target, processors=processors) for target in targets)
     raise DeviceError(
         f"Trivet has no target for compute capability {major}.{minor}. "
         "Use a GPU from Turing (7.5) to Blackwell (12.x), or the device 'cpu'."
@@ -47,6 +51,7 @@ CUDA = Vendor(
         "context_release": "cuDevicePrimaryCtxRelease_v2",
         "context_get": "cuCtxGetCurrent",
         "context_set": "cuCtxSetCurrent",
+        "context_synchronize": "cuCtxSynchronize",
         "memory_info": "cuMemGetInfo_v2",
         "memory_allocate": "cuMemAlloc_v2",
         "memory_free": "cuMemFree_v2",
@@ -55,9 +60,11 @@ CUDA = Vendor(
         "fill": "cuMemsetD8Async",
         "upload": "cuMemcpyHtoDAsync_v2",
         "download": "cuMemcpyDtoHAsync_v2",
+        "copy": "cuMemcpyDtoDAsync_v2",
         "stream_create": "cuStreamCreate",
         "stream_destroy": "cuStreamDestroy_v2",
         "stream_synchronize": "cuStreamSynchronize",
+        "stream_wait": "cuStreamWaitEvent",
         "module_load": "cuModuleLoadData",
         "module_unload": "cuModuleUnload",
         "function_get": "cuModuleGetFunction",

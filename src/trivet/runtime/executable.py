@@ -15,7 +15,9 @@ from trivet.artifact.weights import numpy_type
 from trivet.errors import UsageError
 from trivet.runtime import host
 from trivet.runtime.device import Call, Device, RecordsTrips, Resource, RoundTrip, Span
+from trivet.runtime.exchange import Exchange
 from trivet.runtime.pool import Pool
+from trivet.runtime.results import DeviceTensor
 from trivet.runtime.signature import check_feeds, check_variant
 
 _TIMING_SECONDS = 1e-3  # A launch is repeated for about this long, so that the cost of starting a replay fades.
@@ -87,6 +89,13 @@ class Executable:
         results = {name: host.empty(shape, dtype) for name, shape, dtype in self._results}
         self._trip.run([arrays[name] for name in self._inputs], list(results.values()))
         return results
+
+    def run_on_gpu(self, exchange: Exchange, tensors: Mapping[str, Any]) -> dict[str, DeviceTensor]:
+        """`run_unchecked`, where some inputs are views of the GPU's memory, and the results stay there."""
+        self._require_open()
+        inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
+        outputs = [(self._outputs[name], shape, dtype) for name, shape, dtype in self._results]
+        return dict(zip(self._outputs, exchange.run(inputs, self._recording, outputs), strict=True))
 
     def time(self) -> float:
         """The device's seconds for one replay on the last inputs, or on zeros before there were any."""

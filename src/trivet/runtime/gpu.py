@@ -14,11 +14,13 @@ from typing import Any, cast
 from numpy.typing import NDArray
 
 from trivet.errors import DeviceError
-from trivet.runtime import host, tensor_maps
-from trivet.runtime.capture import capture
+from trivet.runtime import dlpack, host, tensor_maps
+from trivet.runtime.capture import CAPTURING, capture
 from trivet.runtime.context import Context, Handle, address
 from trivet.runtime.device import Call, DeviceInfo, Resource, RoundTrip, Span
 from trivet.runtime.driver import Driver, DriverError, LaunchAttribute, LaunchConfig, Vendor
+from trivet.runtime.exchange import Exchange
+from trivet.runtime.results import Results
 from trivet.runtime.staging import Staging
 
 _DEFAULT_SHARED_LIMIT = 48 << 10
@@ -84,12 +86,14 @@ class GpuDevice:
         self.info = _describe(driver, index)
         if self.info.problem:
             raise DeviceError(f"Can't use {self.info.name} ({self.info.description}). {self.info.problem}")
-        self._driver = driver
+        self._driver, self._index = driver, index
         self._constants = driver.vendor.constants
         with self._needing():
             self._context = context = Context(driver, driver.get("device_get", index))
         self._stream = context.stream
-        self._finalizer = weakref.finalize(self, context.close)
+        self._closing = contextlib.ExitStack()
+        self._closing.callback(context.close)
+        self._finalizer = weakref.finalize(self, self._closing.close)
         self._finalizer.atexit = False  # Another thread may still be using it.
         try:
             with context, self._needing():
@@ -135,7 +139,8 @@ class GpuDevice:
                 if limit is not None and call.shared_bytes > kernel.shared_limit:
                     self._driver.call("function_set", kernel.function, limit, call.shared_bytes)
                     kernel.shared_limit = call.shared_bytes
-            graph = capture(self._driver, self._context, calls, self._launch)
+            with CAPTURING:
+                graph = capture(self._driver, self._context, calls, self._launch)
             try:
                 return self._context.create("replay_create", graph.value, 0, destroy="replay_destroy")
             finally:
@@ -160,8 +165,15 @@ class GpuDevice:
         replay = functools.partial(self._driver.call, "replay_launch", cast(Handle, recording).value, self._stream)
         return _Trip(self._context, self._staging, inputs, replay, outputs)
 
+    @functools.cached_property
+    def exchange(self) -> Exchange:
+        place = dlpack.KINDS[self.info.backend], self._index
+        results = Results(self._driver, self._driver.get("device_get", self._index), place)
+        self._closing.callback(results.close)
+        return Exchange(self._driver, self._context, self._staging, results)
+
     def close(self) -> None:
-        """Free all that was made on this device."""
+        """Free all that was made on this device, except results that are still in use."""
         self._finalizer()
 
     def _launch(self, call: Call, overlaps: bool) -> None:

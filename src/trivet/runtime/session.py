@@ -5,16 +5,19 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from trivet.artifact import Artifact, Plan, TensorSpec
-from trivet.errors import ArtifactError, OutOfMemoryError, UsageError
+from trivet.errors import ArtifactError, InputError, OutOfMemoryError, UsageError
 from trivet.runtime.buckets import Buckets, pad
 from trivet.runtime.device import Device
+from trivet.runtime.dlpack import Foreign, describe
+from trivet.runtime.exchange import Exchange
 from trivet.runtime.executable import Executable
+from trivet.runtime.gpu import GpuDevice
 from trivet.runtime.plans import best_plan, missing_plan
 from trivet.runtime.pool import Pool
-from trivet.runtime.signature import Values, Variant, bind, bind_shapes, check_feeds
+from trivet.runtime.signature import Shapes, Values, Variant, bind, bind_shapes, check_feeds, wrong_type
 
 Provider = Callable[[Variant, Container[str]], tuple[Artifact, Plan]]
 """Gives the plan for a variant. Its artifact may lack the weights with the given keys, which are on the device."""
@@ -42,10 +45,7 @@ class Session:
         self._lock = threading.RLock()
         self._kept: dict[object, Executable] = {}  # The buckets' plans, by `Variant.key`.
         self._recent: OrderedDict[object, Executable] = OrderedDict()
-        pool = Pool(device)
-        self._load: Callable[[Variant], Executable] | None = lambda variant: Executable(
-            device, *provide(variant, pool.resident), pool
-        )
+        self._open: tuple[Device, Pool, Provider] | None = device, Pool(device), provide
 
     @classmethod
     def from_artifact(cls, artifact: Artifact, device: Device) -> Self:
@@ -60,13 +60,17 @@ class Session:
         return cls(device, artifact.inputs, artifact.outputs, provide, artifact.deciding)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Map the inputs, by name, to the outputs, in the model's order. The results are the caller's to keep."""
+        """Map the inputs, by name, to the outputs, in the model's order. The results are the caller's to keep.
+
+        An input is a NumPy array or has `__dlpack__`. If any is on the GPU, the results are too, as `DeviceTensor`s.
+        """
         arrays = check_feeds(self.inputs, feeds)
-        if self._buckets is None:
-            return self._run(arrays)
-        given = bind_shapes(self.inputs, {name: array.shape for name, array in arrays.items()})
-        shapes = self._buckets.round_up(given)
-        return self._buckets.trim(self._run({name: pad(arrays[name], shapes[name]) for name in arrays}), given)
+        with self._lock:
+            if Foreign in map(type, arrays.values()):
+                return self._run_on_gpu(arrays)
+            if self._buckets:
+                return self._run_padded(arrays, self._buckets)
+            return self._executable_for(arrays).run_unchecked(arrays)
 
     def executable(self, shapes: Mapping[str, Sequence[int]], values: Values | None = None) -> Executable:
         """The loaded plan for these shapes and deciding values. The session may close it to make room for another."""
@@ -92,7 +96,7 @@ class Session:
             for executables in self._recent, self._kept:
                 while executables:
                     executables.popitem()[1].close()
-            self._load = None
+            self._open = None
 
     def __enter__(self) -> Self:
         return self
@@ -100,15 +104,35 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        key: tuple[object, ...] = tuple([array.shape for array in arrays.values()])
+    def _run_padded(self, arrays: Mapping[str, Any], buckets: Buckets) -> dict[str, Any]:
+        given = bind_shapes(self.inputs, _shapes(arrays))
+        padded = {name: pad(arrays[name], shape) for name, shape in buckets.round_up(given).items()}
+        return buckets.trim(self._executable_for(padded).run_unchecked(padded), given)
+
+    def _run_on_gpu(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        device, _, _ = self._require_open()
+        exchange = device.exchange if isinstance(device, GpuDevice) else None
+        for spec in self.inputs:
+            if isinstance(tensor := tensors[spec.name], Foreign):
+                if not exchange or tensor.place != exchange.place:
+                    raise InputError(
+                        f"Input {spec.name!r} is on {describe(tensor.place)}, and this session on {self.device}. "
+                        "Give it as a NumPy array, or load the model on the CUDA or ROCm device that holds it."
+                    )
+                if spec.name in self._deciding:
+                    raise InputError(f"Input {spec.name!r} decides a shape or a branch. Give it as a NumPy array.")
+                tensors[spec.name] = view = tensor.borrow(exchange.stream)
+                if view.dtype != spec.dtype:
+                    raise wrong_type(spec, view.dtype)
+        if self._buckets and self._buckets.round_up(_shapes(tensors)) != _shapes(tensors):
+            raise InputError(f"Tensors on a GPU are not padded. Pad them to a bucket first: {self._buckets.sizes}.")
+        return self._executable_for(tensors).run_on_gpu(cast(Exchange, exchange), tensors)
+
+    def _executable_for(self, arrays: Mapping[str, Any]) -> Executable:
+        key: tuple[object, ...] = tuple([array.shape for array in arrays.values()])  # `Variant.key`, in less time.
         for name in self._deciding:
             key += (arrays[name].tobytes(),)
-        with self._lock:
-            executable = self._loaded(key) or self.executable(
-                {name: array.shape for name, array in arrays.items()}, {name: arrays[name] for name in self._deciding}
-            )
-            return executable.run_unchecked(arrays)
+        return self._loaded(key) or self.executable(_shapes(arrays), {name: arrays[name] for name in self._deciding})
 
     def _loaded(self, key: object) -> Executable | None:
         if executable := self._recent.get(key):
@@ -117,15 +141,14 @@ class Session:
 
     def _admit(self, variant: Variant) -> Executable:
         """Load before evicting, so that the weights stay on the device; unless there is no room."""
-        if self._load is None:
-            raise UsageError("This session is closed. Load the model again.")
+        device, pool, provide = self._require_open()
         try:
-            executable = self._load(variant)
+            executable = Executable(device, *provide(variant, pool.resident), pool)
         except OutOfMemoryError:
             if not self._recent:
                 raise
             self._evict(0)
-            executable = self._load(variant)
+            executable = Executable(device, *provide(variant, pool.resident), pool)
         self._recent[variant.key] = executable
         self._evict(MOST_PLANS)
         return executable
@@ -133,3 +156,12 @@ class Session:
     def _evict(self, room: int) -> None:
         while len(self._recent) > room:
             self._recent.popitem(last=False)[1].close()
+
+    def _require_open(self) -> tuple[Device, Pool, Provider]:
+        if self._open is None:
+            raise UsageError("This session is closed. Load the model again.")
+        return self._open
+
+
+def _shapes(arrays: Mapping[str, Any]) -> Shapes:
+    return {name: array.shape for name, array in arrays.items()}

@@ -10,9 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 from trivet.artifact import Plan, TensorSpec, Value
 from trivet.artifact.weights import numpy_type
 from trivet.errors import InputError
+from trivet.runtime import dlpack
 
 Shapes = Mapping[str, tuple[int, ...]]
 Values = Mapping[str, ArrayLike]
+
+_ARRAYS = np.ndarray, np.generic
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,38 +113,53 @@ def bind_shapes(specs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]
     return bound
 
 
-def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-    """A contiguous array of the right type for every input, in the model's order. Shapes are left to the caller."""
+def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Every input, in the model's order, as a contiguous array of the right type or, if it is on a GPU, a `Foreign`.
+
+    Shapes are left to the caller.
+    """
     if not isinstance(feeds, Mapping):
         raise InputError(f"Expected a dict from input names to arrays, but got {type(feeds).__name__}. {_list(specs)}")
-    _refuse_unknown(specs, feeds)
-    arrays = {}
+    if len(feeds) != len(specs):
+        _refuse_unknown(specs, feeds)
+    arrays: dict[str, Any] = {}
     for spec in specs:
         if spec.name not in feeds:
+            _refuse_unknown(specs, feeds)
             raise InputError(f"Input {spec.name!r} is missing. {_list(specs)}")
         value = feeds[spec.name]
-        if not isinstance(value, np.ndarray | np.generic):
-            raise InputError(
-                f"Input {spec.name!r} must be a NumPy array of {spec.dtype}, but got {type(value).__name__}. "
-                f"Convert it with `numpy.asarray(value, {spec.dtype!r})`."
-            )
-        if value.dtype != spec.dtype and value.dtype.name != spec.dtype:  # The second allows either byte order.
-            raise InputError(
-                f"Input {spec.name!r} must have type {spec.dtype}, but got {value.dtype}. "
-                f"Convert it with `.astype({spec.dtype!r})`."
-            )
-        arrays[spec.name] = np.asarray(value, spec.dtype, order="C")
+        if not isinstance(value, _ARRAYS):
+            if not hasattr(value, "__dlpack_device__"):
+                raise InputError(
+                    f"Input {spec.name!r} must be a NumPy array of {spec.dtype}, but got {type(value).__name__}. "
+                    f"Convert it with `numpy.asarray(value, {spec.dtype!r})`."
+                )
+            arrays[spec.name] = value = dlpack.receive(spec.name, value)
+            if isinstance(value, dlpack.Foreign):
+                continue
+        dtype = numpy_type(spec.dtype)
+        if value.dtype != dtype and value.dtype.name != spec.dtype:  # The second allows either byte order.
+            raise wrong_type(spec, value.dtype)
+        arrays[spec.name] = np.asarray(value, dtype, order="C")
     return arrays
 
 
 def check_variant(plan: Plan, arrays: Mapping[str, NDArray[Any]]) -> None:
     """Refuse inputs that the plan was not compiled for."""
     for spec in plan.inputs:
+        if isinstance(arrays[spec.name], dlpack.Foreign):
+            raise InputError(f"Input {spec.name!r} is on a GPU. Give it to `Session.run`.")
         if arrays[spec.name].shape != spec.shape:
             raise wrong_shape(spec, arrays[spec.name].shape)
     for value in plan.values:
         if arrays[value.name].tobytes().hex() != value.data:
             raise InputError(f"This plan is for another value of {value.name!r}. `Session.run` picks the right one.")
+
+
+def wrong_type(spec: TensorSpec, dtype: object) -> InputError:
+    return InputError(
+        f"Input {spec.name!r} must have type {spec.dtype}, but got {dtype}. Convert it with `.astype({spec.dtype!r})`."
+    )
 
 
 def wrong_shape(spec: TensorSpec, shape: Sequence[int], condition: str = "") -> InputError:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from trivet.artifact import Artifact, TensorSpec
+from trivet.artifact.weights import numpy_type
 from trivet.cli import shapes
 from trivet.cli.inputs import arrays
 from trivet.cli.inputs.seeded import seeded_input
@@ -55,6 +56,8 @@ def gather_feeds(
             dtype = shapes.find_input(model.inputs, key).dtype
             if key in feeds:
                 raise UsageError(f"Two files give the input {key!r}; the second is {path}. Leave one out.")
+            if (array.dtype.name, dtype) == ("void16", "bfloat16"):  # That is how NumPy saves it.
+                array = array.view(numpy_type(dtype))
             if array.dtype.name != dtype:
                 raise InputError(
                     f"Input {key!r} must have type {dtype}, but {path} holds {array.dtype.name}. "

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.artifact import TensorSpec
+from trivet.artifact.weights import numpy_type
 from trivet.errors import InputError, UsageError
 from trivet.extras import needs
 from trivet.runtime.signature import format_shape
@@ -87,7 +88,7 @@ def _open(path: Path) -> tuple[Image.Image, list[str]]:
 def _scale(pixels: NDArray[np.uint8], spec: TensorSpec, mean: str, std: str) -> tuple[NDArray[Any], str]:
     offset, divisor = _per_channel("--mean", mean, pixels.shape[-1]), _per_channel("--std", std, pixels.shape[-1])
     normalised = offset.any() or (divisor != 1).any()
-    if np.issubdtype(spec.dtype, np.floating):
+    if numpy_type(spec.dtype).kind not in "biu":
         if not divisor.all():
             raise UsageError("--std can't be 0, since the image is divided by it.")
         how = f"scaled to 0..1, less {mean}, over {std}" if normalised else "scaled to 0..1"

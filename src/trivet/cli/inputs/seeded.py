@@ -1,16 +1,20 @@
 """Stand-ins for the inputs that no file gives."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trivet.artifact import TensorSpec
+from trivet.artifact.weights import numpy_type
+from trivet.runtime import host
 
 
 def seeded_input(spec: TensorSpec, shape: tuple[int, ...], seed: int) -> tuple[NDArray[Any], str]:
     """Values that any model accepts for an input of this name and type, and a few words on what they are."""
-    rng, dtype, name = np.random.default_rng(seed), np.dtype(spec.dtype), spec.name.lower()
+    rng, dtype, name = np.random.default_rng(seed), numpy_type(spec.dtype), spec.name.lower()
+    host.require_memory(math.prod(shape) * (8 + dtype.itemsize))  # They are drawn in a wide type, then converted.
     values: NDArray[Any]
     if "mask" in name:
         values, how = np.ones(shape), "all ones"
