@@ -1,0 +1,81 @@
+"""`trivet verify`."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from trivet import api
+from trivet.cli import display, options
+from trivet.cli.inputs import Preprocessing, gather_feeds
+
+if TYPE_CHECKING:
+    from trivet.verify import Finding, Report
+
+_HEADINGS = {"overflow": "Overflow", "underflow": "Underflow", "rounding": "Rounding", "fault": "A fault in Trivet"}
+
+
+def verify(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    device: options.Device = "auto",
+    shape: options.Shapes = None,
+    value: options.Values = None,
+    precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
+    reference: Annotated[
+        str, Option("--reference", metavar="onnxruntime|onnx", help="By default, the first that can run the model.")
+    ] = "auto",
+    tolerance: Annotated[
+        float | None, Option("--tolerance", metavar="SHARE", help="Of an output's largest value. By default, by type.")
+    ] = None,
+    mean: options.Mean = "0",
+    std: options.Std = "1",
+    tokenizer: options.Tokenizer = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare a model's outputs with a reference, and name the first node that differs."""
+    from trivet.verify import verify as compare
+
+    source = api.read_onnx(model)
+    feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value)
+    report = compare(
+        source, feeds, device, precision=precision, keep_fp32=keep_fp32 or (), reference=reference, tolerance=tolerance
+    )
+    if as_json:
+        outputs = [{**asdict(x), "error": x.error if math.isfinite(x.error) else None} for x in report.outputs]
+        display.print_json({"agrees": report.agrees, **asdict(report), "outputs": outputs})
+    else:
+        _show(report)
+    if not report.agrees:
+        raise Exit(1)
+
+
+def _show(report: Report) -> None:
+    subject = f"Trivet on {report.device}" + f" in {report.precision}" * bool(report.precision)
+    verdict = "agrees with" if report.agrees else "differs from"
+    print(f"{subject} {verdict} {report.reference}, at a tolerance of {report.tolerance:g}.")
+    rows = ([output.name, f"{output.error:.2g}", "ok" if output.agrees else "DIFFERS"] for output in report.outputs)
+    display.print_table(["Output", ">Error", "Result"], rows)
+    if finding := report.finding:
+        place = f" at the {finding.op} node {finding.node!r}" if finding.node is not None else ""
+        print(f"\n{_HEADINGS[finding.kind]}{place}. {finding.detail}")
+        print(*_remedies(finding, report.precision), sep="\n")
+
+
+def _remedies(finding: Finding, precision: str | None) -> list[str]:
+    if finding.kind == "fault":
+        return ["Please report it, with the model and the command. Until then, try another --device or --precision."]
+    remedies = []
+    if finding.keep_fp32:
+        flags = " ".join(f"--keep-fp32 {shlex.quote(node)}" for node in finding.keep_fp32)
+        remedies.append(f"The outputs agree with: --precision {precision} {flags}")
+    if finding.bf16_agrees:
+        remedies.append("The outputs agree, at its tolerance, with: --precision bf16")
+    wider = "Leave --precision out" if precision else "Export the model with this node in a wider type"
+    accept = ", or raise --tolerance if the difference is harmless" * (finding.kind == "rounding")
+    return remedies or [f"{wider}{accept}."]
