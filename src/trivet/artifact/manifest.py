@@ -12,7 +12,8 @@ from types import UnionType
 from typing import Any, Literal
 
 from trivet.artifact.plan import ALIGNMENT, Launch, Plan, TensorSpec
-from trivet.artifact.weights import DTYPES, numpy_type
+from trivet.artifact.weights import DTYPES
+from trivet.extras import numpy_type
 from trivet.targets import Target, TensorMap, vulkan
 
 FORMAT = "trivet"

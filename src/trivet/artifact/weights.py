@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trivet.extras import numpy_type
+
 DTYPES = {
     "bool": "BOOL",
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
@@ -18,12 +20,6 @@ DTYPES = {
 """The types that an artifact can hold: NumPy's name for each, and the format's."""
 
 _NUMPY_NAMES = {code: name for name, code in DTYPES.items()}
-
-
-def numpy_type(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401 (it teaches NumPy the name)
-    return np.dtype(name)
 
 
 def weight_key(array: NDArray[Any]) -> str:

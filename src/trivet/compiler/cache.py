@@ -18,8 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.artifact import Artifact
-from trivet.artifact.weights import DTYPES, numpy_type, weight_key
+from trivet.artifact.weights import DTYPES, weight_key
 from trivet.errors import ArtifactError, TrivetError
+from trivet.extras import numpy_type
 from trivet.files import LEFTOVERS, atomic_write, cache_folder, read_checked, write_checked
 
 _log = logging.getLogger("trivet")

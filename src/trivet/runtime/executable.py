@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 from numpy.typing import NDArray
 
 from trivet.artifact import Artifact, Plan, tensor_bytes
-from trivet.artifact.weights import numpy_type
 from trivet.errors import UsageError
+from trivet.extras import numpy_type
 from trivet.runtime import host
 from trivet.runtime.device import Call, Device, RecordsTrips, Resource, RoundTrip, Span
 from trivet.runtime.exchange import Exchange

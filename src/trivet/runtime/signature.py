@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from trivet.artifact import Plan, TensorSpec, Value
-from trivet.artifact.weights import numpy_type
 from trivet.errors import InputError
+from trivet.extras import numpy_type
 from trivet.runtime import dlpack
 
 Shapes = Mapping[str, tuple[int, ...]]

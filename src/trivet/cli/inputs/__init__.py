@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from trivet.artifact import Artifact, TensorSpec
-from trivet.artifact.weights import numpy_type
 from trivet.cli import shapes
 from trivet.cli.inputs import arrays
 from trivet.cli.inputs.seeded import seeded_input
 from trivet.errors import InputError, UsageError
+from trivet.extras import numpy_type
 from trivet.runtime.signature import format_shape, undecided
 
 if TYPE_CHECKING:

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.artifact import TensorSpec
-from trivet.artifact.weights import numpy_type
 from trivet.errors import InputError, UsageError
-from trivet.extras import needs
+from trivet.extras import needs, numpy_type
 from trivet.runtime.signature import format_shape
 
 with needs("images", "Reading an image"):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.artifact import TensorSpec
-from trivet.artifact.weights import numpy_type
+from trivet.extras import numpy_type
 from trivet.runtime import host
 
 
