@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from trivet.frontend.node import Node, UnsupportedNodeError, lowers
 from trivet.frontend.ops.elementwise import elu, hard_sigmoid, softsign, thresholded_relu
-from trivet.frontend.ops.parts import along, choice, item, unsqueeze
+from trivet.frontend.ops.parts import along, arange, choice, item, stored, unsqueeze
 from trivet.graph import Tensor, build
 from trivet.graph.build import add, elementwise, matmul, mul, sub
 
 _Activation = Callable[[Tensor], Tensor]
+_Step = Callable[..., list[Tensor]]
+
+_SHORTEST_STRETCH = 8
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     **{name: (functools.partial(elementwise, name), ()) for name in ("sigmoid", "tanh", "relu", "softplus")},
@@ -59,7 +63,7 @@ class _Cell:
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
         gate, squash, emit = self.activations
-        *gates, new = _parts(add(self._recur(h), x), 4)
+        *gates, new = map(add, _parts(self._recur(h), 4), _parts(x, 4))  # Apart, so every step has the same matmul.
 
         def opened(number: int, c: Tensor) -> Tensor:
             peephole = self.peepholes and _parts(self.peepholes, 3)[number]
@@ -74,7 +78,7 @@ class _Cell:
         return add(matmul(h, weights), bias)
 
 
-_KINDS: dict[str, tuple[Callable[..., list[Tensor]], int, list[str]]] = {
+_KINDS: dict[str, tuple[_Step, int, list[str]]] = {
     "RNN": (_Cell.rnn, 1, ["Tanh"]),
     "GRU": (_Cell.gru, 3, ["Sigmoid", "Tanh"]),
     "LSTM": (_Cell.lstm, 4, ["Sigmoid", "Tanh", "Tanh"]),
@@ -102,25 +106,47 @@ def _recurrent(node: Node) -> list[Tensor]:
     build.require(all(s.shape == zeros.shape for s in initial), "its initial state does not fit its batch")
 
     sequences, finals, activations = [], [], _activations(node, usual * len(backwards))
+    running = lengths and elementwise("lt", along(arange(steps), 0, 3), build.reshape(lengths, (batch, 1)))
     for number, backward in enumerate(backwards):
         input_bias, bias = _parts(item(biases, 0, number), 2)
         peepholes = item(node[7], 0, number) if node.optional(7) else None
         cell = _Cell(node, item(node[2], 0, number), bias, peepholes, [next(activations) for _ in usual])
         projected = add(matmul(x, item(node[1], 0, number)), input_bias)
-        state, outputs = [item(s, 0, number) for s in initial], {}
-        for time in reversed(range(steps)) if backward else range(steps):
-            new = step(cell, item(projected, 0, time), *state)
-            running = lengths and along(elementwise("gt", lengths, time), 0, 2)
-            state = [elementwise("select", running, *pair) for pair in zip(new, state, strict=True)] if running else new
-            outputs[time] = elementwise("select", running, new[0], 0) if running else new[0]
-        sequences.append(
-            _stack([outputs[time] for time in range(steps)]) if steps else build.full((0, batch, width), 0, x.dtype)
-        )
-        if lengths:  # As in ONNX Runtime, an empty sequence ends in zeros.
-            state = [elementwise("select", along(elementwise("gt", lengths, 0), 0, 2), each, 0) for each in state]
+        state = [item(each, 0, number) for each in initial]
+        sequence, state = _unroll(functools.partial(step, cell), projected, running, state, -1 if backward else 1)
+        sequences.append(sequence)
         finals.append(state)
     y = build.move_axis(_stack(sequences, 1), 2, 2 * batch_axis)
     return [y, *(build.move_axis(_stack(states), 1, batch_axis) for states in zip(*finals, strict=True))]
+
+
+def _unroll(
+    step: _Step, inputs: Tensor, running: Tensor | None, state: list[Tensor], direction: int
+) -> tuple[Tensor, list[Tensor]]:
+    """Every output and the last state. `running` says at which times each sequence has not ended.
+
+    A kernel holds its offsets as constants. So each stretch of time has its inputs and outputs in blocks of its own,
+    and all stretches share the kernels of one.
+    """
+    steps = inputs.shape[0]
+    length = max(math.isqrt(2 * steps), _SHORTEST_STRETCH)
+    apart = stored if steps > length else lambda x: x
+    stretches = [build.full((0, *state[0].shape), 0, inputs.dtype)]
+    for start in range(0, steps, length)[::direction]:
+        times, outputs = range(start, min(start + length, steps)), []
+        x, flags = apart(build.take(inputs, 0, times)), running and apart(build.take(running, 0, times))
+        for time in range(len(times))[::direction]:
+            new = step(item(x, 0, time), *state)
+            outputs.append(stored(_while(flags, time, new[0], 0)))
+            state = [_while(flags, time, *pair) for pair in zip(new, state, strict=True)]
+        stretches.append(apart(_stack(outputs[::direction])))
+    if steps:  # As in ONNX Runtime, an empty sequence ends in zeros.
+        state = [_while(running, 0, each, 0) for each in state]
+    return build.concat(stretches[::direction], 0), state
+
+
+def _while(running: Tensor | None, time: int, value: Tensor, otherwise: Tensor | float) -> Tensor:
+    return elementwise("select", item(running, 0, time), value, otherwise) if running else value
 
 
 def _stack(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:

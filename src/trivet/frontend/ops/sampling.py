@@ -133,7 +133,8 @@ def _deform_conv(node: Node) -> Tensor:
     for number, axis in enumerate(axes):
         shape = [size if i % rank == number else 1 for i, size in enumerate((*window, *positions))]
         regular = build.constant(axis.places().T.reshape(shape), offsets.dtype)
-        taps.append(_Taps.around(add(item(offsets, 1 + rank, number), regular)))
+        found = _Taps.around(item(offsets, 1 + rank, number))  # Apart, so that fp16 keeps the offset's fraction.
+        taps.append(_Taps(add(found.places, unsqueeze(regular, -1)), found.weights))
     windows = _sample(build.reshape(x, (batch * shares, channels // shares, *image)), arange(batch * shares), taps)
     if mask := node.optional(4):
         windows = mul(windows, build.reshape(mask, (*windows.shape[:-1], 1)))
