@@ -1,8 +1,8 @@
-"""The SPIR-V instructions for each primitive, on 32-bit operands."""
+"""The SPIR-V instructions for each primitive, on 32-bit operands and on doubles."""
 
 from trivet.codegen.spirv.module import Id, Module
 from trivet.codegen.spirv.wide import U32
-from trivet.ir import BOOL, F32, Apply, DType, Sum
+from trivet.ir import BOOL, F32, F64, Apply, DType, Sum
 
 GLSL = "%glsl"
 
@@ -27,7 +27,7 @@ _EXTENDED = {"floor": "Floor", "ceil": "Ceil", "round": "RoundEven", "sqrt": "Sq
 
 
 def _instruction(op: str, dtype: DType) -> str:
-    return _INSTRUCTIONS[op].split()[{F32: 0, U32: 2, BOOL: 3}.get(dtype, 1)]
+    return _INSTRUCTIONS[op].split()[{F32: 0, F64: 0, U32: 2, BOOL: 3}.get(dtype, 1)]
 
 
 def affine(module: Module, node: Sum, args: list[Id]) -> Id:
@@ -53,13 +53,13 @@ def primitive(module: Module, node: Apply, args: list[Id]) -> Id:
         return module.get("ExtInst", result, GLSL, name, operand)
 
     match node.op:
-        case "eq" if dtype is F32 and a == b:  # A driver may take x == x for true.
+        case "eq" if dtype.is_float and a == b:  # A driver may take x == x for true.
             return module.get("LogicalNot", kind, module.get("IsNan", kind, a))
         case "floordiv" | "mod":  # Never of a negative number, and unsigned division is the cheaper.
             unsigned = module.type(U32)
             operands = module.get("Bitcast", unsigned, a), module.constant(node.args[1].lo, U32)
             return module.get("Bitcast", kind, module.get("UMod" if node.op == "mod" else "UDiv", unsigned, *operands))
-        case "rem" if dtype is F32:  # Vulkan's formula gives NaN for an infinite divisor.
+        case "rem" if dtype.is_float:  # Vulkan's formula gives NaN for an infinite divisor.
             return module.get(
                 "Select", kind, get("lt", extended("FAbs", a), extended("FAbs", b)), a, module.get("FRem", kind, a, b)
             )
@@ -67,19 +67,21 @@ def primitive(module: Module, node: Apply, args: list[Id]) -> Id:
             return get("sub", a, get("mul", get("div", a, b), b))
         case "max" | "min":
             chosen = module.get("Select", kind, get("lt", a, b) if node.op == "max" else get("lt", b, a), b, a)
-            if dtype is not F32:
+            if not dtype.is_float:
                 return chosen
             # A driver may turn that selection into an instruction that drops a NaN.
             return module.get("Select", kind, module.get("IsNan", module.type(BOOL), a), a, chosen)
         case "abs":
-            return a if dtype is U32 else extended("FAbs" if dtype is F32 else "SAbs", a)
+            return a if dtype is U32 else extended("FAbs" if dtype.is_float else "SAbs", a)
         case "select":
             return module.get("Select", kind, *args)
         case "cast" if dtype is BOOL:
-            one, zero = (module.constant(float(n) if node.dtype is F32 else n, node.dtype) for n in (1, 0))
+            one, zero = (module.constant(float(n) if node.dtype.is_float else n, node.dtype) for n in (1, 0))
             return module.get("Select", kind, a, one, zero)
-        case "cast" if F32 in (dtype, node.dtype):
-            old, new = ({F32: "F", U32: "U"}.get(each, "S") for each in (dtype, node.dtype))
+        case "cast" if dtype.is_float and node.dtype.is_float:
+            return module.get("FConvert", kind, a)
+        case "cast" if dtype.is_float or node.dtype.is_float:
+            old, new = ({F32: "F", F64: "F", U32: "U"}.get(each, "S") for each in (dtype, node.dtype))
             return module.get(f"Convert{old}To{new}", kind, a)
         case "cast" | "bitcast":
             return a if module.type(dtype) == kind else module.get("Bitcast", kind, a)
@@ -89,6 +91,11 @@ def primitive(module: Module, node: Apply, args: list[Id]) -> Id:
             )
         case "unpack_half":
             return module.get("CompositeExtract", kind, extended("UnpackHalf2x16", a, module.type(F32, 2)), 0)
+        case "pack_double":
+            return module.double(a, b)
+        case "low_word" | "high_word":
+            words = module.get("Bitcast", module.type(U32, 2), a)
+            return module.get("CompositeExtract", kind, words, int(node.op == "high_word"))
         case op if op in _EXTENDED:
             return extended(_EXTENDED[op], a)
     return module.get(_instruction(node.op, dtype), kind, *args)

@@ -18,8 +18,8 @@ _OPCODES = _table("""
     TypePointer=32 TypeFunction=33 ConstantTrue=41 ConstantFalse=42 Constant=43 ConstantComposite=44 ConstantNull=46
     Function=54 FunctionEnd=56 Variable=59 Load=61 Store=62 AccessChain=65 Decorate=71 MemberDecorate=72
     CompositeConstruct=80 CompositeExtract=81 ConvertFToU=109 ConvertFToS=110 ConvertSToF=111 ConvertUToF=112
-    Bitcast=124 SNegate=126 FNegate=127 IAdd=128 FAdd=129 ISub=130 FSub=131 IMul=132 FMul=133 UDiv=134 SDiv=135
-    FDiv=136 UMod=137 FRem=140 IsNan=156 LogicalEqual=164 LogicalNotEqual=165 LogicalOr=166 LogicalAnd=167
+    FConvert=115 Bitcast=124 SNegate=126 FNegate=127 IAdd=128 FAdd=129 ISub=130 FSub=131 IMul=132 FMul=133 UDiv=134
+    SDiv=135 FDiv=136 UMod=137 FRem=140 IsNan=156 LogicalEqual=164 LogicalNotEqual=165 LogicalOr=166 LogicalAnd=167
     LogicalNot=168 Select=169 IEqual=170 ULessThan=176 SLessThan=177 ULessThanEqual=178 SLessThanEqual=179
     FOrdEqual=180 FOrdLessThan=184 FOrdLessThanEqual=188 ShiftRightLogical=194 ShiftRightArithmetic=195
     ShiftLeftLogical=196 BitwiseOr=197 BitwiseXor=198 BitwiseAnd=199 Not=200 ControlBarrier=224 MemoryBarrier=225
@@ -30,8 +30,8 @@ _OPCODES = _table("""
 
 # Capabilities; models and modes; storage classes; decorations and built-ins; masks; and GLSL.std.450's instructions.
 _ENUMERANTS = _table("""
-    Shader=1 Float16=9 GroupNonUniform=61 GroupNonUniformShuffle=65 VulkanMemoryModel=5345 CooperativeMatrixKHR=6022
-    Logical=0 GLSL450=1 Vulkan=3 GLCompute=5 LocalSize=17
+    Shader=1 Float16=9 Float64=10 GroupNonUniform=61 GroupNonUniformShuffle=65 VulkanMemoryModel=5345
+    CooperativeMatrixKHR=6022 Logical=0 GLSL450=1 Vulkan=3 GLCompute=5 LocalSize=17
     Input=1 Workgroup=4 Function=7 StorageBuffer=12
     Block=2 ArrayStride=6 BuiltIn=11 Coherent=23 NonWritable=24 Binding=33 DescriptorSet=34 Offset=35
     WorkgroupId=26 LocalInvocationIndex=29 SubgroupId=40 SubgroupLocalInvocationId=41

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import struct
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from trivet.ir import BOOL, F16, F32, I32, INDEX, DType
+from trivet.ir import BOOL, F16, F32, F64, I32, INDEX, DType
 
 Id: TypeAlias = str
 
@@ -19,6 +20,7 @@ _SCALARS = {
     DType.U32: ("uint", "OpTypeInt 32 0"),
     F16: ("half", "OpTypeFloat 16"),
     F32: ("float", "OpTypeFloat 32"),
+    F64: ("double", "OpTypeFloat 64"),
 }
 
 
@@ -59,6 +61,8 @@ class Module:
         return f"%{name}"
 
     def type(self, dtype: DType, count: int = 1) -> Id:
+        if dtype is F64:
+            self.capabilities["Float64"] = None
         scalar = self.declare(*_SCALARS[dtype])
         return scalar if count == 1 else self.declare(f"{scalar[1:]}{count}", f"OpTypeVector {scalar} {count}")
 
@@ -72,6 +76,10 @@ class Module:
         kind = self.type(dtype)
         if dtype is BOOL:
             return self.declare(str(bool(value)).lower(), f"OpConstant{bool(value)} {kind}")
+        if dtype is F64:  # From its bits, since the assembler has no literal of two words.
+            return self.double(
+                *(self.constant(word, DType.U32) for word in struct.unpack("2I", struct.pack("d", value)))
+            )
         literal = (
             repr(value)
             if math.isfinite(value)
@@ -102,6 +110,9 @@ class Module:
         result = result or self.fresh()
         self._code.append(" ".join([f"{result} = Op{op}", kind, *map(str, operands)]))
         return result
+
+    def double(self, low: Id, high: Id) -> Id:
+        return self.get("Bitcast", self.type(F64), self.get("CompositeConstruct", self.type(DType.U32, 2), low, high))
 
     def _start(self, block: Id) -> None:
         self._code.append(f"{block} = OpLabel")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from trivet.ir import BOOL, F32, I32, Const, DType, Expr, apply, select
+from trivet.ir import BOOL, F32, F64, I32, Const, DType, Expr, apply, select
 
 U32 = DType.U32
 _ZERO = Const(0, U32)
@@ -112,19 +112,23 @@ def primitive(op: str, operands: list[Wide], *, signed: bool) -> tuple[Expr, ...
 
 
 def extend(x: Expr) -> Wide:
-    """A narrower integer, a truth value or an fp32 as a 64-bit integer."""
-    if x.dtype is F32:
+    """A narrower integer, a truth value or a float as a 64-bit integer."""
+    if x.dtype.is_float:
         high = apply("floor", abs(x) * 2.0**-32)
         return _negate_if(x < 0, Wide((abs(x) - high * 2.0**32).to(U32), high.to(U32)))
     return Wide(x.to(U32), _shr(x.to(I32), 31).to(U32) if x.lo < 0 else _ZERO)
 
 
-def to_float(x: Wide, *, signed: bool) -> Expr:
+def to_float(x: Wide, dtype: DType, *, signed: bool) -> Expr:
     negative = _is_negative(x, signed=signed)
     low, high = _negate_if(negative, x)
-    # Two parts that each convert exactly, so that only their sum rounds. Bits below those only have to break a tie.
+    magnitude = high.to(F64) * 2.0**32 + low.to(F64) if dtype is F64 else _to_single(low, high)
+    return select(negative, -magnitude, magnitude)
+
+
+def _to_single(low: Expr, high: Expr) -> Expr:
+    """Two parts that each convert exactly, so that only their sum rounds. Bits below those can only break a tie."""
     upper, lower = _shl(high, 8) | _shr(low, 24), low & 0xFFFFFF
     small = upper.to(F32) * 2.0**24 + lower.to(F32)
     upper, lower = _shr(high, 8), _shl(high & 0xFF, 16) | _shr(low, 16) | (low & 0xFFFF).to(BOOL).to(U32)
-    magnitude = select(high < 1 << 16, small, upper.to(F32) * 2.0**40 + lower.to(F32) * 2.0**16)
-    return select(negative, -magnitude, magnitude)
+    return select(high < 1 << 16, small, upper.to(F32) * 2.0**40 + lower.to(F32) * 2.0**16)

@@ -1,7 +1,8 @@
 """Lower a kernel to 32-bit words, the only size that every Vulkan device can store and compute with.
 
 Each buffer becomes an array of words. A 64-bit integer becomes two. A smaller number is widened while it is computed
-with, and shares a word with its neighbours in memory; a half is only its bits until it is converted.
+with, and shares a word with its neighbours in memory; a half is only its bits until it is converted. A double is two
+words in memory, but whole in a register, which not every device allows.
 """
 
 from __future__ import annotations
@@ -53,6 +54,7 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "rcp": lambda x: 1 / x,
 }
 """Vulkan leaves its own versions of the first four too loose, or undefined for some operands."""
+_ONLY_IN_FP32 = ("exp", "exp2", "log", "pow", "sin", "cos")
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,7 @@ def _in_words(buffer: Buffer) -> Buffer:
 
 def _register_type(dtype: DType) -> DType:
     """What holds a value of this type, or each half of it."""
-    if dtype is F64:
-        raise UnsupportedError("Vulkan targets have no float64, which this model computes in. Export it in float32.")
-    return dtype if dtype in (BOOL, INDEX, I32, F32) else I32 if dtype in (DType.I8, DType.I16) else U32
+    return dtype if dtype in (BOOL, INDEX, I32, F32, F64) else I32 if dtype in (DType.I8, DType.I16) else U32
 
 
 def _is_wide(dtype: DType) -> bool:
@@ -156,6 +156,8 @@ class _Lowering:
 
     def _store(self, place: Load, words: _Words) -> Iterator[k.Statement]:
         first = self._first_word(place)
+        if place.dtype is F64:
+            words = Apply("low_word", words, U32), Apply("high_word", words, U32)
         if place.dtype.itemsize >= 4:
             if len(words) > 1:  # The second word may be computed from the first one's old value.
                 names = [Var(f"stored{next(self._serials)}", dtype=U32) for _ in words]
@@ -197,8 +199,9 @@ class _Lowering:
                 return (Const(value, register),)
             case Load():
                 first = self._first_word(node)
-                if _is_wide(node.dtype):
-                    return first, Load(first.buffer, first.index + 1, first.guard)
+                if _is_wide(node.dtype) or node.dtype is F64:
+                    pair = first, Load(first.buffer, first.index + 1, first.guard)
+                    return (Apply("pack_double", pair, F64),) if node.dtype is F64 else pair
                 if node.dtype.itemsize == 4:
                     return (_as(first, register),)
                 word = apply("shr", first, self._shift(node))
@@ -215,9 +218,14 @@ class _Lowering:
 
 
 def _expand(node: Expr) -> Expr:
-    if isinstance(node, Apply) and node.op in _EXPANSIONS and node.dtype is F32:
-        return _EXPANSIONS[node.op](*node.args)
-    return node
+    if not isinstance(node, Apply):
+        return node
+    if node.dtype is F64 and node.op in _ONLY_IN_FP32:
+        raise UnsupportedError(
+            f"The model needs `{node.op}` in float64, which Vulkan lacks. "
+            "Cast that operator's inputs to float32, or use the device 'cpu'."
+        )
+    return _EXPANSIONS[node.op](*node.args) if node.op in _EXPANSIONS else node
 
 
 def _cast(node: Expr, old: DType, words: _Words) -> _Words:
@@ -225,7 +233,7 @@ def _cast(node: Expr, old: DType, words: _Words) -> _Words:
     if _is_wide(old):
         if _is_wide(new):
             return words
-        x = wide.to_float(Wide(*words), signed=old is DType.I64) if new.is_float else words[0]
+        x = wide.to_float(Wide(*words), new, signed=old is DType.I64) if new.is_float else words[0]
     elif old is BF16:
         x = bitcast(apply("shl", words[0], 16), F32)
     else:

@@ -141,6 +141,7 @@ def _create_device(adapter: Adapter, targets: Sequence[Target]) -> c_void_p:
         enabledExtensionCount=len(features),
         ppEnabledExtensionNames=strings(list(features)),
     )
+    core = vk.PhysicalDeviceFeatures2(features=vk.PhysicalDeviceFeatures(shaderFloat64=adapter.float64))
     device = c_void_p()
-    adapter.api.vkCreateDevice(adapter.handle, chain(info, *features.values()), None, device)
+    adapter.api.vkCreateDevice(adapter.handle, chain(info, core, *features.values()), None, device)
     return device

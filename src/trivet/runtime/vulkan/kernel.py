@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from ctypes import c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
-from trivet.errors import DeviceError
+from trivet.errors import DeviceError, UnsupportedError
 from trivet.files import cache_folder, read_checked, write_checked
 from trivet.runtime import host
 from trivet.runtime.vulkan import vk
@@ -55,6 +55,10 @@ class Kernel:
                 self._keep(cache, path)
 
     def _check(self) -> None:
+        if self.interface.float64 and not self._context.adapter.float64:
+            raise UnsupportedError(
+                "The model computes in float64, which this Vulkan device lacks. Export it in float32, or use 'cpu'."
+            )
         limits, width = self._context.adapter.limits, self.interface.subgroup
         most = min(
             limits.maxPerStageDescriptorStorageBuffers,
