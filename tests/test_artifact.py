@@ -12,6 +12,7 @@ import pytest
 import safetensors
 
 from handmade import digest, ramp, scale_and_mirror
+from small_models import command
 from trivet.artifact import Artifact, archive
 from trivet.artifact.weights import DTYPES
 from trivet.errors import ArtifactError
@@ -154,6 +155,7 @@ def drop(name):
         (lambda c, m: c.update({"weights.safetensors": c["weights.safetensors"][:-4]}), "weights is malformed"),
         (drop("weights.safetensors"), "weights are missing"),
         (drop(f"binaries/{digest(b'sm_90')}"), "binary that is missing"),
+        (drop(f"sources/{digest(b'sm_90')}"), "binary that is missing"),
         (lambda c, m: m["inputs"][0].update(dtype="object"), "unknown type"),
         (lambda c, m: plan(m)["inputs"][0].update(name="z"), "differs from the model"),
         (lambda c, m: plan(m)["inputs"][0].update(shape=["n"]), "symbol"),
@@ -173,6 +175,52 @@ def drop(name):
 )
 def test_faulty_contents(path, change, message):
     rewrite(path, change)
+    with pytest.raises(ArtifactError, match=message):
+        Artifact.open(path)
+
+
+def listed(name):
+    def change(contents, manifest):
+        contents[name], manifest["checksums"][name] = b"", ""
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *((listed(name), "unexpected name") for name in ("../x", "/tmp/x", "binaries/../../x", "a\n", "x" * 60_000)),
+        (lambda c, m: plan(m)["inputs"][0].update(shape=[2**44]), "out of memory"),
+        (lambda c, m: plan(m).update(arena_bytes=2**62), "out of memory"),
+        (lambda c, m: plan(m)["outputs"][0].update(shape=[2**62, 2**62]), "impossible shape"),
+        (lambda c, m: plan(m)["outputs"][0].update(shape=[4] + [1] * 100_000), "impossible shape"),
+        (lambda c, m: launch(m).update(grid=2**40), "too large"),
+        (lambda c, m: launch(m).update(entry="\ud800"), "malformed entry"),
+        (lambda c, m: plan(m).update(values=[{"name": "x", "data": "00"}]), "malformed value"),
+        (lambda c, m: m.update(buckets={"n": [0]}), "1 or more"),
+    ],
+)
+def test_the_command_refuses_impossible_names_and_sizes(tmp_path, capsys, change, message):
+    scale_and_mirror(4).save(path := tmp_path / "m.trivet")
+    rewrite(path, change)
+    status, _, err = command(capsys, "run", path, "--device", "cpu")
+    assert (status, message in err, len(err) < 1000) == (2, True, True), err
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("filename", "manifest.json", "two members"),
+        ("file_size", 2**60, "two sizes"),
+        ("compress_size", 2**60, "cut short"),
+        ("compress_type", zipfile.ZIP_DEFLATED, "compressed"),
+    ],
+)
+def test_a_directory_that_misstates_a_member(path, field, value, message):
+    with zipfile.ZipFile(path, "a") as zipped:
+        zipped.writestr("extra", b"")
+        setattr(zipped.getinfo("extra"), field, value)
     with pytest.raises(ArtifactError, match=message):
         Artifact.open(path)
 

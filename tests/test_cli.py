@@ -1,6 +1,7 @@
 """The commands, end to end on the CPU: their results, their streams and their exit statuses."""
 
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -96,6 +97,30 @@ def test_names_stay_text(cli, name):
     assert name in succeeded(cli("run m.onnx -i a=b=x.npy -o out.npz --device cpu"))
     assert list(outputs()) == [name, "hidden"]
     assert name in succeeded(cli("inspect m.onnx --device cpu"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [("a'b\"c\\d", "a'b\"c\\d"), ("二\n行\x1b[2J", "二\\n行\\x1b[2J"), ("../مدخل.npy", "../مدخل.npy")],
+)
+def test_any_name_survives_every_command(cli, capsys, name, shown):
+    def output(*arguments):
+        return succeeded(command(capsys, *arguments, "--device", "cpu"))
+
+    saved(dense(name, input_name=f"in {name}", output_name=name), "m.onnx")
+    np.savez("in.npz", **{f"in {name}": rows(2)})
+    assert f"in {shown} [2, 16]" in output("compile", "m.onnx", "-o", "m.trivet", "--shape", f"in {name}=2,16")
+    for text in output("inspect", "m.trivet"), output("run", "m.trivet", "-i", "in.npz", "-o", "out.npz"):
+        assert (shown in text, "\x1b" in text) == (True, False)
+    assert list(outputs()) == [name, "hidden"]
+    for each in "inspect", "run":
+        assert json.loads(output(each, "m.trivet", "--json"))["outputs"][0]["name"] == name
+
+
+def test_a_name_beyond_the_terminals_encoding_is_escaped(cli):
+    saved(dense(2, output_name="出力"), "m.onnx")
+    outcome = python("-m", "trivet", "run", "m.onnx", "--device", "cpu", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "\\u51fa\\u529b" in succeeded(outcome)
 
 
 def test_run_reads_an_image(cli):

@@ -30,7 +30,7 @@ def in_a_folder(tmp_path, monkeypatch, caplog):
 
 
 def feeds(specs, *inputs, shape=None, **options):
-    model = specs if isinstance(specs, Artifact) else SimpleNamespace(inputs=tuple(specs))
+    model = specs if isinstance(specs, Artifact) else SimpleNamespace(deciding=(), inputs=tuple(specs))
     return gather_feeds(model, inputs, shape, Preprocessing("model.onnx", **options))
 
 
@@ -155,6 +155,10 @@ def test_an_image_is_resized_and_normalised_and_says_so(caplog):
         ("LA", (0, 0), "png", 255),
         ("RGBA", (0, 0, 0, 155), "png", 100),
         ("CMYK", (0, 0, 0, 155), "tiff", 100),
+        ("PA", (0, 0), "tiff", 255),
+        ("YCbCr", (100, 128, 128), "jpg", 100),
+        ("LAB", (108, 128, 128), "tiff", 100),
+        ("I;16B", 100 * 257, "tiff", 100),
         ("I;16", 100 * 257, "png", 100),
         ("I;16", 100 * 257, "pgm", 100),
         ("F", 100 / 255, "tiff", 100),
@@ -168,7 +172,15 @@ def test_every_mode_gives_the_grey_that_a_viewer_shows(mode, colour, suffix, exp
 
 @pytest.mark.parametrize(
     ("orientation", "stored"),
-    [(2, PIXELS[:, ::-1]), (3, PIXELS[::-1, ::-1]), (6, np.rot90(PIXELS)), (8, np.rot90(PIXELS, -1))],
+    [
+        (2, PIXELS[:, ::-1]),
+        (3, PIXELS[::-1, ::-1]),
+        (6, np.rot90(PIXELS)),
+        (8, np.rot90(PIXELS, -1)),
+        (4, PIXELS[::-1]),
+        (5, PIXELS.swapaxes(0, 1)),
+        (7, PIXELS[::-1, ::-1].swapaxes(0, 1)),
+    ],
 )
 def test_exif_orientation_is_undone(orientation, stored):
     exif = Image.Exif()

@@ -150,6 +150,22 @@ def test_a_record_of_version_1_is_still_found_and_read(cache):
     assert records.revision(cache, target) != before
 
 
+def test_a_card_with_fewer_processors_has_its_own_records(cache, caplog):
+    typical = named("sm_90")
+    smaller = replace(typical, processors=114)
+    (task,) = Case("y = MatMul(a, w)", dict(a=(64, 256)), dict(w=(256, 64))).tasks(typical)
+    first, second = task.problem.schedules(typical)[:2]
+    records.remember(cache, typical, task.problem, first, 1.0, "typical")
+    assert records.recall(cache, smaller, task.problem, [first, second]) == first
+    assert records.recall(cache, smaller, task.problem, [second]) is None
+    records.remember(cache, smaller, task.problem, second, 1.0, "smaller")
+    assert [records.recall(cache, each, task.problem, [first, second]) for each in (typical, smaller)] == [
+        first,
+        second,
+    ]
+    assert not caplog.records
+
+
 def test_the_search_finds_what_the_estimate_overlooks():
     target = named("sm_90")
     (task,) = Case("y = MatMul(a, w)", dict(a=(256, 512)), dict(w=(512, 256))).tasks(target)

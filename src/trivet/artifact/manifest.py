@@ -51,7 +51,7 @@ def _migrate(document: dict[str, Any]) -> None:
     document["buckets"] = {}
     with contextlib.suppress(KeyError, TypeError):  # `_convert` will name what is malformed.
         for plan in document["plans"]:
-            plan |= {"values": [], "keep_fp32": []}
+            plan |= {"values": [], "keep_fp32": [], "indices": []}
             for index, launch in enumerate(plan["launches"]):
                 launch |= {"maps": [], "follows": [index - 1] if index else []}
 
@@ -85,6 +85,9 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
         for value in plan.values:
             if len(value.data) != 2 * buffers["input"].get(value.name, -1) or re.search("[^0-9a-f]", value.data):
                 raise ValueError(f"the plan for {plan.target!r} has a malformed value for {value.name!r}")
+        integers = {spec.name for spec in plan.inputs if "int" in spec.dtype}
+        if not all(indices.name in integers and indices.sizes for indices in plan.indices):
+            raise ValueError(f"the plan for {plan.target!r} has malformed indices")
         for index, launch in enumerate(plan.launches):
             where = f"launch {index} of the plan for {plan.target!r}"
             if launch.binary not in binaries:

@@ -29,6 +29,15 @@ class Value:
 
 
 @dataclass(frozen=True)
+class Indices:
+    """An integer input whose elements, in turn, are positions along axes of these sizes."""
+
+    name: str
+    sizes: tuple[int, ...]
+    from_end: bool  # They may be negative.
+
+
+@dataclass(frozen=True)
 class Argument:
     """The memory behind one pointer that a kernel takes.
 
@@ -80,6 +89,7 @@ class Plan:
     counter_bytes: int
     values: tuple[Value, ...] = ()  # In the order of the inputs.
     keep_fp32: tuple[str, ...] = ()  # The nodes that `precision` leaves alone.
+    indices: tuple[Indices, ...] = ()  # To be checked before each run.
 
     @property
     def weights(self) -> dict[str, int]:

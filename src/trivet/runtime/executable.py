@@ -16,6 +16,7 @@ from trivet.extras import numpy_type
 from trivet.runtime import host
 from trivet.runtime.device import Call, Device, RecordsTrips, Resource, RoundTrip, Span
 from trivet.runtime.exchange import Exchange
+from trivet.runtime.indices import check_indices
 from trivet.runtime.pool import Pool
 from trivet.runtime.results import DeviceTensor
 from trivet.runtime.signature import check_feeds, check_variant
@@ -86,6 +87,8 @@ class Executable:
     def run_unchecked(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """`run`, for contiguous arrays that are known to have the plan's names, types and shapes."""
         self._require_open()
+        for indices in self.plan.indices:
+            check_indices(indices, arrays[indices.name])
         results = {name: host.empty(shape, dtype) for name, shape, dtype in self._results}
         self._trip.run([arrays[name] for name in self._inputs], list(results.values()))
         return results
@@ -93,6 +96,9 @@ class Executable:
     def run_on_gpu(self, exchange: Exchange, tensors: Mapping[str, Any]) -> dict[str, DeviceTensor]:
         """`run_unchecked`, where some inputs are views of the GPU's memory, and the results stay there."""
         self._require_open()
+        for indices in self.plan.indices:
+            if isinstance(array := tensors[indices.name], np.ndarray):  # To look at the others would stall the GPU.
+                check_indices(indices, array)
         inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
         outputs = [(self._outputs[name], shape, dtype) for name, shape, dtype in self._results]
         return dict(zip(self._outputs, exchange.run(inputs, self._recording, outputs), strict=True))

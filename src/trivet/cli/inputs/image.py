@@ -71,6 +71,8 @@ def _open(path: Path) -> tuple[Image.Image, list[str]]:
             if file.getexif().get(ExifTags.Base.Orientation, 1) != 1:
                 steps.append("turned upright")
             image = ImageOps.exif_transpose(file)
+            if image.mode == "LAB":  # Pillow converts it to nothing else.
+                image = image.convert("RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Can't read the image {path}: {error}. Save it again as PNG or JPEG.") from error
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips these, and does not scale.
