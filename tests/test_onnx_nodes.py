@@ -9,8 +9,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.runner import Runner
-
 from tools.node_suite.cases import arrays, load_cases
+
 from trivet.errors import UnsupportedError
 from trivet.frontend import read_model
 from trivet.frontend.ops import LOWERINGS

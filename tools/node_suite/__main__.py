@@ -22,9 +22,7 @@ from trivet.runtime import host, open_device
 def main() -> int:
     parser = argparse.ArgumentParser("python -m tools.node_suite", description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument(
-        "--match", type=re.compile, default="", metavar="REGEX", help="only cases whose names match"
-    )
+    parser.add_argument("--match", type=re.compile, default="", metavar="REGEX", help="only cases whose names match")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth case")
     parser.add_argument("--jobs", type=int, default=host.cores(), help="worker processes (default: one for each core)")
     parser.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for each case")
@@ -42,11 +40,12 @@ def main() -> int:
         parser.error(f"no case matches {options.match.pattern!r}")
 
     # Thousands of tiny plans stay out of the user's cache. Only their kernels are worth keeping for the next run.
-    cache = cache_folder() / "node-suite"
-    shutil.rmtree(cache / "artifact", ignore_errors=True)
-    os.environ.update(TRIVET_CACHE=str(cache), OPENBLAS_NUM_THREADS="1")
+    caches = cache_folder() / "node-suite"
+    for plans in caches.glob("*/artifact"):
+        shutil.rmtree(plans, ignore_errors=True)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     results, start = [], time.monotonic()
-    for result in judge_all(cases, info.name, options.jobs, options.timeout):
+    for result in judge_all(cases, info.name, options.jobs, options.timeout, caches):
         results.append(result)
         if result.verdict in ("wrong", "crashed"):
             print(f"{result.verdict.upper()} {result.name}\n{textwrap.indent(result.detail, '    ')}", flush=True)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import faulthandler
 import functools
 import multiprocessing
+import os
 import queue
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 
 from onnx.backend.test.case.test_case import TestCase
 from tools.node_suite.cases import Result, judge
@@ -18,7 +20,7 @@ from trivet.runtime import open_device
 _open_once = functools.cache(open_device)
 
 
-def judge_all(cases: Sequence[TestCase], device: str, jobs: int, seconds: float) -> Iterator[Result]:
+def judge_all(cases: Sequence[TestCase], device: str, jobs: int, seconds: float, caches: Path) -> Iterator[Result]:
     """The results, in order. Each worker is a pool of one, so that it is known which case broke it."""
     idle: queue.SimpleQueue[ProcessPoolExecutor] = queue.SimpleQueue()
     for _ in range(jobs):
@@ -27,7 +29,7 @@ def judge_all(cases: Sequence[TestCase], device: str, jobs: int, seconds: float)
     def attempt(case: TestCase) -> Result:
         worker = idle.get()
         try:
-            result = worker.submit(_judge, case, device, seconds).result()
+            result = worker.submit(_judge, case, device, seconds, caches).result()
         except BrokenProcessPool:
             result = Result(case.name, "crashed", f"Its process died, or took more than {seconds:g} s.")
         except Exception as error:  # The device did not open.
@@ -47,7 +49,9 @@ def _worker() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), faulthandler.enable)
 
 
-def _judge(case: TestCase, device: str, seconds: float) -> Result:
+def _judge(case: TestCase, device: str, seconds: float, caches: Path) -> Result:
+    # Each load measures its cache, so a small one is quicker. The cases of one op share most of their kernels.
+    os.environ["TRIVET_CACHE"] = str(caches / case.name.split("_")[1])
     faulthandler.dump_traceback_later(seconds, exit=True)
     try:
         return judge(case, _open_once(device))

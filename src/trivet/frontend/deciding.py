@@ -32,6 +32,7 @@ KNOWN_INPUTS: dict[str, tuple[int, ...]] = {
     "Resize": (1, 2, 3),
     "STFT": (1, 3),
     "Slice": (1, 2, 3, 4),
+    "Unpack": (1,),
 }
 """The positions at which each op's lowering calls `Node.known`."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from trivet.frontend.node import Node, schema_of
-from trivet.frontend.tensors import subgraphs
+from trivet.frontend.tensors import nodes_in
 from trivet.graph import Tensor
 
 
@@ -25,9 +25,7 @@ def body_of(node: Node) -> tuple[onnx.GraphProto, dict[str, int]]:
     inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in side] for side in (function.input, function.output))
     graph = onnx.GraphProto(node=function.node, input=inputs, output=outputs[: len(node.proto.output)])
     defaults = {name: a.default_value for name, a in node.schema.attributes.items() if a.default_value.type}
-    attributes = defaults | {attribute.name: attribute for attribute in node.proto.attribute}
-    for inner in [inner for subgraph in subgraphs(graph) for inner in subgraph.node]:
-        _bind(inner, attributes)
+    bind_attributes(graph, defaults | {attribute.name: attribute for attribute in node.proto.attribute})
     return graph, {entry.domain: entry.version for entry in function.opset_import}
 
 
@@ -50,12 +48,13 @@ def _type_of(x: Tensor | None) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)
 
 
-def _bind(node: onnx.NodeProto, attributes: Mapping[str, onnx.AttributeProto]) -> None:
+def bind_attributes(body: onnx.GraphProto, attributes: Mapping[str, onnx.AttributeProto]) -> None:
     """Replace each reference to an attribute of the function by its value, or drop it if there is none."""
-    for position, attribute in reversed(list(enumerate(node.attribute))):
-        name, reference = attribute.name, attribute.ref_attr_name
-        if reference in attributes:
-            attribute.CopyFrom(attributes[reference])
-            attribute.name = name
-        elif reference:
-            del node.attribute[position]
+    for node in list(nodes_in(body)):
+        for position, attribute in reversed(list(enumerate(node.attribute))):
+            name, reference = attribute.name, attribute.ref_attr_name
+            if reference and reference in attributes:
+                attribute.CopyFrom(attributes[reference])
+                attribute.name = name
+            elif reference:
+                del node.attribute[position]

@@ -6,6 +6,7 @@ before, and whose plan is in the cache, is never parsed.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
@@ -73,7 +74,7 @@ def read_model(
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         data = _read(path, "Give the path of an ONNX file")
-        name, locate = name or str(path), locate or path.parent.joinpath
+        name, locate = name or str(path), locate or functools.partial(_beside, path)
     elif isinstance(source, bytes):
         data = source
     else:
@@ -91,10 +92,23 @@ def read_model(
     return Model(name, data, files, outline.inputs, outline.outputs, outline.deciding, digest.hexdigest())
 
 
+def _beside(model: Path, location: str) -> Path:
+    """A link may not lead out of the model's folder, unless to where the model's own link does, as in a hub's cache."""
+    path = model.parent / location
+    real, folders = Path(os.path.realpath(path)), (model.parent.resolve(), model.resolve().parent)
+    if not any(map(real.is_relative_to, folders)):
+        raise ModelError(f"{path} is a link to {real}, outside the model's folder. Put the file itself there.")
+    if os.path.exists(real) and not real.is_file():  # noqa: PTH110 (`Path.exists` raises for some names)
+        raise ModelError(f"{path} should hold the model's weights, but is not a file. Copy the model again.")
+    return path
+
+
 def _read(path: Path, remedy: str) -> bytes:
     try:
         if path.is_char_device():  # Reading one might never end.
             raise OSError(0, "it is a device")
+        if (size := path.stat().st_size) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise ModelError(f"{path} has {size / 2**30:,.1f} GiB, more than this machine's memory. Use a larger one.")
         return path.read_bytes()
     except (OSError, ValueError) as error:
         raise ModelError(f"Can't read {path}: {getattr(error, 'strerror', error)}. {remedy}.") from error

@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import onnx
-import onnx.inliner
 import onnx.shape_inference
 from google.protobuf.message import DecodeError, EncodeError
 
 from trivet.artifact.plan import TensorSpec
 from trivet.errors import ModelError, UnsupportedError
 from trivet.frontend.deciding import deciding_inputs
+from trivet.frontend.inline import Inliner
 from trivet.frontend.model import Outline
 from trivet.frontend.node import domain_of
 from trivet.frontend.support import full_name, refusal
-from trivet.frontend.tensors import dtype_of, external_tensors, location_of, subgraphs
+from trivet.frontend.tensors import dtype_of, external_tensors, location_of, nodes_in, subgraphs
 
 OLDEST_OPSET = 7
+
+_EXPORT = "Export a PyTorch checkpoint with `torch.onnx.export`"
+_OTHER_FILES = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`",
+    rb"PK\x03\x04": f"a zip file, not an ONNX model. {_EXPORT}; give an artifact a name that ends in .trivet",
+    rb"\x80[\x02-\x05]": f"a Python pickle, not an ONNX model. {_EXPORT}",
+    rb'.{4}\0{4}\{"': f"a safetensors file, which holds weights but no graph. {_EXPORT}",
+    rb"\s*<(?i:!doctype|html)": "a web page, not an ONNX model. Download the file itself, not the page that shows it",
+}
+"""What people give by mistake, by how it starts."""
 
 
 def serialize(proto: object) -> bytes:
@@ -31,13 +42,9 @@ def serialize(proto: object) -> bytes:
 
 
 def _decode(data: bytes, name: str) -> onnx.ModelProto:
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{name} is a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`.")
-    if data.startswith(b"PK\x03\x04"):
-        raise ModelError(
-            f"{name} is a zip file, not an ONNX model. Export a PyTorch checkpoint with `torch.onnx.export`; "
-            "give an artifact a name that ends in .trivet."
-        )
+    for start, verdict in _OTHER_FILES.items():
+        if re.match(start, data, re.DOTALL):
+            raise ModelError(f"{name} is {verdict}.")
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError as error:
@@ -51,9 +58,14 @@ def parse(data: bytes, name: str) -> tuple[onnx.GraphProto, dict[str, int]]:
         raise ModelError(f"{name} is empty, or is not an ONNX model: it has no outputs. Copy or export it again.")
     if not proto.opset_import:  # They follow the graph in the file.
         raise ModelError(f"{name} is cut short, or is not an ONNX model: it has no opset. Copy or export it again.")
+    _require_text(proto, name)
+    opsets = {domain_of(entry): entry.version for entry in proto.opset_import}
+    versions = (entry.version for owner in (proto, *proto.functions) for entry in owner.opset_import)
+    if not all(0 <= version < 1 << 31 for version in versions):
+        raise ModelError(f"{name} is damaged: it has an opset that can't exist. Copy or export it again.")
     if proto.functions:
-        proto = _inlined(proto, name)
-    return proto.graph, {domain_of(entry): entry.version for entry in proto.opset_import}
+        Inliner(proto.functions, opsets).inline(proto.graph)
+    return proto.graph, opsets
 
 
 def outline_of(data: bytes, name: str) -> Outline:
@@ -71,11 +83,7 @@ def outline_of(data: bytes, name: str) -> Outline:
     declared = graph.output if typed else _inferred(data, name).graph.output
     outputs = tuple({value.name: _spec(value) for value in declared}.values())
     locations = tuple(sorted({location_of(tensor) for tensor in external_tensors(graph)}))
-    return Outline(inputs, outputs, deciding_inputs(_nodes(graph), inputs), locations)
-
-
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    return (node for subgraph in subgraphs(graph) for node in subgraph.node)
+    return Outline(inputs, outputs, deciding_inputs(nodes_in(graph), inputs), locations)
 
 
 def _inferred(data: bytes, name: str) -> onnx.ModelProto:
@@ -85,17 +93,26 @@ def _inferred(data: bytes, name: str) -> onnx.ModelProto:
         raise ModelError(f"The outputs of {name} have no types, and none fit: {error}. Export it again.") from error
 
 
-def _inlined(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
-    try:
-        return onnx.inliner.inline_local_functions(proto)
-    except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"The functions of {name} can't be inlined: {error}. Export it again.") from error
+def _require_text(proto: onnx.ModelProto, name: str) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    graphs = proto.graph, *(onnx.GraphProto(node=function.node) for function in proto.functions)
+    texts: list[object] = [
+        text
+        for graph in graphs
+        for node in nodes_in(graph)
+        for text in (node.op_type, node.domain, node.name, *node.input, *node.output)
+    ]
+    for value in (*proto.graph.input, *proto.graph.output):
+        texts += [value.name, *(dimension.dim_param for dimension in value.type.tensor_type.shape.dim)]
+    texts += [entry.value for tensor in external_tensors(proto.graph) for entry in tensor.external_data]
+    if garbled := [text for text in texts if isinstance(text, bytes)]:
+        raise ModelError(f"{name} is damaged: the name {garbled[0]!r} is not UTF-8. Copy or export it again.")
 
 
 def _require_known_opset(graph: onnx.GraphProto, opsets: Mapping[str, int], name: str) -> None:
     """An older opset will do where it defines the model's ops just as the oldest known one does."""
     newest, opset = onnx.defs.onnx_opset_version(), opsets.get("", 0)
-    used = {str(node.op_type) for node in _nodes(graph) if not domain_of(node)}
+    used = {str(node.op_type) for node in nodes_in(graph) if not domain_of(node)}
     defined = (onnx.defs.get_schema(op, OLDEST_OPSET) for op in used if onnx.defs.has(op, OLDEST_OPSET))
     if opset > newest or (opset < OLDEST_OPSET and any(schema.since_version > opset for schema in defined)):
         raise UnsupportedError(
@@ -106,7 +123,7 @@ def _require_known_opset(graph: onnx.GraphProto, opsets: Mapping[str, int], name
 
 def _require_known_ops(graph: onnx.GraphProto, opsets: Mapping[str, int], name: str) -> None:
     refused: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for node in _nodes(graph):
+    for node in nodes_in(graph):
         if reason := refusal(node, opsets):
             refused[reason][full_name(node)] += 1
     if refused:

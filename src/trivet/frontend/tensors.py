@@ -37,6 +37,10 @@ def subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from subgraphs(attribute.g)
 
 
+def nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    return (node for subgraph in subgraphs(graph) for node in subgraph.node)
+
+
 def external_tensors(outermost: onnx.GraphProto) -> Iterator[TensorProto]:
     for graph in subgraphs(outermost):
         attributes = (attribute.t for node in graph.node for attribute in node.attribute)
@@ -46,7 +50,7 @@ def external_tensors(outermost: onnx.GraphProto) -> Iterator[TensorProto]:
 def location_of(tensor: TensorProto) -> str:
     """The file that holds an external tensor, relative to the model's folder."""
     location = os.path.normpath(_entries(tensor).get("location", ""))
-    if Path(location).is_absolute() or Path(location).parts[:1] in ((), ("..",)):
+    if "\0" in location or Path(location).is_absolute() or Path(location).parts[:1] in ((), ("..",)):
         raise ModelError(
             f"The data of tensor {tensor.name!r} lies outside the model's folder, at {location!r}. "
             "Export the model again, with its data beside it."
@@ -61,11 +65,13 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
 def array_of(tensor: TensorProto, files: dict[str, bytes]) -> Array:
     dtype = dtype_of(tensor.data_type, f"Tensor {tensor.name!r}")
     try:
+        if min(tensor.dims, default=0) < 0:  # NumPy would infer that size.
+            raise ValueError
         if tensor.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(tensor)
         data, offset = files[location_of(tensor)], int(_entries(tensor).get("offset", 0))
         return np.frombuffer(data, dtype.numpy, math.prod(tensor.dims), offset).reshape(tensor.dims)
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise ModelError(
             f"The data of tensor {tensor.name!r} is cut short, or does not fit its shape {list(tensor.dims)}. "
             "Copy or export the model again."
