@@ -70,7 +70,7 @@ FOLDED_HEADS = {
     "mask between reshapes": "s4 = Reshape(s, heads); m = Add(s4, mask); m3 = Reshape(m, folded); p = Softmax(m3)",
     "softmax between reshapes": """s4 = Reshape(s, heads); m = Add(s4, mask); c = Where(causal, m, lowest)
         p4 = Softmax(c); p = Reshape(p4, folded)""",
-    "softmax of a matrix": "c = Where(causal, s, lowest); r = Reshape(c, rows); p2 = Softmax(r); p = Reshape(p2, folded)",
+    "softmax of a matrix": "c = Where(causal, s, lowest); r = Reshape(c, rows); w = Softmax(r); p = Reshape(w, folded)",
     "quantised scores": """i = QuantizeLinear(s, half, offset); f = DequantizeLinear(i, half, offset)
         t = Div(f, three); c = Where(causal, t, lowest); p = Softmax(c)""",
 }

@@ -1,4 +1,4 @@
-"""Seeded random graphs of views, broadcasts, reductions, products, scans, sorts and scatters, with shared and repeated values."""
+"""Seeded random graphs of views, broadcasts, reductions, products, sorts and scatters, with shared values."""
 
 import random
 

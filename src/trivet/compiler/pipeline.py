@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trivet.artifact import ALIGNMENT, Argument, Artifact, Launch, Plan, TensorSpec
+from trivet.artifact import ALIGNMENT, Argument, Artifact, Indices, Launch, Plan, TensorSpec
 from trivet.artifact.weights import weight_key
 from trivet.codegen import Toolchain, toolchain_for
 from trivet.compiler import records
@@ -20,6 +20,7 @@ from trivet.frontend.names import require_nodes
 from trivet.graph import Graph
 from trivet.graph.arena import plan_arena
 from trivet.graph.fusion import Fusion
+from trivet.graph.indices import checks_of
 from trivet.graph.passes import optimise
 from trivet.graph.passes.precision import half_for
 from trivet.graph.storage import Block, Storage
@@ -51,7 +52,8 @@ def compile_plan(
     inputs = tuple(TensorSpec(spec.name, spec.dtype, tuple(shapes[spec.name])) for spec in model.inputs)
     built = link(tasks, inputs, output_specs(graph), target, cache=cache, toolchain=toolchain, tuning=tuning)
     recorded = Variant(shapes, values or {}).recorded
-    plan = replace(built.plans[0], precision=precision, values=recorded, keep_fp32=tuple(keep_fp32))
+    indices = tuple(Indices(check.name, check.sizes, check.from_end) for check in checks_of(graph))
+    plan = replace(built.plans[0], precision=precision, values=recorded, keep_fp32=tuple(keep_fp32), indices=indices)
     return Artifact(model.inputs, model.outputs, (plan,), built.binaries, built.sources, built.weights)
 
 
