@@ -12,11 +12,13 @@ cycle can form.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trivet.graph import ops
 from trivet.graph.tensor import Graph, Tensor, topological
 from trivet.ir import Index, coordinates
+from trivet.ir.traverse import postorder
 
 _MOST_INLINE = 24
 _MOST_MEMBERS = 32
@@ -36,7 +38,7 @@ class Fusion:
         self.copies: dict[Tensor, Tensor] = {}  # For a leaf or a view that must be written somewhere: what writes it.
         self._joined: dict[Tensor, int] = {}  # For a Concat, the last group to write a piece of it.
         uses = graph.uses()
-        for tensor in graph.tensors():
+        for tensor in _shallow_first(graph):
             self._visit(tensor, shared=uses[tensor] > 1)
         for output in graph.outputs:
             if output.tensor.size:
@@ -124,3 +126,15 @@ class Fusion:
             place = self._place(tensor.inputs[0], group)
             return None if place is None else tensor.op.target(tensor, place)
         return group.members.get(tensor)
+
+
+def _shallow_first(graph: Graph) -> list[Tensor]:
+    """Where two branches meet in a pointwise op, the longer comes last and takes it, so the two can run at once."""
+    depths: dict[Tensor, int] = {}
+    for tensor in graph.tensors():
+        depths[tensor] = max(map(depths.__getitem__, tensor.inputs), default=0) + bool(ops.multiplied(tensor))
+
+    def operands(x: Tensor) -> Sequence[Tensor]:
+        return sorted(x.inputs, key=depths.__getitem__) if isinstance(x.op, ops.Pointwise) else x.inputs
+
+    return postorder((output.tensor for output in graph.outputs), operands)

@@ -85,8 +85,10 @@ class Reduce(Problem[ReduceSchedule]):
         adjacent = s.threads // s.team if self.across else s.team
         wasted = max(1, 64 / (adjacent * s.lanes * self.narrowest))  # Of each cache line.
         exchange = math.log2(s.team) * (s.lanes if self.across else 1) * (3 if self.spreading else 1.5)
-        thread = 30 + steps * (12 * wasted + 4 * s.lanes) + 3 * exchange
-        stalls = 0 if steps * s.lanes <= _MOST_HELD else 100 * steps
+        held = steps * s.lanes <= _MOST_HELD
+        passes = 3 if self.spreading and not held else 1
+        thread = 30 + passes * steps * (12 * wasted + 4 * s.lanes) + 3 * exchange
+        stalls = 0 if held else 100 * passes * steps
         latency = 3 * thread + stalls + 25 * math.log2(s.team)
         crowding = 1 + self.spreading * min(steps * s.lanes, _MOST_HELD) * s.threads / 30000  # Of the registers.
         group = max(GROUP_CYCLES, crowding * thread * s.threads / 64)

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 
 from trivet.graph import ops
-from trivet.ir import Const, Expr, ceil_div, loads, unflatten
+from trivet.ir import Const, Expr, ceil_div, loads, minimum, unflatten
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import Kernel
 from trivet.kernels.problem import GROUP_CYCLES, Loader, Problem, Schedule, powers_of_two
@@ -63,24 +63,30 @@ class Stencil(Problem[StencilSchedule]):
     def build(self, target: Target, schedule: StencilSchedule) -> Kernel:
         s, (lines, width, channels, rows, taps) = schedule, self.sizes
         shape = lines, width // s.run, channels // s.lanes
-        b = Builder(self.template, target, self.parameters, ceil_div(math.prod(shape), s.threads), s.threads)
+        count = math.prod(shape)
+        b = Builder(self.template, target, self.parameters, ceil_div(count, s.threads), s.threads)
         task, position, lane = b.group * s.threads + b.thread, b.var("position", s.run), b.var("lane", s.lanes)
         combine, dtype = ops.COMBINE[self.combiner], self.load.value.dtype
         totals = b.private("totals", dtype, s.run * s.lanes)
 
+        # A thread past the end repeats the last one's loads, and stores nothing.
+        line, run, vector = unflatten(b.let("task", minimum(task, count - 1), count), shape)
+        x, channel, row = run * s.run, vector * s.lanes + lane, b.var("row", rows)
+        terms = self._terms(line, x, channel, row, s.run)
+        stores = self.store(line, x + position, channel, totals[position * s.lanes + lane])
+        stores = fetch_stores(b, stores, lane, position, weights_only=True)
+        if rows * taps * s.lanes <= target.registers // 4:
+            terms = fetch(b, terms, lane, row, weights_only=True)
         b.await_inputs()
-        with b.when(task < math.prod(shape)):
-            line, run, vector = unflatten(b.let("task", task, math.prod(shape)), shape)
-            x, channel = run * s.run, vector * s.lanes + lane
-            b.fill(totals, ops.neutral(self.combiner, dtype))
-            for row in b.unrolled(rows):
-                terms = fetch(b, self._terms(line, x, channel, row, s.run), lane)
-                for _ in b.vector(lane):
-                    for n, term in enumerate(terms):
-                        total = totals[n // taps * s.lanes + lane]
-                        b.store(total, combine(total, term))
-            stores = self.store(line, x + position, channel, totals[position * s.lanes + lane])
-            stores = fetch_stores(b, stores, lane, position)
+        stores = fetch_stores(b, stores, lane, position)
+        b.fill(totals, ops.neutral(self.combiner, dtype))
+        for _ in b.unrolled(row):
+            fetched = fetch(b, terms, lane)
+            for _ in b.vector(lane):
+                for n, term in enumerate(fetched):
+                    total = totals[n // taps * s.lanes + lane]
+                    b.store(total, combine(total, term))
+        with b.when(task < count):
             for _ in b.unrolled(position):
                 write(b, stores, lane)
         return b.finish()

@@ -5,7 +5,6 @@ Its main loops share its loaders and its epilogue.
 
 from typing import Any
 
-from trivet.ir import Load
 from trivet.kernels.contract.patched import Patched
 from trivet.kernels.contract.pipelined import Pipelined
 from trivet.kernels.contract.problem import Contraction, Sizes
@@ -24,6 +23,5 @@ class Contract(Contraction):
     def space(self, target: Target) -> list[Loop[Any]]:
         """The portable loop has many schedules, which are not worth listing where another loop is sure to win."""
         patched, pipelined = list(Patched.space(self, target)), list(Pipelined.space(self, target))
-        converts = self.windows and not isinstance(self.windows.image.value.to(self.dtype), Load)
-        beaten = (patched and converts) or (pipelined and self.flops > _SMALL_FLOPS)
+        beaten = (patched and self.converts) or (pipelined and self.flops > _SMALL_FLOPS)
         return [*patched, *pipelined, *(() if beaten else Tiled.space(self, target))]

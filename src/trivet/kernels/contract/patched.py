@@ -84,12 +84,15 @@ class Patched(Loop[Contraction]):
         arithmetic, windows = Arithmetic.of(target, problem.dtype), problem.windows
         assert windows is not None
         rows, k, threads = self.height * self.width, problem.shape.k, self.subgroups * arithmetic.unit.lanes
-        loaded = 2 * (self._tiles(arithmetic, windows)[0].rows * windows.channels + self.columns * k)
-        multiplying = rows * self.columns * k / 1400
-        sharing = (2 * k * (rows * self.subgroups_n + self.columns * self.subgroups_m) + loaded) / 100
-        work = math.hypot(multiplying, sharing, loaded / 50) + rows * self.columns / 5
-        delay = 2700 + multiplying * max(1, 4 / self.subgroups) + loaded / threads
-        registers = 60 * threads + 1.2 * rows * self.columns
+        pixels, cells = self._tiles(arithmetic, windows)[0].rows, rows * self.columns
+        loaded, converted = 2 * (pixels * windows.channels + self.columns * k), pixels * problem.converts
+        # The figures are cycles and rates, fitted to measurements on an H200.
+        multiplying = cells * k / 2200
+        sharing = (2 * k * (rows * self.subgroups_n + self.columns * self.subgroups_m) + loaded) / 69
+        work = math.hypot(multiplying, sharing, loaded / 18) + cells / 32 + 1.3 * converted
+        delay = 3700 + multiplying * max(1, 4 / self.subgroups) + 360 * (windows.axes[0].taps - self.stages)
+        delay += (1.4 * loaded + 6.1 * cells + 14 * converted) / threads
+        registers = 60 * threads + 1.2 * cells
         shared = target.shared_bytes * target.sharers // (self._shared_bytes(arithmetic, windows) + 1024)
         queue = ceil_div(math.prod(self._grid(problem, windows)), target.processors)
         resident = max(1, min(shared, 65536 // registers))

@@ -190,9 +190,7 @@ class _Consumer:
             for box in b.unrolled(s.boxes):
                 product.multiply(*ring.tiles(step, k, box))
             product.commit()
-            if (
-                channel.released and steps > 1
-            ):  # This step's products stay in flight, so it is the last's that are done.
+            if channel.released and steps > 1:  # This step's products stay in flight; the last step's are done.
                 product.wait(1)
                 with b.when(k > 0):
                     channel.release(step - 1)

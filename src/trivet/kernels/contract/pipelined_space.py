@@ -15,7 +15,7 @@ from trivet.kernels.warpgroups import SLAB, Crew
 from trivet.targets import Target
 
 _MOST_STAGES = 12
-_NEAR = 16  # Processors that can share a cluster.
+_CLUSTERED = 0.91  # The share of the processors that large clusters can fill, since each lies in one corner of a chip.
 
 
 class Work(NamedTuple):
@@ -89,7 +89,7 @@ class Pipeline(Loop[Contraction]):
 
     @classmethod
     def space(cls, problem: Contraction, target: Target) -> Iterator[Self]:
-        if not (target.warpgroups and problem.boxes):
+        if not (target.warpgroups and problem.boxes) or problem.shape.n < 8:
             return
         (_, m, n, k), run = problem.shape, problem.boxes[0].run
         depths = fitting((16, 32, 64), run)[-1 if run % 64 == 0 else -2 :]
@@ -143,9 +143,7 @@ class Pipeline(Loop[Contraction]):
         s, c, work = self, _COSTS, self.work(problem, target)
         cells, copies, groups = s.rows * s.columns, s.boxes * work.steps, work.tiles * s.cluster
         busy_share = min(1, groups / target.processors)
-        # A cluster must lie within one group of processors.
-        room = _NEAR * s.occupancy // s.cluster * s.cluster / s.occupancy * (target.processors // _NEAR or 1)
-        queue = math.ceil(groups / (room if s.cluster > 2 else target.processors))
+        queue = math.ceil(groups / (target.processors * (_CLUSTERED if s.cluster > 2 else 1)))
 
         multiplying = s.rows / SLAB * s.depth * copies / 16 * max(s.columns / 2, c.floor + s.columns / 4)
         lines = (s.rows + s.columns * (not s.resident) / s.multicast) * copies
@@ -196,8 +194,8 @@ class _Costs(NamedTuple):
 
 
 _COSTS = _Costs(
-    19, 180, 430, 140, 3.7, 45, 3.2, 140, 15, 35, 1400, 0.14, 120, 410, 2300, 250, 114, 2000, 1100, 4.7, 1600
-)
+    16, 190, 420, 150, 6.8, 45, 5.3, 170, 23, 16, 1500, 0.18, 270, 300, 2500, 400, 108, 2200, 950, 4.8, 2200
+)  # fmt: skip
 
 
 def _softly(*times: float) -> float:

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trivet.ir import Apply, DType, loads, walk
+from trivet.ir import Apply, DType, Load, loads, walk
 from trivet.kernels.boxes import Boxes, Matrices, Sliding
 from trivet.kernels.problem import Loader, Looped
 from trivet.kernels.tiles import lies_transposed
@@ -58,6 +58,11 @@ class Contraction(Looped):
         batch, m, n, k = self.shape
         depth = k // math.prod(axis.taps / axis.stride for axis in self.windows.axes) if self.windows else k
         return int(batch * (m * depth + n * k + m * n * (1 + self.epilogue_size[1])) * self.dtype.itemsize)
+
+    @property
+    def converts(self) -> bool:
+        """Whether it is a convolution that must gather and round its image's pixels."""
+        return self.windows is not None and not isinstance(self.windows.image.value.to(self.dtype), Load)
 
     @functools.cached_property
     def transposed(self) -> tuple[bool, bool]:

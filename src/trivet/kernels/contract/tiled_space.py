@@ -172,7 +172,7 @@ class _Costs(NamedTuple):
 
 
 _WITH_ASYNC_COPY = _Costs(2200, 210, 80, 70, 97, 36, 4.1, 3000, 19, 33, 810, 1750, 35)
-_THROUGH_REGISTERS = _Costs(2600, 240, 510, 59, 13, 6.6, 2.2, 2400, 19, 360, 210, 1400, 94)
+_THROUGH_REGISTERS = _Costs(2100, 190, 410, 47, 13, 8.2, 1.8, 3000, 24, 450, 260, 1750, 75)
 
 
 def _on_workgroups(arithmetic: Arithmetic, sizes: Sizes, s: Tiling) -> float:
