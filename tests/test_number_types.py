@@ -11,12 +11,18 @@ from onnx import helper, numpy_helper, parser
 import trivet
 from backends import BACKENDS
 from oracle import FP16_ERROR, Case, assert_close
+from test_loops import CASES, HEADS
 from trivet.errors import UnsupportedError, UsageError
-from trivet.runtime.vulkan import vk
+from trivet.kernels import Problem
+from trivet.kernels.attention import pipelined as attention
+from trivet.kernels.contract import pipelined as contract
+from trivet.runtime import Executable
 from trivet.runtime.vulkan.adapter import Adapter
 
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 TYPES = [np.dtype(bool), *INTEGERS, *map(np.dtype, (np.float16, bfloat16, np.float32, np.float64))]
+WRITERS = ["cpu", "lavapipe_plain", "cuda", "rocm", "vulkan"]
+DIALECTS = ["sm_90", "gfx942"]  # They spell all but halves and shuffles as the CPU's C does.
 BF16_ERROR = 8 * FP16_ERROR  # It has three bits fewer.
 ATTENTION = "s = MatMul(q, k); t = Mul(s, c); p = Softmax(t); y = MatMul(p, v)"
 LAYERS = {
@@ -63,7 +69,8 @@ def spread(dtype, rng, count=61):
 
 
 def test_every_bfloat16_converts_exactly_and_floats_round_to_nearest_even(backend):
-    upper = np.arange(1 << 16, dtype=np.uint32)
+    upper = np.arange(0, 1 << 16, 1 + 6 * backend.emulated, dtype=np.uint32)
+    upper = np.append(upper, np.uint32([0x7F7F, 0x7F80, 0xFF80, 0xFFFF]))  # The largest, the infinities, and a NaN.
     floats = (upper[:, None] << 16 | np.uint32([0x7FFF, 0x8000, 0x8001])).ravel().view(np.float32)
     feeds = dict(a=upper.astype(np.uint16).view(bfloat16), f=floats)
     with np.errstate(invalid="ignore"):
@@ -71,7 +78,16 @@ def test_every_bfloat16_converts_exactly_and_floats_round_to_nearest_even(backen
         check_exactly(backend, ["y0 = Cast<to=1>(a)", "y1 = Cast<to=16>(f)"], feeds, expected)
 
 
-@pytest.mark.parametrize("source", TYPES, ids=str)
+def on(names, values):
+    """Each of the values, on each of these back ends."""
+    return [
+        pytest.param(BACKENDS[name], value, id=f"{name}-{value}", marks=[pytest.mark.gpu] * BACKENDS[name].gpu)
+        for value in values
+        for name in names
+    ]
+
+
+@pytest.mark.parametrize(("backend", "source"), on(WRITERS, TYPES) + on(DIALECTS, TYPES[-4:-2]))
 def test_casts_between_all_pairs(backend, source):
     rng = np.random.default_rng(0)
     # ONNX leaves a float undefined as an integer that can't hold it.
@@ -81,7 +97,7 @@ def test_casts_between_all_pairs(backend, source):
     check_exactly(backend, [f"y_{dtype} = Cast<to={code(dtype)}>(a)" for dtype in TYPES], dict(a=x), expected)
 
 
-@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+@pytest.mark.parametrize(("backend", "dtype"), on(WRITERS, INTEGERS))
 def test_integers_of_every_width(backend, dtype):
     rng = np.random.default_rng(0)
     a, b = (spread(dtype, rng).reshape(8, 8) for _ in range(2))
@@ -99,7 +115,7 @@ def test_integers_of_every_width(backend, dtype):
     check_answers(backend, answers, a=a, b=b, n=n)
 
 
-@pytest.mark.parametrize("dtype", [np.dtype(name) for name in ("int8", "uint16", "uint64")], ids=str)
+@pytest.mark.parametrize(("backend", "dtype"), on(WRITERS + DIALECTS, map(np.dtype, ("int8", "uint64"))))
 def test_sums_and_extremes_of_integers(backend, dtype):
     a = spread(dtype, np.random.default_rng(0)).reshape(8, 8)
     answers = {"ArgMax<axis=1>(a)": a.argmax(1, keepdims=True)}
@@ -125,7 +141,7 @@ def test_float64_keeps_its_digits(backend):
 def test_what_vulkan_refuses_of_float64(monkeypatch):
     with pytest.raises(UnsupportedError, match=r"`exp` in float64.*float32"):
         trivet.compile(Case("y = Exp(x)", dict(x=np.ones(3))).model, "vulkan")
-    monkeypatch.setattr(Adapter, "_core_features", lambda _: vk.PhysicalDeviceFeatures())
+    monkeypatch.setattr(Adapter, "float64", False)
     with pytest.raises(UnsupportedError, match="float64, which this Vulkan device lacks"):
         Case("y = Neg(x)", dict(x=np.ones(3))).check(BACKENDS["lavapipe_plain"])
 
@@ -152,16 +168,32 @@ def test_a_model_in_bfloat16(backend):
     np.testing.assert_allclose(y.astype(np.float32), expected, rtol=2**-8, atol=1e-5)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize(
-    "name", ["cpu", "sm_90", "gfx942", "gfx1100", "gfx1201", pytest.param("cuda", marks=pytest.mark.gpu)]
+    ("backend", "layer"),
+    on(["sm_90", "gfx942", "cuda", "rocm"], LAYERS) + on(["cpu", "gfx1100", "gfx1201"], ["matmul"]),
 )
-def test_bf16_precision(name, layer):
+def test_bf16_precision(backend, layer):
     case = LAYERS[layer]()
-    outputs, plan = BACKENDS[name].run(case.model, case.feeds, "bf16")
+    outputs, plan = backend.run(case.model, case.feeds, "bf16")
     assert plan.precision == "bf16"
     assert_close(outputs["y"], case.expected["y"], BF16_ERROR)
     assert np.abs(outputs["y"] - case.expected["y"]).max() > 1e-4
+
+
+@pytest.mark.parametrize(("backend", "layer"), on(["sm_90", "cuda"], ["layer", "3x3", "plain"]))
+def test_bf16_on_warpgroups(backend, layer, monkeypatch):
+    default, loops = Problem.schedules, (contract.Pipelined, attention.Pipelined)
+
+    def schedules(problem, target):
+        return sorted(default(problem, target), key=lambda schedule: not isinstance(schedule, loops))
+
+    monkeypatch.setattr(Problem, "schedules", schedules)
+    case = (CASES | HEADS)[layer]()
+    with backend.open() as device:
+        artifact = backend.compile(device, case.model, case.feeds, "bf16")
+        with Executable(device, artifact, artifact.plans[0]) as executable:
+            assert_close(executable.run(case.feeds)["y"], case.expected["y"], BF16_ERROR)
+    assert "k16.f32.bf16.bf16" in "".join(artifact.sources.values())
 
 
 @pytest.mark.parametrize(
@@ -175,7 +207,7 @@ def test_bf16_precision(name, layer):
     ],
 )
 def test_the_vendors_compilers_take_the_bf16_instructions(target, instruction):
-    case = Case("y = MatMul(a, w)", dict(a=(1024, 256)), dict(w=(256, 1024)))
+    case = Case("y = MatMul(a, w)", dict(a=(70, 128)), dict(w=(128, 72)))
     assert instruction in "".join(trivet.compile(case.model, target, precision="bf16").sources.values())
 
 

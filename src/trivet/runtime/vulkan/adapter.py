@@ -55,7 +55,6 @@ class Adapter:
         self.full_subgroups = False  # Whether a pipeline can insist on them,
         self.sized_subgroups = False  # and on their width.
         usable = self.properties.apiVersion >= VERSION and self.family is not None
-        self.float64 = bool(usable and self._core_features().shaderFloat64)
         self.targets = self._targets() if usable else ()
 
     @property
@@ -71,6 +70,11 @@ class Adapter:
     @property
     def clock_bits(self) -> int:
         return 0 if self.family is None else int(self.families[self.family].timestampValidBits)
+
+    @property
+    def float64(self) -> bool:
+        self.api.vkGetPhysicalDeviceFeatures2(self.handle, found := vk.PhysicalDeviceFeatures2())
+        return bool(found.features.shaderFloat64)
 
     def describe(self, index: int) -> DeviceInfo:
         name, heaps = self.properties.deviceName.decode(errors="replace"), self.memory.memoryHeaps
@@ -155,10 +159,6 @@ class Adapter:
     def _properties(self, kind: Any) -> Any:
         self.api.vkGetPhysicalDeviceProperties2(self.handle, chain(vk.PhysicalDeviceProperties2(), found := kind()))
         return found
-
-    def _core_features(self) -> Any:
-        self.api.vkGetPhysicalDeviceFeatures2(self.handle, found := vk.PhysicalDeviceFeatures2())
-        return found.features
 
     def _features(self, kind: Any) -> Any:
         self.api.vkGetPhysicalDeviceFeatures2(self.handle, chain(vk.PhysicalDeviceFeatures2(), found := kind()))
