@@ -230,7 +230,7 @@ def test_a_version_1_file_opens_whole(tmp_path):
         manifest["version"] = 1
         del manifest["buckets"]
         for old in manifest["plans"]:
-            del old["values"], old["keep_fp32"]
+            del old["values"], old["keep_fp32"], old["indices"]
         for old in (old for each in manifest["plans"] for old in each["launches"]):
             del old["maps"], old["follows"]
 

@@ -45,8 +45,8 @@ def open_device(
     The CPU is the last resort, whatever the objection to it: using it is what raises that error. A device that is
     open already passes through.
     """
-    if not isinstance(name, str) and hasattr(name, "info"):
-        return name
+    if not isinstance(name, str):
+        return name if hasattr(name, "info") else _open_named(repr(name))
     if name != "auto":
         return _open_named(name)
     for info in find_devices():

@@ -82,7 +82,7 @@ class Buckets:
                 if array.shape[axis] != self._bucket(symbol, sizes[symbol]):
                     raise _untrimmable(name, axis)
                 window[axis] = slice(sizes[symbol])
-            trimmed[name] = np.asarray(array[*window, ...], order="C")
+            trimmed[name] = np.asarray(array[tuple(window)], order="C")
         return trimmed
 
     def _checked(self, axis: str, sizes: Sequence[int]) -> tuple[int, ...]:
