@@ -87,6 +87,10 @@ def elementwise(function: str, *operands: Tensor | float) -> Tensor:
     if function != "pow":
         require_one_type(inputs[-len(values) :])
     shape = broadcast_shapes(*(x.shape for x in inputs))
+    if function == "select" and isinstance(known := inputs[0].op, ops.Constant):
+        always, never = known.compact.all(), not known.compact.any()
+        if always or never:  # As in a guard against masked rows, when there are none.
+            return broadcast(cast(inputs[1 if always else 2], dtype), shape)
     return make(ops.Elementwise(function), inputs, shape, RESULT_TYPES.get(function, dtype))
 
 
