@@ -1,18 +1,21 @@
 """Attributes, old opsets and sizes that ONNX's node cases leave out, against ONNX Runtime.
 
-A lowering is the same for every back end, so the CPU takes all of a family's cases, and the others a few.
+A lowering is the same for every back end, so most cases are folded, some run on the CPU, and a few everywhere.
 """
 
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
 from onnx import parser
 
 from backends import BACKENDS
+from folding import check_folded
 from oracle import FP32_ERROR, Case, assert_close
 from trivet.errors import ModelError, UnsupportedError
 from trivet.frontend import read_model
+from trivet.graph import build
 from trivet.targets import named
 
 rng = np.random.default_rng(0)
@@ -33,9 +36,9 @@ def conv_transpose(attributes, x, w, opset=20):
     return f"y = ConvTranspose<{attributes}>(x, w, b)", dict(x=x), dict(w=w, b=(w[1] * group,)), opset
 
 
-def recurrent(op, attributes, directions, opset=20, lengths=(4, 1, 3), peepholes=False):
+def recurrent(op, attributes, directions, opset=20, lengths=(19, 1, 10), peepholes=False):
     rows, states = {"RNN": 1, "GRU": 3, "LSTM": 4}[op] * 5, ["h", "c"][: 1 + (op == "LSTM")]
-    inputs = dict(x=(4, 3, 6), n=np.int32(lengths), **dict.fromkeys(states, (directions, 3, 5)))
+    inputs = dict(x=(max(lengths), 3, 6), n=np.int32(lengths), **dict.fromkeys(states, (directions, 3, 5)))
     shapes = dict(w=(rows, 6), r=(rows, 5), b=(2 * rows,), **({"p": (15,)} if peepholes else {}))
     weights = {name: np.float32(rng.normal(0, 0.4, (directions, *shape))) for name, shape in shapes.items()}
     outputs, operands = ", ".join(f"y{i}" for i in range(1 + len(states))), ", ".join(states + ["p"] * peepholes)
@@ -86,7 +89,8 @@ CASES = {
     ),
     "crop": (
         variants(
-            'Resize<coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=7.0, mode="#">(x, roi, , sizes)',
+            'Resize<coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=7.0, mode="#">'
+            "(x, roi, , sizes)",
             "linear",
             "nearest",
         ),
@@ -130,9 +134,7 @@ CASES = {
         variants(
             "GridSample<#>(x, grid)",
             'mode="linear"',
-            'mode="linear", padding_mode="reflection", align_corners=1',
             'mode="cubic", padding_mode="reflection"',
-            'mode="nearest", padding_mode="border"',
         ),
         dict(x=(2, 3, 5, 6), grid=np.float32(rng.normal(0, 2, (2, 4, 7, 2)))),
     ),
@@ -157,7 +159,7 @@ CASES = {
         "LSTM",
         'input_forget=1, activations=["HardSigmoid", "Tanh", "Relu"], activation_alpha=[0.3], activation_beta=[0.4]',
         1,
-        lengths=(0, 4, 2),
+        lengths=(0, 2, 1),
     ),
     "quantised": (
         """y0 = QuantizeLinear<axis=0>(x, s, z); y1 = DequantizeLinear<axis=-2>(y0, s, z)
@@ -207,10 +209,17 @@ CASES = {
         23,
     ),
 }
-EVERYWHERE = ["transposed dilated", "grid sample", "quantised convolution", "one head"]
+EVERYWHERE = ["grid sample", "quantised convolution"]
+COMPILED = ["transposed dilated", "pooling indices", "norms", "attributes of opset 7", "values from inputs"]
+COMPILED += ["coupled lstm", "grouped attention", "one head"]
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - EVERYWHERE))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - EVERYWHERE - set(COMPILED)))
+def test_lowering_of_constants(name):
+    check_folded(*CASES[name])
+
+
+@pytest.mark.parametrize("name", COMPILED)
 def test_lowering(name):
     Case(*CASES[name]).check(BACKENDS["cpu"])
 
@@ -229,11 +238,27 @@ def test_attention_never_stores_its_scores(name):
 
 def test_long_transforms_are_made_of_short_ones():
     """ONNX Runtime is too rough an oracle for a length that is no power of two."""
-    case = Case("y0 = DFT(x); y1 = DFT<inverse=1>(x, n)", dict(x=(2, 6000, 2)), dict(n=2 * 521))
-    outputs, _ = BACKENDS["cpu"].run(case.model, case.feeds)
-    x = case.feeds["x"] @ [1, 1j]
-    for actual, expected in zip(outputs.values(), (np.fft.fft(x), np.fft.ifft(x, 2 * 521)), strict=True):
-        assert_close(actual, np.float32(np.stack([expected.real, expected.imag], -1)), FP32_ERROR)
+    pairs = np.random.default_rng(0).standard_normal((2, 6000, 2), np.float32)
+    case = Case("y0 = DFT(x); y1 = DFT<inverse=1>(x, n)", {}, dict(x=pairs, n=2 * 521))
+    x, outputs = pairs @ [1, 1j], read_model(case.model).to_graph({}).outputs
+    for output, expected in zip(outputs, (np.fft.fft(x), np.fft.ifft(x, 2 * 521)), strict=True):
+        assert_close(
+            build.value_of(output.tensor), np.float32(np.stack([expected.real, expected.imag], -1)), FP32_ERROR
+        )
+
+
+def test_the_scale_of_a_dynamic_quantisation_survives_fp16():
+    nodes = """h = MatMul(x, eye); q, step, zero = DynamicQuantizeLinear(h); total = MatMulInteger(q, w, zero)
+        real = Cast<to=1>(total); scale = Mul(step, tiny); y = Mul(real, scale)"""
+    weights = dict(eye=np.eye(16, dtype=np.float32), w=integers(np.uint8, 16, 8), tiny=2e-5)
+    Case(nodes, dict(x=np.float32(integers(np.int8, 4, 16) / 64)), weights).check(BACKENDS["cpu"], "fp16")
+
+
+def test_the_steps_of_a_long_sequence_share_their_kernels():
+    case = Case("y = LSTM<hidden_size=4>(x, w, r)", dict(x=(50, 2, 3)), dict(w=(1, 16, 3), r=(1, 16, 4)))
+    templates = Counter(problem.template for problem in {task.problem for task in case.tasks(named("sm_90"))})
+    assert templates["contract"] == 2
+    assert templates["map"] < 25
 
 
 def test_a_transposed_convolution_multiplies_no_zeros():

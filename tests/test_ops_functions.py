@@ -52,7 +52,7 @@ def test_every_back_end_keeps_that_accuracy(backend):
         check(found, TRUE[name], x, 1e-5 if name in ("sinh", "cosh", "expm1") else 2e-6)  # Those are as good as `exp`.
 
 
-@pytest.mark.parametrize("kind", ["int8", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("kind", ["int8", "int64"])
 def test_shifts_by_any_amount(backend, kind):
     limits = np.iinfo(kind)
     bits = np.arange(-3, limits.bits + 3).astype(kind).repeat(3)

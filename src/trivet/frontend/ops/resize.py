@@ -52,8 +52,9 @@ def _resize(node: Node) -> Tensor:
 
 def _sizes_and_scales(node: Node, old: Sequence[int]) -> tuple[list[int], list[float]]:
     if sizes := node.integers(3):
-        build.require(0 not in old, "it can't stretch an empty axis")
-        scales = [new / size for size, new in zip(old, sizes, strict=True)]
+        pairs = list(zip(old, sizes, strict=True))
+        build.require(all(size or not new for size, new in pairs), "it can't stretch an empty axis")
+        scales = [new / size if new else 1 for size, new in pairs]
         policy = choice(node, "keep_aspect_ratio_policy", ["stretch", "not_larger", "not_smaller"], "stretch")
         if policy == "stretch":
             return sizes, scales

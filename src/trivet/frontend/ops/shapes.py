@@ -107,6 +107,8 @@ def _pad(node: Node) -> Tensor:
         inside = build.pad(build.full(x.shape, True, BOOL), before, after)
         return build.elementwise("select", inside, build.pad(x, before, after), build.reshape(fill, ()))
     for axis, (start, end) in enumerate(zip(before, after, strict=True)):
+        if not start and not end:
+            continue
         kept = np.arange(max(-start, 0), x.shape[axis] + min(end, 0))
         x = build.index_select(x, axis, build.constant(np.pad(kept, (max(start, 0), max(end, 0)), mode)))
     return x

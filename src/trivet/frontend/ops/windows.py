@@ -175,7 +175,7 @@ def _transposed_geometry(node: Node, window: Sequence[int]) -> list[tuple[int, .
         length = whole - before - after
         if given or auto_pad in ("SAME_UPPER", "SAME_LOWER"):
             length = given or size * stride
-            total = max(whole - length, 0)
+            total = max(whole - length, 0) if auto_pad == "NOTSET" else whole - length
             before = total // 2 if auto_pad == "SAME_UPPER" else ceil_div(total, 2)
         build.require(length > 0, "its padding leaves no output")
         result.append((size, stride, dilation, before, length))

@@ -137,6 +137,8 @@ def _is_delicate(tensor: Tensor, delicate: set[Tensor]) -> bool:
     match tensor.op:
         case ops.Input() | ops.Reduce(windows=False, kind="sum" | "mean" | "prod") | ops.Scan():
             return True
+        case ops.Reduce() if tensor.size == 1:  # The range of a whole tensor, from which a tiny scale may be made.
+            return True
         case ops.Light() | ops.Concat() | ops.Reduce():
             return _comes_only_from(tensor, delicate)
     return False

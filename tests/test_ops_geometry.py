@@ -1,0 +1,111 @@
+"""Random geometry against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+from folding import check_folded
+
+
+def ints(rng, lo, hi, count):
+    return rng.integers(lo, hi, count, endpoint=True).tolist()
+
+
+def node(op, operands, results="y", **attributes):
+    given = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in attributes.items())
+    return f"{results} = {op}<{given}>({operands})"
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def sliding(rng, ranks=(1, 2, 3)):
+    """An image, a window that fits it, and the attributes that say how it slides."""
+    rank = pick(rng, *ranks)
+    attributes = dict(strides=ints(rng, 1, 3, rank), dilations=ints(rng, 1, 2, rank), pads=ints(rng, 0, 1, 2 * rank))
+    return ints(rng, 7, 9, rank), ints(rng, 2, 4, rank), attributes
+
+
+def convolution(rng):
+    (image, window, attributes), (groups, inputs, outputs) = sliding(rng), ints(rng, 1, 3, 3)
+    weights = dict(x=(2, groups * inputs, *image), w=(groups * outputs, inputs, *window), b=(groups * outputs,))
+    return node("Conv", "x, w, b", group=groups, **attributes), weights
+
+
+def transposed_convolution(rng):
+    (image, window, attributes), (groups, inputs, outputs) = sliding(rng), ints(rng, 1, 3, 3)
+    attributes["output_padding"] = [int(rng.integers(stride)) for stride in attributes["strides"]]
+    if rng.random() < 0.3:
+        del attributes["pads"], attributes["output_padding"]
+        attributes["auto_pad"] = pick(rng, "VALID", "SAME_UPPER", "SAME_LOWER")
+    weights = dict(x=(2, groups * inputs, *image), w=(groups * inputs, outputs, *window), b=(groups * outputs,))
+    return node("ConvTranspose", "x, w, b", group=groups, **attributes), weights
+
+
+def pooling(rng):
+    (image, window, attributes), flag = sliding(rng), pick(rng, 0, 1)
+    op, results, own = pick(
+        rng,
+        ("MaxPool", "y, y1", dict(storage_order=flag)),
+        ("AveragePool", "y", dict(count_include_pad=flag)),
+        ("LpPool", "y", dict(p=2 + flag)),
+    )
+    attributes |= dict(kernel_shape=window, ceil_mode=pick(rng, 0, 1))
+    return node(op, "x", results, **own, **attributes), dict(x=(2, 3, *image))
+
+
+def columns(rng):
+    image, window, attributes = sliding(rng, [2])  # At other ranks, ONNX Runtime differs from ONNX's reference.
+    pads = np.reshape(attributes["pads"], (2, -1)).sum(0)
+    room = image + pads - (np.array(window) - 1) * attributes["dilations"] - 1
+    x = (2, 3 * np.prod(window), np.prod(room // attributes["strides"] + 1))
+    return node("Col2Im", "x, image, window", **attributes), dict(x=x, image=image, window=window)
+
+
+def resize(rng):
+    mode, image = pick(rng, "nearest", "linear", "cubic"), ints(rng, 3, 12, 2)
+    transformation = pick(
+        rng, "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"
+    )
+    attributes = dict(mode=mode, coordinate_transformation_mode=transformation, axes=[2, 3])
+    if mode == "nearest":
+        attributes["nearest_mode"] = pick(rng, "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    else:
+        attributes |= dict(antialias=pick(rng, 0, 1), exclude_outside=pick(rng, 0, int(mode == "cubic")))
+    if rng.random() < 0.5:
+        return node("Resize", "x, , s", **attributes), dict(x=(1, 2, *image), s=np.float32(rng.uniform(0.4, 3, 2)))
+    attributes["keep_aspect_ratio_policy"] = pick(rng, "stretch", "not_larger", "not_smaller")
+    return node("Resize", "x, , , s", **attributes), dict(x=(1, 2, *image), s=ints(rng, 3, 20, 2))
+
+
+def grid_sample(rng):
+    rank = pick(rng, 2, 3)
+    attributes = dict(
+        mode=pick(rng, "nearest", "linear", *["cubic"] * (rank == 2)),
+        padding_mode=pick(rng, "zeros", "border", "reflection"),
+        align_corners=pick(rng, 0, 1),
+    )
+    weights = dict(x=(2, 2, *ints(rng, 2, 5, rank)), grid=(2, *ints(rng, 1, 4, rank), rank))
+    return node("GridSample", "x, grid", **attributes), weights
+
+
+def padding(rng):
+    weights = dict(x=(5, 6, 7), pads=ints(rng, -1, 2, 4), axes=rng.permutation([0, -2, 2])[:2])
+    return node("Pad", "x, pads, , axes", mode=pick(rng, "constant", "edge", "reflect", "wrap")), weights
+
+
+def einsum(rng):
+    sizes = dict(zip("abcde", ints(rng, 1, 4, 5), strict=True))
+    terms = ["".join(rng.permutation(list(sizes))[: pick(rng, 1, 2, 3, 4)]) for _ in range(pick(rng, 1, 2, 3))]
+    result = "".join(rng.permutation(sorted(set("".join(terms))))[: pick(rng, 0, 1, 2, 3)])
+    weights = {f"x{i}": tuple(map(sizes.get, term)) for i, term in enumerate(terms)}
+    return node("Einsum", ", ".join(weights), equation=",".join(terms) + pick(rng, "", f"->{result}")), weights
+
+
+@pytest.mark.parametrize(
+    "draw", [convolution, transposed_convolution, pooling, columns, resize, grid_sample, padding, einsum]
+)
+def test_random_attributes(draw):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        check_folded(*draw(rng))
