@@ -1,6 +1,7 @@
 """Small constructions that several families of ops share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,9 @@ from trivet.graph import Tensor, build, ops
 from trivet.ir import I32, DType
 
 
-def choice(node: Node, name: str, choices: Sequence[str], default: str | None = None) -> str:
+def choice(node: Node, name: str, choices: Sequence[str], default: str | None = None) -> Any:
     """An attribute that names one of several modes."""
-    value: str = node.attribute(name, default)
+    value = node.attribute(name, default)
     build.require(value in choices, f"its {name} is {value!r}, which is none of {', '.join(choices)}")
     return value
 
