@@ -51,6 +51,8 @@ def pooling(rng):
         ("LpPool", "y", dict(p=2 + flag)),
     )
     attributes |= dict(kernel_shape=window, ceil_mode=pick(rng, 0, 1))
+    if op == "AveragePool" and flag and attributes["ceil_mode"]:  # Refused if a dilated window hangs over.
+        del attributes["dilations"]
     return node(op, "x", results, **own, **attributes), dict(x=(2, 3, *image))
 
 

@@ -12,8 +12,9 @@ from trivet.frontend.ops import LOWERINGS
 
 REFUSED = {
     "the size of the result depends on the data": "Compress ImageDecoder NonMaxSuppression NonZero Unique",
-    "sequences and optional values are not tensors": "ConcatFromSequence Optional OptionalGetElement SequenceAt "
-    "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap SplitToSequence",
+    "sequences and optional values are not tensors": "ConcatFromSequence Optional OptionalGetElement "
+    "OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+    "SequenceMap SplitToSequence",
     "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
     "the result is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
 }
