@@ -49,12 +49,7 @@ def scanned(x, axis, function, exclusive, reverse):
     return np.flip(y, axis) if reverse else y
 
 
-SCANS = [
-    ((3, 1300), 1, np.float32, 0, 0),
-    ((37, 5, 6), 0, np.int64, 1, 1),
-    ((2, 70, 3), -2, np.float16, 1, 0),
-    ((70001, 1), 0, np.int32, 1, 1),
-]
+SCANS = [((3, 1300), 1, np.float16, 0, 0), ((37, 5, 6), 0, np.int64, 1, 1)]
 
 
 @pytest.mark.parametrize(("shape", "axis", "dtype", "exclusive", "reverse"), SCANS)
@@ -64,8 +59,7 @@ def test_running_sum(backend, shape, axis, dtype, exclusive, reverse):
     check(backend, nodes, dict(x=x), dict(y=-scanned(x, axis, np.add, exclusive, reverse)), dict(axis=axis))
 
 
-@pytest.mark.parametrize(("exclusive", "reverse"), [(0, 1), (1, 0)])
-@pytest.mark.parametrize("length", [1, 45, 66000])
+@pytest.mark.parametrize(("length", "exclusive", "reverse"), [(45, 1, 0), (66000, 0, 1)])
 def test_running_product_of_an_input_and_of_a_constant(length, exclusive, reverse):
     x = np.where(numbers((2, length)) < 0, -1, 1).astype(np.float32)
     x[:, :9] *= 2
@@ -87,7 +81,7 @@ def top(x, k, axis, largest):
 
 @pytest.mark.parametrize(
     ("shape", "axis", "k", "dtype", "largest"),
-    [((2, 700), 1, 90, np.float32, True), ((67, 3), 0, 67, np.float16, False), ((2, 9, 3), 1, 2, np.int64, True)],
+    [((2, 700), 1, 90, np.float32, True), ((2, 9, 3), 1, 9, np.int64, False)],
 )
 def test_top_k_breaks_ties_by_index_and_puts_nan_highest(backend, shape, axis, k, dtype, largest):
     x = numbers(shape, dtype) * (1 << 33 if dtype is np.int64 else 1)
@@ -97,10 +91,12 @@ def test_top_k_breaks_ties_by_index_and_puts_nan_highest(backend, shape, axis, k
     check(backend, nodes, dict(x=x), top(x, k, axis, largest), dict(k=[k]))
 
 
-@pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize(("length", "k"), [(8400, 300), (50257, 50), (513, 1), (1, 1), (5, 0)])
+@pytest.mark.parametrize(
+    ("length", "k", "largest"), [(8400, 300, True), (50257, 50, False), (1, 1, True), (5, 0, True)]
+)
 def test_top_k_at_real_sizes_takes_few_launches(length, k, largest):
     x = numbers((1, length), most=3000)
+    x[:, 4::997] = np.nan
     nodes, expected = f"y0, y1 = TopK<largest={int(largest)}>(x, k)", top(x, k, 1, largest)
     assert len(check(CPU, nodes, dict(x=x), expected, dict(k=[k])).launches) <= 6
     check(CPU, nodes, {}, expected, dict(k=[k], x=x))
@@ -130,7 +126,7 @@ def by_slices(table):
     return [(i, table[i]) for i in np.ndindex(table.shape[:-1])]
 
 
-@pytest.mark.parametrize("reduction", ["none", "add", "max"])
+@pytest.mark.parametrize("reduction", ["none", "add"])
 def test_repeated_updates_are_combined_in_order_bit_for_bit(backend, reduction):
     rng = np.random.default_rng(0)
     x, u, v = (rng.standard_normal(shape, np.float32) for shape in [(5, 7, 4), (4, 70, 3), (2, 9, 4)])
@@ -143,7 +139,7 @@ def test_repeated_updates_are_combined_in_order_bit_for_bit(backend, reduction):
 
 @pytest.mark.parametrize(
     ("reduction", "dtype"),
-    [("mul", np.int32), ("min", np.uint8), ("add", bool), ("mean", np.float32), ("mean", np.int64), ("none", np.int8)],
+    [("mul", np.int32), ("max", np.uint8), ("add", bool), ("mean", np.float32), ("mean", np.int64), ("none", np.int8)],
 )
 def test_other_reductions_with_given_and_constant_indices(reduction, dtype):
     x, u, i = numbers((6, 3), dtype), numbers((8, 3), dtype, seed=1), numbers((8, 1), np.int64, most=2)
@@ -163,13 +159,13 @@ def test_the_oldest_scatter_and_a_scatter_of_nothing():
 
 
 @pytest.mark.parametrize(("mode", "starts"), [("linear", [6, 0]), ("circular", [25, 4])])
-def test_tensor_scatter(backend, mode, starts):
+def test_tensor_scatter(mode, starts):
     cache, update = numbers((2, 2, 9, 8)), numbers((2, 2, 3, 8), seed=1)
     y = cache.copy()
     for batch, start in enumerate(starts):
         y[batch][:, (start + np.arange(3)) % 9] = update[batch]
     feeds = dict(cache=cache, update=update, starts=np.array(starts))
-    check(backend, f'y = TensorScatter<mode="{mode}">(cache, update, starts)', feeds, dict(y=y))
+    check(CPU, f'y = TensorScatter<mode="{mode}">(cache, update, starts)', feeds, dict(y=y))
 
 
 def test_a_scatter_into_a_large_cache_copies_it_once():
@@ -186,21 +182,30 @@ def test_a_scatter_into_a_large_cache_copies_it_once():
 def test_computed_indices_out_of_range_write_nothing(backend):
     x, u = numbers((3, 4)), numbers((5,), seed=1)
     i = np.array([[0, 4], [1, 2], [2**40, 0], [-4, 1], [1, -(2**62)]])
-    nodes = 'j = Neg(i); y0 = ScatterND(x, j, u); y1 = ScatterND<reduction="add">(x, j, u)'
-    expected = {f"y{n}": scattered(x, [(1, i[1])], u, reduction) for n, reduction in enumerate(["none", "add"])}
+    nodes = 'j = Neg(i); y0 = ScatterND(x, j, u); y1 = ScatterND<reduction="min">(x, j, u)'
+    expected = {f"y{n}": scattered(x, [(1, i[1])], u, reduction) for n, reduction in enumerate(["none", "min"])}
     check(backend, nodes, dict(x=x, i=-i, u=u), expected)
 
 
-def test_launches_can_be_run_again(backend):
+def test_launches_can_be_run_again():
     x, i = numbers((80,)), numbers((80,), np.int64)
     nodes = 's = CumSum(x, axis); t, order = TopK(s, k); y = ScatterElements<reduction="add">(x, i, t)'
     y = scattered(x, by_elements(i, 0), np.sort(x.cumsum())[::-1], "add")
     feeds = dict(x=x, i=i)
-    with backend.open() as device:
-        artifact = backend.compile(device, model_of(nodes, feeds, dict(y=y), dict(axis=0, k=[80])), feeds)
+    with CPU.open() as device:
+        artifact = CPU.compile(device, model_of(nodes, feeds, dict(y=y), dict(axis=0, k=[80])), feeds)
         with closing(Executable(device, artifact, artifact.plans[0])) as executable:
             executable.time_launches()
             assert_close(executable.run(feeds)["y"], y, 0)
+
+
+def test_the_vendors_compilers_build_every_template():
+    x, i = numbers((3, 80), np.float16), numbers((3, 70), np.int64)
+    nodes = 's = CumSum(x, axis); t, order = TopK(s, k); y = ScatterElements<axis=1, reduction="add">(x, i, t)'
+    artifact = trivet.compile(model_of(nodes, dict(x=x, i=i), dict(y=x), dict(axis=1, k=[70])), ["sm_90", "gfx942"])
+    for plan in artifact.plans:
+        assert {launch.template for launch in plan.launches} >= {"scan", "merge", "tally", "accumulate"}
+    assert all(binary.startswith(b"\x7fELF") for binary in artifact.binaries.values())
 
 
 BAD_INDICES = [

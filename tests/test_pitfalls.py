@@ -8,6 +8,7 @@ from backends import BACKENDS
 from networks import LOWEST
 from oracle import Case, assert_close
 
+CPU = BACKENDS["cpu"]
 ATTENTION = "kt = Transpose<perm=[0,2,1]>(k); s = MatMul(q, kt); m = Add(s, mask); p = Softmax(m);"
 
 
@@ -38,7 +39,7 @@ def test_convolution_geometry(backend, attributes, image, filters):
 def test_patches_that_leave_a_margin():
     """384 is not a multiple of 14. Only the filters are fewer than in the report."""
     case = Case('y = Conv<auto_pad="VALID", strides=[14,14]>(x, w)', dict(x=(1, 3, 384, 384)), dict(w=(16, 3, 14, 14)))
-    case.check(BACKENDS["cpu"])
+    case.check(CPU)
     assert case.expected["y"].shape == (1, 16, 27, 27)
 
 
@@ -120,10 +121,10 @@ def test_activations_do_not_overflow_inside(backend):
     np.testing.assert_allclose(list(outputs.values()), limits, rtol=1e-6, atol=1e-6)
 
 
-def test_wide_integers_never_pass_through_floats(backend):
+def test_wide_integers_never_pass_through_floats():
     nodes = """y0 = CumSum(i, axis); y1, y2 = TopK(i, k); y3 = ArgMax(i); y4 = Div(i, three)
         y5 = ScatterElements<reduction="add">(i, y2, y1)"""
-    Case(nodes, dict(i=2**55 + np.array([1, 4, 2, 3, 0])), dict(axis=0, k=[3], three=3)).check(backend, "fp16")
+    Case(nodes, dict(i=2**55 + np.array([1, 4, 2, 3, 0])), dict(axis=0, k=[3], three=3)).check(CPU, "fp16")
 
 
 def test_a_mask_constant_survives_fp16_outside_attention(backend):

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from backends import BACKENDS
 from oracle import Case
 from trivet.errors import UnsupportedError
 from trivet.kernels import Problem
@@ -76,6 +77,12 @@ def test_default_schedule(chip, name, precision):
 def test_any_schedule(chip, name, seed, monkeypatch):
     use_schedules(monkeypatch, random.Random(f"{name} {seed}").choice)
     CASES[name]().check(chip, "fp16" if seed else None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_schedule_of_a_scan(seed, monkeypatch):
+    use_schedules(monkeypatch, random.Random(seed).choice)
+    Case("y = CumSum<exclusive=1>(x, axis)", dict(x=(37, 148)), dict(axis=seed % 2)).check(BACKENDS["gfx1100"])
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
