@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import UnionType
 from typing import Literal
 
 import numpy as np
@@ -180,7 +181,7 @@ def pad(x: Tensor, before: Sequence[int], after: Sequence[int], fill: float = 0)
     return make(ops.Pad(tuple(before), fill), [x], shape) if any(before) or any(after) else x
 
 
-def under_views(x: Tensor, change: Callable[[Tensor], Tensor], through: type = ops.View) -> Tensor:
+def under_views(x: Tensor, change: Callable[[Tensor], Tensor], through: type | UnionType = ops.View) -> Tensor:
     """`x`, with `change` applied to the tensor that it is a view of."""
     views = []
     while isinstance(x.op, through):

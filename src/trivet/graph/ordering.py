@@ -64,22 +64,22 @@ def scatter(
         last = build.take_along(updates, axis, build.take_along(order, axis, build.sub(ends, 1)))
         return build.elementwise("select", build.elementwise("lt", starts, ends), last, data)
 
-    def accumulate(first: Tensor, others: Tensor, combiner: ops.Combiner) -> Tensor:
+    def accumulate(combiner: ops.Combiner, first: Tensor, others: Tensor) -> Tensor:
         operands = [first, build.take_along(others, axis, order), starts, ends]
         return build.make(ops.Accumulate(axis, combiner), operands, data.shape)
 
     if kind != "mean":
-        return accumulate(data, updates, kind if data.dtype is not BOOL else "max" if kind in ("sum", "max") else "min")
+        return accumulate(kind if data.dtype is not BOOL else "max" if kind in ("sum", "max") else "min", data, updates)
     build.require(data.dtype is not BOOL, "booleans have no mean")
     counts = build.add(build.sub(ends, starts), 1)
     if data.dtype.is_float:
-        total = accumulate(build.widen(data), build.widen(updates), "sum")
+        total = accumulate("sum", build.widen(data), build.widen(updates))
         return build.cast(build.div(total, build.cast(counts, total.dtype)), data.dtype)
     # Integers are divided before they are added, so that no sum overflows, and their mean is rounded down.
     counts = build.cast(counts, DType.U64 if data.dtype is DType.U64 else I64)
     terms = [(data, counts), (updates, build.take_along(counts, axis, places))]
     quotient, rest = (
-        accumulate(*(build.elementwise(function, build.cast(x, n.dtype), n) for x, n in terms), combiner="sum")
+        accumulate("sum", *(build.elementwise(function, build.cast(x, n.dtype), n) for x, n in terms))
         for function in ("div", "rem")
     )
     carry = build.div(build.sub(rest, build.elementwise("mod", rest, counts)), counts)
