@@ -60,8 +60,8 @@ def parse(data: bytes, name: str) -> tuple[onnx.GraphProto, dict[str, int]]:
         raise ModelError(f"{name} is cut short, or is not an ONNX model: it has no opset. Copy or export it again.")
     _require_text(proto, name)
     opsets = {domain_of(entry): entry.version for entry in proto.opset_import}
-    versions = (entry.version for owner in (proto, *proto.functions) for entry in owner.opset_import)
-    if not all(0 <= version < 1 << 31 for version in versions):
+    imports = [*proto.opset_import, *(entry for function in proto.functions for entry in function.opset_import)]
+    if not all(0 <= entry.version < 1 << 31 for entry in imports):
         raise ModelError(f"{name} is damaged: it has an opset that can't exist. Copy or export it again.")
     if proto.functions:
         Inliner(proto.functions, opsets).inline(proto.graph)
