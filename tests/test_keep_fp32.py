@@ -29,7 +29,9 @@ def projections():
     return Case(PROJECTIONS, dict(x=(24, 16)), dict(a=(16, 16), b=(16, 16), c=(16, 16), tenth=0.1))
 
 
-def test_a_kept_result_does_not_overflow(backend):
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_kept_result_does_not_overflow(name):
+    backend = BACKENDS[name]
     weights = dict(w=(16, 16), factor=6e4)
     case = Case(
         "t = MatMul(x, w); [grow] big = Mul(t, factor); y = LayerNormalization(big, g)",

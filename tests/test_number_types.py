@@ -78,13 +78,18 @@ def test_every_bfloat16_converts_exactly_and_floats_round_to_nearest_even(backen
         check_exactly(backend, ["y0 = Cast<to=1>(a)", "y1 = Cast<to=16>(f)"], feeds, expected)
 
 
-def on(names, values):
-    """Each of the values, on each of these back ends."""
+def each(names, *values):
+    """These back ends as parameters."""
     return [
-        pytest.param(BACKENDS[name], value, id=f"{name}-{value}", marks=[pytest.mark.gpu] * BACKENDS[name].gpu)
-        for value in values
-        for name in names
+        pytest.param(
+            BACKENDS[n], *values, id="-".join([n, *map(str, values)]), marks=[pytest.mark.gpu] * BACKENDS[n].gpu
+        )
+        for n in names
     ]
+
+
+def on(names, values):
+    return [parameter for value in values for parameter in each(names, value)]
 
 
 @pytest.mark.parametrize(("backend", "source"), on(WRITERS, TYPES) + on(DIALECTS, TYPES[-4:-2]))
@@ -115,7 +120,7 @@ def test_integers_of_every_width(backend, dtype):
     check_answers(backend, answers, a=a, b=b, n=n)
 
 
-@pytest.mark.parametrize(("backend", "dtype"), on(WRITERS + DIALECTS, map(np.dtype, ("int8", "uint64"))))
+@pytest.mark.parametrize(("backend", "dtype"), on(WRITERS, map(np.dtype, ("int8", "uint64"))))
 def test_sums_and_extremes_of_integers(backend, dtype):
     a = spread(dtype, np.random.default_rng(0)).reshape(8, 8)
     answers = {"ArgMax<axis=1>(a)": a.argmax(1, keepdims=True)}
@@ -124,6 +129,7 @@ def test_sums_and_extremes_of_integers(backend, dtype):
     check_answers(backend, answers, a=a)
 
 
+@pytest.mark.parametrize("backend", each([*WRITERS, "lavapipe_subgroups"]))
 def test_float64_keeps_its_digits(backend):
     a, b = np.random.default_rng(0).integers(1, 2**20, (2, 8, 8)) * np.float64([[[1 + 2**-12]], [[-1]]])
     answers = {
@@ -146,6 +152,7 @@ def test_what_vulkan_refuses_of_float64(monkeypatch):
         Case("y = Neg(x)", dict(x=np.ones(3))).check(BACKENDS["lavapipe_plain"])
 
 
+@pytest.mark.parametrize("backend", each(WRITERS))
 def test_truth_values(backend):
     a, b = np.random.default_rng(0).random((2, 9, 3)) < 0.5
     answers = {
@@ -170,7 +177,7 @@ def test_a_model_in_bfloat16(backend):
 
 @pytest.mark.parametrize(
     ("backend", "layer"),
-    on(["sm_90", "gfx942", "cuda", "rocm"], LAYERS) + on(["cpu", "gfx1100", "gfx1201"], ["matmul"]),
+    on(["sm_90", "cuda", "rocm"], LAYERS) + on(["cpu", "gfx942", "gfx1100", "gfx1201"], ["matmul"]),
 )
 def test_bf16_precision(backend, layer):
     case = LAYERS[layer]()

@@ -89,10 +89,11 @@ def test_the_printed_flags_cure_an_overflow(verify):
     assert [verify(case, *flags).status for flags in remedies] == [0, 0]
 
 
-def test_a_large_value_that_is_never_stored_is_not_blamed(finding):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_large_value_that_is_never_stored_is_not_blamed(finding, device):
     nodes = "t = MatMul(x, w); a = Mul(t, factor); b = Div(a, factor); c = MatMul(b, w); big = Mul(c, factor)"
     case = Case(f"{nodes}; y = LayerNormalization(big, g)", X, dict(**W, factor=5e4, g=(16,)))
-    found = finding(case, "--precision", "fp16")
+    found = finding(case, "--precision", "fp16", "--device", device)
     assert (*place(found), found["keep_fp32"]) == ("overflow", "big", ["big"])
 
 
@@ -105,7 +106,8 @@ def test_a_harmless_overflow_is_not_blamed(finding):
 
 
 def test_an_input_beyond_the_range(finding):
-    found = finding(Case("y = MatMul(x, w)", dict(x=np.full((8, 16), 1e6, np.float32)), W), "--precision", "fp16")
+    case = Case("t = Transpose(x); y = MatMul(t, w)", dict(x=np.full((16, 8), 1e6, np.float32)), W)
+    found = finding(case, "--precision", "fp16")
     assert (*place(found), found["keep_fp32"]) == ("overflow", "y", ["y"])
     assert found["detail"].startswith("An operand reaches 1e+06")
 
@@ -116,9 +118,10 @@ def test_underflow(finding):
     assert (*place(found), found["keep_fp32"]) == ("underflow", "tiny", ["tiny", "y"])
 
 
-def test_rounding_is_not_a_fault(finding):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_rounding_is_not_a_fault(finding, device):
     nodes = "t = MatMul(x, w); far = Add(t, offset); n = LayerNormalization(far, g); y = MatMul(n, w)"
-    found = finding(Case(nodes, X, dict(**W, offset=3000.0, g=(16,))), "--precision", "fp16")
+    found = finding(Case(nodes, X, dict(**W, offset=3000.0, g=(16,))), "--precision", "fp16", "--device", device)
     assert place(found) == ("rounding", "n")
     assert "far" in found["keep_fp32"]
 

@@ -118,18 +118,18 @@ class _Survey:
         return {x: results[output.name] for x, output in outputs.items()}
 
     def _finding(self, kind: Kind, x: Tensor, detail: str, suspects: list[Tensor]) -> Finding:
-        origin = self._origins[x][0] if self._origins[x] else None
+        node, op = next(((origin.node, origin.kind) for origin in self._origins[x]), (None, None))
         nodes = tuple(origin.node for each in suspects for origin in self._origins[each])
-        return Finding(kind, origin and origin.node, origin and origin.kind, detail, nodes)
+        return Finding(kind, node, op, detail, nodes)
 
 
 def _origins(graph: Graph) -> dict[Tensor, list[Origin]]:
-    """A copy that a pass has made belongs to the nodes that read it."""
-    origins = {x: [x.origin] if x.origin else [] for x in graph.tensors()}
-    for x in reversed(origins):
-        for copy in (operand for operand in x.inputs if operand.origin is None):
-            origins[copy] = list(dict.fromkeys(origins[x] + origins[copy]))
-    return origins
+    """A copy that a pass has made belongs to the nodes that compute with it."""
+    readers: dict[Tensor, dict[Origin, None]] = {x: {} for x in graph.tensors()}
+    for x in reversed(readers):
+        for operand in x.inputs:
+            readers[operand] |= readers[x] if x.origin is None or isinstance(x.op, ops.View) else {x.origin: None}
+    return {x: [x.origin] if x.origin else list(nodes) for x, nodes in readers.items()}
 
 
 def _rounded(array: Array, dtype: DType) -> Array:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import numpy as np
 import onnx
@@ -62,7 +63,7 @@ class Reference:
         for tensor in external_tensors(whole.graph):
             tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, self._files), tensor.name))
         with np.errstate(all="ignore"):
-            return list(ReferenceEvaluator(whole).run(None, feeds))
+            return cast(list[Array], ReferenceEvaluator(whole).run(None, feeds))
 
 
 def float_types(proto: onnx.ModelProto) -> set[DType]:
