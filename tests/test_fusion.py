@@ -24,6 +24,10 @@ PATTERNS = [
     ("RMSNormalization", MEAN_SQUARE + "r = Sqrt(e); i = Div(one, r); y = Mul(x, i)"),
     ("RMSNormalization", MEAN_SQUARE + "r = Sqrt(e); i = Reciprocal(r); y = Mul(x, i)"),
     ("Softmax", "m = ReduceMax(x, axes); d = Sub(x, m); e = Exp(d); s = ReduceSum(e, axes); y = Div(e, s)"),
+    (
+        "LogSoftmax",
+        "m = ReduceMax(x, axes); d = Sub(x, m); e = Exp(d); s = ReduceSum(e, axes); l = Log(s); y = Sub(d, l)",
+    ),
 ]  # fmt: skip
 NEAR_MISSES = [
     "d = Div(x, two); e = Erf(d); a = Add(e, one); m = Mul(x, a); y = Mul(m, half)",

@@ -24,7 +24,7 @@ def recognise(graph: Graph) -> Graph:
     def rule(tensor: Tensor) -> Tensor | None:
         if not (tensor.dtype.is_float and isinstance(tensor.op, ops.Elementwise)):
             return None
-        for pattern in (_silu, _gelu, _norm, _softmax):
+        for pattern in (_silu, _gelu, _norm, _softmax, _log_softmax):
             if (match := pattern(tensor)) and match[1].shape == tensor.shape:
                 name, result = match
                 claim([result], Origin(name, tensor.origin.node if tensor.origin else ""))
@@ -121,3 +121,13 @@ def _softmax(tensor: Tensor) -> tuple[str, Tensor] | None:
     summed, axes = _reduced(total, "sum")
     x = _before_shift(weight.inputs[0], "max", axes)
     return ("Softmax", build.softmax(x, axes)) if x and summed is weight else None
+
+
+def _log_softmax(tensor: Tensor) -> tuple[str, Tensor] | None:
+    """d - log(sum(exp(d))), where d is x - max(x)."""
+    if not (operands := operands_of(tensor, "sub")) or not operands_of(operands[1], "log"):
+        return None
+    shifted, logarithm = operands
+    summed, axes = _reduced(logarithm.inputs[0], "sum")
+    x = summed and operands_of(summed, "exp") == (shifted,) and _before_shift(shifted, "max", axes)
+    return ("LogSoftmax", build.softmax(x, axes, log=True)) if x else None
