@@ -42,6 +42,9 @@ class RandomGraph:
         self.weights[name := f"w{len(self.weights)}"] = value
         return name
 
+    def matrix(self, rows, columns):
+        return np.random.default_rng(len(self.nodes)).normal(0, rows**-0.5, (rows, columns)).astype(np.float32)
+
     def indices(self, shape, size):
         """An input or a constant, with repeats."""
         table = np.reshape(self.random.choices(range(-size, size), k=int(np.prod(shape))), shape)
@@ -94,7 +97,7 @@ class RandomGraph:
 
     def reduce(self, x, shape, axis):
         axes = sorted({axis, self.random.randrange(len(shape))})
-        op = self.random.choice(["ReduceL2", "ReduceMax"])  # A sum that cancels would magnify fp16's rounding.
+        op = self.random.choice(["ReduceMean", "ReduceMax"])
         self.add(op, [1 if i in axes else size for i, size in enumerate(shape)], x, axes)
 
     def softmax(self, x, shape, axis):
@@ -103,8 +106,7 @@ class RandomGraph:
     def matmul(self, x, shape, axis):
         if len(shape) > 1:
             columns = self.random.choice(SIZES)
-            weight = np.random.default_rng(0).normal(0, shape[-1] ** -0.5, (shape[-1], columns)).astype(np.float32)
-            self.add("MatMul", (*shape[:-1], columns), x, weight)
+            self.add("MatMul", (*shape[:-1], columns), x, self.matrix(shape[-1], columns))
 
     def gather(self, x, shape, axis):
         count = self.random.choice(SIZES)
@@ -140,8 +142,7 @@ class RandomGraph:
     def siblings(self, x, shape, axis):
         activation = self.random.choice(["Relu", "Identity"])
         for columns in self.random.choices([8, 16], k=2):
-            result, rng = (*shape[:-1], columns), np.random.default_rng(len(self.nodes))
-            weight = rng.normal(0, shape[-1] ** -0.5, (shape[-1], columns)).astype(np.float32)
+            result, weight = (*shape[:-1], columns), self.matrix(shape[-1], columns)
             biased = self.add("Add", result, self.add("MatMul", result, x, weight), (columns,))
             last = self.add(activation, result, biased)
             self.random.choice([self.softmax, self.slice, self.matmul, self.scan])(last, result, axis)
