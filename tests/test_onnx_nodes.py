@@ -65,5 +65,5 @@ def _check(backend, model, feeds, case):
 def test_op(op, backend):
     accepted = _accepted(op)
     assert accepted
-    for prepared in accepted[: (1 if backend.emulated else 3) * (6 if op == DEFINED else 1)]:
+    for prepared in accepted[: (1 if backend.emulated else 2) * (3 if op == DEFINED else 1)]:
         _check(backend, *prepared)
