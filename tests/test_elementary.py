@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from oracle import Case
 from trivet.ir import F32, Var, elementary, evaluate
 
 TINY, HUGE = np.finfo(np.float32).smallest_subnormal, np.finfo(np.float32).max
@@ -60,3 +61,16 @@ def test_power_stays_accurate_up_to_overflow_and_underflow():
     rng = np.random.default_rng(0)
     for a in rng.uniform(0.5, 2, COUNT), rng.normal(1, 1e-3, COUNT):
         check(elementary.power, np.power, a, rng.uniform(-155, 130, COUNT) / np.log2(a), rtol=1e-6)
+
+
+def test_divide_keeps_a_quotient_that_is_already_right():
+    rng = np.random.default_rng(0)
+    check(elementary.divide, np.divide, any_floats(rng), any_floats(rng), rtol=1.2e-7)
+    check(elementary.divide, np.divide, *np.meshgrid(SPECIAL, SPECIAL), rtol=1.2e-7)
+
+
+def test_quotients_near_ties_round_as_numpy_does(backend):
+    """A driver's own division may be two units off, which is enough to quantise these to the wrong integer."""
+    scales = np.random.default_rng(0).uniform(0.001, 1, (64, 1)).astype(np.float32)
+    x = (np.arange(64, dtype=np.float32) + 0.5) * scales
+    Case("t = Div(x, scales); y = Round(t)", dict(x=x, scales=scales)).check(backend)

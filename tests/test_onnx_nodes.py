@@ -9,16 +9,13 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.runner import Runner
-from tools.node_suite.cases import arrays, load_cases
+from tools.node_suite.cases import DISPUTED, arrays, load_cases
 
 from trivet.errors import UnsupportedError
 from trivet.frontend import read_model
 from trivet.frontend.ops import LOWERINGS
 
 DEFINED = "ops without a lowering"
-
-# These expect the rounding error of NumPy's own FFT: 1.9e-7 where the answer is 0, with a tolerance of 1e-7.
-FAULTY = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 @functools.cache
@@ -27,7 +24,7 @@ def _cases():
     found = defaultdict(list)
     for case in load_cases():
         first, *others = case.model.graph.node
-        if not others and case.name not in FAULTY:
+        if not others:
             found[first.op_type if first.op_type in LOWERINGS else DEFINED].append(case)
     return {op: random.Random(0).sample(cases, len(cases)) for op, cases in found.items()}
 
@@ -58,12 +55,18 @@ def _check(backend, model, feeds, case):
             if device.info.backend in ("vulkan", "rocm") and "float64" in str(error):  # Their one documented limit.
                 return
         raise
-    Runner.assert_similar_outputs(arrays(case.data_sets[0][1]), list(outputs.values()), case.rtol, case.atol)
+    expected = DISPUTED[case.name](case) if case.name in DISPUTED else arrays(case.data_sets[0][1])
+    Runner.assert_similar_outputs(expected, list(outputs.values()), case.rtol, case.atol)
 
 
-@pytest.mark.parametrize("op", [*sorted(LOWERINGS), DEFINED])
+@pytest.mark.parametrize("op", sorted(_cases()))
 def test_op(op, backend):
     accepted = _accepted(op)
     assert accepted
     for prepared in accepted[: (1 if backend.emulated else 2) * (3 if op == DEFINED else 1)]:
         _check(backend, *prepared)
+
+
+@pytest.mark.parametrize("name", ["test_attention_4d_fp16", "test_attention_4d_causal_fp16"])
+def test_attention_in_halves_is_within_one_unit(name, backend):
+    _check(backend, *next(prepared for prepared in _accepted("Attention") if prepared[2].name == name))

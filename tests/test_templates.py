@@ -7,9 +7,9 @@ import pytest
 
 from backends import BACKENDS
 from oracle import Case
-from trivet.errors import UnsupportedError
 from trivet.kernels import Problem
 from trivet.kernels.attention import widest_head
+from trivet.kernels.contract.tiled import Tiled
 from trivet.targets import named
 
 ATTENTION = """
@@ -87,7 +87,9 @@ def test_any_schedule_of_a_scan(seed, monkeypatch):
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_split_depth_repeats_bit_for_bit(chip, precision, monkeypatch):
-    use_schedules(monkeypatch, lambda space: max(space, key=lambda schedule: getattr(schedule, "split", 0)))
+    use_schedules(
+        monkeypatch, lambda space: max(space, key=lambda schedule: isinstance(schedule, Tiled) and schedule.split)
+    )
     case = CASES["deep matmul"]()
     plan = case.check(chip, precision)
     assert (plan.counter_bytes > 0) == (plan.target != "cpu")
@@ -99,11 +101,7 @@ def test_split_depth_repeats_bit_for_bit(chip, precision, monkeypatch):
 def test_matmul_of_other_types(chip, dtype):
     a, b = (np.random.default_rng(0).integers(-3000, 3000, shape).astype(dtype) for shape in [(13, 41), (41, 10)])
     case = Case("y = MatMul(a, b)", dict(a=a, b=b))
-    if chip.vulkan and dtype is np.float64:
-        with pytest.raises(UnsupportedError, match="no float64"):
-            chip.run(case.model, case.feeds)
-    else:
-        np.testing.assert_array_equal(chip.run(case.model, case.feeds)[0]["y"], a @ b)
+    np.testing.assert_array_equal(chip.run(case.model, case.feeds)[0]["y"], a @ b)
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])

@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import onnx
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
@@ -18,7 +19,7 @@ from trivet.compiler.cache import Cache
 from trivet.errors import DeviceError, ToolchainError, TrivetError
 from trivet.runtime import Device
 
-Verdict = Literal["pass", "refused", "wrong", "crashed"]
+Verdict = Literal["pass", "disputed", "refused", "wrong", "crashed"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,35 @@ def arrays(values: list) -> list:
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
 
 
+def _by_onnx_runtime(case: TestCase) -> list:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(case.model.SerializeToString(), providers=["CPUExecutionProvider"])
+    return session.run(
+        None, dict(zip((x.name for x in case.model.graph.input), arrays(case.data_sets[0][0]), strict=True))
+    )
+
+
+def _inverse_transform_in_float64(case: TestCase) -> list:
+    x = arrays(case.data_sets[0][0])[0].astype(np.float64)
+    y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=1)
+    return [np.stack([y.real, y.imag], -1).astype(np.float32)]
+
+
+DISPUTED = {
+    # These expect the rounding error of an FFT in float32, 1.9e-7, where the answer is 0 and the tolerance is 1e-7.
+    "test_dft_inverse": _inverse_transform_in_float64,
+    "test_dft_inverse_opset19": _inverse_transform_in_float64,
+    # It counts the part of a window that hangs past the padding as padding. PyTorch and ONNX Runtime don't.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": _by_onnx_runtime,
+    # onnx 1.24 changed what these expect.
+    "test_resize_downsample_scales_linear_align_corners": _by_onnx_runtime,
+    "test_resize_downsample_scales_cubic_align_corners": _by_onnx_runtime,
+    "test_maxunpool_export_with_output_shape": _by_onnx_runtime,
+}
+"""Cases whose own answers are in doubt, each with another oracle, which must be met at the case's own tolerance."""
+
+
 def judge(case: TestCase, device: Device) -> Result:
     """ONNX's runner compares the results. That a device or a toolchain fails is no refusal, but a crash."""
     for inputs, expected in case.data_sets:
@@ -55,5 +85,15 @@ def judge(case: TestCase, device: Device) -> Result:
         try:
             Runner.assert_similar_outputs(arrays(expected), outputs, case.rtol, case.atol)
         except AssertionError as error:
-            return Result(case.name, "wrong", str(error).strip())
+            if not (case.name in DISPUTED and _agree(DISPUTED[case.name](case), outputs, case)):
+                return Result(case.name, "wrong", str(error).strip())
+            return Result(case.name, "disputed")
     return Result(case.name, "pass")
+
+
+def _agree(expected: list, outputs: list, case: TestCase) -> bool:
+    try:
+        Runner.assert_similar_outputs(expected, outputs, case.rtol, case.atol)
+    except AssertionError:
+        return False
+    return True

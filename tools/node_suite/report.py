@@ -18,7 +18,7 @@ from trivet.frontend.support import REFUSED
 
 MANUAL = Path(__file__).parents[2] / "docs/operators.md"
 OPS_HEADER = "| Family | Ops |\n|---|---|\n"
-_RESULTS_HEADER = "| Device | onnx | Cases | Pass | Refused | Wrong | Crashed |\n|---|---|---|---|---|---|---|\n"
+_RESULTS_HEADER = f"| Device | onnx | Cases | Pass | Disputed | Refused | Wrong | Crashed |\n{'|---' * 8}|\n"
 
 
 def totals(results: Iterable[Result]) -> dict[str, int]:

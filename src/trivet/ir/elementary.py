@@ -1,4 +1,4 @@
-"""`log`, `pow`, `sin` and `cos` in fp32, with C's special cases, for targets that lack them or make them rough.
+"""Division, `log`, `pow`, `sin` and `cos` in fp32, with C's special cases, for targets where they are missing or rough.
 
 Nothing here needs fused multiply-add or a 64-bit type. A driver may reassociate floating-point arithmetic, so each
 step that must be exact either is done in integers or has its result pass through them.
@@ -20,6 +20,15 @@ _COS = [(-1) ** n / math.factorial(2 * n) for n in range(6)]
 
 # The binary digits of 1 / (2 pi), from 32 places before the point.
 _TURNS_PER_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
+
+
+def divide(a: Expr, b: Expr) -> Expr:
+    """A rough quotient, corrected by its remainder. Else one that lies near a tie would be quantised the wrong way."""
+    rough = a / b
+    (q, q_tail), (d, d_tail) = ((_leading(x, 12), _settled(x - _leading(x, 12))) for x in (rough, b))
+    remainder = _settled(_settled(_settled(a - q * d) - q * d_tail) - q_tail * d) - q_tail * d_tail
+    correction = remainder / b
+    return select(abs(correction) < abs(rough) * 2**-20, rough + correction, rough)
 
 
 def log(x: Expr) -> Expr:

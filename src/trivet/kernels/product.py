@@ -93,6 +93,7 @@ class Product(ABC):
     def __init__(self, b: Builder, arithmetic: Arithmetic, columns: int, share: Share) -> None:
         self._b, self._arithmetic, self._columns = b, arithmetic, columns
         self._unit = unit = arithmetic.unit
+        self.operand = arithmetic.operand
         self._top, self._left = share.top, share.left
         self._down, self._along = share.height // unit.m, share.width // unit.n  # Fragments of a subgroup.
         self._layout = unit.layouts.c if unit.layouts else _any_layout(unit)

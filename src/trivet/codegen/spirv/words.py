@@ -225,6 +225,8 @@ def _expand(node: Expr) -> Expr:
             f"The model needs `{node.op}` in float64, which Vulkan lacks. "
             "Cast that operator's inputs to float32, or use the device 'cpu'."
         )
+    if (node.op, node.dtype) == ("div", F32):
+        return elementary.divide(*node.args)
     return _EXPANSIONS[node.op](*node.args) if node.op in _EXPANSIONS else node
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trivet.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.frontend.node import Node, lowers
 from trivet.frontend.ops.parts import arange, choice, pad_axis
 from trivet.frontend.ops.reductions import p_norm
 from trivet.graph import Tensor, build, ops
@@ -256,10 +256,6 @@ def _average_pool(node: Node) -> Tensor:
     image, axes = _pooled(node)
     padded = node.attribute("count_include_pad")
     each = [axis.counts(with_padding=padded) for axis in axes]
-    # ONNX's reference counts taps that hang past the padding, and ONNX Runtime does not. PyTorch, which such models
-    # come from, settles that for the latter, but it has no dilated average.
-    if padded and any(axis.dilation > 1 and taps.min() < axis.taps for axis, taps in zip(axes, each, strict=True)):
-        raise UnsupportedNodeError("counting padding in a dilated window that hangs past it, where runtimes disagree")
     counts = functools.reduce(np.multiply.outer, each)[..., None]
     divisor = counts.max() if counts.min() == counts.max() else counts
     mean = build.div(_reduce_windows(unfold(image, axes), "sum"), build.constant(divisor, image.dtype.arithmetic))

@@ -11,7 +11,24 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-from trivet.ir import F32, Apply, Const, Expr, Load, Operand, Var, apply, inside, maximum, select
+from trivet.ir import (
+    BF16,
+    F16,
+    F32,
+    I32,
+    Apply,
+    Const,
+    DType,
+    Expr,
+    Load,
+    Operand,
+    Var,
+    apply,
+    bitcast,
+    inside,
+    maximum,
+    select,
+)
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import Store
 from trivet.ir.mathlib import LOG2_E
@@ -74,7 +91,7 @@ class OnlineSoftmax:
                 shift = b.let("shift", select(top > -math.inf, top, 0))  # So far, the row may be wholly masked.
                 b.store(self._rescale[i], apply("exp2", (self._greatest[i] - shift) * unit))
                 b.store(self._greatest[i], top)
-                added = sweep(apply("exp2", (cell - shift) * unit), operator.add, 0)
+                added = sweep(_cut_to(apply("exp2", (cell - shift) * unit), scores.operand), operator.add, 0)
                 b.store(self._sum[i], self._sum[i] * self._rescale[i] + added)
                 if weights:
                     for _ in b.unrolled(c.vector):
@@ -126,6 +143,12 @@ class OnlineSoftmax:
         for _ in b.nest(c.i, c.vector):
             for _ in b.vector(c.lane):
                 b.store(self._total(c.i, c.j), value(c.i, c.j))
+
+
+def _cut_to(weight: Expr, operand: DType) -> Expr:
+    """Without the digits that an operand would lose. Dividing by the sum of such weights cancels most of that loss."""
+    lost = {F16: 13, BF16: 16}.get(operand)
+    return bitcast(bitcast(weight, I32) & -(1 << lost), F32) if lost else weight
 
 
 def _in_base_two(problem: Attending) -> tuple[Attending, float]:
