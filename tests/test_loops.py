@@ -1,16 +1,20 @@
 """The main loops that only some problems have, under each of their features."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from backends import BACKENDS
 from oracle import Case
+from trivet.codegen import source_for
+from trivet.codegen.nvrtc import Nvrtc
 from trivet.kernels import Problem
 from trivet.kernels.attention import pipelined as attention
 from trivet.kernels.contract.patched import Patched
 from trivet.kernels.contract.pipelined import Pipelined
+from trivet.targets import named
 
 
 def weights(*shape):
@@ -28,6 +32,7 @@ def layer(m, n, k, tail="u = Add(t, r); y = Relu(u)"):
 
 CASES = {
     "layer": lambda: layer(530, 128, 256),
+    "bias alone": lambda: layer(1200, 256, 512, "y = Softmax(t)"),
     "late residual": lambda: layer(200, 80, 384, "u = Tanh(t); y = Add(u, r)"),
     "ragged": lambda: layer(131, 43, 200),
     "two outputs": lambda: layer(70, 64, 512, "y1 = Add(t, r); y2 = Relu(y1); y3 = Mul(t, t)"),
@@ -83,16 +88,17 @@ def check(case, backend, monkeypatch, loop, seed, wanted=lambda schedule: True):
     def schedules(problem, target):
         if loop not in getattr(problem, "loops", ()):
             return default(problem, target)
-        drawn.append(random.Random(seed).choice([s for s in problem.space(target) if type(s) is loop and wanted(s)]))
-        return drawn[-1:]
+        schedule = random.Random(seed).choice([s for s in problem.space(target) if type(s) is loop and wanted(s)])
+        drawn.append((problem, schedule))
+        return [schedule]
 
     monkeypatch.setattr(Problem, "schedules", schedules)
     (CASES | HEADS)[case]().check(backend, "fp16")
-    assert drawn
+    return drawn[0]
 
 
 @pytest.mark.parametrize("processors", [3, 132])
-@pytest.mark.parametrize("case", [name for name in CASES if "stem" not in name])
+@pytest.mark.parametrize("case", [name for name in CASES if "stem" not in name and name != "bias alone"])
 def test_pipelined_operands_and_epilogues(hopper, case, processors, monkeypatch):
     check(case, hopper(processors), monkeypatch, Pipelined, f"{case} {processors}")
 
@@ -107,6 +113,18 @@ def test_pipelined_features(hopper, feature, seed, monkeypatch):
 @pytest.mark.parametrize("case", ["late residual", "two outputs", "3x3"])
 def test_split_sums_reach_any_epilogue(hopper, case, monkeypatch):
     check(case, hopper(132), monkeypatch, Pipelined, case, FEATURES["split"])
+
+
+@pytest.mark.parametrize("feature", ["one team", "moved registers"])
+def test_sums_are_rounded_only_once_they_are_whole(hopper, feature, monkeypatch, caplog):
+    """ptxas can move the rounding of a bare sum ahead of the wait for it. It warns of that, unless a wait fools it."""
+    backend = hopper(3)
+    problem, schedule = check("bias alone", backend, monkeypatch, Pipelined, feature, FEATURES[feature])
+    target = replace(named("sm_90"), processors=3)
+    source = source_for(problem.build(target, schedule), target)
+    assert source.rpartition("wgmma.commit_group")[2].count("wgmma.wait_group") == 1
+    Nvrtc().build(source, target)
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("processors", [1, 3, 132])

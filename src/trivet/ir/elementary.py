@@ -9,7 +9,7 @@ import math
 from trivet.ir.dtypes import F32, I32, DType
 from trivet.ir.expr import Const, Expr
 from trivet.ir.mathlib import polynomial, power_of_two
-from trivet.ir.simplify import apply, bitcast, clamp, select
+from trivet.ir.simplify import apply, bitcast, clamp, minimum, select
 
 _INFINITY, _ONE, _ROOT_HALF, _LEAST_NORMAL = 0x7F800000, 0x3F800000, 0x3F3504F3, 0x00800000  # The bits of each.
 
@@ -27,8 +27,9 @@ def divide(a: Expr, b: Expr) -> Expr:
     rough = a / b
     (q, q_tail), (d, d_tail) = ((_leading(x, 12), _settled(x - _leading(x, 12))) for x in (rough, b))
     remainder = _settled(_settled(_settled(a - q * d) - q * d_tail) - q_tail * d) - q_tail * d_tail
-    correction = remainder / b
-    return select(abs(correction) < abs(rough) * 2**-20, rough + correction, rough)
+    correction = _settled(remainder / b)
+    in_range = (minimum(minimum(abs(a), abs(b)), abs(rough)) > 2**-90) & (abs(correction) < abs(rough) * 2**-20)
+    return select(in_range, q + _settled(q_tail + correction), rough)
 
 
 def log(x: Expr) -> Expr:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trivet.ir import ZERO, Buffer, Const, DType, Expr, Load, round_up
+from trivet.ir import F32, ZERO, Apply, Buffer, Const, DType, Expr, Load, round_up
 from trivet.ir import warpgroups as w
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import Barrier
@@ -187,3 +187,8 @@ class GroupProduct(InLanes):
         self._b.emit(w.AwaitProducts(pending))
         if not pending:
             self._b.emit(w.Pin(self._cells))
+
+    def renew(self) -> None:
+        """Add zero to each sum. ptxas would move a rounding of the sum itself before the wait, and then serialise."""
+        for i in self._b.vector(self._cells.size):
+            self._b.store(self._cells[i], Apply("add", (self._cells[i], Const(0, F32)), F32))

@@ -68,3 +68,10 @@ def split_addends(store: Storer) -> tuple[list[Loader], Storer]:
                 break
     rest = tuple(Store(x.place, substitute(x.value, {total: result})) for x in store.stores)
     return addends, Storer(store.parameters, rest)
+
+
+def rounds_at_once(store: Storer) -> bool:
+    """Whether an epilogue may convert the sum, with or without its sign, before any arithmetic."""
+    *_, result = store.parameters
+    values = [x.value.to(x.place.dtype) for x in store.stores]
+    return any(isinstance(x, Apply) and x.op in ("cast", "neg", "abs") and result in x.args for x in walk(values))

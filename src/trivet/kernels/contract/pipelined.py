@@ -9,7 +9,7 @@ from trivet.ir import F32, ZERO, Const, DType, Expr, ceil_div, inside, substitut
 from trivet.ir import warpgroups as w
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import Kernel, Store
-from trivet.kernels.contract.epilogue import Cells, Epilogue, Stores, split_addends
+from trivet.kernels.contract.epilogue import Cells, Epilogue, Stores, rounds_at_once, split_addends
 from trivet.kernels.contract.pipelined_space import Pipeline
 from trivet.kernels.contract.problem import Contraction
 from trivet.kernels.tiles import Tile, TileShape
@@ -177,33 +177,36 @@ class _Consumer:
     def _multiply(self, number: Expr) -> None:
         """The loop over the depth of this workgroup's tile of that number."""
         ring, b, s, product = self._ring, self._b, self._s, self._product
-        steps, channel = ring.work.steps, ring.channel
+        steps, channel, first = ring.work.steps, ring.channel, number * ring.work.steps
         if s.resident:
             b.emit(w.AwaitSignal(ring.once, ZERO))
         if s.teams > 1:  # A team that ran ahead would also take an earlier phase of a stage for its own.
             b.emit(ring.turn(number))
 
-        def advance(k: Expr) -> None:
-            step = number * steps + k
-            channel.receive(step)
+        def start(k: Expr) -> None:
+            channel.receive(first + k)
             product.begin()
             for box in b.unrolled(s.boxes):
-                product.multiply(*ring.tiles(step, k, box))
+                product.multiply(*ring.tiles(first + k, k, box))
             product.commit()
-            if channel.released and steps > 1:  # This step's products stay in flight; the last step's are done.
+
+        # ptxas moves a rounding up to where its operand is made, and notices that this is too early only if no wait
+        # at all lies before it. So the last step stands outside the loop, and has no wait of its own.
+        for k in b.serial(steps - 1):
+            start(k)
+            if channel.released:  # This step's products stay in flight; the last step's are done.
                 product.wait(1)
                 with b.when(k > 0):
-                    channel.release(step - 1)
-
-        # If the last step were in the loop, ptxas would read sums as the loop ends, and so wait for every product.
-        for k in b.serial(steps - 1):
-            advance(k)
-        advance(Const(steps - 1))
+                    channel.release(first + k - 1)
+        start(Const(steps - 1))
         if s.teams > 1:
             with b.when(b.lane.equals(0)):
                 b.emit(w.Arrive(ring.turn(number + 1).signal))
         product.wait()
-        channel.release(number * steps + steps - 1)
+        for k in range(steps)[-2:]:
+            channel.release(first + k)
+        if s.split == 1 and rounds_at_once(self._store):
+            product.renew()
 
     def _gather_sums(self, stores: Stores) -> None:
         """Send each piece of a split sum to the workgroup that owns it, which adds the parts in a fixed order."""
