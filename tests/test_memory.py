@@ -4,6 +4,7 @@ import itertools
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 import native
 import networks
 from backends import BACKENDS, device_index
-from oracle import FP16_ERROR, FP32_ERROR, assert_close
+from oracle import FP16_ERROR, FP32_ERROR, Case, assert_close
+from trivet.compiler import waves
 from trivet.compiler.cache import Cache
 from trivet.compiler.pipeline import compile_plan
 from trivet.errors import OutOfMemoryError
@@ -70,3 +72,24 @@ def test_too_little_memory_is_an_error_that_the_device_survives(name):
             Executable(device, artifact, replace(plan, arena_bytes=4 * device.info.memory_bytes))
         with Executable(device, artifact, plan) as executable:
             assert_close(executable.run(case.feeds)["y1"], case.expected["y1"], FP32_ERROR)
+
+
+def residual_blocks(tail):
+    nodes = f"""
+        x = MatMul(a, w); h = MatMul(x, w); t = MatMul(h, w); u = Add(t, x); g = MatMul(u, w); s = MatMul(g, w)
+        v = Add(s, {tail}); y = MatMul(v, narrow)"""
+    weights = np.random.default_rng(0).normal(0, 0.12, (64, 64)).astype(np.float32)
+    return Case(nodes, dict(a=(192, 64)), dict(w=weights, narrow=weights[:, :16].copy()))
+
+
+@pytest.mark.parametrize(("tail", "tensors"), [("u", 2), ("x", 3)])
+def test_a_large_matmul_overwrites_a_residual_that_nothing_else_needs(backend, tail, tensors, monkeypatch):
+    monkeypatch.setattr(waves, "SMALL_BYTES", 0)
+    plan = residual_blocks(tail).check(backend, "fp16")
+    if plan.target != "cpu" and not backend.vulkan:
+        assert plan.arena_bytes // (192 * 64 * 2) == tensors
+
+
+def test_outputs_lie_in_the_arena_only_where_that_is_free(backend):
+    assert residual_blocks("u").check(backend).lodged
+    assert not Case("t = Softmax(a); y = MatMul(t, w)", dict(a=(8, 16)), dict(w=(16, 64))).check(backend).lodged

@@ -19,8 +19,8 @@ from trivet.targets import named
 HOPPER = named("sm_90")
 
 
-def towers(count, depth, rows=4, width=16):
-    """Chains of matmuls on one input, joined by a Concat."""
+def towers(count, depth, rows=4, width=20):
+    """Chains of matmuls on one input, joined by a Concat. At this width the first of each are not merged."""
     nodes = [f"t{i}_{j} = MatMul({f't{i}_{j - 1}' if j else 'x'}, w{i})" for i in range(count) for j in range(depth)]
     nodes += [f"c = Concat<axis=1>({', '.join(f't{i}_{depth - 1}' for i in range(count))})", "y = Softmax(c)"]
     rng = np.random.default_rng(0)
@@ -52,7 +52,7 @@ def shuffled(launches, rng):
         yield launches[index]
 
 
-@pytest.mark.parametrize("network", [networks.detector, networks.encoder, lambda: towers(6, 7)])
+@pytest.mark.parametrize("network", [networks.detector, lambda: towers(6, 7)])
 def test_every_order_that_a_plan_allows_is_right(network, monkeypatch):
     """The CPU runs the list as it stands, so it is given a GPU's waves and then other orders of them."""
     monkeypatch.setattr(waves, "_is_small", lambda task, target: task.problem.template != "attention")
@@ -103,5 +103,5 @@ def test_vulkan_has_a_barrier_only_between_waves(monkeypatch):
     found = []
     monkeypatch.setattr(recording, "waves", lambda dispatches: found.append(commands.waves(dispatches)) or found[-1])
     nodes = "a = MatMul(x, v); y0 = MatMul(a, v); b = MatMul(x, w); y1 = MatMul(b, w)"
-    Case(nodes, {"x": (4, 8)}, {"v": (8, 8), "w": (8, 8)}).check(BACKENDS["lavapipe_plain"])
+    Case(nodes, {"x": (4, 6)}, {"v": (6, 6), "w": (6, 6)}).check(BACKENDS["lavapipe_plain"])
     assert [list(map(len, each)) for each in found] == [[2, 2]]

@@ -51,7 +51,7 @@ def _migrate(document: dict[str, Any]) -> None:
     document["buckets"] = {}
     with contextlib.suppress(KeyError, TypeError):  # `_convert` will name what is malformed.
         for plan in document["plans"]:
-            plan |= {"values": [], "keep_fp32": [], "indices": []}
+            plan |= {"values": [], "keep_fp32": [], "indices": [], "lodged": []}
             for index, launch in enumerate(plan["launches"]):
                 launch |= {"maps": [], "follows": [index - 1] if index else []}
 
@@ -88,6 +88,9 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
         integers = {spec.name for spec in plan.inputs if "int" in spec.dtype}
         if not all(indices.name in integers and indices.sizes for indices in plan.indices):
             raise ValueError(f"the plan for {plan.target!r} has malformed indices")
+        ends = [offset + tensor_bytes(spec) for offset, spec in zip(plan.lodged, plan.outputs, strict=False)]
+        if len(plan.lodged) not in (0, len(plan.outputs)) or max(ends, default=0) > plan.arena_bytes:
+            raise ValueError(f"the plan for {plan.target!r} has an output outside its arena")
         for index, launch in enumerate(plan.launches):
             where = f"launch {index} of the plan for {plan.target!r}"
             if launch.binary not in binaries:

@@ -90,6 +90,7 @@ class Plan:
     values: tuple[Value, ...] = ()  # In the order of the inputs.
     keep_fp32: tuple[str, ...] = ()  # The nodes that `precision` leaves alone.
     indices: tuple[Indices, ...] = ()  # To be checked before each run.
+    lodged: tuple[int, ...] = ()  # Where each output lies in the arena, unless they have memory of their own.
 
     @property
     def weights(self) -> dict[str, int]:

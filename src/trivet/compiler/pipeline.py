@@ -7,24 +7,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trivet.artifact import ALIGNMENT, Argument, Artifact, Indices, Launch, Plan, TensorSpec
+from trivet.artifact import Argument, Artifact, Indices, Launch, Plan, TensorSpec
 from trivet.artifact.weights import weight_key
 from trivet.codegen import Toolchain, toolchain_for
 from trivet.compiler import records
 from trivet.compiler.binaries import Binary, Workshop
 from trivet.compiler.cache import Cache
+from trivet.compiler.memory import Memory
 from trivet.compiler.tuner import Tuning, tune
 from trivet.compiler.waves import Step, arrange
 from trivet.frontend import Model
 from trivet.frontend.names import require_nodes
 from trivet.graph import Graph
-from trivet.graph.arena import plan_arena
 from trivet.graph.fusion import Fusion
 from trivet.graph.indices import checks_of
 from trivet.graph.passes import optimise
 from trivet.graph.passes.precision import half_for
 from trivet.graph.storage import Block, Storage
-from trivet.ir import Shape, round_up
+from trivet.ir import Shape
 from trivet.ir.semantics import Array
 from trivet.kernels import Problem, Schedule, Task, lower
 from trivet.kernels.attention import widest_head
@@ -70,8 +70,10 @@ def link(
     """Build the tasks' kernels, and make a plan of them."""
     binaries = _binaries(tasks, Workshop(target, toolchain or toolchain_for(target), cache), cache, tuning)
     linked = _Linker(target, arrange(tasks, target), binaries)
-    memory = linked.arena.nbytes, linked.arena.live_bytes, linked.counters.nbytes
-    plan = Plan(target.name, target.isa, None, inputs, outputs, linked.launches, *memory)
+    memory = linked.memory
+    sizes = memory.arena.nbytes, memory.arena.live_bytes, memory.counters.nbytes
+    lodged = tuple(memory.lodged.get(spec.name, 0) for spec in outputs if memory.lodged)
+    plan = Plan(target.name, target.isa, None, inputs, outputs, linked.launches, *sizes, lodged=lodged)
     return Artifact(inputs, outputs, (plan,), linked.code, linked.sources, linked.weights)
 
 
@@ -124,24 +126,8 @@ class _Linker:
         self._keys: dict[Block, str] = {}
         built = [binaries[step.task.problem] for step in steps]
         blocks = [_blocks(step.task, binary) for step, binary in zip(steps, built, strict=True)]
-        waves: list[list[Block]] = [[] for _ in steps]
-        for step, used in zip(steps, blocks, strict=True):
-            for wave in step.waves:
-                waves[wave] += used
-        # Every launch leaves its counters at zero, so they are reused just as the arena is.
-        self.arena, self.counters = (
-            plan_arena([[block for block in wave if block.space == space] for wave in waves], self._aligned)
-            for space in ("arena", "counters")
-        )
-        self._offsets = self.arena.offsets | self.counters.offsets
+        self.memory = Memory(target, steps, blocks)
         self.launches = tuple(map(self._launch, steps, built, blocks))
-
-    def _aligned(self, offset: int, nbytes: int) -> int:
-        """The first place in the arena, from `offset` on, where every argument of a block of this size can be bound."""
-        offset, limit = round_up(offset, ALIGNMENT), self._target.allocation_bytes
-        if limit and offset // limit != (offset + nbytes - 1) // limit:
-            return round_up(offset, self._target.binding_bytes or limit)
-        return offset
 
     def _launch(self, step: Step, binary: Binary, blocks: Sequence[Block]) -> Launch:
         task, key = step.task, hashlib.sha256(binary.code).hexdigest()
@@ -169,8 +155,11 @@ class _Linker:
             contents = block.contents.reshape(-1)
             self._keys[block] = weight_key(contents)
             self.weights.setdefault(self._keys[block], contents)
-        key, start = self._keys.get(block, block.name), self._offsets.get(block, 0)
-        return [Argument(block.space, size, key, start + offset) for offset, size in self._target.pages(block.nbytes)]
+        space, key = block.space, self._keys.get(block, block.name)
+        if space == "output" and self.memory.lodged:
+            space, key = "arena", ""
+        start = self.memory.offsets.get(block, 0)
+        return [Argument(space, size, key, start + offset) for offset, size in self._target.pages(block.nbytes)]
 
 
 def _blocks(task: Task, binary: Binary) -> list[Block]:

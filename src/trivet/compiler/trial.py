@@ -157,7 +157,7 @@ class Trial:
         if not DType(found.dtype.name).is_float:
             return np.array_equal(found.view(np.uint8), expected.view(np.uint8))
         bits = np.dtype(f"u{found.itemsize}")
-        sample = expected[:: max(1, expected.size // 4096)].astype(np.float64)
+        sample = expected[np.random.default_rng(0).integers(expected.size, size=4096)].astype(np.float64)
         typical = np.abs(sample[np.isfinite(sample)]).max(initial=0)
         for start in range(0, found.size, _COMPARED_AT_ONCE):
             a, b = (array[start : start + _COMPARED_AT_ONCE] for array in (found, expected))

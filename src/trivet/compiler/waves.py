@@ -21,6 +21,7 @@ class Step:
     task: Task
     follows: tuple[int, ...]  # The fewest earlier steps that imply all those that it must wait for.
     waves: range  # From its own to the last that may run beside it. Its memory is its own for all of these.
+    alone: bool  # It follows every earlier step, and every later one follows it.
 
 
 def arrange(tasks: Sequence[Task], target: Target) -> list[Step]:
@@ -50,7 +51,10 @@ def arrange(tasks: Sequence[Task], target: Target) -> list[Step]:
         near = range(step, min(step + _DRIFT * _WIDTH, len(order)))
         return max(order[other][0] for other in near if not ancestors[other] >> step & 1)
 
-    return [Step(tasks[task], follows[i], range(wave, last_beside(i) + 1)) for i, (wave, task) in enumerate(order)]
+    return [
+        Step(tasks[task], follows[i], range(wave, last_beside(i) + 1), alone[task])
+        for i, (wave, task) in enumerate(order)
+    ]
 
 
 def _is_small(task: Task, target: Target) -> bool:

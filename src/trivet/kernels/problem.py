@@ -98,6 +98,10 @@ class Problem(ABC, Generic[S]):
         """The size of the smallest numbers that it moves, which decides how many make a full vector."""
         return max(2, min(buffer.dtype.itemsize for buffer in self.parameters))
 
+    def overwritable(self) -> tuple[Buffer, Buffer] | None:
+        """An output and an input that may share their memory, since each element is read only to replace it."""
+        return None
+
     @abstractmethod
     def space(self, target: Target) -> list[S]:
         """Every schedule that is valid on the target."""

@@ -61,8 +61,13 @@ class Executable:
         try:
             host.require_memory(sum(map(tensor_bytes, plan.outputs)))
             self._inputs = {spec.name: self._zeros(tensor_bytes(spec)) for spec in plan.inputs}
-            self._outputs = {spec.name: self._allocate(tensor_bytes(spec)) for spec in plan.outputs}
-            self._calls = self._load(artifact, pool or Pool(device))
+            pool = pool or Pool(device)
+            self._arena = pool.arena(plan.arena_bytes, self._resources)
+            self._outputs = {
+                spec.name: Span(self._arena, plan.lodged[i], size) if plan.lodged else self._allocate(size)
+                for i, (spec, size) in enumerate((spec, tensor_bytes(spec)) for spec in plan.outputs)
+            }
+            self._calls = self._load(artifact, pool)
             self._recording = self._own(device.record(self._calls))
             steps = list(self._inputs.values()), self._recording, list(self._outputs.values())
             self._trip: RoundTrip = self._own(
@@ -76,7 +81,7 @@ class Executable:
     def memory_bytes(self) -> int:
         """The device memory that it needs: weights and arena (which others may share), counters, inputs and outputs."""
         plan = self.plan
-        private = plan.counter_bytes + sum(map(tensor_bytes, plan.inputs + plan.outputs))
+        private = plan.counter_bytes + sum(map(tensor_bytes, plan.inputs + (() if plan.lodged else plan.outputs)))
         return sum(plan.weights.values()) + plan.arena_bytes + private
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
@@ -110,7 +115,7 @@ class Executable:
         return self._device.time(self._recording)
 
     def time_launches(self) -> list[float]:
-        """The seconds of each launch by itself, with warm caches. They run in order, so each sees its true inputs."""
+        """The seconds of each launch by itself, with warm caches. They run in order, on what the earlier ones left."""
         self._require_open()
         seconds = []
         for call in self._calls:
@@ -131,7 +136,7 @@ class Executable:
 
     def _load(self, artifact: Artifact, pool: Pool) -> list[Call]:
         memory = {
-            ("arena", ""): pool.arena(self.plan.arena_bytes, self._resources),
+            ("arena", ""): self._arena,
             ("counters", ""): self._zeros(self.plan.counter_bytes).memory,
             **{("input", name): span.memory for name, span in self._inputs.items()},
             **{("output", name): span.memory for name, span in self._outputs.items()},

@@ -203,8 +203,8 @@ class _Consumer:
             with b.when(b.lane.equals(0)):
                 b.emit(w.Arrive(ring.turn(number + 1).signal))
         product.wait()
-        for k in range(steps)[-2:]:
-            channel.release(first + k)
+        for last in range(steps)[-2:]:
+            channel.release(first + last)
         if s.split == 1 and rounds_at_once(self._store):
             product.renew()
 

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trivet.ir import Apply, DType, Load, loads, walk
+from trivet.ir import Apply, Buffer, DType, Load, loads, walk
 from trivet.kernels.boxes import Boxes, Matrices, Sliding
 from trivet.kernels.problem import Loader, Looped
 from trivet.kernels.tiles import lies_transposed
@@ -58,6 +58,20 @@ class Contraction(Looped):
         batch, m, n, k = self.shape
         depth = k // math.prod(axis.taps / axis.stride for axis in self.windows.axes) if self.windows else k
         return int(batch * (m * depth + n * k + m * n * (1 + self.epilogue_size[1])) * self.dtype.itemsize)
+
+    def overwritable(self) -> tuple[Buffer, Buffer] | None:
+        if len(self.store.stores) > 1:
+            return None
+        (store,) = self.store.stores
+        result, nodes = store.place.buffer, walk([store.value, self.lhs.value, self.rhs.value])
+        multiplied = walk([self.lhs.value, self.rhs.value])
+        for load in loads(store.value):
+            buffer = load.buffer
+            alike = (buffer.space, buffer.dtype, buffer.size) == ("input", result.dtype, result.size)
+            only = [node for node in nodes if isinstance(node, Load) and node.buffer == buffer] == [load]
+            if alike and only and load.index is store.place.index and load not in multiplied:
+                return result, buffer
+        return None
 
     @property
     def converts(self) -> bool:
