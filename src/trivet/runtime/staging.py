@@ -14,7 +14,6 @@ from trivet.runtime.driver import Driver
 STAGING_BYTES = 16 << 20
 _SLOTS = 4
 _PIECE_BYTES = STAGING_BYTES // _SLOTS  # One piece crosses the bus while the host copies another.
-_EAGER_BYTES = 160 << 10  # So does an upload that is too small for several threads, in pieces of this size.
 
 
 class Staging:
@@ -28,7 +27,7 @@ class Staging:
         self._used = 0  # The bytes at the start of the block that queued copies may still touch.
 
     def upload(self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]]) -> None:
-        for target, source, nbytes in _pieces(spans, arrays, eager=True):
+        for target, source, nbytes in _pieces(spans, arrays):
             if self._used + nbytes > STAGING_BYTES:
                 self.synchronize()
             staged = self._block + self._used
@@ -66,16 +65,13 @@ class Staging:
         self._used = 0
 
 
-def _pieces(
-    spans: Sequence[Span], arrays: Sequence[NDArray[Any]], *, eager: bool = False
-) -> list[tuple[int, int, int]]:
+def _pieces(spans: Sequence[Span], arrays: Sequence[NDArray[Any]]) -> list[tuple[int, int, int]]:
     """The device's address, the host's, and the size of each part of the copies."""
     pieces = []
     for span, array in zip(spans, arrays, strict=True):
         if array.nbytes != span.nbytes or not array.flags.c_contiguous:
             raise ValueError(f"Expected a contiguous array of {span.nbytes} bytes.")
         there, here = address(span), array.ctypes.data
-        step = _EAGER_BYTES if eager and span.nbytes < 6 * _EAGER_BYTES else _PIECE_BYTES
-        for offset in range(0, span.nbytes, step):
-            pieces.append((there + offset, here + offset, min(step, span.nbytes - offset)))
+        for offset in range(0, span.nbytes, _PIECE_BYTES):
+            pieces.append((there + offset, here + offset, min(_PIECE_BYTES, span.nbytes - offset)))
     return pieces
