@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+from backends import gpu
 from oracle import Case
 from small_models import command
 from trivet.codegen import source_for
@@ -44,6 +45,11 @@ def finding(verify):
         return report["finding"]
 
     return run
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param if request.param == "cpu" else gpu(request.param).name
 
 
 def overflowing():
@@ -89,7 +95,6 @@ def test_the_printed_flags_cure_an_overflow(verify):
     assert [verify(case, *flags).status for flags in remedies] == [0, 0]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_large_value_that_is_never_stored_is_not_blamed(finding, device):
     nodes = "t = MatMul(x, w); a = Mul(t, factor); b = Div(a, factor); c = MatMul(b, w); big = Mul(c, factor)"
     case = Case(f"{nodes}; y = LayerNormalization(big, g)", X, dict(**W, factor=5e4, g=(16,)))
@@ -118,7 +123,6 @@ def test_underflow(finding):
     assert (*place(found), found["keep_fp32"]) == ("underflow", "tiny", ["tiny", "y"])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_rounding_is_not_a_fault(finding, device):
     nodes = "t = MatMul(x, w); far = Add(t, offset); n = LayerNormalization(far, g); y = MatMul(n, w)"
     found = finding(Case(nodes, X, dict(**W, offset=3000.0, g=(16,))), "--precision", "fp16", "--device", device)
