@@ -1,6 +1,8 @@
 import native  # noqa: F401, I001 (it must come before NumPy)
 
+import itertools
 import os
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -9,6 +11,30 @@ from backends import BACKENDS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--everywhere", action="store_true", help="run every case on every emulated chip")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Emulated chips are slow, so they take the cases of a test that is marked `dealt` in turn."""
+    if config.getoption("everywhere"):
+        return
+    chips, seen = list(BACKENDS.values()), Counter()
+
+    def is_due(item):
+        mark = item.get_closest_marker("dealt")
+        chip = mark and (item.callspec.params.get("chip") or item.callspec.params["backend"])
+        if not (chip and chip.emulated):
+            return True
+        number = chips.index(chip)
+        seen[item.function, number] += 1
+        return (seen[item.function, number] + number) % mark.args[0] == 0
+
+    due = list(map(is_due, items))
+    config.hook.pytest_deselected(items=[item for item, wanted in zip(items, due, strict=True) if not wanted])
+    items[:] = itertools.compress(items, due)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -59,6 +59,7 @@ def _check(backend, model, feeds, case):
     Runner.assert_similar_outputs(expected, list(outputs.values()), case.rtol, case.atol)
 
 
+@pytest.mark.dealt(3)
 @pytest.mark.parametrize("op", sorted(_cases()))
 def test_op(op, backend):
     accepted = _accepted(op)

@@ -32,6 +32,7 @@ def test_half_of_a_split_is_both_a_residual_and_a_piece_of_a_concat(backend):
         ("pads=[1,0,1,0,1,1]", (1, 2, 4, 5, 3), (3, 2, 2, 3, 2)),
     ],
 )
+@pytest.mark.dealt(2)
 def test_convolution_geometry(backend, attributes, image, filters):
     Case(f"y = Conv<{attributes}>(x, w)", dict(x=image), dict(w=filters)).check(backend)
 

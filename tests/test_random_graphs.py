@@ -155,6 +155,7 @@ class RandomGraph:
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.dealt(2)
 def test_random_graph(backend, seed):
     graph = RandomGraph(seed)
     Case("\n".join(graph.nodes), graph.inputs, graph.weights).check(backend, "fp16" if seed % 3 == 2 else None)

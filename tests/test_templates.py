@@ -68,12 +68,14 @@ def use_schedules(monkeypatch, choose):
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.dealt(3)
 def test_default_schedule(chip, name, precision):
     CASES[name]().check(chip, precision)
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.dealt(3)
 def test_any_schedule(chip, name, seed, monkeypatch):
     use_schedules(monkeypatch, random.Random(f"{name} {seed}").choice)
     CASES[name]().check(chip, "fp16" if seed else None)
@@ -98,6 +100,7 @@ def test_split_depth_repeats_bit_for_bit(chip, precision, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float64])
+@pytest.mark.dealt(2)
 def test_matmul_of_other_types(chip, dtype):
     a, b = (np.random.default_rng(0).integers(-3000, 3000, shape).astype(dtype) for shape in [(13, 41), (41, 10)])
     case = Case("y = MatMul(a, b)", dict(a=a, b=b))
