@@ -82,18 +82,16 @@ def judge(case: TestCase, device: Device) -> Result:
             if isinstance(error, TrivetError) and not isinstance(error, DeviceError | ToolchainError):
                 return Result(case.name, "refused", str(error))
             return Result(case.name, "crashed", traceback.format_exc(limit=-4))
-        try:
-            Runner.assert_similar_outputs(arrays(expected), outputs, case.rtol, case.atol)
-        except AssertionError as error:
-            if not (case.name in DISPUTED and _agree(DISPUTED[case.name](case), outputs, case)):
-                return Result(case.name, "wrong", str(error).strip())
-            return Result(case.name, "disputed")
+        if difference := _difference(arrays(expected), outputs, case):
+            if case.name in DISPUTED and not _difference(DISPUTED[case.name](case), outputs, case):
+                return Result(case.name, "disputed")
+            return Result(case.name, "wrong", difference)
     return Result(case.name, "pass")
 
 
-def _agree(expected: list, outputs: list, case: TestCase) -> bool:
+def _difference(expected: list, outputs: list, case: TestCase) -> str | None:
     try:
         Runner.assert_similar_outputs(expected, outputs, case.rtol, case.atol)
-    except AssertionError:
-        return False
-    return True
+    except AssertionError as error:
+        return str(error).strip() or "The outputs differ."
+    return None

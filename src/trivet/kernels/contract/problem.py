@@ -63,13 +63,16 @@ class Contraction(Looped):
         if len(self.store.stores) > 1:
             return None
         (store,) = self.store.stores
-        result, nodes = store.place.buffer, walk([store.value, self.lhs.value, self.rhs.value])
-        multiplied = walk([self.lhs.value, self.rhs.value])
+        result = store.place.buffer
+        read, multiplied = (
+            [node for node in walk(values) if isinstance(node, Load)]
+            for values in ([store.value], [self.lhs.value, self.rhs.value])
+        )
         for load in loads(store.value):
             buffer = load.buffer
             alike = (buffer.space, buffer.dtype, buffer.size) == ("input", result.dtype, result.size)
-            only = [node for node in nodes if isinstance(node, Load) and node.buffer == buffer] == [load]
-            if alike and only and load.index is store.place.index and load not in multiplied:
+            once = sum(other.buffer == buffer for other in read + multiplied) == 1
+            if alike and once and load.index is store.place.index:
                 return result, buffer
         return None
 
