@@ -28,6 +28,7 @@ from trivet.diagnosis.facts import (
     Vulkan,
 )
 from trivet.diagnosis.results import BackendProbe, DeviceProbe, Failure, FrameworkProbe, Results, Step
+from trivet.targets import cuda_targets
 
 STEPS = ("properties", "memory", "kernel", "host bandwidth", "device bandwidth", "matmul", "streams", "nvcc")
 CARD = Gpu(
@@ -441,19 +442,44 @@ def test_a_fix_is_for_the_case_in_hand():
 @pytest.mark.parametrize(
     ("target", "runs_on", "not_on"),
     [
-        ("sm_86", "8.6 8.9", "8.0 9.0"),
-        ("sm_100", "10.0 10.3", "9.0 12.0"),
-        ("compute_80", "8.0 12.0", "7.5"),
+        ("sm_86", "8.6 8.9", "8.0 8.7 9.0"),
+        ("sm_87", "8.7", "8.6 8.9"),
+        ("sm_70", "7.0 7.5", "7.2"),
+        ("sm_72", "7.2", "7.5"),
+        ("sm_100", "10.0 10.3", "9.0 10.1 11.0 12.0"),
+        ("sm_101", "10.1 11.0", "10.3"),
+        ("sm_120", "12.0 12.1", "11.0"),
+        ("compute_80", "8.0 8.7 12.0", "7.5"),
+        ("compute_87", "8.7 8.9", "8.6"),
         ("sm_100a", "10.0", "10.3"),
         ("compute_90a", "9.0", "10.0"),
-        ("compute_100f", "10.0 10.3", "12.0"),
+        ("compute_100f", "10.0 10.3", "10.1 12.0"),
         ("gfx90a:xnack-", "gfx90a", "gfx908"),
+        ("gfx9-generic", "gfx900 gfx906 gfx90c", "gfx908 gfx90a gfx942 gfx950"),
+        ("gfx9-4-generic:xnack-", "gfx942 gfx950", "gfx906 gfx90a"),
+        ("gfx12-generic", "gfx1200 gfx1201", "gfx1250"),
         ("gfx10-3-generic", "gfx1030 gfx1036", "gfx1010"),
         ("gfx11-generic", "gfx1100 gfx1151", "gfx1200"),
     ],
 )
 def test_which_code_runs_where(target, runs_on, not_on):
     assert [gpu for gpu in f"{runs_on} {not_on}".split() if knowledge.runs(target, gpu)] == runs_on.split()
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver_cuda", "names"),
+    [
+        ((8, 9), "13.2", "sm_89 sm_86 sm_80"),
+        ((8, 7), "12.6", "sm_87"),
+        ((8, 7), "13.2", "sm_87 sm_86 sm_80"),
+        ((10, 1), "12.8", ""),
+        ((10, 3), "13.0", "sm_103 sm_100"),
+        ((11, 0), "13.0", "sm_110"),
+        ((12, 1), "13.0", "sm_120"),
+    ],
+)
+def test_plans_are_chosen_by_the_same_rule(capability, driver_cuda, names):
+    assert [target.name for target in cuda_targets(*capability, driver_cuda)] == names.split()
 
 
 @pytest.mark.parametrize("name", ["cuda", "nvidia", "amd", "pytorch"])

@@ -115,22 +115,20 @@ def capability_of(target: str | None) -> str | None:
     return found and f"{found[1]}.{found[2]}"
 
 
-def runs(target: str, architecture: str) -> bool:
-    """Whether code for a target runs on a GPU of this compute capability or gfx target."""
+def runs(target: str, architecture: str, driver_cuda: str | None = None) -> bool:
+    """Whether code for a target runs on a GPU of this compute capability or gfx target, under this driver."""
     if not (capability := capability_of(target)):
         name = target.partition(":")[0]
-        family = re.fullmatch(r"(gfx\d{1,2})(?:-(\d))?-generic", name)
-        return (
-            re.fullmatch(rf"{family[1]}{family[2] or '.'}.", architecture) is not None
-            if family
-            else name == architecture
-        )
-    code, gpu = version(capability), version(architecture)
-    if target.endswith("a"):
-        return code == gpu
-    if target.startswith("compute") and not target.endswith("f"):
+        return name == architecture or architecture in table("amd")["generic"].get(name, ())
+    code, gpu, tegra = version(capability), version(architecture), table("nvidia")["tegra"]
+    if target.startswith("compute") and not target.endswith(("a", "f")):
         return code <= gpu
-    return code[:1] == gpu[:1] and code <= gpu
+    if architecture in (capability, tegra["renamed"].get(capability)):
+        return True
+    if target.endswith("a") or capability in tegra["capabilities"]:
+        return False
+    apart = architecture in tegra["capabilities"] and version(driver_cuda) < version(tegra["unified"])
+    return code[:1] == gpu[:1] and code <= gpu and not apart
 
 
 def torch_targets(torch: str | None, cuda: str | None) -> tuple[str, ...]:

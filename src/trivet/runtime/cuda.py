@@ -14,10 +14,8 @@ _TRAVERSAL = (POINTER(c_uint32), c_int, c_int, c_int, c_int)  # and its last.
 
 def _targets(driver: Driver, device: int) -> tuple[Target, ...]:
     major, minor = (driver.get("device_attribute", key, device) for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
-    if targets := cuda_targets(major, minor):
-        processors = driver.get(
-            "device_attribute", _MULTIPROCESSORS, device
-        )  # Persistent kernels size their grids by it.
+    if targets := cuda_targets(major, minor, f"{driver.version // 1000}.{driver.version % 1000 // 10}"):
+        processors = driver.get("device_attribute", _MULTIPROCESSORS, device)  # Persistent kernels fill them all.
         return tuple(replace(target, processors=processors) for target in targets)
     raise DeviceError(
         f"Trivet has no target for compute capability {major}.{minor}. "

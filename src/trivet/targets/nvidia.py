@@ -1,5 +1,6 @@
 """NVIDIA's architectures, from Turing to Blackwell."""
 
+from trivet.diagnosis.knowledge import runs
 from trivet.targets.target import Target
 from trivet.targets.units import MMA_M16N8K8, MMA_M16N8K16, fma, in_bfloat16
 
@@ -40,6 +41,6 @@ NVIDIA = {
 }
 
 
-def cuda_targets(major: int, minor: int) -> tuple[Target, ...]:
-    """The targets whose cubins run at this compute capability, best first: the same major, and no later minor."""
-    return tuple(NVIDIA[n] for n in sorted(NVIDIA, reverse=True) if n // 10 == major and n % 10 <= minor)
+def cuda_targets(major: int, minor: int, driver_cuda: str | None = None) -> tuple[Target, ...]:
+    """The targets whose cubins run at this compute capability, under a driver for this release of CUDA. Best first."""
+    return tuple(target for target in reversed(NVIDIA.values()) if runs(target.isa, f"{major}.{minor}", driver_cuda))

@@ -73,7 +73,9 @@ def code(machine: Machine) -> Findings:
 
 
 def _judge_code(machine: Machine, code: GpuCode, gpu: str, detail: str) -> Finding:
-    fitting = [[target for target in targets if knowledge.runs(target, gpu)] for targets in code.target_sets]
+    fitting = [
+        [each for each in targets if knowledge.runs(each, gpu, machine.driver_cuda)] for targets in code.target_sets
+    ]
     cause = "rocm-target" if gpu.startswith("gfx") else "no-code-for-gpu"
     blanks = machine.blanks(gpu, code.ptx_toolkit)
     if not any(fitting):

@@ -64,7 +64,7 @@ def architectures(machine: Machine) -> Findings:
         detail = f"It has code for {listing(targets)}"
         finding = passed(f"{detail}.")
         for gpu in gpus:
-            if not any(knowledge.runs(target, gpu) for target in targets):
+            if not any(knowledge.runs(target, gpu, machine.driver_cuda) for target in targets):
                 too_old = all(version(gpu) < version(knowledge.capability_of(target)) for target in targets)
                 cause = "torch-dropped-gpu" if too_old else "torch-too-old-for-gpu"
                 cause = "rocm-target" if probe.build == "rocm" else "jetson-build" if machine.jetson else cause
