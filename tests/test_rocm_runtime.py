@@ -148,6 +148,15 @@ def test_branches_run_in_any_order_that_the_graph_allows(mock):
     assert len({launch.follows for launch in launches}) < len(launches)  # Some start together.
 
 
+@pytest.mark.parametrize(("version", "edges"), [(60032830, 1), (60241134, 1), (60342131, 0), (70051831, 0)])
+def test_before_rocm_6_3_independent_kernels_are_chained(mock, version, edges):
+    case = Case("y0 = Softmax(x); y1 = Softmax(z)", {"x": (8, 8), "z": (4, 8)})
+    mock.set(version=version)
+    with trivet.load(case.model, device="rocm") as session:
+        small_models.assert_matches_onnxruntime(session.run(case.feeds), case.model, case.feeds)
+    assert mock["edges"] == edges
+
+
 def test_an_artifact_runs_only_on_the_processors_that_it_names(mock, tmp_path):
     model, feeds, path = small_models.dense(3), {"x": small_models.rows(3)}, tmp_path / "dense.trivet"
     trivet.compile(model, ["gfx1030", "gfx90a"]).save(path)

@@ -21,7 +21,7 @@ def capture(driver: Driver, context: Context, calls: Sequence[Call], launch: Cal
 
     A capturing stream makes each launch follow the last. Only where the plan says otherwise are its dependencies set.
     """
-    stream, edges = context.stream, _edges(calls)
+    stream, edges = context.stream, _edges(calls, chain=driver.version < driver.vendor.branch_version)
     order = list(_depth_first(edges))
     sinks = edges.keys() - set().union(*edges.values())
     wanted = [*(edges[index] for index in order), sinks]  # A capture must end with every branch joined.
@@ -56,11 +56,11 @@ def capture(driver: Driver, context: Context, calls: Sequence[Call], launch: Cal
     return end()
 
 
-def _edges(calls: Sequence[Call]) -> dict[int, set[int]]:
+def _edges(calls: Sequence[Call], *, chain: bool) -> dict[int, set[int]]:
     """What each call follows. One with an empty grid is left out, and hands on what it follows."""
     edges: dict[int, set[int]] = {}
     for index, call in enumerate(calls):
-        follows = range(index)[-1:] if call.follows is None else call.follows
+        follows = range(index)[-1:] if chain or call.follows is None else call.follows
         edges[index] = set().union(*({earlier} if calls[earlier].grid else edges[earlier] for earlier in follows))
     return {index: earlier for index, earlier in edges.items() if calls[index].grid}
 

@@ -117,6 +117,7 @@ class Vendor:
     missing: str  # The cause, in the catalogue, whose remedy is to install it.
     targets: Callable[["Driver", int], tuple[Target, ...]]  # Of a device. Raises DeviceError if there are none.
     overlap_version: int | None = None  # The first whose graphs keep the overlap of two launches.
+    branch_version: int = 0  # The first that keeps every edge of a graph with branches.
 
     def extended(self, symbols: Mapping[str, str], signatures: Mapping[str, tuple[Any, ...]]) -> Self:
         """With more functions than the runtime calls."""

@@ -93,6 +93,7 @@ ROCM = Vendor(
         out_of_memory=2,  # hipErrorOutOfMemory
     ),
     oldest_version=60_000_000,
+    branch_version=60_300_000,  # Before 6.3, `Graph::GetRunListUtil` drops some edges as it cuts a graph into lists.
     missing="rocm-missing",
     targets=_targets,
 )
