@@ -9,9 +9,11 @@ import pytest
 
 from handmade import ramp, scale_and_mirror
 from trivet.codegen.cc import HostCompiler, compiler_command
+from trivet.codegen.hip_clang import HipClang
 from trivet.codegen.nvrtc import Nvrtc
 from trivet.errors import ToolchainError
 from trivet.runtime import Session, open_device
+from trivet.simulator import library
 from trivet.targets import host_targets, named
 from trivet.targets.nvidia import NVIDIA
 
@@ -73,6 +75,20 @@ def test_c_builds_reproducibly_for_the_level_asked_for(compiler, target):
 def test_a_c_error_carries_the_log(compiler, source):
     with pytest.raises(ToolchainError, match=r"(?s)failed.*absent"):
         compiler.build(source, named("cpu"))
+
+
+@pytest.mark.parametrize("cache_writable", [True, False])
+def test_zig_works_without_a_writable_home(bare, monkeypatch, tmp_path, cache_writable):
+    (home := tmp_path / "home").touch()  # Not even root can make a folder in a file.
+    for name in "XDG_CACHE_HOME", "ZIG_GLOBAL_CACHE_DIR":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("TRIVET_CACHE", str((tmp_path if cache_writable else home) / "cache"))
+    HostCompiler()
+    (tmp_path / "f.c").write_text("int f(void) { return 1; }")
+    library.compiler().run(["-c", "f.c", "-o", "f.o"], tmp_path)  # Linking would first build Zig's libraries.
+    assert (tmp_path / "f.o").read_bytes()[:4] == HipClang().build("", named("gfx942"))[:4] == b"\x7fELF"
+    assert (tmp_path / "cache/zig").is_dir() == cache_writable
 
 
 def test_c_for_another_system():

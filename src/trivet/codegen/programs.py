@@ -10,7 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
 from trivet.errors import ToolchainError
+from trivet.files import cache_folder
 
 
 class ProgramError(ToolchainError):
@@ -43,18 +46,19 @@ class Program:
     install: str  # How to get one that works.
 
     def version(self) -> str:
-        return self._run(["--version"], None, self.install)
+        with scratch_folder() as folder:
+            return self._run(["--version"], folder, self.install)
 
     def run(self, arguments: Sequence[str], folder: Path) -> None:
         self._run(arguments, folder, f"If it is old or incomplete: {self.install} If not, please report it.")
 
-    def _run(self, arguments: Sequence[str], folder: Path | None, remedy: str) -> str:
+    def _run(self, arguments: Sequence[str], folder: Path, remedy: str) -> str:
         name = f"{self.role} `{shlex.join(self.command)}`"
         try:
             result = subprocess.run(
                 [*self.command, *arguments],
                 cwd=folder,
-                env={**os.environ, "ZIG_LOCAL_CACHE_DIR": str(folder)} if folder else None,  # Or Zig keeps each object.
+                env=_environment(folder),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -65,3 +69,20 @@ class Program:
         if result.returncode:
             raise ProgramError(f"The {name} failed. {remedy}", result.stderr)
         return result.stdout
+
+
+def _environment(scratch: Path) -> dict[str, str]:
+    """Zig and ccache fail if they can't write their caches, which lie under HOME. Trivet keeps the binaries itself."""
+    zigs = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or platformdirs.user_cache_dir("zig")
+    shared = next(filter(_writable, [Path(zigs).absolute(), cache_folder().absolute() / "zig"]), scratch)
+    return os.environ | {
+        "ZIG_GLOBAL_CACHE_DIR": str(shared),  # Its own libraries, which take seconds to build.
+        "ZIG_LOCAL_CACHE_DIR": str(scratch),
+        "CCACHE_DISABLE": "1",
+    }
+
+
+def _writable(folder: Path) -> bool:
+    """Whether it, or else the nearest of its parents that exists, is a folder that takes new files."""
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
