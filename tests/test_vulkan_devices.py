@@ -35,7 +35,8 @@ class Card:
     size_control: bool = True
     settable: bool = True
     matrices: tuple = ()  # M, N, K and the accumulator's type.
-    heaps_gib: tuple = (80, 128)  # The first is the device's own.
+    heaps_gib: tuple = (80, 128)
+    own_heap: int | None = 0
     memory_types: tuple = ((0, 1), (LOCAL, 0), (MAPPED, 1), (MAPPED | CACHED, 1), (LOCAL | MAPPED, 0))
 
     def vkGetPhysicalDeviceProperties(self, out):
@@ -47,7 +48,9 @@ class Card:
     def vkGetPhysicalDeviceMemoryProperties(self, out):
         out.memoryTypeCount = len(self.memory_types)
         out.memoryTypes[: len(self.memory_types)] = self.memory_types
-        out.memoryHeaps[: len(self.heaps_gib)] = [(gib << 30, not i) for i, gib in enumerate(self.heaps_gib)]
+        out.memoryHeaps[: len(self.heaps_gib)] = [
+            (gib << 30, i == self.own_heap) for i, gib in enumerate(self.heaps_gib)
+        ]
 
     def vkGetPhysicalDeviceQueueFamilyProperties(self, count, out):
         answer([vk.QueueFamilyProperties(vk.QUEUE_COMPUTE_BIT, 1, 64)], count, out)
@@ -159,6 +162,13 @@ def test_the_profiles_that_a_card_runs(install, card, expected):
 def test_the_memory_that_a_card_uses(install, card, expected):
     install(card)
     assert choose_types(adapter.adapters()[0], allowed=-1, staged=False) == expected
+
+
+def test_a_device_without_memory_of_its_own_uses_the_hosts(install, capsys):
+    install(replace(PHONE, heaps_gib=(2, 8), own_heap=None, memory_types=((MAPPED, 1), (MAPPED | CACHED, 1))))
+    show_devices()
+    assert "8.0 GiB" in capsys.readouterr().out
+    assert choose_types(adapter.adapters()[0], allowed=-1, staged=False) == (1, 1, True)
 
 
 def test_devices_come_best_first_and_auto_takes_the_first(install):

@@ -85,7 +85,7 @@ class Adapter:
 
     def describe(self, index: int) -> DeviceInfo:
         name, heaps = self.properties.deviceName.decode(errors="replace"), self.memory.memoryHeaps
-        memory = max(heap.size for heap in heaps if heap.flags & vk.MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        _, memory = max((heap.flags & vk.MEMORY_HEAP_DEVICE_LOCAL_BIT, heap.size) for heap in heaps)
         problem = None if self.targets else "It lacks Vulkan 1.1 with compute. Update its driver, or use 'cpu'."
         return DeviceInfo(f"vulkan:{index}", "vulkan", name, memory, self.targets, problem, self.software)
 

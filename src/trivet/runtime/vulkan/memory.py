@@ -176,8 +176,9 @@ def choose_types(adapter: Adapter, allowed: int, staged: bool) -> tuple[int, int
         meeting = ([index for index, kind in types.items() if not wish & ~kind.propertyFlags] for wish in wishes)
         return max(next(filter(None, meeting)), key=lambda index: memory.memoryHeaps[types[index].heapIndex].size)
 
-    direct = LOCAL | VISIBLE | COHERENT
-    own, mappable = choose(LOCAL), choose(direct | CACHED, direct, LOCAL)
+    local = LOCAL if any(kind.propertyFlags & LOCAL for kind in types.values()) else 0  # Some have only the host's.
+    direct = local | VISIBLE | COHERENT
+    own, mappable = choose(local), choose(direct | CACHED, direct, local)
     unified = (
         not staged
         and adapter.properties.deviceType != vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
