@@ -7,6 +7,8 @@ interpreter has ended; both are ordinary moments for a tensor to die.
 from __future__ import annotations
 
 import ctypes
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p, py_object
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -58,7 +60,8 @@ class Foreign:
     def borrow(self, stream: int) -> View:
         """Its memory. The producer makes `stream` wait for the work that fills it."""
         try:
-            capsule = self.source.__dlpack__(stream=stream)
+            with self._made_current():
+                capsule = self.source.__dlpack__(stream=stream)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise _unexportable(self.name, error) from error
         tensor = tensor_in(capsule)
@@ -70,6 +73,14 @@ class Foreign:
         dtype = _TYPE_NAMES.get(tensor.code, f"DLPack type {tensor.code}:") + str(tensor.bits)
         dtype += f"x{tensor.lanes}" if tensor.lanes != 1 else ""
         return View(tensor.data + tensor.offset, shape, "bool" if dtype == "bool8" else dtype, capsule)
+
+    def _made_current(self) -> AbstractContextManager[Any]:
+        """PyTorch exports only from its current device, after the work on that device's current stream.
+
+        It may remember a device apart from the driver's, so making the context current would not do.
+        """
+        torch = sys.modules.get("torch")
+        return torch.cuda.device(self.place[1]) if torch and isinstance(self.source, torch.Tensor) else nullcontext()
 
 
 @dataclass(frozen=True)
