@@ -201,6 +201,82 @@ def test_unrelated_and_healthy_text_gets_no_diagnosis(text):
     assert explain(text) == []
 
 
+@pytest.mark.parametrize(
+    ("cause", "vague", "specific"),
+    [
+        ("pcie-atomics", "hsa api call failure at: rocminfo.cc:1250", "amdgpu: PCIe atomic ops is not supported"),
+        ("amdgpu-hang", "hsa api call failure: HSA_STATUS_ERROR_OUT_OF_RESOURCES", "MES failed to respond to msg"),
+        ("cudnn-missing", "Skipping registering GPU devices...", "libcudnn.so.9: cannot open shared object file"),
+        ("driver-too-old", "Failed to create CUDAExecutionProvider", "CUDA failure 35"),
+        ("stub-library", "Failed to import CuPy", "CUDA driver is a stub library"),
+        ("out-of-memory", "ncclUnhandledCudaError", "Cuda failure 2 'out of memory'"),
+        ("mig", "CUDA error: invalid device ordinal", "No MIG devices found"),
+    ],
+)
+def test_a_specific_line_outranks_a_vague_one_in_either_order(cause, vague, specific):
+    assert explain(vague)[0].id != cause
+    assert explain(f"{vague}\n{specific}")[0].id == explain(f"{specific}\n{vague}")[0].id == cause
+
+
+@pytest.mark.parametrize(
+    ("cause", "error", "fact"),
+    [
+        ("wsl-rocm", "RuntimeError: No HIP GPUs are available", "Radeon RX 7800 XT, Ubuntu in WSL2"),
+        ("wsl-rocm", "ROCk module is NOT loaded", "That is from rocminfo, under WSL."),
+        ("mig", "CUDA error: invalid device ordinal", "The job has two 2g.20gb slices."),
+        ("mig", "Duplicate GPU detected : rank 0 and rank 1", "Each rank has a MIG device."),
+        ("mixed-gpus", NO_IMAGE, "GPU 0: NVIDIA GeForce RTX 4070\nGPU 1: NVIDIA GeForce GTX 1060"),
+        ("rocm-integrated", "HIP error: invalid device function", "RX 7900 XTX beside the CPU's integrated graphics"),
+        ("peer-to-peer", "an illegal memory access was encountered", "It runs on one GPU, but not on two GPUs."),
+        ("version-mismatch", NO_DEVICE, "It worked yesterday."),
+        ("container-lost-gpu", f"{NO_DEVICE}in Docker.", "It was working an hour ago."),
+        ("devices-hidden", NO_DEVICE, "In another shell, torch.cuda.is_available() is True"),
+    ],
+)
+def test_a_fact_rules_a_cause_in(cause, error, fact):
+    assert explain(error)[0].id != cause
+    assert explain(f"{error}\n{fact}")[0].id == cause
+
+
+@pytest.mark.parametrize(
+    ("cause", "error", "fact"),
+    [
+        ("uvm", "cudaErrorInitializationError", "under WSL2"),
+        ("amd-permissions", "hipErrorNoDevice", "under WSL2"),
+        ("module-not-loaded", NO_DEVICE, "nvidia-smi works"),
+        ("no-vulkan", "VK_ERROR_INCOMPATIBLE_DRIVER", "It used to work."),
+        ("torch-dropped-gpu", f"torch: {NO_IMAGE}", "RTX 5060"),
+    ],
+)
+def test_a_fact_rules_a_cause_out(cause, error, fact):
+    assert cause in [each.id for each in explain(error)]
+    assert cause not in [each.id for each in explain(f"{error}\n{fact}")]
+
+
+@pytest.mark.parametrize(
+    "denial",
+    [
+        "| Fan  Temp | GPU-Util  Compute M. |\n|  |  MIG M. |\n|  | Disabled |",
+        "MIG Mode\n        Current        : Disabled",
+        "MIG is off.",
+        "I don't use Docker, and am not running in WSL2.",
+        json.dumps({"mig": False, "wsl": None, "container": "no"}),
+        "ROCM used to build PyTorch: N/A",
+    ],
+)
+@pytest.mark.parametrize("error", [NO_DEVICE, "CUDA error: invalid device function\n"])
+def test_a_fact_that_is_denied_changes_nothing(error, denial):
+    assert explain(error + denial) == explain(error)
+
+
+def test_no_fact_rules_out_a_cause_that_the_message_names():
+    assert explain(f"{MISMATCH}\nMy other machine has WSL2.")[0].id == "version-mismatch"
+
+
+def test_the_evidence_quotes_the_fact_that_decided():
+    assert explain(f"{NO_DEVICE}It works with sudo.")[0].evidence.endswith('device" and "works with sudo".')
+
+
 def test_a_guess_says_that_it_is_one():
     assert "guess" in explain("error: command '/usr/local/cuda/bin/nvcc' failed with exit code 1")[0].evidence
     assert explain("RuntimeError: cuDNN is in a state that nobody has seen")[0].id == "cudnn-mismatch"
@@ -240,18 +316,21 @@ def test_a_message_is_found_however_it_was_pasted(dress):
 
 
 def test_the_signatures_are_well_formed():
-    every = [
-        *signatures(),
-        *(each for name in ("guesses", "parts", "leads") for each in knowledge.table(name)["signature"]),
-    ]
-    facts = {"wsl", "container", "windows", "mac", "jetson", "amd", "old-gpu", "new-gpu", "driver-runs", "nvidia"}
-    circumstances = {"causes", "devices-chosen", "gfx-override", *facts, *knowledge.table("hints")}
+    circumstances = knowledge.table("circumstances")
+    facts = {"container", "windows", "mac", "nvidia", "old-gpu", "new-gpu", "architectures-differ"}
+    earlier = {"causes", "devices-chosen", "hip-devices-chosen", "gfx-override", *facts}
+    for name, entry in circumstances.items():
+        assert set(entry) <= {"says", "within", "unless", "rules_out", "after", "suggests"}
+        assert {*entry.get("within", ()), *entry.get("unless", ())} <= earlier
+        assert {cause for key in ("rules_out", "after", "suggests") for cause in entry.get(key, ())} <= set(causes())
+        earlier.add(name)
+    every = [*signatures(), *knowledge.table("guesses")["signature"]]
     for signature in every:
-        tables = {name: table for name, table in signature.items() if name not in ("says", "status", "after")}
-        assert set(signature.get("after", ())) <= set(causes())
-        assert set(tables) <= circumstances
+        tables = {name: table for name, table in signature.items() if name not in ("says", "names", "status")}
+        assert set(tables) <= earlier
         assert {cause for table in tables.values() for cause in table} <= set(causes())
-        for phrase in signature["says"]:
+    for entry in [*every, *circumstances.values()]:
+        for phrase in [*entry.get("says", ()), *entry.get("names", ())]:
             assert phrase.count("*") <= 1  # Two gaps would multiply the work.
             example = re.sub(r"<([^<>|]*)\|[^<>]*>", r"\1", phrase).replace("*", " x ")
             assert "|" not in example, phrase

@@ -1,6 +1,6 @@
 """`trivet explain`."""
 
-import codecs
+import json
 import re
 import shutil
 import sys
@@ -15,13 +15,6 @@ from trivet.cli import display, options
 from trivet.errors import InputError, UsageError
 
 _MOST_BYTES = 4 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def explain(
@@ -31,7 +24,8 @@ def explain(
     """Name the likeliest causes of a GPU error, or of a whole bug report, with a fix for each."""
     from trivet import diagnosis
 
-    text = _decode(_read(file))
+    data = _read(file)
+    text = data.decode(json.detect_encoding(data), errors="replace")  # The messages that matter are in ASCII.
     if re.match(r'\s*\{\s*"format":\s*"trivet-facts"', text):  # Its probes' errors are not all faults.
         raise UsageError("These are facts that the doctor saved. Judge them with `trivet doctor --from FILE`.")
     diagnoses = diagnosis.explain(text)
@@ -70,12 +64,6 @@ def _read(file: Path | None) -> bytes:
     if data.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\x7fELF", b"%PDF")):
         raise InputError("That is not text. Unpack an archive first (as `zcat` does), or copy the error's words out.")
     return data
-
-
-def _decode(data: bytes) -> str:
-    """The messages that matter are in ASCII, so a byte of another code page can be let go."""
-    marked = (encoding for mark, encoding in _MARKS.items() if data.startswith(mark))
-    return data.decode(next(marked, "utf-8"), errors="replace")
 
 
 def _wrap(opening: str, text: str) -> str:

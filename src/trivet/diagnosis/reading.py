@@ -22,7 +22,17 @@ _VARIABLES = (
     "NVIDIA_DRIVER_CAPABILITIES",
     "LD_LIBRARY_PATH",
 )
-_DENIED = r"(?!\W{0,6}(?:no|none|null|false|n/a|0)\b)"
+_TOPIC = (
+    r"(?:wsl2?|docker|podman|kubernetes|k[38]s|singularity|apptainer|lx[cd]|container[ds]?|vm|mig|igpu|suspend"
+    r"|integrated (?:gpu|graphics)|overclock(?:ed|ing|s)?|undervolt(?:ed|ing)?|overheating|rocm)"
+)
+_DENIAL = re.compile(
+    rf"\b(?:no|never|(?:not|\w{{2,5}}n't)(?: us(?:e|ing)| running (?:in|on))?|disabled)(?: an?| any| the)? {_TOPIC}\b"
+    rf"|\b{_TOPIC}(?:[ _]mode| version| used to build pytorch)?(?: is)?[^\w.,]{{1,40}}"
+    r"(?:(?:no|none|null|false|n/a|0)(?![ .]?\w)|disabled|off\b|could not collect)"
+    r"|\bmig m\.|\bmig mode\s{1,20}current {0,60}: (?:disabled|n/a)",  # In nvidia-smi's output for every GPU.
+    re.IGNORECASE,
+)
 
 
 class _Report:
@@ -40,8 +50,13 @@ class _Report:
         return list(dict.fromkeys(re.findall(pattern, self.folded)))
 
 
+def affirmed(text: str) -> str:
+    """Without the mentions that deny a thing, such as "Docker: no" and "MIG is disabled"."""
+    return _DENIAL.sub(" ", text)
+
+
 def read_facts(text: str) -> Facts:
-    report = _Report(text)
+    report = _Report(affirmed(text))
     variables = _variables(report)
     jetson = report.first("jetson", r"jetpack(?! compose)", r"\d-tegra", r"l4t\b", "agx (?:orin|xavier)")
     secure_boot = report.first(rf"secure[ _-]?boot{_IS}(enabled|on|true|yes|disabled|off|false|no)\b")
@@ -65,18 +80,12 @@ def read_facts(text: str) -> Facts:
 
 
 def _system(report: _Report) -> System:
-    wsl = report.first(rf"wsl2?\b{_DENIED}", "windows subsystem for linux")
+    wsl = report.first(r"wsl2?\b", "windows subsystem for linux")
     linux = report.first("linux", "ubuntu", "debian", "fedora", "centos", "/usr/", "/home/", r"\.so\b")
     windows = report.first(r"windows(?: ?1[01]|\b)", r"[c-f]:\\", r"\.dll", "wddm")
     mac = report.first("macos", "macbook", "mac os", "darwin", r"apple (?:m\d|silicon)", "moltenvk")
-    container = report.first(
-        *(
-            rf"{word}\b{_DENIED}"
-            for word in ("docker", "podman", "kubernetes", "k[38]s", "singularity", "apptainer", "lx[cd]")
-        ),
-        rf"container(?<![\w/.]container)[ds]?\b(?!\.py){_DENIED}",
-        "dockerfile",
-    )
+    engine = r"(?:docker(?:file)?|podman|kubernetes|k[38]s|singularity|apptainer|lx[cd])\b"
+    container = report.first(engine, r"container(?<![\w/.]container)[ds]?\b(?!\.py)")
     return System(
         os="linux" if wsl or linux else "windows" if windows else "darwin" if mac else None,
         machine=report.first("aarch64"),

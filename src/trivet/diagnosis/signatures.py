@@ -7,20 +7,25 @@ repeats without a bound, so the time is linear in the text.
 """
 
 import functools
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trivet.diagnosis import knowledge
 from trivet.diagnosis.knowledge import version
 from trivet.diagnosis.machine import Machine
+from trivet.diagnosis.reading import affirmed
 
+_Found = tuple[str, dict[str, str]]  # A message's words, and its blanks.
 _SPECIAL = re.compile(r"(\{\w+(?:=[^{}]+)?\}|<[^<>]*\|[^<>]*>|\*)")
 _QUOTES = re.compile('["`\u2018\u2019\u201c\u201d]')
 _SEPARATORS = " _':*-"
 _SQUEEZE = str.maketrans("", "", _SEPARATORS)
 _LEAST_SQUEEZED = 16  # Letters. Fewer could be the ends of unrelated words.
+_NAMED = 9  # The weight of a cause that its message names. No circumstance rules that out.
+_LIKELY = 2  # How far a likely cause's weight may be below the greatest.
 _FAILED_WITH = r"[ :]{0,2}(?:error|err|failure|failed|returned|result)(?: with)?(?: error)?(?: code)?[ :=(#]{0,3}"
 _STATUSES = {  # A call or a library, and the number of its error.
     "cuda": rf"cu(?:da[a-z]{{0,24}}|init)(?:\(\))?(?: driver| runtime| library| init){{0,3}}{_FAILED_WITH}"
@@ -40,7 +45,8 @@ _FAILURE = re.compile(
 class Clue:
     cause: str
     weight: float
-    quote: str
+    score: float  # The weight, less the doubt that the message leaves. Causes are ranked by it.
+    quotes: tuple[str, ...]
     blanks: Mapping[str, str]
 
 
@@ -55,7 +61,7 @@ class Text:
         self._squeezed = self._folded.translate(_SQUEEZE)
         self._words = " ".join(set(self._folded.split()))  # Far shorter than a long log.
 
-    def find(self, phrases: Iterable[str]) -> tuple[str, dict[str, str]] | None:
+    def find(self, phrases: Iterable[str]) -> _Found | None:
         """The words that fit the first phrase to be found, and its blanks."""
         for phrase in phrases:
             possible = all(word in self._words for word in _words(phrase))
@@ -88,76 +94,100 @@ def signatures() -> list[Mapping[str, Any]]:
 
 def recognise(message: str, machine: Machine, status: tuple[str, int | None] | None = None) -> list[Clue]:
     """The causes that a message points to, likeliest first. `status` is a back end and its number for the error."""
-    text = Text(message)
-    return _search(signatures(), text, circumstances(text, machine), status)
+    text, holding = Text(message), _circumstances(message, machine)
+    numbers = text.statuses()
+    if status and status[1] is not None:
+        numbers[status[0], status[1]] = f"error {status[1]}"
+
+    def find(signature: Mapping[str, Any]) -> _Found | None:
+        known = signature.get("status", {})
+        numbered = (quote for (backend, number), quote in numbers.items() if number in known.get(backend, ()))
+        return text.find(signature["says"]) or next(((quote, {}) for quote in numbered), None)
+
+    return _weighed([(_weights(each, holding), found) for each in signatures() if (found := find(each))], holding)
 
 
 def guess(message: str, machine: Machine) -> list[Clue]:
     """For a message that is not recognised: the usual causes of its symptom, or else of the part that failed."""
-    text = Text(message)
-    holding = circumstances(text, machine)
-    failing = (each for each in _STATEMENT_END.split(message) if _FAILURE.search(each.lower()))
-    return _search(knowledge.table("guesses")["signature"], text, holding) or _search(
-        knowledge.table("parts")["signature"], Text(" | ".join(failing)), holding
-    )
+    holding, families = _circumstances(message, machine), knowledge.table("guesses")["signature"]
+    failing = " | ".join(each for each in _STATEMENT_END.split(message) if _FAILURE.search(each.lower()))
+    for key, text in ("says", Text(message)), ("names", Text(failing)):
+        matches = [(_weights(each, holding), found) for each in families if (found := text.find(each.get(key, ())))]
+        if clues := _weighed(matches, holding):
+            return clues
+    return []
 
 
-def _search(
-    among: Iterable[Mapping[str, Any]], text: Text, holding: set[str], status: tuple[str, int | None] | None = None
-) -> list[Clue]:
-    numbers = text.statuses()
-    if status and status[1] is not None:
-        numbers[status[0], status[1]] = f"error {status[1]}"
-    clues = [clue for signature in among for clue in _clues(signature, text, holding, numbers)]
-    likeliest = {clue.cause for clue in _ranked(clues)[:2]}
-    leads = (lead for lead in knowledge.table("leads")["signature"] if likeliest.intersection(lead["after"]))
-    return _ranked(clues + [clue for lead in leads for clue in _clues(lead, text, holding, numbers)])
-
-
-def _ranked(clues: list[Clue]) -> list[Clue]:
-    by_cause: dict[str, list[Clue]] = {}
-    for clue in clues:
-        by_cause.setdefault(clue.cause, []).append(clue)
-    return sorted(map(_combined, by_cause.values()), key=lambda clue: -clue.weight)
-
-
-def circumstances(text: Text, machine: Machine) -> set[str]:
-    facts, capabilities = machine.facts, list(map(version, machine.capabilities))
-    holds = {
+def _circumstances(message: str, machine: Machine) -> dict[str, tuple[str, ...]]:
+    """Those that hold, each with the words that show it."""
+    text, facts, capabilities = Text(affirmed(message)), machine.facts, list(map(version, machine.capabilities))
+    known = {
         "wsl": facts.system.wsl,
         "container": facts.system.container,
         "windows": facts.system.os == "windows" and not facts.system.wsl,
+        "windows-driver": machine.platform == "windows",
         "mac": facts.system.os == "darwin",
         "jetson": machine.jetson,
         "nvidia": machine.nvidia,
-        "amd": machine.amd and not machine.nvidia,
-        "old-gpu": any(capability < (7, 5) for capability in capabilities),
-        "new-gpu": any(capability >= (10, 0) for capability in capabilities),
+        "amd": machine.amd,
+        "old-gpu": capabilities and min(capabilities) < (7, 5),
+        "only-old-gpus": capabilities and max(capabilities) < (7, 5),
+        "new-gpu": capabilities and max(capabilities) >= (10, 0),
+        "only-new-gpus": capabilities and min(capabilities) >= (10, 0),
+        "architectures-differ": len(capabilities) > 1,
         "driver-runs": facts.nvidia.nvml,
         "devices-chosen": "CUDA_VISIBLE_DEVICES" in facts.variables,
+        "hip-devices-chosen": {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"} & facts.variables.keys(),
         "gfx-override": "HSA_OVERRIDE_GFX_VERSION" in facts.variables,
     }
-    hinted = {name for name, phrases in knowledge.table("hints").items() if text.find(phrases)}
-    return hinted | {name for name, value in holds.items() if value}
+    table = knowledge.table("circumstances")
+    holding: dict[str, tuple[str, ...]] = {name: () for name, value in known.items() if value and name not in table}
+    for name, entry in table.items():
+        within, found = entry.get("within", ()), text.find(entry.get("says", ()))
+        shown = found or known.get(name, "says" not in entry)
+        if shown and holding.keys() >= set(within) and holding.keys().isdisjoint(entry.get("unless", ())):
+            holding[name] = sum((holding[each] for each in within), (found[0],) if found else ())
+    return holding
 
 
-def _clues(
-    signature: Mapping[str, Any], text: Text, holding: set[str], numbers: Mapping[tuple[str, int], str]
-) -> Iterator[Clue]:
-    weights: dict[str, float] = {}
-    for name, table in signature.items():
-        if name == "causes" or name in holding:
-            weights |= table
-    numbered = (quote for (backend, n), quote in numbers.items() if n in signature.get("status", {}).get(backend, ()))
-    if weights and (found := text.find(signature["says"]) or next(((quote, {}) for quote in numbered), None)):
-        yield from (Clue(cause, weight, *found) for cause, weight in weights.items() if weight)
+def _weights(signature: Mapping[str, Any], holding: Collection[str]) -> dict[str, float]:
+    pairs = (pair for name, table in signature.items() if name == "causes" or name in holding for pair in table.items())
+    return {cause: weight for cause, weight in dict(pairs).items() if weight}
 
 
-def _combined(clues: list[Clue]) -> Clue:
+def _weighed(matches: list[tuple[dict[str, float], _Found]], holding: Mapping[str, tuple[str, ...]]) -> list[Clue]:
+    """The causes of the messages and those that the circumstances suggest, without those that they rule out."""
+    entries = {name: entry for name, entry in knowledge.table("circumstances").items() if name in holding}
+    excluded = {cause for entry in entries.values() for cause in entry.get("rules_out", ())}
+    greatest = max((weight for weights, _ in matches for weight in weights.values()), default=0)
+    clues, likely = list[Clue](), dict[str, str]()
+    for weights, (quote, blanks) in matches:
+        left = {cause: weight for cause, weight in weights.items() if weight >= _NAMED or cause not in excluded}
+        clues += _clues(left, (quote,), blanks)
+        likely |= {cause: quote for cause, weight in weights.items() if weight >= greatest - _LIKELY}
+    for name, entry in entries.items():
+        if symptom := next((likely[cause] for cause in entry.get("after", ()) if cause in likely), None):
+            left = {cause: weight for cause, weight in entry["suggests"].items() if cause not in excluded}
+            clues += _clues(left, (symptom, *holding[name]), {})
+    if not clues:  # A message is surer than the circumstances that contradict it.
+        clues = [clue for weights, (quote, blanks) in matches for clue in _clues(weights, (quote,), blanks)]
+    by_cause: dict[str, list[Clue]] = {}
+    for clue in sorted(clues, key=lambda clue: -clue.score):
+        by_cause.setdefault(clue.cause, []).append(clue)
+    return sorted((_combined(*each) for each in by_cause.values()), key=lambda clue: -clue.score)
+
+
+def _clues(weights: Mapping[str, float], quotes: tuple[str, ...], blanks: Mapping[str, str]) -> list[Clue]:
+    """A message that fits many causes says less for each. Weights are in bits, so two equal rivals cost one."""
+    greatest = max(weights.values(), default=0)
+    doubt = math.log2(sum(2 ** (weight - greatest) for weight in weights.values()) or 1)
+    return [Clue(cause, weight, weight - doubt, quotes, blanks) for cause, weight in weights.items()]
+
+
+def _combined(best: Clue, *others: Clue) -> Clue:
     """Several messages that agree count for a little more than the best of them."""
-    best, *others = sorted(clues, key=lambda clue: -clue.weight)
     blanks = {name: word for clue in [*others, best] for name, word in clue.blanks.items()}
-    return Clue(best.cause, best.weight + sum(clue.weight for clue in others[:2]) / 10, best.quote, blanks)
+    return replace(best, score=best.score + sum(clue.score for clue in others[:2]) / 10, blanks=blanks)
 
 
 def _match(phrase: str, text: str) -> re.Match[str] | None:
