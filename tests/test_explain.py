@@ -104,6 +104,8 @@ REPORTS = [
     ("out-of-memory", "vkAllocateMemory failed -2"),
     ("device-lost", "vkWaitForFences returned -4"),
     ("driver-too-old", "cudaStreamCreate() failed with error #35"),
+    ("stub-library", "failed call to cuInit: UNKNOWN ERROR (34)"),
+    ("no-device", "CUDA error: error code 100"),
     ("device-linking", "ptxas fatal   : Unresolved extern function '_Z5scalef'"),
     ("extension-api", "ops.cu:4:10: fatal error: THC/THC.h: No such file or directory"),
     ("amdgpu-hang", "[drm:amdgpu_job_timedout] *ERROR* ring gfx_0.0.0 timeout"),

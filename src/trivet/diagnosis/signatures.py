@@ -26,7 +26,7 @@ _SQUEEZE = str.maketrans("", "", _SEPARATORS)
 _LEAST_SQUEEZED = 16  # Letters. Fewer could be the ends of unrelated words.
 _NAMED = 9  # The weight of a cause that its message names. No circumstance rules that out.
 _LIKELY = 2  # How far a likely cause's weight may be below the greatest.
-_FAILED_WITH = r"[ :]{0,2}(?:error|err|failure|failed|returned|result)(?: with)?(?: error)?(?: code)?[ :=(#]{0,3}"
+_FAILED_WITH = r"[ :]{0,2}(?:error|err|failure|failed|returned|result)(?: with)?(?::? error)?(?: code)?[ :=(#]{0,3}"
 _STATUSES = {  # A call or a library, and the number of its error.
     "cuda": rf"cu(?:da[a-z]{{0,24}}|init)(?:\(\))?(?: driver| runtime| library| init){{0,3}}{_FAILED_WITH}"
     r"|cudasuccess \(",
@@ -55,6 +55,7 @@ class Text:
 
     def __init__(self, text: str) -> None:
         text = re.sub(r"\n[^\n]{0,80}?NVRM: +(?=[a-z]|NVIDIA |System )", " ", text)  # The kernel repeats its prefix.
+        text = re.sub(r"UNKNOWN (?=ERROR \(\d)", "", text)  # TensorFlow lacks the error's name, but gives its number.
         words = re.sub("[=-]>", "=", _QUOTES.sub("'", text)).split()  # A phrase's choices can't hold a ">".
         self._text = f" {' '.join(words)} "
         self._folded = knowledge.fold(self._text).replace("barracuda", "barra????")  # Phrases may start inside a word.
