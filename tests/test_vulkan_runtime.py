@@ -352,6 +352,16 @@ def test_a_forked_child_is_refused(device):
     assert process.exitcode == 0
 
 
+@pytest.mark.parametrize("command", ["vkCreateShaderModule", "vkCreateComputePipelines"])
+def test_a_module_that_the_driver_refuses_is_an_error_that_the_device_survives(spy, device, command):
+    spy.failures[command] = -13  # VK_ERROR_UNKNOWN
+    with pytest.raises(DeviceError, match=command):
+        device.record([call(device.load(spirv_kernels.add(), "main"), 0)])
+    spy.failures.clear()
+    with Session.from_artifact(adder(4), device) as session:
+        assert_adds(session, 4)
+
+
 def test_what_can_not_be_bound_is_refused(device):
     binary = spirv_kernels.add()
     for damaged, entry, message in [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from trivet.runtime.vulkan.instance import VERSION, Instance, chain, listed, sha
 from trivet.targets import Target, vulkan
 
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+_FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _COOPERATIVE: dict[str, tuple[Any, list[str]]] = {  # The extensions, each with the features of it that are needed.
     "VK_KHR_cooperative_matrix": (vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, ["cooperativeMatrix"]),
     "VK_KHR_shader_float16_int8": (vk.PhysicalDeviceShaderFloat16Int8Features, ["shaderFloat16"]),
@@ -76,6 +78,14 @@ class Adapter:
         self.api.vkGetPhysicalDeviceFeatures2(self.handle, found := vk.PhysicalDeviceFeatures2())
         return bool(found.features.shaderFloat64)
 
+    @functools.cached_property
+    def preserved_widths(self) -> list[int]:
+        """Of the floats whose infinities, NaNs and signed zeros a module can ask to keep."""
+        if _FLOAT_CONTROLS not in self._extensions:
+            return []
+        controls = self._properties(vk.PhysicalDeviceFloatControlsProperties)
+        return [width for width in (16, 32, 64) if getattr(controls, f"shaderSignedZeroInfNanPreserveFloat{width}")]
+
     @property
     def pci_address(self) -> str | None:
         if "VK_EXT_pci_bus_info" not in self._extensions:
@@ -90,8 +100,8 @@ class Adapter:
         return DeviceInfo(f"vulkan:{index}", "vulkan", name, memory, self.targets, problem, self.software)
 
     def features(self, targets: Sequence[Target]) -> dict[str, Any]:
-        """The extensions that these targets need, each with the structure that turns its features on."""
-        features = {}
+        """The extensions that these targets need, each with the structure that turns its features on, if it has any."""
+        features: dict[str, Any] = {_FLOAT_CONTROLS: None} if self.preserved_widths else {}
         if self.full_subgroups and any(target.lockstep for target in targets):
             features[_SIZE_CONTROL] = vk.PhysicalDeviceSubgroupSizeControlFeatures(
                 subgroupSizeControl=self.sized_subgroups, computeFullSubgroups=True

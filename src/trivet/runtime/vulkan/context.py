@@ -143,5 +143,5 @@ def _create_device(adapter: Adapter, targets: Sequence[Target]) -> c_void_p:
     )
     core = vk.PhysicalDeviceFeatures2(features=vk.PhysicalDeviceFeatures(shaderFloat64=adapter.float64))
     device = c_void_p()
-    adapter.api.vkCreateDevice(adapter.handle, chain(info, core, *features.values()), None, device)
+    adapter.api.vkCreateDevice(adapter.handle, chain(info, core, *filter(None, features.values())), None, device)
     return device

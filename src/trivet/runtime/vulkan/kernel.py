@@ -14,17 +14,22 @@ from trivet.files import cache_folder, read_checked, write_checked
 from trivet.runtime import host
 from trivet.runtime.vulkan import vk
 from trivet.runtime.vulkan.context import Context
+from trivet.runtime.vulkan.infinities import keep_infinities
 from trivet.runtime.vulkan.instance import array, chain
 from trivet.runtime.vulkan.shader import read_interface
+from trivet.runtime.vulkan.spirv import Module
 
 _log = logging.getLogger("trivet")
 
 
 class Kernel:
     def __init__(self, context: Context, binary: bytes, entry: str, owner: ExitStack) -> None:
-        self._context, self._binary, self._entry, self._owner = context, binary, entry, owner
-        self.interface = read_interface(binary, entry)
+        self._context, self._entry, self._owner = context, entry, owner
+        module = Module(binary)
+        self.interface = read_interface(module, entry)
         self._check()
+        keep_infinities(module, context.adapter.preserved_widths)
+        self._binary = bytes(module)
         api, storage, compute = context.api, vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.SHADER_STAGE_COMPUTE_BIT
         bindings = [vk.DescriptorSetLayoutBinding(index, storage, 1, compute) for index in self.interface.bindings]
         info = vk.DescriptorSetLayoutCreateInfo(

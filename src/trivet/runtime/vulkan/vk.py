@@ -448,6 +448,31 @@ class PhysicalDeviceFeatures2(Tagged):
     )
 
 
+class PhysicalDeviceFloatControlsProperties(Tagged):
+    tag = 1000197000
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("denormBehaviorIndependence", c.c_int32),
+        ("roundingModeIndependence", c.c_int32),
+        ("shaderSignedZeroInfNanPreserveFloat16", c.c_uint32),
+        ("shaderSignedZeroInfNanPreserveFloat32", c.c_uint32),
+        ("shaderSignedZeroInfNanPreserveFloat64", c.c_uint32),
+        ("shaderDenormPreserveFloat16", c.c_uint32),
+        ("shaderDenormPreserveFloat32", c.c_uint32),
+        ("shaderDenormPreserveFloat64", c.c_uint32),
+        ("shaderDenormFlushToZeroFloat16", c.c_uint32),
+        ("shaderDenormFlushToZeroFloat32", c.c_uint32),
+        ("shaderDenormFlushToZeroFloat64", c.c_uint32),
+        ("shaderRoundingModeRTEFloat16", c.c_uint32),
+        ("shaderRoundingModeRTEFloat32", c.c_uint32),
+        ("shaderRoundingModeRTEFloat64", c.c_uint32),
+        ("shaderRoundingModeRTZFloat16", c.c_uint32),
+        ("shaderRoundingModeRTZFloat32", c.c_uint32),
+        ("shaderRoundingModeRTZFloat64", c.c_uint32),
+    )
+
+
 class MemoryType(c.Structure):
     _fields_ = (
         ("propertyFlags", c.c_uint32),
