@@ -196,7 +196,7 @@ def test_texts_of_different_lengths_share_a_batch_and_a_bad_index_fails_alone(ba
     reasons = batch("--batch-size", 8, model=saved(embedding(), "text.onnx"), status=1)["reasons"]
     assert_outputs(expected, embedding())
     assert (4, 16) in [feeds["input_ids"].shape for feeds in runs]
-    assert (sorted(reasons), "99" in reasons["d.npz"], "one .npz" in reasons["e.npy"]) == (
+    assert (sorted(reasons), "index" in reasons["d.npz"], "one .npz" in reasons["e.npy"]) == (
         ["d.npz", "e.npy"],
         True,
         True,

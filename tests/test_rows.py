@@ -15,9 +15,11 @@ WEIGHTS = """
     int64[1] end = {99}, int64 i0 = {0}, int64 i1 = {1}, float limit = {1000}, int64[2] swap = {1, 0},
     int64[2] pairs = {-1, 2}, int64[2] fours = {-1, 4}, int64[2] tall = {4, -1}, int64[3] halves = {2, -1, 4},
     int64[4] image = {-1, 1, 2, 2}, int64[4] down = {1, 0, -1, 0}, int64[4] right = {0, 1, 0, -1},
-    int64[2] twice = {2, 1}, float[4, 4] w = {1, 2, 3, 4, 0, 1, 0, 2, 5, 1, 1, 0, 2, 2, 0, 1}, float[1, 1, 1, 1] k = {3}
+    int64[2] twice = {2, 1}, float[4, 4] w = {1, 2, 3, 4, 0, 1, 0, 2, 5, 1, 1, 0, 2, 2, 0, 1},
+    float[1, 1, 1, 1] k = {3}, int64[4] heads = {1, 3, 1, 1}, float[1, 2] row = {1, 2}
 """
 COUNT = "s = Shape(x); n = Gather(s, i0)"
+LESS = "s = Shape<end=1>(x); m = Sub(s, one)"
 PLACES = f"{COUNT}; r = Range(i0, n, i1); p = Unsqueeze(r, one)"
 
 INDEPENDENT = [
@@ -37,6 +39,10 @@ INDEPENDENT = [
     "i = ArgMax<axis=1>(x); v = ReduceMin(x, one); y = ScatterElements<axis=1>(x, i, v)",
     "s = Shape(x); y = Expand(limit, s)",
     f"{PLACES}; y = GatherND(x, p)",
+    "t = Transpose(x); u = Reshape(t, minus); v = Reshape(u, tall); y = Transpose(v)",
+    "t = Reshape(x, image); u = Tile(t, heads); v = MatMul(u, t); y = Flatten(v)",  # One key for all heads.
+    "s = Shape<end=1>(x); r = Concat<axis=0>(s, one); t = Tile(row, r); y = Concat<axis=1>(t, x)",
+    "t = Unsqueeze(x, one); u = Transpose<perm=[1, 0, 2]>(t); y = Squeeze(u, zero)",
 ]
 DEPENDENT = [
     "y = Softmax<axis=0>(x)",
@@ -63,6 +69,11 @@ DEPENDENT = [
     f"{COUNT}; f = Cast<to=1>(n); y = Div(x, f)",
     f"{COUNT}; f = Cast<to=1>(n); y = Expand(f, s)",
     "s = Shape<end=1>(x); y = Slice(x, s, end, one)",
+    f"{LESS}; i = Concat<axis=0>(two, m, two); y = Gather<axis=1>(x, i)",
+    f"{LESS}; i = Concat<axis=0>(two, m, one, two); f = Cast<to=1>(i); y = Mul(x, f)",
+    f"{LESS}; i = Min(m, two); p = Concat<axis=0>(zero, i, zero, zero); t = Pad(x, p); y = Slice(t, zero, two, one)",
+    f"{COUNT}; b = Greater(n, two); t = Sub(x, limit); u = Sub(limit, x); v = Where(b, t, u); y = Mul(v, t)",
+    f"{COUNT}; b = Greater(n, two); t = Relu(x); u = Neg(t); v = Neg(x); z = Relu(v); y = Where(b, u, z)",
 ]
 
 
@@ -93,6 +104,13 @@ def test_independent_rows_are_proved_so(nodes):
 @pytest.mark.parametrize("nodes", DEPENDENT)
 def test_other_rows_are_not(nodes):
     assert not is_proved(of_rows(nodes))
+
+
+@pytest.mark.parametrize("nodes", ["y = Squeeze(x)", "t = ReduceSum(x, one); y = Squeeze(t)"])
+def test_a_row_whose_shape_is_another_when_it_is_alone_has_another_recipe(nodes):
+    read = read_model(of_rows(nodes))
+    alone, *shared = (rows.recipe(read.to_graph({"x": (size, 4)})) for size in (1, 2, 3))
+    assert alone != shared[0] == shared[1]
 
 
 STEPS = [

@@ -55,7 +55,7 @@ def test_waiting_requests_make_one_batch_and_a_bad_one_fails_alone():
         assert (server.metric("batch_rows_count"), server.metric("batch_rows_sum")) == (2, 5)
         with server.occupied(lookup(0)) as first:
             before, bad, after = (server.queue(lookup(each)) for each in (1, 77, 2))
-        assert "index 77" in refusal(bad())
+        assert "index" in refusal(bad())
         assert [values(finish()) for finish in (first, before, after)] == [[1], [2], [3]]
 
 
@@ -69,6 +69,14 @@ def test_rows_that_are_not_independent_are_neither_batched_nor_padded(compiled):
         assert [values(finish()) for finish in waiting] == [[1], [1]]
         assert_right(proto, ramp(2), first())
         assert "Softmax" in refusal(server.post(body_of(x=ramp(3))))
+
+
+def test_a_model_that_squeezes_its_batch_away_gives_each_request_its_own_shape():
+    with Running(model("(float[N, 1] x) => (float[?] y)", "y = Squeeze(x)")) as server:
+        with server.occupied(body_of(x=ramp(1, 1))) as first:
+            waiting = [server.queue(body_of(x=ramp(1, 1) + each)) for each in (1, 2)]
+        assert [values(finish()) for finish in (first, *waiting)] == [0, 1, 2]
+        assert values(server.post(body_of(x=ramp(5, 1)))) == [0, 1, 2, 3, 4]
 
 
 def test_a_long_request_takes_turns_with_others():

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Outcome = Arrays | TrivetError
 
 _MOST_SHAPES_REMEMBERED = 1024
+_PARTIAL_RECIPE_DIGITS = 16  # Such a digest covers only the ends of each constant.
 _log = logging.getLogger("trivet")
 
 
@@ -96,7 +97,6 @@ class Batcher:
         self._shared = [spec.name for spec in source.inputs if spec.name not in self._batched]
         self._families: dict[Hashable, Family] = {}
         self._lock = threading.Lock()
-        self._compared = False  # Whether plans of two sizes have been seen to treat a row alike.
         self._told: set[str] = set()
 
     def item(self, feeds: Mapping[str, Any]) -> Item:
@@ -137,10 +137,11 @@ class Batcher:
         """Load the plan for this many rows, and learn from it whether the family's items may share a batch."""
         variant = family.at(size)
         plan = self.session.executable(variant.shapes, variant.values).plan
-        self._compared |= bool(family.recipe)
         family.recipe = family.recipe or plan.row_recipe
         if plan.row_obstacle or plan.row_recipe != family.recipe:
             self.refuse(family, plan.row_obstacle or "its results depend on the size of the batch")
+        elif len(plan.row_recipe) == _PARTIAL_RECIPE_DIGITS and not self._fixed:
+            self.refuse(family, "its artifact predates the full check of batch sizes, so compile it again")
         with self._lock:  # It may have been forgotten while it had no plan.
             self._families[family.key], family.sizes = family, sorted({*family.sizes, size})
         if not any(each <= family.most for each in family.sizes):  # An artifact has nothing smaller.
@@ -200,8 +201,8 @@ class Batcher:
             return
         wanted = next((size for size in ladder if size >= rows), ladder[-1])
         try:
-            for size in dict.fromkeys([wanted] if self._compared else [ladder[0], wanted]):
-                if size not in family.sizes:
+            for size in ladder[0], wanted:  # The least is the measure of whether the others treat a row alike.
+                if size not in family.sizes and not family.obstacle:
                     self.prepare(family, size)
         except (ModelError, InputError) as error:  # Exporters leave the axis open in models that fix its size.
             self.refuse(family, f"it can't take a batch of {size}: {error}")
@@ -223,7 +224,7 @@ class Batcher:
             return [self.session.run(first.arrays)]
         feeds, spare = dict(first.arrays), size - sum(item.rows for item in items)
         for name in first.family.batched:
-            padding = np.zeros((spare, *feeds[name].shape[1:]), feeds[name].dtype)
+            padding = feeds[name][:1].repeat(spare, axis=0)  # Zeros might fault where no caller's row does.
             feeds[name] = np.concatenate([*[item.arrays[name] for item in items], padding])
         results, start = self.session.run(feeds).items(), 0
         outcomes: list[Outcome] = []

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -166,7 +167,8 @@ class Catalog:
         variant = family.at(size)
         plan = self.session.keep(variant).plan
         zeros = {spec.name: np.zeros(variant.shapes[spec.name], numpy_type(spec.dtype)) for spec in plan.inputs}
-        self.session.run({**zeros, **variant.values})
+        with suppress(InputError):  # Zeros may be no valid input.
+            self.session.run({**zeros, **variant.values})
         self._plans.setdefault(family, plan)
         family.most = max(family.most, size)
         self.batcher.prepare(family, size)

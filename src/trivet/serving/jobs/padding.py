@@ -57,6 +57,7 @@ def _hides_padding(session: Session, job: Job, buckets: Buckets) -> bool:
         )
         shape = [job.form.fixed, *small[1:]] if job.form.fixed else small
         exact[spec.name] = (np.ones(shape) if spec.name == _MASK else rng.integers(2, size=shape)).astype(spec.dtype)
+        exact[spec.name][..., -1:] = 1  # Or a model that reads the last place could not tell it from padding.
         padded[spec.name] = pad(exact[spec.name], (*shape[:1], *large[1:]))
     plans = [
         session.executable({name: x.shape for name, x in each.items()}, job.values).plan for each in (exact, padded)
