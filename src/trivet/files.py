@@ -1,8 +1,10 @@
 """Writing a file so that a reader sees all of it or none, and the files of the cache."""
 
+import errno
 import hashlib
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import BinaryIO
 import platformdirs
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_ACL = "system.posix_acl_access"
 
 LEFTOVERS = ".trivet-*.tmp"
 """The files that `atomic_write` leaves if its process is killed."""
@@ -20,21 +23,52 @@ LEFTOVERS = ".trivet-*.tmp"
 def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` if the block succeeds, and vanishes if it fails.
 
-    Unless it is `durable`, a power cut may still damage it.
+    It keeps the permissions of the file that it replaces. Unless it is `durable`, a power cut may still damage it.
     """
     path = Path(os.path.realpath(path))  # Write through a link, as `open` does.
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise OSError(f"{path} is not a regular file")  # Renaming would replace a device such as /dev/null.
     temporary = path.parent / LEFTOVERS.replace("*", secrets.token_hex(8))
+    mode = 0o600 if path.exists() else 0o666  # Whoever could open it now would read all that is written later.
     try:
-        with temporary.open("x+b") as file:  # Unlike `tempfile`, this leaves the permissions to the umask.
+        with open(temporary, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
+            inherit_permissions(temporary, path)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def inherit_permissions(new: Path, old: Path) -> None:
+    """Give `new` the owner, group, mode and access list of `old`, if there is one, as far as this user may."""
+    try:
+        status = old.stat()
+    except FileNotFoundError:
+        return
+    for owner, group in (-1, status.st_gid), (status.st_uid, -1):
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    mode = stat.S_IMODE(status.st_mode) & 0o777
+    if new.stat().st_gid != status.st_gid or not _copy_access_list(new, old):
+        mode &= ~stat.S_IRWXG | mode << 3  # The group's rights would go to other people: they get what anyone has.
+    with suppress(OSError):  # FAT, and many mounts of object stores, have no modes.
+        new.chmod(mode)
+
+
+def _copy_access_list(new: Path, old: Path) -> bool:
+    """Whether the two now have the same POSIX access list, or none. `new` may have got one from its folder."""
+    try:
+        if hasattr(os, "listxattr"):
+            if _ACL in os.listxattr(old):
+                os.setxattr(new, _ACL, os.getxattr(old, _ACL))
+            elif _ACL in os.listxattr(new):
+                os.removexattr(new, _ACL)
+    except OSError as error:
+        return error.errno == errno.EOPNOTSUPP
+    return True
 
 
 def cache_folder() -> Path:
