@@ -9,12 +9,14 @@ import threading
 import time
 from dataclasses import replace
 from http.client import HTTPConnection, HTTPResponse
+from unittest import mock
 
 import numpy as np
 import uvloop
 from onnx import parser
 
 from trivet import api
+from trivet.compiler.cache import Cache
 from trivet.serving.access import Access
 from trivet.serving.protocol import datatype
 from trivet.serving.server import Server
@@ -36,6 +38,22 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+class Clock:
+    """Stands in for the `time` module, and can be put forward."""
+
+    def __init__(self):
+        self.ahead, self.sleep = 0, time.sleep
+
+    def monotonic(self):
+        return time.monotonic() + self.ahead
+
+
+def while_compiling(action):
+    """Call it from inside the compiler, as a run that needs a new plan would be."""
+    with mock.patch.object(Cache, "get_artifact", lambda *arguments: action()):
+        api.compile(model("(float[1] x) => (float[1] y)", "y = Neg(x)"), "cpu")
 
 
 def body_of(**arrays):

@@ -25,15 +25,17 @@ from PIL import Image
 import backends
 import trivet
 from batch_jobs import assert_all_right, assert_outputs, fill, written
+from served import Clock, until, while_compiling
 from small_models import WORDS, command, convolution, dense, embedding, rows, saved, word_tokenizer
 from trivet.errors import DeviceError, OutOfMemoryError
 from trivet.runtime import Session
-from trivet.serving.jobs import children, clerk, dispatch, station
+from trivet.serving.jobs import children, clerk, dispatch, pulse, station
 from trivet.serving.jobs.journal import open_journal
 
 
 class ThreadChild(children.Child):
     def __init__(self, function, lines, shared=()):
+        self.stopped = threading.Event()
         self._pairs = [socket.socketpair() for _ in range(lines)]
         self.lines, ends = (
             [Connection(os.dup(end.fileno())) for end in side] for side in zip(*self._pairs, strict=True)
@@ -48,6 +50,7 @@ class ThreadChild(children.Child):
         self.all.append(self)
 
     def stop(self):
+        self.stopped.set()
         for ours, _ in self._pairs:
             ours.shutdown(socket.SHUT_RDWR)
         return 0
@@ -279,6 +282,30 @@ def test_what_a_power_cut_leaves_of_an_output_is_replaced(batch, noted):
     assert_all_right(3)
 
 
+def test_the_journal_trusts_only_outputs_that_reached_the_disk(batch, monkeypatch):
+    def sync(descriptor):
+        name = Path(f"/proc/self/fd/{descriptor}").readlink().name
+        present.append(len(written()))
+        if name == "002.npy.npz":
+            raise OSError(errno.EIO, "Input/output error")
+
+    fill("in", 8)
+    present = []
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", sync)
+        assert list(batch("--workers", 1, status=1)["reasons"]) == ["002.npy"]
+    assert present == [4] * 4 + [8] * 4
+    assert batch()["done"] == 1
+
+
+def test_an_output_that_is_done_again_keeps_its_mode(batch):
+    fill("in", 1)
+    batch()
+    Path("out/000.npy.npz").chmod(0o600)
+    fill("in", 1)
+    assert (batch()["done"], Path("out/000.npy.npz").stat().st_mode & 0o777) == (1, 0o600)
+
+
 def test_changed_external_weights_are_noticed(batch):
     fill("in", 1)
     onnx.save(dense(), "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
@@ -433,6 +460,26 @@ def test_a_lost_device_is_replaced_and_a_file_that_always_loses_it_fails_alone(b
     np.save("in/fatal.npy", np.full((1, 16), np.nan, np.float32))
     assert "fell off the bus" in batch(status=1)["reasons"]["fatal.npy"]
     assert_all_right(7)
+
+
+def test_a_station_that_compiles_is_seen_to_live():
+    watch = pulse.Watch(Path.cwd())
+    pulse.Pulse(watch.path)
+    os.utime(watch.path, ns=(0, 0))
+    while_compiling(lambda: until(lambda: watch.path.stat().st_mtime_ns))
+    assert watch.path.stat().st_mtime_ns
+
+
+def test_a_device_that_hangs_is_replaced(batch, runs, monkeypatch):
+    def hang_once(feeds):
+        while len(runs) == 1 and not ThreadChild.all[0].stopped.wait(0.05):
+            clock.ahead += 100
+
+    monkeypatch.setattr(pulse, "time", clock := Clock())
+    runs.before = hang_once
+    fill("in", 4)
+    assert "no progress for 300 seconds" in batch()["err"]
+    assert_all_right(4)
 
 
 def test_work_spreads_over_the_devices_and_goes_on_without_one_that_is_gone(batch, runs, monkeypatch):

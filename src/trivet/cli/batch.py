@@ -49,6 +49,9 @@ def batch(
         int | None, Option("--workers", metavar="N", min=1, max=128, help="Processes that read and write, per device.")
     ] = None,
     ray: Annotated[str | None, Option("--ray", metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    timeout: Annotated[
+        float, Option("--timeout", metavar="SECONDS", help="A device with no progress for this long counts as lost.")
+    ] = 300,
     shape: options.Shapes = None,
     value: options.Values = None,
     precision: options.Precision = None,
@@ -66,10 +69,12 @@ def batch(
     from trivet.serving.jobs.run import Tally, run_job
     from trivet.serving.jobs.station import LocalPost
 
+    if not timeout > 0:
+        raise UsageError(f"--timeout must be above 0, but is {timeout:g}.")
     tally, names = Tally(), devices or ["auto"]
     model = model if model.startswith("hf://") else str(Path(model).absolute())
     preprocessing = Preprocessing(model, tokenizer and tokenizer.absolute(), mean, std)
-    job = _describe(preprocessing, inputs, outputs, batch_size, shape, value, precision, keep_fp32 or ())
+    job = _describe(preprocessing, inputs, outputs, batch_size, timeout, shape, value, precision, keep_fp32 or ())
     if ray is not None:
         from trivet.serving.jobs.cluster import ray_posts
 
@@ -101,6 +106,7 @@ def _describe(
     inputs: Path,
     outputs: Path,
     batch_size: int,
+    timeout: float,
     shape: Sequence[str] | None,
     value: Sequence[str] | None,
     precision: str | None,
@@ -136,7 +142,7 @@ def _describe(
         batch_size = max(batch_size // form.fixed, 1) * form.fixed
     folders = inputs.resolve(), outputs.resolve()
     digest = digest_of(source, model)
-    return Job(model, digest, precision, tuple(keep_fp32), form, values, preprocessing, *folders, batch_size)
+    return Job(model, digest, precision, tuple(keep_fp32), form, values, preprocessing, *folders, batch_size, timeout)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ class _Rows:
 
     def within(self, places: Array) -> Array:
         """These places along the axis, counted within their own row."""
-        return places // (self.run * self.count) * self.run + places % self.run
+        return np.asarray(places // (self.run * self.count) * self.run + places % self.run)
 
 
 def obstacle(graph: Graph, batched: Collection[str], count: int) -> str:

@@ -1,7 +1,9 @@
-"""Blocking work, off the event loop."""
+"""Blocking work off the event loop, and telling work that is long from work that hangs."""
 
 import asyncio
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -22,3 +24,9 @@ async def in_background(work: Callable[[], _T]) -> _T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+def is_compiling() -> bool:
+    """Whether a thread of this process is building a plan. Any run may do that, and take minutes without hanging."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_globals.get("__name__") == "trivet.compiler.builder" for frame in frames)

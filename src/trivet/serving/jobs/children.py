@@ -49,19 +49,23 @@ class Child:
         try:
             yield
         except (EOFError, OSError):
-            status = self.stop()
+            if (status := self.stop()) is None:
+                raise error(f"The process that {role} hangs, and can't be killed.") from None
             how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             raise error(f"The process that {role} {how}.") from None
 
-    def stop(self) -> int:
-        """End it and its own children at once, and return its status."""
+    def stop(self) -> int | None:
+        """End it and its own children at once, and return its status. One that is stuck in a driver has none."""
         assert self._process.stdin
-        self._process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_SECONDS_TO_STOP)
-        self._process.kill()
+        for end in self._process.stdin.close, self._process.kill:
+            end()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_STOP)
+        for line in self.lines:  # Whoever waits for it would otherwise wait as long as it lives.
+            with suppress(OSError), socket.socket(fileno=os.dup(line.fileno())) as ours:
+                ours.shutdown(socket.SHUT_RDWR)
         _running.discard(self)
-        return self._process.wait()
+        return self._process.returncode
 
 
 def live(function: str, lines: str, shared: str) -> None:

@@ -55,6 +55,8 @@ class Clerk:
                     stacks.setdefault(sample.kind, {})[task] = sample
         for stack in stacks.values():
             self._settle(stack)
+        with self._timed("write"):
+            self._sync()
         return self._report
 
     def _read(self, task: Task) -> Sample:
@@ -105,18 +107,30 @@ class Clerk:
         return [{name: array[rows] for name, array in whole.items()} for rows in spans(request.rows)]
 
     def _write(self, task: Task, sample: Sample, outputs: Feeds) -> None:
-        path = self._job.outputs / (task.name + SUFFIX)
-        try:
+        with self._writing(task.name):
             self._shelf = self._shelf or Shelf(self._job.outputs, self._job.scratch)
             self._report.written[task.name] = _patiently(self._shelf.put, task.name, sample.finish(outputs), task.owned)
+
+    def _sync(self) -> None:
+        """The journal will trust the report. A failed sync gets no second try, which would pass with the data lost."""
+        written, self._report.written = self._report.written, {}
+        for name, stamp in written.items():
+            assert self._shelf
+            with self._writing(name):
+                self._shelf.sync(name)
+                self._report.written[name] = stamp
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
+            problem = f"Can't write {self._job.outputs / (name + SUFFIX)}: {error.strerror}."
             if error.errno in _NO_ROOM:
-                raise NoRoomError(
-                    f"Can't write {path}: {error.strerror}. Make room; the same command then resumes."
-                ) from None
-            self._report.failed[task.name] = f"Can't write {path}: {error.strerror}."
+                raise NoRoomError(f"{problem} Make room; the same command then resumes.") from None
+            self._report.failed[name] = problem
         except (TrivetError, MemoryError) as error:
-            self._report.failed[task.name] = _reason(error)
+            self._report.failed[name] = _reason(error)
 
     @contextmanager
     def _timed(self, step: str) -> Iterator[None]:

@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 from trivet.errors import DeviceError, TrivetError, UsageError
@@ -25,9 +26,9 @@ _SECONDS_TO_CONNECT = 10
 class TrivetStation:
     """The actor. Ray's listings show this name."""
 
-    def start(self, job: Job, device: str, lanes: int) -> str | TrivetError:
+    def start(self, job: Job, device: str, lanes: int, pulse: Path) -> str | TrivetError:
         def start() -> str:
-            self._station = Station(job, device, lanes)
+            self._station = Station(job, device, lanes, pulse)
             return self._station.device
 
         return answer(start)
@@ -54,8 +55,8 @@ class RayPost:
     def open(self) -> None:
         self._actor = ray.remote(TrivetStation).options(**self._options).remote()
 
-    def ready(self) -> str:
-        return f"{self._call('start', self._job, self._device, self.lanes)} {self._where}"
+    def ready(self, pulse: Path) -> str:
+        return f"{self._call('start', self._job, self._device, self.lanes, pulse)} {self._where}"
 
     def work(self, chunk: Sequence[Task]) -> Report:
         report: Report = self._call("work", chunk)

@@ -1,4 +1,4 @@
-"""Dealing chunks of files to stations, and going on when one is lost."""
+"""Dealing chunks of files to stations, and going on when one is lost or hangs."""
 
 import logging
 import threading
@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trivet.errors import DeviceError, TrivetError
-from trivet.serving.jobs.job import LostError, Report, Task
+from trivet.serving.jobs.job import Job, LostError, Report, Task
+from trivet.serving.jobs.pulse import Watch
 from trivet.serving.jobs.station import Post
 
 Chunk = Sequence[Task]
@@ -34,6 +35,8 @@ class _Crew:
     ready: bool = False
     losses: int = 0
     false_starts: int = 0
+    watch: Watch | None = None  # While it has a station.
+    hang: LostError | None = None  # If that was ended for its silence.
     cause: TrivetError = field(default_factory=LostError)  # Of the last loss.
 
 
@@ -49,6 +52,7 @@ class Dispatcher:
 
     def __init__(
         self,
+        job: Job,
         posts: Sequence[Post],
         chunks: Iterator[Chunk],
         settle: Callable[[Chunk, Report, str], None],
@@ -56,7 +60,7 @@ class Dispatcher:
     ) -> None:
         """`settle` gets each chunk once, with its report and its device. `tick` is called several times a second."""
         self._crews = [_Crew(post) for post in posts]
-        self._chunks, self._settle, self._tick = chunks, settle, tick
+        self._job, self._chunks, self._settle, self._tick = job, chunks, settle, tick
         self._next = next(chunks, None)
         self._suspects: deque[_Suspect] = deque()
         self._waiting: dict[Future[Any], Callable[[Future[Any]], None]] = {}
@@ -89,11 +93,31 @@ class Dispatcher:
     def _listen(self) -> None:
         for future in wait(self._waiting, _SECONDS_BETWEEN_TICKS, FIRST_COMPLETED).done:
             self._waiting.pop(future)(future)
+        for crew in self._crews:
+            self._check_pulse(crew)
         self._tick()
+
+    def _check_pulse(self, crew: _Crew) -> None:
+        """Ending a station that hangs makes the calls that wait for it fail, as if it were lost."""
+        if not crew.watch:
+            return
+        if crew.ready and not crew.busy:
+            crew.watch.reset()
+        elif crew.watch.silence() > self._job.timeout:
+            crew.hang = LostError(
+                f"It made no progress for {self._job.timeout:g} seconds, so its device or a disk hangs. "
+                "If a batch needs longer than that, raise --timeout."
+            )
+            self._close(crew)
+
+    def _close(self, crew: _Crew) -> None:
+        crew.watch = None
+        crew.post.close()
 
     def _open(self, crew: _Crew) -> None:
         crew.post.open()
-        self._waiting[self._threads.submit(crew.post.ready)] = partial(self._opened, crew)
+        crew.watch, crew.hang = Watch(self._job.scratch), None
+        self._waiting[self._threads.submit(crew.post.ready, crew.watch.path)] = partial(self._opened, crew)
 
     def _opened(self, crew: _Crew, future: Future[str]) -> None:
         try:
@@ -101,9 +125,9 @@ class Dispatcher:
         except TrivetError as error:
             if not (crew.device or isinstance(error, LostError)):
                 raise
-            crew.post.close()
+            self._close(crew)
             crew.false_starts += 1
-            self._replace(crew, error)
+            self._replace(crew, crew.hang or error)
         else:
             crew.ready, crew.room, crew.false_starts = True, crew.post.lanes, 0
 
@@ -126,13 +150,16 @@ class Dispatcher:
     def _worked(self, crew: _Crew, chunk: Chunk, suspect: _Suspect | None, future: Future[Report]) -> None:
         crew.busy -= 1
         crew.room = crew.post.lanes - crew.busy
+        if crew.watch:
+            crew.watch.reset()
         try:
             report = future.result()
-        except LostError as error:
+        except LostError as lost:
+            error = crew.hang or lost
             if crew.ready:
                 _log.warning("Lost %s, so its work is done again: %s", crew.device, error)
                 crew.ready, crew.losses, crew.cause = False, crew.losses + 1, error
-                crew.post.close()
+                self._close(crew)
             self._suspect(chunk, suspect, crew, error)
         else:
             crew.losses = 0

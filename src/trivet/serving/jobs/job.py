@@ -35,6 +35,7 @@ class Job:
     inputs: Path
     outputs: Path
     batch_size: int
+    timeout: float  # Seconds without progress, after which a station counts as lost.
     run: str = field(default_factory=lambda: os.urandom(8).hex())
 
     @property

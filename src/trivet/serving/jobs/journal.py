@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 
 
 class Journal:
-    """The outputs that are whole. An entry follows its output, so a crash can only cause work to be done again."""
+    """The outputs that are whole. An entry follows its output's sync, so a power cut can only make work repeat."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database, self._committed = database, time.monotonic()

@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 from trivet.errors import InputError
+from trivet.files import inherit_permissions
 from trivet.readers import Feeds
 from trivet.readers.arrays import write_npz
 from trivet.serving.jobs.walk import stamp_of
@@ -22,23 +23,33 @@ class Shelf:
 
     def __init__(self, outputs: Path, scratch: Path) -> None:
         self._outputs = outputs
-        self._draft = Path(tempfile.mkdtemp(dir=scratch)) / "draft"  # Writers in one folder would take turns.
+        # Its folder is private, and its own, since writers in one folder would take turns.
+        self._draft = Path(tempfile.mkdtemp(dir=scratch)) / "draft"
 
     def put(self, name: str, arrays: Feeds, owned: bool) -> str:
-        """Write the output of the input `name`, and return its stamp."""
+        """Write the output of the input `name`, and return its stamp. It is on the disk only after `sync`."""
         mark, data = _mark(name), io.BytesIO()
         write_npz(data, arrays, mark)
         path = self._outputs / (name + SUFFIX)
         try:
             with self._draft.open("xb") as file:
                 file.write(data.getbuffer())
+                file.flush()
+                if hasattr(os, "posix_fadvise"):  # This starts the writeback, so that a chunk's files share one commit.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             if not self._add(path):
                 if not (owned or _replaceable(path, mark)):
                     raise InputError(f"{path} exists, and is not this file's output. Move it, or rename the input.")
+                inherit_permissions(self._draft, path)
                 self._draft.replace(path)
         finally:
             self._draft.unlink(missing_ok=True)
         return stamp_of(path.stat())
+
+    def sync(self, name: str) -> None:
+        """Wait until an output's data is on the disk. Its name need not be: the next run looks for that."""
+        with (self._outputs / (name + SUFFIX)).open("rb", buffering=0) as file:
+            os.fsync(file.fileno())
 
     def _add(self, path: Path) -> bool:
         """Give the draft this name, unless it is taken. Unlike a rename, a link decides that in one step."""

@@ -69,7 +69,7 @@ def run_job(job: Job, posts: Posts, limit: int | None, tally: Tally, tick: Calla
         tasks = _plan(job, journal, stack.enter_context(closing(Backlog())), limit, tally, tick)
         if tally.planned:
             hired = stack.enter_context(posts(math.ceil(tally.planned / job.batch_size)))
-            Dispatcher(hired, _chunks(books.sift(tasks), job.batch_size), books.settle, tick).run()
+            Dispatcher(job, hired, _chunks(books.sift(tasks), job.batch_size), books.settle, tick).run()
 
 
 def _plan(

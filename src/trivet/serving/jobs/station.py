@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from trivet import api
@@ -22,6 +23,7 @@ from trivet.serving.jobs.block import Block, Layout
 from trivet.serving.jobs.children import Child
 from trivet.serving.jobs.job import Job, LostError, Report, Task, digest_of
 from trivet.serving.jobs.padding import choose_buckets
+from trivet.serving.jobs.pulse import Pulse
 
 Lanes = Callable[[int], int]
 """How many clerks a station has, given its share of the cores."""
@@ -38,8 +40,8 @@ class Post(Protocol):
     def open(self) -> None:
         """Start a fresh station, without waiting."""
 
-    def ready(self) -> str:
-        """Wait for it, and name its device."""
+    def ready(self, pulse: Path) -> str:
+        """Tell it where its pulse goes, wait for it, and name its device."""
 
     def work(self, chunk: Sequence[Task]) -> Report:
         """Each lane's thread may call this."""
@@ -51,12 +53,12 @@ class Post(Protocol):
 class Station:
     """It has its process to itself, and ends with it."""
 
-    def __init__(self, job: Job, device: str, lanes: int) -> None:
+    def __init__(self, job: Job, device: str, lanes: int, pulse: Path) -> None:
         if not (job.scratch.is_dir() and job.inputs.is_dir()):
             raise UsageError(
                 f"A worker can't see {job.inputs} and {job.outputs}. Mount both at these paths on every machine."
             )
-        self._notices = _keep_notices()
+        self._pulse, self._notices = Pulse(pulse), _keep_notices()
         blocks = [Block() for _ in range(lanes)]
         children = [Child(f"{clerk.__name__}:serve", 1, [block.descriptor]) for block in blocks]
 
@@ -109,6 +111,7 @@ class Station:
             except DeviceError as error:
                 raise LostError(str(error)) from error
             seconds = time.perf_counter() - start
+        self._pulse.beat()
         results = [outcome for outcome in outcomes if not isinstance(outcome, TrivetError)]
         layouts = iter(block.put([{name: [array] for name, array in result.items()} for result in results]))
         return [str(outcome) if isinstance(outcome, TrivetError) else next(layouts) for outcome in outcomes], seconds
@@ -167,8 +170,8 @@ class LocalPost:
         for line in self._child.lines:
             self._idle.put(line)
 
-    def ready(self) -> str:
-        return str(self._ask((self._job, self.name)))
+    def ready(self, pulse: Path) -> str:
+        return str(self._ask((self._job, self.name, pulse)))
 
     def work(self, chunk: Sequence[Task]) -> Report:
         report = self._ask(chunk)
@@ -192,8 +195,8 @@ class LocalPost:
 
 def serve(lines: Sequence[Connection]) -> None:
     """The life of a local station: a thread for each lane."""
-    job, device = lines[0].recv()
-    station = answer(lambda: Station(job, device, len(lines)))
+    job, device, pulse = lines[0].recv()
+    station = answer(lambda: Station(job, device, len(lines), pulse))
     if isinstance(station, TrivetError):
         lines[0].send(station)
         return
