@@ -14,7 +14,19 @@ import pytest
 
 import trivet
 from oracle import reference
-from served import INFER, PATIENCE, Client, Running, answer_on, body_of, model, outputs_of, until
+from served import (
+    INFER,
+    PATIENCE,
+    Client,
+    Clock,
+    Running,
+    answer_on,
+    body_of,
+    model,
+    outputs_of,
+    until,
+    while_compiling,
+)
 from trivet.cli import main
 from trivet.errors import DeviceError, UsageError
 from trivet.serving import server as lifecycle
@@ -175,6 +187,41 @@ def test_a_device_that_dies_stops_the_server():
         assert all("off the bus" in refusal(finish(), 503) for finish in (first, second))
         server.thread.join(PATIENCE)
     assert isinstance(server.failure, DeviceError)
+
+
+def test_a_device_that_hangs_stops_the_server_and_a_compile_does_not(monkeypatch):
+    def take_an_hour():
+        clock.ahead += 3600
+        until(lambda: server.metric("ready"))
+
+    monkeypatch.setattr("trivet.serving.scheduler.time", clock := Clock())
+    with Running(LOOKUP) as server:
+        with server.occupied(lookup(1)) as first:
+            first.abandon()
+            while_compiling(take_an_hour)
+        assert values(server.post(lookup(1))) == [2]
+        with server.occupied(lookup(0)) as first:
+            first.abandon()
+            clock.ahead += 3600
+            server.thread.join(PATIENCE)
+    assert isinstance(server.failure, DeviceError)
+    assert "hangs" in str(server.failure)
+
+
+def test_statistics_have_all_that_perf_analyzer_reads():
+    with Running(LOOKUP) as server:
+        with server.occupied(lookup(0)) as first:
+            waiting = [server.queue(lookup(each)) for each in (1, 2)]
+        assert [finish()[0] for finish in (first, *waiting)] == [200] * 3
+        assert [server.post(body)[0] for body in (lookup(0, 1, 2, 3, 4), lookup(9))] == [200, 400]
+        (found,) = server.get("/v2/models/m/stats")[1]["model_stats"]
+    totals, stages = found["inference_stats"], ("queue", "compute_input", "compute_infer", "compute_output")
+    counts = dict.fromkeys(stages, 4) | {"success": 4, "fail": 1, "cache_hit": 0, "cache_miss": 0}
+    assert {name: total["count"] for name, total in totals.items()} == counts
+    assert all(totals[name]["ns"] > 0 for name in stages)
+    assert sum(totals[name]["ns"] for name in stages) < totals["success"]["ns"]
+    assert (found["inference_count"], found["execution_count"]) == (8, 4)
+    assert {each["batch_size"]: each["compute_infer"]["count"] for each in found["batch_stats"]} == {1: 2, 2: 1, 4: 1}
 
 
 def test_it_is_live_but_not_ready_while_it_loads(monkeypatch, caplog):

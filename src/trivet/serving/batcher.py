@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -91,6 +92,7 @@ class Batcher:
         are views of its own rows in the batch's. A batch axis of a `fixed` size counts as open, with one plan.
         """
         self.session, self.most = session, most
+        self.stacking_seconds = self.running_seconds = 0.0  # Totals, which a caller may reset.
         self._source, self._compiles, self._copies = source, compiles, copies
         self._fixed, self._inputs = fixed, opened(source, fixed)
         self._batched = batched_inputs(self._inputs, source.deciding)
@@ -212,27 +214,36 @@ class Batcher:
             return InputError(f"There is no plan for {item.rows} rows, and {item.family.obstacle or 'none for more'}.")
         try:
             if not (single := [name for name in self._batched if self._fixed and len(item.arrays[name]) == 1]):
-                return self.session.run(item.arrays)
+                return self._infer(item.arrays)
             repeated = {name: item.arrays[name].repeat(self._fixed, axis=0) for name in single}
-            return {name: array[:1] for name, array in self.session.run(item.arrays | repeated).items()}
+            return {name: array[:1] for name, array in self._infer(item.arrays | repeated).items()}
         except (ArtifactError, InputError, ModelError, OutOfMemoryError, MemoryError) as error:
             return _as_error(error)
 
     def _run_stacked(self, items: Sequence[Item], size: int) -> list[Outcome]:
         first = items[0]
         if first.rows == size:
-            return [self.session.run(first.arrays)]
+            return [self._infer(first.arrays)]
+        began = time.perf_counter()
         feeds, spare = dict(first.arrays), size - sum(item.rows for item in items)
         for name in first.family.batched:
             padding = feeds[name][:1].repeat(spare, axis=0)  # Zeros might fault where no caller's row does.
             feeds[name] = np.concatenate([*[item.arrays[name] for item in items], padding])
-        results, start = self.session.run(feeds).items(), 0
+        self.stacking_seconds += time.perf_counter() - began
+        results, start = self._infer(feeds).items(), 0
         outcomes: list[Outcome] = []
         for item in items:
             own = {name: array[start : start + item.rows] for name, array in results}
             outcomes.append({name: array.copy() for name, array in own.items()} if self._copies else own)
             start += item.rows
         return outcomes
+
+    def _infer(self, feeds: Arrays) -> Arrays:
+        began = time.perf_counter()
+        try:
+            return self.session.run(feeds)
+        finally:
+            self.running_seconds += time.perf_counter() - began
 
     def _run_in_pieces(self, item: Item, room: int) -> Outcome:
         parts: list[Arrays] = []
@@ -258,6 +269,8 @@ def opened(source: Model | Artifact, fixed: int) -> tuple[TensorSpec, ...]:
 
 def joined(parts: Sequence[Arrays]) -> Arrays:
     """The outputs of an item, from those of its pieces."""
+    if len(parts) == 1:
+        return parts[0]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

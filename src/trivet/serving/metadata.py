@@ -56,12 +56,7 @@ def config(name: str, catalog: Catalog) -> Document:
 
 
 def statistics(name: str, metrics: Metrics) -> Document:
-    def total(sample: str) -> float:
-        return metrics.registry.get_sample_value(f"trivet_{sample}") or 0
-
-    success = {"count": int(total("request_seconds_count")), "ns": int(total("request_seconds_sum") * 1e9)}
-    counts = {"inference_count": int(total("batch_rows_sum")), "execution_count": int(total("batch_rows_count"))}
-    return {"model_stats": [{"name": name, "version": VERSION, **counts, "inference_stats": {"success": success}}]}
+    return {"model_stats": [{"name": name, "version": VERSION, **metrics.statistics.document()}]}
 
 
 def _sizes(spec: TensorSpec) -> list[int]:

@@ -1,14 +1,17 @@
-"""The server's Prometheus metrics."""
+"""The server's Prometheus metrics, and Triton's statistics."""
 
 import functools
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from trivet.serving.statistics import Statistics
 
 _SECONDS = [step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5)]
 
 
 class Metrics:
     def __init__(self) -> None:
+        self.statistics = Statistics()
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         count = functools.partial(Counter, namespace="trivet", registry=registry)

@@ -17,26 +17,34 @@ from trivet.runtime.buckets import Arrays
 from trivet.serving.batcher import Batcher, Item, joined, placed
 from trivet.serving.metrics import Metrics
 from trivet.serving.protocol import RequestError
+from trivet.serving.statistics import Stages
+from trivet.serving.threads import is_compiling
 
-_Jobs = Sequence[tuple[Item, "asyncio.Future[Arrays | Exception]", float]]  # Each with the time that it was queued.
+_Answer = asyncio.Future[tuple[Arrays | Exception, Stages]]
+_Jobs = Sequence[tuple[Item, _Answer, float]]  # Each with the time that it was queued.
 
 FULL = "The queue is full. Try again later, or raise --max-queue."
 _MOST_UNDELIVERED = 2  # Batches. If the loop is slower than the device, more would only pile up in memory.
 _LEAST_FILL = 0.75  # Of a plan's rows. Below that, a smaller plan runs full, and the rest wait their turn.
+_SECONDS_BETWEEN_LOOKS = 0.25
 _log = logging.getLogger("trivet")
 
 
 class Scheduler:
-    def __init__(self, batcher: Batcher, capacity: int, metrics: Metrics, fail: Callable[[DeviceError], None]) -> None:
-        """`fail` is called on the event loop if the device dies."""
+    def __init__(
+        self, batcher: Batcher, capacity: int, patience: float, metrics: Metrics, fail: Callable[[DeviceError], None]
+    ) -> None:
+        """`fail` is called on the event loop if the device dies, or runs one batch for `patience` seconds."""
         self._batcher, self._capacity, self._metrics, self._fail = batcher, capacity, metrics, fail
         self._loop = asyncio.get_running_loop()
-        self._queue: OrderedDict[Item, tuple[asyncio.Future[Arrays | Exception], float]] = OrderedDict()
+        self._queue: OrderedDict[Item, tuple[_Answer, float]] = OrderedDict()
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
         self._announced = self._closed = False
         self._undelivered = 0
         self._started: float | None = None
+        self._compiled = 0.0  # When a batch was last seen to wait for the compiler.
+        self._watchdog = asyncio.create_task(self._watch(patience))
         self._death: DeviceError | None = None
         self._thread = threading.Thread(target=self._serve, name="trivet-device", daemon=True)
         self._thread.start()
@@ -47,9 +55,9 @@ class Scheduler:
 
     @property
     def busy_seconds(self) -> float:
-        """How long the batch in hand has been running."""
+        """How long the batch in hand has been running, since any compile that it needed."""
         started = self._started
-        return 0 if started is None else time.monotonic() - started
+        return 0 if started is None else time.monotonic() - max(started, self._compiled)
 
     @property
     def is_full(self) -> bool:
@@ -60,33 +68,45 @@ class Scheduler:
         if self.is_full:
             raise RequestError(429, FULL)
         room = item.family.room
-        if not 0 < room < item.rows:
-            return await self._take_turn(item)
-        parts: list[Arrays] = []
+        turns: list[tuple[Arrays, Stages]] = []
         try:
-            for piece in item.pieces(room):
-                parts.append(await self._take_turn(piece))
+            for piece in item.pieces(room) if 0 < room < item.rows else [item]:
+                turns.append(await self._take_turn(piece))
         except RequestError as error:
-            raise RequestError(error.status, placed(error, room * len(parts))) from None
+            raise RequestError(error.status, placed(error, room * len(turns))) from None
+        parts, stages = zip(*turns, strict=True)
+        self._metrics.statistics.count_inference(item.rows, stages)
         return joined(parts)
 
     def close(self, seconds: float) -> None:
         """End the thread, but wait only this long for a batch that hangs."""
+        self._watchdog.cancel()
         with self._work:
             self._closed = True
             self._work.notify()
         self._thread.join(seconds)
 
-    async def _take_turn(self, item: Item) -> Arrays:
+    async def _watch(self, patience: float) -> None:
+        while self.busy_seconds <= patience:
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            if self.busy_seconds > _SECONDS_BETWEEN_LOOKS / 2 and is_compiling():
+                self._compiled = time.monotonic()
+        self._death = DeviceError(
+            f"The device has run one batch for {patience:g} seconds, so it hangs. Check it with `trivet doctor`. "
+            "If a batch needs longer than that, raise --timeout."
+        )
+        self._fail(self._death)
+
+    async def _take_turn(self, item: Item) -> tuple[Arrays, Stages]:
         """A caller that is cancelled gives up its place."""
-        future: asyncio.Future[Arrays | Exception] = self._loop.create_future()
+        future: _Answer = self._loop.create_future()
         with self._lock:
             self._queue[item] = future, time.monotonic()
         if not self._announced:  # After the others that the loop has read, so that they make one batch.
             self._announced = True
             self._loop.call_soon(self._announce)
         try:
-            outcome = await future
+            outcome, stages = await future
         except asyncio.CancelledError:
             with self._lock:
                 self._queue.pop(item, None)
@@ -94,7 +114,7 @@ class Scheduler:
         if isinstance(outcome, Exception):
             status = getattr(outcome, "status", 503 if isinstance(outcome, OutOfMemoryError) else 400)
             raise RequestError(status, str(outcome))
-        return outcome
+        return outcome, stages
 
     def _announce(self) -> None:
         self._announced = False
@@ -119,11 +139,14 @@ class Scheduler:
                 return False
             jobs = [(item, *self._queue.pop(item)) for item in self._choose()]
             self._undelivered += 1
+        batcher = self._batcher
+        batcher.stacking_seconds = batcher.running_seconds = 0
         self._started = started = time.monotonic()
         outcomes = self._outcomes([item for item, _, _ in jobs])
-        self._started = None
+        self._started, spent = None, (batcher.stacking_seconds, batcher.running_seconds)
+        stages = Stages(started - jobs[0][2], *spent, max(time.monotonic() - started - sum(spent), 0))
         with contextlib.suppress(RuntimeError):  # The loop has gone without waiting for this batch.
-            self._loop.call_soon_threadsafe(self._deliver, jobs, outcomes, started, time.monotonic())
+            self._loop.call_soon_threadsafe(self._deliver, jobs, outcomes, started, stages)
         return True
 
     def _choose(self) -> list[Item]:
@@ -156,13 +179,17 @@ class Scheduler:
             return [RequestError(500, "The server failed to run the model. Its log has the cause.") for _ in items]
         return [RequestError(503, f"The device failed, so the server is stopping. {self._death}") for _ in items]
 
-    def _deliver(self, jobs: _Jobs, outcomes: Sequence[Arrays | Exception], started: float, ended: float) -> None:
-        for (_, future, _), outcome in zip(jobs, outcomes, strict=True):
+    def _deliver(self, jobs: _Jobs, outcomes: Sequence[Arrays | Exception], started: float, stages: Stages) -> None:
+        """The `stages` are those of the oldest job."""
+        compute, rows = stages[1:], sum([item.rows for item, _, _ in jobs])
+        for (_, future, queued), outcome in zip(jobs, outcomes, strict=True):
             if not future.done():
-                future.set_result(outcome)
+                future.set_result((outcome, Stages(started - queued, *compute)))
         self._loop.call_soon(self._delivered)  # After the answers have been written.
-        self._metrics.batch_rows.observe(sum([item.rows for item, _, _ in jobs]))
-        self._metrics.queue_seconds.observe(started - jobs[0][2])
-        self._metrics.batch_seconds.observe(ended - started)
+        self._metrics.batch_rows.observe(rows)
+        self._metrics.queue_seconds.observe(stages.queue)
+        self._metrics.batch_seconds.observe(sum(compute))
+        if not all(isinstance(outcome, Exception) for outcome in outcomes):
+            self._metrics.statistics.count_batch(rows, stages)
         if self._death:
             self._fail(self._death)

@@ -30,6 +30,7 @@ from trivet.serving.settings import Settings
 from trivet.serving.threads import in_background
 
 _IDLE_SECONDS = 120  # A connection is closed after this long without the whole headers of a request.
+_HUNG_SECONDS = 300  # A batch that runs this long past --timeout ends the server, as a lost device does.
 _BACKLOG = 4096
 _TRIM_SECONDS = 10
 _SWITCH_SECONDS = 2e-4  # The device's thread waits this long for the interpreter after each call to the driver.
@@ -96,7 +97,7 @@ class Server:
             listener.close()
         await self._drain(http)
         if self.service.engine:
-            self.service.engine[1].close(0 if self._hurried else self._settings.timeout)
+            self.service.engine[1].close(0 if self._hurried or self._failure else self._settings.timeout)
         if self._failure:
             raise self._failure
 
@@ -121,7 +122,8 @@ class Server:
     async def _load(self, url: str) -> None:
         try:
             catalog = await in_background(lambda: Catalog(self._source, self._settings))
-            scheduler = Scheduler(catalog.batcher, self._settings.max_queue, self.service.metrics, self._fail)
+            capacity, patience = self._settings.max_queue, self._settings.timeout + _HUNG_SECONDS
+            scheduler = Scheduler(catalog.batcher, capacity, patience, self.service.metrics, self._fail)
             self.service.engine = catalog, scheduler
             self._announce(url, catalog)
         except Exception as error:

@@ -101,8 +101,10 @@ class Service:
             self.active -= 1
             exchange.close()
             self.metrics.requests(status).inc()
+            seconds = time.monotonic() - started
+            self.metrics.statistics.count_request(status == 200, seconds)
             if status == 200:
-                self.metrics.request_seconds.observe(time.monotonic() - started)
+                self.metrics.request_seconds.observe(seconds)
 
     async def _answer(self, request: web.BaseRequest, exchange: Exchange) -> Reply:
         catalog, scheduler = self._require_ready()
