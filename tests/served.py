@@ -52,7 +52,7 @@ class Clock:
 
 def while_compiling(action):
     """Call it from inside the compiler, as a run that needs a new plan would be."""
-    with mock.patch.object(Cache, "get_artifact", lambda *arguments: action()):
+    with mock.patch.object(Cache, "get_artifact", side_effect=lambda *arguments: action()):
         api.compile(model("(float[1] x) => (float[1] y)", "y = Neg(x)"), "cpu")
 
 

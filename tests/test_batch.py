@@ -182,6 +182,41 @@ def test_images_are_scaled_and_done_again_when_that_changes(batch):
     assert "Can't read --std" in batch("--std", "1,2", model=model, status=2)["err"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "expected"), [("n, 5, 6", (1, 5, 6)), ("h, w, 3", (7, 9, 3)), ("c, 5, 6", (3, 5, 6))]
+)
+def test_an_image_is_read_as_run_reads_it(batch, capsys, shape, expected):
+    Path("in").mkdir()
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(7, 9, 3), dtype=np.uint8)).save("in/a.png")
+    model = saved(parsed(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Neg(x) }}"), "same.onnx")
+    batch("--batch-size", 1, model=model)
+    command(capsys, "run", model, "-i", "in/a.png", "-o", "y.npz", "--device", "cpu")
+    assert np.load("y.npz")["y"].shape == expected
+    np.testing.assert_array_equal(np.load("out/a.png.npz")["y"], np.load("y.npz")["y"], strict=True)
+
+
+def test_the_pages_of_an_image_are_rows(batch):
+    Path("in").mkdir()
+    pages = np.random.default_rng(0).integers(256, size=(3, 8, 8, 3), dtype=np.uint8)
+    first, *rest = map(Image.fromarray, pages)
+    first.save("in/a.tiff", save_all=True, append_images=rest)
+    model = parsed("(float[n, 8, 8, 3] x) => (float[n, 8, 8, 3] y) { y = Neg(x) }")
+    batch(model=saved(model, "same.onnx"))
+    assert_outputs({"a.tiff": {"x": pages / np.float32(255)}}, model)
+
+
+def test_texts_that_are_cut_are_named_and_counted(batch):
+    Path("in").mkdir()
+    word_tokenizer().save("tokenizer.json")
+    Path("in/long.txt").write_text("the cat sat on")
+    Path("in/short.txt").write_text("the cat")
+    model = parsed("(int64[n, 3] input_ids, int64[n, 3] position_ids) => (int64[n, 3] y) { y = Neg(position_ids) }")
+    summary = batch(model=saved(model, "positions.onnx"))
+    assert (summary["done"], summary["cut"]) == (2, 1)
+    assert "long.txt: 4 tokens were cut to 3" in summary["err"]
+    assert np.load("out/long.txt.npz")["y"].tolist() == [[0, -1, -2]]
+
+
 def tokens(ids):
     ids = np.array([ids])
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
@@ -227,6 +262,7 @@ def test_bad_files_are_logged_and_the_rest_are_done(batch):
     Path("in/link.npy").symlink_to("000.npy")
     for name, target in {"loop": ".", "up": "..", "dangling.npy": "nowhere", "self.npy": "self.npy"}.items():
         Path("in", name).symlink_to(target)
+    Path("in/photos").symlink_to("unmounted/photos")
     os.mkfifo("in/pipe.npy")
     Path("in/cut\x1b.npy").write_bytes(Path("in/000.npy").read_bytes()[:-1])
     np.save("in/double.npy", np.zeros((1, 16)))
@@ -236,6 +272,7 @@ def test_bad_files_are_logged_and_the_rest_are_done(batch):
     causes = {
         "n" * 251 + ".npy": "too long",
         "dangling.npy": "No such file",
+        "photos": "what it links to: No such file",
         "self.npy": "Too many levels",
         "pipe.npy": "not a regular file",
         "cut\x1b.npy": "Can't read",

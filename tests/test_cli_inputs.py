@@ -20,6 +20,7 @@ X, Z = TensorSpec("x", "float32", ("batch", 3)), TensorSpec("z", "float32", ("ba
 TOKENS = [TensorSpec(name, "int64", ("batch", "length")) for name in ("input_ids", "attention_mask", "token_type_ids")]
 ARRAY = np.arange(6, dtype=np.float32).reshape(2, 3)
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 6, 3), dtype=np.uint8)
+GREY = np.asarray(Image.fromarray(PIXELS).convert("L"))
 
 
 @pytest.fixture(autouse=True)
@@ -131,11 +132,40 @@ def test_an_artifact_supplies_the_shapes_of_a_plan():
         ((2, 5, 6, 3), np.stack([PIXELS, PIXELS])),
         ((3, 5, 6), PIXELS.transpose(2, 0, 1)),
         ((5, 6, 3), PIXELS),
+        (("channels", 5, 6), PIXELS.transpose(2, 0, 1)),
+        (("unk__6", 5, 6), GREY[None]),
+        (("batch", "h", "w"), GREY[None]),
     ],
 )
 def test_an_image_takes_the_layout_of_its_input(shape, expected):
     Image.fromarray(PIXELS).save("a.png")
     np.testing.assert_array_equal(picture("a.png", shape), expected, strict=True)
+
+
+def test_a_batch_of_three_planes_is_not_taken_for_colours():
+    Image.fromarray(PIXELS).save("a.png")
+    found = feeds([TensorSpec("x", "uint8", ("n", 5, 6))], "a.png", shape=["x=3,5,6"])["x"]
+    np.testing.assert_array_equal(found, np.stack([GREY] * 3), strict=True)
+
+
+@pytest.mark.parametrize("suffix", ["tiff", "gif", "png", "webp"])
+def test_each_page_or_frame_is_a_row(suffix):
+    first, *rest = (Image.new("L", (8, 8), grey) for grey in (0, 128, 255))
+    first.save(path := f"a.{suffix}", save_all=True, append_images=rest, lossless=True)
+    for batch in "n", 3:
+        assert picture(path, (batch, 1, 8, 8))[:, 0, 0, 0].tolist() == [0, 128, 255]
+    for shape in (1, 1, 8, 8), (1, 8, 8):
+        with pytest.raises(InputError, match="has 3 pages"):
+            picture(path, shape)
+
+
+def test_previews_are_no_pages_and_pages_need_one_size():
+    for path, options in {"a.jpg": {"format": "MPO"}, "reduced.tiff": {"tiffinfo": {254: 1}}, "pages.tiff": {}}.items():
+        Image.new("RGB", (8, 8)).save(path, save_all=True, append_images=[Image.new("RGB", (6, 6))], **options)
+    assert {picture(path, ("n", 3, "h", "w")).shape for path in ("a.jpg", "reduced.tiff")} == {(1, 3, 8, 8)}
+    assert picture("pages.tiff", ("n", 3, 5, 5)).shape == (2, 3, 5, 5)
+    with pytest.raises(InputError, match="differ in size"):
+        picture("pages.tiff", ("n", 3, "h", "w"))
 
 
 def test_an_image_is_resized_and_normalised_and_says_so(caplog):
@@ -200,6 +230,7 @@ def test_odd_exif_data_is_passed_over_in_silence():
     [
         ("cut.png", (1, 3, 8, 8), "float32", {}, "Can't read the image"),
         ("depth.tiff", (1, 3, 8, 8), "float32", {}, "scale is unknown"),
+        ("counts.tiff", (1, 3, 8, 8), "float32", {}, "32-bit integers, so its scale is unknown"),
         ("a.png", (1, 784), "float32", {}, "NCHW or NHWC"),
         ("a.png", (1, 3, 8, 8), "int8", {}, "can't hold"),
         ("a.png", (1, 3, 8, 8), "uint8", {"mean": "0.5"}, "floating-point"),
@@ -211,6 +242,7 @@ def test_odd_exif_data_is_passed_over_in_silence():
 def test_an_image_that_does_not_fit_is_refused(tmp_path, path, shape, dtype, options, message):
     Image.fromarray(PIXELS).save("a.png")
     Image.new("F", (8, 8), 70.0).save("depth.tiff")
+    Image.new("I", (8, 8), 128).save("counts.tiff")
     (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:70])
     with pytest.raises(TrivetError, match=message):
         picture(path, shape, dtype, **options)
@@ -234,6 +266,21 @@ def test_text_fills_the_three_inputs_however_it_was_saved(tmp_path, encoding, ne
         "attention_mask": [[1] * 5],
         "token_type_ids": [[0] * 5],
     }
+
+
+def test_a_decoder_gets_its_positions_and_an_empty_past(tmp_path):
+    (tmp_path / "a.txt").write_text("the cat sat")
+    positions = TensorSpec("position_ids", "int64", ("batch", "length"))
+    specs = [*TOKENS[:2], positions, TensorSpec("past_key_values.0.key", "float32", ("batch", 2, "past", 8))]
+    found = feeds(specs, "a.txt")
+    assert (found["position_ids"].tolist(), found["past_key_values.0.key"].shape) == ([[0, 1, 2]], (1, 2, 0, 8))
+    assert feeds(specs, shape=["input_ids=2,3"])["position_ids"].tolist() == [[0, 1, 2]] * 2
+    np.save("p.npy", [[5, 6, 7]])
+    assert feeds(specs, "a.txt", "position_ids=p.npy")["position_ids"].tolist() == [[5, 6, 7]]
+
+    left = {"strategy": "BatchLongest", "direction": "Left", "pad_id": 0, "pad_type_id": 0, "pad_token": "_"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(json.loads(word_tokenizer().to_str()) | {"padding": left}))
+    assert feeds(specs, "a.txt", shape=["input_ids=1,5"])["position_ids"].tolist() == [[0, 0, 0, 1, 2]]
 
 
 @pytest.mark.parametrize(

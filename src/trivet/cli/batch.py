@@ -134,10 +134,12 @@ def _describe(
         raise UsageError("The model has no input left for a file to give. Use `trivet run`.")
     if preprocessing.tokenizer:
         preprocessing.encoder.digest()
-    if (preprocessing.mean, preprocessing.std) != ("0", "1") and form.takes("image"):
+    if (preprocessing.mean, preprocessing.std) != ("0", "1") and form.image:
         from trivet.readers.image import check_scaling
 
-        check_scaling(form.readable[0], preprocessing.mean, preprocessing.std)
+        check_scaling(
+            form.image, shapes.find_input(form.inputs, form.image.name), preprocessing.mean, preprocessing.std
+        )
     if form.fixed:  # So that each chunk of files fills whole batches.
         batch_size = max(batch_size // form.fixed, 1) * form.fixed
     folders = inputs.resolve(), outputs.resolve()
@@ -190,7 +192,7 @@ def _summarise(job: Job, tally: Tally, as_json: bool) -> None:
     total, spent = time.monotonic() - tally.began, tally.seconds
     remaining = tally.inputs - tally.skipped - tally.done - tally.failed
     if as_json:
-        counts = {name: getattr(tally, name) for name in ("inputs", "done", "skipped", "failed", "ignored")}
+        counts = {name: getattr(tally, name) for name in ("inputs", "done", "skipped", "failed", "ignored", "cut")}
         steps = "walk", "start", "device", "read", "stack", "wait", "write"
         details = {
             "remaining": remaining,
@@ -204,6 +206,8 @@ def _summarise(job: Job, tally: Tally, as_json: bool) -> None:
     counts = {"done": tally.done, "done before": tally.skipped, "failed": tally.failed, "left": remaining}
     listed = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what in ("done", "failed"))
     print(display.plain(f"{listed} in {total:,.1f} s. The outputs are in {job.outputs}."))
+    if tally.cut:
+        print(f"Texts that were too long, and were cut: {tally.cut:,}")
     if tally.ignored:
         print(f"Other files, of kinds that the model does not take: {tally.ignored:,}")
     if tally.done:

@@ -4,11 +4,12 @@ import functools
 import hashlib
 import hmac
 import ipaddress
-import json
 import socket
 from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
+
+import webencodings
 
 from trivet.errors import UsageError
 from trivet.serving.protocol import RequestError
@@ -21,7 +22,7 @@ def read_token(path: Path) -> str:
         data = file.read(_MOST_TOKEN_BYTES + 1)
     if len(data) > _MOST_TOKEN_BYTES:
         raise UsageError(f"{path} has more than {_MOST_TOKEN_BYTES} bytes. It must hold the token alone.")
-    return data.decode(json.detect_encoding(data), errors="replace").strip()
+    return str(webencodings.decode(data, "utf-8")[0]).strip()
 
 
 class Access:

@@ -36,7 +36,10 @@ def gather_feeds(
     files = [_split(option, model.inputs) for option in input_options or ()]
     # Arrays come first, since images and text adapt to the sizes that arrays fix.
     for name, path in sorted(files, key=lambda file: kind_of(file[1].name) != "array"):
-        for key, array in read_file(name, path, shapes.narrow(model, known), preprocessing).items():
+        specs = shapes.narrow(model, known)
+        if kind_of(path.name) == "text":  # It supplies positions only where nothing else does.
+            specs = tuple(spec for spec in specs if not (spec.name in feeds and "position" in spec.name))
+        for key, array in read_file(name, path, specs, model.inputs, preprocessing).feeds.items():
             if key in feeds:
                 raise UsageError(f"Two files give the input {key!r}; the second is {path}. Leave one out.")
             if known.setdefault(key, array.shape) != array.shape:

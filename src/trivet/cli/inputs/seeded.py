@@ -22,6 +22,8 @@ def seeded_input(spec: TensorSpec, shape: tuple[int, ...], seed: int) -> tuple[N
         values, how = rng.standard_normal(shape, np.float32), "seeded random normal values"
     elif "token_type" in name or "segment" in name:
         values, how = np.zeros(shape), "all zeros"
+    elif name in ("position_ids", "cache_position") and shape:
+        values, how = np.indices(shape)[-1], "the positions 0, 1, 2 and so on"
     elif dtype == np.uint8:
         values, how = rng.integers(256, size=shape), "seeded random bytes"
     else:  # Integers are usually indices, into tables whose sizes the signature does not tell.

@@ -60,16 +60,18 @@ class Clerk:
         return self._report
 
     def _read(self, task: Task) -> Sample:
-        job = self._job
+        job, form, kind = self._job, self._job.form, kind_of(task.name)
         try:
-            feeds = read_file(None, job.inputs / task.name, job.form.readable, job.preprocessing)
+            feeds, cut = read_file(None, job.inputs / task.name, form.fitting(kind), form.inputs, job.preprocessing)
         except UsageError:
-            if kind_of(task.name) != "array":
+            if kind != "array":
                 raise
-            names = ", ".join(repr(spec.name) for spec in job.form.readable)
+            names = ", ".join(repr(spec.name) for spec in form.readable)
             remedy = "Save them in one .npz, or give those that never change with --value."
             raise InputError(f"It holds one array, and the model takes {names}. {remedy}") from None
-        sample = Sample(job.form, feeds, job.values)
+        sample = Sample(form, feeds, job.values)
+        if cut:
+            self._report.cut[task.name] = cut
         if self._buckets:
             sample.pad(self._buckets)
         return sample

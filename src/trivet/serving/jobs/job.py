@@ -61,6 +61,7 @@ class Report:
 
     written: dict[str, str] = field(default_factory=dict)  # The stamp of each output, by its input's name.
     failed: dict[str, str] = field(default_factory=dict)  # The reason.
+    cut: dict[str, str] = field(default_factory=dict)  # What was left out of each text that is too long.
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     notices: list[str] = field(default_factory=list)
 

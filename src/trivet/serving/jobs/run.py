@@ -37,6 +37,7 @@ class Tally:
     skipped: int = 0  # Done by an earlier run.
     planned: int | None = None  # For this run; None while the tree is walked.
     done: int = 0
+    cut: int = 0  # Of those that are done, the texts that were too long.
     failed: int = 0
     failures: dict[str, str] = field(default_factory=dict)  # The first few.
     devices: Counter[str] = field(default_factory=Counter)
@@ -136,6 +137,10 @@ class _Books:
             if notice not in self._told:
                 self._told.add(notice)
                 _log.info("%s", notice)
+        for name in sorted(report.cut.keys() & report.written):
+            tally.cut += 1
+            if tally.cut <= MOST_FAILURES_SHOWN:
+                _log.warning("Too long: %s: %s.", name, report.cut[name])
         for name, reason in report.failed.items():
             self._fail(name, reason)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 from trivet.artifact import Artifact, TensorSpec
 from trivet.errors import InputError
 from trivet.readers import Feeds
+from trivet.readers.layout import is_stack_of_planes
 from trivet.runtime.buckets import Buckets, pad
 from trivet.runtime.signature import batched_inputs, bind_shapes, check_feeds
 from trivet.serving.batcher import opened
@@ -23,7 +24,8 @@ class Form:
     """A model's inputs, as files meet them."""
 
     inputs: tuple[TensorSpec, ...]  # With the batch axis open, even if the model fixes it.
-    readable: tuple[TensorSpec, ...]  # Those that files give, in the shapes that one image or text is fitted to.
+    readable: tuple[TensorSpec, ...]  # Those that files give, in the shapes that one text is fitted to.
+    image: TensorSpec | None  # The same for an image, if the model takes one.
     batched: tuple[str, ...]  # Those whose first axis is the batch.
     fixed: int  # The size of a batch axis that the model fixes above 1, or 0.
 
@@ -34,13 +36,22 @@ class Form:
         inputs = opened(source, fixed)
         batched = batched_inputs(inputs, source.deciding)
         single = (replace(spec, shape=(1, *spec.shape[1:])) if spec.name in batched else spec for spec in readable)
-        return cls(inputs, tuple(single), batched, fixed)
+        image = readable[0] if len(readable) == 1 and len(readable[0].shape) in (3, 4) else None
+        if image and image.name in batched:  # Its pages are rows, unless the open axis is its height or its channels.
+            (original,) = (spec for spec in inputs if spec.name == image.name)
+            if len(image.shape) == 4 or is_stack_of_planes(original):
+                image = replace(image, shape=("?", *image.shape[1:]))
+        return cls(inputs, tuple(single), image, batched, fixed)
+
+    def fitting(self, kind: str | None) -> tuple[TensorSpec, ...]:
+        """The inputs that a file of this kind is fitted to."""
+        return (self.image,) if kind == "image" and self.image else self.readable
 
     def takes(self, kind: str | None) -> bool:
         """Whether a file of this kind is meant for the model at all. A README among images is not."""
         only = self.readable[0] if len(self.readable) == 1 else None
         if kind == "image":
-            return only is not None and len(only.shape) in (3, 4)
+            return self.image is not None
         if kind == "text":
             ids = only or next((spec for spec in self.readable if spec.name == "input_ids"), None)
             return ids is not None and "int" in ids.dtype and len(ids.shape) in (1, 2)

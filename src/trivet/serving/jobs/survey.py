@@ -70,7 +70,9 @@ def recipe_of(job: Job, kind: str | None) -> str:
     lines = [job.digest, job.precision or "", *sorted(set(job.keep_fp32))]
     lines += [f"{name}={array.tobytes().hex()}" for name, array in sorted(job.values.items())]
     if kind in ("image", "text"):
-        lines += [f"{spec.name}={','.join(map(str, spec.shape))}" for spec in job.form.readable]
+        for spec in job.form.fitting(kind):
+            shape = (1, *spec.shape[1:]) if spec.shape[:1] == ("?",) else spec.shape  # That of one page.
+            lines.append(f"{spec.name}={','.join(map(str, shape))}")
     if kind == "image":
         lines += [job.preprocessing.mean, job.preprocessing.std]
     if kind == "text":

@@ -13,7 +13,7 @@ _Identity = tuple[int, int]
 
 class Found(NamedTuple):
     name: str  # Relative to the top.
-    kind: str | None  # As `kind_of` says, or "folder" for one that can't be walked.
+    kind: str | None  # As `kind_of` says, or "folder" for what may be one, and can't be walked.
     size: int = 0
     stamp: str = ""  # It differs once the file has changed, even if its time of modification was put back.
     problem: str = ""
@@ -44,6 +44,8 @@ def walk(top: Path, outputs: Path) -> Iterator[Found]:
             try:
                 if entry.is_dir():
                     kind = "folder"
+                elif entry.is_symlink():
+                    entry.stat()  # A broken link may have led to a folder, whatever its name.
                 if kind is None:
                     yield Found(name, None)
                 elif _identity(status := entry.stat()) in barred:
@@ -58,7 +60,8 @@ def walk(top: Path, outputs: Path) -> Iterator[Found]:
                 else:
                     yield Found(name, kind, problem="It is not a regular file. Save the data in one.")
             except OSError as error:
-                yield Found(name, kind, problem=f"Can't read it: {error.strerror}.")
+                subject = "what it links to" if os.path.islink(entry) else "it"  # noqa: PTH114 (this one never raises)
+                yield Found(name, "folder", problem=f"Can't read {subject}: {error.strerror}.")
     finally:
         for _, _, entries in trail:
             entries.close()
