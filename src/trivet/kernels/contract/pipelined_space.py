@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from trivet.ir import ceil_div, round_up
+from trivet.kernels.contract.costs import PIPELINED, PipelinedCosts
 from trivet.kernels.contract.problem import Contraction
 from trivet.kernels.problem import Loop, fitting
 from trivet.kernels.warpgroups import SLAB, Crew
 from trivet.targets import Target
 
 _MOST_STAGES = 12
+_WGMMA_DEPTH = 16
 _CLUSTERED = 0.91  # The share of the processors that large clusters can fill, since each lies in one corner of a chip.
 
 
@@ -139,63 +141,46 @@ class Pipeline(Loop[Contraction]):
         return stages if stages >= min(wanted, 3 if work.steps > 1 else 2) else 0
 
     def estimate(self, problem: Contraction, target: Target) -> float:
+        return self.cycles(problem, target, self.costs(target))
+
+    @staticmethod
+    def costs(target: Target) -> PipelinedCosts:
+        return PIPELINED
+
+    def cycles(self, problem: Contraction, target: Target, c: PipelinedCosts) -> float:
         """The longest of a processor's work, a workgroup's chain of waits and the memory's time, softened."""
-        s, c, work = self, _COSTS, self.work(problem, target)
+        s, work = self, self.work(problem, target)
         cells, copies, groups = s.rows * s.columns, s.boxes * work.steps, work.tiles * s.cluster
         busy_share = min(1, groups / target.processors)
         queue = math.ceil(groups / (target.processors * (_CLUSTERED if s.cluster > 2 else 1)))
 
-        multiplying = s.rows / SLAB * s.depth * copies / 16 * max(s.columns / 2, c.floor + s.columns / 4)
-        lines = (s.rows + s.columns * (not s.resident) / s.multicast) * copies
-        copying = lines * (2 * s.depth + c.line) * max(1 / c.lone_rate, busy_share / c.copy_rate)
+        # Each `wgmma` is bound by the tensor cores, or by reading its two operands from shared memory.
+        wgmma_cycles = max(s.columns / 2, c.wgmma_a_read_cycles + s.columns / 4)
+        multiplying = s.rows / SLAB * s.depth * copies / _WGMMA_DEPTH * wgmma_cycles
+        box_rows = (s.rows + s.columns * (not s.resident) / s.multicast) * copies
+        cycles_per_byte = max(1 / c.tma_peak_bytes_per_cycle, busy_share / c.l2_bytes_per_cycle)
+        copying = box_rows * (2 * s.depth + c.tma_row_overhead_bytes) * cycles_per_byte
         operations, operands = problem.epilogue_size
-        storing = cells / s.split * (operations + c.store + c.narrow / s.lanes(problem) + c.load * operands) / c.rate
+        ops = operations + c.store_element_ops + c.store_instruction_ops / s.lanes(problem)
+        storing = cells / s.split * (ops + c.load_element_ops * operands) / c.epilogue_ops_per_cycle
 
-        issuing = work.steps * (c.step + c.box * s.boxes * (2 - s.resident))
-        waiting = (work.steps * work.turns > s.stages) * work.steps * c.memory / max(s.stages - 1, 1)
+        issuing = work.steps * (c.producer_step_cycles + c.tma_issue_cycles * s.boxes * (2 - s.resident))
+        waiting = (work.steps * work.turns > s.stages) * work.steps * c.tma_latency / max(s.stages - 1, 1)
         loop = _softly(multiplying, copying, issuing, waiting)
-        end = storing * (1 + c.solo / s.groups) + c.tile + c.load_delay * operands
+        stalled = storing * (1 + c.epilogue_stall_ratio / s.groups)
+        end = stalled + c.tile_overhead_cycles + c.epilogue_load_latency * operands
         turns = work.turns * ceil_div(queue, s.occupancy * work.turns)
         chain = loop + end + (turns - 1) * (_softly(loop, (loop + end) / 2) if s.teams > 1 else loop + end)
 
         weights = s.resident * 2 * s.columns * s.depth * copies
         shared = (s.stages * s.stage_bytes + weights) * ceil_div(work.clusters * s.cluster, target.processors)
         # It can't start under the previous kernel if there is no room for both.
-        start = c.start + (2 * shared > target.shared_bytes) * busy_share**2 * c.late + weights / c.weight_rate
-        sharing = (s.split > 1) * (c.handover + cells / c.handover_rate) + (s.multicast > 1) * c.multicast
-        traffic = problem.traffic_bytes / c.memory_rate
+        exposed = (2 * shared > target.shared_bytes) * busy_share**2 * c.exposed_launch_cycles
+        start = c.prologue_cycles + exposed + weights / c.resident_weight_bytes_per_cycle
+        reducing = (s.split > 1) * (c.split_k_latency + cells / c.split_k_elements_per_cycle)
+        sharing = reducing + (s.multicast > 1) * c.multicast_latency
+        traffic = problem.traffic_bytes / c.dram_bytes_per_cycle
         return start + sharing + _softly(queue * _softly(multiplying, copying, storing), chain, traffic)
-
-
-class _Costs(NamedTuple):
-    """Cycles and rates, fitted to measurements on an H200. They rank schedules, and no more."""
-
-    floor: float  # What a product of few columns takes to read its slab.
-    line: float  # Each line of a box costs as many bytes more.
-    lone_rate: float  # Bytes each cycle into one processor,
-    copy_rate: float  # and into each of all.
-    store: float  # A result costs this many operations beside its epilogue's,
-    narrow: float  # and this many for each access,
-    load: float  # and this many for each input that it reads,
-    rate: float  # at this many each cycle.
-    step: float  # The producer's time for each step,
-    box: float  # and for each box.
-    memory: float  # Until a box lands.
-    solo: float  # The share of an epilogue's time that a lone warpgroup spends waiting.
-    tile: float
-    load_delay: float
-    memory_rate: float  # Bytes each cycle, for the whole chip.
-    late: float
-    weight_rate: float
-    start: float
-    handover: float  # Of a split sum,
-    handover_rate: float  # and its cells each cycle.
-    multicast: float
-
-
-_COSTS = _Costs(
-    16, 190, 420, 150, 6.8, 45, 5.3, 170, 23, 16, 1500, 0.18, 270, 300, 2500, 400, 108, 2200, 950, 4.8, 2200
-)  # fmt: skip
 
 
 def _softly(*times: float) -> float:

@@ -7,10 +7,17 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 from trivet.ir import ceil_div, round_up
 from trivet.ir.builder import SHARED_ALIGNMENT
+from trivet.kernels.contract.costs import (
+    TILED_ON_CPU,
+    TILED_THROUGH_REGISTERS,
+    TILED_WITH_ASYNC_COPY,
+    CpuCosts,
+    TiledCosts,
+)
 from trivet.kernels.contract.problem import Contraction, Sizes
 from trivet.kernels.problem import GROUP_CYCLES, Loop, even_part, fitting, powers_of_two
 from trivet.kernels.product import Arithmetic, register_block
@@ -53,8 +60,19 @@ class Tiling(Loop[Contraction]):
                 yield s
 
     def estimate(self, problem: Contraction, target: Target) -> float:
+        return self.cycles(problem, target, self.costs(target))
+
+    @staticmethod
+    def costs(target: Target) -> TiledCosts | CpuCosts:
+        if target.serial:
+            return TILED_ON_CPU
+        return TILED_WITH_ASYNC_COPY if target.async_copy else TILED_THROUGH_REGISTERS
+
+    def cycles(self, problem: Contraction, target: Target, costs: TiledCosts | CpuCosts) -> float:
         arithmetic = Arithmetic.of(target, problem.dtype)
-        return (_on_cores if target.serial else _on_workgroups)(arithmetic, problem.shape, self)
+        if isinstance(costs, CpuCosts):
+            return _on_cores(arithmetic, problem.shape, self, costs)
+        return _on_workgroups(arithmetic, problem.shape, self, costs)
 
 
 def tile_shapes(
@@ -80,18 +98,26 @@ def _for_cores(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[tuple[int, ...]
         yield *tile, 1, 1, 1, 1
 
 
-def _on_cores(arithmetic: Arithmetic, sizes: Sizes, s: Tiling) -> float:
+def _on_cores(arithmetic: Arithmetic, sizes: Sizes, s: Tiling, c: CpuCosts) -> float:
     target, width = arithmetic.target, arithmetic.unit.n
     down, along = register_block(s.rows, s.columns // width, target.registers)
-    # Two multiply-adds and two loads start each cycle, and an accumulator is busy for five.
-    block = max(down * along / 2, (down + along) / 2, 5) * s.depth + 2 * down * along + 20
-    packing = (4 * s.rows + 8 * s.columns) * s.depth / width
-    group = s.steps(sizes) * (packing + block * (s.rows // down) * (s.columns // width // along)) + 1000
+    update = max(down * along / c.fmas_per_cycle, (down + along) / c.loads_per_cycle, c.fma_latency)
+    microkernel = update * s.depth + c.accumulator_cycles * down * along + c.microkernel_overhead_cycles
+    packing = (c.pack_lhs_cycles * s.rows + c.pack_rhs_cycles * s.columns) * s.depth / width
+    step = packing + microkernel * (s.rows // down) * (s.columns // width // along)
+    group = s.steps(sizes) * step + c.tile_overhead_cycles
     # The number of cores is not known until it runs: weigh the total work and the critical path on a typical machine.
     return group * (s.groups(sizes) + ceil_div(s.groups(sizes), target.processors) * target.processors / 2)
 
 
 # ---- A GPU ----
+
+_SCHEDULERS = 4  # A processor needs as many subgroups to use all its arithmetic units.
+_VECTOR_BYTES = 16
+# What decides occupancy. A kernel's registers and its tiles' padding are not known until it is built.
+_REGISTER_FILE, _MOST_REGISTERS = 65536, 255
+_BASE_REGISTERS, _REGISTERS_PER_ACCUMULATOR = 60, 1.2
+_TILE_PADDING, _RESERVED_SHARED_BYTES = 1.15, 1024
 
 
 def _for_workgroups(arithmetic: Arithmetic, sizes: Sizes) -> Iterator[tuple[int, ...]]:
@@ -152,51 +178,33 @@ def _splits(processors: int, sizes: Sizes, rows: int, columns: int, depth: int) 
     yield from splits[-4:]
 
 
-class _Costs(NamedTuple):
-    """Cycles and rates of one processor, fitted to measurements on Hopper. They rank schedules, and no more."""
-
-    matrix_rate: float  # Multiply-adds each cycle, on a matrix unit
-    scalar_rate: float  # and without one.
-    shared_rate: float  # Bytes each cycle, from shared memory
-    copy_rate: float  # and from global memory,
-    line: float  # where each line of a tile costs this many bytes more.
-    step: float  # What a step takes from the other workgroups, beside its work.
-    store_rate: float  # Results each cycle.
-    # The rest are delays, which other workgroups on the processor can hide.
-    start: float
-    issue: float  # For each vector that a thread loads.
-    barrier: float
-    memory: float
-    handover: float  # Of a split sum,
-    handover_rate: float  # and its bytes each cycle.
-
-
-_WITH_ASYNC_COPY = _Costs(2200, 210, 80, 70, 97, 36, 4.1, 3000, 19, 33, 810, 1750, 35)
-_THROUGH_REGISTERS = _Costs(2100, 190, 410, 47, 13, 8.2, 1.8, 3000, 24, 450, 260, 1750, 75)
-
-
-def _on_workgroups(arithmetic: Arithmetic, sizes: Sizes, s: Tiling) -> float:
+def _on_workgroups(arithmetic: Arithmetic, sizes: Sizes, s: Tiling, c: TiledCosts) -> float:
     """A processor's workgroups take the longer of their total work and their delays, softened where those are close."""
     target, unit, itemsize = arithmetic.target, arithmetic.unit, arithmetic.operand.itemsize
-    costs = _WITH_ASYNC_COPY if target.async_copy else _THROUGH_REGISTERS
     steps, threads, cells = s.steps(sizes), s.subgroups * unit.lanes, s.rows * s.columns
     ring, tile_bytes = slots(s.stages, steps), (s.rows + s.columns) * s.depth * itemsize
 
-    multiplying = cells * s.depth / (costs.matrix_rate if unit.instruction else costs.scalar_rate)
+    multiplying = cells * s.depth / (c.matrix_fmas_per_cycle if unit.instruction else c.scalar_fmas_per_cycle)
     fragment_bytes = (s.rows * s.subgroups_n + s.columns * s.subgroups_m) * s.depth * itemsize
-    sharing = (fragment_bytes + tile_bytes) / costs.shared_rate
-    copying = (tile_bytes + (s.rows + s.columns) * costs.line) / costs.copy_rate
-    work = steps * (math.hypot(multiplying, sharing, copying) + costs.step) + cells / costs.store_rate
+    sharing = (fragment_bytes + tile_bytes) / c.shared_bytes_per_cycle
+    copying = (tile_bytes + (s.rows + s.columns) * c.row_overhead_bytes) / c.global_bytes_per_cycle
+    step = math.hypot(multiplying, sharing, copying) + c.step_overhead_cycles
+    work = steps * step + cells / c.stored_elements_per_cycle
 
-    alone = multiplying * max(1, 4 / s.subgroups) + tile_bytes / threads / 16 * costs.issue + costs.barrier
-    waiting = (0 if ring == steps else costs.memory / (ring - 1)) if target.async_copy else costs.memory
-    delay = costs.start + steps * math.hypot(alone, waiting)
+    issuing = tile_bytes / threads / _VECTOR_BYTES * c.load_issue_cycles
+    alone = multiplying * max(1, _SCHEDULERS / s.subgroups) + issuing + c.barrier_latency
+    waiting = (0 if ring == steps else c.global_latency / (ring - 1)) if target.async_copy else c.global_latency
+    delay = c.prologue_cycles + steps * math.hypot(alone, waiting)
 
-    registers = min(255, 60 + (1.2 * cells + (0 if target.async_copy else tile_bytes / 4)) / threads)
-    resident = max(
-        1,
-        min(target.shared_bytes * target.sharers // (1.15 * ring * tile_bytes + 1024), 65536 // (threads * registers)),
-    )
     queue = ceil_div(s.groups(sizes), target.processors)
-    handover = costs.handover + (s.split + 1) * cells * 4 / costs.handover_rate if s.split > 1 else 0
-    return math.hypot(queue * max(work, GROUP_CYCLES), math.ceil(queue / resident) * delay) + handover
+    waves = math.ceil(queue / _occupancy(target, threads, cells, ring, tile_bytes))
+    reducing = c.split_k_latency + (s.split + 1) * cells * 4 / c.split_k_bytes_per_cycle if s.split > 1 else 0
+    return math.hypot(queue * max(work, GROUP_CYCLES), waves * delay) + reducing
+
+
+def _occupancy(target: Target, threads: int, accumulators: int, ring: int, tile_bytes: int) -> float:
+    """How many workgroups a processor holds at once."""
+    staging = 0 if target.async_copy else tile_bytes / 4
+    registers = min(_MOST_REGISTERS, _BASE_REGISTERS + (_REGISTERS_PER_ACCUMULATOR * accumulators + staging) / threads)
+    shared_bytes = _TILE_PADDING * ring * tile_bytes + _RESERVED_SHARED_BYTES
+    return max(1, min(target.shared_bytes * target.sharers // shared_bytes, _REGISTER_FILE // (threads * registers)))
