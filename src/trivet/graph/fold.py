@@ -17,6 +17,8 @@ _REDUCERS: dict[str, Callable[..., Any]] = {
     "min": np.min,
     "mean": np.mean,
 }
+_MOST_UNFOLDED = 1 << 22
+"""Windows hold each element many times over. More than this are left as a view, for a kernel to read."""
 
 
 def fold(tensor: Tensor) -> Array | None:
@@ -51,6 +53,8 @@ def fold(tensor: Tensor) -> Array | None:
         case ops.Pointwise() as op:
             operands = [Var(f"operand{i}", dtype=x.dtype.arithmetic) for i, x in enumerate(tensor.inputs)]
             value = evaluate(op.apply(*operands), {v: c.compact for v, c in zip(operands, known, strict=True)})
+        case ops.Unfold() if tensor.size > _MOST_UNFOLDED:
+            return None
         case ops.Light() as op:
             value = _by_elements(tensor, op, known)
         case _:

@@ -11,8 +11,8 @@ from trivet.ir import I32, DType
 
 
 def choice(node: Node, name: str, choices: Sequence[str], default: str | None = None) -> Any:
-    """An attribute that names one of several modes."""
-    value = node.attribute(name, default)
+    """An attribute that names one of several modes. Some exporters write an empty string for the default."""
+    value = node.attribute(name) or default
     build.require(value in choices, f"its {name} is {value!r}, which is none of {', '.join(choices)}")
     return value
 

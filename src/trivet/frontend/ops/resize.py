@@ -13,9 +13,11 @@ from trivet.graph.build import elementwise
 from trivet.ir import F32, F64, I32
 from trivet.ir.semantics import Array
 
+_TIE = 1e-6
+"""A position this near to halfway between two elements is a tie, as in ONNX Runtime."""
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -30,6 +32,8 @@ def _resize(node: Node) -> Tensor:
     axes = [build.axis_of(axis, x.rank) for axis in node.attribute("axes", range(x.rank))]
     sizes, scales = _sizes_and_scales(node, [x.shape[axis] for axis in axes])
     crops = node.attribute("coordinate_transformation_mode") == _CROP
+    if not crops and sizes == [x.shape[axis] for axis in axes]:  # Frameworks copy then, whatever the scales.
+        return x
     given = node.known(1) if crops else None
     regions = [(0, 1)] * len(axes) if given is None or not given.size else given.reshape(2, -1).T.tolist()
     if mode != "nearest" and not x.dtype.is_float:
@@ -69,19 +73,22 @@ def _sizes_and_scales(node: Node, old: Sequence[int]) -> tuple[list[int], list[f
 
 def _sources(node: Node, old: int, new: int, scale: float, region: Sequence[float]) -> Array:
     """The position in the input of each element of the output."""
-    i, (start, end) = np.arange(new), region
-    centres = (i + 0.5) / scale - 0.5
+    # A ratio of sizes is exact. A scale or a region was rounded to float32, and only arithmetic in float32 rounds that
+    # away again: in float64, 1 / 0.2f falls short of 5, and so picks the element before.
+    real = np.float64 if node.integers(3) else np.float32
+    i, j, (start, end) = np.arange(new, dtype=real), np.arange(new, dtype=np.float32), np.array(region, np.float32)
+    centres, last, margin = (i + 0.5) / scale - 0.5, old - 1, old / 2 * (1 - new / (real(scale) * max(old, 1)))
     modes: dict[str, Array] = {
         "half_pixel": centres,
-        "half_pixel_symmetric": centres + (old - new / scale) / 2,
+        "half_pixel_symmetric": (margin + (np.arange(new) + 0.5) / scale - 0.5).astype(real),
         "pytorch_half_pixel": centres * (new > 1),
-        "tf_half_pixel_for_nn": centres + 0.5,
-        "align_corners": i * (old - 1) / max(new - 1, 1),
+        "tf_half_pixel_for_nn": (i + 0.5) / scale,
+        "align_corners": np.arange(new) * last / max(new - 1, 1),
         "asymmetric": i / scale,
-        _CROP: (start + (end - start) * (i / (new - 1) if new > 1 else i + 0.5)) * (old - 1),
+        _CROP: start * last + j * (end - start) * last / (new - 1) if new > 1 else (j + start + end) / 2 * last,
     }
     mode = choice(node, "coordinate_transformation_mode", list(modes), "asymmetric")
-    return modes[mode].round(9)  # Rounding keeps a position that is exactly whole so.
+    return modes[mode].astype(np.float64).round(9)  # Rounding keeps a position that is exactly whole so.
 
 
 def _pick(x: Tensor, axis: int, positions: Array) -> Tensor:

@@ -108,9 +108,11 @@ def _roi_align(node: Node) -> Tensor:
     for axis, (count, size) in enumerate(zip(bins, x.shape[2:], strict=True)):
         start, end = (along(item(boxes, 1, i - axis), 0, 5) for i in (1, 3))
         extent = sub(end, start) if centred else elementwise("max", sub(end, start), 1)
-        shape = (1, count, 1, ratio) if axis else (count, 1, ratio, 1)
-        shares = build.constant(((np.arange(count * ratio) + 0.5) / (count * ratio)).reshape(shape), boxes.dtype)
-        position = add(start, mul(extent, shares))  # [regions, rows, columns, samples down, samples across]
+        shape, width = (1, count, 1, ratio) if axis else (count, 1, ratio, 1), div(extent, count)
+        cell, sample = (build.constant(i.reshape(shape), boxes.dtype) for i in np.indices((count, ratio)))
+        # [regions, rows, columns, samples down, samples across]. It rounds as in torchvision, so that a sample on the
+        # edge of the image falls on the same side.
+        position = add(add(start, mul(cell, width)), div(mul(add(sample, 0.5), width), ratio))
         found = _Taps.around(elementwise("clip", position, 0, size - 1))
         near = elementwise("and", elementwise("ge", position, -1), elementwise("le", position, size))
         taps.append(_Taps(found.places, elementwise("select", unsqueeze(near, -1), found.weights, 0)))

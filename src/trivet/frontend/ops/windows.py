@@ -38,9 +38,10 @@ class Axis:
 
     def counts(self, *, with_padding: bool) -> Array:
         """How many taps of each window fall on the image, or on it and its declared padding."""
-        at = self.places()
-        lo, hi = (-self.before, self.size + self.after) if with_padding else (0, self.size)
-        return np.asarray(((at >= lo) & (at < hi)).sum(1))
+        starts = np.arange(self.positions) * self.stride - self.before
+        edges = (-self.before, self.size + self.after) if with_padding else (0, self.size)
+        first, end = (np.clip(-((starts - edge) // self.dilation), 0, self.taps) for edge in edges)
+        return np.asarray(end - first)
 
 
 def _geometry(node: Node, image: Sequence[int], window: Sequence[int]) -> tuple[str, list[tuple[int, ...]]]:
@@ -55,7 +56,8 @@ def _geometry(node: Node, image: Sequence[int], window: Sequence[int]) -> tuple[
     return auto_pad, list(zip(image, window, strides, dilations, pads[:rank], pads[rank:], strict=True))
 
 
-def window_axes(node: Node, image: Sequence[int], window: Sequence[int]) -> list[Axis]:
+def window_axes(node: Node, image: Sequence[int], window: Sequence[int], *, pools: bool = False) -> list[Axis]:
+    """A pooling window may be larger than the image. ONNX Runtime then rounds the number of strides towards zero."""
     auto_pad, geometry = _geometry(node, image, window)
     axes = []
     for size, taps, stride, dilation, before, after in geometry:
@@ -66,10 +68,10 @@ def window_axes(node: Node, image: Sequence[int], window: Sequence[int]) -> list
             after = total - before
         room = before + size + after - span
         positions = room // stride + 1
-        if node.attribute("ceil_mode") and auto_pad == "NOTSET":
+        if (node.attribute("ceil_mode") and auto_pad == "NOTSET") or (pools and room < 0):
             positions = ceil_div(room, stride) + 1
             positions -= (positions - 1) * stride >= before + size  # No window starts in the padding at the end.
-        build.require(positions > 0, f"its window of {span} is larger than the padded image")
+        build.require(positions >= (0 if pools else 1), f"its window of {span} is larger than the padded image")
         axes.append(Axis(size, taps, stride, dilation, before, after, positions))
     return axes
 
@@ -191,28 +193,34 @@ def _spread(x: Tensor, axis: int, step: int) -> Tensor:
 
 @lowers("Col2Im")
 def _col2im(node: Node) -> Tensor:
-    """Along one axis after another, each pixel gathers from every tap the window that put it there, or a zero."""
     axes = window_axes(node, node.required_integers(1), node.required_integers(2))
     taps, positions = [a.taps for a in axes], [a.positions for a in axes]
     batch, rows, _ = node[0].shape
     x = build.reshape(node[0], (batch, rows // math.prod(taps), *taps, *positions))
-    at = 1 + len(axes)
-    for axis in axes:
-        x = build.move_axis(x, 2, at)  # Its taps now lie just before its positions.
-        places, count = axis.places().T, axis.taps * axis.positions
-        tap, position = np.nonzero((places >= 0) & (places < axis.size))
-        table = np.full((axis.size, axis.taps), count)
-        table[places[tap, position], tap] = tap * axis.positions + position
-        head, tail = x.shape[:at], x.shape[at + 2 :]
-        x = build.index_select(
-            pad_axis(build.reshape(x, (*head, count, *tail)), at, 0, 1), at, build.constant(table, I32)
-        )
-        x = build.reshape(build.reduce(x, "sum", [at + 1]), (*head, axis.size, *tail))
+    for done, axis in enumerate(axes):  # [batch, channels, *taps left, *positions left, *sizes done]
+        x = build.move_axis(build.move_axis(x, 2 + len(axes) - done, -1), 2, -1)
+        x = _overlap_add(x, axis)
     return x
 
 
+def _overlap_add(windows: Tensor, axis: Axis) -> Tensor:
+    """[..., positions, taps] to [..., size]. A window is cut into strides, and its nth piece lands n strides on."""
+    *head, positions, _ = windows.shape
+    x, at = _spread(windows, len(head) + 1, axis.dilation), len(head)
+    pieces = ceil_div(x.shape[-1], axis.stride)
+    x = pad_axis(x, -1, 0, pieces * axis.stride - x.shape[-1])
+    x = build.move_axis(build.reshape(x, (*head, positions, pieces, axis.stride)), at + 1, at)
+    # Rows that are read back one place shorter than they were laid out each start one place later than the last.
+    length = positions + pieces - 1
+    x = build.reshape(pad_axis(x, at + 1, 0, pieces), (*head, pieces * (length + 1), axis.stride))
+    x = build.reshape(build.take(x, at, range(pieces * length)), (*head, pieces, length * axis.stride))
+    x = build.reshape(build.reduce(x, "sum", [at]), (*head, length * axis.stride))
+    return pad_axis(x, -1, -axis.before, axis.before + axis.size - x.shape[-1])
+
+
 def _pooled(node: Node) -> tuple[Tensor, list[Axis]]:
-    return build.move_axis(node[0], 1, -1), window_axes(node, node[0].shape[2:], node.attribute("kernel_shape"))
+    axes = window_axes(node, node[0].shape[2:], node.attribute("kernel_shape"), pools=True)
+    return build.move_axis(node[0], 1, -1), axes
 
 
 @lowers("MaxPool")
@@ -257,7 +265,7 @@ def _average_pool(node: Node) -> Tensor:
     padded = node.attribute("count_include_pad")
     each = [axis.counts(with_padding=padded) for axis in axes]
     counts = functools.reduce(np.multiply.outer, each)[..., None]
-    divisor = counts.max() if counts.min() == counts.max() else counts
+    divisor = counts.max() if counts.size and counts.min() == counts.max() else counts
     mean = build.div(_reduce_windows(unfold(image, axes), "sum"), build.constant(divisor, image.dtype.arithmetic))
     return build.move_axis(mean, -1, 1)
 
