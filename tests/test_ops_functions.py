@@ -1,11 +1,14 @@
 """The rarer scalar functions: densely as the IR defines them, and then as each back end computes them."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from onnx import defs, parser
 
+from backends import BACKENDS
+from oracle import Case
 from trivet.ir import F32, F64, Var, evaluate, mathlib
 
 TRUE = {
@@ -62,3 +65,31 @@ def test_shifts_by_any_amount(backend, kind):
     outputs, _ = backend.run(shifts, dict(x=x, bits=bits))
     np.testing.assert_array_equal(outputs["left"], x << bits)
     np.testing.assert_array_equal(outputs["right"], x >> bits)
+
+
+def test_powers_that_become_roots_and_products_keep_their_special_values(backend):
+    x, exponents = np.float32([-np.inf, -2, -0.0, 0, 3, np.inf, np.nan]), [0.5, -0.5, -1, 1, 2, 3, 4]
+    nodes = " ".join(f"e{i} = Constant<value_float={e:.1f}>() y{i} = Pow(x, e{i})" for i, e in enumerate(exponents))
+    powers = model("float[n] x", ", ".join(f"float[n] y{i}" for i in range(len(exponents))), nodes)
+    for found, exponent in zip(backend.run(powers, dict(x=x))[0].values(), exponents, strict=True):
+        check(found, lambda x, e=exponent: np.power(x, np.full_like(x, e)), x, 1e-6)  # NumPy takes a root for one 0.5.
+
+
+@pytest.mark.parametrize("bounds", ["<min=0.0>", "<max=1.0>", ""])
+def test_an_old_clip_stops_at_the_ends_of_float32(bounds):
+    case = Case(f"y = Clip{bounds}(x)", dict(x=np.float32([-np.inf, -3, 0.5, 3, np.inf])), opset=10)
+    np.testing.assert_array_equal(BACKENDS["cpu"].run(case.model, case.feeds)[0]["y"], case.expected["y"])
+
+
+def test_the_mean_of_integers_is_exact_though_their_sum_overflows(backend):
+    rng, feeds = np.random.default_rng(0), {}
+    for kind in "int32", "uint32", "int64", "uint64":
+        low, high = np.iinfo(kind).min, np.iinfo(kind).max
+        ranges = (low, high), (high - 9, high), (low, low + 9), (max(low, -9), 9)
+        feeds[f"x_{kind}"] = np.concatenate([rng.integers(*ends, (16, 3), kind, endpoint=True) for ends in ranges])
+    inputs = ", ".join(f"{x.dtype}[n, 3] {name}" for name, x in feeds.items())
+    outputs = ", ".join(f"{x.dtype}[n] mean_{name}" for name, x in feeds.items())
+    nodes = " ".join(f"mean_{name} = ReduceMean<keepdims=0>({name}, axes)" for name in feeds)
+    found, _ = backend.run(model(inputs, outputs, f"axes = Constant<value_ints=[1]>() {nodes}"), feeds)
+    for name, x in feeds.items():
+        assert found[f"mean_{name}"].tolist() == [int(Fraction(sum(row), 3)) for row in x.tolist()]

@@ -7,7 +7,7 @@ import numpy as np
 from trivet.frontend.node import Node, UnsupportedNodeError, lowers
 from trivet.frontend.ops.parts import choice
 from trivet.frontend.tensors import dtype_of
-from trivet.graph import Tensor, build
+from trivet.graph import Tensor, build, ops
 from trivet.graph.build import add, div, elementwise, mul
 from trivet.ir import BOOL, F32, I32
 
@@ -90,9 +90,26 @@ def _pow(node: Node) -> Tensor:
     if exponent in (1, 2, 3, 4):
         return functools.reduce(mul, [x] * int(exponent))
     if exponent in (0.5, -0.5, -1) and x.dtype.is_float:
-        x = x if exponent == -1 else elementwise("sqrt", x)
+        x = x if exponent == -1 else _half_power(x)
         return x if exponent > 0 else elementwise("reciprocal", x)
     return elementwise("pow", x, node[1])
+
+
+def _half_power(x: Tensor) -> Tensor:
+    """Unlike a square root, it ignores the sign of a zero or an infinity. A norm's variance has none to ignore."""
+    if _is_unsigned(x):
+        return elementwise("sqrt", x)
+    negative = elementwise("and", elementwise("lt", x, 0), elementwise("gt", x, -np.inf))
+    return elementwise("select", negative, np.nan, elementwise("sqrt", elementwise("abs", x)))
+
+
+def _is_unsigned(x: Tensor, depth: int = 4) -> bool:
+    """Whether `x` is plainly made of sums of squares and positive constants."""
+    if x.op == ops.Elementwise("mul"):
+        return x.inputs[0] is x.inputs[1]
+    if depth and (x.op == ops.Elementwise("add") or isinstance(x.op, ops.Reduce)):
+        return all(_is_unsigned(operand, depth - 1) for operand in x.inputs)
+    return not np.signbit(value) if (value := build.scalar_of(x)) is not None else False
 
 
 @lowers("Mod")
@@ -114,9 +131,10 @@ def _is_inf(node: Node) -> Tensor:
 
 @lowers("Clip")
 def _clip(node: Node) -> Tensor:
+    """Before opset 11 the bounds are attributes, which default to the ends of float32's range."""
     x = node[0]
-    given = {attribute.name: attribute.f for attribute in node.proto.attribute}
-    for function, bound in ("max", given.get("min", node.optional(1))), ("min", given.get("max", node.optional(2))):
+    for function, name, position in ("max", "min", 1), ("min", "max", 2):
+        bound = node.attribute(name, node.optional(position))
         x = x if bound is None else elementwise(function, x, bound)
     return x
 

@@ -25,9 +25,24 @@ def _in_reals(reduction: _Reduction) -> _Reduction:
     )
 
 
+def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The mean of integers is exact and rounds towards zero, even if their sum overflows."""
+    if x.dtype.is_float or not x.size:
+        return reduce(x, "mean", axes)
+    count = math.prod(x.shape[axis] for axis in build.axes_of(axes, x.rank))
+    if x.dtype.itemsize < I64.itemsize:
+        return build.cast(build.div(reduce(build.cast(x, I64), "sum", axes), count), x.dtype)
+    whole, rest = (reduce(elementwise(part, x, count), "sum", axes) for part in ("div", "rem"))
+    whole, rest = build.add(whole, build.div(rest, count)), elementwise("rem", rest, count)
+    # The mean is whole + rest / count, which lies nearer to zero than `whole` if their signs differ.
+    step = elementwise("sign", rest)
+    opposed = elementwise("lt", build.mul(elementwise("sign", whole), step), 0)
+    return elementwise("select", opposed, build.add(whole, step), whole)
+
+
 _REDUCTIONS: dict[str, _Reduction] = {
     "ReduceSum": lambda x, axes: reduce(x, "sum", axes),
-    "ReduceMean": lambda x, axes: reduce(x, "mean", axes),
+    "ReduceMean": _mean,
     "ReduceProd": lambda x, axes: reduce(x, "prod", axes),
     "ReduceMax": lambda x, axes: reduce(x, "max", axes),
     "ReduceMin": lambda x, axes: reduce(x, "min", axes),
