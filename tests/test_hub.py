@@ -108,9 +108,24 @@ def test_a_model_is_found_and_then_loads_offline(server, name, address, lists):
 def test_a_revision_chooses_the_file(server):
     server.files = {"main": {"model.onnx": MODEL}, "v2": {"model.onnx": dense(2).SerializeToString()}}
     assert hub.read_model("hf://me/net").data == MODEL
-    assert all(
-        hub.read_model(f"hf://me/net{path}@v2").data == dense(2).SerializeToString() for path in ("", "/model.onnx")
-    )
+    for ending in "@v2", "/model.onnx@v2", "@v2/model.onnx":
+        assert hub.read_model(f"hf://me/net{ending}").data == dense(2).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("ending", "revision"),
+    [
+        ("@v3/onnx/model.onnx", "v3"),
+        ("@refs/pr/7/onnx/model.onnx", "refs/pr/7"),
+        ("@refs/convert/onnx/model.onnx", "refs/convert/onnx"),
+        ("@fix%2Fpads/model.onnx", "fix/pads"),
+        ("@fix/pads", "fix/pads"),
+        ("/onnx/model.onnx@fix/pads", "fix/pads"),
+    ],
+)
+def test_where_a_revision_ends(server, ending, revision):
+    with pytest.raises(ModelError, match=f"no revision '{revision}'"):
+        hub.read_model(f"hf://me/net{ending}")
 
 
 def test_external_data_comes_along(server, tmp_path):
@@ -160,7 +175,7 @@ def test_an_unreachable_hub_is_one_error_without_retries(server, caplog):
     assert "Retrying" not in caplog.text
 
 
-@pytest.mark.parametrize("address", ["hf://", "hf://me", "hf://me/net/weights.bin", "hf://me/net@main/model.onnx"])
+@pytest.mark.parametrize("address", ["hf://", "hf://me", "hf://me/net/weights.bin", "hf://me/net@main/model.onnx@v2"])
 def test_a_malformed_address_shows_the_form(address):
     with pytest.raises(UsageError, match="hf://owner/repo"):
         hub.read_model(address)

@@ -1,4 +1,4 @@
-"""Models named `hf://owner/repo[/path/in/repo.onnx][@revision]`, from the Hugging Face Hub.
+"""Models from the Hugging Face Hub: `hf://owner/repo[@revision][/path/in/repo.onnx]`, or with the revision last.
 
 A file that is in the hub's local cache is used without asking the hub, so whatever has loaded once loads offline.
 """
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import unquote
 
 from trivet import frontend
 from trivet.compiler.cache import Cache
@@ -21,7 +22,12 @@ with needs("hub", "Loading an hf:// model"):
     import huggingface_hub as hf
     from huggingface_hub import constants, errors
 
-_ADDRESS = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:/|/([^@]+\.onnx))?(?:@([\w./-]+)(?<!\.onnx))?")
+_REPO, _PATH = r"hf://(?P<repo>\w[\w.-]*/\w[\w.-]*)", r"(?P<path>[^@]+\.onnx)"
+_ADDRESSES = (
+    # The hub's own form, where a revision's slashes are written as %2F unless it is a pull request or a conversion.
+    rf"{_REPO}@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[\w.%-]+)/{_PATH}",
+    rf"{_REPO}(?:/|/{_PATH})?(?:@(?P<revision>[\w./%-]+)(?<!\.onnx))?",
+)
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
 
 
@@ -130,8 +136,7 @@ class _Repo:
 
 
 def _parse(address: str) -> tuple[_Repo, str | None]:
-    match = _ADDRESS.fullmatch(address)
-    if match is None:
-        raise UsageError(f"{address!r} is not of the form hf://owner/repo[/path/in/repo.onnx][@revision].")
-    repo, name, revision = match.groups()
-    return _Repo(repo, revision or "main"), name
+    for form in _ADDRESSES:
+        if match := re.fullmatch(form, address):
+            return _Repo(match["repo"], unquote(match["revision"] or "main")), match["path"]
+    raise UsageError(f"{address!r} is not of the form hf://owner/repo[@revision][/path/in/repo.onnx].")
