@@ -141,3 +141,17 @@ def test_a_long_row_is_spread_over_workgroups(backend, op):
 def test_a_chain_of_any_length_compiles():
     steps = (f"t{i + 1} = {('Transpose', 'Neg', 'Abs', 'Neg')[i % 4]}(t{i})" for i in range(2000))
     assert len(kernels(Case("\n".join(steps) + " y = Relu(t2000)", dict(t0=(3, 5))))) < 100
+
+
+@pytest.mark.dealt(2)
+@pytest.mark.parametrize("ending", ["y = Concat<axis=0>({})", "c = Concat<axis=0>({}); y = Softmax<axis=0>(c)"])
+def test_the_pieces_of_a_wide_concat_share_kernels(backend, ending):
+    rng, nodes, weights = np.random.default_rng(0), ["s = Softmax(x)"], {}
+    for i in range(12):
+        weights |= {f"row{i}": [int(rng.integers(9))], f"rows{i}": rng.integers(9, size=3), f"table{i}": (5, 4)}
+        nodes += [
+            f"a{i} = Gather(x, row{i}); b{i} = Gather(s, rows{i}); t{i} = Gather(table{i}, ids); d{i} = Neg(t{i})"
+        ]
+    pieces = [f"{kind}{i}" for i in range(12) for kind in "abd"] + ["s", "x", "a0", "table0"]
+    case = Case(";".join([*nodes, ending.format(", ".join(pieces))]), dict(x=(9, 4), ids=[4, -1, 0]), weights)
+    assert len(case.check(backend).launches) < len(pieces) / 3

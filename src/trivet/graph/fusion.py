@@ -6,6 +6,8 @@ A group is built round one *anchor*. A light op is computed in one of three plac
 - else *inline*, by whichever kernel reads it, if it is a view or has one user;
 - else as the anchor of a group of its own.
 
+The pieces of a wide Concat would each be a tiny kernel to build and launch, so those of one shape share groups.
+
 Groups run in the order that they are made, and a tensor only ever joins the latest group that it depends on, so no
 cycle can form.
 """
@@ -17,11 +19,12 @@ from dataclasses import dataclass
 
 from trivet.graph import ops
 from trivet.graph.tensor import Graph, Tensor, topological
-from trivet.ir import Index, coordinates
+from trivet.ir import Index, Shape, coordinates
 from trivet.ir.traverse import postorder
 
 _MOST_INLINE = 24
 _MOST_MEMBERS = 32
+_MOST_LOADED = 24  # By pieces that share a kernel. Some Vulkan devices bind only about 30 buffers.
 
 
 @dataclass(eq=False)
@@ -35,7 +38,7 @@ class Fusion:
     def __init__(self, graph: Graph) -> None:
         self.groups: list[Group] = []
         self.producer: dict[Tensor, Group] = {}
-        self.copies: dict[Tensor, Tensor] = {}  # For a leaf or a view that must be written somewhere: what writes it.
+        self.copies: dict[Tensor, Tensor] = {}  # What writes a tensor that has no group, but must be written somewhere.
         self._joined: dict[Tensor, int] = {}  # For a Concat, the last group to write a piece of it.
         uses = graph.uses()
         for tensor in _shallow_first(graph):
@@ -57,6 +60,8 @@ class Fusion:
             case ops.Input() | ops.Constant():
                 pass
             case ops.Concat():
+                if len(tensor.inputs) > _MOST_MEMBERS:
+                    self._copy_together(tensor.inputs)
                 self._joined[tensor] = max(map(self._make_writable, tensor.inputs))
             case ops.Light():
                 self._visit_light(tensor, shared=shared)
@@ -91,15 +96,35 @@ class Fusion:
 
     def _make_writable(self, tensor: Tensor) -> int:
         """See that some groups can write `tensor` wherever it is wanted, and give the number of the last."""
-        while self.is_inline(tensor) and isinstance(tensor.op, ops.Bijection):
-            (tensor,) = tensor.inputs
+        tensor = self._under_bijections(tensor)
         if isinstance(tensor.op, ops.Input | ops.Constant | ops.View) and tensor not in self.producer:
-            if tensor not in self.copies:
-                self.copies[tensor] = Tensor(ops.Pack(), (tensor,), tensor.shape, tensor.dtype)
-            tensor = self.copies[tensor]
+            self._copy(tensor)
+        tensor = self.copies.get(tensor, tensor)
         if self.is_inline(tensor):
             self._start_group(tensor)
         return self._ready_after(tensor)
+
+    def _copy_together(self, pieces: Sequence[Tensor]) -> None:
+        """Have the pieces that no group computes yet written side by side, many to a group."""
+        latest: dict[Shape, tuple[Group, set[Tensor]]] = {}  # With what it loads.
+        for piece in map(self._under_bijections, pieces):
+            if piece in self.copies or (piece.inputs and not self.is_inline(piece)):
+                continue
+            copy, loaded = self._copy(piece), {x for x in self.reached(piece) if not self.is_inline(x)}
+            group, before = latest.get(piece.shape, (None, set[Tensor]()))
+            if group and len(group.members) < _MOST_MEMBERS and len(loaded | before) <= _MOST_LOADED:
+                group.members[copy], self.producer[copy] = group.members[group.anchor], group
+                before |= loaded
+            else:
+                latest[piece.shape] = self._start_group(copy), loaded
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return self.copies.setdefault(tensor, Tensor(ops.Pack(), (tensor,), tensor.shape, tensor.dtype))
+
+    def _under_bijections(self, tensor: Tensor) -> Tensor:
+        while self.is_inline(tensor) and isinstance(tensor.op, ops.Bijection):
+            (tensor,) = tensor.inputs
+        return tensor
 
     def _ready_after(self, tensor: Tensor) -> int:
         """The number of the last group that must run before `tensor` can be read; -1 if there is none."""
