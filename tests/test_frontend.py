@@ -54,7 +54,6 @@ def test_all_unsupported_ops_are_listed_at_once_before_any_compiling():
             UnsupportedError,
             "input 's' depending on the data",
         ),
-        ("(float[] x)", "y = Relu(x)", UnsupportedError, "declares no rank"),
         ("(string[2] x)", "y = Cast<to=1>(x)", UnsupportedError, "has the type string"),
     ],
 )
@@ -152,6 +151,8 @@ COUNTDOWN = """last, y = Loop<body = b (int64 i, bool go, float[2] v) => (bool m
         ("float[6] x, int64[1] i", "y = Gather(x, i)", ()),
         ("float[6] x, bool c, int64[1] n, int64[1] e, float k", BRANCH, ("c", "n", "e")),
         ("float[2] x, bool c, int64 n, float k", COUNTDOWN, ("c", "n")),
+        ("float[] x, bool[] c, int64[] n, float[] k", COUNTDOWN, ("c", "n")),
+        ("float[2] x, bool c, int64 n, float k, int64 i, int64 more", COUNTDOWN, ("c", "n")),
     ],
 )
 def test_only_inputs_whose_values_reach_a_shape_or_a_branch_are_deciding(inputs, body, deciding):
@@ -168,6 +169,32 @@ def test_a_session_follows_the_values_of_deciding_inputs():
         np.testing.assert_array_equal(session.run(feeds)["y"], reference(model, feeds)[0], strict=True)
     with pytest.raises(InputError, match="input 'c' decide"):
         read_model(model).to_graph({name: array.shape for name, array in feeds.items()})
+
+
+def test_a_name_in_a_branch_or_a_body_is_its_own():
+    """As in a merged decoder, the branches name their results as the graph does, and as each other do."""
+
+    def model(a, b, c, d):
+        loop = f"""Loop<body = b (int64 i, bool go, float[3] {c}) => (bool on, float[3] {d}) {{
+            on = Identity(go) {d} = Mul({c}, {a}) }}>(two, "", {a})"""
+        return text_model(
+            "(float[3] x, bool c) => (float[3] y, float[3] z)",
+            f"""two = Constant<value_int=2>()
+            y = If<then_branch = t () => (float[3] {b}) {{ {a} = Neg(x) {b} = {loop} }},
+                   else_branch = e () => (float[3] {b}) {{ {a} = Abs(x) {b} = Add({a}, x) }}>(c)
+            z = Sub(y, x)""",
+        )
+
+    for names in ("z", "y", "v", "w"), ("a", "y", "x", "y"):
+        session = trivet.load(model(*names), "cpu")
+        for c in True, False:
+            feeds = dict(x=np.float32([-1, 2, 3]), c=np.array(c))
+            np.testing.assert_array_equal(list(session.run(feeds).values()), reference(model(*"abvw"), feeds))
+
+
+def test_layer_normalization_before_onnx_adopted_it():
+    nodes = "y = LayerNormalization<epsilon=0.1, axis=1>(x, w, b)"
+    Case(nodes, dict(x=(2, 3, 4)), dict(w=(3, 4), b=(3, 4)), opset=12).check(BACKENDS["cpu"])
 
 
 def test_loops_are_unrolled(backend):

@@ -113,8 +113,39 @@ def test_buckets_compile_ahead_and_change_no_result(compilations, stored):  # no
     assert len(compilations) == 4
     with pytest.raises(InputError, match="'length' has size 9, and its largest bucket is 8"):
         session.run(tokens(9))
-    with pytest.raises(InputError, match="where length is 3"):
+    with pytest.raises(InputError, match=r"'length' has buckets.*both 3 and 2"):
         session.run(tokens(3) | {"mask": tokens(2)["mask"]})
+
+
+def test_axes_of_one_name_may_differ_beside_one_that_has_buckets():
+    model = parse("(float[b, n] x, float[b, n] z) => (float[b, m] y) { y = Concat<axis = 1>(x, z) }")
+    feeds = {"x": ramp(6).reshape(3, 2), "z": ramp(15).reshape(3, 5)}
+    check(trivet.load(model, "cpu"), model, feeds)
+    artifact = trivet.compile(model, "cpu", shapes={"x": (1, 2), "z": (1, 5)}, buckets={"b": [2, 4]})
+    check(trivet.load(artifact, "cpu"), model, feeds)
+
+
+def test_an_input_without_a_rank_takes_any(capsys, tmp_path):
+    model = parse("(float[] x, float[] k) => (float[] y) { y = Mul(x, k) }")
+    session = trivet.InferenceSession(model, providers=["CPUExecutionProvider"])
+    assert session.get_inputs()[0].shape == []
+    for shape in (), (3,), (2, 1, 3):
+        check(session.session, model, dict(x=np.full(shape, 3, "f"), k=np.array(2, "f")))
+    path, artifact = saved(model, tmp_path / "m.onnx"), tmp_path / "m.trivet"
+    status, _, err = command(capsys, "run", path, "--device", "cpu", "--shape", "x=2,3")
+    assert (status, "'k'" in err, "--shape" in err) == (2, True, True)
+    shapes = "--shape", "x=2,3", "--shape", "k="
+    assert command(capsys, "compile", path, "-o", artifact, "--target", "cpu", *shapes)[0] == 0
+    check(trivet.load(artifact, "cpu"), model, dict(x=ramp(6).reshape(2, 3), k=np.array(2, "f")))
+
+
+@pytest.mark.parametrize("declared", ["[7, 7]", "[n]", "[n, n, n]", ""])
+def test_a_stale_output_shape_is_ignored(declared, tmp_path):
+    model = parse(f"(float[n, 3] x) => (float{declared} y) {{ y = Neg(x) }}")
+    trivet.compile(model, "cpu", shapes={"x": (2, 3)}).save(tmp_path / "m.trivet")
+    x = ramp(6).reshape(2, 3)
+    for source, buckets in (model, None), (tmp_path / "m.trivet", None), (model, {"n": [1, 4]}):
+        np.testing.assert_array_equal(trivet.load(source, "cpu", buckets=buckets).run({"x": x})["y"], -x, strict=True)
 
 
 def test_an_output_that_cannot_be_trimmed_is_refused():

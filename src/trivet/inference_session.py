@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from trivet import api
 from trivet.artifact import Artifact, TensorSpec
+from trivet.artifact.symbols import ANY_RANK
 from trivet.errors import ArtifactError, DeviceError, InputError, ToolchainError, UsageError
 from trivet.runtime import Session
 from trivet.runtime.signature import convert
@@ -35,7 +36,7 @@ class NodeArg:
 
     @classmethod
     def of(cls, spec: TensorSpec) -> Self:
-        shape = [None if size == "?" else size for size in spec.shape]
+        shape = [None if size == "?" else size for size in spec.shape if spec.shape != ANY_RANK]
         return cls(spec.name, shape, f"tensor({_TYPES.get(spec.dtype, spec.dtype)})")
 
 

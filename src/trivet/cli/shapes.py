@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.artifact import Artifact, Plan, TensorSpec
+from trivet.artifact.symbols import ANY_RANK, named_sizes
 from trivet.cli.display import plain
 from trivet.errors import InputError, UsageError
 from trivet.runtime.signature import Variant, bind_shapes, convert, format_shape
@@ -64,7 +65,7 @@ def fits(plan: Plan, known: Shapes, values: Values | None = None) -> bool:
 
 
 def narrow(model: Model | Artifact, known: Shapes) -> tuple[TensorSpec, ...]:
-    """The inputs with every size filled in that follows from `known`.
+    """The inputs with the `known` shapes. In the others, a named axis takes the size that it has in those.
 
     An artifact's first plan that fits gives all, unless it has buckets.
     """
@@ -73,12 +74,7 @@ def narrow(model: Model | Artifact, known: Shapes) -> tuple[TensorSpec, ...]:
     for plan in model.plans if isinstance(model, Artifact) and not model.buckets else ():
         if fits(plan, known):
             return plan.inputs
-    sizes: Mapping[int | str, int] = {
-        symbol: size
-        for spec in model.inputs
-        for symbol, size in zip(spec.shape, known.get(spec.name, ()), strict=False)
-        if isinstance(symbol, str) and symbol != "?"
-    }
+    sizes = dict[int | str, int](named_sizes(model.inputs, known))
     return tuple(
         replace(spec, shape=known.get(spec.name, tuple(sizes.get(size, size) for size in spec.shape)))
         for spec in model.inputs
@@ -96,7 +92,7 @@ def implied(model: Model | Artifact, known: Shapes) -> Shapes:
 
 def complete(model: Model | Artifact, known: Shapes, leave: Sequence[str] = ()) -> Shapes:
     """A checked shape for every input but those to `leave`. What `known` leaves open becomes 1, with a notice."""
-    specs = [spec for spec in narrow(model, known) if spec.name not in leave]
+    specs = [spec for spec in narrow(model, known) if spec.name not in leave and spec.shape != ANY_RANK]
     shapes = {spec.name: tuple(size if isinstance(size, int) else 1 for size in spec.shape) for spec in specs}
     shapes = bind_shapes([spec for spec in model.inputs if spec.name not in leave], shapes)
     if symbols := dict.fromkeys(size for spec in specs for size in spec.shape if isinstance(size, str)):

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from trivet.artifact.symbols import ANY_RANK
+
 if TYPE_CHECKING:
     import onnx
 
@@ -73,6 +75,6 @@ def _flows(node: onnx.NodeProto) -> Iterator[tuple[str, str]]:
 
 
 def _is_small(spec: TensorSpec) -> bool:
-    """A vector of unknown length may be a shape, but only if it has the type of one."""
+    """A vector of unknown length may be a shape, but only if it has the type of one. Any rank may be a scalar's."""
     fits = (size <= MOST_ELEMENTS if isinstance(size, int) else spec.dtype == "int64" for size in spec.shape)
-    return len(spec.shape) <= 1 and all(fits)
+    return spec.shape == ANY_RANK or (len(spec.shape) <= 1 and all(fits))

@@ -116,7 +116,7 @@ def _read(path: Path, remedy: str) -> bytes:
 
 def _outline(data: bytes, name: str, memo: Memo | None, digest: str) -> Outline:
     key = hashlib.sha256(f"{digest} {KNOWN_INPUTS}".encode()).hexdigest()
-    if memo and (kept := memo.get("outline-2", key)):
+    if memo and (kept := memo.get("outline-3", key)):
         fields = json.loads(kept)
         inputs, outputs = (
             tuple(TensorSpec(spec["name"], spec["dtype"], tuple(spec["shape"])) for spec in fields[side])
@@ -127,5 +127,5 @@ def _outline(data: bytes, name: str, memo: Memo | None, digest: str) -> Outline:
 
     outline = outline_of(data, name)
     if memo:
-        memo.put("outline-2", key, json.dumps(asdict(outline)).encode())
+        memo.put("outline-3", key, json.dumps(asdict(outline)).encode())
     return outline

@@ -16,6 +16,8 @@ from trivet.ir.semantics import Array
 Lowering: TypeAlias = "Callable[[Node], Tensor | Sequence[Tensor]]"
 
 _TYPE_NAMES = {F32: "float", F64: "double"}
+_ADOPTED = {"LayerNormalization": 17}
+"""Ops that ONNX Runtime's optimiser writes into models of older opsets than the one that adopted them."""
 
 LOWERINGS: dict[str, Lowering] = {}
 """By ONNX op type."""
@@ -60,7 +62,7 @@ class Node:
 
     @property
     def schema(self) -> onnx.defs.OpSchema:
-        return schema_of(self.op_type, self.opset, domain_of(self.proto))
+        return schema_of(self.op_type, max(self.opset, _ADOPTED.get(self.op_type, 0)), domain_of(self.proto))
 
     @property
     def operands(self) -> list[Tensor]:

@@ -11,11 +11,13 @@ import onnx.shape_inference
 from google.protobuf.message import DecodeError, EncodeError
 
 from trivet.artifact.plan import TensorSpec
+from trivet.artifact.symbols import ANY_RANK
 from trivet.errors import ModelError, UnsupportedError
 from trivet.frontend.deciding import deciding_inputs
 from trivet.frontend.inline import Inliner
 from trivet.frontend.model import Outline
 from trivet.frontend.node import domain_of
+from trivet.frontend.scopes import separate_scopes
 from trivet.frontend.support import full_name, refusal
 from trivet.frontend.tensors import dtype_of, external_tensors, location_of, nodes_in, subgraphs
 
@@ -63,6 +65,8 @@ def parse(data: bytes, name: str) -> tuple[onnx.GraphProto, dict[str, int]]:
     imports = [*proto.opset_import, *(entry for function in proto.functions for entry in function.opset_import)]
     if not all(0 <= entry.version < 1 << 31 for entry in imports):
         raise ModelError(f"{name} is damaged: it has an opset that can't exist. Copy or export it again.")
+    for outer in proto.graph, *proto.functions:
+        separate_scopes(outer)
     if proto.functions:
         Inliner(proto.functions, opsets).inline(proto.graph)
     return proto.graph, opsets
@@ -76,12 +80,10 @@ def outline_of(data: bytes, name: str) -> Outline:
         raise UnsupportedError(f"{name} has sparse weights. Export it with dense ones.")
     weights = {tensor.name for tensor in graph.initializer}  # Older models list these among the inputs.
     fed = [value for value in graph.input if value.name not in weights]
-    inputs = tuple(map(_spec, fed))
-    if shapeless := [value.name for value in fed if not value.type.tensor_type.HasField("shape")]:
-        raise UnsupportedError(f"{name} declares no rank for {shapeless}. Export it with a shape for each input.")
+    inputs = tuple(_spec(value, ANY_RANK) for value in fed)
     typed = all(value.HasField("type") for value in graph.output)
     declared = graph.output if typed else _inferred(data, name).graph.output
-    outputs = tuple({value.name: _spec(value) for value in declared}.values())
+    outputs = tuple({value.name: _spec(value, ()) for value in declared}.values())
     locations = tuple(sorted({location_of(tensor) for tensor in external_tensors(graph)}))
     return Outline(inputs, outputs, deciding_inputs(nodes_in(graph), inputs), locations)
 
@@ -138,16 +140,16 @@ def _tally(counts: Counter[str]) -> str:
     return ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(counts.items()))
 
 
-def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
+def _spec(value: onnx.ValueInfoProto, undeclared: tuple[str, ...]) -> TensorSpec:
     if not value.type.HasField("tensor_type"):
         raise UnsupportedError(f"{value.name!r} is not declared as a tensor. Export the model with tensors only.")
     declared = value.type.tensor_type
-    shape = tuple(map(_size, declared.shape.dim))
+    shape = tuple(map(_size, declared.shape.dim)) if declared.HasField("shape") else undeclared
     return TensorSpec(value.name, dtype_of(declared.elem_type, repr(value.name)).value, shape)
 
 
 def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str:
-    """Exporters write an unknown size in several ways. None of those says that two sizes are equal."""
+    """Exporters write an unknown size in several ways. None of those is a name."""
     if dimension.HasField("dim_value") and dimension.dim_value >= 0:
         return dimension.dim_value
-    return "?" if dimension.dim_param in ("", "-1", "None") else dimension.dim_param
+    return "?" if dimension.dim_param in ("", "-1", "None", *ANY_RANK) else dimension.dim_param

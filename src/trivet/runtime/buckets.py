@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.artifact import Plan, TensorSpec
+from trivet.artifact.symbols import ANY_RANK, is_named, named_sizes
 from trivet.errors import InputError, UsageError
 from trivet.runtime.signature import Shapes
 
@@ -33,13 +34,16 @@ class Buckets:
 
     def spread(self, shapes: Mapping[str, Sequence[int]]) -> Iterator[Mapping[str, Sequence[int]]]:
         """These shapes in every bucket, the largest first. Other symbols that they leave open are 1."""
-        known = self.measure(shapes)
+        known = dict(named_sizes(self._inputs, shapes))
+        filled = {
+            spec.name: shapes.get(spec.name, _resized(spec, _ones(spec), known))
+            for spec in self._inputs
+            if spec.name not in self._deciding and spec.shape != ANY_RANK
+        }
         for chosen in itertools.product(*map(reversed, self.sizes.values())):
-            sizes = known | dict(zip(self.sizes, chosen, strict=True))
+            sizes = dict(zip(self.sizes, chosen, strict=True))
             yield {**shapes} | {
-                spec.name: _resized(spec, shapes.get(spec.name, _ones(spec)), sizes)
-                for spec in self._inputs
-                if spec.name not in self._deciding
+                spec.name: _resized(spec, filled[spec.name], sizes) for spec in self._inputs if spec.name in filled
             }
 
     def learn(self, outputs: Sequence[TensorSpec], plans: Sequence[Plan]) -> None:
@@ -49,7 +53,7 @@ class Buckets:
             others = [
                 size
                 for spec, bound in zip(self._inputs, plan.inputs, strict=True)
-                for symbol, size in zip(spec.shape, bound.shape, strict=False)
+                for symbol, size in itertools.zip_longest(spec.shape, bound.shape)
                 if symbol not in self.sizes
             ]
             groups.setdefault((plan.isa, plan.values, *others), []).append(plan)
@@ -61,16 +65,18 @@ class Buckets:
                 self._trims[spec.name] = [(axis, symbol) for axis, symbol in enumerate(followed) if symbol]
 
     def measure(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-        """The size of each symbol in these shapes."""
-        return {
-            symbol: size
-            for spec in self._inputs
-            for symbol, size in zip(spec.shape, shapes.get(spec.name, ()), strict=False)
-            if isinstance(symbol, str) and symbol != "?"
-        }
+        """The size of each padded axis in these shapes."""
+        sizes: dict[str, int] = {}
+        for axis, size in named_sizes(self._inputs, shapes):
+            if axis in self.sizes and sizes.setdefault(axis, size) != size:
+                raise InputError(
+                    f"The axis {axis!r} has buckets, so it must have one size, but has both {sizes[axis]} and {size}. "
+                    "Check the inputs, or run without buckets on that axis."
+                )
+        return sizes
 
     def round_up(self, shapes: Shapes) -> Shapes:
-        sizes = {axis: self._bucket(axis, size) for axis, size in self.measure(shapes).items() if axis in self.sizes}
+        sizes = {axis: self._bucket(axis, size) for axis, size in self.measure(shapes).items()}
         return {spec.name: _resized(spec, shapes[spec.name], sizes) for spec in self._inputs}
 
     def trim(self, results: Arrays, given: Shapes) -> Arrays:
@@ -127,7 +133,7 @@ def pad(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
 
 
 def _symbols(specs: Iterable[TensorSpec]) -> list[str]:
-    return [size for spec in specs for size in spec.shape if isinstance(size, str) and size != "?"]
+    return [size for spec in specs for size in spec.shape if is_named(size)]
 
 
 def _ones(spec: TensorSpec) -> tuple[int, ...]:

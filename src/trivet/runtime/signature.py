@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from trivet.artifact import Plan, TensorSpec, Value
+from trivet.artifact.symbols import ANY_RANK, is_named
 from trivet.errors import InputError
 from trivet.extras import numpy_type
 from trivet.runtime import dlpack
@@ -70,9 +71,9 @@ def bind(
 
 def batched_inputs(specs: Sequence[TensorSpec], deciding: Sequence[str]) -> tuple[str, ...]:
     """The inputs whose first axis may be a batch: its size is open, and is not that of a later axis."""
-    later = {size for spec in specs for size in spec.shape[1:]} - {"?"}
-    firsts = ((spec.name, spec.shape[0]) for spec in specs if spec.shape and spec.name not in deciding)
-    return tuple(name for name, size in firsts if isinstance(size, str) and size not in later)
+    later = {size for spec in specs for size in spec.shape[1:] if is_named(size)}
+    firsts = ((spec.name, spec.shape[0]) for spec in specs if spec.shape not in ((), ANY_RANK))
+    return tuple(name for name, size in firsts if isinstance(size, str) and size not in later and name not in deciding)
 
 
 def undecided(name: str) -> InputError:
@@ -97,10 +98,12 @@ def convert(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
 
 
 def bind_shapes(specs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
-    """The shape of every input, in the model's order. Those without symbols need not be given."""
+    """The shape of every input, in the model's order. Those without symbols need not be given.
+
+    Axes with one name may differ in size, as in ONNX Runtime: exporters give unrelated axes the same name.
+    """
     _refuse_unknown(specs, shapes)
     bound = {}
-    symbols: dict[str, tuple[int, str]] = {}  # The size of each, and the input that set it.
     for spec in specs:
         if spec.name not in shapes and any(isinstance(size, str) for size in spec.shape):
             raise InputError(
@@ -108,15 +111,11 @@ def bind_shapes(specs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]
                 "Give its sizes, with `--shape` or `shapes=`."
             )
         shape = bound[spec.name] = _sizes(spec.name, shapes.get(spec.name, spec.shape))
-        if len(shape) != len(spec.shape):
+        fixed = (
+            size == declared for declared, size in zip(spec.shape, shape, strict=True) if isinstance(declared, int)
+        )
+        if spec.shape != ANY_RANK and not (len(shape) == len(spec.shape) and all(fixed)):
             raise wrong_shape(spec, shape)
-        for declared, size in zip(spec.shape, shape, strict=True):
-            if isinstance(declared, int) and size != declared:
-                raise wrong_shape(spec, shape)
-            if isinstance(declared, str) and declared != "?":
-                first, origin = symbols.setdefault(declared, (size, spec.name))
-                if size != first:
-                    raise wrong_shape(spec, shape, f", where {declared} is {first} as in {origin!r}")
     return bound
 
 
@@ -169,10 +168,8 @@ def wrong_type(spec: TensorSpec, dtype: object) -> InputError:
     )
 
 
-def wrong_shape(spec: TensorSpec, shape: Sequence[int], condition: str = "") -> InputError:
-    return InputError(
-        f"Input {spec.name!r} must have shape {format_shape(spec.shape)}{condition}, but got {format_shape(shape)}."
-    )
+def wrong_shape(spec: TensorSpec, shape: Sequence[int]) -> InputError:
+    return InputError(f"Input {spec.name!r} must have shape {format_shape(spec.shape)}, but got {format_shape(shape)}.")
 
 
 def format_shape(shape: Iterable[int | str]) -> str:
