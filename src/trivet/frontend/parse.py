@@ -65,8 +65,9 @@ def parse(data: bytes, name: str) -> tuple[onnx.GraphProto, dict[str, int]]:
     imports = [*proto.opset_import, *(entry for function in proto.functions for entry in function.opset_import)]
     if not all(0 <= entry.version < 1 << 31 for entry in imports):
         raise ModelError(f"{name} is damaged: it has an opset that can't exist. Copy or export it again.")
-    for outer in proto.graph, *proto.functions:
-        separate_scopes(outer)
+    separate_scopes(proto.graph)
+    for function in proto.functions:
+        separate_scopes(function)
     if proto.functions:
         Inliner(proto.functions, opsets).inline(proto.graph)
     return proto.graph, opsets

@@ -75,7 +75,7 @@ def _sources(node: Node, old: int, new: int, scale: float, region: Sequence[floa
     """The position in the input of each element of the output."""
     # A ratio of sizes is exact. A scale or a region was rounded to float32, and only arithmetic in float32 rounds that
     # away again: in float64, 1 / 0.2f falls short of 5, and so picks the element before.
-    real = np.float64 if node.integers(3) else np.float32
+    real: type[np.floating] = np.float64 if node.integers(3) else np.float32
     i, j, (start, end) = np.arange(new, dtype=real), np.arange(new, dtype=np.float32), np.array(region, np.float32)
     centres, last, margin = (i + 0.5) / scale - 0.5, old - 1, old / 2 * (1 - new / (real(scale) * max(old, 1)))
     modes: dict[str, Array] = {
