@@ -254,6 +254,14 @@ def test_a_model_that_ignores_its_mask_is_not_padded(batch):
     assert_outputs({"a.npy": {"attention_mask": mask}}, model)
 
 
+def test_a_model_that_squeezes_one_token_away_is_not_padded(batch):
+    model = parsed("(int64[n, l] attention_mask) => (int64[?] y) { y = Squeeze(attention_mask) }")
+    Path("in").mkdir()
+    np.save("in/a.npy", mask := np.array([[1]]))
+    batch(model=saved(model, "squeeze.onnx"))
+    assert_outputs({"a.npy": {"attention_mask": mask}}, model)
+
+
 def test_bad_files_are_logged_and_the_rest_are_done(batch):
     fill("in", 3)
     odd = ["with space é.npy", os.fsdecode(b"latin\xe9.npy"), "new\nline\x1b[31m[bold].npy", "link.npy"]

@@ -46,9 +46,25 @@ def choose_buckets(session: Session, source: Model | Artifact, job: Job) -> Buck
 
 
 def _hides_padding(session: Session, job: Job, buckets: Buckets) -> bool:
-    """Compare a sequence that fills the first bucket with itself in the second. The buckets learn from both plans."""
-    rng = np.random.default_rng(0)
-    (axis,), (short, long) = buckets.sizes, _LENGTHS[:2]
+    """Compare a sequence that fills the first bucket with itself in the second. The buckets learn from both plans.
+
+    Then compare one token with itself in the first, since a model may treat a short sequence otherwise.
+    """
+    short, long = _LENGTHS[:2]
+    exact, padded = _trial(job, buckets, short, long)
+    plans = [session.executable(_shapes(each), job.values).plan for each in (exact, padded)]
+    buckets.learn(session.outputs, plans)
+    if not _agree(session, job, exact, padded):
+        return False
+    try:
+        return _agree(session, job, *_trial(job, buckets, 1, short))
+    except ModelError:  # It takes no sequence that short.
+        return True
+
+
+def _trial(job: Job, buckets: Buckets, short: int, long: int) -> tuple[Feeds, Feeds]:
+    """A sequence of one length, and the same padded to another."""
+    rng, (axis,) = np.random.default_rng(0), buckets.sizes
     exact: Feeds = {}
     padded: Feeds = {}
     for spec in job.form.readable:
@@ -57,16 +73,22 @@ def _hides_padding(session: Session, job: Job, buckets: Buckets) -> bool:
         )
         shape = [job.form.fixed, *small[1:]] if job.form.fixed else small
         exact[spec.name] = (np.ones(shape) if spec.name == _MASK else rng.integers(2, size=shape)).astype(spec.dtype)
-        exact[spec.name][..., -1:] = 1  # Or a model that reads the last place could not tell it from padding.
+        exact[spec.name].flat[-1:] = 1  # Or a model that reads the last place could not tell it from padding.
         padded[spec.name] = pad(exact[spec.name], (*shape[:1], *large[1:]))
-    plans = [
-        session.executable({name: x.shape for name, x in each.items()}, job.values).plan for each in (exact, padded)
-    ]
-    buckets.learn(session.outputs, plans)
+    return exact, padded
+
+
+def _agree(session: Session, job: Job, exact: Feeds, padded: Feeds) -> bool:
     expected, actual = session.run(exact | job.values), session.run(padded | job.values)
     halves = job.precision or any("float16" in spec.dtype for spec in session.outputs)
     for name, array in expected.items():
+        if actual[name].ndim != array.ndim:
+            return False
         wanted, found = (x.astype(np.float64) for x in (array, actual[name][tuple(map(slice, array.shape))]))
         if not np.allclose(found, wanted, rtol=0, atol=(3e-2 if halves else 1e-3) * np.abs(wanted).max(initial=0)):
             return False
     return True
+
+
+def _shapes(feeds: Feeds) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in feeds.items()}
