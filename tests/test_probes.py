@@ -17,10 +17,9 @@ from trivet.diagnosis.results import BackendProbe, DeviceProbe, Link, Matmul, Pe
 from trivet.doctor.probes import child, gpu, nvcc, probe, products, shaders, steps
 from trivet.doctor.probes.child import Begin
 from trivet.doctor.probes.devices import Examiner
-from trivet.doctor.probes.listing import LIBRARIES
+from trivet.libraries import DRIVERS
 from trivet.runtime import Executable
 from trivet.runtime.rocm import ROCM
-from trivet.runtime.vulkan.instance import LOADERS
 from trivet.targets.vulkan import PLAIN, profile
 
 COPY_SECONDS = 2e-3  # In the mock.
@@ -214,7 +213,7 @@ def test_the_whole_probe_samples_sensors_and_leaves_no_file(drivers, tmp_path, m
     monkeypatch.setattr("tempfile.tempdir", None)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(drivers))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr("trivet.doctor.probes.survey.LIBRARIES", ["cuda"])
+    monkeypatch.setattr("trivet.doctor.probes.survey.DRIVERS", ["cuda"])
     compiler = fake_nvcc(tmp_path)
     results = probe(Facts(), stress=0.01).results
     (device,) = results.backends[0].devices
@@ -227,16 +226,12 @@ def test_the_whole_probe_samples_sensors_and_leaves_no_file(drivers, tmp_path, m
 
 
 def test_without_a_gpu_no_framework_is_imported(monkeypatch):
-    monkeypatch.setattr("trivet.doctor.probes.survey.LIBRARIES", ["cuda"])
-    monkeypatch.setitem(LIBRARIES, "cuda", ("libabsent.so",))
+    monkeypatch.setattr("trivet.doctor.probes.survey.DRIVERS", ["cuda"])
+    monkeypatch.setitem(DRIVERS, "cuda", ("libabsent.so",))
     results = probe(Facts(gpus=())).results
     assert (results.backends[0].failure.step, results.backends[0].devices) == ("load", ())
     assert all(each.skipped and each.version and not each.build for each in results.frameworks)
     assert "onnxruntime" in [each.name for each in results.frameworks]
-
-
-def test_the_libraries_are_the_runtimes():
-    assert dict(cuda=gpu.CUDA.libraries, rocm=ROCM.libraries, vulkan=LOADERS) == LIBRARIES
 
 
 def test_rocm_checks_a_card_that_trivet_has_no_target_for(tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import shutil
 from contextlib import closing
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_long, c_size_t, c_uint, c_void_p
@@ -215,6 +216,35 @@ def test_a_broken_library_is_named_before_an_absent_one(monkeypatch, tmp_path):
     mocks.use_only(monkeypatch, ROCM, tmp_path / "absent.so", tmp_path / "broken.so")
     with pytest.raises(DeviceError, match=r"AMD driver is missing \(.*broken\.so.*Install ROCm"):
         open_device("rocm")
+
+
+@pytest.mark.parametrize(
+    ("installed", "loaded", "used"),
+    [
+        (["system"], None, "system"),
+        (["system", "_rocm_sdk_core"], None, "_rocm_sdk_core"),
+        (["system", "_rocm_sdk_core", "torch"], "torch", "torch"),
+    ],
+)
+def test_which_copy_of_the_library_is_used(built, tmp_path, installed, loaded, used):
+    paths = {owner: tmp_path / owner / "lib/libamdhip64.so.7" for owner in installed}
+    for owner, path in paths.items():
+        path.parent.mkdir(parents=True)
+        if owner == "torch":  # Its file is not named for its version, which is not the system's.
+            options = "-Wl,-soname,libamdhip64.so.6", *mocks.hip_options()
+            paths[owner] = mocks.build("mock_hip.c", path.with_name("libamdhip64.so"), *options)
+        else:
+            shutil.copy(built, path)
+    script = """
+import ctypes, dataclasses, sys
+libraries = list(map(ctypes.CDLL, sys.argv[1:]))
+from trivet.runtime.driver import Driver
+from trivet.runtime.rocm import ROCM
+Driver(dataclasses.replace(ROCM, oldest_version=0))
+print(*{line.split()[-1] for line in open("/proc/self/maps") if "libamdhip64" in line})"""
+    environment = os.environ | {"LD_LIBRARY_PATH": str(paths["system"].parent)}
+    _, out, err = small_models.python("-c", script, *filter(None, [paths.get(loaded)]), env=environment, cwd=tmp_path)
+    assert (out.split(), err) == ([str(paths[used])], "")
 
 
 def test_the_real_library_has_every_symbol_and_says_when_it_has_no_device():

@@ -479,7 +479,7 @@ def test_which_code_runs_where(target, runs_on, not_on):
     ],
 )
 def test_plans_are_chosen_by_the_same_rule(capability, driver_cuda, names):
-    assert [target.name for target in cuda_targets(*capability, driver_cuda)] == names.split()
+    assert [target.name for target in cuda_targets(*capability, knowledge.version(driver_cuda))] == names.split()
 
 
 @pytest.mark.parametrize("name", ["cuda", "nvidia", "amd", "pytorch"])

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-DATA = Path(__file__).with_name("data")
+from trivet.cubins import Version, cubin_runs
 
-Version = tuple[int, ...]
+DATA = Path(__file__).with_name("data")
 
 
 @functools.cache
@@ -120,15 +120,12 @@ def runs(target: str, architecture: str, driver_cuda: str | None = None) -> bool
     if not (capability := capability_of(target)):
         name = target.partition(":")[0]
         return name == architecture or architecture in table("amd")["generic"].get(name, ())
-    code, gpu, tegra = version(capability), version(architecture), table("nvidia")["tegra"]
-    if target.startswith("compute") and not target.endswith(("a", "f")):
+    code, gpu = version(capability), version(architecture)
+    if target.endswith("a"):
+        return code == gpu
+    if target.startswith("compute") and not target.endswith("f"):
         return code <= gpu
-    if architecture in (capability, tegra["renamed"].get(capability)):
-        return True
-    if target.endswith("a") or capability in tegra["capabilities"]:
-        return False
-    apart = architecture in tegra["capabilities"] and version(driver_cuda) < version(tegra["unified"])
-    return code[:1] == gpu[:1] and code <= gpu and not apart
+    return cubin_runs(code, gpu, version(driver_cuda))
 
 
 def torch_targets(torch: str | None, cuda: str | None) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from ctypes import POINTER, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import replace
 
 from trivet.errors import DeviceError
+from trivet.libraries import DRIVERS
 from trivet.runtime.driver import SIGNATURES, Constants, Driver, Vendor
 from trivet.targets import Target, cuda_targets
 
@@ -14,7 +15,7 @@ _TRAVERSAL = (POINTER(c_uint32), c_int, c_int, c_int, c_int)  # and its last.
 
 def _targets(driver: Driver, device: int) -> tuple[Target, ...]:
     major, minor = (driver.get("device_attribute", key, device) for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
-    if targets := cuda_targets(major, minor, f"{driver.version // 1000}.{driver.version % 1000 // 10}"):
+    if targets := cuda_targets(major, minor, divmod(driver.version // 10, 100)):
         processors = driver.get("device_attribute", _MULTIPROCESSORS, device)  # Persistent kernels fill them all.
         return tuple(replace(target, processors=processors) for target in targets)
     raise DeviceError(
@@ -27,7 +28,7 @@ CUDA = Vendor(
     backend="cuda",
     name="NVIDIA",
     pci_id=0x10DE,
-    libraries=("libcuda.so.1",),
+    libraries=DRIVERS["cuda"],
     symbols={
         "init": "cuInit",
         "version": "cuDriverGetVersion",

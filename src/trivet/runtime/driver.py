@@ -7,6 +7,7 @@ from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint,
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from trivet import libraries
 from trivet.errors import DeviceError
 from trivet.runtime import advice
 from trivet.targets import Target
@@ -109,7 +110,7 @@ class Vendor:
     backend: str
     name: str
     pci_id: int
-    libraries: tuple[str, ...]  # The first that loads is used.
+    libraries: tuple[str, ...]  # Best first.
     symbols: Mapping[str, str]  # By the keys of `signatures`.
     signatures: Mapping[str, tuple[Any, ...]]
     constants: Constants
@@ -137,7 +138,10 @@ class Driver:
 
     def __init__(self, vendor: Vendor) -> None:
         self.vendor = vendor
-        self._library = _load(vendor)
+        try:
+            self._library = libraries.load(vendor.libraries)
+        except OSError as error:
+            raise advice.MissingError(f"The {vendor.name} driver is missing ({error})", vendor.missing) from None
         self._function = functools.cache(self._bind)
         self.version: int = self.get("version")
         self.call("init", 0)
@@ -171,16 +175,3 @@ class Driver:
         cause = f"{self.vendor.symbols[name]} failed with {known.decode() if known else f'error {status}'}"
         explanation = advice.explanation(self.vendor.backend, cause, status)
         return DriverError(f"The {self.vendor.name} driver's {cause}. {explanation}", status)
-
-
-def _load(vendor: Vendor) -> ctypes.CDLL:
-    reasons = {}
-    for name in vendor.libraries:
-        try:
-            return ctypes.CDLL(name)
-        except OSError as error:
-            reasons[name] = str(error)
-    # A library that is there, but lacks another, says more than one that is not.
-    broken = (reason for name, reason in reasons.items() if not reason.startswith(f"{name}: cannot open"))
-    reason = next(broken, reasons[vendor.libraries[0]])
-    raise advice.MissingError(f"The {vendor.name} driver is missing ({reason})", vendor.missing)

@@ -4,6 +4,7 @@ import ctypes
 from ctypes import POINTER, c_char, c_int, c_uint64
 
 from trivet.errors import DeviceError
+from trivet.libraries import DRIVERS
 from trivet.runtime.driver import SIGNATURES, Constants, Driver, Vendor
 from trivet.targets import Target
 from trivet.targets.amd import AMD, rocm_targets
@@ -13,9 +14,6 @@ class Properties(ctypes.Structure):
     """`hipDeviceProp_tR0600`, whose name fixes its layout."""
 
     _fields_ = (("before", c_uint64 * 145), ("architecture", c_char * 256), ("after", c_uint64 * 7))
-
-
-_SONAMES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so")
 
 
 def _targets(driver: Driver, device: int) -> tuple[Target, ...]:
@@ -31,7 +29,7 @@ ROCM = Vendor(
     backend="rocm",
     name="AMD",
     pci_id=0x1002,
-    libraries=(*_SONAMES, "/opt/rocm/lib/libamdhip64.so"),
+    libraries=DRIVERS["rocm"],
     symbols={
         "init": "hipInit",
         "version": "hipDriverGetVersion",

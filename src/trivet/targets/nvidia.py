@@ -1,6 +1,6 @@
 """NVIDIA's architectures, from Turing to Blackwell."""
 
-from trivet.diagnosis.knowledge import runs
+from trivet.cubins import Version, cubin_runs
 from trivet.targets.target import Target
 from trivet.targets.units import MMA_M16N8K8, MMA_M16N8K16, fma, in_bfloat16
 
@@ -41,6 +41,6 @@ NVIDIA = {
 }
 
 
-def cuda_targets(major: int, minor: int, driver_cuda: str | None = None) -> tuple[Target, ...]:
+def cuda_targets(major: int, minor: int, driver_cuda: Version = ()) -> tuple[Target, ...]:
     """The targets whose cubins run at this compute capability, under a driver for this release of CUDA. Best first."""
-    return tuple(target for target in reversed(NVIDIA.values()) if runs(target.isa, f"{major}.{minor}", driver_cuda))
+    return tuple(NVIDIA[n] for n in reversed(NVIDIA) if cubin_runs(divmod(n, 10), (major, minor), driver_cuda))

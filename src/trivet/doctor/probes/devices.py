@@ -12,7 +12,8 @@ from trivet.diagnosis.facts import Facts
 from trivet.diagnosis.results import BackendProbe, DeviceProbe, Step
 from trivet.doctor.probes import child
 from trivet.doctor.probes.child import Outcome
-from trivet.doctor.probes.listing import LIBRARIES, only_software
+from trivet.doctor.probes.listing import only_software
+from trivet.libraries import DRIVERS
 
 STEP_SECONDS = 20.0  # Starting a driver with many cards that were asleep can take ten.
 
@@ -24,7 +25,7 @@ class Examiner:
     width: int  # How many children may use the devices at once.
 
     def find(self, backend: str) -> BackendProbe:
-        outcome = self._run("listing:list_devices", backend, LIBRARIES[backend])
+        outcome = self._run("listing:list_devices", backend, DRIVERS[backend])
         if only_software(outcome.results):
             return BackendProbe(backend, None, (_latest(outcome.results[0], outcome),))
         return BackendProbe(backend, outcome.failure, tuple(outcome.results))

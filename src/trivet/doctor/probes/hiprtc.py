@@ -1,12 +1,10 @@
 """The compiler that comes with ROCm's runtime. Unlike NVIDIA's driver, HIP loads nothing but machine code."""
 
-import contextlib
 import ctypes
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 
+from trivet import libraries
 from trivet.doctor.probes.rig import SkipError
-
-_LIBRARIES = ("libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so", "/opt/rocm/lib/libhiprtc.so")
 
 
 def build(source: str, architecture: str) -> bytes:
@@ -26,7 +24,7 @@ def build(source: str, architecture: str) -> bytes:
 
 
 def _load() -> ctypes.CDLL:
-    for name in _LIBRARIES:
-        with contextlib.suppress(OSError):
-            return ctypes.CDLL(name)
-    raise SkipError("It needs ROCm's libhiprtc, which was not found.")
+    try:
+        return libraries.load(libraries.of_rocm("libhiprtc"))
+    except OSError:
+        raise SkipError("It needs ROCm's libhiprtc, which was not found.") from None

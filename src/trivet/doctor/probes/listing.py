@@ -1,30 +1,19 @@
 """Finding a back end's devices. Most libraries are missing, which is found before anything slow is imported."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 
+from trivet import libraries
 from trivet.diagnosis.results import DeviceProbe
 from trivet.doctor.probes.child import Begin
 from trivet.errors import DeviceError
 
-LIBRARIES = {  # As the runtime names them, which takes a quarter of a second to import.
-    "cuda": ("libcuda.so.1",),
-    "rocm": ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"),
-    "vulkan": ("libvulkan.so.1", "libvulkan.so"),
-}
 
-
-def list_devices(backend: str, libraries: Sequence[str]) -> Iterator[Begin | DeviceProbe]:
+def list_devices(backend: str, names: Sequence[str]) -> Iterator[Begin | DeviceProbe]:
     yield Begin("load")
-    reasons = []
-    for name in libraries:
-        try:
-            ctypes.CDLL(name)
-            break
-        except OSError as error:
-            reasons.append((str(error).startswith(f"{name}: cannot open"), str(error)))
-    else:  # One that is there, but lacks another, says more than one that is not.
-        raise DeviceError(min(reasons, key=lambda reason: reason[0])[1])
+    try:
+        libraries.load(names)
+    except OSError as error:
+        raise DeviceError(str(error)) from None
     yield Begin("start")
     from trivet.doctor.probes.steps import api_of, examine
 

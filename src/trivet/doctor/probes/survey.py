@@ -12,7 +12,7 @@ from trivet.diagnosis.results import Results
 from trivet.doctor.machine import Machine
 from trivet.doctor.probes import frameworks
 from trivet.doctor.probes.devices import Examiner, find_nvcc
-from trivet.doctor.probes.listing import LIBRARIES
+from trivet.libraries import DRIVERS
 
 _MOST_CHILDREN = 16  # For each kind of work.
 _SCRATCH = (
@@ -31,7 +31,7 @@ def survey(facts: Facts, python: str | None, binary: str | None, stress: float) 
     width = 1 if any(gpu.compute_mode == "exclusive" for gpu in gpus) else _MOST_CHILDREN  # One process a card.
     with _scratch_environment() as environment, ThreadPoolExecutor(width) as pool:
         examiner = Examiner(environment, find_nvcc(facts), width)
-        listings = [pool.submit(examiner.find, backend) for backend in LIBRARIES if facts.system.os in ("linux", None)]
+        listings = [pool.submit(examiner.find, backend) for backend in DRIVERS if facts.system.os in ("linux", None)]
         installed = frameworks.installed(python, environment)
         runs = [pool.submit(lambda listing: examiner.examine(listing.result()), listing) for listing in listings]
         devices = (device for listing in listings for device in listing.result().devices)

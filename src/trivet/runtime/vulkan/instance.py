@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_uint32, c_void_p
 from typing import Any
 
+from trivet import libraries
 from trivet.errors import DeviceError
 from trivet.runtime import advice, host
 from trivet.runtime.vulkan import vk
@@ -14,7 +15,7 @@ from trivet.runtime.vulkan import vk
 VERSION = 1 << 22 | 1 << 12
 """Vulkan 1.1. All that the richer profiles need comes as extensions to it."""
 
-LOADERS = ("libvulkan.so.1", "libvulkan.so")
+LOADERS = libraries.DRIVERS["vulkan"]
 
 
 class DeviceLostError(DeviceError):
@@ -88,12 +89,10 @@ def listed(kind: Any, command: Callable[..., Any], *arguments: object) -> list[A
 
 
 def _loader() -> ctypes.CDLL:
-    for name in LOADERS:
-        try:
-            return ctypes.CDLL(name)
-        except OSError:
-            continue
-    raise advice.MissingError(f"The Vulkan loader, {LOADERS[0]}, is missing", "vulkan-loader")
+    try:
+        return libraries.load(LOADERS)
+    except OSError:
+        raise advice.MissingError(f"The Vulkan loader, {LOADERS[0]}, is missing", "vulkan-loader") from None
 
 
 def _check(name: str, status: Any, *call: object) -> Any:
