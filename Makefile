@@ -26,7 +26,7 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 
 .venv/demo.installed: EXTRAS = zig,hub,text$(NVRTC)
-.venv/dev.installed: EXTRAS = dev$(NVRTC)
+.venv/dev.installed: EXTRAS = dev
 .venv/%.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	$(BIN)/python -m compileall -q src # As pip does for all that is not editable.

@@ -1,13 +1,20 @@
 """NVRTC, the system's C compiler and Zig's."""
 
+import ctypes
 import dataclasses
+import functools
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import native
 from handmade import ramp, scale_and_mirror
+from trivet import libraries
+from trivet.codegen import toolchain_for
 from trivet.codegen.cc import HostCompiler, compiler_command
 from trivet.codegen.hip_clang import HipClang
 from trivet.codegen.nvrtc import Nvrtc
@@ -115,7 +122,7 @@ def test_the_variable_cc_chooses_and_never_falls_back(monkeypatch):
 
 @pytest.mark.parametrize("number", NVIDIA)
 def test_nvrtc_builds_a_cubin_for_every_target(number):
-    cubin = Nvrtc().build(CUDA_SOURCE % 2, NVIDIA[number])
+    cubin = Nvrtc(NVIDIA[number]).build(CUDA_SOURCE % 2, NVIDIA[number])
     assert cubin[:4] == b"\x7fELF"
     assert int.from_bytes(cubin[18:20], "little") == 190  # EM_CUDA
     assert number in cubin[48:50]  # The header's flags name the architecture, in a byte that depends on the version.
@@ -137,7 +144,76 @@ def test_nvrtc_errors():
         Nvrtc().build("", dataclasses.replace(named("sm_90"), isa="sm_999"))
 
 
-def test_no_nvrtc(monkeypatch):
+@pytest.fixture
+def machine(monkeypatch):
+    """Leaves it a driver for one major version of CUDA, or none, and only the wheels of NVRTC that are named."""
+    wheels = {major: libraries.in_wheels("nvidia", f"*/lib/libnvrtc.so.{major}") for major in (12, 13)}
+
+    def answer(driver, version):
+        version._obj.value = driver
+
+    def install(driver, *majors):
+        if not all(wheels[major] for major in majors):
+            native.missing("both versions of NVRTC", "which `pip install '.[all]'` brings")
+        cuda = SimpleNamespace(cuDriverGetVersion=functools.partial(answer, driver))
+        monkeypatch.setattr(libraries, "load", lambda names: cuda if driver else ctypes.CDLL("libabsent.so"))
+        monkeypatch.setattr(libraries, "in_wheels", lambda _, name: wheels[int(name[-2:])] * (int(name[-2:]) in majors))
+
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
-    with pytest.raises(ToolchainError, match=r"needs NVRTC.*trivet\[cuda13\]"):
+    monkeypatch.delenv("TRIVET_NVRTC", raising=False)
+    return install
+
+
+@pytest.mark.parametrize(
+    ("driver", "installed", "target", "major"),
+    [
+        (12000, (12, 13), "sm_90", 12),
+        (13000, (12, 13), "sm_90", 13),
+        (13000, (12,), "sm_90", 12),
+        (13000, (13,), "sm_90", 13),
+        (14000, (12, 13), "sm_90", 13),
+        (None, (12, 13), "sm_90", 12),
+        (None, (13,), "sm_90", 13),
+        (11040, (12, 13), "sm_80", 12),
+        (12080, (12, 13), "sm_110", 13),  # Which can only be for another machine.
+    ],
+)
+def test_nvrtc_suits_the_driver_and_the_target(machine, driver, installed, target, major):
+    machine(driver, *installed)
+    nvrtc = pickle.loads(pickle.dumps(toolchain_for(named(target))))
+    assert nvrtc.identity.startswith(f"NVRTC {major}.")
+    assert (
+        nvrtc.build(CUDA_SOURCE % 2, named(target))[8] == {12: 7, 13: 8}[major]
+    )  # The cubin's version of the ELF ABI.
+
+
+@pytest.mark.parametrize(
+    ("driver", "installed", "target", "extra"),
+    [(12040, (13,), "sm_89", 12), (13000, (), "sm_89", 13), (None, (), "sm_89", 12), (None, (12,), "sm_110", 13)],
+)
+def test_the_remedy_for_a_missing_nvrtc_works(machine, driver, installed, target, extra):
+    machine(driver, *installed)
+    with pytest.raises(ToolchainError, match=rf"needs NVRTC.*pip install 'trivet\[cuda{extra}\]'"):
+        Nvrtc(named(target))
+    machine(driver, *installed, extra)
+    assert Nvrtc(named(target)).version[0] == extra
+
+
+def test_nvrtc_from_a_toolkit_serves_where_there_is_no_wheel(machine, monkeypatch):
+    path = Nvrtc(named("sm_110")).path
+    pathfinder = SimpleNamespace(load_nvidia_dynamic_lib=lambda name: SimpleNamespace(abs_path=path))
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", pathfinder)
+    machine(13000)
+    assert Nvrtc().path == path
+    machine(12040)
+    with pytest.raises(ToolchainError, match=r"needs NVRTC 12 to suit .* only NVRTC 13\.\d+ could be found"):
+        Nvrtc()
+
+
+def test_a_variable_chooses_nvrtc_for_another_machine(machine, monkeypatch):
+    machine(13000, 12, 13)
+    monkeypatch.setenv("TRIVET_NVRTC", "12")
+    assert Nvrtc().version[0] == 12
+    monkeypatch.setenv("TRIVET_NVRTC", "twelve")
+    with pytest.raises(ToolchainError, match="Set it to 12 or 13"):
         Nvrtc()

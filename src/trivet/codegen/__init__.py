@@ -23,14 +23,14 @@ class Writer(Protocol):
 
 class Language(NamedTuple):
     printer: Callable[[Kernel, Target], Writer]
-    toolchain: Callable[[], Toolchain]
+    toolchain: Callable[[Target], Toolchain]
 
 
 LANGUAGES = {
     "cuda": Language(HopperPrinter, Nvrtc),
-    "rocm": Language(HipPrinter, HipClang),
-    "vulkan": Language(SpirvWriter, Assembler),
-    "cpu": Language(CPrinter, HostCompiler),
+    "rocm": Language(HipPrinter, lambda target: HipClang()),
+    "vulkan": Language(SpirvWriter, lambda target: Assembler()),
+    "cpu": Language(CPrinter, lambda target: HostCompiler()),
 }
 """By `Target.backend`."""
 
@@ -41,4 +41,4 @@ def source_for(kernel: Kernel, target: Target) -> str:
 
 def toolchain_for(target: Target) -> Toolchain:
     """The native compiler for a target. Raises `ToolchainError` if this machine has none."""
-    return LANGUAGES[target.backend].toolchain()
+    return LANGUAGES[target.backend].toolchain(target)

@@ -3,8 +3,10 @@
 import itertools
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
+from trivet import libraries
 from trivet.codegen.nvrtc import Nvrtc
 from trivet.kernelcheck.declarations import Unit, flatten
 from trivet.kernelcheck.source import NATIVE, Source, render
@@ -36,7 +38,7 @@ def defines(target: Target) -> dict[str, int]:
 
 def build(source: Source, unit: Unit, kernel: str, target: Target, symbols: Iterable[str] = ()) -> Cubin:
     """`ProgramError` if it does not compile."""
-    nvrtc, tokens, symbols = Nvrtc(), flatten(unit.needed_by([kernel])), sorted(symbols)
+    nvrtc, tokens, symbols = Nvrtc(target), flatten(unit.needed_by([kernel])), sorted(symbols)
     # NVRTC lacks nvcc's extended lambdas, and a lambda in a kernel is the device's anyway.
     erase([mark for before, mark in itertools.pairwise(tokens) if (before.text, mark.text) == ("]", "__device__")])
     code, headers = render(tokens), sorted(filter(_DEVICE_HEADERS.fullmatch, source.system_headers))
@@ -44,18 +46,20 @@ def build(source: Source, unit: Unit, kernel: str, target: Target, symbols: Iter
         headers = [*(header for header in headers if header != "cub/cub.cuh"), *_PARTS_OF_CUB]
     headers += ["cuda_fp16.h"] * bool(re.search(r"\b(__)?half2?\b", code) and "cuda_fp16.h" not in headers)
     text = "\n".join([*(f"#include <{header}>" for header in headers), '#include "standard.h"', _ASSERT, code])
-    options = ["-lineinfo", "-w", "-default-device", *(f"-I{folder}" for folder in (NATIVE, *_header_folders()))]
+    options = ["-lineinfo", "-w", "-default-device", *(f"-I{folder}" for folder in (NATIVE, *_header_folders(nvrtc)))]
     binary, (entry, *found) = nvrtc.build_naming(text, target, [f"&{name}" for name in (kernel, *symbols)], options)
     return Cubin(binary, entry, dict(zip(symbols, found, strict=True)))
 
 
-def _header_folders() -> list[str]:
-    from cuda import pathfinder
-
-    folders = []
+def _header_folders(nvrtc: Nvrtc) -> list[str]:
+    """With wheels of two versions of CUDA, those of this compiler's version come first."""
+    major = nvrtc.version[0]
+    folders = libraries.in_wheels("nvidia", "cuda_runtime/include" if major == 12 else f"cu{major}/include")
     for part in "cudart", "nvcc", "cccl", "curand":
-        try:
-            folders.append(pathfinder.find_nvidia_header_directory(part))
-        except (AttributeError, RuntimeError):  # An old pathfinder. NVRTC will name any header that it misses.
-            continue
+        with suppress(
+            ImportError, RuntimeError
+        ):  # No pathfinder, or an old one. NVRTC names any header that it misses.
+            from cuda.pathfinder import find_nvidia_header_directory
+
+            folders.append(find_nvidia_header_directory(part))
     return list(filter(None, folders))
