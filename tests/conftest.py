@@ -2,7 +2,7 @@ import native  # noqa: F401, I001 (it must come before NumPy)
 
 import itertools
 import os
-from collections import Counter
+import zlib
 
 import pytest
 from hypothesis import settings
@@ -12,29 +12,39 @@ from backends import BACKENDS
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# The back ends of each fixture. Add a new one at the end, so that the others keep the cases that they are dealt.
+TAKERS = {
+    "backend": ["cpu", "sm_90", "gfx942", "lavapipe_plain", "lavapipe_cooperative", "cuda", "rocm", "vulkan"],
+    "chip": list(BACKENDS),
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--everywhere", action="store_true", help="run every case on every emulated chip")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Emulated chips are slow, so they take the cases of a test that is marked `dealt` in turn."""
     if config.getoption("everywhere"):
         return
-    chips, seen = list(BACKENDS.values()), Counter()
-
-    def is_due(item):
-        mark = item.get_closest_marker("dealt")
-        chip = mark and (item.callspec.params.get("chip") or item.callspec.params["backend"])
-        if not (chip and chip.emulated):
-            return True
-        number = chips.index(chip)
-        seen[item.function, number] += 1
-        return (seen[item.function, number] + number) % mark.args[0] == 0
-
-    due = list(map(is_due, items))
+    due = list(map(_is_due, items))
     config.hook.pytest_deselected(items=[item for item, wanted in zip(items, due, strict=True) if not wanted])
     items[:] = itertools.compress(items, due)
+
+
+def _is_due(item):
+    """Emulated chips are slow, so each takes one case in n of a test that is marked `dealt(n)`.
+
+    A hash of the case decides which, so adding a case moves no other. Any n chips in a row take all cases between them.
+    """
+    if not (mark := item.get_closest_marker("dealt")):
+        return True
+    (hands,), parameters = mark.args, dict(item.callspec.params)
+    (fixture,) = TAKERS.keys() & parameters.keys()
+    chip, emulated = parameters.pop(fixture), [BACKENDS[name] for name in TAKERS[fixture] if BACKENDS[name].emulated]
+    case = f"{item.originalname} {parameters}"  # Unlike pytest's id, this never holds the case's place in its list.
+    assert " at 0x" not in case, f"A dealt test needs parameters that print alike in every run: {case}"
+    assert hands <= len(emulated), f"Some cases of {item.originalname} would go to no emulated chip."
+    return not chip.emulated or (zlib.crc32(case.encode()) + emulated.index(chip)) % hands == 0
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,19 +56,17 @@ def _private_cache(tmp_path_factory):
         yield
 
 
-def _backends(*names):
+def _backends(names):
     return [pytest.param(BACKENDS[name], id=name, marks=[pytest.mark.gpu] * BACKENDS[name].gpu) for name in names]
 
 
-@pytest.fixture(
-    params=_backends("cpu", "sm_90", "gfx942", "lavapipe_plain", "lavapipe_cooperative", "cuda", "rocm", "vulkan")
-)
+@pytest.fixture(params=_backends(TAKERS["backend"]))
 def backend(request):
     """Each language that Trivet writes, as CI can run it and on real GPUs."""
     return request.param
 
 
-@pytest.fixture(params=_backends(*BACKENDS))
+@pytest.fixture(params=_backends(TAKERS["chip"]))
 def chip(request):
     """Those, and every other kind of chip that the templates must serve."""
     return request.param
