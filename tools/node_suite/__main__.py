@@ -1,4 +1,4 @@
-"""Run ONNX's node cases. The exit status is 1 if any gives a wrong answer or crashes."""
+"""Run ONNX's node cases. The exit status is 1 if any gives a wrong answer, crashes, or is no longer supported."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from contextlib import closing
 
 import onnx
 from tools.node_suite import report
-from tools.node_suite.cases import load_cases
+from tools.node_suite.cases import add_supported, beyond_float64, load_cases, supported
 from tools.node_suite.workers import judge_all
 
 from trivet.errors import TrivetError
@@ -27,7 +27,9 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=host.cores(), help="worker processes (default: one for each core)")
     parser.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for each case")
     parser.add_argument(
-        "--write-table", action="store_true", help="write the ops, and a whole run's totals, to docs/operators.md"
+        "--write-table",
+        action="store_true",
+        help="write the ops, and a whole run's totals, to docs/operators.md; and the cases that pass to supported.txt",
     )
     options = parser.parse_args()
     if min(options.every, options.jobs, options.timeout) <= 0:
@@ -44,10 +46,14 @@ def main() -> int:
     for plans in caches.glob("*/artifact"):
         shutil.rmtree(plans, ignore_errors=True)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    results, start = [], time.monotonic()
+    results, faults, promised, start = [], 0, supported(), time.monotonic()
     for result in judge_all(cases, info.name, options.jobs, options.timeout, caches):
         results.append(result)
-        if result.verdict in ("wrong", "crashed"):
+        lost = (
+            result.verdict == "refused" and result.name in promised and not beyond_float64(info.backend, result.detail)
+        )
+        if lost or result.verdict in ("wrong", "crashed"):
+            faults += 1
             print(f"{result.verdict.upper()} {result.name}\n{textwrap.indent(result.detail, '    ')}", flush=True)
     if lines := report.refusals(results):
         print("Refused:", *lines, sep="\n")
@@ -56,9 +62,10 @@ def main() -> int:
     print(f"{len(cases)} cases of onnx {onnx.__version__} on {info} in {time.monotonic() - start:.0f} s: {counts}")
     if options.write_table:
         report.write_ops()
+        add_supported(result.name for result in results if result.verdict in ("pass", "disputed"))
         if len(cases) == len(everything):
             report.write_results(f"{info.backend}, {info.description}", results)
-    return 1 if totals["wrong"] or totals["crashed"] else 0
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ from __future__ import annotations
 import pickle
 import traceback
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -20,6 +22,8 @@ from trivet.errors import DeviceError, ToolchainError, TrivetError
 from trivet.runtime import Device
 
 Verdict = Literal["pass", "disputed", "refused", "wrong", "crashed"]
+
+_SUPPORTED = Path(__file__).with_name("supported.txt")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,21 @@ def load_cases() -> list[TestCase]:
         cases = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
     cache.put("node-cases", onnx.__version__, pickle.dumps(cases))
     return cases
+
+
+def supported() -> set[str]:
+    """The names of the cases that Trivet is known to take. To refuse one of them is a loss."""
+    return set(_SUPPORTED.read_text("utf-8").split())
+
+
+def add_supported(names: Iterable[str]) -> None:
+    """Nothing removes a name but an edit of the file, which a review then sees."""
+    _SUPPORTED.write_text("".join(f"{name}\n" for name in sorted(supported().union(names))), "utf-8")
+
+
+def beyond_float64(backend: str, refusal: str) -> bool:
+    """Whether this is the documented limit of Vulkan and ROCm, which lack some functions in float64."""
+    return backend in ("vulkan", "rocm") and "float64" in refusal
 
 
 def arrays(values: list) -> list:
