@@ -183,7 +183,7 @@ def test_bf16_precision(backend, layer):
     case = LAYERS[layer]()
     outputs, plan = backend.run(case.model, case.feeds, "bf16")
     assert plan.precision == "bf16"
-    assert_close(outputs["y"], case.expected["y"], BF16_ERROR)
+    assert_close(outputs["y"], case.expected["y"], BF16_ERROR, case.scales["y"])
     assert np.abs(outputs["y"] - case.expected["y"]).max() > 1e-4
 
 
@@ -199,7 +199,7 @@ def test_bf16_on_warpgroups(backend, layer, monkeypatch):
     with backend.open() as device:
         artifact = backend.compile(device, case.model, case.feeds, "bf16")
         with Executable(device, artifact, artifact.plans[0]) as executable:
-            assert_close(executable.run(case.feeds)["y"], case.expected["y"], BF16_ERROR)
+            assert_close(executable.run(case.feeds)["y"], case.expected["y"], BF16_ERROR, case.scales["y"])
     assert "k16.f32.bf16.bf16" in "".join(artifact.sources.values())
 
 

@@ -20,7 +20,7 @@ import safetensors.numpy
 
 import trivet
 from backends import BACKENDS
-from oracle import FP16_ERROR, FP32_ERROR, assert_close, reference
+from oracle import FP16_ERROR, FP32_ERROR, assert_close, reference, sensitivities
 from small_models import command
 from trivet.api import build, read
 from trivet.errors import InputError
@@ -66,8 +66,9 @@ def noise(*shape):
 def assert_answers(session, model, feeds, error):
     model, outputs = onnx.load(model), session.run(feeds)
     assert list(outputs) == [output.name for output in model.graph.output]
-    for actual, expected in zip(outputs.values(), reference(model, feeds), strict=True):
-        assert_close(actual, expected, error)
+    answers = zip(outputs.values(), reference(model, feeds), sensitivities(model, feeds), strict=True)
+    for actual, expected, scale in answers:
+        assert_close(actual, expected, error, scale)
 
 
 # ---- Artifacts ----
