@@ -58,7 +58,9 @@ class Case:
         assert list(outputs) == list(self.expected)
         for name, expected in self.expected.items():
             half = precision == "fp16" or expected.dtype == np.float16
-            assert_close(outputs[name], expected, FP16_ERROR if half else FP32_ERROR, self.scales[name])
+            error, stored = (FP16_ERROR, np.float16) if half else (FP32_ERROR, np.float32)
+            # Rounding a subnormal number loses as much as rounding the smallest normal one.
+            assert_close(outputs[name], expected, error, np.maximum(self.scales[name], np.finfo(stored).tiny))
         return plan
 
     @functools.cached_property
