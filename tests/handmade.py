@@ -6,7 +6,7 @@ import hashlib
 
 import numpy as np
 
-from trivet.artifact import Argument, Artifact, Launch, Plan, TensorSpec
+from trivet.artifact import Argument, Artifact, Assertion, Launch, Plan, TensorSpec
 from trivet.codegen.cc import HostCompiler
 from trivet.targets import host_targets
 
@@ -23,6 +23,12 @@ void scale(void *const *arguments, long block, void *shared) {
 void mirror(void *const *arguments, long block, void *shared) {
     const float *x = arguments[0], *weight = arguments[1];
     ((float *)arguments[2])[block] = x[(long)weight[0] - 1 - block] + *(int *)arguments[3];
+}
+
+/* Asserts that the first element of its input is an index below 100. */
+void vet(void *const *arguments, long block, void *shared) {
+    const float index = *(const float *)arguments[0];
+    if (index >= 100) *(int *)arguments[3] = index;
 }
 
 /* Copies out the two tensor maps that follow its pointers. */
@@ -72,6 +78,15 @@ def scale_and_mirror(n, *, target=None, binary=None, factor=3.0, rounds=1, share
     plan = Plan(target.name, target.isa, None, *signature(n), chain(launches), second + 4 * n, 8 * n, 4)
     weights = {digest(array): array for array in arrays}
     return Artifact(*signature("n"), (plan,), {digest(binary): binary}, {digest(binary): SOURCE}, weights)
+
+
+def vetted(artifact):
+    """`scale_and_mirror`, with a launch that fails an assertion if x[0] is 100 or more."""
+    (plan,), (binary,) = artifact.plans, artifact.binaries.values()
+    vet = launch(binary, "vet", 1, (*[Argument("input", 4, "x")] * 3, Argument("faults", 4)))
+    assertion = Assertion(0, "index", "Gather", "lookup", bounds=(0, 99))
+    plan = dataclasses.replace(plan, launches=chain([*plan.launches, vet]), assertions=(assertion,))
+    return dataclasses.replace(artifact, plans=(plan,))
 
 
 def ramp(n):

@@ -96,7 +96,7 @@ def test_a_cached_plan_serves_only_what_it_was_built_for(compilations, monkeypat
     trivet.load(dense(2), "cpu", precision="fp16")
     monkeypatch.setattr("trivet.compiler.records.revision", lambda cache, target: "newer records")
     trivet.load(dense(2), "cpu")
-    monkeypatch.setattr("trivet.compiler.builder._source_fingerprint", lambda: "newer source")
+    monkeypatch.setattr("trivet.compiler.cache._compiler_fingerprint", lambda: "newer source")
     trivet.load(dense(2), "cpu")
     assert len(compilations) == 5
 

@@ -11,13 +11,12 @@ import numpy as np
 import pytest
 import safetensors
 
-from handmade import digest, ramp, scale_and_mirror
+from handmade import digest, scale_and_mirror
 from small_models import command
 from trivet.artifact import Artifact, archive
 from trivet.artifact.weights import DTYPES
 from trivet.errors import ArtifactError
 from trivet.files import atomic_write
-from trivet.runtime import Session, open_device
 from trivet.targets import TensorMap, named
 
 
@@ -80,7 +79,7 @@ def test_overwriting_an_open_file_in_place_is_an_error(path, overwrite):
 def test_the_layout_is_as_documented(path):
     stored, data = members(path), path.read_bytes()
     manifest = json.loads(stored.pop("manifest.json"))
-    assert (manifest["format"], manifest["version"]) == ("trivet", 3)
+    assert (manifest["format"], manifest["version"]) == ("trivet", 4)
     assert manifest["checksums"] == {name: digest(member) for name, member in stored.items()}
     assert data.index(stored["weights.safetensors"]) == 128
     rest = data[:-64]
@@ -143,7 +142,8 @@ def drop(name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c, m: m.update(version=4, plans="new"), "format version 4.*Upgrade"),
+        (lambda c, m: m.update(version=5, plans="new"), "format version 5.*Upgrade"),
+        (lambda c, m: m.update(version=2), "format version 2.*rebuild"),
         (lambda c, m: m.update(version="1"), "version is malformed"),
         (lambda c, m: m.pop("inputs"), "field, 'inputs'"),
         (lambda c, m: c.update({"manifest.json": b"{"}), "not JSON"),
@@ -171,7 +171,7 @@ def drop(name):
         (lambda c, m: launch(m)["arguments"][1].update(nbytes=9), "outside its weight"),
         (lambda c, m: launch(m)["arguments"][2].update(offset=4), "misaligned"),
         (lambda c, m: launch(m).update(follows=[0]), "not before it"),
-        (lambda c, m: m.update(version=1, plans=[{"launches": [3]}]), "missing or unknown field"),
+        (lambda c, m: m.update(version=3, plans=[{"launches": [3]}]), "missing or unknown field"),
     ],
 )
 def test_faulty_contents(path, change, message):
@@ -226,45 +226,6 @@ def test_a_directory_that_misstates_a_member(path, field, value, message):
         Artifact.open(path)
 
 
-def as_version_2(contents, manifest):
-    manifest["version"] = 2
-    for old in manifest["plans"]:
-        del old["lodged_inputs"], old["row_obstacle"], old["row_recipe"]
-
-
-def as_version_1(contents, manifest):
-    as_version_2(contents, manifest)
-    manifest["version"] = 1
-    del manifest["buckets"]
-    for old in manifest["plans"]:
-        del old["values"], old["keep_fp32"], old["indices"], old["lodged"]
-    for old in (old for each in manifest["plans"] for old in each["launches"]):
-        del old["maps"], old["follows"]
-
-
-@pytest.mark.parametrize("as_older", [as_version_1, as_version_2])
-def test_a_file_of_an_older_version_opens_whole(tmp_path, as_older):
-    artifact, path = Artifact.merge([scale_and_mirror(4, rounds=2), small(5)]), tmp_path / "m.trivet"
-    artifact.save(path)
-    current = path.read_bytes()
-    rewrite(path, as_older)
-    opened = Artifact.open(path)
-    assert [each.follows for each in opened.plans[0].launches] == [(), (0,), (1,), (2,)]
-    assert Session.from_artifact(opened, open_device("cpu")).run({"x": ramp(4)})["y"].tolist() == [0, 9, 18, 27]
-    opened.save(path)
-    assert path.read_bytes() == current
-
-
-def test_a_version_2_file_opens_without_a_proof_about_its_rows(tmp_path):
-    def as_version_2(contents, manifest):
-        manifest["version"] = 2
-        del manifest["plans"][0]["row_obstacle"], manifest["plans"][0]["row_recipe"]
-
-    small(5).save(path := tmp_path / "m.trivet")
-    rewrite(path, as_version_2)
-    assert "predates" in Artifact.open(path).plans[0].row_obstacle
-
-
 TILES = TensorMap(0, 32, (16, 4), (64,), (16, 8))  # Each ends with the last of its argument's 256 bytes.
 WINDOWS = TensorMap(2, 0, (8, 4, 2, 2), (16, 64, 128), (64, 128), (2, 1), (-1, -1), (-1, 0))
 
@@ -291,7 +252,7 @@ def test_tensor_maps_are_kept_for_cuda_alone(path):
         (TILES, {"argument": 3}, "outside its argument"),
         (WINDOWS, {"strides": (16, 64, 144)}, "outside its argument"),
         (TILES, {"strides": (-64,)}, "out of range"),
-        (WINDOWS, {"lower": (0, 2**32)}, "out of range"),
+        (WINDOWS, {"lower": (0, 2**32)}, "malformed tensor map"),
         (TILES, {"shape": (16, 0)}, "malformed tensor map"),
         (TILES, {"box": (24, 8)}, "malformed tensor map"),
         (TILES, {"shape": (16,), "strides": (), "box": (16,)}, "malformed tensor map"),

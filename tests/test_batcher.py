@@ -8,7 +8,7 @@ from oracle import reference
 from served import model
 from trivet import api
 from trivet.artifact import Plan
-from trivet.errors import DeviceError, InputError, OutOfMemoryError
+from trivet.errors import ArtifactError, DeviceError, InputError, OutOfMemoryError
 from trivet.serving.batcher import Batcher
 
 LOOKUP = model(
@@ -54,13 +54,13 @@ def test_items_share_a_padded_batch_and_no_memory():
 def test_an_input_without_rows_parts_the_items_that_differ_in_it():
     batcher, sizes = batcher_for(LOOKUP)
     check(batcher, LOOKUP, [looking_up(1), looking_up(2, scale=3), looking_up(3)])
-    assert sizes == [2, 1]
+    assert sizes == [2, 2]
 
 
 def test_a_long_item_runs_in_pieces():
     batcher, sizes = batcher_for(LOOKUP)
     check(batcher, LOOKUP, [looking_up(0), looking_up(*range(5), *range(5))])
-    assert sizes == [1, 4, 4, 4]
+    assert sizes == [4, 4, 4, 4]
 
 
 def test_a_bad_item_fails_alone():
@@ -135,6 +135,14 @@ def test_rows_that_are_not_independent_run_alone(proto, reason):
     check(batcher, proto, [dict(x=np.float32([3])), dict(x=np.float32([4]))])
     assert sizes == [1, 1]
     assert reason in batcher.item(dict(x=np.float32([3]))).family.obstacle
+
+
+@pytest.mark.parametrize("proto", [SQUEEZE, LEAK])
+def test_an_artifact_of_one_size_does_not_pad_a_row_that_it_would_treat_otherwise(proto):
+    batcher, sizes = batcher_for(trivet.compile(proto, "cpu", shapes=dict(x=[4, 4])))
+    (outcome,) = batcher.run([item := batcher.item(dict(x=np.ones((1, 4), np.float32)))])
+    assert (type(outcome), sizes) == (ArtifactError, [])
+    assert "size of the batch" in item.family.obstacle
 
 
 def test_a_plan_for_one_row_is_no_reason_to_split_an_item():

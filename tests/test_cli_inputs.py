@@ -69,7 +69,6 @@ def test_an_archive_fills_several_inputs_or_the_named_one():
         (["x=double.npy"], None, "float32.*float64"),
         (["x=wide.npy"], None, r"\[batch, 3\].*\[2, 4\]"),
         (["x=a.npy"], ["x=5,3"], r"\[5, 3\].*\[2, 3\]"),
-        (["x=a.npy"], ["z=5,3"], "batch is 2"),
         (["x=others.npz"], None, "'p', 'q', but no 'x'"),
         (["others.npz"], None, "no input 'p'"),
         (["x=objects.npy"], None, "Can't read objects.npy"),

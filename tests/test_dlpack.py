@@ -1,9 +1,10 @@
 """Tensors that come and go through DLPack: against NumPy, the mock driver and, on a GPU, PyTorch."""
 
 import gc
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import ml_dtypes
 import numpy as np
@@ -11,12 +12,13 @@ import pytest
 
 import mocks
 import trivet
-from handmade import ramp, scale_and_mirror
+from handmade import ramp, scale_and_mirror, vetted
 from small_models import assert_matches_onnxruntime, dense, embedding, python, rows
 from test_cuda_runtime import built, cards, mock  # noqa: F401
 from trivet.artifact import Artifact
-from trivet.errors import InputError
+from trivet.errors import DeviceError, InputError
 from trivet.runtime import Session, devices, dlpack, open_device
+from trivet.targets import named
 
 
 class OnlyDlpack:
@@ -122,6 +124,39 @@ def test_results_outlive_the_session_and_then_free_everything(framework, session
     assert ([each.tolist() for each in found], framework.mock["device_bytes"]) == ([[9, 6, 3, 0], [15, 12, 9, 6]], 0)
 
 
+@pytest.mark.parametrize("call", ["run on the GPU", "run on the host", "run another shape", "synchronize", "close"])
+def test_a_fault_is_raised_by_the_next_call_that_waits(framework, call):
+    artifact = Artifact.merge(vetted(framework.mock.model(n)) for n in (3, 4))
+    with Session.from_artifact(artifact, open_device("cuda")) as session:
+        calls = {
+            "run on the GPU": lambda: session.run({"x": framework.tensor(ramp(4))}),
+            "run on the host": lambda: session.run({"x": ramp(4)}),
+            "run another shape": lambda: session.run({"x": framework.tensor(ramp(3))}),
+            "synchronize": session.synchronize,
+            "close": session.close,
+        }
+        calls["run on the GPU"]()
+        session.run({"x": framework.tensor(ramp(4) + 123)})
+        with pytest.raises(InputError, match=r"last run on GPU tensors are wrong.*'lookup' got the index 123"):
+            calls[call]()
+        for again in calls.values() if call != "close" else ():
+            again()
+
+
+def test_a_gpu_session_in_a_forked_child_says_what_to_do(session, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(DeviceError, match="'spawn'"):
+            session.run({"x": ramp(4)})
+
+
+def test_auto_passes_over_a_gpu_that_refuses_the_binaries(framework, caplog):
+    refused = scale_and_mirror(4, target=named("sm_90"), binary=b"from a newer toolkit")
+    with trivet.load(Artifact.merge([refused, scale_and_mirror(4)])) as session:
+        assert (session.device.name, session.run({"x": ramp(4)})["y"].tolist()) == ("cpu", [9, 6, 3, 0])
+    assert "Passing over cuda:0" in caplog.text
+
+
 def test_a_result_is_an_input(framework, session):
     found = framework.read(session.run({"x": session.run({"x": framework.tensor(ramp(4))})["y"]})["y"])
     framework.synchronize()
@@ -219,6 +254,26 @@ class TestWithPyTorch:
         with trivet.load(embedding(), loaded.device.name) as session:
             y = torch.from_dlpack(session.run(mixed)["y"])
         assert_matches_onnxruntime({"y": y.cpu().numpy()}, embedding(), feeds)
+
+    def test_a_wrong_index_is_raised_by_the_next_run(self, torch, loaded):
+        feeds = {name: torch.tensor([[0, 1, 1]]).cuda() for name in ("input_ids", "attention_mask", "token_type_ids")}
+        with trivet.load(embedding(), loaded.device.name) as session:
+            session.run(feeds | {"input_ids": feeds["input_ids"] * 12345})
+            with pytest.raises(InputError, match="got the index 12345"):
+                session.run(feeds)
+            session.run(feeds)
+
+    def test_an_overflow_is_raised_once_and_then_avoided(self, torch, loaded):
+        x = rows(64) * np.float32(1e6)
+        with trivet.load(dense(), loaded.device.name, precision="fp16") as session:
+            session.run({"x": torch.from_numpy(rows(64)).cuda()})
+            for _ in range(8):  # The inputs are gone by then, so it learns of one overflow at a time.
+                results = session.run({"x": torch.from_numpy(x).cuda()})
+                with suppress(InputError):
+                    session.synchronize()
+                    break
+            assert session.executable({"x": x.shape}).plan.keep_fp32
+            assert all(torch.from_dlpack(each).isfinite().all() for each in results.values())
 
     def test_what_cannot_be_taken_is_refused(self, torch, loaded):
         x = torch.zeros(16, 16, device="cuda")

@@ -1,6 +1,5 @@
 """Nodes that a precision leaves alone."""
 
-import numpy as np
 import pytest
 
 import trivet
@@ -38,7 +37,8 @@ def test_a_kept_result_does_not_overflow(name):
         dict(x=(8, 16)),
         weights | dict(g=(16,)),
     )
-    assert np.isnan(backend.run(case.model, case.feeds, "fp16")[0]["y"]).any()
+    with pytest.raises(trivet.TrivetError, match="--keep-fp32 grow"):
+        backend.run(case.model, case.feeds, "fp16")
     outputs, plan = backend.run(case.model, case.feeds, "fp16", keep_fp32=["grow"])
     assert_close(outputs["y"], case.expected["y"], FP16_ERROR)
     assert plan.keep_fp32 == ("grow",)

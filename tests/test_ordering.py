@@ -179,14 +179,6 @@ def test_a_scatter_into_a_large_cache_copies_it_once():
     assert sum(task.traffic_bytes for task in small) < cache.nbytes / 100
 
 
-def test_computed_indices_out_of_range_write_nothing(backend):
-    x, u = numbers((3, 4)), numbers((5,), seed=1)
-    i = np.array([[0, 4], [1, 2], [2**40, 0], [-4, 1], [1, -(2**62)]])
-    nodes = 'j = Neg(i); y0 = ScatterND(x, j, u); y1 = ScatterND<reduction="min">(x, j, u)'
-    expected = {f"y{n}": scattered(x, [(1, i[1])], u, reduction) for n, reduction in enumerate(["none", "min"])}
-    check(backend, nodes, dict(x=x, i=-i, u=u), expected)
-
-
 def test_launches_can_be_run_again():
     x, i = numbers((80,)), numbers((80,), np.int64)
     nodes = 's = CumSum(x, axis); t, order = TopK(s, k); y = ScatterElements<reduction="add">(x, i, t)'
@@ -225,7 +217,7 @@ def test_an_index_out_of_range_is_refused_in_an_input_or_a_constant(nodes, indic
     x, i, outputs = numbers((5, 3)), np.array(indices), dict(y=numbers(shape))
     trivet.compile(model_of(nodes, dict(x=x, i=i), outputs), ["cpu"]).save(tmp_path / "model.trivet")
     with trivet.load(tmp_path / "model.trivet", "cpu") as session:
-        with pytest.raises(InputError, match="Input 'i' holds the index"):
+        with pytest.raises(InputError, match="node 'y' got the index"):
             session.run(dict(x=x, i=i))
         assert session.run(dict(x=x, i=0 * i))["y"].shape == shape
     with pytest.raises(ModelError, match="out of range"):

@@ -59,12 +59,6 @@ def test_negative_indices_count_from_the_end(backend):
     )
 
 
-def test_a_computed_index_out_of_range_reads_the_nearest_row(backend):
-    case = Case("j = Neg(i); y = Gather(x, j)", dict(x=(5, 8), i=[0, 1, 2, 3]))
-    outputs, _ = backend.run(case.model, case.feeds | dict(i=-np.array([5, 2**40, -6, -(2**62)])))
-    np.testing.assert_array_equal(outputs["y"], case.feeds["x"][[4, 4, 0, 0]])
-
-
 def test_indices_widen_only_past_32_bits():
     model = Case("y = Softmax(x)", dict(x=np.zeros((1, 1024), np.float16))).model
     for value in (*model.graph.input, *model.graph.output):

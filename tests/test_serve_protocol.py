@@ -138,7 +138,6 @@ MALFORMED = [
     (changed(shape=[2, 3]), {}, 400, "shape [N, 2]"),
     (changed(shape=[-3, -2]), {}, 400, "shape [N, 2]"),
     (changed(shape=[10**9, 2]), {}, 400, "2000000000 values"),
-    (changed(shape=[1, 2], data=[1, 2]), {}, 400, "N is 1"),
     (changed(data=[[1, 2, 3], [4], [5, 6]]), {}, 400, "nested"),
     (changed(data=["1"] * 6), {}, 400, "not of the datatype"),
     (changed(data=[None] * 6), {}, 400, "not of the datatype"),

@@ -2,6 +2,8 @@
 
 import dataclasses
 import gc
+import multiprocessing
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -44,7 +46,7 @@ def compiling_session(device, asked):
     def provide(variant, resident):
         asked.append(dict(variant.shapes))
         artifact = scale_and_mirror(*variant.shapes["x"])
-        return artifact, artifact.plans[0]
+        return artifact, artifact.plans
 
     model = scale_and_mirror(1)
     return Session(device, model.inputs, model.outputs, provide)
@@ -163,7 +165,6 @@ def test_bind_shapes_fills_in_static_inputs_and_leaves_unnamed_sizes_free():
     [
         ({"ids": (2, 5, 8)}, r"'mask' has the symbolic shape \[batch, \?\]"),
         ({"ids": (2, 5, 9)}, r"shape \[batch, \?, 8\], but got \[2, 5, 9\]"),
-        ({"ids": (2, 5, 8), "mask": (3, 5)}, r"where batch is 2 as in 'ids', but got \[3, 5\]"),
         ({"ids": (-1, 5, 8)}, "none negative"),
         ({"ids": (2.0, 5, 8)}, "whole numbers"),
         ({"ids": 2}, "sequence"),
@@ -208,6 +209,44 @@ def test_from_artifact_picks_the_best_plan_for_each_shape():
     assert [session.run({"x": np.ones(n, np.float32)})["y"][0] for n in (1, 2)] == [30, 20]
     with pytest.raises(ArtifactError, match=r"with 'x' \[3\]\. Its plans: .*sm_90 with 'x' \[2\].*--shape x=3`"):
         session.run({"x": ramp(3)})
+
+
+def test_a_plan_that_fails_to_load_gives_way_to_the_next(caplog):
+    best, plain = host_targets()[0], dataclasses.replace(host_targets()[0], isa="plain")
+    device = CpuDevice()
+    device.info = dataclasses.replace(device.info, targets=(best, plain))
+    broken = scale_and_mirror(2, target=best, binary=b"no library")
+    session = Session.from_artifact(Artifact.merge([broken, scale_and_mirror(2, target=plain)]), device)
+    assert session.run({"x": ramp(2)})["y"].tolist() == [3, 0]
+    assert "Passing over the plan for cpu" in caplog.text
+    with pytest.raises(DeviceError, match="Can't load a CPU kernel"):
+        Session.from_artifact(broken, device).run({"x": ramp(2)})
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_another_thread_runs_can_run_too():
+    inside, forked = threading.Event(), threading.Event()
+
+    class Waiting(CpuDevice):
+        def replay(self, recording):
+            if threading.current_thread().name == "busy":
+                inside.set()
+                forked.wait(60)
+            super().replay(recording)
+
+    def run():
+        assert session.run({"x": ramp(4)})["y"].tolist() == [9, 6, 3, 0]
+
+    session = Session.from_artifact(scale_and_mirror(4), Waiting())
+    busy, child = threading.Thread(target=run, name="busy"), multiprocessing.get_context("fork").Process(target=run)
+    busy.start()
+    assert inside.wait(60)
+    child.start()
+    forked.set()
+    child.join(60)
+    child.kill()
+    busy.join()
+    assert child.exitcode == 0
 
 
 def test_an_artifact_for_another_device():

@@ -63,7 +63,7 @@ def test_a_worker_builds_what_this_process_does(workers, problems, kind):
 def test_an_error_arrives_as_itself_and_the_worker_goes_on(workers):
     target = replace(named("sm_90"), isa="sm_1")
     with pytest.raises(ToolchainError, match="can't compile for sm_1"):
-        call(workers, toolchain_for(target).build, "", target)
+        call(workers, toolchain_for(named("sm_90")).build, "", target)
     assert call(workers, bytes, 3 << 20) == bytes(3 << 20)
 
 

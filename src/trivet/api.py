@@ -5,15 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Container, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, TypeAlias
 
-from trivet.artifact import Artifact, Plan
-from trivet.errors import DeviceError, ToolchainError, UsageError
+from trivet.artifact import Artifact
+from trivet.errors import DeviceError, OutOfMemoryError, ToolchainError, UsageError
 from trivet.runtime import Device, DeviceInfo, Session, missing_plan, open_device
 from trivet.runtime.backends import find_devices
 from trivet.runtime.buckets import Buckets
+from trivet.runtime.plans import runnable
 from trivet.runtime.signature import Values, Variant, bind
 from trivet.targets import Target, named
 
@@ -67,9 +68,11 @@ def load(
     else:
         first = []
     if isinstance(source, Artifact):
-        session = Session.from_artifact(source, open_device(device, lambda info: missing_plan(source, info)))
+        session = _artifact_session(source, device, first)
     else:
-        session = _compiling_session(source, open_device(device, _missing_toolchain), precision, keep_fp32, tune)
+        from trivet.compiler.jit import Jit
+
+        session = Jit(source, open_device(device, _missing_toolchain), precision, keep_fp32, tune).session()
     if padding:
         session.use_buckets(padding, first)
     elif first:
@@ -227,20 +230,22 @@ def variants_of(
     return list({variant.key: variant for variant in variants}.values())
 
 
-def _compiling_session(
-    model: Model, device: Device, precision: str | None, keep_fp32: Sequence[str], tune: float
-) -> Session:
-    from trivet.compiler.builder import Builder
-
-    builder = Builder(model, device.info.targets[0], precision, keep_fp32)
-
-    def provide(variant: Variant, resident: Container[str]) -> tuple[Artifact, Plan]:
-        nonlocal tune
-        artifact = builder.tune(variant, device, tune) if tune else builder.build(variant, resident)
-        tune = 0
-        return artifact, artifact.plans[0]
-
-    return Session(device, model.inputs, model.outputs, provide, model.deciding)
+def _artifact_session(artifact: Artifact, device: str | Device, first: Sequence[Variant]) -> Session:
+    """With "auto", a GPU whose driver refuses the artifact's binaries is passed over, as one without a plan is."""
+    refusals: dict[str, str] = {}
+    while True:
+        opened = open_device(device, lambda info: refusals.get(info.name) or missing_plan(artifact, info))
+        session, info = Session.from_artifact(artifact, opened), opened.info
+        if device != "auto" or info.backend == "cpu":
+            return session
+        variant = first[0] if first else Variant.of(runnable(artifact, info)[0])
+        try:
+            with suppress(OutOfMemoryError):  # That is no refusal, and the caller may want only a smaller plan.
+                session.executable(variant.shapes, variant.values)
+            return session
+        except DeviceError as error:
+            refusals[info.name] = str(error)
+            opened.close()
 
 
 def _missing_toolchain(info: DeviceInfo) -> str | None:

@@ -20,7 +20,15 @@ class UnsupportedError(ModelError):
 
 
 class InputError(TrivetError):
-    """An input has the wrong name, type or shape."""
+    """An input has the wrong name, type or shape, or values that the model can't take."""
+
+
+class Fp16OverflowError(InputError):
+    """With these inputs, a value is too large for the fp16 that a plan stores it in."""
+
+    def __init__(self, message: str, keep_fp32: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.keep_fp32 = keep_fp32  # The nodes that need fp32, as far as is known.
 
 
 class ArtifactError(TrivetError):

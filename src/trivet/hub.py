@@ -129,9 +129,11 @@ class _Repo:
             ) from None
         except Exception as error:  # The hub's client lets through the errors of whichever HTTP library it uses.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            on_disk = isinstance(error, OSError) and error.filename is not None
+            remedy = "Set HF_HOME to a writable folder" if on_disk else "Check the connection and HF_HUB_OFFLINE"
             raise HubError(
                 f"Can't download {self} from the Hugging Face Hub: {cause.rstrip('.')}. "
-                "Check the connection and HF_HUB_OFFLINE, or give the path of a local copy."
+                f"{remedy}, or give the path of a local copy."
             ) from error
 
 

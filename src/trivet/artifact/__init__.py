@@ -2,6 +2,17 @@
 
 from trivet.artifact.artifact import Artifact
 from trivet.artifact.manifest import tensor_bytes
-from trivet.artifact.plan import ALIGNMENT, Argument, Indices, Launch, Plan, TensorSpec, Value
+from trivet.artifact.plan import ALIGNMENT, Argument, Assertion, Indices, Launch, Plan, TensorSpec, Value
 
-__all__ = ["ALIGNMENT", "Argument", "Artifact", "Indices", "Launch", "Plan", "TensorSpec", "Value", "tensor_bytes"]
+__all__ = [
+    "ALIGNMENT",
+    "Argument",
+    "Artifact",
+    "Assertion",
+    "Indices",
+    "Launch",
+    "Plan",
+    "TensorSpec",
+    "Value",
+    "tensor_bytes",
+]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from trivet.artifact import archive, manifest, weights
 from trivet.artifact.archive import MANIFEST, WEIGHTS
-from trivet.artifact.manifest import FORMAT, VERSION, Manifest
+from trivet.artifact.manifest import FORMAT, OLDEST_VERSION, VERSION, Manifest
 from trivet.artifact.plan import Plan, TensorSpec
 from trivet.errors import ArtifactError
 from trivet.files import atomic_write
@@ -144,9 +144,9 @@ def _open_archive(file: BinaryIO, path: str | os.PathLike[str]) -> tuple[archive
             raise ValueError("its manifest is not JSON") from error
         raise
     version = document.get("version")
-    if isinstance(version, int) and not 1 <= version <= VERSION:
+    if isinstance(version, int) and not OLDEST_VERSION <= version <= VERSION:
         raise ArtifactError(
-            f"{path} has format version {version}, and this Trivet reads versions 1 to {VERSION}. "
+            f"{path} has format version {version}, and this Trivet reads versions {OLDEST_VERSION} to {VERSION}. "
             "Upgrade Trivet, or rebuild the file with `trivet compile`."
         )
     return zipped, manifest.parse(document)

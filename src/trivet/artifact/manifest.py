@@ -17,7 +17,7 @@ from trivet.extras import numpy_type
 from trivet.targets import Target, TensorMap, vulkan
 
 FORMAT = "trivet"
-VERSION = 3
+OLDEST_VERSION, VERSION = 3, 4
 
 _MOST_AXES = 64  # NumPy's limit.
 
@@ -47,16 +47,10 @@ def parse(document: dict[str, Any]) -> Manifest:
 
 
 def _migrate(document: dict[str, Any]) -> None:
-    """Add the fields that an older version lacks. In version 1, each launch follows the one before."""
-    if document["version"] == 1:
-        document["buckets"] = {}
+    """Bring the fields of version 3 up to date."""
+    if document["version"] == 3:
         for plan in document["plans"]:
-            plan |= {"values": [], "keep_fp32": [], "indices": [], "lodged": []}
-            for index, launch in enumerate(plan["launches"]):
-                launch |= {"maps": [], "follows": [index - 1] if index else []}
-    if document["version"] in (1, 2):
-        for plan in document["plans"]:
-            plan |= {"lodged_inputs": [], "row_obstacle": Plan.row_obstacle, "row_recipe": ""}
+            plan |= {"assertions": []}
 
 
 def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[str, int], whole: bool) -> None:
@@ -82,6 +76,7 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             "weight": weight_bytes,
             "arena": {"": plan.arena_bytes},
             "counters": {"": plan.counter_bytes},
+            "faults": {"": plan.fault_bytes},
         }
         if [value.name for value in plan.values] != [value.name for value in manifest.plans[0].values]:
             raise ValueError("its plans have values for different inputs")
@@ -91,6 +86,8 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
         integers = {spec.name for spec in plan.inputs if "int" in spec.dtype}
         if not all(indices.name in integers and indices.sizes for indices in plan.indices):
             raise ValueError(f"the plan for {plan.target!r} has malformed indices")
+        if any(len(each.bounds) != 2 * (each.kind == "index") for each in plan.assertions):
+            raise ValueError(f"the plan for {plan.target!r} has a malformed assertion")
         for offsets, specs in (plan.lodged_inputs, plan.inputs), (plan.lodged, plan.outputs):
             ends = [at + tensor_bytes(spec) for at, spec in zip(offsets, specs, strict=False) if at is not None]
             if len(offsets) not in (0, len(specs)) or max(ends, default=0) > plan.arena_bytes:
@@ -138,7 +135,8 @@ def _check_map(tensor_map: TensorMap, launch: Launch, where: str) -> None:
     shape, strides, box, rank = tensor_map.shape, tensor_map.strides, tensor_map.box, len(tensor_map.shape)
     lengths = [len(field) for field in (strides, box, tensor_map.steps, tensor_map.lower, tensor_map.upper)]
     expected = [rank - 1, 2, *[rank - 2] * 3] if tensor_map.steps else [rank - 1, rank, 0, 0, 0]
-    if not 2 <= rank <= 5 or lengths != expected or 0 in shape or box[0] not in (16, 32, 64):
+    wraps = any(abs(corner) >= 2**31 for corner in tensor_map.lower + tensor_map.upper)
+    if wraps or not 2 <= rank <= 5 or lengths != expected or 0 in shape or box[0] not in (16, 32, 64):
         raise ValueError(f"{where} has a malformed tensor map")
     end = tensor_map.offset + 2 * shape[0] + sum((n - 1) * stride for n, stride in zip(shape[1:], strides, strict=True))
     if tensor_map.argument >= len(launch.arguments) or end > launch.arguments[tensor_map.argument].nbytes:
@@ -154,7 +152,7 @@ def _check_bindings(launch: Launch, profile: Target, where: str) -> None:
 
 
 _field_types = functools.cache(typing.get_type_hints)
-_SIGNED = re.compile(r"\.(lower|upper)\[\d+\]$")  # Only the corners of a tensor map may be negative.
+_SIGNED = re.compile(r"\.(lower|upper|bounds)\[\d+\]$")  # Only these may be negative.
 
 
 def _convert(value: object, kind: Any, where: str) -> Any:
@@ -172,7 +170,7 @@ def _convert(value: object, kind: Any, where: str) -> Any:
             return tuple(_convert(item, parameters[0], f"{where}[{index}]") for index, item in enumerate(value))
         case str() if origin is Literal and value in parameters:
             return value
-        case int() if not (-(2**31) <= value < 2**31 if _SIGNED.search(where) else 0 <= value < 2**63):
+        case int() if not (-(2**63) <= value < 2**63 if _SIGNED.search(where) else 0 <= value < 2**63):
             raise ValueError(f"{where} is out of range")
     if type(value) in (parameters if isinstance(kind, UnionType) else (kind,)):
         return value

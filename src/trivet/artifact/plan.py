@@ -13,7 +13,10 @@ ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output. A dimension is a size or a symbol ("?" if unnamed); a plan has only sizes."""
+    """An input or output. A dimension is a size or a symbol ("?" if unnamed); a plan has only sizes.
+
+    An input that declares no rank has the shape ("...",).
+    """
 
     name: str
     dtype: str  # NumPy's name for it.
@@ -30,7 +33,10 @@ class Value:
 
 @dataclass(frozen=True)
 class Indices:
-    """An integer input whose elements, in turn, are positions along axes of these sizes."""
+    """An integer input whose elements, in turn, are positions along axes of these sizes.
+
+    Only plans from files of version 3 have these. Their kernels assert nothing, so the host checks the input.
+    """
 
     name: str
     sizes: tuple[int, ...]
@@ -38,15 +44,27 @@ class Indices:
 
 
 @dataclass(frozen=True)
+class Assertion:
+    """Something that a kernel checks about a node of the model. If it fails, fault word number `word` is not zero."""
+
+    word: int
+    kind: Literal["index", "overflow"]
+    op: str
+    node: str
+    bounds: tuple[int, ...] = ()  # Of an index: the least and the greatest that are valid. The word gets the index.
+    keep_fp32: tuple[str, ...] = ()  # Of an overflow: the nodes that need fp32 to avoid it.
+
+
+@dataclass(frozen=True)
 class Argument:
     """The memory behind one pointer that a kernel takes.
 
     `input` and `output` are dense and row-major, and are named by `key`. A `weight` is the artifact's weight `key`.
-    `arena` and `counters` are one block each; counters are zero before and after every launch. The argument is the
-    `nbytes` at `offset` in that memory.
+    `arena`, `counters` and `faults` are one block each; counters are zero before and after every launch. The argument
+    is the `nbytes` at `offset` in that memory.
     """
 
-    space: Literal["input", "output", "weight", "arena", "counters"]
+    space: Literal["input", "output", "weight", "arena", "counters", "faults"]
     nbytes: int
     key: str = ""
     offset: int = 0
@@ -89,11 +107,16 @@ class Plan:
     counter_bytes: int
     values: tuple[Value, ...] = ()  # In the order of the inputs.
     keep_fp32: tuple[str, ...] = ()  # The nodes that `precision` leaves alone.
-    indices: tuple[Indices, ...] = ()  # To be checked before each run.
+    assertions: tuple[Assertion, ...] = ()  # In the order of their launches.
+    indices: tuple[Indices, ...] = ()
     lodged: tuple[int, ...] = ()  # Where each output lies in the arena, unless they have memory of their own.
     lodged_inputs: tuple[int | None, ...] = ()  # The same for the inputs. One that no kernel reads has None.
-    row_obstacle: str = "its plan predates the proof of independent rows"  # Empty if they are proved so.
+    row_obstacle: str = "its inputs have no batch axis in common"  # Empty if they are proved so.
     row_recipe: str = ""  # Plans for other batch sizes have the same one if they treat a row alike.
+
+    @property
+    def fault_bytes(self) -> int:
+        return 4 * max((assertion.word + 1 for assertion in self.assertions), default=0)
 
     @property
     def weights(self) -> dict[str, int]:

@@ -5,12 +5,10 @@ The compiler proper is imported only on a miss, which keeps a warm load quick.
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import logging
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trivet.artifact import Artifact
@@ -85,16 +83,6 @@ class Builder:
             self._keep_fp32,
             self._toolchain.identity,
             records.revision(self._cache, self._target),
-            _source_fingerprint(),
+            self._cache.fingerprint,
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()
-
-
-@functools.cache
-def _source_fingerprint() -> str:
-    """Trivet's own source: unlike a version number, it changes with every edit to the compiler."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
-        if path.suffix in (".py", ".c", ".h"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()

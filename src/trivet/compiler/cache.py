@@ -4,6 +4,8 @@ An entry appears by an atomic rename and carries a checksum, so processes share 
 that a race or a kill can cause is a miss.
 """
 
+import functools
+import hashlib
 import logging
 import os
 import time
@@ -12,6 +14,7 @@ from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +43,11 @@ class Cache:
         self.root = root or cache_folder()
         self._limit = limit
         self._warned = False
+
+    @property
+    def fingerprint(self) -> str:
+        """Part of the key of all that the compiler derives from a model."""
+        return _compiler_fingerprint()
 
     def get(self, kind: str, key: str) -> bytes | None:
         path = self._path(kind, key)
@@ -136,6 +144,17 @@ class Cache:
             if path.parent.name != "tuning":
                 with suppress(FileNotFoundError):
                     yield path.stat(), path
+
+
+@functools.cache
+def _compiler_fingerprint() -> str:
+    """Trivet's own source, and the versions of the packages that define ops and fold constants for it."""
+    packages = (each for name in ("onnx", "onnx-weekly", "numpy") for each in metadata.distributions(name=name))
+    digest = hashlib.sha256(repr([package.version for package in packages]).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        if path.suffix in (".py", ".c", ".h"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _mark_used(path: Path) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from trivet.artifact import Argument, Artifact, Indices, Launch, Plan, TensorSpec
+from trivet.artifact import ALIGNMENT, Argument, Artifact, Assertion, Launch, Plan, TensorSpec
 from trivet.artifact.weights import weight_key
 from trivet.codegen import Toolchain, toolchain_for
 from trivet.compiler import records
@@ -16,20 +17,22 @@ from trivet.compiler.cache import Cache
 from trivet.compiler.memory import Memory
 from trivet.compiler.tuner import Tuning, tune
 from trivet.compiler.waves import Step, arrange
+from trivet.errors import ModelError
 from trivet.frontend import Model
 from trivet.frontend.names import require_nodes
-from trivet.graph import Graph, rows
+from trivet.graph import Graph, Tensor, ops, rows
 from trivet.graph.fusion import Fusion
-from trivet.graph.indices import checks_of
 from trivet.graph.passes import optimise
-from trivet.graph.passes.precision import half_for
+from trivet.graph.passes.precision import DRY_RUN, dry_run, half_for
 from trivet.graph.storage import Block, Storage
-from trivet.ir import Shape
+from trivet.ir import Shape, round_up
 from trivet.ir.semantics import Array
 from trivet.kernels import Problem, Schedule, Task, lower
 from trivet.kernels.attention import widest_head
 from trivet.runtime.signature import Variant, batched_inputs
 from trivet.targets import Target
+
+_SCRATCH_SPACES: dict[str, Any] = {"workspace": "arena", "counters": "counters", "faults": "faults"}
 
 
 def compile_plan(
@@ -52,14 +55,28 @@ def compile_plan(
     inputs = tuple(TensorSpec(spec.name, spec.dtype, tuple(shapes[spec.name])) for spec in model.inputs)
     built = link(tasks, inputs, output_specs(graph), target, cache=cache, toolchain=toolchain, tuning=tuning)
     recorded = Variant(shapes, values or {}).recorded
-    indices = tuple(Indices(check.name, check.sizes, check.from_end) for check in checks_of(graph))
-    plan = replace(built.plans[0], precision=precision, values=recorded, keep_fp32=tuple(keep_fp32), indices=indices)
-    batched = batched_inputs(model.inputs, model.deciding)
+    plan = replace(built.plans[0], precision=precision, values=recorded, keep_fp32=tuple(keep_fp32))
+    plan = _with_proof_of_rows(plan, model, graph, shapes, values)
+    return Artifact(model.inputs, model.outputs, (plan,), built.binaries, built.sources, built.weights)
+
+
+def _with_proof_of_rows(
+    plan: Plan, model: Model, graph: Graph, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None
+) -> Plan:
+    """Note whether callers may share the plan: its rows are independent, and each is treated as a lone row is."""
+    batched = opened = batched_inputs(model.inputs, model.deciding)
     if not batched and len(first := {spec.shape[:1] for spec in plan.outputs} - {(), (1,)}) == 1:  # A fixed batch.
         batched = tuple(s.name for s in model.inputs if s.shape[:1] in first and s.name not in model.deciding)
-    if len(counts := {shapes[name][0] for name in batched}) == 1:
-        plan = replace(plan, row_obstacle=rows.obstacle(graph, batched, *counts), row_recipe=rows.recipe(graph))
-    return Artifact(model.inputs, model.outputs, (plan,), built.binaries, built.sources, built.weights)
+    if len(counts := {shapes[name][0] for name in batched}) != 1:
+        return plan
+    (count,) = counts
+    obstacle, recipe = rows.obstacle(graph, batched, count), rows.recipe(graph, batched, count)
+    if opened and count > 1 and not obstacle:
+        with suppress(ModelError):  # Exporters leave the axis open in models that fix its size.
+            lone = model.to_graph({**shapes, **{name: (1, *shapes[name][1:]) for name in batched}}, values)
+            if rows.recipe(lone, batched, 1) != recipe:
+                obstacle = "its results depend on the size of the batch"
+    return replace(plan, row_obstacle=obstacle, row_recipe=recipe)
 
 
 def link(
@@ -79,6 +96,7 @@ def link(
     sizes = memory.arena.nbytes, memory.arena.live_bytes, memory.counters.nbytes
     lodged = tuple(memory.lodged.get(spec.name, 0) for spec in outputs if memory.lodged)
     plan = Plan(target.name, target.isa, None, inputs, outputs, linked.launches, *sizes, lodged=lodged)
+    plan = replace(plan, assertions=tuple(linked.assertions))
     if memory.lodged_inputs:
         plan = replace(plan, lodged_inputs=tuple(memory.lodged_inputs.get(spec.name) for spec in inputs))
     return Artifact(inputs, outputs, (plan,), linked.code, linked.sources, linked.weights)
@@ -89,9 +107,10 @@ def output_specs(graph: Graph) -> tuple[TensorSpec, ...]:
 
 
 def optimised(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str]) -> Graph:
-    matrix_unit = not target.serial and target.unit_for("float16").instruction
-    half = half_for(precision, target)
-    return optimise(graph, half=half, keep_fp32=keep_fp32, widest_head=widest_head(target), matrix_unit=matrix_unit)
+    unit, half = target.unit_for("float16"), half_for(precision, target)
+    matrix_unit = unit if unit.instruction and not target.serial else None
+    graph = optimise(graph, half=half, keep_fp32=keep_fp32, widest_head=widest_head(target), matrix_unit=matrix_unit)
+    return dry_run(graph) if precision == DRY_RUN else graph
 
 
 def tasks_of(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str] = ()) -> list[Task]:
@@ -129,6 +148,7 @@ class _Linker:
         self.code: dict[str, bytes] = {}
         self.sources: dict[str, str] = {}
         self.weights: dict[str, Array] = {}
+        self.assertions: list[Assertion] = []
         self._target = target
         self._keys: dict[Block, str] = {}
         built = [binaries[step.task.problem] for step in steps]
@@ -145,7 +165,7 @@ class _Linker:
             grid=binary.groups,
             threads=binary.threads,
             shared_bytes=binary.shared_bytes,
-            arguments=tuple(argument for block in blocks for argument in self._arguments(block)),
+            arguments=tuple(argument for block in blocks for argument in self._arguments(block, task)),
             maps=binary.maps,
             follows=step.follows,
             overlaps=self._target.dependent_launch,
@@ -157,7 +177,15 @@ class _Linker:
             traffic_bytes=task.traffic_bytes,
         )
 
-    def _arguments(self, block: Block) -> list[Argument]:
+    def _fault_words(self, task: Task, count: int) -> Argument:
+        """Each launch has its own, so that launches can share a kernel."""
+        offset = round_up(4 * self.assertions[-1].word + 4, ALIGNMENT) if self.assertions else 0
+        self.assertions += [_assertion(x, offset // 4 + site) for site, x in enumerate(task.asserted[:count])]
+        return Argument("faults", 4 * count, "", offset)
+
+    def _arguments(self, block: Block, task: Task) -> list[Argument]:
+        if block.space == "faults":
+            return [self._fault_words(task, block.size)]
         if block.contents is not None and block not in self._keys:
             contents = block.contents.reshape(-1)
             self._keys[block] = weight_key(contents)
@@ -169,7 +197,15 @@ class _Linker:
         return [Argument(space, size, key, start + offset) for offset, size in self._target.pages(block.nbytes)]
 
 
+def _assertion(subject: Tensor, word: int) -> Assertion:
+    if isinstance(op := subject.op, ops.Checked):
+        assert subject.origin is not None
+        return Assertion(word, "index", subject.origin.kind, subject.origin.node, bounds=(op.valid[0], op.valid[-1]))
+    first, *_ = subject.narrowed
+    return Assertion(word, "overflow", first.kind, first.node, keep_fp32=tuple(x.node for x in subject.narrowed))
+
+
 def _blocks(task: Task, binary: Binary) -> list[Block]:
     """The task's own, and new ones for the binary's scratch memory."""
     scratch = binary.parameters[len(task.blocks) :]
-    return [*task.blocks, *(Block("counters" if b.space == "counters" else "arena", b.dtype, b.size) for b in scratch)]
+    return [*task.blocks, *(Block(_SCRATCH_SPACES[buffer.space], buffer.dtype, buffer.size) for buffer in scratch)]

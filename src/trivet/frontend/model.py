@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Protocol
 
 from trivet.artifact.plan import TensorSpec
 from trivet.errors import ModelError
-from trivet.frontend.deciding import KNOWN_INPUTS
 
 if TYPE_CHECKING:
     import onnx
@@ -31,6 +30,10 @@ Locate = Callable[[str], Path]
 
 
 class Memo(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """It changes with anything that could change how a model is read."""
+
     def get(self, kind: str, key: str) -> bytes | None: ...
 
     def put(self, kind: str, key: str, data: bytes) -> None: ...
@@ -115,8 +118,8 @@ def _read(path: Path, remedy: str) -> bytes:
 
 
 def _outline(data: bytes, name: str, memo: Memo | None, digest: str) -> Outline:
-    key = hashlib.sha256(f"{digest} {KNOWN_INPUTS}".encode()).hexdigest()
-    if memo and (kept := memo.get("outline-3", key)):
+    key = hashlib.sha256(f"{digest} {memo and memo.fingerprint}".encode()).hexdigest()
+    if memo and (kept := memo.get("outline", key)):
         fields = json.loads(kept)
         inputs, outputs = (
             tuple(TensorSpec(spec["name"], spec["dtype"], tuple(spec["shape"])) for spec in fields[side])
@@ -127,5 +130,5 @@ def _outline(data: bytes, name: str, memo: Memo | None, digest: str) -> Outline:
 
     outline = outline_of(data, name)
     if memo:
-        memo.put("outline-3", key, json.dumps(asdict(outline)).encode())
+        memo.put("outline", key, json.dumps(asdict(outline)).encode())
     return outline

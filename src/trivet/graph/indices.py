@@ -1,33 +1,19 @@
-"""Indices out of range. A kernel can't raise, so they are refused wherever the host can see them."""
-
-from collections.abc import Sequence
+"""Indices that a model's user can put out of range."""
 
 from trivet.graph import build, ops
-from trivet.graph.tensor import Graph, Tensor
-from trivet.ir import I32, I64
+from trivet.graph.tensor import Tensor
 
 
-def checked(table: Tensor, sizes: Sequence[int], *, from_end: bool = True) -> Tensor:
-    """`table`, whose elements in turn are positions along axes of these sizes.
+def checked(table: Tensor, size: int, *, from_end: bool = True) -> Tensor:
+    """`table`, whose elements are positions along an axis of this size.
 
-    Constants are checked now, and an input of the model is marked to be checked before each run.
+    Constants are checked now. Any other position is checked by the kernel that reads it.
     """
-    if table.size and (known := build.value_of(table)) is not None:
-        for column, size in zip(known.reshape(-1, len(sizes)).T, sizes, strict=True):
-            fits = -size * from_end <= column.min() and column.max() < size
-            build.require(fits, f"an index is out of range for an axis of size {size}")
-    # With several sizes, the elements must also be in their first order.
-    through = ops.Bijection | ops.Repeat if len(sizes) == 1 else ops.Reshape | ops.Checked
-
-    def mark(x: Tensor) -> Tensor:
-        if isinstance(x.op, ops.Cast) and x.dtype in (I32, I64) and x.inputs[0].dtype.numpy.kind in "iu":
-            return x.with_inputs(build.under_views(x.inputs[0], mark, through))
-        if isinstance(x.op, ops.Input):
-            return build.make(ops.Checked(x.op.name, tuple(sizes), from_end), [x], x.shape)
-        return x
-
-    return build.under_views(table, mark, through)
-
-
-def checks_of(graph: Graph) -> list[ops.Checked]:
-    return list(dict.fromkeys(x.op for x in graph.tensors() if isinstance(x.op, ops.Checked)))
+    build.require(table.dtype.numpy.kind in "iu", f"its indices have the type {table.dtype.value}")
+    valid = range(-size * from_end, size)
+    if (known := build.value_of(table)) is not None:
+        fits = known.size == 0 or (valid.start <= known.min() and known.max() < valid.stop)
+        build.require(fits, f"an index is out of range for an axis of size {size}")
+        return table
+    build.require(size > 0 or table.size == 0, "an index is out of range for an axis of size 0")
+    return build.make(ops.Checked(valid), [table], table.shape)

@@ -132,7 +132,8 @@ class Gather(Light):
     """Reads its first operand at places that the others give, which broadcast to the result.
 
     For each axis of the data, `axes` names the result's axis that runs along it, or None if the next operand holds
-    its positions. A negative position counts from the end, and one out of range is clamped.
+    its positions. A negative position counts from the end. One out of range is clamped, which keeps the load safe;
+    `Checked` makes it an error.
     """
 
     axes: tuple[int | None, ...]
@@ -194,11 +195,9 @@ class Transpose(Bijection):
 
 @dataclass(frozen=True)
 class Checked(Bijection):
-    """The input `name` as it is, once the host has seen that its elements, in turn, index axes of these sizes."""
+    """Its operand as it is. A kernel that reads an element asserts that it is a `valid` index."""
 
-    name: str
-    sizes: tuple[int, ...]
-    from_end: bool  # They may be negative.
+    valid: range
 
     def source(self, result: Tensor, index: Index) -> Index:
         return index
@@ -263,6 +262,12 @@ class Unfold(Padded):
     dilations: tuple[int, ...]
     before: tuple[int, ...]
     fill: float
+    margins: tuple[int, int] = (0, 0)  # So many elements at the start and the end of each row of taps show `fill` too.
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        value, (first, last), row = super().element(result, index, read), self.margins, result.shape[-2:]
+        shown = inside([flatten(index[-2:], row) - first], [math.prod(row) - first - last])
+        return masked(value, shown, self.fill) if first or last else value
 
     def source(self, result: Tensor, index: Index) -> Index:
         rank = len(self.strides)

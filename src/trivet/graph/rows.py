@@ -53,13 +53,11 @@ def obstacle(graph: Graph, batched: Collection[str], count: int) -> str:
     return ""
 
 
-def recipe(graph: Graph) -> str:
+def recipe(graph: Graph, batched: Collection[str], count: int) -> str:
     """A SHA-256 of all that is done to one row: each op, each element of a constant, and the outputs' shapes.
 
     Two batch sizes with the same recipe give a row the same results. It is empty if the rows are not independent.
     """
-    (count,) = graph.outputs[0].tensor.shape[:1] or (1,)
-    batched = [x.op.name for x in graph.tensors() if isinstance(x.op, ops.Input) and x.shape[:1] == (count,)]
     try:
         row = _Row(graph, _prove(graph, batched, count))
     except _UnprovedError:

@@ -26,7 +26,7 @@ from trivet.ir.semantics import Array
 class Block:
     """A stretch of device memory. Inputs and outputs have a name, and weights have their contents."""
 
-    space: Literal["input", "output", "weight", "arena", "counters"]
+    space: Literal["input", "output", "weight", "arena", "counters", "faults"]
     dtype: DType
     size: int
     name: str = ""
@@ -69,6 +69,7 @@ class Storage:
     def __init__(self, graph: Graph, fusion: Fusion) -> None:
         self.layouts = Layouts.of(graph)
         self.writes: dict[Group, list[tuple[Tensor, Place]]] = defaultdict(list)
+        self.owners: dict[Block, Tensor] = {}  # The tensor that each block of the arena was made for.
         self._fusion = fusion
         self._homes: dict[Tensor, Place] = {}
 
@@ -81,6 +82,7 @@ class Storage:
         for tensor in reversed(graph.tensors()):  # A Concat comes before its pieces, which can then live inside it.
             if tensor in self.loaded and tensor.inputs and tensor not in self._homes:
                 block = Block("arena", tensor.dtype, tensor.size)
+                self.owners[block] = tensor
                 self._write(tensor, Place.dense(block, tensor.shape, self.layouts[tensor]), readable=True)
         for output in graph.outputs:
             if output.tensor.size:

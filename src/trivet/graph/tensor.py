@@ -33,6 +33,7 @@ class Tensor:
     dtype: DType
     origin: Origin | None = None
     pinned: bool = False  # It stays fp32 whatever the precision. So does what a pass puts in its place.
+    narrowed: tuple[Origin, ...] = ()  # If the precision made it fp16: the nodes that need fp32 should it overflow.
 
     @property
     def rank(self) -> int:

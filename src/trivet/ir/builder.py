@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from trivet.ir.assertions import lower_assertions
 from trivet.ir.dtypes import INDEX, DType
 from trivet.ir.expr import FALSE, TRUE, ZERO, Buffer, Const, Expr, Load, Operand, Var
 from trivet.ir.indexing import round_up
@@ -47,9 +48,8 @@ class Builder:
     def finish(self) -> Kernel:
         (body,) = self._blocks
         buffers = tuple(self._parameters), tuple(self._private), self._shared, self._shared_bytes
-        return Kernel(
-            self._name, self.group, self.thread, *buffers, tuple(body), tuple(self.maps), self.cluster, self._occupancy
-        )
+        launch = tuple(self.maps), self.cluster, self._occupancy
+        return lower_assertions(Kernel(self._name, self.group, self.thread, *buffers, tuple(body), *launch))
 
     # Names and memory.
 

@@ -6,6 +6,7 @@ subexpression is a shared node. Every integer expression knows its bounds. Opera
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 import zlib
@@ -20,10 +21,11 @@ if TYPE_CHECKING:
     from trivet.targets import MatrixUnit
 
 Operand: TypeAlias = "Expr | int | float"
-Space: TypeAlias = Literal["weight", "input", "output", "workspace", "counters", "shared", "private"]
+Space: TypeAlias = Literal["weight", "input", "output", "workspace", "counters", "faults", "shared", "private"]
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 
 
 class Expr:
@@ -212,12 +214,37 @@ class Apply(Expr):
         return f"{self.op}({', '.join(map(repr, self.args))})"
 
 
+class Assert(Expr):
+    """`value`. Wherever that is computed and `violated` holds, the kernel writes `evidence` to fault word `site`."""
+
+    __slots__ = ("site",)
+    site: int
+
+    def __new__(cls, value: Expr, violated: Expr, evidence: Expr, site: int) -> Self:
+        return cls._intern(value.dtype, (value, violated, evidence), (value.lo, value.hi), f"assert {site}", site=site)
+
+    @property
+    def value(self) -> Expr:
+        return self.args[0]
+
+    @property
+    def violated(self) -> Expr:
+        return self.args[1]
+
+    @property
+    def evidence(self) -> Expr:
+        return self.args[2]
+
+    def __repr__(self) -> str:
+        return f"({self.value} unless {self.violated})"
+
+
 @dataclass(frozen=True)
 class Buffer:
     """A flat array. Its `space` says where it lives and, in global memory, who may write it.
 
     `weight` never changes, `input` was written by earlier kernels, and `output` is written by this one. `workspace` is
-    this launch's alone, as are `counters`, which it finds zero and leaves so.
+    this launch's alone, as are `counters`, which it finds zero and leaves so, and `faults`, which only the host reads.
     """
 
     name: str

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from trivet.ir import affine, semantics
-from trivet.ir.expr import FALSE, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Sum, Var
+from trivet.ir.expr import FALSE, TRUE, ZERO, Apply, Assert, Buffer, Const, Expr, Load, Sum, Var
 from trivet.ir.semantics import Array
 from trivet.ir.simplify import apply, bitcast, cast, select
 
@@ -50,6 +50,8 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
             return affine.combine(zip(args, node.coefficients, strict=True), node.constant)
         case Load(buffer):
             return Load(buffer, *args)
+        case Assert(site=site):
+            return args[0] if args[1] is FALSE else Assert(args[0], args[1], args[2], site)
         case Apply("cast"):
             return cast(args[0], node.dtype)
         case Apply("bitcast"):
@@ -89,13 +91,15 @@ def stride(index: Expr, along: Var) -> int | None:
 
 
 def guarded(value: Expr, condition: Expr) -> Expr:
-    """`value`, reading no memory where `condition` is false. It is undefined there."""
+    """`value`, reading no memory and asserting nothing where `condition` is false. It is undefined there."""
     if condition is TRUE:
         return value
 
     def guard(node: Expr) -> Expr:
         if isinstance(node, Load) and node.buffer.space not in ("shared", "private"):
             return Load(node.buffer, node.index, node.guard & condition)
+        if isinstance(node, Assert):
+            return rebuild(node, (node.value, node.violated & condition, node.evidence))
         return node
 
     return rewrite(value, guard)

@@ -124,7 +124,7 @@ class Sliding(Boxes):
     def of(windows: Windows) -> Sliding | None:
         array = Strided.of(windows.image.value, windows.image.parameters)
         sliding = array and Sliding(array, windows.axes)
-        return sliding if sliding and sliding.within_limits else None
+        return sliding if sliding and sliding.within_limits and not any(windows.margins) else None
 
     @property
     def kind(self) -> int:

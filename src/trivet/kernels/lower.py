@@ -16,6 +16,7 @@ from trivet.graph.tensor import Origin, Tensor
 from trivet.ir import (
     I32,
     ZERO,
+    Assert,
     Buffer,
     Const,
     DType,
@@ -28,8 +29,10 @@ from trivet.ir import (
     substitute,
     unflatten,
 )
+from trivet.ir.assertions import assertions_in
 from trivet.ir.expr import Space
 from trivet.ir.kernel import Store
+from trivet.kernels.assertions import Assertions, is_bounded
 from trivet.kernels.attention import Attention
 from trivet.kernels.contract import Contract, Sizes
 from trivet.kernels.map import Map
@@ -51,6 +54,7 @@ class Task:
     blocks: tuple[Block, ...]
     origins: tuple[Origin, ...]
     traffic_bytes: int  # About what it reads and writes.
+    asserted: tuple[Tensor, ...]  # What each of its fault words is about: checked indices, or a narrowed tensor.
 
 
 def lower(group: Group, fusion: Fusion, storage: Storage, target: Target) -> Task:
@@ -74,6 +78,7 @@ class _Lowering:
         self._buffers: dict[tuple[Block, bool], Buffer] = {}
         self._elements: dict[tuple[Tensor, Index], Expr] = {}
         self._in_hand: dict[Tensor, Expr] = {}
+        self._assertions = Assertions()
 
     def task(self) -> Task:
         problem: Problem[Any]
@@ -94,28 +99,28 @@ class _Lowering:
                 problem = self._tally(axis)
             case ops.Accumulate() as op:
                 problem = self._accumulate(op)
-            case op:
-                assert isinstance(op, ops.Light)
-                problem = self._map(op)
-        return Task(problem, tuple(block for block, _ in self._buffers), self._origins(), self._traffic())
+            case _:
+                problem = self._map()
+        blocks = tuple(block for block, _ in self._buffers)
+        return Task(problem, blocks, self._origins(), self._traffic(), tuple(self._assertions.subjects))
 
     # The templates. Each makes its functions before it asks for `_parameters`, which they add to.
 
-    def _map(self, op: ops.Light) -> Map:
+    def _map(self) -> Map:
         anchor = self._anchor
         (position,) = parameters = coordinates([anchor.size])
-        index = self._map_index(op, position)
-        load = Loader(parameters, op.element(anchor, index, self._read))
+        index = self._map_index(position)
+        load = Loader(parameters, self._compute(anchor, index))
         store = self._storer(parameters, index)
         return Map(self._parameters(), store, anchor.size, load)
 
-    def _map_index(self, op: ops.Light, position: Expr) -> Index:
+    def _map_index(self, position: Expr) -> Index:
         """A map goes in the order that it writes. If it reads along another axis, a GPU takes a few of each in turn."""
         anchor, (written, place) = self._anchor, self._storage.writes[self._group][0]
         address, axes = place.address(self._group.members[written]), coordinates(anchor.shape)
         order = sorted(range(anchor.rank), key=lambda axis: -abs(stride(address, axes[axis]) or 0))
         order = [axis for axis in order if anchor.shape[axis] > 1]
-        source = largest_load(op.element(anchor, axes, self._read))
+        source = largest_load(self._compute(anchor, axes))
         read = next((axis for axis in order if source is not None and stride(source.index, axes[axis]) == 1), None)
         if self._target.serial or source is None or read is None or read == order[-1]:
             return _scatter(anchor.rank, (order, self._unflatten(position, anchor, order)))
@@ -198,7 +203,7 @@ class _Lowering:
         positions, taps = windows.shape[1 : 1 + rank], windows.shape[1 + rank : -1]
         index = coordinates(image.shape)
         axes = map(Axis, positions, taps, op.strides, op.dilations, op.before)
-        return Windows(Loader(index, self._read(image, index)), tuple(axes))
+        return Windows(Loader(index, self._read(image, index)), tuple(axes), op.margins)
 
     def _attention(self, op: ops.Attention) -> Attention:
         q, k, v, *others = self._anchor.inputs
@@ -264,12 +269,27 @@ class _Lowering:
         if (tensor, index) not in self._elements:
             if isinstance(tensor.op, ops.Constant) and tensor.op.compact.size == 1:
                 value: Expr = Const(tensor.op.compact.item(), tensor.dtype.arithmetic)
-            elif isinstance(tensor.op, ops.Light) and self._fusion.is_inline(tensor):
-                value = tensor.op.element(tensor, index, self._read)
+            elif self._fusion.is_inline(tensor):
+                value = self._compute(tensor, index)
             else:
                 value = self._access(self._storage.home(tensor), index).to(tensor.dtype.arithmetic)
             self._elements[tensor, index] = value
         return self._elements[tensor, index]
+
+    def _compute(self, tensor: Tensor, index: Index) -> Expr:
+        """An element of a light op's result, with the assertions that go with it."""
+        assert isinstance(tensor.op, ops.Light)
+        value = tensor.op.element(tensor, index, self._read)
+        match tensor.op:
+            case ops.Checked(valid):
+                return self._assertions.in_range(value, tensor, valid)
+            case ops.Halve() if tensor.narrowed:
+                return self._assertions.fits_fp16(value, tensor)
+            case ops.Gather():  # Data that is the same all along an axis has no use for the position, right or wrong.
+                positions = (self._read(x, ops.broadcast_index(index, x.shape)) for x in tensor.inputs[1:])
+                for unused in [node for node in assertions_in(*positions) if node not in assertions_in(value)]:
+                    value = Assert(value, unused.violated, unused.evidence, unused.site)
+        return value
 
     def _read_packed(self, tensor: Tensor, index: Index) -> Expr:
         """Read the second operand of a matmul. If it is a weight, it is laid out as the target's tiles are."""
@@ -287,13 +307,18 @@ class _Lowering:
         self._in_hand[self._anchor] = result
         for member, place in places.items():
             if member is not self._anchor:
-                assert isinstance(member.op, ops.Pointwise)
-                self._in_hand[member] = member.op.element(member, place, self._read)
+                self._in_hand[member] = self._compute(member, place)
         stores = (
-            Store(self._access(place, places[member], writing=True), self._in_hand[member])
+            Store(self._access(place, places[member], writing=True), self._stored(member, place.block))
             for member, place in self._storage.writes[self._group]
         )
         return Storer((*parameters, result), tuple(stores))
+
+    def _stored(self, member: Tensor, block: Block) -> Expr:
+        """The value that a member writes to a block, which is where a narrowed tensor is rounded."""
+        value, owner = self._in_hand[member], self._storage.owners.get(block)
+        bounded = value is self._in_hand[self._anchor] and is_bounded(self._anchor)
+        return self._assertions.fits_fp16(value, owner) if owner and owner.narrowed and not bounded else value
 
     def _traffic(self) -> int:
         """An estimate. A block counts for no more elements than the kernel loads, since a gather skips most."""

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
-from trivet.ir import ZERO, Buffer, DType, Expr, Index, Load, flatten, unflatten
+from trivet.ir import TRUE, ZERO, Buffer, DType, Expr, Index, Load, flatten, select, unflatten
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import ClearFragment, LoadBlocks, MoveFragment, MultiplyAdd
 from trivet.kernels.tiles import Tile, TileShape
@@ -202,16 +202,18 @@ class InLanes(Product):
             row, column = layout.locate(lane, register % layout.elements)
             return top + register // layout.elements * layout.shape[0] + row, k + column
 
-        if not self._unit.block_loads:
-            register = b.var("element", registers.size)
+        register = b.var("element", registers.size)
+        if self._unit.block_loads:  # Each pair of registers is this lane's share of a block, whose corner is lane 0's.
+            count = math.gcd(registers.size // 2, 4)
+            for first in b.unrolled(registers.size // 2 // count):
+                row, column = locate(ZERO, (first * count + b.lane // 8 % count) * 2)
+                line = tile.at(row, column + b.lane % 8) if tile.shape.transposed else tile.at(row + b.lane % 8, column)
+                b.emit(LoadBlocks(registers[first * count * 2], line, count, tile.shape.transposed))
+        else:
             transfer(b, registers[register], tile.at(*locate(b.lane, register)), register)
-            return registers
-        # Each pair of registers is this lane's share of one block, whose corner is lane 0's share.
-        count = math.gcd(registers.size // 2, 4)
-        for first in b.unrolled(registers.size // 2 // count):
-            row, column = locate(ZERO, (first * count + b.lane // 8 % count) * 2)
-            line = tile.at(row, column + b.lane % 8) if tile.shape.transposed else tile.at(row + b.lane % 8, column)
-            b.emit(LoadBlocks(registers[first * count * 2], line, count, tile.shape.transposed))
+        if (shown := tile.shows(locate(b.lane, register)[1])) is not TRUE:
+            for _ in b.unrolled(register):
+                b.store(registers[register], select(shown, registers[register], 0))
         return registers
 
 

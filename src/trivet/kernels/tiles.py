@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trivet.ir import FALSE, ZERO, Buffer, DType, Expr, Load, ceil_div, flatten, guarded, round_up, substitute
+from trivet.ir import FALSE, TRUE, ZERO, Buffer, DType, Expr, Load, ceil_div, flatten, guarded, round_up, substitute
 from trivet.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.ir.kernel import AwaitCopies, CommitCopies, Store
 from trivet.kernels.problem import Loader
@@ -70,6 +70,10 @@ class Tile:
     def at(self, row: Expr, k: Expr) -> Load:
         line, position = (k, row) if self.shape.transposed else (row, k)
         return self.buffer[self.start + line * self.shape.stride + position]
+
+    def shows(self, k: Expr) -> Expr:
+        """Whether the elements at this depth count. A product takes the others as zeros, whatever lies there."""
+        return TRUE
 
     def slot(self, number: Expr) -> Tile:
         return replace(self, start=number * self.shape.size)

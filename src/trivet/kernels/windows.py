@@ -27,6 +27,7 @@ class Windows:
 
     image: Loader  # By image, place along each axis, and channel.
     axes: tuple[Axis, ...]
+    margins: tuple[int, int]  # So many elements at the start and the end of each row of taps are zero.
 
     @property
     def shape(self) -> Shape:

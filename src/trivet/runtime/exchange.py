@@ -10,6 +10,7 @@ from trivet.runtime.context import Context, Handle, address
 from trivet.runtime.device import Resource, Span
 from trivet.runtime.dlpack import View
 from trivet.runtime.driver import Driver
+from trivet.runtime.faults import FaultWords
 from trivet.runtime.results import DeviceTensor, Results
 from trivet.runtime.staging import Staging
 
@@ -29,21 +30,19 @@ class Exchange:
         inputs: Sequence[tuple[Span, View | NDArray[Any]]],
         recording: Resource,
         outputs: Sequence[tuple[Span, tuple[int, ...], np.dtype[Any]]],
+        earlier: FaultWords | None,
     ) -> list[DeviceTensor]:
         """Queue the run, and return once the inputs have been read.
 
         DLPack has no way to hold back the producer's stream, which could otherwise change or reuse their memory first.
+        That wait also ends the run before this one, so it brings that run's fault words, `earlier`, to the host.
         """
         call, stream, tensors, blocks = self._call, self.stream, [], []
         for span, shape, dtype in outputs:
             blocks.append(self._results.take(span.nbytes))
             tensors.append(DeviceTensor(self._results, blocks[-1], shape, dtype))
-        with self._context:
-            for span, source in inputs:
-                if not isinstance(source, View):
-                    self._staging.upload([span], [source])
-                elif span.nbytes:
-                    call("copy", address(span), source.address, span.nbytes, stream)
+
+        def launch() -> None:
             call("event_record", self._read, stream)
             call("replay_launch", cast(Handle, recording).value, stream)
             for (span, _, _), block in zip(outputs, blocks, strict=True):
@@ -51,4 +50,15 @@ class Exchange:
                     call("copy", block.memory.value, address(span), span.nbytes, stream)
                 call("event_record", block.filled.value, stream)
             call("event_synchronize", self._read)
+
+        with self._context:
+            for span, source in inputs:
+                if not isinstance(source, View):
+                    self._staging.upload([span], [source])
+                elif span.nbytes:
+                    call("copy", address(span), source.address, span.nbytes, stream)
+            if earlier:
+                self._staging.download_behind(earlier.span, earlier.words, launch)
+            else:
+                launch()
         return tensors

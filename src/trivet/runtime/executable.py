@@ -17,6 +17,7 @@ from trivet.extras import numpy_type
 from trivet.runtime import host
 from trivet.runtime.device import Call, Device, RecordsTrips, Resource, RoundTrip, Span
 from trivet.runtime.exchange import Exchange
+from trivet.runtime.faults import FaultWords
 from trivet.runtime.indices import check_indices
 from trivet.runtime.pool import Pool
 from trivet.runtime.results import DeviceTensor
@@ -64,9 +65,11 @@ class Executable:
             self._arena = pool.arena(plan.arena_bytes, self._resources)
             self._inputs = self._place(plan.inputs, plan.lodged_inputs, self._zeros)
             self._outputs = self._place(plan.outputs, plan.lodged, self._allocate)
+            self.faults = FaultWords(device, plan, self._zeros(plan.fault_bytes)) if plan.assertions else None
             self._calls = self._load(artifact, pool)
             self._recording = self._own(device.record(self._calls))
-            steps = list(self._inputs.values()), self._recording, list(self._outputs.values())
+            downloads = [self.faults.span] if self.faults else []
+            steps = list(self._inputs.values()), self._recording, [*downloads, *self._outputs.values()]
             self._trip: RoundTrip = self._own(
                 device.record_trip(*steps) if isinstance(device, RecordsTrips) else _Stepwise(device, *steps)
             )
@@ -93,18 +96,31 @@ class Executable:
         for indices in self.plan.indices:
             check_indices(indices, arrays[indices.name])
         results = {name: host.empty(shape, dtype) for name, shape, dtype in self._results}
-        self._trip.run([arrays[name] for name in self._inputs], list(results.values()))
+        inputs = [arrays[name] for name in self._inputs]
+        if self.faults:
+            self.faults.arm()
+            self._trip.run(inputs, [self.faults.words, *results.values()])
+            self.faults.raise_first()
+        else:
+            self._trip.run(inputs, list(results.values()))
         return results
 
-    def run_on_gpu(self, exchange: Exchange, tensors: Mapping[str, Any]) -> dict[str, DeviceTensor]:
-        """`run_unchecked`, where some inputs are views of the GPU's memory, and the results stay there."""
+    def run_on_gpu(
+        self, exchange: Exchange, tensors: Mapping[str, Any], earlier: FaultWords | None
+    ) -> dict[str, DeviceTensor]:
+        """`run_unchecked`, where some inputs are views of the GPU's memory, and the results stay there.
+
+        It doesn't wait for its kernels, so the caller must check its `faults` later. It fetches an `earlier` run's.
+        """
         self._require_open()
         for indices in self.plan.indices:
             if isinstance(array := tensors[indices.name], np.ndarray):  # To look at the others would stall the GPU.
                 check_indices(indices, array)
         inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
         outputs = [(self._outputs[name], shape, dtype) for name, shape, dtype in self._results]
-        return dict(zip(self._outputs, exchange.run(inputs, self._recording, outputs), strict=True))
+        if self.faults and self.faults is not earlier:
+            self.faults.arm()
+        return dict(zip(self._outputs, exchange.run(inputs, self._recording, outputs, earlier), strict=True))
 
     def time(self, last: Mapping[str, Any] | None = None) -> float:
         """The device's seconds for one replay on the last inputs, or on zeros before there were any.
@@ -138,6 +154,7 @@ class Executable:
         memory = {
             ("arena", ""): self._arena,
             ("counters", ""): self._zeros(self.plan.counter_bytes).memory,
+            **({("faults", ""): self.faults.span.memory} if self.faults else {}),
             **{("input", name): span.memory for name, span in self._inputs.items()},
             **{("output", name): span.memory for name, span in self._outputs.items()},
             **{("weight", key): pool.weight(artifact, key, self._resources) for key in self.plan.weights},
@@ -160,6 +177,8 @@ class Executable:
 
     def _restore(self, feeds: Mapping[str, Any] | None) -> None:
         self._require_open()
+        if self.faults:
+            self.faults.stale = True  # Nobody checks a timed replay.
         if self.plan.lodged_inputs and feeds is not None:
             for name, array in check_feeds(self.plan.inputs, feeds).items():
                 self._device.upload(self._inputs[name], array)

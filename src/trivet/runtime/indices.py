@@ -1,4 +1,4 @@
-"""Refusing indices that are out of range, which a kernel could only clamp or pass over."""
+"""Checking indices on the host, for plans from files of version 3. Their kernels would only clamp a wrong one."""
 
 from typing import Any
 

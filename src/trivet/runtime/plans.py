@@ -11,17 +11,17 @@ from trivet.runtime.signature import Variant
 
 def missing_plan(artifact: Artifact, device: DeviceInfo) -> str | None:
     """Why the device can run none of the artifact's plans, if so: an objection for `open_device`."""
-    return None if _runnable(artifact, device) else _explain(artifact, device, Variant({}))
+    return None if runnable(artifact, device) else _explain(artifact, device, Variant({}))
 
 
-def best_plan(artifact: Artifact, device: DeviceInfo, variant: Variant) -> Plan:
-    for plan in _runnable(artifact, device):
-        if Variant.of(plan).key == variant.key:
-            return plan
+def plans_for(artifact: Artifact, device: DeviceInfo, variant: Variant) -> list[Plan]:
+    """One or more, best first."""
+    if plans := [plan for plan in runnable(artifact, device) if Variant.of(plan).key == variant.key]:
+        return plans
     raise ArtifactError(_explain(artifact, device, variant))
 
 
-def _runnable(artifact: Artifact, device: DeviceInfo) -> list[Plan]:
+def runnable(artifact: Artifact, device: DeviceInfo) -> list[Plan]:
     """Best first."""
     return [plan for target in device.targets for plan in artifact.plans if plan.isa == target.isa]
 

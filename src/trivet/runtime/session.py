@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,19 +14,25 @@ from typing import Any, Self, cast
 from numpy.typing import NDArray
 
 from trivet.artifact import Artifact, Plan, TensorSpec
-from trivet.errors import ArtifactError, InputError, OutOfMemoryError, UsageError
+from trivet.errors import ArtifactError, DeviceError, Fp16OverflowError, InputError, OutOfMemoryError, UsageError
 from trivet.runtime.buckets import Buckets, pad
 from trivet.runtime.device import Device
 from trivet.runtime.dlpack import Foreign, describe
 from trivet.runtime.exchange import Exchange
 from trivet.runtime.executable import Executable
+from trivet.runtime.faults import FaultWords
 from trivet.runtime.gpu import GpuDevice
-from trivet.runtime.plans import best_plan, missing_plan
+from trivet.runtime.plans import missing_plan, plans_for
 from trivet.runtime.pool import Pool
 from trivet.runtime.signature import Shapes, Values, Variant, bind, bind_shapes, check_feeds, wrong_type
 
-Provider = Callable[[Variant, Container[str]], tuple[Artifact, Plan]]
-"""Gives the plan for a variant. Its artifact may lack the weights with the given keys, which are on the device."""
+Provider = Callable[[Variant, Container[str]], tuple[Artifact, Sequence[Plan]]]
+"""Gives a variant's plans, best first. Their artifact may lack the weights with the given keys, which are resident."""
+
+Widener = Callable[[Fp16OverflowError, Mapping[str, NDArray[Any]] | None, Pool], None]
+"""Makes the provider's later plans avoid an overflow, given the inputs that caused it if they are still there."""
+
+_log = logging.getLogger("trivet")
 
 MOST_PLANS = 32
 """How many plans stay loaded, beyond the buckets'. The least recently used goes first."""
@@ -39,6 +48,7 @@ class Session:
         outputs: Sequence[TensorSpec],
         provide: Provider,
         deciding: Sequence[str] = (),
+        widen: Widener | None = None,
     ) -> None:
         """`provide` is asked for each set of input shapes and of `deciding` inputs' values that is not loaded."""
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
@@ -49,6 +59,10 @@ class Session:
         self._kept: dict[object, Executable] = {}  # The buckets' plans, by `Variant.key`.
         self._recent: OrderedDict[object, Executable] = OrderedDict()
         self._open: tuple[Device, Pool, Provider] | None = device, Pool(device), provide
+        self._widen = widen
+        self._unchecked: FaultWords | None = None  # Of the last run, if it was on GPU tensors and nothing has waited.
+        self._process = os.getpid()
+        _sessions.add(self)
 
     @classmethod
     def from_artifact(cls, artifact: Artifact, device: Device) -> Self:
@@ -57,8 +71,8 @@ class Session:
         if reason := missing_plan(artifact, info):
             raise ArtifactError(reason)
 
-        def provide(variant: Variant, resident: Container[str]) -> tuple[Artifact, Plan]:
-            return artifact, best_plan(artifact, info, variant)
+        def provide(variant: Variant, resident: Container[str]) -> tuple[Artifact, Sequence[Plan]]:
+            return artifact, plans_for(artifact, info, variant)
 
         return cls(device, artifact.inputs, artifact.outputs, provide, artifact.deciding)
 
@@ -69,11 +83,17 @@ class Session:
         """
         arrays = check_feeds(self.inputs, feeds)
         with self._lock:
+            self._require_open()
             if Foreign in map(type, arrays.values()):
                 return self._run_on_gpu(arrays)
-            if self._buckets:
-                return self._run_padded(arrays, self._buckets)
-            return self._executable_for(arrays).run_unchecked(arrays)
+            return self._run_padded(arrays, self._buckets) if self._buckets else self._run_on_host(arrays)
+
+    def synchronize(self) -> None:
+        """Wait for the last run on GPU tensors, and raise any error that its kernels found."""
+        with self._lock:
+            if self._unchecked:
+                self._require_open()
+                self._settle(self._unchecked.check)
 
     def executable(self, shapes: Mapping[str, Sequence[int]], values: Values | None = None) -> Executable:
         """The loaded plan for these shapes and deciding values. The session may close it to make room for another."""
@@ -107,10 +127,16 @@ class Session:
     def close(self) -> None:
         """Free the model's memory, and let go of the device, which closes once nothing else refers to it."""
         with self._lock:
-            for executables in self._recent, self._kept:
-                while executables:
-                    executables.popitem()[1].close()
-            self._open = None
+            if self._inherited:
+                return
+            try:
+                self._widen = None
+                self.synchronize()
+            finally:
+                for executables in self._recent, self._kept:
+                    while executables:
+                        executables.popitem()[1].close()
+                self._open = None
 
     def __enter__(self) -> Self:
         return self
@@ -118,10 +144,46 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _run_on_host(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        if self._unchecked:
+            self.synchronize()
+        while True:
+            try:
+                return self._executable_for(arrays).run_unchecked(arrays)
+            except Fp16OverflowError as overflow:
+                if not self._widen:
+                    raise
+                self._avoid(overflow, arrays, self._widen)
+
+    def _avoid(self, overflow: Fp16OverflowError, arrays: Mapping[str, Any] | None, widen: Widener) -> None:
+        """Replace the plans with ones in which the nodes that overflowed stay fp32."""
+        _, pool, _ = self._require_open()
+        widen(overflow, arrays, pool)
+        outdated, kept = [*self._recent.values(), *self._kept.values()], list(self._kept.values())
+        self._recent.clear()
+        self._kept.clear()
+        for executable in outdated:
+            executable.close()
+        for executable in kept:
+            self.keep(Variant.of(executable.plan))
+
+    def _settle(self, check: Callable[[], None]) -> None:
+        """Raise for the last run on GPU tensors, whose results the caller has already."""
+        self._unchecked = None
+        try:
+            check()
+        except InputError as error:
+            message = f"The results of the last run on GPU tensors are wrong. {error}"
+            if isinstance(error, Fp16OverflowError) and self._widen:
+                self._avoid(error, None, self._widen)
+                message += " This session now keeps those in fp32, so run it again."
+            error.args = (message,)
+            raise
+
     def _run_padded(self, arrays: Mapping[str, Any], buckets: Buckets) -> dict[str, Any]:
         given = bind_shapes(self.inputs, _shapes(arrays))
         padded = {name: pad(arrays[name], shape) for name, shape in buckets.round_up(given).items()}
-        return buckets.trim(self._executable_for(padded).run_unchecked(padded), given)
+        return buckets.trim(self._run_on_host(padded), given)
 
     def _run_on_gpu(self, tensors: dict[str, Any]) -> dict[str, Any]:
         device, _, _ = self._require_open()
@@ -140,7 +202,13 @@ class Session:
                     raise wrong_type(spec, view.dtype)
         if self._buckets and self._buckets.round_up(_shapes(tensors)) != _shapes(tensors):
             raise InputError(f"Tensors on a GPU are not padded. Pad them to a bucket first: {self._buckets.sizes}.")
-        return self._executable_for(tensors).run_on_gpu(cast(Exchange, exchange), tensors)
+        executable = self._executable_for(tensors)
+        earlier = self._unchecked
+        results = executable.run_on_gpu(cast(Exchange, exchange), tensors, earlier)
+        if earlier:
+            self._settle(earlier.raise_first)
+        self._unchecked = executable.faults
+        return results
 
     def _executable_for(self, arrays: Mapping[str, Any]) -> Executable:
         key: tuple[object, ...] = tuple([array.shape for array in arrays.values()])  # `Variant.key`, in less time.
@@ -155,17 +223,30 @@ class Session:
 
     def _admit(self, variant: Variant) -> Executable:
         """Load before evicting, so that the weights stay on the device; unless there is no room."""
-        device, pool, provide = self._require_open()
+        self.synchronize()  # Its plan may be the one to go.
         try:
-            executable = Executable(device, *provide(variant, pool.resident), pool)
+            executable = self._load(variant)
         except OutOfMemoryError:
             if not self._recent:
                 raise
             self._evict(0)
-            executable = Executable(device, *provide(variant, pool.resident), pool)
+            executable = self._load(variant)
         self._recent[variant.key] = executable
         self._evict(MOST_PLANS)
         return executable
+
+    def _load(self, variant: Variant) -> Executable:
+        """The best of the variant's plans that the driver accepts."""
+        device, pool, provide = self._require_open()
+        artifact, (*better, last) = provide(variant, pool.resident)
+        for plan in better:
+            try:
+                return Executable(device, artifact, plan, pool)
+            except OutOfMemoryError:
+                raise
+            except DeviceError as error:
+                _log.warning("Passing over the plan for %s, which %s can't load: %s", plan.target, self.device, error)
+        return Executable(device, artifact, last, pool)
 
     def _evict(self, room: int) -> None:
         while len(self._recent) > room:
@@ -174,7 +255,28 @@ class Session:
     def _require_open(self) -> tuple[Device, Pool, Provider]:
         if self._open is None:
             raise UsageError("This session is closed. Load the model again.")
+        if self._inherited:
+            raise DeviceError(
+                f"This session was loaded on {self.device} before the process forked, and a GPU's driver does not "
+                "survive a fork. Start child processes with multiprocessing's 'spawn' method, and load it in each."
+            )
         return self._open
+
+    @property
+    def _inherited(self) -> bool:
+        return self.device.backend != "cpu" and self._process != os.getpid()
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _unlock_sessions() -> None:
+    """A fork copies the locks, but not the threads that hold them."""
+    for session in _sessions:
+        session._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_sessions)
 
 
 def _shapes(arrays: Mapping[str, Any]) -> Shapes:

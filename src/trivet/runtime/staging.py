@@ -1,6 +1,6 @@
 """Copies between arrays and a GPU, through one block of pinned memory."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -32,12 +32,19 @@ class Staging:
             if pinned and any(source in each and source + nbytes <= each.stop for each in pinned):
                 self._call("upload", target, source, nbytes, self._stream)
                 continue
-            if self._used + nbytes > STAGING_BYTES:
-                self.synchronize()
-            staged = self._block + self._used
-            self._used += nbytes + -nbytes % ALIGNMENT
+            staged = self._reserve(nbytes)
             workers.copy(staged, source, nbytes)
             self._call("upload", target, staged, nbytes, self._stream)
+
+    def download_behind(self, span: Span, array: NDArray[Any], wait: Callable[[], None]) -> None:
+        """Queue a download, and call `wait`, which may queue more work but must wait for all that came before it."""
+        if span.nbytes > STAGING_BYTES:
+            self.download([span], [array])
+            return wait()
+        staged = self._reserve(span.nbytes)
+        self._call("download", staged, address(span), span.nbytes, self._stream)
+        wait()
+        return workers.copy(array.ctypes.data, staged, span.nbytes)
 
     def download(self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]]) -> None:
         """Pieces take the slots in turn. All are free, since the stream runs these copies after the queued uploads."""
@@ -67,6 +74,13 @@ class Staging:
         """Wait for the stream, which frees the block."""
         self._call("stream_synchronize", self._stream)
         self._used = 0
+
+    def _reserve(self, nbytes: int) -> int:
+        if self._used + nbytes > STAGING_BYTES:
+            self.synchronize()
+        start = self._used
+        self._used += nbytes + -nbytes % ALIGNMENT
+        return self._block + start
 
 
 def _pieces(spans: Sequence[Span], arrays: Sequence[NDArray[Any]]) -> list[tuple[int, int, int]]:

@@ -201,11 +201,10 @@ class Batcher:
         ladder = [size for size in ladder if size <= family.most] or ladder[:1]
         if not ladder or any(rows <= size <= min(4 * rows, family.most) for size in family.sizes):
             return
-        wanted = next((size for size in ladder if size >= rows), ladder[-1])
+        size = next((size for size in ladder if size >= rows), ladder[-1])
         try:
-            for size in ladder[0], wanted:  # The least is the measure of whether the others treat a row alike.
-                if size not in family.sizes and not family.obstacle:
-                    self.prepare(family, size)
+            if size not in family.sizes:
+                self.prepare(family, size)
         except (ModelError, InputError) as error:  # Exporters leave the axis open in models that fix its size.
             self.refuse(family, f"it can't take a batch of {size}: {error}")
 

@@ -14,6 +14,7 @@ import orjson
 from numpy.typing import NDArray
 
 from trivet.artifact import TensorSpec
+from trivet.artifact.symbols import ANY_RANK
 from trivet.extras import numpy_type
 from trivet.runtime.buckets import Arrays
 from trivet.runtime.signature import format_shape
@@ -139,7 +140,8 @@ class Codec:
             raise _malformed(
                 f"Input {name!r} must have the datatype {declared}, but has {_quoted(tensor.get('datatype'))}."
             )
-        if type(shape) is not list or len(shape) != len(spec.shape) or not all(map(_is_size, shape)):
+        any_rank = spec.shape == ANY_RANK
+        if type(shape) is not list or not (any_rank or len(shape) == len(spec.shape)) or not all(map(_is_size, shape)):
             raise _malformed(
                 f"Input {name!r} must have the shape {format_shape(spec.shape)}, but has {_quoted(shape)}."
             )

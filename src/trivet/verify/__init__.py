@@ -16,7 +16,7 @@ from trivet.ir.semantics import Array
 from trivet.runtime import open_device
 from trivet.verify.faults import locate_fault
 from trivet.verify.halves import blame_halves
-from trivet.verify.probe import Probe
+from trivet.verify.probe import Probe, run_past_overflow
 from trivet.verify.reference import Reference, float_types
 from trivet.verify.report import Comparison, Finding, Report, error_of
 
@@ -36,12 +36,13 @@ def verify(
     reference: str = "auto",
     tolerance: float | None = None,
 ) -> Report:
-    """The verdict comes from the very plan that `load` gives for these options. Others run only to explain it."""
+    """The verdict comes from the very plan that `compile` gives for these options. Others run only to explain it."""
     if tolerance is not None and not 0 <= tolerance < 1:
         raise UsageError(f"The tolerance is a share of an output's largest value, from 0 to 1, but is {tolerance}.")
     oracle = Reference(model, reference)
     with api.load(model, device, precision=precision, keep_fp32=keep_fp32) as session:
-        actual, info = session.run(feeds), session.device
+        shapes, values = {name: x.shape for name, x in feeds.items()}, {name: feeds[name] for name in model.deciding}
+        (actual, overflow), info = run_past_overflow(session.executable(shapes, values), feeds), session.device
     expected = oracle.run(oracle.proto, feeds)
     types = float_types(oracle.proto) | {HALVES[precision] if precision else F32}
     limit = max(_TOLERANCES.get(dtype, 0) for dtype in types) if tolerance is None else tolerance
@@ -49,6 +50,8 @@ def verify(
     outputs = tuple(Comparison(name, error, error <= limit) for name, error in errors.items())
     report = Report(info.name, precision, oracle.name, limit, outputs)
     if report.agrees:
+        if overflow:
+            _log.warning("The outputs agree, but an artifact would refuse these inputs. %s", overflow)
         return report
 
     _log.info("The outputs differ. Looking for the cause.")

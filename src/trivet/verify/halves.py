@@ -37,10 +37,10 @@ def blame_halves(probe: Probe, precision: str | None, keep_fp32: Sequence[str]) 
         findings += found
         if not precision or kept(findings) == before:
             break
-        if probe.passes(precision, kept(findings)):
+        if probe.passes(precision, remedy := kept(findings)):  # It has harmless overflows too, which a run refuses.
             while findings[1:] and _is_harmless(findings[0], probe, probe.graph(precision, kept(findings[1:]))):
                 del findings[0]
-            return replace(findings[0], keep_fp32=kept(findings))
+            return replace(findings[0], keep_fp32=remedy)
     return replace(findings[0], keep_fp32=()) if findings else None
 
 

@@ -11,6 +11,7 @@ import onnx
 from trivet.artifact import TensorSpec
 from trivet.compiler.cache import Cache
 from trivet.compiler.pipeline import link, optimised, output_specs
+from trivet.errors import Fp16OverflowError
 from trivet.frontend import Model
 from trivet.graph import Graph, Tensor
 from trivet.graph.fusion import Fusion
@@ -23,6 +24,16 @@ from trivet.targets import Target
 from trivet.verify.report import error_of
 
 Values = dict[str, Array]
+
+
+def run_past_overflow(executable: Executable, feeds: Mapping[str, Array]) -> tuple[Values, Fp16OverflowError | None]:
+    """The outputs that a plan's kernels give whether or not they overflow, and the error that a user would get."""
+    try:
+        return executable.run(feeds), None
+    except Fp16OverflowError as overflow:
+        assert executable.faults is not None
+        executable.faults.assertions = ()
+        return executable.run(feeds), overflow
 
 
 @dataclass(frozen=True)
@@ -41,8 +52,10 @@ class Probe:
         return all(error_of(outputs[name], array) <= self.tolerance for name, array in self.expected.items())
 
     def passes(self, precision: str | None, keep_fp32: Sequence[str]) -> bool:
-        """Whether the plan that a user gets with these options agrees with the reference."""
-        return self.agrees(self.run(self.graph(precision, keep_fp32)))
+        """Whether the plan that a user gets with these options agrees with the reference, and overflows nowhere."""
+        fusion = Fusion(graph := self.graph(precision, keep_fp32))
+        outputs, overflow = self._execute(graph, fusion, Storage(graph, fusion), self.feeds, [])
+        return not overflow and self.agrees(outputs)
 
     def graph(self, precision: str | None, keep_fp32: Sequence[str], proto: onnx.ModelProto | None = None) -> Graph:
         """The optimised graph of the model, or of a `proto` that differs from it only by further outputs."""
@@ -53,7 +66,7 @@ class Probe:
 
     def run(self, graph: Graph, extra_feeds: Values | None = None) -> Values:
         fusion = Fusion(graph)
-        return self._execute(graph, fusion, Storage(graph, fusion), {**self.feeds, **(extra_feeds or {})}, [])
+        return self._execute(graph, fusion, Storage(graph, fusion), {**self.feeds, **(extra_feeds or {})}, [])[0]
 
     def watch(self, graph: Graph) -> tuple[Values, dict[Tensor, Array]]:
         """The outputs, and all that kernels pass to each other.
@@ -67,7 +80,7 @@ class Probe:
         for number, block in enumerate(blocks):
             block.space, block.name = "output", f"\0{number}"
         specs = [TensorSpec(block.name, block.dtype.value, (block.size,)) for block in blocks]
-        results, stored = self._execute(graph, fusion, storage, self.feeds, specs), {}
+        results, stored = self._execute(graph, fusion, storage, self.feeds, specs)[0], {}
         for x, home in homes.items():
             offsets = evaluate(home.offset, dict(zip(home.coordinates, np.indices(x.shape, sparse=True), strict=True)))
             stored[x] = results[home.block.name][np.broadcast_to(offsets, x.shape), ...]
@@ -75,9 +88,9 @@ class Probe:
 
     def _execute(
         self, graph: Graph, fusion: Fusion, storage: Storage, feeds: Mapping[str, Array], more: list[TensorSpec]
-    ) -> Values:
+    ) -> tuple[Values, Fp16OverflowError | None]:
         tasks = [lower(group, fusion, storage, self.target) for group in fusion.groups]
         inputs = tuple(TensorSpec(name, array.dtype.name, array.shape) for name, array in feeds.items())
         artifact = link(tasks, inputs, (*output_specs(graph), *more), self.target, cache=Cache())
         with Executable(self.device, artifact, artifact.plans[0]) as executable:
-            return executable.run(feeds)
+            return run_past_overflow(executable, feeds)

@@ -99,7 +99,7 @@ def _rotary_embedding(node: Node) -> Tensor:
     build.require(fits, f"its tables do not hold one angle for each pair of {turned} features")
     axis, split = (4, (turned // 2, 2)) if node.attribute("interleaved") else (3, (2, turned // 2))
     tables = (
-        build.index_select(node[i], 0, checked(positions, node[i].shape[:1])) if positions else node[i] for i in (1, 2)
+        build.index_select(node[i], 0, checked(positions, node[i].shape[0])) if positions else node[i] for i in (1, 2)
     )
     cos, sin = (unsqueeze(unsqueeze(table, 1), axis) for table in tables)
     pairs = build.reshape(build.take(x, 3, range(turned)), (*outer, *split))

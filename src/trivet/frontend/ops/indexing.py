@@ -19,14 +19,14 @@ _REDUCTIONS: dict[str, ops.Combiner | Literal["mean"] | None] = {
 @lowers("Gather")
 def _gather(node: Node) -> Tensor:
     data, axis = node[0], node.axis(node[0].rank)
-    return build.index_select(data, axis, checked(node[1], [data.shape[axis]]))
+    return build.index_select(data, axis, checked(node[1], data.shape[axis]))
 
 
 @lowers("GatherElements")
 def _gather_elements(node: Node) -> Tensor:
     data, (along, table) = node[0], _element_table(node)
     axes = [None if axis == along else axis for axis in range(data.rank)]
-    return build.gather(data, axes, [table], table.shape)
+    return build.gather(data, axes, [checked(table, data.shape[along])], table.shape)
 
 
 @lowers("GatherND")
@@ -49,7 +49,7 @@ def _scatter_elements(node: Node) -> Tensor:
     if not any(after):  # Indices that were expanded along the other axes are sorted only once.
         table = build.unrepeated(table)
         table = build.broadcast(table, (*table.shape[:along], updates.shape[along], *table.shape[along + 1 :]))
-    places = build.pad(_places([table], (data.shape[along],)), before, after, -1)
+    places = build.pad(_places([checked(table, data.shape[along])], (data.shape[along],)), before, after, -1)
     return scatter(data, along, places, build.pad(updates, before, after), _reduction(node))
 
 
@@ -78,7 +78,7 @@ def _tensor_scatter(node: Node) -> Tensor:
     if update.size == 0:
         return cache
     if mode == "linear":
-        starts = checked(starts, [size - length + 1], from_end=False)
+        starts = checked(starts, size - length + 1, from_end=False)
     starts = build.reshape(starts, starts.shape + (1,) * (cache.rank - 1))
     offsets = build.sub(build.constant(np.arange(size).reshape(size, *[1] * (cache.rank - 1 - axis))), starts)
     offsets = build.elementwise("mod", offsets, size) if mode == "circular" else offsets
@@ -92,15 +92,14 @@ def _element_table(node: Node) -> tuple[int, Tensor]:
     data, table, along = node[0], node[1], node.axis(node[0].rank)
     fits = table.rank == data.rank and all(i == along or table.shape[i] <= data.shape[i] for i in range(data.rank))
     build.require(fits, "its indices have a larger shape than its data")
-    return along, checked(table, [data.shape[along]])
+    return along, table
 
 
 def _columns(table: Tensor, shape: Shape) -> list[Tensor]:
     """The coordinates in a table of indices into the first axes of `shape`, one axis at a time."""
     depth = table.shape[-1]
     build.require(depth <= len(shape), "its indices have more coordinates than its data has axes")
-    table = checked(table, shape[:depth])
-    return [build.take(table, table.rank - 1, range(i, i + 1)) for i in range(depth)]
+    return [checked(build.take(table, table.rank - 1, range(i, i + 1)), shape[i]) for i in range(depth)]
 
 
 def _places(coordinates: list[Tensor], sizes: Shape) -> Tensor:

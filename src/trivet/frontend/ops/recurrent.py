@@ -12,6 +12,7 @@ from trivet.frontend.ops.elementwise import elu, hard_sigmoid, softsign, thresho
 from trivet.frontend.ops.parts import along, arange, choice, item, stored, unsqueeze
 from trivet.graph import Tensor, build
 from trivet.graph.build import add, elementwise, matmul, mul, sub
+from trivet.graph.indices import checked
 
 _Activation = Callable[[Tensor], Tensor]
 _Step = Callable[..., list[Tensor]]
@@ -106,6 +107,7 @@ def _recurrent(node: Node) -> list[Tensor]:
     build.require(all(s.shape == zeros.shape for s in initial), "its initial state does not fit its batch")
 
     sequences, finals, activations = [], [], _activations(node, usual * len(backwards))
+    lengths = lengths and checked(lengths, steps + 1, from_end=False)
     running = lengths and elementwise("lt", along(arange(steps), 0, 3), build.reshape(lengths, (batch, 1)))
     for number, backward in enumerate(backwards):
         input_bias, bias = _parts(item(biases, 0, number), 2)

@@ -116,7 +116,7 @@ def _roi_align(node: Node) -> Tensor:
         found = _Taps.around(elementwise("clip", position, 0, size - 1))
         near = elementwise("and", elementwise("ge", position, -1), elementwise("le", position, size))
         taps.append(_Taps(found.places, elementwise("select", unsqueeze(near, -1), found.weights, 0)))
-    which = checked(node[2], x.shape[:1], from_end=False)
+    which = checked(node[2], x.shape[0], from_end=False)
     pooled = build.reduce(_terms(x, which, taps), "max" if mode == "max" else "sum", [3, 4, 6])
     pooled = build.reshape(pooled if mode == "max" else div(pooled, ratio**2), (boxes.shape[0], *bins, x.shape[1]))
     return build.move_axis(pooled, -1, 1)

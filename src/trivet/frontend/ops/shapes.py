@@ -157,7 +157,7 @@ def _reverse_sequence(node: Node) -> Tensor:
     x, batch_axis, time_axis = node[0], node.attribute("batch_axis"), node.attribute("time_axis")
     fits = x.rank > 1 and {batch_axis, time_axis} == {0, 1} and node[1].shape == (x.shape[batch_axis],)
     build.require(fits, "its first two axes must be the batch and time, and it needs a length for each sequence")
-    lengths = along(checked(node[1], [x.shape[time_axis] + 1], from_end=False), batch_axis, x.rank)
+    lengths = along(checked(node[1], x.shape[time_axis] + 1, from_end=False), batch_axis, x.rank)
     time = along(arange(x.shape[time_axis], I64), time_axis, x.rank)
     mirrored = build.sub(build.sub(lengths, 1), time)
     return build.take_along(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -127,43 +129,61 @@ def multiply_windows(windows: Tensor, filters: Tensor, groups: int) -> Tensor:
 
 @lowers("ConvTranspose")
 def _conv_transpose(node: Node) -> Tensor:
-    """The outputs at each remainder of the stride meet only their own share of the taps.
+    """The outputs at each remainder of the stride, or *phase*, meet only their own share of the taps.
 
-    So an ordinary convolution gives all those phases as channels, with no zeros put between the pixels, and a view
-    interleaves them.
+    So ordinary convolutions give the phases as channels, with no zeros put between the pixels, and a view interleaves
+    them. Nor are zeros put among the taps, since a weight of zero would spread a NaN.
     """
-    image, filters, groups = node[0], node[1], node.attribute("group")
-    (inputs, per_group, *window), rank = filters.shape, filters.rank - 2
+    image, filters, groups = build.move_axis(node[0], 1, -1), node[1], node.attribute("group")
+    (inputs, per_group, *window), rank, bias = filters.shape, filters.rank - 2, node.optional(2)
     build.require(groups > 0 and inputs % groups == 0, f"{inputs} channels do not make {groups} groups")
-    axes, phases, kept = [], [], []
-    for number, (size, stride, dilation, before, length) in enumerate(_transposed_geometry(node, window)):
-        if stride > 1:
-            filters, dilation = _spread(filters, 2 + number, dilation), 1
-        taps = ceil_div(filters.shape[2 + number], stride)
-        filters = pad_axis(filters, 2 + number, 0, taps * stride - filters.shape[2 + number])
-        first, skipped = divmod(before, stride)
-        axes.append(Axis(size, taps, 1, dilation, (taps - 1) * dilation - first, 0, ceil_div(skipped + length, stride)))
-        phases.append(stride)
-        kept.append(range(skipped, skipped + length))
+    geometry = _transposed_geometry(node, window)
+    runs = [_phase_runs(taps, *axis) for taps, axis in zip(window, geometry, strict=True)]
+    positions = [each[0].axis.positions for each in runs]
 
-    split = [size for axis, count in zip(axes, phases, strict=True) for size in (axis.taps, count)]
-    filters = build.reshape(filters, (groups, inputs // groups, per_group, *split))
-    tap_axes = range(3, filters.rank, 2)
-    for axis in tap_axes:
-        filters = build.take(filters, axis, range(filters.shape[axis])[::-1])
-    filters = build.transpose(filters, (0, *range(4, filters.rank, 2), 2, *tap_axes, 1))
-    filters = build.reshape(filters, (groups * math.prod(phases) * per_group, *filters.shape[2 + rank :]))
+    def convolved(*chosen: _Phases) -> Tensor:
+        """[batch, *positions, groups, *phases, channels], for the chosen phases of the first axes, and all others."""
+        if len(chosen) < rank:
+            return build.concat([convolved(*chosen, run) for run in runs[len(chosen)]], 2 + rank + len(chosen))
+        shape = image.shape[0], *positions, groups, *(len(run.taps) for run in chosen), per_group
+        if all(run.axis.taps for run in chosen):
+            share = build.reshape(filters, (groups, inputs // groups, per_group, *window))
+            for number, run in enumerate(chosen):
+                share = build.index_select(share, 3 + 2 * number, build.constant(run.taps))
+            share = build.transpose(share, (0, *range(3, share.rank, 2), 2, *range(4, share.rank, 2), 1))
+            share = build.reshape(share, (math.prod(shape[1 + rank :]), *share.shape[2 + rank :]))
+            y = build.reshape(_convolve(image, share, [run.axis for run in chosen], groups), shape)
+        else:
+            y = build.full(shape, 0, image.dtype)
+        return build.add(y, build.reshape(bias, (groups, *[1] * rank, per_group))) if bias else y
 
-    y = _convolve(build.move_axis(image, 1, -1), filters, axes, groups)
-    batch, *positions, _ = y.shape
-    y = build.reshape(y, (batch, *positions, groups, *phases, per_group))
+    y = convolved()
     y = build.transpose(y, (0, *(a for i in range(rank) for a in (1 + i, 2 + rank + i)), 1 + rank, y.rank - 1))
-    y = build.reshape(y, (batch, *map(math.prod, zip(positions, phases, strict=True)), groups * per_group))
-    if bias := node.optional(2):
-        y = build.add(y, build.reshape(bias, y.shape[-1:]))
-    for axis, places in enumerate(kept, 1):
-        y = build.take(y, axis, places)
+    y = build.reshape(y, (y.shape[0], *map(operator.mul, positions, y.shape[2:-2:2]), groups * per_group))
+    for axis, (_, stride, _, before, length) in enumerate(geometry, 1):
+        y = build.take(y, axis, range(before % stride, before % stride + length))
     return build.move_axis(y, -1, 1)
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """Adjacent phases of a transposed convolution whose taps meet the same pixels, along one axis."""
+
+    axis: Axis  # Of the ordinary convolution that computes them.
+    taps: list[list[int]]  # For each phase, the tap of the filter that meets each pixel of a window.
+
+
+def _phase_runs(taps: int, size: int, stride: int, dilation: int, before: int, length: int) -> list[_Phases]:
+    def lags(phase: list[int]) -> list[int]:
+        """How far behind an output's own pixel each tap reads."""
+        return [tap * dilation // stride for tap in phase]
+
+    phases = [[tap for tap in reversed(range(taps)) if tap * dilation % stride == phase] for phase in range(stride)]
+    step, positions = dilation // math.gcd(stride, dilation), ceil_div(before % stride + length, stride)
+    return [
+        _Phases(Axis(size, len(lag), 1, step, max(lag, default=0) - before // stride, 0, positions), list(run))
+        for lag, run in itertools.groupby(phases, lags)
+    ]
 
 
 def _transposed_geometry(node: Node, window: Sequence[int]) -> list[tuple[int, ...]]:
@@ -255,7 +275,7 @@ def _max_unpool(node: Node) -> Tensor:
     shape = node.integers(2) or [*x.shape[:2], *sizes]
     build.require(node[1].shape == x.shape, "it needs one index for each element")
     count = math.prod(shape)
-    places, values = (build.reshape(each, [x.size]) for each in (checked(node[1], [count], from_end=False), x))
+    places, values = (build.reshape(each, [x.size]) for each in (checked(node[1], count, from_end=False), x))
     return build.reshape(scatter(build.full([count], 0, x.dtype), 0, places, values, None), shape)
 
 

@@ -12,14 +12,20 @@ from trivet.graph.passes.siblings import merge_siblings
 from trivet.graph.passes.stems import thicken_stems
 from trivet.graph.tensor import Graph
 from trivet.ir import DType
+from trivet.targets import MatrixUnit
 
 
 def optimise(
-    graph: Graph, *, half: DType | None, keep_fp32: Collection[str] = (), widest_head: int, matrix_unit: bool
+    graph: Graph,
+    *,
+    half: DType | None,
+    keep_fp32: Collection[str] = (),
+    widest_head: int,
+    matrix_unit: MatrixUnit | None,
 ) -> Graph:
-    """`matrix_unit` says that the target is a GPU with an instruction that multiplies halves."""
+    """`matrix_unit` is the target's instruction that multiplies halves, if it is a GPU that has one."""
     pin(graph, keep_fp32)
     graph = recognise_attention(recognise(graph), widest_head)
-    graph = thicken_stems(merge_siblings(postpone_broadcasts(graph)), patches=bool(half) and matrix_unit)
+    graph = thicken_stems(merge_siblings(postpone_broadcasts(graph)), matrix_unit if half else None)
     graph = pack_operands(split_long_rows(graph))
     return to_half(graph, half) if half else graph

@@ -2,14 +2,16 @@
 
 Kernels compute in fp32 whatever is stored, so this pass only relabels. Four kinds of tensor stay fp32:
 
-- *pinned* ones, which belong to the nodes that the user has named;
+- *pinned* ones, which belong to the nodes that the user has named, or carry an input to a softmax, as its mask;
 - *huge* ones, made from a constant beyond a half's range, as an attention mask is;
 - *counts*: wide integers turned into floats, such as positions, and whatever is computed from those alone;
 - *delicate* ones: inputs and statistics, and whatever is computed from those alone.
 
 A matmul still rounds its operands to halves, unless it is pinned, one is huge, or it is an outer product of counts.
+What becomes fp16 is marked `narrowed`, so that the kernel which rounds it asserts that it fits.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -17,12 +19,15 @@ import numpy as np
 
 from trivet.errors import UsageError
 from trivet.graph import build, ops
-from trivet.graph.tensor import Graph, Tensor
+from trivet.graph.tensor import Graph, Tensor, topological
 from trivet.ir import BF16, F16, F32, DType
 from trivet.ir.semantics import Array
 from trivet.targets import Target
 
-HALVES = {"fp16": F16, "bf16": BF16}
+DRY_RUN = "fp16 dry run"
+"""A precision that makes all the assertions of fp16, but stores fp32. One run of it finds every overflow."""
+
+HALVES = {"fp16": F16, "bf16": BF16, DRY_RUN: F16}
 
 _SMALL_CONSTANT = 1 << 16
 """Biases, scales and the like are read so rarely that halving them would gain nothing."""
@@ -52,17 +57,23 @@ def pin(graph: Graph, nodes: Collection[str]) -> None:
 
 def to_half(graph: Graph, half: DType) -> Graph:
     _pin_operands(graph)
+    _pin_masked_logits(graph)
     huge: set[Tensor] = set()
     counts: set[Tensor] = set()
     delicate: set[Tensor] = set()
-    narrowed: dict[Tensor, Tensor] = {}
+    copies: dict[Tensor, Tensor] = {}
+    narrowed: set[Tensor] = set()
+
+    def halved(x: Tensor) -> Tensor:
+        narrowed.add(x := replace(x, dtype=half, pinned=False))
+        return x
 
     def narrow(x: Tensor) -> Tensor:
         """A copy of `x` that a matrix unit can take."""
-        if x.dtype is F32 and x not in narrowed:
+        if x.dtype is F32 and x not in copies:
             copy = x if isinstance(x.op, ops.Constant) else Tensor(ops.Elementwise("identity"), (x,), x.shape, F32)
-            narrowed[x] = replace(copy, dtype=half, pinned=False)
-        return narrowed.get(x, x)
+            copies[x] = halved(copy)
+        return copies.get(x, x)
 
     def rule(tensor: Tensor) -> Tensor:
         multiplied = ops.multiplied(tensor)
@@ -73,7 +84,7 @@ def to_half(graph: Graph, half: DType) -> Graph:
         if tensor.dtype is not F32:
             return tensor
         if isinstance(tensor.op, ops.Halve) and not tensor.pinned:
-            return replace(tensor, dtype=half)
+            return halved(tensor)
         if _is_huge(tensor, huge, half):
             huge.add(tensor)
         elif _is_count(tensor, counts):
@@ -82,12 +93,27 @@ def to_half(graph: Graph, half: DType) -> Graph:
         elif _is_delicate(tensor, delicate):
             delicate.add(tensor)
         elif isinstance(tensor.op, ops.View):
-            return replace(tensor, dtype=tensor.inputs[0].dtype)
+            return halved(tensor) if tensor.inputs[0] in narrowed else tensor
         elif not (tensor.pinned or _is_small_constant(tensor)):
-            return replace(tensor, dtype=half)
+            return halved(tensor)
         return tensor
 
-    return graph.rewrite(rule)
+    graph = graph.rewrite(rule)
+    if half is F16:  # bf16 has the range of fp32.
+        _mark(graph, narrowed)
+    return graph
+
+
+def _mark(graph: Graph, narrowed: set[Tensor]) -> None:
+    """To avoid an overflow, a tensor's own node needs fp32, and so does any matmul that would round it again."""
+    multipliers: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for tensor in reversed(graph.tensors()):
+        for operand in ops.multiplied(tensor):
+            multipliers[operand].append(tensor)
+        if isinstance(tensor.op, ops.View | ops.Pack):
+            multipliers[tensor.inputs[0]] += multipliers[tensor]
+        if tensor in narrowed:
+            tensor.narrowed = tuple({x.origin: None for x in (tensor, *multipliers[tensor]) if x.origin})
 
 
 def _pin_operands(graph: Graph) -> None:
@@ -99,6 +125,35 @@ def _pin_operands(graph: Graph) -> None:
             while isinstance(x.op, ops.View | ops.Pack):
                 (x,) = x.inputs
                 x.pinned = True
+
+
+def _pin_masked_logits(graph: Graph) -> None:
+    """Pin the sums of an input and a score on their way to a softmax. The input may be a mask, of -1e9 or less."""
+
+    def passes_on(x: Tensor) -> bool:
+        return isinstance(x.op, ops.Light | ops.Concat)
+
+    tensors = graph.tensors()
+    logits = [x for tensor in tensors for x in _logits_of(tensor)]
+    masked = {x for x in tensors if isinstance(x.op, ops.Input) and x.dtype is F32}
+    for x in topological(logits, passes_on):
+        if passes_on(x) and x.dtype is F32 and not masked.isdisjoint(x.inputs):
+            masked.add(x)
+            x.pinned = True
+
+
+def _logits_of(tensor: Tensor) -> tuple[Tensor, ...]:
+    match tensor.op:
+        case ops.Softmax():
+            return tensor.inputs
+        case ops.Attention():
+            return tensor.inputs[3:]
+    return ()
+
+
+def dry_run(graph: Graph) -> Graph:
+    """Store the results of a graph in halves as fp32 after all. They stay marked as narrowed."""
+    return graph.rewrite(lambda x: replace(x, dtype=F32) if x.inputs and x.dtype is F16 else None)
 
 
 def _is_small_constant(tensor: Tensor) -> bool:

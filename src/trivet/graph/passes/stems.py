@@ -8,10 +8,11 @@ from dataclasses import replace
 from trivet.graph import build, ops
 from trivet.graph.tensor import Graph, Tensor
 from trivet.ir import ceil_div, round_up
+from trivet.targets import MatrixUnit
 
 
-def thicken_stems(graph: Graph, *, patches: bool) -> Graph:
-    """`patches` says that convolutions run in halves and may load each pixel just once, converting it as they do."""
+def thicken_stems(graph: Graph, unit: MatrixUnit | None) -> Graph:
+    """`unit` is given if convolutions run on it in halves. They may then load each pixel once, converting it."""
 
     def rule(tensor: Tensor) -> Tensor | None:
         windows = ops.windows_under(tensor.inputs[0]) if isinstance(tensor.op, ops.MatMul) else None
@@ -27,7 +28,7 @@ def thicken_stems(graph: Graph, *, patches: bool) -> Graph:
             rows, filters = _tiles_as_rows(image, positions, taps), build.move_axis(filters, -1, 1)
         else:
             image, filters = (_padded(x, -1, 0, round_up(channels, 4)) for x in (image, filters))
-            if patches and len(taps) == 2 and channels <= 4 and (op.strides[-1], op.dilations[-1]) == (2, 1):
+            if unit and channels <= 4 and _can_pair_pixels(op, taps, unit):
                 op, image, filters = _pair_pixels(op, image, filters)
             elif channels % 4:
                 image = _packed(image)
@@ -47,16 +48,23 @@ def _tiles_as_rows(image: Tensor, positions: Sequence[int], taps: Sequence[int])
     return _packed(build.transpose(tiles, (0, *range(1, last, 2), last, *range(2, last, 2))))
 
 
+def _can_pair_pixels(op: ops.Unfold, taps: Sequence[int], unit: MatrixUnit) -> bool:
+    """Unless a window is whole pairs, its margins must be blanked in registers, which an opaque unit doesn't allow."""
+    whole_pairs = op.before[-1] % 2 == taps[-1] % 2 == 0
+    return len(taps) == 2 and (op.strides[-1], op.dilations[-1]) == (2, 1) and (whole_pairs or bool(unit.layouts))
+
+
 def _pair_pixels(op: ops.Unfold, image: Tensor, filters: Tensor) -> tuple[ops.Unfold, Tensor, Tensor]:
     """Windows that step by two pixels of four channels are windows that step by one pixel of eight.
 
-    A window may gain a pixel of weight zero at either side, so one that is NaN or infinite reaches a window further.
+    A window may gain a pixel at either side. A weight of zero would not hide a NaN there, so the view blanks it.
     """
     odd = op.before[-1] % 2
+    margins = 4 * odd, 4 * ((odd + filters.shape[-2]) % 2)
     filters = _padded(filters, -2, odd, round_up(odd + filters.shape[-2], 2))
     image = _padded(image, -2, 0, round_up(image.shape[-2], 2))
     image, filters = (build.reshape(x, (*x.shape[:-2], x.shape[-2] // 2, 8)) for x in (image, filters))
-    op = replace(op, strides=(op.strides[0], 1), before=(op.before[0], ceil_div(op.before[1], 2)))
+    op = replace(op, strides=(op.strides[0], 1), before=(op.before[0], ceil_div(op.before[1], 2)), margins=margins)
     whole_steps = filters.shape[-2] % 2 == 0  # Of 16 channels, which a patch needs.
     if whole_steps and isinstance(ops.base_of(image).op, ops.Input):
         return op, build.make(ops.Halve(), [image], image.shape), filters

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from trivet.ir import Apply, Expr, substitute, walk
+from trivet.ir import Apply, Assert, Expr, substitute, walk
 from trivet.ir.builder import Builder
 from trivet.ir.kernel import Store
 from trivet.kernels.problem import Loader, Storer
@@ -74,4 +74,5 @@ def rounds_at_once(store: Storer) -> bool:
     """Whether an epilogue may convert the sum, with or without its sign, before any arithmetic."""
     *_, result = store.parameters
     values = [x.value.to(x.place.dtype) for x in store.stores]
-    return any(isinstance(x, Apply) and x.op in ("cast", "neg", "abs") and result in x.args for x in walk(values))
+    users = [x for x in walk(values) if result in x.args]
+    return any(isinstance(x, Assert) or (isinstance(x, Apply) and x.op in ("cast", "neg", "abs")) for x in users)

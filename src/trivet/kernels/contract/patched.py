@@ -140,7 +140,7 @@ class Patched(Loop[Contraction]):
         epilogue.prefetch()
         product.clear()
         for step, slot in ring:
-            product.accumulate(patch.windows(step), filters.slot(slot))
+            product.accumulate(patch.windows(step, windows.margins), filters.slot(slot))
         product.finish()
         epilogue.fetch()
         epilogue.write()
@@ -162,9 +162,13 @@ class _View(Tile):
     """Rows that are found by a function, and lie a stride apart only within each fragment."""
 
     locate: Callable[[Expr, Expr], Load]
+    shown: range  # Of the depth.
 
     def at(self, row: Expr, k: Expr) -> Load:
         return self.locate(row, k)
+
+    def shows(self, k: Expr) -> Expr:
+        return inside([k - self.shown.start], [len(self.shown)])
 
 
 @dataclass(frozen=True)
@@ -192,7 +196,7 @@ class _Patch:
         y, phase, x = unflatten(number, self._shape)
         return y, x * self.axes[1].stride + phase
 
-    def windows(self, tap: Expr) -> Tile:
+    def windows(self, tap: Expr, margins: tuple[int, int]) -> Tile:
         """One row of taps of each window."""
         (down, along), channels = self.axes, self.tile.shape.depth
 
@@ -201,4 +205,5 @@ class _Patch:
             x = row % self.width * along.stride + k // channels * along.dilation
             return self.tile.at(flatten((y, x % along.stride, x // along.stride), self._shape), k % channels)
 
-        return _View(self.tile.shape, self.tile.buffer, ZERO, locate)
+        shown = range(margins[0], along.taps * channels - margins[1])
+        return _View(self.tile.shape, self.tile.buffer, ZERO, locate, shown)

@@ -93,8 +93,12 @@ def _whole_sum(b: Builder, product: Product, split: int) -> Iterator[None]:
     def part(group: Expr) -> Load:
         return parts[((group * vector.extent + vector) * b.threads + b.thread) * lane.extent + lane]
 
+    # An MI300's dies have an L2 cache each, and a fence there covers only its own wavefront's accesses.
+    fences_each = b.target.backend == "rocm"
     for _ in b.unrolled(vector):
         write(b, [Store(part(b.group), cell)], lane)
+    if fences_each:
+        b.emit(Fence())
     b.barrier()
     with b.when(b.thread.equals(0)):
         ticket = b.var("ticket", split)
@@ -104,6 +108,8 @@ def _whole_sum(b: Builder, product: Product, split: int) -> Iterator[None]:
         b.store(tickets[0], ticket)
     b.barrier()
     with b.when(tickets[0].equals(split - 1)):
+        if fences_each:
+            b.emit(Fence())
         for _ in b.nest(vector, lane):
             b.store(cell, 0)
         # As many loads at once as registers allow, since their latency is all that this costs.
