@@ -140,6 +140,14 @@ OVERFLOWING = {
         ),
         1e5,
     ),
+    "after_a_norm": (
+        lambda: Case(
+            "n = LayerNormalization(x, g); [bad] p = MatMul(n, w); y = MatMul(p, v)",
+            dict(x=np.float32([[1e-5] * 15 + [-1e-4]])),  # So small that epsilon keeps the norm's result small.
+            dict(g=np.ones(16, np.float32), w=np.diag(np.full(16, 2e4, np.float32)), v=(16, 8)),
+        ),
+        1e5,
+    ),
     "image": (_conv_net, 1e5),
 }
 
@@ -179,6 +187,13 @@ def test_one_dry_run_finds_a_whole_chain_of_overflows(caplog):
         assert_close(session.run(case.feeds)["y"], case.expected["y"], FP16_ERROR)
         assert session.executable({}).plan.keep_fp32 == ("layer1", "layer2", "layer3")
     assert len(caplog.messages) == 1
+
+
+def test_what_a_norm_and_the_weights_keep_in_range_is_not_asserted():
+    nodes = "n = LayerNormalization(x, g); p = MatMul(n, w); a = Gelu(p); q = MatMul(a, w); [sum] r = Add(q, x);"
+    case = Case(f"{nodes} y = LayerNormalization(r, g)", dict(x=(8, 16)), dict(g=(16,), w=(16, 16)))
+    (plan,) = trivet.compile(case.model, "cpu", precision="fp16").plans
+    assert [assertion.node for assertion in plan.assertions] == ["sum"]
 
 
 def test_buckets_are_compiled_again_after_an_overflow():

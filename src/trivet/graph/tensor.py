@@ -33,7 +33,7 @@ class Tensor:
     dtype: DType
     origin: Origin | None = None
     pinned: bool = False  # It stays fp32 whatever the precision. So does what a pass puts in its place.
-    narrowed: tuple[Origin, ...] = ()  # If the precision made it fp16: the nodes that need fp32 should it overflow.
+    narrowed: tuple[Origin, ...] = ()  # If it became fp16 and might overflow: the nodes that would then need fp32.
 
     @property
     def rank(self) -> int:

@@ -6,6 +6,8 @@ knows of it.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -32,9 +34,12 @@ def lower_assertions(kernel: Kernel) -> Kernel:
 
 
 class _Lowering:
+    """Unrolled code is a kernel's hottest. There assertions only set flags, and one store follows the whole nest."""
+
     def __init__(self, words: Buffer) -> None:
         self.words = words
         self.flags: list[Buffer] = []
+        self._pending: dict[tuple[int, Expr], Load] | None = None  # In an unrolled nest: flags, by site and evidence.
 
     def block(self, body: Sequence[Statement]) -> list[Statement]:
         lowered: list[Statement] = []
@@ -42,6 +47,8 @@ class _Lowering:
             match statement:
                 case For(kind="vector") if all(isinstance(inner, Store) for inner in statement.body):
                     lowered += self._vector_loop(statement)
+                case For(kind="unrolled") if self._pending is None:
+                    lowered += self._unrolled_nest(statement)
                 case For() | If():
                     lowered += self._statement(replace(statement, body=self.block(statement.body)))
                 case _:
@@ -53,8 +60,17 @@ class _Lowering:
             yield self._report(node, _stripped(node.violated))
         yield _without_assertions(statement)
 
+    def _unrolled_nest(self, loop: For) -> Iterator[Statement]:
+        self._pending = {}
+        body = self.block(loop.body)
+        pending, self._pending = self._pending, None
+        yield from (Store(flag, Const(0, I32)) for flag in pending.values())
+        yield replace(loop, body=body)
+        for (site, evidence), flag in pending.items():
+            yield Store(Load(self.words, Const(site), flag.to(BOOL)), evidence)
+
     def _vector_loop(self, loop: For) -> Iterator[Statement]:
-        """The lanes only set flags. One store after the loop serves them all, which keeps the loop free of branches."""
+        """Each lane has a flag of its own, so the turns stay independent and free of branches."""
         body: list[Statement] = []
         reports: list[Statement] = []
         for statement in loop.body:
@@ -63,16 +79,24 @@ class _Lowering:
                 if not isinstance(node.evidence, Const):
                     body.append(self._report(node, all_of(terms)))
                     continue
-                self.flags.append(flags := Buffer(f"violated{len(self.flags)}", I32, loop.var.extent, "private"))
+                flags = self._new_flags(loop.var.extent)
                 body.append(Store(flags[loop.var], all_of(x for x in terms if loop.var in x.free).to(I32)))
-                in_any_lane = _any([flags[lane] for lane in range(flags.size)])
+                in_any_lane = functools.reduce(operator.or_, map(flags.__getitem__, range(flags.size))).to(BOOL)
                 reports.append(self._report(node, all_of([in_any_lane, *(x for x in terms if loop.var not in x.free)])))
             body.append(_without_assertions(statement))
         yield replace(loop, body=body)
         yield from reports
 
     def _report(self, node: Assert, condition: Expr) -> Store:
-        return Store(Load(self.words, Const(node.site), condition), _stripped(node.evidence))
+        if self._pending is None or not isinstance(node.evidence, Const):
+            return Store(Load(self.words, Const(node.site), condition), _stripped(node.evidence))
+        if (key := (node.site, node.evidence)) not in self._pending:
+            self._pending[key] = self._new_flags(1)[0]
+        return Store(self._pending[key], self._pending[key] | condition.to(I32))
+
+    def _new_flags(self, count: int) -> Buffer:
+        self.flags.append(Buffer(f"violated{len(self.flags)}", I32, count, "private"))
+        return self.flags[-1]
 
 
 def _stripped(root: Expr) -> Expr:
@@ -91,10 +115,3 @@ def _conjuncts(condition: Expr) -> list[Expr]:
         return isinstance(node, Apply) and node.op == "and" and node.dtype is BOOL
 
     return [node for node in walk([condition], is_conjunction) if not is_conjunction(node)]
-
-
-def _any(flags: Sequence[Expr]) -> Expr:
-    first, *others = flags
-    for flag in others:
-        first |= flag
-    return first.to(BOOL)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from trivet.graph import ops
 from trivet.graph.tensor import Tensor
 from trivet.ir import F16, I32, I64, Apply, Assert, Const, DType, Expr, bitcast, clamp
 
@@ -35,16 +34,6 @@ class Assertions:
         if subject not in self.subjects:
             self.subjects.append(subject)
         return self.subjects.index(subject)
-
-
-def is_bounded(anchor: Tensor) -> bool:
-    """Whether a heavy op's result is within fp16's range whatever its operands are."""
-    match anchor.op:
-        case ops.Softmax(log=False):
-            return True
-        case ops.Attention():  # An average of the values.
-            return anchor.inputs[2].dtype is F16
-    return False
 
 
 def _is_fp16(value: Expr) -> bool:

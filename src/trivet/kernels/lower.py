@@ -32,7 +32,7 @@ from trivet.ir import (
 from trivet.ir.assertions import assertions_in
 from trivet.ir.expr import Space
 from trivet.ir.kernel import Store
-from trivet.kernels.assertions import Assertions, is_bounded
+from trivet.kernels.assertions import Assertions
 from trivet.kernels.attention import Attention
 from trivet.kernels.contract import Contract, Sizes
 from trivet.kernels.map import Map
@@ -317,8 +317,7 @@ class _Lowering:
     def _stored(self, member: Tensor, block: Block) -> Expr:
         """The value that a member writes to a block, which is where a narrowed tensor is rounded."""
         value, owner = self._in_hand[member], self._storage.owners.get(block)
-        bounded = value is self._in_hand[self._anchor] and is_bounded(self._anchor)
-        return self._assertions.fits_fp16(value, owner) if owner and owner.narrowed and not bounded else value
+        return self._assertions.fits_fp16(value, owner) if owner and owner.narrowed else value
 
     def _traffic(self) -> int:
         """An estimate. A block counts for no more elements than the kernel loads, since a gather skips most."""

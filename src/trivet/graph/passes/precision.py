@@ -8,7 +8,7 @@ Kernels compute in fp32 whatever is stored, so this pass only relabels. Four kin
 - *delicate* ones: inputs and statistics, and whatever is computed from those alone.
 
 A matmul still rounds its operands to halves, unless it is pinned, one is huge, or it is an outer product of counts.
-What becomes fp16 is marked `narrowed`, so that the kernel which rounds it asserts that it fits.
+What becomes fp16 and might overflow is marked `narrowed`, so that the kernel which rounds it asserts that it fits.
 """
 
 from collections import defaultdict
@@ -19,6 +19,7 @@ import numpy as np
 
 from trivet.errors import UsageError
 from trivet.graph import build, ops
+from trivet.graph.passes.ranges import magnitudes
 from trivet.graph.tensor import Graph, Tensor, topological
 from trivet.ir import BF16, F16, F32, DType
 from trivet.ir.semantics import Array
@@ -100,7 +101,8 @@ def to_half(graph: Graph, half: DType) -> Graph:
 
     graph = graph.rewrite(rule)
     if half is F16:  # bf16 has the range of fp32.
-        _mark(graph, narrowed)
+        bounds = magnitudes(graph)
+        _mark(graph, {x for x in narrowed if bounds.get(x, 0) > _LARGEST[F16] / 2})  # The margin is for rounding.
     return graph
 
 
