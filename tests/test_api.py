@@ -140,7 +140,7 @@ def test_an_artifact_runs_without_the_compiler(tmp_path):
     status, out, err = python("-c", script, tmp_path / "m.trivet")
     assert status == 0, err
     rooms = {name.removeprefix("trivet.").partition(".")[0] for name in out.split()}
-    assert rooms <= {"trivet", "api", "artifact", "errors", "extras", "files", "runtime", "targets", "numpy"}
+    assert rooms <= {"trivet", "api", "artifact", "cubins", "errors", "extras", "files", "libraries", "runtime", "targets", "numpy"}  # fmt: skip  # noqa: E501
 
 
 def test_the_tuning_budget_is_split_and_the_result_is_cached(compilations, capsys):

@@ -151,7 +151,7 @@ run()
 def test_running_an_artifact_imports_no_compiler(tmp_path):
     modules = run_script("print(*sys.modules)", tmp_path)
     rooms = {name.split(".")[1] for name in modules if name.startswith("trivet.")}
-    assert rooms == {"artifact", "errors", "extras", "files", "runtime", "targets"}
+    assert rooms == {"artifact", "cubins", "errors", "extras", "files", "libraries", "runtime", "targets"}
     assert not {"onnx", "typer", "rich", "cuda"} & set(modules)
 
 

@@ -14,6 +14,10 @@ from trivet.runtime import Executable
 TABLE = np.arange(10, 42, dtype=np.float32).reshape(4, 8)
 
 
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
 def ints(*values):
     return np.array(values, np.int64)
 
@@ -171,10 +175,10 @@ def test_a_session_with_its_model_recovers_and_says_so_once(name, caplog):
     make, factor = OVERFLOWING[name]
     case = make()
     large = case.feeds | {"x": case.feeds["x"] * np.float32(factor)}
-    with trivet.load(case.model, "cpu", precision="fp16") as session, caplog.at_level(logging.WARNING, "trivet"):
+    with trivet.load(case.model, "cpu", precision="fp16") as session:
         for feeds in case.feeds, large, large, case.feeds:
             assert_close(session.run(feeds)["y"], reference(case.model, feeds)[0], FP16_ERROR)
-    (said,) = caplog.messages
+    (said,) = warnings(caplog)
     assert "--keep-fp32 bad" in said
 
 
@@ -183,10 +187,10 @@ def test_one_dry_run_finds_a_whole_chain_of_overflows(caplog):
     scales = [1e3, 1e3, 1, 1e-4, 1e-3, 1]
     weights = {f"w{i}": np.eye(8, dtype=np.float32) * np.float32(scale) for i, scale in enumerate(scales)}
     case = Case(nodes, dict(t0=(2, 8)), weights)
-    with trivet.load(case.model, "cpu", precision="fp16") as session, caplog.at_level(logging.WARNING, "trivet"):
+    with trivet.load(case.model, "cpu", precision="fp16") as session:
         assert_close(session.run(case.feeds)["y"], case.expected["y"], FP16_ERROR)
         assert session.executable({}).plan.keep_fp32 == ("layer1", "layer2", "layer3")
-    assert len(caplog.messages) == 1
+    assert len(warnings(caplog)) == 1
 
 
 def test_what_a_norm_and_the_weights_keep_in_range_is_not_asserted():

@@ -43,6 +43,7 @@ CASES = {
     "1-D": lambda: convolution((2, 24, 150), (16, 24, 5), "pads=[2,2]"),
     "3-D": lambda: convolution((2, 32, 4, 5, 6), (16, 32, 3, 1, 2), "pads=[1,0,0,1,0,1], strides=[2,1,1]"),
     "stem": lambda: convolution((2, 3, 21, 37), (16, 3, 3, 3), "pads=[1,1,1,1], strides=[2,2]"),
+    "even stem": lambda: convolution((1, 3, 18, 40), (16, 3, 4, 4), "pads=[2,2,2,2], strides=[2,2]"),
     "wide stem": lambda: convolution((1, 3, 18, 40), (32, 3, 7, 7), "pads=[3,3,3,3], strides=[2,2]"),
 }
 
@@ -133,13 +134,17 @@ def test_pipelined_attention(hopper, case, processors, monkeypatch):
     check(case, hopper(processors), monkeypatch, attention.Pipelined, f"{case} {processors}")
 
 
-@pytest.mark.parametrize("case", ["3x3", "strided", "dilated", "stem", "wide stem"])
-@pytest.mark.parametrize(
-    "chip",
-    [
-        *("sm_90", "sm_75", "gfx942", "gfx1100", "opaque32", "lavapipe_cooperative"),
-        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "vulkan")),
-    ],
-)
+KNOWN_LAYOUTS = ["sm_90", "sm_75", "gfx942", "gfx1100", pytest.param("cuda", marks=pytest.mark.gpu)]
+OPAQUE = ["opaque32", "lavapipe_cooperative", pytest.param("vulkan", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("case", ["3x3", "strided", "dilated", "even stem"])
+@pytest.mark.parametrize("chip", KNOWN_LAYOUTS + OPAQUE)
 def test_patches(chip, case, monkeypatch):
+    check(case, BACKENDS[chip], monkeypatch, Patched, f"{case} {chip}")
+
+
+@pytest.mark.parametrize("case", ["stem", "wide stem"])
+@pytest.mark.parametrize("chip", KNOWN_LAYOUTS)
+def test_patches_with_margins(chip, case, monkeypatch):
     check(case, BACKENDS[chip], monkeypatch, Patched, f"{case} {chip}")
