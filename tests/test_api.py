@@ -17,22 +17,6 @@ from trivet.targets import named
 LOADED = "print(*sorted(name for name in sys.modules if name.startswith(('trivet', 'onnx', 'numpy', 'rich', 'typer'))))"
 
 
-@pytest.fixture
-def compilations(tmp_path, monkeypatch):
-    """With an empty cache: the target, shapes and tuning budget of each plan that is really compiled."""
-    from trivet.compiler import pipeline
-
-    calls, compile_plan = [], pipeline.compile_plan
-
-    def spy(model, target, shapes, **options):
-        calls.append((target.name, dict(shapes), options["tuning"] and options["tuning"].seconds))
-        return compile_plan(model, target, shapes, **options)
-
-    monkeypatch.setenv("TRIVET_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(pipeline, "compile_plan", spy)
-    return calls
-
-
 def check(session, model, count):
     feeds = {"x": rows(count)}
     assert_matches_onnxruntime(session.run(feeds), model, feeds)

@@ -11,7 +11,7 @@ from tools.node_suite.workers import judge_all
 
 import trivet.backend
 from oracle import FP32_ERROR, Case, assert_close
-from test_frontend import text_model
+from text_models import text_model
 from trivet.errors import InputError
 
 

@@ -2,70 +2,23 @@
 
 import ctypes
 import dataclasses
-import gc
 import itertools
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-import mocks
-from handmade import host_binary, ramp, scale_and_mirror
+from handmade import ramp, scale_and_mirror
+from mock_cuda import use_driver
 from trivet.artifact import Artifact
 from trivet.errors import DeviceError, OutOfMemoryError, UsageError
-from trivet.runtime import Executable, Session, devices, host, missing_plan, open_device, workers
+from trivet.runtime import Executable, Session, devices, missing_plan, open_device, workers
 from trivet.runtime.cuda import CUDA
 from trivet.runtime.device import Call, Span
 from trivet.runtime.gpu import GpuDevice
 from trivet.runtime.staging import STAGING_BYTES
 from trivet.serving.jobs.block import Block
 from trivet.targets import TensorMap, named
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cuda")
-    mocks.build("mock_cuda.c", folder / "mock.so")
-    (folder / "kernels.so").write_bytes(host_binary())
-    return folder
-
-
-class Mock(mocks.Mock):
-    def __init__(self, path, cubin):
-        super().__init__(path)
-        self.cubin = cubin
-
-    def model(self, n, target="sm_90", **options):
-        return scale_and_mirror(n, target=named(target), binary=self.cubin, **options)
-
-
-def use_driver(monkeypatch, path):
-    mocks.use_only(monkeypatch, CUDA, path)
-
-
-@pytest.fixture
-def cards(tmp_path, monkeypatch):
-    """A machine with no card, and a function that plugs one in."""
-    monkeypatch.setattr(host, "_SYS", tmp_path)
-
-    def plug(vendor="0x10de", kind="0x030200"):
-        slot = tmp_path / "bus/pci/devices" / (vendor + kind)
-        slot.mkdir(parents=True)
-        (slot / "vendor").write_text(vendor + "\n")
-        (slot / "class").write_text(kind + "\n")
-
-    return plug
-
-
-@pytest.fixture
-def mock(built, tmp_path, monkeypatch, cards):
-    path = shutil.copy(built / "mock.so", tmp_path)
-    use_driver(monkeypatch, path)
-    mock = Mock(path, bytes(built / "kernels.so"))
-    yield mock
-    gc.collect()
-    assert (mock["live"], mock["retained"], mock.library.mock_depth()) == (0, 0, 0)
 
 
 def load(artifact, device=None):

@@ -14,7 +14,6 @@ import mocks
 import trivet
 from handmade import ramp, scale_and_mirror, vetted
 from small_models import assert_matches_onnxruntime, dense, embedding, python, rows
-from test_cuda_runtime import built, cards, mock  # noqa: F401
 from trivet.artifact import Artifact
 from trivet.errors import DeviceError, InputError
 from trivet.runtime import Session, devices, dlpack, open_device
@@ -37,7 +36,7 @@ class Lender:
 
 
 @pytest.fixture
-def framework(mock):  # noqa: F811
+def framework(mock):
     with closing(mocks.Framework("cuda")) as framework:
         framework.mock = mock
         yield framework

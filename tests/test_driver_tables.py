@@ -1,31 +1,20 @@
 """Each vendor's table of signatures, constants and structures, against that vendor's own header."""
 
 import ctypes
-import subprocess
 from ctypes import POINTER, c_int, c_size_t, c_void_p
 from dataclasses import replace
 
 import pytest
 
 import mocks
-from trivet.codegen.cc import compiler_command
 from trivet.diagnosis import ranking
 from trivet.diagnosis.signatures import signatures as error_signatures
 from trivet.runtime.cuda import CUDA
 from trivet.runtime.driver import LaunchAttribute, LaunchConfig
 from trivet.runtime.rocm import ROCM, Properties
+from vendor_headers import check
 
 # `Is<size, target>` stands for a parameter of that size, which points to `target` bytes if that is not 0.
-MATCHING = """
-template <int size, int target = 0> struct Is;
-template <class T, int size, int target> constexpr bool fits(T *, Is<size, target> *) {
-  if constexpr (target) return sizeof(*T()) == target;
-  else return sizeof(T) == size;
-}
-template <class... Ours, class Status, class... Theirs> constexpr bool takes(Status (*)(Theirs...)) {
-  return sizeof(Status) == sizeof(int) && (fits((Theirs *)nullptr, (Ours *)nullptr) && ...);
-}
-"""
 
 CUDA_FACTS = {
     "CU_STREAM_NON_BLOCKING": CUDA.constants.stream_non_blocking,
@@ -58,20 +47,6 @@ HIP_CAUSES = {
     "kernel-fault": ["IllegalAddress", "LaunchFailure"],
     "device-assert": ["Assert"],
 }
-
-
-def check(header, options, vendor, facts, signatures=None):
-    def kind(parameter):
-        target = ctypes.sizeof(parameter._type_) if hasattr(parameter, "contents") else 0
-        return f"Is<{ctypes.sizeof(parameter)}, {target}>"
-
-    signatures = {**vendor.signatures, **(signatures or {})}
-    claims = [f"takes<{', '.join(map(kind, signatures[key]))}>({name})" for key, name in vendor.symbols.items()]
-    claims += [f"{fact} == {value}" for fact, value in facts.items()]
-    lines = ["#include <stddef.h>", f"#include <{header}>", MATCHING, *(f"static_assert({c});" for c in claims)]
-    command = [*compiler_command(), "-x", "c++", "-std=c++17", "-fsyntax-only", *options, "-"]
-    result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
 
 
 def check_hip(facts, signatures=None):

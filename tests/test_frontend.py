@@ -8,15 +8,11 @@ from tools.node_suite import report
 import trivet
 from backends import BACKENDS
 from oracle import Case, reference
+from text_models import text_model
 from trivet.compiler.cache import Cache
 from trivet.errors import InputError, ModelError, UnsupportedError
 from trivet.frontend import read_model
 from trivet.frontend.ops import LOWERINGS
-
-
-def text_model(signature, body, opset=17):
-    header = f'<ir_version: 8, opset_import: ["" : {opset}, "acme" : 1]>'
-    return parser.parse_model(f"{header} g {signature} {{ {body} }}")
 
 
 def test_all_unsupported_ops_are_listed_at_once_before_any_compiling():

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import trivet
 from oracle import FP32_ERROR, Case, assert_close
-from test_frontend import text_model
+from text_models import text_model
 from trivet.cli import main
 from trivet.errors import ModelError
 from trivet.frontend import read_model

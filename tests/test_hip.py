@@ -10,7 +10,7 @@ from onnx import parser
 import code_objects
 from backends import BACKENDS, Simulated
 from oracle import Case
-from test_templates import ATTENTION, CASES
+from template_cases import ATTENTION, CASES
 from trivet.codegen import hip, source_for
 from trivet.codegen.hip_clang import HipClang
 from trivet.compiler.cache import Cache

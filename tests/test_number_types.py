@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper, parser
 
 import trivet
 from backends import BACKENDS
+from mainloop_cases import CASES, HEADS
 from oracle import FP16_ERROR, Case, assert_close
-from test_loops import CASES, HEADS
 from trivet.errors import UnsupportedError, UsageError
 from trivet.kernels import Problem
 from trivet.kernels.attention import pipelined as attention

@@ -11,7 +11,6 @@ import pytest
 import mocks
 import native
 from small_models import python
-from test_driver_tables import check
 from trivet.diagnosis.facts import Facts
 from trivet.diagnosis.results import BackendProbe, DeviceProbe, Link, Matmul, Peer
 from trivet.doctor.probes import child, gpu, nvcc, probe, products, shaders, steps
@@ -21,6 +20,7 @@ from trivet.libraries import DRIVERS
 from trivet.runtime import Executable
 from trivet.runtime.rocm import ROCM
 from trivet.targets.vulkan import PLAIN, profile
+from vendor_headers import check
 
 COPY_SECONDS = 2e-3  # In the mock.
 BUFFER_BYTES = 2 << 20  # An eighth of its free memory.

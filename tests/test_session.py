@@ -10,46 +10,13 @@ import numpy as np
 import pytest
 
 from handmade import ramp, scale_and_mirror
+from handmade_sessions import CountingDevice, compiling_session
 from trivet.artifact import Artifact, TensorSpec
 from trivet.errors import ArtifactError, DeviceError, InputError, UsageError
 from trivet.runtime import Executable, Session, open_device
 from trivet.runtime.cpu import CpuDevice
 from trivet.runtime.signature import bind_shapes
 from trivet.targets import host_targets, named
-
-
-class CountingDevice(CpuDevice):
-    """Poisons new memory, and keeps a list of what was made."""
-
-    def __init__(self):
-        super().__init__()
-        self.made = []
-
-    def allocate(self, nbytes):
-        self.made.append(memory := super().allocate(nbytes))
-        memory.value.fill(0x7F)
-        return memory
-
-    def load(self, binary, entry):
-        self.made.append(super().load(binary, entry))
-        return self.made[-1]
-
-    def record(self, calls):
-        self.made.append(super().record(calls))
-        return self.made[-1]
-
-    def live(self):
-        return sum(hasattr(resource, "value") for resource in self.made)
-
-
-def compiling_session(device, asked):
-    def provide(variant, resident):
-        asked.append(dict(variant.shapes))
-        artifact = scale_and_mirror(*variant.shapes["x"])
-        return artifact, artifact.plans
-
-    model = scale_and_mirror(1)
-    return Session(device, model.inputs, model.outputs, provide)
 
 
 @pytest.fixture

@@ -9,9 +9,8 @@ import pytest
 
 import trivet
 from handmade import ramp
+from handmade_sessions import CountingDevice, compiling_session
 from small_models import assert_matches_onnxruntime, command, dense, rows, saved
-from test_api import compilations  # noqa: F401
-from test_session import CountingDevice, compiling_session
 from trivet import api
 from trivet.errors import ArtifactError, InputError, UsageError
 from trivet.runtime import Executable, open_device
@@ -47,7 +46,7 @@ def check(session, model, feeds):
     assert_matches_onnxruntime(session.run(feeds), model, feeds)
 
 
-def test_each_deciding_value_compiles_once(compilations):  # noqa: F811
+def test_each_deciding_value_compiles_once(compilations):
     for _ in range(2):
         session = trivet.load(reshaping(), "cpu")
         for size in (2, 3), (3, -1), (2, 3):
@@ -103,7 +102,7 @@ def test_the_commands_take_values_and_buckets(capsys, tmp_path):
 
 
 @pytest.mark.parametrize("stored", [False, True])
-def test_buckets_compile_ahead_and_change_no_result(compilations, stored):  # noqa: F811
+def test_buckets_compile_ahead_and_change_no_result(compilations, stored):
     buckets = {"length": [8, 4], "batch": [1, 3]}
     source = trivet.compile(pooling(), "cpu", buckets=buckets) if stored else pooling()
     session = trivet.load(source, "cpu", buckets=None if stored else buckets)
@@ -181,7 +180,7 @@ def test_hundreds_of_shapes_hold_a_bounded_number_of_resources():
     assert device.live() == 0
 
 
-def test_the_cache_holds_a_large_weight_once_and_heals_it(compilations, tmp_path, caplog):  # noqa: F811
+def test_the_cache_holds_a_large_weight_once_and_heals_it(compilations, tmp_path, caplog):
     model = parse("(int64[n] ids) => (float[n, 64] y) { y = Gather(table, ids) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(ramp(1 << 18).reshape(-1, 64), "table"))
 
@@ -201,7 +200,7 @@ def test_the_cache_holds_a_large_weight_once_and_heals_it(compilations, tmp_path
     assert len(trivet.compile(model, "cpu", shapes=[{"ids": (1,)}, {"ids": (2,)}]).weights) == 1
 
 
-def test_the_options_and_the_cards_size_are_part_of_the_cache_key(compilations):  # noqa: F811
+def test_the_options_and_the_cards_size_are_part_of_the_cache_key(compilations):
     model = dense(2)
     model.graph.node[0].name = "product"
     for keep in [], ["product"], ["product"]:

@@ -1,7 +1,6 @@
 """The simulator, on small CUDA kernels: right ones give NumPy's answers, and each planted fault is named."""
 
 import dataclasses
-import functools
 import os
 import subprocess
 import sys
@@ -10,14 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from trivet.codegen.nvrtc import Nvrtc
+from simulated import DEVICE, TARGET, download, load, upload
 from trivet.errors import DeviceError, OutOfMemoryError, ToolchainError
 from trivet.runtime.device import Call, Span
 from trivet.simulator import SimulationError, Simulator
-from trivet.targets import named
-
-TARGET = named("sm_90")
-DEVICE = Simulator(TARGET)
 
 PRELUDE = r"""
 typedef unsigned short half;
@@ -40,24 +35,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) subject({parameters}) {{
   const int t = threadIdx.x, i = blockIdx.x * 64 + t;
   {body}
 }}"""
-
-
-@functools.cache
-def load(source):
-    Nvrtc().build(source, TARGET)  # Whatever is simulated here is real CUDA.
-    return DEVICE.load(DEVICE.build(source, TARGET), "subject")
-
-
-def upload(array):
-    span = Span(DEVICE.allocate(array.nbytes), 0, array.nbytes)
-    DEVICE.upload(span, array)
-    return span
-
-
-def download(span, dtype=np.float32):
-    array = np.empty(span.nbytes // np.dtype(dtype).itemsize, dtype)
-    DEVICE.download(span, array)
-    return array
 
 
 def launch(source, *spans, grid=1, threads=64, shared=1024, overlaps=False, device=DEVICE):

@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 import pytest
 
-from test_simulator import DEVICE, TARGET, download, load, upload
+from simulated import DEVICE, TARGET, download, load, upload
 from trivet.errors import ToolchainError
 from trivet.runtime.device import Call
 from trivet.simulator import SimulationError
