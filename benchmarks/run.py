@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import trivet
-from benchmarks import baseline, machine, report
-from benchmarks.heat import Heat
-from benchmarks.options import Options, parse_options
-from benchmarks.summary import Summary, summarize
+from benchmarks.harness import machine
+from benchmarks.harness.heat import Heat
+from benchmarks.harness.options import Options, parse_options
+from benchmarks.reports import baseline, report
+from benchmarks.reports.summary import Summary, summarize
 from trivet.runtime import DeviceInfo, open_device
 
 

@@ -13,8 +13,8 @@ from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
 
 import trivet
-from trivet.hub import HubError, find_tokenizer
-from trivet.readers.text import parse_tokenizer
+from trivet.inputs.hub import HubError, find_tokenizer
+from trivet.inputs.text import parse_tokenizer
 
 MODEL = "hf://Xenova/all-MiniLM-L6-v2"
 QUERY = "How can I make my neural network run faster?"

@@ -1,4 +1,4 @@
-import native  # noqa: F401, I001 (it must come before NumPy)
+from tests.helpers import native  # noqa: F401, I001 (it must come before NumPy)
 
 import itertools
 import os
@@ -7,7 +7,9 @@ import zlib
 import pytest
 from hypothesis import settings
 
-from backends import BACKENDS
+from tests.helpers.backends import BACKENDS
+from tests.helpers.compilations import compilations  # noqa: F401
+from tests.helpers.mock_cuda import built, cards, mock  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

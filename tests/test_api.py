@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import trivet
-from small_models import assert_matches_onnxruntime, convolution, dense, python, rows, saved
+from tests.helpers.small_models import assert_matches_onnxruntime, convolution, dense, python, rows, saved
 from trivet import api
-from trivet.codegen.cc import HostCompiler
+from trivet.compiler.codegen.cc import HostCompiler
 from trivet.errors import ArtifactError, DeviceError, InputError, ToolchainError, UsageError
 from trivet.runtime import backends, open_device
 from trivet.targets import named
@@ -23,7 +23,12 @@ def check(session, model, count):
 
 
 def test_importing_trivet_imports_next_to_nothing():
-    assert python("-c", f"import sys, trivet; {LOADED}").out.split() == ["trivet", "trivet.errors"]
+    assert python("-c", f"import sys, trivet; {LOADED}").out.split() == [
+        "trivet",
+        "trivet.errors",
+        "trivet.support",
+        "trivet.support.version",
+    ]
 
 
 def test_the_public_names_resolve_and_no_others():
@@ -78,7 +83,7 @@ def test_a_cached_plan_serves_only_what_it_was_built_for(compilations, monkeypat
     other.graph.initializer[1].raw_data = bytes(32)
     check(trivet.load(other, "cpu"), other, 2)
     trivet.load(dense(2), "cpu", precision="fp16")
-    monkeypatch.setattr("trivet.compiler.records.revision", lambda cache, target: "newer records")
+    monkeypatch.setattr("trivet.compiler.tuning.records.revision", lambda cache, target: "newer records")
     trivet.load(dense(2), "cpu")
     monkeypatch.setattr("trivet.compiler.cache._compiler_fingerprint", lambda: "newer source")
     trivet.load(dense(2), "cpu")
@@ -124,7 +129,7 @@ def test_an_artifact_runs_without_the_compiler(tmp_path):
     status, out, err = python("-c", script, tmp_path / "m.trivet")
     assert status == 0, err
     rooms = {name.removeprefix("trivet.").partition(".")[0] for name in out.split()}
-    assert rooms <= {"trivet", "api", "artifact", "cubins", "errors", "extras", "files", "libraries", "runtime", "targets", "numpy"}  # fmt: skip  # noqa: E501
+    assert rooms <= {"trivet", "api", "errors", "runtime", "support", "targets", "numpy"}
 
 
 def test_the_tuning_budget_is_split_and_the_result_is_cached(compilations, capsys):
@@ -168,8 +173,8 @@ def test_auto_passes_over_a_gpu_without_nvrtc_and_a_named_gpu_does_not(monkeypat
         return HostCompiler()
 
     monkeypatch.setitem(backends.BACKENDS, "cuda", Gpu())
-    monkeypatch.setattr("trivet.compiler.builder.toolchain_for", without_nvrtc)
-    monkeypatch.setattr("trivet.codegen.toolchain_for", without_nvrtc)
+    monkeypatch.setattr("trivet.compiler.plans.toolchain_for", without_nvrtc)
+    monkeypatch.setattr("trivet.compiler.codegen.toolchain_for", without_nvrtc)
     assert trivet.load(dense()).device.name == "cpu"
     ((_, level, message),) = caplog.record_tuples
     assert (level, "cuda:0" in message, "trivet[cuda13]" in message) == (logging.WARNING, True, True)

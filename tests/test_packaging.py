@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from small_models import assert_matches_onnxruntime, dense, python, rows, saved
-
-ROOT = Path(__file__).parents[1]
+from tests.helpers import ROOT
+from tests.helpers.small_models import assert_matches_onnxruntime, dense, python, rows, saved
 
 
 def files_under(folder):

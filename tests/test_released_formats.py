@@ -19,9 +19,9 @@ import pytest
 import safetensors.numpy
 
 import trivet
-from backends import BACKENDS
-from oracle import FP16_ERROR, FP32_ERROR, assert_close, reference, sensitivities
-from small_models import command
+from tests.helpers.backends import BACKENDS
+from tests.helpers.oracle import FP16_ERROR, FP32_ERROR, assert_close, reference, sensitivities
+from tests.helpers.small_models import command
 from trivet.api import build, read
 from trivet.errors import InputError
 from trivet.targets import named

@@ -10,11 +10,11 @@ import sys
 from contextlib import closing
 
 import trivet
-from trivet.codegen.hip_clang import HipClang
+from trivet.compiler.codegen.hip_clang import HipClang
 from trivet.errors import TrivetError
 from trivet.runtime import open_device
-from trivet.runtime.driver import Driver
-from trivet.runtime.rocm import ROCM
+from trivet.runtime.backends.gpu.driver import Driver
+from trivet.runtime.backends.gpu.rocm import ROCM
 
 try:  # The suite would only skip.
     print(f"Trivet {trivet.__version__}, Python {sys.version.split()[0]}\n{HipClang().identity}")

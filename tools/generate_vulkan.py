@@ -8,7 +8,7 @@ from pathlib import Path
 from vulkan_object import get_vulkan_object
 
 ROOT = Path(__file__).parents[1]
-BINDING = ROOT / "src/trivet/runtime/vulkan/vk.py"
+BINDING = ROOT / "src/trivet/runtime/backends/vulkan/vk.py"
 USERS = [*(path for path in BINDING.parent.glob("*.py") if path != BINDING), ROOT / "tests/validation.py"]
 
 SCALARS = {

@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 from trivet.errors import TrivetError
+from trivet.support.version import __version__
 
-__version__ = "0.1.0"
 __all__ = ["Artifact", "InferenceSession", "Session", "TrivetError", "__version__", "compile", "devices", "load"]
 
 _HOMES = {
-    "Artifact": "artifact",
-    "InferenceSession": "inference_session",
+    "Artifact": "runtime.artifact",
+    "InferenceSession": "ort.session",
     "Session": "runtime",
     "compile": "api",
     "devices": "runtime",
@@ -19,9 +19,9 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from trivet.api import compile, load
-    from trivet.artifact import Artifact
-    from trivet.inference_session import InferenceSession
+    from trivet.ort.session import InferenceSession
     from trivet.runtime import Session, devices
+    from trivet.runtime.artifact import Artifact
 else:
 
     def __getattr__(name: str) -> object:

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, TypeAlias
 
-from trivet.artifact import Artifact
 from trivet.errors import DeviceError, OutOfMemoryError, ToolchainError, UsageError
 from trivet.runtime import Device, DeviceInfo, Session, missing_plan, open_device
+from trivet.runtime.artifact import Artifact
 from trivet.runtime.backends import find_devices
 from trivet.runtime.buckets import Buckets
 from trivet.runtime.plans import runnable
@@ -21,7 +21,7 @@ from trivet.targets import Target, named
 if TYPE_CHECKING:
     import onnx
 
-    from trivet.frontend import Model
+    from trivet.compiler.frontend import Model
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Model | Artifact"
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
@@ -122,13 +122,13 @@ def read(model: Source) -> Model | Artifact:
     if isinstance(model, Artifact):
         return model
     if isinstance(model, str) and model.startswith("hf://"):
-        from trivet import hub
+        from trivet.inputs import hub
 
         return hub.read_model(model)
     if isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".trivet"):
         return Artifact.open(model)
     from trivet.compiler.cache import Cache
-    from trivet.frontend import Model, read_model
+    from trivet.compiler.frontend import Model, read_model
 
     return model if isinstance(model, Model) else read_model(model, Cache())
 
@@ -153,7 +153,7 @@ def build(
     buckets: BucketSizes | None = None,
 ) -> Artifact:
     """`compile`, for targets as records. Shapes, toolchains and devices are all checked before any compiling."""
-    from trivet.compiler.builder import Builder
+    from trivet.compiler.plans import Builder
 
     _check_options(precision, keep_fp32, tune)
     padding = Buckets(model.inputs, model.deciding, buckets) if buckets else None
@@ -249,7 +249,7 @@ def _artifact_session(artifact: Artifact, device: str | Device, first: Sequence[
 
 
 def _missing_toolchain(info: DeviceInfo) -> str | None:
-    from trivet.codegen import toolchain_for
+    from trivet.compiler.codegen import toolchain_for
 
     try:
         toolchain_for(info.targets[0])

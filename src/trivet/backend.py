@@ -11,8 +11,8 @@ from onnx import helper
 from onnx.backend import base
 
 from trivet import api
+from trivet.compiler.frontend import read_model
 from trivet.errors import InputError, ModelError
-from trivet.frontend import read_model
 from trivet.runtime import Device, Session, devices
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

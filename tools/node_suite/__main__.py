@@ -10,13 +10,13 @@ import time
 from contextlib import closing
 
 import onnx
+
 from tools.node_suite import report
 from tools.node_suite.cases import add_supported, beyond_float64, load_cases, supported
 from tools.node_suite.workers import judge_all
-
 from trivet.errors import TrivetError
-from trivet.files import cache_folder
 from trivet.runtime import host, open_device
+from trivet.support.files import cache_folder
 
 
 def main() -> int:

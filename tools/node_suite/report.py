@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import get_args
 
 import onnx
-from tools.node_suite.cases import Result, Verdict
 
-from trivet.files import atomic_write
-from trivet.frontend.functions import has_body
-from trivet.frontend.ops import LOWERINGS
-from trivet.frontend.support import REFUSED
+from tools.node_suite.cases import Result, Verdict
+from trivet.compiler.frontend.functions import has_body
+from trivet.compiler.frontend.ops import LOWERINGS
+from trivet.compiler.frontend.support import REFUSED
+from trivet.support.files import atomic_write
 
 MANUAL = Path(__file__).parents[2] / "docs/operators.md"
 OPS_HEADER = "| Family | Ops |\n|---|---|\n"

@@ -13,8 +13,8 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from onnx.backend.test.case.test_case import TestCase
-from tools.node_suite.cases import Result, judge
 
+from tools.node_suite.cases import Result, judge
 from trivet.runtime import open_device
 
 _open_once = functools.cache(open_device)

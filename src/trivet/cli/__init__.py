@@ -9,7 +9,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from trivet import TrivetError, __version__
+from trivet.errors import TrivetError
+from trivet.support.version import __version__
 
 _COMMANDS = "run compile inspect verify bench serve batch devices monitor doctor explain kernel"
 

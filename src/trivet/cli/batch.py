@@ -17,17 +17,17 @@ from rich.progress import BarColumn, Progress, TextColumn
 from typer import Argument, Exit, Option
 
 from trivet import api
-from trivet.artifact import Artifact
 from trivet.cli import display, options, shapes
 from trivet.errors import UsageError
-from trivet.readers import Preprocessing
+from trivet.inputs import Preprocessing
 from trivet.runtime import host
+from trivet.runtime.artifact import Artifact
 from trivet.runtime.signature import bind_shapes
 
 if TYPE_CHECKING:
-    from trivet.serving.jobs.job import Job
-    from trivet.serving.jobs.run import Tally
-    from trivet.serving.jobs.station import Post
+    from trivet.serving.batch.job import Job
+    from trivet.serving.batch.run import Tally
+    from trivet.serving.batch.station import Post
 
 _MOST_WORKERS = 16  # By default, for each device.
 _SECONDS_BETWEEN_LINES = 10
@@ -66,8 +66,8 @@ def batch(
     The same command resumes a job that was stopped, and does again only what has changed. The exit status is 1 if a
     file failed.
     """
-    from trivet.serving.jobs.run import Tally, run_job
-    from trivet.serving.jobs.station import LocalPost
+    from trivet.serving.batch.run import Tally, run_job
+    from trivet.serving.batch.station import LocalPost
 
     if not timeout > 0:
         raise UsageError(f"--timeout must be above 0, but is {timeout:g}.")
@@ -76,7 +76,7 @@ def batch(
     preprocessing = Preprocessing(model, tokenizer and tokenizer.absolute(), mean, std)
     job = _describe(preprocessing, inputs, outputs, batch_size, timeout, shape, value, precision, keep_fp32 or ())
     if ray is not None:
-        from trivet.serving.jobs.cluster import ray_posts
+        from trivet.serving.batch.cluster import ray_posts
 
     def posts(chunks: int) -> AbstractContextManager[Sequence[Post]]:
         def lanes(cores: int) -> int:
@@ -113,8 +113,8 @@ def _describe(
     keep_fp32: Sequence[str],
 ) -> Job:
     """Check all that can be checked before anything is written."""
-    from trivet.serving.jobs.job import Job, digest_of
-    from trivet.serving.jobs.samples import Form
+    from trivet.serving.batch.job import Job, digest_of
+    from trivet.serving.batch.samples import Form
 
     if not inputs.is_dir():
         raise UsageError(f"There is no folder {inputs}. Give the folder of inputs; for one file, use `trivet run`.")
@@ -135,7 +135,7 @@ def _describe(
     if preprocessing.tokenizer:
         preprocessing.encoder.digest()
     if (preprocessing.mean, preprocessing.std) != ("0", "1") and form.image:
-        from trivet.readers.image import check_scaling
+        from trivet.inputs.image import check_scaling
 
         check_scaling(
             form.image, shapes.find_input(form.inputs, form.image.name), preprocessing.mean, preprocessing.std
@@ -187,7 +187,7 @@ def _state(tally: Tally) -> str:
 
 
 def _summarise(job: Job, tally: Tally, as_json: bool) -> None:
-    from trivet.serving.jobs.run import failure_log
+    from trivet.serving.batch.run import failure_log
 
     total, spent = time.monotonic() - tally.began, tally.seconds
     remaining = tally.inputs - tally.skipped - tally.done - tally.failed

@@ -11,13 +11,13 @@ import numpy as np
 from typer import Option
 
 from trivet import api
-from trivet.artifact import Launch, Plan
 from trivet.cli import display, options
 from trivet.cli.ceilings import Ceilings, measure_ceilings
 from trivet.cli.inputs import Preprocessing, gather_feeds
 from trivet.cli.trace import write_trace
 from trivet.errors import OutOfMemoryError, ToolchainError
 from trivet.runtime import DeviceInfo
+from trivet.runtime.artifact import Launch, Plan
 
 _log = logging.getLogger("trivet")
 _WARM_UP_SECONDS = 0.7  # Under Vulkan, an idle GPU can take half a second of work to raise its clock.

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet import api
-from trivet.artifact import Launch
 from trivet.runtime import DeviceInfo, Executable
+from trivet.runtime.artifact import Launch
 
 if TYPE_CHECKING:
     import onnx

@@ -6,11 +6,11 @@ from itertools import groupby
 
 from rich.text import Text
 
-from trivet import __version__
 from trivet.cli import display
 from trivet.cli.display import plain, size
 from trivet.diagnosis import Report
 from trivet.diagnosis.facts import Facts, Gpu, Toolkit
+from trivet.support.version import __version__
 
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 _NARROWEST, _DETAIL_COLUMNS = 30, 44

@@ -1,13 +1,12 @@
 """`trivet devices`."""
 
-import trivet
 from trivet.cli import display, options
-from trivet.runtime import DeviceInfo
+from trivet.runtime import DeviceInfo, backends
 
 
 def devices(as_json: options.Json = False) -> None:
     """List this machine's devices, best first. A card appears once for each API that reaches it."""
-    found = trivet.devices()
+    found = backends.devices()
     if as_json:
         listed = [vars(info) | {"targets": _targets(info), "matrix_units": _matrix_units(info)} for info in found]
         display.print_json({"devices": listed})

@@ -16,7 +16,7 @@ from rich.table import Table
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from trivet.artifact import Launch, Plan
+    from trivet.runtime.artifact import Launch, Plan
 
 
 def print_json(document: object) -> None:

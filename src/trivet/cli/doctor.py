@@ -48,10 +48,10 @@ def doctor(
     """Prove that this machine can run GPU work, or name what is broken. It changes nothing."""
     from trivet.cli import checklist
     from trivet.diagnosis import judge
-    from trivet.doctor import saved
-    from trivet.doctor.collectors import collect
-    from trivet.doctor.machine import Machine
-    from trivet.doctor.probes import probe
+    from trivet.tools.doctor import saved
+    from trivet.tools.doctor.collectors import collect
+    from trivet.tools.doctor.machine import Machine
+    from trivet.tools.doctor.probes import probe
 
     required = _backends(require or [])
     if as_json and markdown:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from typer import Option
 
 from trivet import api
-from trivet.artifact import Artifact, Plan
 from trivet.cli import display, options, shapes
 from trivet.errors import ArtifactError
 from trivet.runtime import open_device
+from trivet.runtime.artifact import Artifact, Plan
 from trivet.runtime.signature import Variant, format_shape
 from trivet.targets import named
 

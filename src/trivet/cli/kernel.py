@@ -12,9 +12,9 @@ from trivet.cli import display, options
 from trivet.errors import UsageError
 
 if TYPE_CHECKING:
-    from trivet.kernelcheck.port import Port
-    from trivet.kernelcheck.report import Finding, Run
-    from trivet.kernelcheck.spec import Spec
+    from trivet.tools.kernelcheck.port import Port
+    from trivet.tools.kernelcheck.report import Finding, Run
+    from trivet.tools.kernelcheck.spec import Spec
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Verify a hand-written CUDA kernel, or carry it to AMD.")
 
@@ -38,7 +38,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Run a kernel at awkward sizes, and report wrong values, overruns, races and hangs."""
-    from trivet.kernelcheck.check import check
+    from trivet.tools.kernelcheck.check import check
 
     report = check(file, _read_spec(spec, size, timeout), device, timeout)
     if as_json:
@@ -67,7 +67,7 @@ def port(
     as_json: options.Json = False,
 ) -> None:
     """Translate CUDA to HIP, list what does not carry over, build it, and check it at 32 and 64 lanes."""
-    from trivet.kernelcheck.port import DEFAULT_TARGETS, port
+    from trivet.tools.kernelcheck.port import DEFAULT_TARGETS, port
 
     output = output or file.parent / f"{file.stem}.hip"
     options.check_output(output, ".hip")
@@ -80,7 +80,7 @@ def port(
 
 
 def _read_spec(path: Path, sizes: list[int] | None, timeout: float) -> Spec:
-    from trivet.kernelcheck.spec import Spec
+    from trivet.tools.kernelcheck.spec import Spec
 
     if not 0.001 <= timeout <= 10_000:
         raise UsageError(f"--timeout is {timeout}. Give from 0.001 to 10000 seconds.")

@@ -20,8 +20,8 @@ from trivet.cli import display
 from trivet.errors import DeviceError, UsageError
 
 if TYPE_CHECKING:
-    from trivet.doctor.machine import Machine
-    from trivet.doctor.monitor import Card
+    from trivet.tools.doctor.machine import Machine
+    from trivet.tools.doctor.monitor import Card
 
 _log = logging.getLogger("trivet")
 
@@ -32,9 +32,9 @@ def monitor(
     as_json: Annotated[bool, Option("--json", help="Print each sample as one line of JSON.")] = False,
 ) -> None:
     """Show each GPU's utilisation, memory, power, temperature and processes, until Ctrl-C."""
-    from trivet.doctor.collectors import pci
-    from trivet.doctor.machine import Machine
-    from trivet.doctor.monitor import find_cards
+    from trivet.tools.doctor.collectors import pci
+    from trivet.tools.doctor.machine import Machine
+    from trivet.tools.doctor.monitor import find_cards
 
     if not 0.01 <= interval <= 86400:
         raise UsageError(f"--interval must be from 0.01 to 86400 seconds, but is {interval:g}.")

@@ -9,9 +9,9 @@ from typer import Option
 from trivet import api
 from trivet.cli import display, options
 from trivet.cli.inputs import Preprocessing, gather_feeds
-from trivet.files import atomic_write
-from trivet.readers.arrays import write_npz
+from trivet.inputs.arrays import write_npz
 from trivet.runtime.signature import format_shape
+from trivet.support.files import atomic_write
 
 _VALUES_SHOWN = 6
 

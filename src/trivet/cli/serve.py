@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from trivet import __version__, api
+from trivet import api
 from trivet.cli import display, options, shapes
 from trivet.errors import UsageError
-from trivet.extras import needs
+from trivet.support.extras import needs
+from trivet.support.version import __version__
 
 if TYPE_CHECKING:
-    from trivet.serving.catalog import Catalog
+    from trivet.serving.http.catalog import Catalog
 
 
 def serve(
@@ -60,9 +61,9 @@ def serve(
     Requests that wait together run as one batch, if the model's rows are independent. SIGTERM drains the server.
     """
     with needs("serve", "Serving"):
-        from trivet.serving.access import Access, read_token
-        from trivet.serving.server import Server
-        from trivet.serving.settings import Settings
+        from trivet.serving.http.access import Access, read_token
+        from trivet.serving.http.server import Server
+        from trivet.serving.http.settings import Settings
 
     for flag, number in ("--max-body", max_body), ("--timeout", timeout):
         if not 0 < number <= 1e6:

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from trivet.artifact import Artifact, Plan, TensorSpec
-from trivet.artifact.symbols import ANY_RANK, named_sizes
 from trivet.cli.display import plain
 from trivet.errors import InputError, UsageError
+from trivet.runtime.artifact import Artifact, Plan, TensorSpec
+from trivet.runtime.artifact.symbols import ANY_RANK, named_sizes
 from trivet.runtime.signature import Variant, bind_shapes, convert, format_shape
 
 if TYPE_CHECKING:
-    from trivet.frontend import Model
+    from trivet.compiler.frontend import Model
 
 Shapes = dict[str, tuple[int, ...]]
 Values = dict[str, NDArray[Any]]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trivet.files import atomic_write
+from trivet.support.files import atomic_write
 
 _TRACK = {"pid": 1, "tid": 1}
 

@@ -14,7 +14,7 @@ from trivet.cli import display, options
 from trivet.cli.inputs import Preprocessing, gather_feeds
 
 if TYPE_CHECKING:
-    from trivet.verify import Finding, Report
+    from trivet.tools.verify import Finding, Report
 
 _HEADINGS = {"overflow": "Overflow", "underflow": "Underflow", "rounding": "Rounding", "fault": "A fault in Trivet"}
 
@@ -39,7 +39,7 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Compare a model's outputs with a reference, and name the first node that differs."""
-    from trivet.verify import verify as compare
+    from trivet.tools.verify import verify as compare
 
     source = api.read_onnx(model)
     feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value)

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from trivet.codegen import Toolchain, source_for
 from trivet.compiler.cache import Cache
-from trivet.ir import Buffer
-from trivet.kernels import Problem, Schedule
+from trivet.compiler.codegen import Toolchain, source_for
+from trivet.compiler.ir import Buffer
+from trivet.compiler.kernels import Problem, Schedule
 from trivet.runtime import host
 from trivet.targets import Target, TensorMap
 

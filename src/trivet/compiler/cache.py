@@ -21,11 +21,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trivet.artifact import Artifact
-from trivet.artifact.weights import DTYPES, weight_key
 from trivet.errors import ArtifactError, TrivetError
-from trivet.extras import numpy_type
-from trivet.files import LEFTOVERS, atomic_write, cache_folder, read_checked, write_checked
+from trivet.runtime.artifact import Artifact
+from trivet.runtime.artifact.weights import DTYPES, weight_key
+from trivet.support.extras import numpy_type
+from trivet.support.files import LEFTOVERS, atomic_write, cache_folder, read_checked, write_checked
 
 _log = logging.getLogger("trivet")
 # Eviction touches only such files and leftovers, so TRIVET_CACHE may name a folder that holds other files.

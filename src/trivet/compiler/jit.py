@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trivet.artifact import Artifact, Plan
-from trivet.compiler.builder import Builder
+from trivet.compiler.frontend import Model
+from trivet.compiler.plans import Builder
 from trivet.errors import Fp16OverflowError
-from trivet.frontend import Model
 from trivet.runtime import Device, Executable, Session
+from trivet.runtime.artifact import Artifact, Plan
 from trivet.runtime.faults import keep_fp32_flags
 from trivet.runtime.pool import Pool
 from trivet.runtime.signature import Variant
@@ -57,7 +57,7 @@ class Jit:
 
     def _dry_run(self, arrays: Mapping[str, NDArray[Any]], pool: Pool) -> tuple[str, ...]:
         """All the nodes that these inputs overflow. In a real run, the infinities from the first hide the others."""
-        from trivet.graph.passes.precision import DRY_RUN
+        from trivet.compiler.graph.passes.precision import DRY_RUN
 
         shapes = {name: array.shape for name, array in arrays.items()}
         variant = Variant(shapes, {name: arrays[name] for name in shapes if name in self._model.deciding})

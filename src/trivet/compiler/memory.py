@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from trivet.artifact import ALIGNMENT
+from trivet.compiler.graph.arena import Arena, plan_arena
+from trivet.compiler.graph.storage import Block
+from trivet.compiler.ir import round_up
 from trivet.compiler.waves import Step
-from trivet.graph.arena import Arena, plan_arena
-from trivet.graph.storage import Block
-from trivet.ir import round_up
+from trivet.runtime.artifact import ALIGNMENT
 from trivet.targets import Target
 
 WORTHWHILE_BYTES = 32 << 20

@@ -8,27 +8,27 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from trivet.artifact import ALIGNMENT, Argument, Artifact, Assertion, Launch, Plan, TensorSpec
-from trivet.artifact.weights import weight_key
-from trivet.codegen import Toolchain, toolchain_for
-from trivet.compiler import records
 from trivet.compiler.binaries import Binary, Workshop
 from trivet.compiler.cache import Cache
+from trivet.compiler.codegen import Toolchain, toolchain_for
+from trivet.compiler.frontend import Model
+from trivet.compiler.frontend.names import require_nodes
+from trivet.compiler.graph import Graph, Tensor, ops, rows
+from trivet.compiler.graph.fusion import Fusion
+from trivet.compiler.graph.passes import optimise
+from trivet.compiler.graph.passes.precision import DRY_RUN, dry_run, half_for
+from trivet.compiler.graph.storage import Block, Storage
+from trivet.compiler.ir import Shape, round_up
+from trivet.compiler.ir.semantics import Array
+from trivet.compiler.kernels import Problem, Schedule, Task, lower
+from trivet.compiler.kernels.attention import widest_head
 from trivet.compiler.memory import Memory
-from trivet.compiler.tuner import Tuning, tune
+from trivet.compiler.tuning import records
+from trivet.compiler.tuning.tuner import Tuning, tune
 from trivet.compiler.waves import Step, arrange
 from trivet.errors import ModelError
-from trivet.frontend import Model
-from trivet.frontend.names import require_nodes
-from trivet.graph import Graph, Tensor, ops, rows
-from trivet.graph.fusion import Fusion
-from trivet.graph.passes import optimise
-from trivet.graph.passes.precision import DRY_RUN, dry_run, half_for
-from trivet.graph.storage import Block, Storage
-from trivet.ir import Shape, round_up
-from trivet.ir.semantics import Array
-from trivet.kernels import Problem, Schedule, Task, lower
-from trivet.kernels.attention import widest_head
+from trivet.runtime.artifact import ALIGNMENT, Argument, Artifact, Assertion, Launch, Plan, TensorSpec
+from trivet.runtime.artifact.weights import weight_key
 from trivet.runtime.signature import Variant, batched_inputs
 from trivet.targets import Target
 

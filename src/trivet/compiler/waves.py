@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trivet.graph.storage import Block
-from trivet.kernels import Task
+from trivet.compiler.graph.storage import Block
+from trivet.compiler.kernels import Task
 from trivet.targets import Target
 
 SMALL_BYTES = 128 << 10

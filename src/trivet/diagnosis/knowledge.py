@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trivet.cubins import Version, cubin_runs
+from trivet.support.cubins import Version, cubin_runs
 
 DATA = Path(__file__).with_name("data")
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trivet.artifact import Plan, TensorSpec
-from trivet.artifact.symbols import ANY_RANK, is_named, named_sizes
 from trivet.errors import InputError, UsageError
+from trivet.runtime.artifact import Plan, TensorSpec
+from trivet.runtime.artifact.symbols import ANY_RANK, is_named, named_sizes
 from trivet.runtime.signature import Shapes
 
 Arrays = dict[str, NDArray[Any]]

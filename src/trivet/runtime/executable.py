@@ -11,17 +11,17 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from trivet.artifact import Artifact, Plan, TensorSpec, tensor_bytes
 from trivet.errors import UsageError
-from trivet.extras import numpy_type
 from trivet.runtime import host
+from trivet.runtime.artifact import Artifact, Plan, TensorSpec, tensor_bytes
+from trivet.runtime.backends.gpu.exchange import Exchange
+from trivet.runtime.backends.gpu.results import DeviceTensor
 from trivet.runtime.device import Call, Device, RecordsTrips, Resource, RoundTrip, Span
-from trivet.runtime.exchange import Exchange
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.indices import check_indices
 from trivet.runtime.pool import Pool
-from trivet.runtime.results import DeviceTensor
 from trivet.runtime.signature import check_feeds, check_variant
+from trivet.support.extras import numpy_type
 
 _TIMING_SECONDS = 1e-3  # A launch is repeated for about this long, so that the cost of starting a replay fades.
 _MOST_REPEATS = 50

@@ -4,8 +4,8 @@ import shlex
 
 import numpy as np
 
-from trivet.artifact import Assertion, Plan
 from trivet.errors import Fp16OverflowError, InputError
+from trivet.runtime.artifact import Assertion, Plan
 from trivet.runtime.device import Device, Span
 
 _SATURATED = np.iinfo(np.int32).min, np.iinfo(np.int32).max

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trivet.artifact import Indices
 from trivet.errors import InputError
+from trivet.runtime.artifact import Indices
 
 
 def check_indices(indices: Indices, array: NDArray[Any]) -> None:

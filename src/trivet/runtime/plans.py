@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Iterable
 
-from trivet.artifact import Artifact, Plan
 from trivet.errors import ArtifactError
+from trivet.runtime.artifact import Artifact, Plan
 from trivet.runtime.device import DeviceInfo
 from trivet.runtime.signature import Variant
 

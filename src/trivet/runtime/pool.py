@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from trivet.artifact import Artifact, Launch
+from trivet.runtime.artifact import Artifact, Launch
 from trivet.runtime.device import Device, Resource, Span
 
 _Key = TypeVar("_Key", bound=Hashable)

@@ -13,15 +13,15 @@ from typing import Any, Self, cast
 
 from numpy.typing import NDArray
 
-from trivet.artifact import Artifact, Plan, TensorSpec
 from trivet.errors import ArtifactError, DeviceError, Fp16OverflowError, InputError, OutOfMemoryError, UsageError
+from trivet.runtime.artifact import Artifact, Plan, TensorSpec
+from trivet.runtime.backends.gpu.device import GpuDevice
+from trivet.runtime.backends.gpu.exchange import Exchange
 from trivet.runtime.buckets import Buckets, pad
 from trivet.runtime.device import Device
 from trivet.runtime.dlpack import Foreign, describe
-from trivet.runtime.exchange import Exchange
 from trivet.runtime.executable import Executable
 from trivet.runtime.faults import FaultWords
-from trivet.runtime.gpu import GpuDevice
 from trivet.runtime.plans import missing_plan, plans_for
 from trivet.runtime.pool import Pool
 from trivet.runtime.signature import Shapes, Values, Variant, bind, bind_shapes, check_feeds, wrong_type

@@ -7,11 +7,11 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from trivet.artifact import Plan, TensorSpec, Value
-from trivet.artifact.symbols import ANY_RANK, is_named
 from trivet.errors import InputError
-from trivet.extras import numpy_type
 from trivet.runtime import dlpack
+from trivet.runtime.artifact import Plan, TensorSpec, Value
+from trivet.runtime.artifact.symbols import ANY_RANK, is_named
+from trivet.support.extras import numpy_type
 
 Shapes = Mapping[str, tuple[int, ...]]
 Values = Mapping[str, ArrayLike]

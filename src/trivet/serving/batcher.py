@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trivet.artifact import Artifact, TensorSpec
 from trivet.errors import ArtifactError, InputError, ModelError, OutOfMemoryError, TrivetError
 from trivet.runtime import Session
+from trivet.runtime.artifact import Artifact, TensorSpec
 from trivet.runtime.buckets import Arrays
 from trivet.runtime.signature import Variant, batched_inputs, bind_shapes, check_feeds
 
 if TYPE_CHECKING:
-    from trivet.frontend import Model
+    from trivet.compiler.frontend import Model
 
 Outcome = Arrays | TrivetError
 

@@ -29,4 +29,4 @@ async def in_background(work: Callable[[], _T]) -> _T:
 def is_compiling() -> bool:
     """Whether a thread of this process is building a plan. Any run may do that, and take minutes without hanging."""
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-    return any(frame.f_globals.get("__name__") == "trivet.compiler.builder" for frame in frames)
+    return any(frame.f_globals.get("__name__") == "trivet.compiler.plans" for frame in frames)

@@ -1,6 +1,6 @@
 """NVIDIA's architectures, from Turing to Blackwell."""
 
-from trivet.cubins import Version, cubin_runs
+from trivet.support.cubins import Version, cubin_runs
 from trivet.targets.target import Target
 from trivet.targets.units import MMA_M16N8K8, MMA_M16N8K16, fma, in_bfloat16
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trivet.artifact import Artifact, TensorSpec
 from trivet.cli import shapes
 from trivet.cli.inputs.seeded import seeded_input
 from trivet.errors import InputError, UsageError
-from trivet.readers import Feeds, Preprocessing, kind_of, read_file
+from trivet.inputs import Feeds, Preprocessing, kind_of, read_file
+from trivet.runtime.artifact import Artifact, TensorSpec
 from trivet.runtime.signature import format_shape, undecided
 
 if TYPE_CHECKING:
-    from trivet.frontend import Model
+    from trivet.compiler.frontend import Model
 
 __all__ = ["Preprocessing", "gather_feeds"]
 

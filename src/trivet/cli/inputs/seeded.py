@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trivet.artifact import TensorSpec
-from trivet.extras import numpy_type
 from trivet.runtime import host
+from trivet.runtime.artifact import TensorSpec
+from trivet.support.extras import numpy_type
 
 
 def seeded_input(spec: TensorSpec, shape: tuple[int, ...], seed: int) -> tuple[NDArray[Any], str]:

@@ -1,0 +1,1 @@
+"""The compiler itself: its agreement with ONNX Runtime, its scaling, and its cost model."""

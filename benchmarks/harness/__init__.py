@@ -1,0 +1,1 @@
+"""What `benchmarks.run` is made of: it prepares, checks, tunes and times the contenders."""

@@ -1,0 +1,1 @@
+"""The models that are measured, their inputs, and the reference's outputs."""

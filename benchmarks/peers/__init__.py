@@ -1,0 +1,1 @@
+"""What Trivet is timed against."""

@@ -1,0 +1,185 @@
+"""PyTorch as a peer, with its data on the device and, on CUDA, its work captured in a CUDA graph."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+import onnx
+import torch
+import torch._inductor.config
+from onnx import numpy_helper
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.harness.contender import Contender
+from benchmarks.harness.timing import Clock, Timer, host_timer
+from benchmarks.models.cases import Case
+from benchmarks.models.check import Arrays, relative_errors
+from benchmarks.models.files import Files
+from benchmarks.models.networks import NETWORKS, Encoder
+from trivet.runtime.host import cores
+
+_ATTENTION = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+class _Function(Contender):
+    """A function of tensors. It must keep them alive, since a CUDA graph knows only their addresses."""
+
+    def __init__(self, function: Callable[..., object], inputs: Sequence[Tensor], names: Sequence[str]) -> None:
+        self._function, self._inputs, self._names = function, inputs, names
+        self._graph: _CudaGraph | None = None
+
+    def compile(self) -> None:
+        if self._inputs[0].is_cuda:
+            self._graph = _CudaGraph(self._call)
+        else:
+            self._call()
+
+    def outputs(self) -> Arrays:
+        results = self._graph.results() if self._graph else self._call()
+        return {name: tensor.cpu().numpy() for name, tensor in zip(self._names, results, strict=True)}
+
+    def timer(self, clock: Clock) -> Timer:
+        return self._graph.time if self._graph else host_timer(self._call)
+
+    @torch.no_grad()
+    def _call(self) -> Sequence[Tensor]:
+        results = self._function(*self._inputs)
+        return results if isinstance(results, tuple) else (results,)
+
+
+class Network(_Function):
+    """Channels last, with BatchNorm folded and fused attention. Given Inductor's `settings`, it is compiled."""
+
+    def __init__(self, case: Case, device: str, precision: str, settings: Mapping[str, object] | None = None) -> None:
+        settings = None if settings is None else dict(settings)
+        self._attention = _ATTENTION[settings.pop("attention")] if settings and "attention" in settings else None
+        torch.set_num_threads(cores() if device == "cpu" else 1)  # Idle ones spin, and other cases want the cores.
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = False
+        self._module, inputs = _for_inference(case, _select(device), getattr(torch, precision.replace("fp", "float")))
+        tensors = *self._module.parameters(), *self._module.buffers(), *inputs
+        self._resident_bytes = sum(tensor.nbytes for tensor in tensors)
+        function = self._module if settings is None else _compiled(self._module, settings)
+        super().__init__(function, inputs, NETWORKS[case.model].outputs)
+        if case.is_vision:  # Load cuDNN now, and not while others wait for their turn.
+            nn.functional.conv2d(inputs[0][:1], inputs[0].new_ones(8, 3, 3, 3))
+
+    @torch.no_grad()
+    def choose_algorithms(self) -> None:
+        """cuDNN times each convolution when it first meets it, and the compiled model inherits the choice."""
+        self._module(*self._inputs)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def compile(self) -> None:
+        with contextlib.nullcontext() if self._attention is None else sdpa_kernel(self._attention):
+            super().compile()
+
+    def findings(self, files: Files) -> dict[str, object]:
+        """Its memory leaves out the libraries' standing workspaces, and the second copies that freezing makes."""
+        memory = self._resident_bytes + self._graph.peak_bytes if self._graph else None
+        return super().findings(files) | {"memory_bytes": memory}
+
+
+class Product(_Function):
+    """`torch.matmul`, which on CUDA is cuBLAS. The constant may lie either way round, as it may for Trivet."""
+
+    def __init__(self, files: Files, device: str, *, transposed: bool) -> None:
+        (constant,) = onnx.load(files.model).graph.initializer
+        x, matrix = (
+            torch.tensor(array, device=_select(device))
+            for array in (files.feeds()["x"], numpy_helper.to_array(constant))
+        )
+        super().__init__(torch.matmul, [x, matrix.T.contiguous().T if transposed else matrix], ["y"])
+
+
+class Copy(_Function):
+    """Moves as many bytes as the case does and computes nothing, by the driver's copy or by a kernel."""
+
+    def __init__(self, files: Files, device: str, *, by_kernel: bool) -> None:
+        x = torch.tensor(files.feeds()["x"], device=_select(device))
+        super().__init__((lambda x: x * 1) if by_kernel else torch.clone, [x], ["x"])
+
+    def findings(self, files: Files) -> dict[str, object]:
+        return {"errors": relative_errors(self.outputs(), files.feeds())}
+
+
+class _CudaGraph:
+    def __init__(self, step: Callable[[], Sequence[Tensor]]) -> None:
+        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        side = torch.cuda.Stream()
+        side.wait_stream(self._stream)
+        with torch.cuda.stream(side):
+            for _ in range(3):  # Compiling and autotuning can't happen during a capture.
+                step()
+        with torch.cuda.graph(self._graph, stream=side):
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            self._results = step()
+            self.peak_bytes = torch.cuda.max_memory_allocated() - before
+
+    def results(self) -> Sequence[Tensor]:
+        self.time()
+        return self._results
+
+    def time(self) -> float:
+        """One replay between two events, just as `Executable.time` does it."""
+        start, end = self._events
+        start.record(self._stream)
+        self._graph.replay()
+        end.record(self._stream)
+        self._stream.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+
+class _MaskOnDevice(nn.Module):
+    """Hands an encoder a finished additive mask.
+
+    Given a 2-D one, `transformers` may ask the host whether it pads anything, which a CUDA graph can't record; and the
+    boolean mask that it makes would be converted again in every layer. So would one whose rows are not aligned.
+    """
+
+    def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.encoder, self.dtype = encoder, dtype
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor) -> tuple[Tensor, ...]:
+        batch, tokens = attention_mask.shape
+        padding = nn.functional.pad(attention_mask, (0, -tokens % 16)) == 0
+        mask = padding[:, None, None, :].expand(batch, 1, tokens, -1).to(self.dtype) * torch.finfo(self.dtype).min
+        return self.encoder(input_ids, mask[..., :tokens], token_type_ids)
+
+
+def _select(device: str) -> str:
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _compiled(module: nn.Module, settings: Mapping[str, object]) -> Callable[..., object]:
+    """The settings are global: as `options=` they would reach Inductor but not Dynamo, which then freezes nothing."""
+    for name, value in {"freezing": True, **settings}.items():
+        setattr(torch._inductor.config, name, value)
+    return torch.compile(module, fullgraph=True, dynamic=False)
+
+
+def _for_inference(case: Case, device: str, dtype: torch.dtype) -> tuple[nn.Module, list[Tensor]]:
+    """The module and its inputs on the device: channels last, with each BatchNorm folded into its convolution."""
+    network = NETWORKS[case.model]
+    module = network.build(case)
+    for parent in list(module.modules()):
+        for (name, layer), (next_name, following) in itertools.pairwise(list(parent.named_children())):
+            if isinstance(layer, nn.Conv2d) and isinstance(following, nn.BatchNorm2d):
+                setattr(parent, name, nn.utils.fuse_conv_bn_eval(layer, following))
+                setattr(parent, next_name, nn.Identity())
+    if isinstance(module, Encoder):
+        module = _MaskOnDevice(module, dtype)
+    placement = {"device": device, "dtype": dtype, "memory_format": torch.channels_last}
+    inputs = network.inputs(case).values()
+    return module.eval().to(**placement), [x.to(**placement) if x.ndim == 4 else x.to(device) for x in inputs]

@@ -1,0 +1,1 @@
+"""A run's figures as tables, a chart and baselines."""

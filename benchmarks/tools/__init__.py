@@ -1,0 +1,1 @@
+"""The doctor and the kernel checker, on a real GPU."""

@@ -1,0 +1,90 @@
+"""C for a CPU: header-free C11 with the vector extensions of GCC and Clang."""
+
+from typing import ClassVar
+
+from trivet.compiler.codegen.c_family import Printer, bfloat_helpers
+from trivet.compiler.ir import F32, F64, Buffer, DType, apply, mathlib
+from trivet.compiler.ir.kernel import ClearFragment, For, MoveFragment, MultiplyAdd, Statement
+
+_INLINE = "static inline __attribute__((always_inline))"
+
+# The conversions are written in integer arithmetic without branches, so that a loop that calls them vectorises.
+_HELPERS = {
+    "half": "typedef unsigned short half;",
+    "bits_to_float": f"{_INLINE} float bits_to_float(int x) {{ return (union {{ int i; float f; }}){{.i = x}}.f; }}",
+    "bits_to_int": f"{_INLINE} int bits_to_int(float x) {{ return (union {{ int i; float f; }}){{.f = x}}.i; }}",
+    "half_to_float": f"""\
+{_INLINE} float half_to_float(half x) {{
+  const int bits = (x & 0x7fff) << 13;
+  const int normal = bits + ((bits >= 0x0f800000 ? 224 : 112) << 23);
+  const int subnormal = bits_to_int(bits_to_float(bits + (113 << 23)) - 0x1p-14f);
+  return bits_to_float((bits < 0x00800000 ? subnormal : normal) | (int)(x & 0x8000u) << 16);
+}}""",
+    "float_to_half": f"""\
+{_INLINE} half float_to_half(float x) {{
+  const int bits = bits_to_int(x) & 0x7fffffff;
+  const int normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;  // To nearest, ties to even.
+  const int subnormal = bits_to_int(bits_to_float(bits) + 0.5f) - (126 << 23);  // The addition rounds it.
+  const int special = bits > 0x7f800000 ? 0x7e00 : 0x7c00;
+  return (bits >= 143 << 23 ? special : bits < 113 << 23 ? subnormal : normal) | (bits_to_int(x) >> 16 & 0x8000);
+}}""",
+    **bfloat_helpers(_INLINE),
+}
+
+
+class CPrinter(Printer):
+    """The entry point is `void name(void *const *arguments, long long group, void *shared)`."""
+
+    helpers = _HELPERS
+    expansions: ClassVar = {
+        ("exp", F32): mathlib.portable_exp,
+        ("exp2", F32): mathlib.portable_exp2,
+        ("rcp", F32): lambda x: apply("div", 1, x),
+    }
+
+    def signature(self) -> str:
+        return f"void {self.kernel.name}(void *const *arguments, long long group, void *scratch)"
+
+    def prologue(self) -> None:
+        self.define(self.kernel.thread, "0")
+        self.line("char *const shared = __builtin_assume_aligned(scratch, 64);")
+        for i, buffer in enumerate(self.kernel.parameters):
+            self.line(f"{self.pointer_type(buffer)}const {buffer.name} = arguments[{i}];")
+
+    def declaration(self, buffer: Buffer) -> str:
+        if buffer.fragment and buffer.fragment[1] != "a":
+            return f"{self._floats()} {buffer.name}[{buffer.size}];"
+        return f"_Alignas({self.target.vector_bytes}) {self.type(buffer.dtype)} {buffer.name}[{buffer.size}];"
+
+    def loop_hint(self, loop: For) -> str | None:
+        return "#pragma omp simd" if loop.kind == "vector" else None
+
+    def _vector(self, name: str, element: str, nbytes: int) -> str:
+        return self.use(name, f"typedef {element} {name} __attribute__((vector_size({nbytes}), aligned(1)));")
+
+    def _floats(self) -> str:
+        return self._vector("floats", "float", self.target.vector_bytes)
+
+    def vector_type(self, nbytes: int) -> str:
+        return self._vector(f"bytes{nbytes}", "int" if nbytes >= 4 else "char", nbytes)
+
+    def zero_vector(self, vector: str) -> str:
+        return f"({vector}){{0}}"
+
+    def function(self, name: str, dtype: DType) -> str:
+        return f"__builtin_{name}{'' if dtype is F64 else 'f'}"
+
+    def instruction(self, statement: Statement) -> None:
+        """The vector unit's A fragment is one number, and its B and C fragments are one register each."""
+        match statement:
+            case MoveFragment(place, source):
+                fragment = place.buffer.fragment or source.buffer.fragment
+                view = "" if fragment and fragment[1] == "a" else f"*({self._floats()} *)&"
+                left, right = ((self.place(x) if x.buffer.fragment else view + self.place(x)) for x in (place, source))
+                self.line(f"{left} = {right};")
+            case ClearFragment(place):
+                self.line(f"{self.place(place)} = {self.zero_vector(self._floats())};")
+            case MultiplyAdd(_, c, a, b):
+                self.line(f"{self.place(c)} += {self.place(a)} * {self.place(b)};")
+            case _:
+                raise NotImplementedError(statement)

@@ -1,0 +1,74 @@
+"""C to a shared library for this machine, with the system's compiler or else the one in the `ziglang` wheel."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+from trivet.compiler.codegen.programs import Program, find_zig, scratch_folder
+from trivet.errors import ToolchainError
+from trivet.targets import Target, host_targets
+
+_OPTIONS = (
+    *("-std=c11", "-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
+    *("-fwrapv", "-ffp-contract=fast", "-Werror=implicit-function-declaration", "-Wno-psabi", "-shared", "-fPIC"),
+)
+_LINK_OPTIONS = ("-lm", *(("-Wl,-z,defs",) if sys.platform == "linux" else ()))
+_INSTALL = "Install GCC 12 or Clang 15 or newer, or the extra `trivet[zig]`; the variable CC chooses among compilers."
+
+
+def compiler_command() -> list[str]:
+    """The words that start this machine's C compiler: CC, cc, gcc, clang or Zig's, whichever is found first."""
+    if chosen := os.environ.get("CC", "").strip():
+        try:
+            return shlex.split(chosen)
+        except ValueError as error:
+            raise ToolchainError(f"The variable CC is not a command ({error}). Correct it, or unset it.") from error
+    for name in ("cc", "gcc", "clang"):
+        if path := shutil.which(name):
+            return [path]
+    if zig := find_zig():
+        return [zig, "cc"]
+    raise ToolchainError(f"Compiling for the CPU needs a C compiler, and none was found. {_INSTALL}")
+
+
+class HostCompiler:
+    def __init__(self, command: Sequence[str] | None = None) -> None:
+        self._command = list(command or compiler_command())
+        self._dispatcher = resources.files("trivet.compiler.codegen").joinpath("dispatch.c").read_text()
+        self._program = Program("C compiler", self._command, _INSTALL)
+        banner = self._program.version()
+        self._version = banner.partition("\n")[0]
+        self._zig = any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self._command)
+        self._gcc = "Free Software Foundation" in banner
+
+    @property
+    def identity(self) -> str:
+        dispatcher = hashlib.sha256(self._dispatcher.encode()).hexdigest()[:16]
+        return " ".join((self._version, *self._command[1:], *_OPTIONS, *_LINK_OPTIONS, f"dispatcher-{dispatcher}"))
+
+    def build(self, source: str, target: Target) -> bytes:
+        options = [*_OPTIONS, *self._machine_options(target), "kernel.c", "-o", "kernel.so", *_LINK_OPTIONS]
+        with scratch_folder() as folder:
+            (folder / "kernel.c").write_text(f"{source}\n{self._dispatcher}")
+            self._program.run(options, folder)
+            return (folder / "kernel.so").read_bytes()
+
+    def _machine_options(self, target: Target) -> list[str]:
+        baseline = host_targets()[-1].isa
+        if not target.isa.startswith(baseline):
+            raise ToolchainError(f"This machine can't compile for {target.isa}. Compile on one of that kind.")
+        level = target.isa.removeprefix(f"{sys.platform}-")
+        x86 = level.startswith("x86-64")
+        options = [f"-mprefer-vector-width={8 * target.vector_bytes}"] if x86 else []
+        if self._zig:  # Left alone, it would use every feature of this very processor, and embed paths for a debugger.
+            return [*options, f"-mcpu={level.replace('-', '_') if x86 else 'baseline'}", "-s"]
+        if x86:
+            options.append(f"-march={level}")
+        if x86 and self._gcc:
+            options += ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
+        return options

@@ -1,0 +1,127 @@
+"""Header-free HIP: Clang's attributes and its built-in functions for AMD GPUs, with no device library."""
+
+from typing import ClassVar
+
+from trivet.compiler.codegen.c_family import bfloat_helpers
+from trivet.compiler.codegen.gpu import GpuPrinter
+from trivet.compiler.ir import F32, F64, Buffer, DType, elementary, loads
+from trivet.compiler.ir import kernel as k
+from trivet.errors import UnsupportedError
+from trivet.targets import MatrixUnit, amd
+from trivet.targets.units import in_bfloat16
+
+_INLINE = "static inline __attribute__((device, always_inline))"
+
+
+def _barrier(name: str, scope: str, wait: str) -> str:
+    """AMD's barriers only make threads wait. It is the fences that order memory."""
+    return f"""\
+#define {name}() \\
+  (__builtin_amdgcn_fence(__ATOMIC_RELEASE, "{scope}"), {wait}(), \\
+   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "{scope}"))"""
+
+
+_HELPERS = {
+    "half": "typedef unsigned short half;",
+    "bits_to_float": f"{_INLINE} float bits_to_float(int x) {{ return __builtin_bit_cast(float, x); }}",
+    "bits_to_int": f"{_INLINE} int bits_to_int(float x) {{ return __builtin_bit_cast(int, x); }}",
+    "half_to_float": f"{_INLINE} float half_to_float(half x) {{ return __builtin_bit_cast(_Float16, x); }}",
+    "float_to_half": f"{_INLINE} half float_to_half(float x) {{ return __builtin_bit_cast(half, (_Float16)x); }}",
+    **bfloat_helpers(_INLINE),
+    "fast_exp2": f"{_INLINE} float fast_exp2(float x) {{ return __builtin_amdgcn_exp2f(x); }}",
+    "fast_rcp": f"{_INLINE} float fast_rcp(float x) {{ return __builtin_amdgcn_rcpf(x); }}",
+    "sync_workgroup": _barrier("sync_workgroup", "workgroup", "__builtin_amdgcn_s_barrier"),
+    "sync_wavefront": _barrier("sync_wavefront", "wavefront", "__builtin_amdgcn_wave_barrier"),
+    "pin": f"""\
+template <class T, int count> {_INLINE} void pin(T (&values)[count]) {{
+  #pragma unroll
+  for (int i = 0; i < count; ++i) asm volatile("" :: "v"(values[i]));
+}}""",
+    # A swizzle needs no register for an address, but stays within 32 lanes.
+    "shuffle_xor": f"""\
+template <int mask, class T> {_INLINE} T shuffle_xor(T value) {{
+  int words[sizeof(T) / 4];
+  __builtin_memcpy(words, &value, sizeof value);
+  for (int &word : words) {{
+    if constexpr (mask < 32) word = __builtin_amdgcn_ds_swizzle(word, mask << 10 | 31);
+    else word = __builtin_amdgcn_ds_bpermute(4 * (__builtin_amdgcn_workitem_id_x() % 64 ^ mask), word);
+  }}
+  __builtin_memcpy(&value, words, sizeof value);
+  return value;
+}}""",
+}
+
+_MULTIPLY_ADD = {
+    amd.MFMA: "__builtin_amdgcn_mfma_f32_16x16x16f16({}, 0, 0, 0)",
+    amd.WMMA_RDNA3: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32({})",
+    amd.WMMA_RDNA4: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12({})",
+    in_bfloat16(amd.MFMA): "__builtin_amdgcn_mfma_f32_16x16x16bf16_1k({}, 0, 0, 0)",
+    in_bfloat16(amd.WMMA_RDNA3): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32({})",
+    in_bfloat16(amd.WMMA_RDNA4): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12({})",
+}
+_IN_FP64 = ("fabs", "floor", "ceil", "rint", "sqrt", "fmod")
+
+
+def _accumulator(statement: k.Statement) -> Buffer | None:
+    """The array of whole registers that a statement updates, if any."""
+    match statement:
+        case k.MultiplyAdd(_, c):
+            return c.buffer
+        case k.Store(place, value) if place.buffer.space == "private" and place.dtype.itemsize >= 4:
+            return place.buffer if place in loads(value) else None
+    return None
+
+
+class HipPrinter(GpuPrinter):
+    helpers = _HELPERS
+    # Clang would use the hardware's approximations of these, which are rough, and wrong for a negative base.
+    expansions: ClassVar = {("pow", F32): elementary.power, ("sin", F32): elementary.sin, ("cos", F32): elementary.cos}
+    spellings: ClassVar = {
+        "kernel": "__attribute__((global, amdgpu_flat_work_group_size({0}, {0}))) void",
+        "group": "__builtin_amdgcn_workgroup_id_x()",
+        "thread": "__builtin_amdgcn_workitem_id_x()",
+        "shared": "__attribute__((shared, aligned({})))",
+        "vector": "typedef unsigned Bytes{0} __attribute__((vector_size({0})));",
+        "workgroup_barrier": "sync_workgroup()",
+        "subgroup_barrier": "sync_wavefront()",
+        "shuffle": "shuffle_xor<{1}>({0})",
+        # The agent is the whole GPU. Where it has several L2 caches, this writes back and invalidates the workgroup's.
+        "fence": '__builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent")',
+        "ticket": '__builtin_amdgcn_atomic_inc32({}, {}, __ATOMIC_RELAXED, "agent")',
+    }
+
+    _unrolling = False
+
+    def loop(self, loop: k.For) -> None:
+        """Sums are pinned where a nest of unrolled loops ends.
+
+        LLVM would move arithmetic down past any branch to where it is needed, but leave its loads of shared memory
+        behind. Every operand of a tile would then be live at once, and spill.
+        """
+        if self._unrolling or loop.kind == "serial":
+            super().loop(loop)
+            return
+        self._unrolling = True
+        super().loop(loop)
+        self._unrolling = False
+        for buffer in dict.fromkeys(filter(None, map(_accumulator, k.statements(loop.body)))):
+            self.line(f"{self.use('pin')}({buffer.name});")
+
+    def library_function(self, name: str, dtype: DType) -> str:
+        if dtype is F64 and name not in _IN_FP64:
+            raise UnsupportedError(
+                f"The model needs `{name}` in float64, which Trivet "
+                f"can't compile for {self.target.name} without AMD's device library. "
+                "Cast that operator's inputs to float32, or use the device 'cpu'."
+            )
+        return f"__builtin_{name}{'' if dtype is F64 else 'f'}"
+
+    def multiply_add(self, unit: MatrixUnit) -> str:
+        assert unit.layouts is not None
+        element = "_Float16" if unit.operand == "float16" else "short"  # Clang takes a bfloat16 as its bits.
+        return f"""\
+{_INLINE} void {unit.name}(float *c, half *a, half *b) {{
+  typedef {element} Operand __attribute__((vector_size({2 * unit.layouts.a.elements}), aligned(2)));
+  typedef float Sums __attribute__((vector_size({4 * unit.layouts.c.elements}), aligned(4)));
+  *(Sums *)c = {_MULTIPLY_ADD[unit].format("*(Operand *)a, *(Operand *)b, *(Sums *)c")};
+}}"""

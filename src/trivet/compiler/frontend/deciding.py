@@ -1,0 +1,80 @@
+"""Which of a model's inputs must be known when compiling, because their values decide a shape or a branch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from trivet.runtime.artifact.symbols import ANY_RANK
+
+if TYPE_CHECKING:
+    import onnx
+
+    from trivet.runtime.artifact.plan import TensorSpec
+
+MOST_ELEMENTS = 64
+"""A longer input is data. Were it to decide a shape, nearly every call would compile."""
+
+_REDUCTIONS = "L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"
+
+KNOWN_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(["ConstantOfShape", "If", "BlackmanWindow", "HammingWindow", "HannWindow"], (0,)),
+    **dict.fromkeys(["Expand", "Reshape", "Split", "Squeeze", "Tile", "Unsqueeze", "Upsample"], (1,)),
+    **dict.fromkeys(["AffineGrid", "CenterCropPad", "CumProd", "CumSum", "LogCumSumExp", "OneHot", "TopK"], (1,)),
+    **{f"Reduce{kind}": (1,) for kind in _REDUCTIONS},
+    "Col2Im": (1, 2),
+    "DFT": (1, 2),
+    "Dropout": (1, 2),
+    "Loop": (0, 1),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1, 2, 3, 4),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "STFT": (1, 3),
+    "Slice": (1, 2, 3, 4),
+    "Unpack": (1,),
+}
+"""The positions at which each op's lowering calls `Node.known`."""
+
+# These read the values of only so many of their first inputs; of the others, at most the shape and the type.
+_VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
+
+
+def deciding_inputs(nodes: Iterable[onnx.NodeProto], inputs: Iterable[TensorSpec]) -> tuple[str, ...]:
+    """The small inputs from which a value flows to where one must be known. `nodes` includes those of subgraphs."""
+    sources: defaultdict[str, list[str]] = defaultdict(list)
+    pending: list[str] = []
+    for node in nodes:
+        pending += [node.input[i] for i in KNOWN_INPUTS.get(node.op_type, ()) if i < len(node.input)]
+        if node.op_type == "Loop" and any(node.input[1:2]):
+            pending += [value.name for attribute in node.attribute for value in attribute.g.output[:1]]
+        for name, source in _flows(node):
+            sources[name].append(source)
+    wanted = {""}
+    while pending:
+        if (name := pending.pop()) not in wanted:
+            wanted.add(name)
+            pending += sources[name]
+    return tuple(spec.name for spec in inputs if spec.name in wanted and _is_small(spec))
+
+
+def _flows(node: onnx.NodeProto) -> Iterator[tuple[str, str]]:
+    """Pairs of a value, and one that it is computed from."""
+    bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    if not bodies:
+        yield from ((name, source) for name in node.output for source in node.input[: _VALUES_READ.get(node.op_type)])
+    counter = node.op_type == "Loop"  # Its body takes the iteration's number first, and gives the condition first.
+    for body in bodies:
+        taken, given = [value.name for value in body.input[counter:]], [value.name for value in body.output]
+        yield from zip(taken, node.input[counter:], strict=False)
+        yield from zip(taken, given, strict=False)
+        yield from zip(node.output, given[counter:], strict=False)
+        yield from zip(node.output, taken[counter:], strict=False)
+
+
+def _is_small(spec: TensorSpec) -> bool:
+    """A vector of unknown length may be a shape, but only if it has the type of one. Any rank may be a scalar's."""
+    fits = (size <= MOST_ELEMENTS if isinstance(size, int) else spec.dtype == "int64" for size in spec.shape)
+    return spec.shape == ANY_RANK or (len(spec.shape) <= 1 and all(fits))

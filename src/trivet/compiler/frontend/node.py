@@ -1,0 +1,130 @@
+"""One ONNX node as its lowering sees it, and the table of lowerings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, SupportsInt, TypeAlias, cast
+
+import onnx
+
+from trivet.compiler.graph import Tensor, build
+from trivet.compiler.ir import F32, F64
+from trivet.compiler.ir.semantics import Array
+
+Lowering: TypeAlias = "Callable[[Node], Tensor | Sequence[Tensor]]"
+
+_TYPE_NAMES = {F32: "float", F64: "double"}
+_ADOPTED = {"LayerNormalization": 17}
+"""Ops that ONNX Runtime's optimiser writes into models of older opsets than the one that adopted them."""
+
+LOWERINGS: dict[str, Lowering] = {}
+"""By ONNX op type."""
+
+
+def lowers(*op_types: str) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(op_types, lowering))
+        return lowering
+
+    return register
+
+
+class UnsupportedNodeError(Exception):
+    """A valid use of an op that its lowering does not cover. The message completes "Trivet does not support"."""
+
+
+def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    """The standard domain has two names."""
+    return "" if entry.domain == "ai.onnx" else entry.domain
+
+
+@functools.cache
+def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        raise build.ShapeError(f"opset {opset} has no such op") from None
+
+
+@dataclass(frozen=True)
+class Node:
+    proto: onnx.NodeProto
+    inputs: Sequence[Tensor | None]
+    opset: int
+    array_of: Callable[[onnx.TensorProto], Array]
+    call: Callable[..., list[Tensor]]  # Lowers a subgraph in this node's scope, given it and then its inputs.
+
+    @property
+    def op_type(self) -> str:
+        return self.proto.op_type
+
+    @property
+    def schema(self) -> onnx.defs.OpSchema:
+        return schema_of(self.op_type, max(self.opset, _ADOPTED.get(self.op_type, 0)), domain_of(self.proto))
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """All the inputs that were given."""
+        return [x for x in self.inputs if x is not None]
+
+    def __getitem__(self, position: int) -> Tensor:
+        x = self.optional(position)
+        if x is None:
+            raise build.ShapeError(f"its input {position} is missing")
+        return x
+
+    def check_inputs(self) -> None:
+        """Refuse a number or a type of inputs that the specification does not allow."""
+        schema = self.schema
+        least, most = schema.min_input, schema.max_input
+        build.require(least <= len(self.inputs) <= most, f"it takes {least}{' or more' * (most > least)} inputs")
+        for position, x in enumerate(self.inputs):
+            allowed = schema.inputs[min(position, len(schema.inputs) - 1)].types
+            if x is not None and f"tensor({_TYPE_NAMES.get(x.dtype, x.dtype.value)})" not in allowed:
+                raise build.ShapeError(f"in opset {self.opset} it takes no {x.dtype.value} as input {position}")
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def attribute(self, name: str, default: object = None) -> Any:
+        """The attribute as given, else as the specification defaults it in this opset, else `default`."""
+        declared = self.schema.attributes.get(name)
+        given = next((a for a in self.proto.attribute if a.name == name), None)
+        if declared is None:
+            return default
+        if given is None:
+            build.require(not declared.required, f"its attribute {name!r} is missing")
+            given = declared.default_value
+        elif given.type != int(cast(SupportsInt, declared.type)):
+            raise build.ShapeError(f"its attribute {name!r} has the wrong type")
+        value = onnx.helper.get_attribute_value(given) if given.type else default
+        if isinstance(value, onnx.TensorProto):
+            return self.array_of(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def known(self, position: int, attribute: str = "") -> Array | None:
+        """An input that must be known when compiling, such as a shape. Older opsets may have it as an attribute.
+
+        List its position in `deciding.KNOWN_INPUTS`, so that it may also come from one of the model's inputs.
+        """
+        if attribute and (value := self.attribute(attribute)) is not None:
+            return build.value_of(build.constant(value))
+        x = self.optional(position)
+        if x is not None and build.value_of(x) is None:
+            raise UnsupportedNodeError(f"its input {self.proto.input[position]!r} depending on the data")
+        return build.value_of(x) if x else None
+
+    def integers(self, position: int, attribute: str = "") -> list[int] | None:
+        value = self.known(position, attribute)
+        return None if value is None else [int(item) for item in value.reshape(-1)]
+
+    def required_integers(self, position: int, attribute: str = "") -> list[int]:
+        value = self.integers(position, attribute)
+        if value is None:
+            raise build.ShapeError(f"its input {position} is missing")
+        return value
+
+    def axis(self, rank: int) -> int:
+        return build.axis_of(self.attribute("axis"), rank)

@@ -1,0 +1,92 @@
+"""Einsum, as matmuls of one operand after another."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from trivet.compiler.frontend.node import Node, lowers
+from trivet.compiler.graph import Tensor, build
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A tensor whose axes have distinct labels. Axes of size one have been dropped, which is how they broadcast."""
+
+    tensor: Tensor
+    labels: tuple[str, ...]
+
+    @staticmethod
+    def of(x: Tensor, labels: Sequence[str]) -> _Term:
+        """A label that comes twice takes a diagonal."""
+        sizes = {label: size for label, size in zip(labels, x.shape, strict=True) if size != 1}
+        kept = [label for label, size in zip(labels, x.shape, strict=True) if size != 1]
+        fits = all(size in (1, sizes.get(label)) for label, size in zip(labels, x.shape, strict=True))
+        build.require(fits, "the axes of a diagonal differ in size")
+        x, distinct = build.reshape(x, [sizes[label] for label in kept]), tuple(sizes)
+        if len(distinct) < len(kept):
+            x = build.gather(x, [distinct.index(label) for label in kept], [], list(sizes.values()))
+        return _Term(x, distinct)
+
+    def sizes(self, labels: Sequence[str]) -> list[int]:
+        return [self.tensor.shape[self.labels.index(label)] if label in self.labels else 1 for label in labels]
+
+    def arranged(self, labels: Sequence[str]) -> Tensor:
+        """With these axes, those that it lacks at size one."""
+        order = [self.labels.index(label) for label in labels if label in self.labels]
+        return build.reshape(build.transpose(self.tensor, order), self.sizes(labels))
+
+    def summed(self, needed: Collection[str]) -> _Term:
+        """Summed over all other axes."""
+        kept = tuple(label for label in self.labels if label in needed)
+        total = build.reduce(self.tensor, "sum", [i for i, label in enumerate(self.labels) if label not in needed])
+        return _Term(build.reshape(total, self.sizes(kept)), kept)
+
+
+def _multiply(a: _Term, b: _Term, needed: Collection[str]) -> _Term:
+    a, b = a.summed({*needed, *b.labels}), b.summed({*needed, *a.labels})
+    shared = [label for label in a.labels if label in b.labels]
+    build.require(a.sizes(shared) == b.sizes(shared), "its operands differ in the size of an axis")
+    batch, depth = ([label for label in shared if (label in needed) == wanted] for wanted in (True, False))
+    rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
+    labels = *batch, *rows, *columns
+    if not depth:
+        return _Term(build.mul(a.arranged(labels), b.arranged(labels)), labels)
+    left, right = (
+        build.reshape(
+            x.arranged([*batch, *own, *depth]), [*x.sizes(batch), *map(math.prod, map(x.sizes, (own, depth)))]
+        )
+        for x, own in ((a, rows), (b, columns))
+    )
+    return _Term(build.reshape(build.matmul(left, right), a.sizes(batch + rows) + b.sizes(columns)), labels)
+
+
+def _labels(text: str, rank: int) -> list[str]:
+    """The axes under an ellipsis are numbered from the right, as they broadcast."""
+    head, ellipsis, tail = text.partition("...")
+    hidden = rank - len(head + tail)
+    build.require(hidden >= 0 if ellipsis else hidden == 0, f"{text!r} does not name {rank} axes")
+    return [*head, *map(str, range(-hidden, 0)), *tail]
+
+
+@lowers("Einsum")
+def _einsum(node: Node) -> Tensor:
+    equation = node.attribute("equation").replace(" ", "")
+    left, arrow, right = equation.partition("->")
+    texts = left.split(",")
+    valid = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", text) for text in (*texts, right))
+    build.require(valid and len(texts) == len(node.operands), f"{equation!r} is no equation for these operands")
+    inputs = [_labels(text, x.rank) for text, x in zip(texts, node.operands, strict=True)]
+    known = {label for labels in inputs for label in labels}
+    letters = sorted(filter(str.isalpha, known))
+    right = right if arrow else "..." + "".join(letter for letter in letters if left.count(letter) == 1)
+    output = _labels(right, len(right.replace(".", "")) + (len(known) - len(letters)) * ("..." in right))
+    build.require(known.issuperset(output) and len(set(output)) == len(output), f"{right!r} can't be its result")
+
+    result, *rest = map(_Term.of, node.operands, inputs)
+    while rest:
+        term = rest.pop(0)
+        result = _multiply(result, term, {*output, *(label for later in rest for label in later.labels)})
+    return result.summed(output).arranged(output)

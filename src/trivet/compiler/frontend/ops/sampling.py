@@ -1,0 +1,146 @@
+"""Ops that read an image between its pixels, at places that another tensor gives."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.compiler.frontend.ops.parts import along, arange, choice, item, stored, unsqueeze
+from trivet.compiler.frontend.ops.windows import multiply_windows, window_axes
+from trivet.compiler.graph import Tensor, build
+from trivet.compiler.graph.build import add, div, elementwise, mul, sub, widen
+from trivet.compiler.graph.indices import checked
+from trivet.compiler.ir import I32
+
+_CUBIC = -0.75
+"""The slope of the cubic filter where it crosses zero."""
+
+
+@dataclass(frozen=True)
+class _Taps:
+    """The pixels that each sample reads along one axis, and their weights, both as [*samples, taps]."""
+
+    places: Tensor
+    weights: Tensor
+
+    @staticmethod
+    def around(position: Tensor, mode: str = "linear") -> _Taps:
+        position = unsqueeze(position, -1)
+        if mode == "nearest":
+            return _Taps(elementwise("round", position), build.full(position.shape, 1, position.dtype))
+        offsets = [0, 1] if mode == "linear" else [-1, 0, 1, 2]
+        places = add(elementwise("floor", position), build.constant(offsets, position.dtype))
+        d = elementwise("abs", sub(places, position))
+        if mode == "linear":
+            return _Taps(places, sub(1, d))
+        near = add(mul(sub(mul(d, _CUBIC + 2), _CUBIC + 3), mul(d, d)), 1)
+        far = mul(mul(sub(d, 1), _CUBIC), mul(beyond := sub(d, 2), beyond))
+        return _Taps(places, elementwise("select", elementwise("le", d, 1), near, far))
+
+
+def _terms(images: Tensor, which: Tensor, taps: Sequence[_Taps]) -> Tensor:
+    """Weighted pixels of [images, channels, *sizes] as [*samples, channels, taps]; zeros beyond the edges.
+
+    `which` names the image of each sample.
+    """
+    rank = len(taps)
+
+    def crossed(x: Tensor, axis: int) -> Tensor:
+        return build.reshape(x, (*x.shape[:-1], 1, *(x.shape[-1] if i == axis else 1 for i in range(rank))))
+
+    places = (
+        elementwise("clip", add(t.places, 1), 0, size + 1) for t, size in zip(taps, images.shape[2:], strict=True)
+    )
+    tables = [crossed(stored(build.cast(x, I32)), axis) for axis, x in enumerate(places)]
+    weights = stored(functools.reduce(mul, (crossed(t.weights, axis) for axis, t in enumerate(taps))))
+    samples, window = weights.shape[: -1 - rank], weights.shape[-rank:]
+    margin, shape = [0, 0, *[1] * rank], (*samples, images.shape[1], *window)
+    axes = [None, len(samples), *[None] * rank]
+    pixels = build.gather(build.pad(images, margin, margin), axes, [along(which, 0, len(shape)), *tables], shape)
+    return build.reshape(mul(pixels, weights), (*shape[:-rank], math.prod(window)))
+
+
+def _sample(images: Tensor, which: Tensor, taps: Sequence[_Taps]) -> Tensor:
+    return item(build.reduce(_terms(images, which, taps), "sum", [-1]), -1, 0)
+
+
+def _reflected(x: Tensor, lo: float, hi: float) -> Tensor:
+    period = 2 * (hi - lo)
+    if not period:
+        return mul(x, 0)
+    offset = sub(x, lo)
+    return add(elementwise("abs", sub(offset, mul(elementwise("round", div(offset, period)), period))), lo)
+
+
+@lowers("GridSample")
+def _grid_sample(node: Node) -> Tensor:
+    x, grid, aligned = node[0], widen(node[1]), node.attribute("align_corners")
+    mode = choice(node, "mode", ["nearest", "linear", "cubic", "bilinear", "bicubic"]).removeprefix("bi")
+    padding = choice(node, "padding_mode", ["zeros", "border", "reflection"])
+    if not x.dtype.is_float and mode != "nearest":
+        raise UnsupportedNodeError(f"interpolating {x.dtype.value}")
+    fits = x.rank == grid.rank > 2 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], x.rank - 2)
+    build.require(fits, "its grid does not fit its image")
+    taps = []
+    for axis, size in enumerate(x.shape[2:]):
+        lo, hi = (0, size - 1) if aligned else (-0.5, size - 0.5)
+        position = add(mul(add(item(grid, -1, x.rank - 3 - axis), 1), (hi - lo) / 2), lo)
+        found = _Taps.around(position, mode)
+        places = _reflected(found.places, lo, hi) if padding == "reflection" else found.places
+        places = places if padding == "zeros" else elementwise("clip", places, 0, size - 1)
+        taps.append(_Taps(places, build.cast(found.weights, x.dtype.arithmetic)))
+    return build.move_axis(_sample(x, arange(x.shape[0]), taps), -1, 1)
+
+
+@lowers("RoiAlign")
+def _roi_align(node: Node) -> Tensor:
+    x, ratio, mode = node[0], node.attribute("sampling_ratio"), choice(node, "mode", ["avg", "max"])
+    if ratio <= 0:
+        raise UnsupportedNodeError("a sampling_ratio of 0, which lets each region decide its number of samples")
+    centred = node.attribute("coordinate_transformation_mode") == "half_pixel"
+    boxes = sub(mul(widen(node[1]), node.attribute("spatial_scale")), 0.5 * centred)
+    bins, taps = (node.attribute("output_height"), node.attribute("output_width")), []
+    for axis, (count, size) in enumerate(zip(bins, x.shape[2:], strict=True)):
+        start, end = (along(item(boxes, 1, i - axis), 0, 5) for i in (1, 3))
+        extent = sub(end, start) if centred else elementwise("max", sub(end, start), 1)
+        shape, width = (1, count, 1, ratio) if axis else (count, 1, ratio, 1), div(extent, count)
+        cell, sample = (build.constant(i.reshape(shape), boxes.dtype) for i in np.indices((count, ratio)))
+        # [regions, rows, columns, samples down, samples across]. It rounds as in torchvision, so that a sample on the
+        # edge of the image falls on the same side.
+        position = add(add(start, mul(cell, width)), div(mul(add(sample, 0.5), width), ratio))
+        found = _Taps.around(elementwise("clip", position, 0, size - 1))
+        near = elementwise("and", elementwise("ge", position, -1), elementwise("le", position, size))
+        taps.append(_Taps(found.places, elementwise("select", unsqueeze(near, -1), found.weights, 0)))
+    which = checked(node[2], x.shape[0], from_end=False)
+    pooled = build.reduce(_terms(x, which, taps), "max" if mode == "max" else "sum", [3, 4, 6])
+    pooled = build.reshape(pooled if mode == "max" else div(pooled, ratio**2), (boxes.shape[0], *bins, x.shape[1]))
+    return build.move_axis(pooled, -1, 1)
+
+
+@lowers("DeformConv")
+def _deform_conv(node: Node) -> Tensor:
+    """Its windows are sampled and stored, and then multiplied as any convolution's."""
+    x, filters, groups, shares = node[0], node[1], node.attribute("group"), node.attribute("offset_group")
+    (batch, channels, *image), window = x.shape, filters.shape[2:]
+    build.require(min(groups, shares) > 0, "it needs at least one group")
+    axes, rank = window_axes(node, image, window), len(window)
+    positions = [axis.positions for axis in axes]
+    offsets = build.reshape(widen(node[2]), (batch * shares, *window, rank, *positions))
+    taps = []
+    for number, axis in enumerate(axes):
+        shape = [size if i % rank == number else 1 for i, size in enumerate((*window, *positions))]
+        regular = build.constant(axis.places().T.reshape(shape), offsets.dtype)
+        found = _Taps.around(item(offsets, 1 + rank, number))  # Apart, so that fp16 keeps the offset's fraction.
+        taps.append(_Taps(add(found.places, unsqueeze(regular, -1)), found.weights))
+    windows = _sample(build.reshape(x, (batch * shares, channels // shares, *image)), arange(batch * shares), taps)
+    if mask := node.optional(4):
+        windows = mul(windows, build.reshape(mask, (*windows.shape[:-1], 1)))
+    windows = build.reshape(windows, (batch, shares, math.prod(window), math.prod(positions), channels // shares))
+    windows = build.reshape(build.transpose(windows, (0, 3, 2, 1, 4)), (batch, *positions, *window, channels))
+    y = multiply_windows(windows, build.move_axis(filters, 1, -1), groups)
+    return build.move_axis(add(y, node[3]) if node.optional(3) else y, -1, 1)

@@ -1,0 +1,42 @@
+"""Which ops can be compiled, and why the others can't."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx
+
+from trivet.compiler.frontend.functions import has_body
+from trivet.compiler.frontend.node import domain_of
+from trivet.compiler.frontend.ops import LOWERINGS
+
+REFUSED = {
+    "the size of the result depends on the data": "Compress ImageDecoder NonMaxSuppression NonZero Unique",
+    "sequences and optional values are not tensors": "ConcatFromSequence Optional OptionalGetElement "
+    "OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+    "SequenceMap SplitToSequence",
+    "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
+    "the result is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
+}
+"""The ops that a static plan of tensors can't hold, by the reason."""
+
+_REASONS = {op_type: reason for reason, op_types in REFUSED.items() for op_type in op_types.split()}
+
+
+def has_lowering(node: onnx.NodeProto) -> bool:
+    return not domain_of(node) and node.op_type in LOWERINGS
+
+
+def refusal(node: onnx.NodeProto, opsets: Mapping[str, int]) -> str | None:
+    """Why the node's op can't be compiled, if so."""
+    domain = domain_of(node)
+    if has_lowering(node):
+        return None
+    if not domain and node.op_type in _REASONS:
+        return _REASONS[node.op_type]
+    return None if has_body(node.op_type, opsets.get(domain, 0), domain) else "not implemented"
+
+
+def full_name(node: onnx.NodeProto) -> str:
+    name = f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
+    return name if name.isprintable() else repr(name)

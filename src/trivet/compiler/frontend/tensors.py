@@ -1,0 +1,78 @@
+"""ONNX's tensors and element types, with their data inside the model or in files beside it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from trivet.compiler.ir import DType
+from trivet.compiler.ir.semantics import Array
+from trivet.errors import ModelError, UnsupportedError
+
+_TYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType if dtype is not DType.INDEX
+}
+
+
+def dtype_of(code: int, subject: str) -> DType:
+    if code not in _TYPES:
+        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
+        known = ", ".join(dtype.value for dtype in _TYPES.values())
+        raise UnsupportedError(f"{subject} has the type {name}. Export the model with these types only: {known}.")
+    return _TYPES[code]
+
+
+def subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """A graph and all the graphs inside its nodes."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from subgraphs(attribute.g)
+
+
+def nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    return (node for subgraph in subgraphs(graph) for node in subgraph.node)
+
+
+def external_tensors(outermost: onnx.GraphProto) -> Iterator[TensorProto]:
+    for graph in subgraphs(outermost):
+        attributes = (attribute.t for node in graph.node for attribute in node.attribute)
+        yield from (t for t in (*graph.initializer, *attributes) if t.data_location == TensorProto.EXTERNAL)
+
+
+def location_of(tensor: TensorProto) -> str:
+    """The file that holds an external tensor, relative to the model's folder."""
+    location = os.path.normpath(_entries(tensor).get("location", ""))
+    if "\0" in location or Path(location).is_absolute() or Path(location).parts[:1] in ((), ("..",)):
+        raise ModelError(
+            f"The data of tensor {tensor.name!r} lies outside the model's folder, at {location!r}. "
+            "Export the model again, with its data beside it."
+        )
+    return location
+
+
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def array_of(tensor: TensorProto, files: dict[str, bytes]) -> Array:
+    dtype = dtype_of(tensor.data_type, f"Tensor {tensor.name!r}")
+    try:
+        if min(tensor.dims, default=0) < 0:  # NumPy would infer that size.
+            raise ValueError
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return numpy_helper.to_array(tensor)
+        data, offset = files[location_of(tensor)], int(_entries(tensor).get("offset", 0))
+        return np.frombuffer(data, dtype.numpy, math.prod(tensor.dims), offset).reshape(tensor.dims)
+    except (ValueError, OverflowError) as error:
+        raise ModelError(
+            f"The data of tensor {tensor.name!r} is cut short, or does not fit its shape {list(tensor.dims)}. "
+            "Copy or export the model again."
+        ) from error

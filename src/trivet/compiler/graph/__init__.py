@@ -1,0 +1,5 @@
+"""A small set of tensor ops, the passes over them, fusion, and the memory plan."""
+
+from trivet.compiler.graph.tensor import Graph, Origin, Output, Tensor
+
+__all__ = ["Graph", "Origin", "Output", "Tensor"]

@@ -1,0 +1,87 @@
+"""Constant folding: an op whose operands are all known is computed here, with NumPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trivet.compiler.graph import ops
+from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.ir import Buffer, DType, Expr, Index, Var, coordinates, evaluate, flatten
+from trivet.compiler.ir.semantics import Array
+
+_REDUCERS: dict[str, Callable[..., Any]] = {
+    "sum": np.sum,
+    "prod": np.prod,
+    "max": np.max,
+    "min": np.min,
+    "mean": np.mean,
+}
+_MOST_UNFOLDED = 1 << 22
+"""Windows hold each element many times over. More than this are left as a view, for a kernel to read."""
+
+
+def fold(tensor: Tensor) -> Array | None:
+    """The value of `tensor`, if its operands are constants and its op is one that folds."""
+    known = [x.op for x in tensor.inputs if isinstance(x.op, ops.Constant)]
+    if not known or len(known) < len(tensor.inputs):
+        return None
+    first = known[0].array
+    match tensor.op:
+        case ops.Reshape():
+            return first.reshape(tensor.shape)
+        case ops.Transpose(axes):
+            return first.transpose(axes)
+        case ops.Repeat() if all(old in (1, new) for old, new in zip(first.shape, tensor.shape, strict=True)):
+            return np.broadcast_to(first, tensor.shape)
+        case ops.Concat(axis):
+            return np.concatenate([constant.array for constant in known], axis)
+        case ops.Reduce(axes, kind):
+            value = _REDUCERS[kind](first.astype(tensor.dtype.arithmetic.numpy), axes, keepdims=True)
+        case ops.Scan() as op:
+            value = _scan(op, first.astype(tensor.dtype.arithmetic.numpy))
+        case ops.Tally(axis):
+            lines = np.moveaxis(first, axis, -1)
+            counts = np.zeros((*lines.shape[:-1], tensor.shape[axis] + 1), np.int32)
+            np.add.at(
+                counts, (*np.indices(lines.shape, sparse=True)[:-1], lines.clip(-1, tensor.shape[axis] - 1) + 1), 1
+            )
+            value = np.moveaxis(counts.cumsum(-1)[..., :-1], -1, axis)
+        case ops.MatMul():
+            a, b = (constant.array.astype(tensor.dtype.arithmetic.numpy, copy=False) for constant in known)
+            value = a @ b.swapaxes(-1, -2)
+        case ops.Pointwise() as op:
+            operands = [Var(f"operand{i}", dtype=x.dtype.arithmetic) for i, x in enumerate(tensor.inputs)]
+            value = evaluate(op.apply(*operands), {v: c.compact for v, c in zip(operands, known, strict=True)})
+        case ops.Unfold() if tensor.size > _MOST_UNFOLDED:
+            return None
+        case ops.Light() as op:
+            value = _by_elements(tensor, op, known)
+        case _:
+            return None
+    with np.errstate(over="ignore"):
+        return np.broadcast_to(value.astype(tensor.dtype.numpy, copy=False), tensor.shape)
+
+
+def _scan(op: ops.Scan, x: Array) -> Array:
+    step = -1 if op.reverse else 1
+    lines = np.insert(np.moveaxis(x, op.axis, 0)[::step], 0, ops.neutral(op.kind, DType(x.dtype.name)), axis=0)
+    with np.errstate(all="ignore"):
+        running = (np.cumsum if op.kind == "sum" else np.cumprod)(lines, 0, x.dtype)
+    return np.moveaxis((running[:-1] if op.exclusive else running[1:])[::step], 0, op.axis)
+
+
+def _by_elements(tensor: Tensor, op: ops.Light, known: list[ops.Constant]) -> Array:
+    """Evaluate the op's own definition of an element, at every index at once."""
+    buffers: dict[Buffer, Array] = {}
+
+    def read(operand: Tensor, index: Index) -> Expr:
+        position = tensor.inputs.index(operand)
+        array = known[position].compact
+        buffer = Buffer(f"operand{position}", operand.dtype, array.size, "weight")
+        buffers[buffer] = array.reshape(-1)
+        return buffer[flatten(ops.broadcast_index(index, array.shape), array.shape)].to(operand.dtype.arithmetic)
+
+    index = coordinates(tensor.shape)
+    element = op.element(tensor, index, read)
+    return evaluate(element, dict(zip(index, np.indices(tensor.shape, sparse=True), strict=True)), buffers)

@@ -1,0 +1,165 @@
+"""Fusion: divide a graph into groups, each of which becomes one kernel.
+
+A group is built round one *anchor*. A light op is computed in one of three places:
+
+- in an epilogue, if it is pointwise and the last of its operands to be ready is a member of that group;
+- else *inline*, by whichever kernel reads it, if it is a view or has one user;
+- else as the anchor of a group of its own.
+
+The pieces of a wide Concat would each be a tiny kernel to build and launch, so those of one shape share groups.
+
+Groups run in the order that they are made, and a tensor only ever joins the latest group that it depends on, so no
+cycle can form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trivet.compiler.graph import ops
+from trivet.compiler.graph.tensor import Graph, Tensor, topological
+from trivet.compiler.ir import Index, Shape, coordinates
+from trivet.compiler.ir.traverse import postorder
+
+_MOST_INLINE = 24
+_MOST_MEMBERS = 32
+_MOST_LOADED = 24  # By pieces that share a kernel. Some Vulkan devices bind only about 30 buffers.
+
+
+@dataclass(eq=False)
+class Group:
+    number: int
+    anchor: Tensor
+    members: dict[Tensor, Index]  # The anchor and then its epilogue, each with its place at the anchor's coordinates.
+
+
+class Fusion:
+    def __init__(self, graph: Graph) -> None:
+        self.groups: list[Group] = []
+        self.producer: dict[Tensor, Group] = {}
+        self.copies: dict[Tensor, Tensor] = {}  # What writes a tensor that has no group, but must be written somewhere.
+        self._joined: dict[Tensor, int] = {}  # For a Concat, the last group to write a piece of it.
+        uses = graph.uses()
+        for tensor in _shallow_first(graph):
+            self._visit(tensor, shared=uses[tensor] > 1)
+        for output in graph.outputs:
+            if output.tensor.size:
+                self._make_writable(output.tensor)
+
+    def is_inline(self, tensor: Tensor) -> bool:
+        """Whether a kernel that needs `tensor` computes it, as opposed to loading it."""
+        return isinstance(tensor.op, ops.Light) and tensor not in self.producer
+
+    def reached(self, *tensors: Tensor) -> list[Tensor]:
+        """All that reading `tensors` involves: what is computed inline, and what is loaded for it."""
+        return topological(tensors, self.is_inline)
+
+    def _visit(self, tensor: Tensor, *, shared: bool) -> None:
+        match tensor.op:
+            case ops.Input() | ops.Constant():
+                pass
+            case ops.Concat():
+                if len(tensor.inputs) > _MOST_MEMBERS:
+                    self._copy_together(tensor.inputs)
+                self._joined[tensor] = max(map(self._make_writable, tensor.inputs))
+            case ops.Light():
+                self._visit_light(tensor, shared=shared)
+            case _:
+                # A matrix unit reads each element many times, and wants to copy it without touching it.
+                for operand in ops.multiplied(tensor):
+                    self._store_under(operand)
+                self._start_group(tensor)
+
+    def _visit_light(self, tensor: Tensor, *, shared: bool) -> None:
+        if isinstance(tensor.op, ops.Unfold):
+            self._store_under(tensor.inputs[0])  # Windows overlap.
+        if isinstance(tensor.op, ops.Pointwise) and self._join_epilogue(tensor):
+            return
+        if isinstance(tensor.op, ops.Pack) or len(self.reached(tensor)) > _MOST_INLINE:
+            self._start_group(tensor)
+        elif shared:
+            self._store_under(tensor)
+
+    def _start_group(self, anchor: Tensor) -> Group:
+        index = ops.broadcast_index(coordinates(anchor.shape), anchor.shape)
+        self.groups.append(Group(len(self.groups), anchor, {anchor: index}))
+        self.producer[anchor] = self.groups[-1]
+        return self.groups[-1]
+
+    def _store_under(self, tensor: Tensor) -> None:
+        """See that `tensor` is at most a view of something in memory."""
+        while self.is_inline(tensor) and isinstance(tensor.op, ops.View):
+            (tensor,) = tensor.inputs
+        if self.is_inline(tensor):
+            self._start_group(tensor)
+
+    def _make_writable(self, tensor: Tensor) -> int:
+        """See that some groups can write `tensor` wherever it is wanted, and give the number of the last."""
+        tensor = self._under_bijections(tensor)
+        if isinstance(tensor.op, ops.Input | ops.Constant | ops.View) and tensor not in self.producer:
+            self._copy(tensor)
+        tensor = self.copies.get(tensor, tensor)
+        if self.is_inline(tensor):
+            self._start_group(tensor)
+        return self._ready_after(tensor)
+
+    def _copy_together(self, pieces: Sequence[Tensor]) -> None:
+        """Have the pieces that no group computes yet written side by side, many to a group."""
+        latest: dict[Shape, tuple[Group, set[Tensor]]] = {}  # With what it loads.
+        for piece in map(self._under_bijections, pieces):
+            if piece in self.copies or (piece.inputs and not self.is_inline(piece)):
+                continue
+            copy, loaded = self._copy(piece), {x for x in self.reached(piece) if not self.is_inline(x)}
+            group, before = latest.get(piece.shape, (None, set[Tensor]()))
+            if group and len(group.members) < _MOST_MEMBERS and len(loaded | before) <= _MOST_LOADED:
+                group.members[copy], self.producer[copy] = group.members[group.anchor], group
+                before |= loaded
+            else:
+                latest[piece.shape] = self._start_group(copy), loaded
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return self.copies.setdefault(tensor, Tensor(ops.Pack(), (tensor,), tensor.shape, tensor.dtype))
+
+    def _under_bijections(self, tensor: Tensor) -> Tensor:
+        while self.is_inline(tensor) and isinstance(tensor.op, ops.Bijection):
+            (tensor,) = tensor.inputs
+        return tensor
+
+    def _ready_after(self, tensor: Tensor) -> int:
+        """The number of the last group that must run before `tensor` can be read; -1 if there is none."""
+        return max(
+            self.producer[x].number if x in self.producer else self._joined.get(x, -1) for x in self.reached(tensor)
+        )
+
+    def _join_epilogue(self, tensor: Tensor) -> bool:
+        ready = {operand: self._ready_after(operand) for operand in tensor.inputs}
+        latest = max(ready.values())
+        if latest < 0 or len((group := self.groups[latest]).members) >= _MOST_MEMBERS:
+            return False
+        places = {self._place(x, group) if x.shape == tensor.shape else None for x in ready if ready[x] == latest}
+        place = places.pop()
+        if places or place is None:
+            return False
+        group.members[tensor] = place
+        self.producer[tensor] = group
+        return True
+
+    def _place(self, tensor: Tensor, group: Group) -> Index | None:
+        """Which element of `tensor` the group has in hand at its anchor's coordinates, if it has one."""
+        if self.is_inline(tensor) and isinstance(tensor.op, ops.Bijection):
+            place = self._place(tensor.inputs[0], group)
+            return None if place is None else tensor.op.target(tensor, place)
+        return group.members.get(tensor)
+
+
+def _shallow_first(graph: Graph) -> list[Tensor]:
+    """Where two branches meet in a pointwise op, the longer comes last and takes it, so the two can run at once."""
+    depths: dict[Tensor, int] = {}
+    for tensor in graph.tensors():
+        depths[tensor] = max(map(depths.__getitem__, tensor.inputs), default=0) + bool(ops.multiplied(tensor))
+
+    def operands(x: Tensor) -> Sequence[Tensor]:
+        return sorted(x.inputs, key=depths.__getitem__) if isinstance(x.op, ops.Pointwise) else x.inputs
+
+    return postorder((output.tensor for output in graph.outputs), operands)

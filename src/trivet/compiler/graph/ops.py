@@ -1,0 +1,462 @@
+"""The ops of the graph.
+
+A *light* op says what one element of its result is, so it can be computed wherever that element is needed. A *heavy*
+op combines many elements, and needs a kernel built round it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from trivet.compiler.graph.functions import FUNCTIONS
+from trivet.compiler.graph.tensor import Op, Tensor
+from trivet.compiler.ir import (
+    I32,
+    I64,
+    INDEX,
+    ZERO,
+    Const,
+    DType,
+    Expr,
+    Index,
+    Shape,
+    Var,
+    apply,
+    clamp,
+    flatten,
+    inside,
+    masked,
+    mathlib,
+    select,
+    unflatten,
+)
+from trivet.compiler.ir.semantics import Array
+
+Read = Callable[[Tensor, Index], Expr]
+"""Gives an element of a tensor, in the tensor's arithmetic type."""
+
+
+def broadcast_index(index: Index, shape: Shape) -> Index:
+    """Where an operand of `shape` is read for `index` of the result, by NumPy's rules."""
+    return tuple(ZERO if size == 1 else i for i, size in zip(index[len(index) - len(shape) :], shape, strict=True))
+
+
+# ---- Leaves ----
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    name: str
+
+
+class Constant(Op):
+    """A known array. It may be broadcast; `compact` is the same without the repeats."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self.compact = array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]
+        small = self.compact.size <= 16
+        self._key = (array.dtype, self.compact.shape, self.compact.tobytes()) if small else id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+# ---- Light ops ----
+
+
+class Light(Op, ABC):
+    @abstractmethod
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr: ...
+
+
+class Pointwise(Light):
+    """A function of the operands' elements at one place. Operands broadcast."""
+
+    @abstractmethod
+    def apply(self, *values: Expr) -> Expr: ...
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        return self.apply(*(read(x, broadcast_index(index, x.shape)) for x in result.inputs))
+
+
+@dataclass(frozen=True)
+class Elementwise(Pointwise):
+    function: str
+
+    def apply(self, *values: Expr) -> Expr:
+        return FUNCTIONS[self.function](*values)
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    to: DType
+
+    def apply(self, *values: Expr) -> Expr:
+        return values[0].to(self.to).to(self.to.arithmetic)
+
+
+@dataclass(frozen=True)
+class Pack(Pointwise):
+    """A copy that is laid out row-major, whatever its operand's layout."""
+
+    def apply(self, *values: Expr) -> Expr:
+        return values[0]
+
+
+@dataclass(frozen=True)
+class Flatten(Pointwise):
+    """The row-major position in `shape` of its operands as coordinates, or -1 if one is out of range."""
+
+    shape: Shape
+    dtype: DType
+
+    def apply(self, *values: Expr) -> Expr:
+        wide = [value.to(I64) for value in values]
+        index = [select(i < 0, i + size, i) for i, size in zip(wide, self.shape, strict=True)]
+        position = sum((i * math.prod(self.shape[axis + 1 :]) for axis, i in enumerate(index)), Const(0, I64))
+        return select(inside(index, self.shape), position, -1).to(self.dtype)
+
+
+@dataclass(frozen=True)
+class Gather(Light):
+    """Reads its first operand at places that the others give, which broadcast to the result.
+
+    For each axis of the data, `axes` names the result's axis that runs along it, or None if the next operand holds
+    its positions. A negative position counts from the end. One out of range is clamped, which keeps the load safe;
+    `Checked` makes it an error.
+    """
+
+    axes: tuple[int | None, ...]
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        data, *tables = result.inputs
+        positions = (read(table, broadcast_index(index, table.shape)) for table in tables)
+        source = (
+            self._within(next(positions), size) if axis is None else index[axis]
+            for axis, size in zip(self.axes, data.shape, strict=True)
+        )
+        return read(data, tuple(source))
+
+    @staticmethod
+    def _within(position: Expr, size: int) -> Expr:
+        position = position if position.dtype is I32 and size < 2**31 else position.to(I64)
+        return clamp(select(position < 0, position + size, position), 0, size - 1).to(INDEX)
+
+
+# ---- Views: light ops that only move elements ----
+
+
+class View(Light):
+    @abstractmethod
+    def source(self, result: Tensor, index: Index) -> Index:
+        """Where in the operand an element of the result lies."""
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        return read(result.inputs[0], self.source(result, index))
+
+
+class Bijection(View):
+    """A view that shows each element exactly once, so that it can be written through as well as read."""
+
+    @abstractmethod
+    def target(self, result: Tensor, index: Index) -> Index:
+        """Where in the result an element of the operand lies."""
+
+
+@dataclass(frozen=True)
+class Reshape(Bijection):
+    def source(self, result: Tensor, index: Index) -> Index:
+        return unflatten(flatten(index, result.shape), result.inputs[0].shape)
+
+    def target(self, result: Tensor, index: Index) -> Index:
+        return unflatten(flatten(index, result.inputs[0].shape), result.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(Bijection):
+    axes: tuple[int, ...]
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        return tuple(index[self.axes.index(axis)] for axis in range(len(index)))
+
+    def target(self, result: Tensor, index: Index) -> Index:
+        return tuple(index[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class Checked(Bijection):
+    """Its operand as it is. A kernel that reads an element asserts that it is a `valid` index."""
+
+    valid: range
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        return index
+
+    target = source
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        return tuple(start + step * i for i, start, step in zip(index, self.starts, self.steps, strict=True))
+
+
+@dataclass(frozen=True)
+class Repeat(View):
+    """Each element several times over along each axis. Broadcasting is the case of an axis of size one."""
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        sizes = zip(index, result.inputs[0].shape, result.shape, strict=True)
+        return tuple(ZERO if old == 1 else i // (new // old) for i, old, new in sizes)
+
+
+@dataclass(frozen=True)
+class Halve(View):
+    """Its operand as if it were packed in halves. The kernel that multiplies it gathers and rounds each element."""
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        return index
+
+
+class Padded(View):
+    """A view that may look past the edges of its operand, and sees `fill` there."""
+
+    fill: float
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        (operand,) = result.inputs
+        source = self.source(result, index)
+        return masked(read(operand, source), inside(source, operand.shape), self.fill)
+
+
+@dataclass(frozen=True)
+class Pad(Padded):
+    before: tuple[int, ...]
+    fill: float
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        return tuple(i - before for i, before in zip(index, self.before, strict=True))
+
+
+@dataclass(frozen=True)
+class Unfold(Padded):
+    """Sliding windows: [batch, *image, channels] as [batch, *positions, *window, channels].
+
+    A convolution is a matmul of this view, and pooling is a reduction of it.
+    """
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[int, ...]
+    fill: float
+    margins: tuple[int, int] = (0, 0)  # So many elements at the start and the end of each row of taps show `fill` too.
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        value, (first, last), row = super().element(result, index, read), self.margins, result.shape[-2:]
+        shown = inside([flatten(index[-2:], row) - first], [math.prod(row) - first - last])
+        return masked(value, shown, self.fill) if first or last else value
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        rank = len(self.strides)
+        axes = zip(index[1 : 1 + rank], index[1 + rank : -1], self.strides, self.dilations, self.before, strict=True)
+        image = (position * stride + tap * dilation - before for position, tap, stride, dilation, before in axes)
+        return index[0], *image, index[-1]
+
+
+# ---- Joining ----
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """Never computed: its operands are written side by side."""
+
+    axis: int
+
+    def pieces(self, result: Tensor) -> list[tuple[Tensor, int]]:
+        """Each operand, and where along the axis it starts."""
+        starts = itertools.accumulate((x.shape[self.axis] for x in result.inputs), initial=0)
+        return list(zip(result.inputs, starts, strict=False))
+
+    def shift(self, index: Index, by: int) -> Index:
+        return tuple(i + by if axis == self.axis else i for axis, i in enumerate(index))
+
+
+# ---- Heavy ops ----
+
+Combiner = Literal["sum", "prod", "max", "min"]
+COMBINE: dict[Combiner, Callable[[Expr, Expr], Expr]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": mathlib.greatest,
+    "min": mathlib.least,
+}
+
+
+def neutral(combiner: Combiner, dtype: DType) -> float:
+    """The value that combining leaves no trace of."""
+    lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return {"sum": 0, "prod": 1, "max": lowest, "min": highest}[combiner]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row as a row op sees it: a typical element, and the means to combine any function of it over the row."""
+
+    value: Expr
+    column: Expr
+    length: int
+    reduce: Callable[[Combiner, Expr], Expr]
+
+    def mean(self, value: Expr) -> Expr:
+        return self.reduce("sum", value) / self.length
+
+
+@dataclass(frozen=True)
+class RowOp(Op, ABC):
+    """Treats each row alone, a row being all the elements that differ only in `axes`.
+
+    The result keeps those axes, whole or at size one.
+    """
+
+    axes: tuple[int, ...]
+
+    @abstractmethod
+    def compute(self, row: Row) -> Expr: ...
+
+
+@dataclass(frozen=True)
+class Reduce(RowOp):
+    kind: Combiner | Literal["mean"]
+    windows: bool = False  # The rows are the windows of a convolution or pooling, so the result is an image too.
+
+    def compute(self, row: Row) -> Expr:
+        return row.mean(row.value) if self.kind == "mean" else row.reduce(self.kind, row.value)
+
+
+@dataclass(frozen=True)
+class ArgReduce(RowOp):
+    kind: Literal["max", "min"]
+    last: bool
+
+    def compute(self, row: Row) -> Expr:
+        found = row.value.equals(row.reduce(self.kind, row.value))
+        if row.value.dtype.is_float:
+            found |= mathlib.is_nan(row.value)
+        column = select(found, row.column.to(I64), 0 if self.last else row.length - 1)
+        return row.reduce("max" if self.last else "min", column)
+
+
+@dataclass(frozen=True)
+class Softmax(RowOp):
+    log: bool = False
+
+    def compute(self, row: Row) -> Expr:
+        shifted = row.value - row.reduce("max", row.value)
+        weight = mathlib.fast_exp(shifted)
+        if not self.log:
+            return weight * (1 / row.reduce("sum", weight))
+        # Keeping the greatest element's 1 out of the sum keeps the digits of a probability that is nearly 1.
+        others = row.reduce("sum", select(shifted.equals(0), 0, weight))
+        ties = row.reduce("sum", shifted.equals(0).to(weight.dtype)) - 1
+        return shifted - mathlib.log1p(others + ties)
+
+
+@dataclass(frozen=True)
+class Normalize(RowOp):
+    """LayerNorm if `centre`, else RMSNorm, both without their scale and bias."""
+
+    epsilon: float
+    centre: bool
+
+    def compute(self, row: Row) -> Expr:
+        x = row.value - row.mean(row.value) if self.centre else row.value
+        return x * (1 / apply("sqrt", row.mean(x * x) + self.epsilon))
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Each element combined with all those before it along an axis, or after it if `reverse`."""
+
+    axis: int
+    kind: Literal["sum", "prod"]
+    exclusive: bool  # The element itself is left out.
+    reverse: bool
+
+
+@dataclass(frozen=True)
+class Merge(Op):
+    """One round of a stable sort. Each row of its operand is sorted runs of `run` keys; the last may be shorter.
+
+    Every `ways` runs become one, of which the first `kept` stay. For each key, the result has the same element of a
+    second operand or, without one, its column.
+    """
+
+    run: int
+    ways: int
+    kept: int
+    descending: bool
+
+
+@dataclass(frozen=True)
+class Tally(Op):
+    """At place `i` along an axis, how many elements of its operand, which ascends along that axis, are less than i."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
+class Accumulate(Op):
+    """For operands first, terms, starts and ends: each of `first` combined with `terms[start:end]` along an axis."""
+
+    axis: int
+    kind: Combiner
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """[*batch, m, k] times [*batch, n, k], which gives [*batch, m, n]."""
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """MatMul(Softmax(score(MatMul(q, k))), v), for operands q, k, v and then any that `score` needs.
+
+    `score` is an expression over `parameters`: the product, and then an element of each further operand.
+    """
+
+    parameters: tuple[Var, ...]
+    score: Expr
+    zero_nans: bool  # A row with no finite score gives zeros.
+
+
+def multiplied(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The operands of `tensor` that go through a matrix unit."""
+    return tensor.inputs[:3] if isinstance(tensor.op, MatMul | Attention) else ()
+
+
+def base_of(tensor: Tensor, through: type = View) -> Tensor:
+    """What `tensor` is a view of, or itself."""
+    while isinstance(tensor.op, through):
+        (tensor,) = tensor.inputs
+    return tensor
+
+
+def windows_under(matrix: Tensor) -> Tensor | None:
+    """The windows of an image, if `matrix` is one matrix with each of them as a row."""
+    if not isinstance(matrix.op, Reshape) or not isinstance(op := (windows := matrix.inputs[0]).op, Unfold) or op.fill:
+        return None
+    rank = 1 + len(op.strides)
+    return windows if matrix.shape[-2:] == (math.prod(windows.shape[:rank]), math.prod(windows.shape[rank:])) else None

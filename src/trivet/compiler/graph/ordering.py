@@ -1,0 +1,86 @@
+"""Sorting, and scattering by way of it.
+
+A scatter sorts its updates by destination, and then each element of the result looks up its own. So nothing is
+written twice or out of bounds, and updates to one place are combined in the order that they were given.
+"""
+
+from typing import Literal
+
+import numpy as np
+
+from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.ir import BOOL, I32, I64, DType, ceil_div
+
+_FIRST_WAYS, _WAYS = 64, 8
+"""How many runs a round merges. Those of the first are single elements, which cost only one comparison each."""
+
+
+def argsort(x: Tensor, axis: int, count: int, *, descending: bool = False) -> Tensor:
+    """Where along an axis its first `count` elements in order lie. Ties keep their order, and NaN is the greatest."""
+    length = x.shape[axis]
+    build.require(0 <= count <= length, f"it asks for {count} of {length} elements")
+    build.require(length < 2**31, f"it sorts {length} elements, and the most is 2**31 - 1")
+    lines = build.move_axis(x, axis, -1)
+    if count == 0 or x.size == 0 or length == 1:
+        order = build.full((*lines.shape[:-1], count), 0, I32)
+    elif (known := build.value_of(lines)) is not None:
+        ascending = np.argsort(known[..., ::-1] if descending else known, kind="stable")
+        order = build.constant((length - 1 - ascending[..., ::-1] if descending else ascending)[..., :count], I32)
+    else:
+        rows = build.reshape(lines, (x.size // length, length))
+        order = build.reshape(_merge_sort(rows, count, descending), (*lines.shape[:-1], count))
+    return build.move_axis(order, -1, axis)
+
+
+def _merge_sort(rows: Tensor, count: int, descending: bool) -> Tensor:
+    """Each round drops whatever has `count` elements before it in its own run."""
+    (height, width), run, order = rows.shape, 1, None
+    while order is None or width > run:
+        ways = min(ceil_div(width, run), _WAYS if order else _FIRST_WAYS)
+        op = ops.Merge(run, ways, min(run * ways, count), descending)
+        whole, rest = divmod(width, run * ways)
+        width, run = whole * op.kept + min(rest, op.kept), op.kept
+        order = build.make(op, [build.take_along(rows, 1, order), order] if order else [rows], (height, width), I32)
+    return order
+
+
+def scatter(
+    data: Tensor, axis: int, places: Tensor, updates: Tensor, kind: ops.Combiner | Literal["mean"] | None
+) -> Tensor:
+    """`data` with each update combined into its place along an axis; with no `kind`, the last one replaces it.
+
+    Off that axis, `updates` has the shape of `data`, and `places` broadcasts to it. A place out of range is nowhere.
+    """
+    build.require_one_type([data, updates])
+    if updates.size == 0 or data.size == 0:
+        return data
+    size = data.shape[axis]
+    order = argsort(places, axis, places.shape[axis])
+    shape = (*places.shape[:axis], size + 1, *places.shape[axis + 1 :])
+    tally = build.make(ops.Tally(axis), [build.take_along(places, axis, order)], shape, I32)
+    starts, ends = (build.take(tally, axis, range(first, first + size)) for first in (0, 1))
+    if kind is None:
+        last = build.take_along(updates, axis, build.take_along(order, axis, build.sub(ends, 1)))
+        return build.elementwise("select", build.elementwise("lt", starts, ends), last, data)
+
+    def accumulate(combiner: ops.Combiner, first: Tensor, others: Tensor) -> Tensor:
+        operands = [first, build.take_along(others, axis, order), starts, ends]
+        return build.make(ops.Accumulate(axis, combiner), operands, data.shape)
+
+    if kind != "mean":
+        return accumulate(kind if data.dtype is not BOOL else "max" if kind in ("sum", "max") else "min", data, updates)
+    build.require(data.dtype is not BOOL, "booleans have no mean")
+    counts = build.add(build.sub(ends, starts), 1)
+    if data.dtype.is_float:
+        total = accumulate("sum", build.widen(data), build.widen(updates))
+        return build.cast(build.div(total, build.cast(counts, total.dtype)), data.dtype)
+    # Integers are divided before they are added, so that no sum overflows, and their mean is rounded down.
+    counts = build.cast(counts, DType.U64 if data.dtype is DType.U64 else I64)
+    terms = [(data, counts), (updates, build.take_along(counts, axis, places))]
+    quotient, rest = (
+        accumulate("sum", *(build.elementwise(function, build.cast(x, n.dtype), n) for x, n in terms))
+        for function in ("div", "rem")
+    )
+    carry = build.div(build.sub(rest, build.elementwise("mod", rest, counts)), counts)
+    return build.cast(build.add(quotient, carry), data.dtype)

@@ -1,0 +1,54 @@
+"""Range analysis: a bound on the magnitude of each tensor's finite elements, whatever the model's inputs are.
+
+A norm bounds its result, and the weights then bound the layers after it. Those need no assertion against overflow.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.tensor import Graph, Tensor
+
+_NO_LARGER = "identity neg abs relu silu gelu gelu_tanh max min clip"
+_FUNCTIONS: dict[str, Callable[[list[float]], float]] = {
+    **dict.fromkeys(_NO_LARGER.split(), max),
+    **dict.fromkeys(["add", "sub"], sum),
+    **dict.fromkeys(["sigmoid", "tanh", "erf"], lambda _: 1),
+    "mul": math.prod,
+    "select": lambda bounds: max(bounds[1:]),
+}
+
+
+def magnitudes(graph: Graph) -> dict[Tensor, float]:
+    """Each is infinity where nothing is known. Rounding may exceed a bound slightly."""
+    bounds: dict[Tensor, float] = {}
+    for tensor in graph.tensors():
+        bound = _bound(tensor, bounds) if tensor.dtype.is_float else math.inf
+        bounds[tensor] = math.inf if math.isnan(bound) else bound
+    return bounds
+
+
+def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
+    operands = [bounds[x] for x in tensor.inputs]
+    match tensor.op:
+        case ops.Constant(compact=values):
+            return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+        case ops.Padded(fill=fill) if math.isfinite(fill):
+            return max(operands[0], abs(fill))
+        case ops.View() | ops.Pack() | ops.Gather() | ops.Reduce(kind="max" | "min" | "mean"):
+            return operands[0]
+        case ops.Concat():
+            return max(operands)
+        case ops.Elementwise(function) if function in _FUNCTIONS:
+            return _FUNCTIONS[function](operands)
+        case ops.Softmax(log=False):
+            return 1
+        case ops.Normalize(axes, epsilon) if epsilon > 0:
+            return math.sqrt(math.prod(tensor.shape[axis] for axis in axes))
+        case ops.Attention():  # An average of the values.
+            return operands[2]
+        case ops.MatMul() if math.isfinite(operands[0]) and (weights := build.value_of(tensor.inputs[1])) is not None:
+            return operands[0] * float(np.abs(weights).sum(-1, np.float64).max())
+    return math.inf

@@ -1,0 +1,107 @@
+"""Matmuls of one operand by several weights, such as the projections to Q, K and V, as one wider matmul.
+
+Their epilogues must be alike but for constants that go with the columns, so that the whole has one epilogue too.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.tensor import Graph, Tensor
+from trivet.compiler.ir import Index, Var, coordinates, evaluate
+from trivet.compiler.ir.semantics import Array
+
+_Users = Mapping[Tensor, list[Tensor]]
+_VECTOR = 8  # Each part of the result starts at a multiple of this many columns, or its readers would be slow.
+
+
+def merge_siblings(graph: Graph) -> Graph:
+    users: _Users = defaultdict(list)
+    tensors, outputs = graph.tensors(), {output.tensor for output in graph.outputs}
+    for tensor in tensors:
+        for operand in tensor.inputs:
+            users[operand].append(tensor)
+    families: dict[Hashable, list[_Layer]] = defaultdict(list)
+    for tensor in filter(_is_projection, tensors):
+        layer = _Layer(tensor, users, outputs)
+        if layer.is_only_read:
+            families[tensor.inputs[0], tuple(layer.recipe)].append(layer)
+    return graph.replace({old: new for family in families.values() if family[1:] for old, new in _merge(family)})
+
+
+def _is_projection(tensor: Tensor) -> bool:
+    if not isinstance(tensor.op, ops.MatMul) or not isinstance(tensor.inputs[1].op, ops.Constant):
+        return False
+    return tensor.size == tensor.shape[-2] * tensor.shape[-1] and tensor.shape[-1] % _VECTOR == 0
+
+
+class _Layer:
+    """A matmul, and the chain of reshapes, transposes and pointwise ops that its result goes through."""
+
+    def __init__(self, product: Tensor, users: _Users, outputs: set[Tensor]) -> None:
+        self.chain = [product]
+        self.recipe: list[Hashable] = []  # Its pointwise ops, and which operand of each is the chain's.
+        self.constants: list[list[Array]] = []  # The other operands of those, with a value for each column.
+        *_, column = parameters = coordinates(product.shape)
+        index: Index = parameters
+        while (last := self.chain[-1]) not in outputs and len(users[last]) == 1:
+            (user,) = users[last]
+            if isinstance(user.op, ops.Bijection):
+                index = user.op.target(user, index)
+            elif isinstance(user.op, ops.Pointwise) and user.shape == last.shape:
+                found = [_by_column(x, index, column) for x in user.inputs if x is not last]
+                if len(values := [value for value in found if value is not None]) < len(found):
+                    break
+                self.recipe.append((user.op, user.dtype, user.inputs.index(last)))
+                self.constants.append(values)
+            else:
+                break
+            self.chain.append(user)
+        # Nothing can join the epilogue of a part of a matmul, or have it write somewhere else.
+        ends = [self.chain[-1]]
+        for end in ends:
+            ends += [user for user in users[end] if isinstance(user.op, ops.Bijection)]
+        readers = (user.op for end in ends for user in users[end])
+        self.is_only_read = outputs.isdisjoint(ends) and not any(
+            isinstance(op, ops.Pointwise | ops.Concat) for op in readers
+        )
+
+
+def _by_column(x: Tensor, index: Index, column: Var) -> Array | None:
+    """The values of `x` at `index`, if it is a constant and they depend on the column alone."""
+    if not isinstance(x.op, ops.Constant):
+        return None
+    at = ops.broadcast_index(index, x.op.compact.shape)
+    if any(i.free - {column} for i in at):
+        return None
+    columns = np.arange(column.extent)
+    return np.broadcast_to(x.op.compact[tuple(evaluate(i, {column: columns}) for i in at)], columns.shape)
+
+
+def _merge(family: list[_Layer]) -> list[tuple[Tensor, Tensor]]:
+    """The end of each layer, and the same as a part of the whole."""
+    first, *_ = products = [layer.chain[0] for layer in family]
+    weights = build.concat([product.inputs[1] for product in products], first.rank - 2)
+    whole = replace(first, inputs=(first.inputs[0], weights), shape=(*first.shape[:-1], weights.shape[-2]))
+    steps = [x for x in family[0].chain if isinstance(x.op, ops.Pointwise)]
+    for step, *constants in zip(steps, *(layer.constants for layer in family), strict=True):
+        joined = (_joined(parts) for parts in zip(*constants, strict=True))
+        inputs = [next(joined) if isinstance(x.op, ops.Constant) else whole for x in step.inputs]
+        whole = replace(step, inputs=tuple(inputs), shape=whole.shape)
+    parts, start = [], 0
+    for layer, product in zip(family, products, strict=True):
+        part = build.take(whole, whole.rank - 1, range(start, start := start + product.shape[-1]))
+        for view in (x for x in layer.chain if isinstance(x.op, ops.Bijection)):
+            part = replace(view, inputs=(part,), dtype=part.dtype)
+        parts.append((layer.chain[-1], part))
+    return parts
+
+
+def _joined(parts: tuple[Array, ...]) -> Tensor:
+    values = np.concatenate(parts)
+    return build.constant(values[0] if (values == values[0]).all() else values)

@@ -1,0 +1,81 @@
+"""Convolutions of images with only a few channels, which are too thin for any matrix unit as they come."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.tensor import Graph, Tensor
+from trivet.compiler.ir import ceil_div, round_up
+from trivet.targets import MatrixUnit
+
+
+def thicken_stems(graph: Graph, unit: MatrixUnit | None) -> Graph:
+    """`unit` is given if convolutions run on it in halves. They may then load each pixel once, converting it."""
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        windows = ops.windows_under(tensor.inputs[0]) if isinstance(tensor.op, ops.MatMul) else None
+        if windows is None or not isinstance(op := windows.op, ops.Unfold):
+            return None
+        *taps, channels = window = windows.shape[1 + len(op.strides) :]
+        if channels >= 8 or math.prod(taps) == 1:
+            return None
+        filters = build.reshape(tensor.inputs[1], (tensor.shape[-1], *window))
+        (image,), positions = windows.inputs, windows.shape[1 : 1 + len(taps)]
+        tiled = tuple(map(operator.mul, positions, taps)) == image.shape[1:-1] and not any(op.before)
+        if tiled and op.strides == tuple(taps) and max(op.dilations) == 1:
+            rows, filters = _tiles_as_rows(image, positions, taps), build.move_axis(filters, -1, 1)
+        else:
+            image, filters = (_padded(x, -1, 0, round_up(channels, 4)) for x in (image, filters))
+            if unit and channels <= 4 and _can_pair_pixels(op, taps, unit):
+                op, image, filters = _pair_pixels(op, image, filters)
+            elif channels % 4:
+                image = _packed(image)
+            rows = build.make(op, [image], (image.shape[0], *positions, *filters.shape[1:]))
+        depth = filters.size // filters.shape[0]
+        operands = zip((rows, filters), tensor.inputs, strict=True)
+        return tensor.with_inputs(*(build.reshape(new, (*old.shape[:-1], depth)) for new, old in operands))
+
+    return graph.rewrite(rule)
+
+
+def _tiles_as_rows(image: Tensor, positions: Sequence[int], taps: Sequence[int]) -> Tensor:
+    """Windows that tile an image are copied out as a plain matrix, a channel at a time, as models hold images."""
+    split = (size for pair in zip(positions, taps, strict=True) for size in pair)
+    tiles = build.reshape(image, (image.shape[0], *split, image.shape[-1]))
+    last = tiles.rank - 1
+    return _packed(build.transpose(tiles, (0, *range(1, last, 2), last, *range(2, last, 2))))
+
+
+def _can_pair_pixels(op: ops.Unfold, taps: Sequence[int], unit: MatrixUnit) -> bool:
+    """Unless a window is whole pairs, its margins must be blanked in registers, which an opaque unit doesn't allow."""
+    whole_pairs = op.before[-1] % 2 == taps[-1] % 2 == 0
+    return len(taps) == 2 and (op.strides[-1], op.dilations[-1]) == (2, 1) and (whole_pairs or bool(unit.layouts))
+
+
+def _pair_pixels(op: ops.Unfold, image: Tensor, filters: Tensor) -> tuple[ops.Unfold, Tensor, Tensor]:
+    """Windows that step by two pixels of four channels are windows that step by one pixel of eight.
+
+    A window may gain a pixel at either side. A weight of zero would not hide a NaN there, so the view blanks it.
+    """
+    odd = op.before[-1] % 2
+    margins = 4 * odd, 4 * ((odd + filters.shape[-2]) % 2)
+    filters = _padded(filters, -2, odd, round_up(odd + filters.shape[-2], 2))
+    image = _padded(image, -2, 0, round_up(image.shape[-2], 2))
+    image, filters = (build.reshape(x, (*x.shape[:-2], x.shape[-2] // 2, 8)) for x in (image, filters))
+    op = replace(op, strides=(op.strides[0], 1), before=(op.before[0], ceil_div(op.before[1], 2)), margins=margins)
+    whole_steps = filters.shape[-2] % 2 == 0  # Of 16 channels, which a patch needs.
+    if whole_steps and isinstance(ops.base_of(image).op, ops.Input):
+        return op, build.make(ops.Halve(), [image], image.shape), filters
+    return op, _packed(image), filters
+
+
+def _padded(x: Tensor, axis: int, before: int, size: int) -> Tensor:
+    first, last = [0] * x.rank, [0] * x.rank
+    first[axis], last[axis] = before, size - before - x.shape[axis]
+    return build.pad(x, first, last)
+
+
+def _packed(x: Tensor) -> Tensor:
+    return build.make(ops.Pack(), [x], x.shape)

@@ -1,0 +1,120 @@
+"""Where tensors are kept.
+
+Only what another kernel or the caller reads is stored. A request to store a tensor passes back through reshapes,
+transposes and Concats to the kernels that compute its elements, so none of those ops ever copies.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from trivet.compiler.graph import ops
+from trivet.compiler.graph.fusion import Fusion, Group
+from trivet.compiler.graph.layout import Layouts, Order
+from trivet.compiler.graph.tensor import Graph, Tensor
+from trivet.compiler.ir import DType, Expr, Index, Shape, Var, coordinates, flatten, substitute
+from trivet.compiler.ir.semantics import Array
+
+
+@dataclass(eq=False)
+class Block:
+    """A stretch of device memory. Inputs and outputs have a name, and weights have their contents."""
+
+    space: Literal["input", "output", "weight", "arena", "counters", "faults"]
+    dtype: DType
+    size: int
+    name: str = ""
+    contents: Array | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a block each element of a tensor lies."""
+
+    block: Block
+    coordinates: tuple[Var, ...]
+    offset: Expr
+
+    @staticmethod
+    def dense(block: Block, shape: Shape, order: Order | None = None) -> Place:
+        """The axes in `order`, or row-major. An axis of size one is broadcast."""
+        axes = range(len(shape)) if order is None else order
+        index = coordinates(shape)
+        return Place(block, index, flatten([index[axis] for axis in axes], [shape[axis] for axis in axes]))
+
+    def address(self, index: Index) -> Expr:
+        return substitute(self.offset, dict(zip(self.coordinates, index, strict=True)))
+
+    def part(self, shape: Shape, move: Callable[[Index], Index]) -> Place:
+        """The place of a tensor of `shape`, whose elements `move` finds among this one's."""
+        index = coordinates(shape)
+        return Place(self.block, index, self.address(move(index)))
+
+
+def weight_block(array: Array, dtype: DType) -> Block:
+    return Block("weight", dtype, array.size, contents=np.ascontiguousarray(array, dtype.numpy))
+
+
+class Storage:
+    def __init__(self, graph: Graph, fusion: Fusion) -> None:
+        self.layouts = Layouts.of(graph)
+        self.writes: dict[Group, list[tuple[Tensor, Place]]] = defaultdict(list)
+        self.owners: dict[Block, Tensor] = {}  # The tensor that each block of the arena was made for.
+        self._fusion = fusion
+        self._homes: dict[Tensor, Place] = {}
+
+        self.loaded = {
+            x
+            for group in fusion.groups
+            for x in fusion.reached(*(operand for member in group.members for operand in member.inputs))
+            if not fusion.is_inline(x) and x not in group.members
+        }
+        for tensor in reversed(graph.tensors()):  # A Concat comes before its pieces, which can then live inside it.
+            if tensor in self.loaded and tensor.inputs and tensor not in self._homes:
+                block = Block("arena", tensor.dtype, tensor.size)
+                self.owners[block] = tensor
+                self._write(tensor, Place.dense(block, tensor.shape, self.layouts[tensor]), readable=True)
+        for output in graph.outputs:
+            if output.tensor.size:
+                block = Block("output", output.dtype, output.tensor.size, output.name)
+                self._write(output.tensor, Place.dense(block, output.tensor.shape), readable=False)
+
+    def home(self, tensor: Tensor) -> Place:
+        """Where a kernel loads `tensor` from."""
+        if tensor not in self._homes:
+            match tensor.op:
+                case ops.Input(name):
+                    self._homes[tensor] = Place.dense(Block("input", tensor.dtype, tensor.size, name), tensor.shape)
+                case ops.Constant() as op:
+                    self._homes[tensor] = Place.dense(weight_block(op.compact, tensor.dtype), op.compact.shape)
+        return self._homes[tensor]
+
+    def _write(self, tensor: Tensor, place: Place, *, readable: bool) -> None:
+        """Have `tensor` written to `place`. If that is `readable`, its users may load it from there."""
+        pending = [(tensor, place, readable)]
+        while pending:
+            tensor, place, readable = pending.pop()
+            tensor = self._fusion.copies.get(tensor, tensor)
+            if readable and place.block.dtype is tensor.dtype:
+                self._homes.setdefault(tensor, place)
+            if tensor in self._fusion.producer:
+                self.writes[self._fusion.producer[tensor]].append((tensor, place))
+            elif isinstance(tensor.op, ops.Concat):
+                for piece, start in tensor.op.pieces(tensor):
+                    alike = self.layouts.innermost(piece) == self.layouts.innermost(tensor)
+                    part = place.part(piece.shape, partial(tensor.op.shift, by=start))
+                    pending.append((piece, part, readable and alike))
+            else:
+                assert isinstance(tensor.op, ops.Bijection)
+                (operand,) = tensor.inputs
+                pending.append((operand, place.part(operand.shape, partial(tensor.op.target, tensor)), False))

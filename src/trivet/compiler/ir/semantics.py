@@ -1,0 +1,64 @@
+"""What each primitive means, in NumPy. Constant folding computes with it, and code writers must agree with it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.compiler.ir.dtypes import DType
+
+Array = NDArray[Any]
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers divide towards zero, as in C."""
+    quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return quotient
+
+
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "floordiv": np.floor_divide,  # Of an index by a positive constant, as is `mod`.
+    "mod": np.mod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "max": lambda a, b: np.where(a < b, b, a),  # Both keep a NaN in `a`. One in `b` alone may be kept or not.
+    "min": lambda a, b: np.where(b < a, b, a),
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,  # It keeps the sign of a signed type.
+    "select": np.where,  # It evaluates both sides: only a load's guard keeps memory from being read.
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "pow": np.power,
+    "sin": np.sin,
+    "cos": np.cos,
+    # These two may be a few units off in the last place, and may flush subnormal numbers to zero.
+    "exp2": np.exp2,
+    "rcp": np.reciprocal,
+}
+PREDICATES = frozenset({"lt", "le", "eq"})
+
+
+def compute(op: str, operands: list[Array], dtype: DType) -> Array:
+    """Apply a primitive, a `cast` or a `bitcast` to arrays."""
+    with np.errstate(all="ignore"):
+        if op == "bitcast":
+            return operands[0].view(dtype.numpy)
+        result = operands[0] if op == "cast" else PRIMITIVES[op](*operands)
+        return np.asarray(result).astype(dtype.numpy, copy=False)

@@ -1,0 +1,143 @@
+"""Walking, rewriting and evaluating expressions. Nothing here recurses, so depth is no limit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from trivet.compiler.ir import affine, semantics
+from trivet.compiler.ir.expr import FALSE, TRUE, ZERO, Apply, Assert, Buffer, Const, Expr, Load, Sum, Var
+from trivet.compiler.ir.semantics import Array
+from trivet.compiler.ir.simplify import apply, bitcast, cast, select
+
+_Node = TypeVar("_Node")
+
+
+def postorder(roots: Iterable[_Node], children: Callable[[_Node], Sequence[_Node]]) -> list[_Node]:
+    """Each node of an acyclic graph once, after its children."""
+    seen: set[_Node] = set()
+    order: list[_Node] = []
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend([(child, False) for child in reversed(children(node))])
+    return order
+
+
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
+    """Each node once, operands first. The operands of a node that `enter` refuses are left out."""
+    return postorder(roots, lambda node: node.args if node.args and enter(node) else ())
+
+
+def loads(*roots: Expr) -> list[Load]:
+    """The loads whose values the roots use, as opposed to those that only give another load its address."""
+    return [node for node in walk(roots, lambda node: not isinstance(node, Load)) if isinstance(node, Load)]
+
+
+def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
+    """`node` with other operands, simplified again."""
+    if args == node.args:
+        return node
+    match node:
+        case Sum():
+            return affine.combine(zip(args, node.coefficients, strict=True), node.constant)
+        case Load(buffer):
+            return Load(buffer, *args)
+        case Assert(site=site):
+            return args[0] if args[1] is FALSE else Assert(args[0], args[1], args[2], site)
+        case Apply("cast"):
+            return cast(args[0], node.dtype)
+        case Apply("bitcast"):
+            return bitcast(args[0], node.dtype)
+        case Apply(op):
+            return apply(op, *args)
+    raise AssertionError(node)
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Apply `rule` to every node, from the leaves up."""
+    done: dict[Expr, Expr] = {}
+    for node in walk([root]):
+        done[node] = rule(rebuild(node, tuple(done[arg] for arg in node.args)))
+    return done[root]
+
+
+def substitute(root: Expr, replacements: Mapping[Var, Expr] | Mapping[Expr, Expr]) -> Expr:
+    """Replace variables or whole subexpressions, all at once, and simplify again."""
+    done: dict[Expr, Expr] = dict(replacements.items())
+    variables = frozenset(done) if all(isinstance(key, Var) for key in done) else None
+
+    def affected(node: Expr) -> bool:
+        return node not in done and (variables is None or not variables.isdisjoint(node.free))
+
+    for node in walk([root], affected):
+        if affected(node):
+            done[node] = rebuild(node, tuple(done.get(arg, arg) for arg in node.args))
+    return done.get(root, root)
+
+
+def stride(index: Expr, along: Var) -> int | None:
+    """How far the first step of a variable moves an index; None if it has no second value or the data decides."""
+    start = substitute(index, dict.fromkeys(index.free - {along}, ZERO))
+    step = substitute(start, {along: Const(1)}) - substitute(start, {along: ZERO})
+    return step.lo if isinstance(step, Const) and along.extent > 1 else None
+
+
+def guarded(value: Expr, condition: Expr) -> Expr:
+    """`value`, reading no memory and asserting nothing where `condition` is false. It is undefined there."""
+    if condition is TRUE:
+        return value
+
+    def guard(node: Expr) -> Expr:
+        if isinstance(node, Load) and node.buffer.space not in ("shared", "private"):
+            return Load(node.buffer, node.index, node.guard & condition)
+        if isinstance(node, Assert):
+            return rebuild(node, (node.value, node.violated & condition, node.evidence))
+        return node
+
+    return rewrite(value, guard)
+
+
+def masked(value: Expr, condition: Expr, fill: float = 0) -> Expr:
+    """`value` where `condition` holds; elsewhere `fill`, and no memory is read."""
+    if condition is FALSE:
+        return Const(fill, value.dtype)
+    core = value = guarded(value, condition)
+    while isinstance(core, Apply) and core.op == "cast":
+        core = core.args[0]
+    if fill == 0 and isinstance(core, Load) and core.buffer.read_only:
+        return value  # Still a plain load, which a background copy can serve.
+    return select(condition, value, fill)
+
+
+def evaluate(root: Expr, variables: Mapping[Var, Array], buffers: Mapping[Buffer, Array] | None = None) -> Array:
+    """Compute an expression with NumPy. Variables are arrays that broadcast together; buffers are flat."""
+    nodes = walk([root])
+    last_use = {arg: node for node in nodes for arg in node.args}
+    values: dict[Expr, Array] = {}
+    for node in nodes:
+        args = [values[arg] for arg in node.args]
+        match node:
+            case Const(value):
+                values[node] = np.array(value, node.dtype.numpy)
+            case Var():
+                values[node] = np.asarray(variables[node], node.dtype.numpy)
+            case Sum():
+                values[node] = np.asarray(sum(map(np.multiply, args, node.coefficients), node.constant))
+            case Load(buffer):
+                index, guard = args
+                found = (buffers or {})[buffer][np.where(guard, index, 0)]
+                values[node] = np.where(guard, found, np.zeros((), node.dtype.numpy))
+            case Apply(op):
+                values[node] = semantics.compute(op, args, node.dtype)
+        for arg in set(node.args):
+            if last_use[arg] is node:
+                del values[arg]
+    return values[root]

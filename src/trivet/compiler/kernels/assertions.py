@@ -1,0 +1,46 @@
+"""What a kernel asserts: that an index is in range, and that a value fits in the fp16 that it is rounded to."""
+
+from __future__ import annotations
+
+from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.ir import F16, I32, I64, Apply, Assert, Const, DType, Expr, bitcast, clamp
+
+_LEAST_OVERFLOWING, _INFINITY = 0x477FF000, 0x7F800000  # The bits of 65,520 and of infinity, in fp32.
+
+
+class Assertions:
+    """One kernel's assertions. `subjects` has the tensor that each site is about."""
+
+    def __init__(self) -> None:
+        self.subjects: list[Tensor] = []
+
+    def in_range(self, index: Expr, subject: Tensor, valid: range) -> Expr:
+        """The fault word gets the index itself. That is never zero, since an empty axis is refused when compiling."""
+        wide = index if index.dtype is I32 and valid.stop < 2**31 else index.to(I64)
+        if valid.start <= wide.lo and wide.hi < valid.stop:
+            return index
+        violated = (wide < valid.start) | (wide >= valid.stop)
+        return Assert(index, violated, clamp(wide, *I32.limits).to(I32), self._site(subject))
+
+    def fits_fp16(self, value: Expr, subject: Tensor) -> Expr:
+        """A value that is infinite or NaN already loses nothing. Comparing bits lets those pass on any device."""
+        if _is_fp16(value):
+            return value
+        unsigned = bitcast(value, DType.U32) * 2  # The sign falls off.
+        violated = unsigned - 2 * _LEAST_OVERFLOWING < 2 * (_INFINITY - _LEAST_OVERFLOWING)
+        return Assert(value, violated, Const(1, I32), self._site(subject))
+
+    def _site(self, subject: Tensor) -> int:
+        if subject not in self.subjects:
+            self.subjects.append(subject)
+        return self.subjects.index(subject)
+
+
+def _is_fp16(value: Expr) -> bool:
+    """Whether it is only a choice among numbers that were loaded as fp16."""
+    match value:
+        case Apply("cast", (operand,)):
+            return operand.dtype is F16
+        case Apply("max" | "min" | "neg" | "abs", operands) | Apply("select", (_, *operands)):
+            return all(map(_is_fp16, operands))
+    return value is Const(0, value.dtype)

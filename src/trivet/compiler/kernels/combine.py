@@ -1,0 +1,33 @@
+"""Combining values across a thread's lanes and across threads, always in the same order."""
+
+from collections.abc import Callable, Sequence
+
+from trivet.compiler.ir import Expr
+from trivet.compiler.ir.builder import Builder
+
+Combine = Callable[[Expr, Expr], Expr]
+
+
+def pairwise(combine: Combine, values: Sequence[Expr]) -> Expr:
+    """Combine as a balanced tree, which is shorter than a chain and rounds less."""
+    half = len(values) // 2
+    return combine(pairwise(combine, values[:half]), pairwise(combine, values[half:])) if half else values[0]
+
+
+def across_threads(b: Builder, combine: Combine, values: Sequence[Expr], team: int, stride: int = 1) -> list[Expr]:
+    """Combine each value over a `team` of threads that lie `stride` apart. Every member gets the results."""
+    values = [b.let("part", value) for value in values]
+    while team > 1 and (stride < b.target.subgroup or not b.target.lockstep):
+        values = [b.let("part", combine(value, b.shuffle(value, stride))) for value in values]
+        team, stride = team // 2, stride * 2
+    if team == 1:
+        return values
+    parts = b.shared("parts", values[0].dtype, len(values) * b.threads)
+    for i, value in enumerate(values):
+        b.store(parts[i * b.threads + b.thread], value)
+    b.barrier()
+    first = b.thread - b.thread // stride % team * stride
+    return [
+        b.let("whole", pairwise(combine, [parts[i * b.threads + first + member * stride] for member in range(team)]))
+        for i in range(len(values))
+    ]

@@ -1,0 +1,88 @@
+"""One model's plans: taken from the cache where it has them, else compiled and put there.
+
+The compiler proper is imported only on a miss, which keeps a warm load quick.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from trivet.compiler.cache import Cache
+from trivet.compiler.codegen import toolchain_for
+from trivet.compiler.frontend import Model
+from trivet.compiler.tuning import records
+from trivet.runtime import Device
+from trivet.runtime.artifact import Artifact
+from trivet.runtime.signature import Variant
+from trivet.targets import Target
+
+if TYPE_CHECKING:
+    from trivet.compiler.tuning.tuner import Tuning
+
+_log = logging.getLogger("trivet")
+
+
+class Builder:
+    """Makes single-plan artifacts of a model for one target. Making a builder checks that the toolchain is there."""
+
+    def __init__(self, model: Model, target: Target, precision: str | None, keep_fp32: Sequence[str] = ()) -> None:
+        self._model, self._target = model, target
+        self._precision, self._keep_fp32 = precision, tuple(sorted(set(keep_fp32)))
+        self._toolchain = toolchain_for(target)
+        self._cache = Cache()
+
+    def build(self, variant: Variant, resident: Container[str] = ()) -> Artifact:
+        """The variant's plan, with the best schedules on record. It lacks the `resident` weights."""
+        key = self._key(variant)
+        artifact = self._cache.get_artifact(key, resident)
+        if artifact is None:
+            artifact = self._compile(variant, None)
+            self._cache.put_artifact(key, artifact)
+        return replace(
+            artifact, weights={name: each for name, each in artifact.weights.items() if name not in resident}
+        )
+
+    def tune(self, variant: Variant, device: Device, seconds: float) -> Artifact:
+        """The same, after a search for better schedules on `device`."""
+        from trivet.compiler.tuning.progress import tuning_progress
+        from trivet.compiler.tuning.tuner import Tuning
+
+        with tuning_progress(f"Tuning for {self._target.name} on {device.info}") as progress:
+            artifact = self._compile(variant, Tuning(device, seconds, progress))
+        self._cache.put_artifact(self._key(variant), artifact)  # Only now is the records' revision final.
+        return artifact
+
+    def _compile(self, variant: Variant, tuning: Tuning | None) -> Artifact:
+        from trivet.compiler.pipeline import compile_plan
+
+        _log.info("Compiling for %s.", self._target.name)
+        return compile_plan(
+            self._model,
+            self._target,
+            variant.shapes,
+            values=variant.values,
+            precision=self._precision,
+            keep_fp32=self._keep_fp32,
+            cache=self._cache,
+            toolchain=self._toolchain,
+            tuning=tuning,
+        )
+
+    def _key(self, variant: Variant) -> str:
+        """A digest of everything that decides the plan."""
+        facts = (
+            self._model.digest,
+            variant.key,
+            self._target.isa,
+            self._target.processors,
+            self._precision,
+            self._keep_fp32,
+            self._toolchain.identity,
+            records.revision(self._cache, self._target),
+            self._cache.fingerprint,
+        )
+        return hashlib.sha256(repr(facts).encode()).hexdigest()

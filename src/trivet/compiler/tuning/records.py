@@ -1,0 +1,90 @@
+"""Tuning records: the best schedule found for each signature, one JSON file each, under `<cache>/tuning/<isa>/`.
+
+A file is replaced atomically, so processes that tune at once need no lock. A record names only a schedule, and is
+used only if that schedule is still in the problem's space, so no record can make a kernel wrong.
+
+A space depends on the number of processors, so a card with an unusual number has records of its own beside the others.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trivet.compiler.cache import Cache
+from trivet.support.files import atomic_write
+from trivet.targets import Target
+from trivet.targets.nvidia import NVIDIA
+
+if TYPE_CHECKING:
+    from trivet.compiler.kernels import Problem, Schedule
+
+FORMAT, VERSION = "trivet-tuning", 1
+
+_log = logging.getLogger("trivet")
+
+
+def _folder(cache: Cache, target: Target) -> Path:
+    return cache.root / "tuning" / target.isa
+
+
+def _paths(cache: Cache, target: Target, problem: Problem[Any]) -> list[Path]:
+    """The target's own record and then, for an unusual card, the typical card's."""
+    unusual = any(each.isa == target.isa and each.processors != target.processors for each in NVIDIA.values())
+    digest = hashlib.sha256(problem.signature.encode()).hexdigest()[:32]
+    stems = [f"{digest}-{target.processors}", digest] if unusual else [digest]
+    # With the version in its name, a record is never overwritten by a release that writes another format.
+    return [_folder(cache, target) / f"{stem}.v{VERSION}.json" for stem in stems]
+
+
+def revision(cache: Cache, target: Target) -> str:
+    """A digest that changes whenever the target's records do."""
+    try:
+        files = sorted((path.name, path.stat().st_mtime_ns) for path in _folder(cache, target).glob("*.json"))
+    except OSError:
+        files = []
+    return hashlib.sha256(repr(files).encode()).hexdigest()
+
+
+def recall(cache: Cache, target: Target, problem: Problem[Any], space: Sequence[Schedule]) -> Schedule | None:
+    paths = _paths(cache, target, problem)
+    for path in paths:
+        try:
+            record = json.loads(path.read_bytes())
+            if (record["format"], record["version"]) != (FORMAT, VERSION):
+                raise ValueError(path)
+            return space[[vars(schedule) for schedule in space].index(record["schedule"])]
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError, KeyError, TypeError):
+            if path == paths[0]:  # Another card's record need not suit this one.
+                _log.warning(
+                    "The tuning record %s is damaged or out of date, so it is not used. Tune again to replace it.", path
+                )
+    return None
+
+
+def remember(
+    cache: Cache, target: Target, problem: Problem[Any], schedule: Schedule, seconds: float, device: str
+) -> None:
+    record = {
+        "format": FORMAT,
+        "version": VERSION,
+        "problem": problem.signature,
+        "schedule": vars(schedule),
+        "seconds": seconds,
+        "device": device,
+    }
+    path = _paths(cache, target, problem)[0]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(json.dumps(record).encode() + b"\n")
+    except OSError as error:
+        _log.warning(
+            "Can't keep a tuning record in %s (%s). Set TRIVET_CACHE to a writable folder.", path.parent, error
+        )

@@ -1,0 +1,174 @@
+"""Running one problem's candidate kernels on a device: to time them, and to check their results."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from trivet.compiler.binaries import Binary
+from trivet.compiler.ir import BF16, F16, Buffer, DType, round_up
+from trivet.compiler.ir.semantics import Array
+from trivet.compiler.kernels import Task
+from trivet.runtime.artifact import ALIGNMENT
+from trivet.runtime.device import Call, Device, FinishesKernels, Resource, Span
+from trivet.targets import Target
+
+_POISON = 0xFF  # A NaN in every float type,
+_ORDINARY = 0x2C  # and a small number in each.
+_TOLERANCES = {F16: 4e-3, BF16: 3.2e-2}  # Four units in the last place.
+_SAMPLE_SECONDS = 2e-4
+_MOST_REPEATS = 16
+_COMPARED_AT_ONCE = 1 << 18  # Elements: few enough that the temporaries stay in the host's cache.
+
+
+class Bench:
+    """A device, and memory on it that lasts until `resources` closes.
+
+    In a model, a kernel finds its inputs in the cache and its weights out of it. A GPU's kernels are timed so too:
+    each repeat takes its weights from a new part of one region, which the filling of another has just evicted.
+    """
+
+    _COLD_BYTES, _EVICTING_BYTES = 96 << 20, 128 << 20
+
+    def __init__(self, device: Device, target: Target, resources: ExitStack) -> None:
+        self.device, self.target, self.resources = device, target, resources
+        self.kernels: dict[bytes, Resource] = {}
+        self._cold = None if target.serial else self.allocate(self._COLD_BYTES, resources)
+        self._evicting = None if target.serial else self.allocate(self._EVICTING_BYTES, resources)
+        self._cursor = 0
+        self._downloads = np.empty(0, np.uint8)
+        if self._cold:
+            device.fill(self._cold, _ORDINARY)
+
+    @contextmanager
+    def loaded(self, binaries: Iterable[Binary]) -> Iterator[None]:
+        """Have these in `kernels` for the length of a block."""
+        new = {binary.code: binary.entry for binary in binaries if binary.code not in self.kernels}
+        with ExitStack() as owner:
+            for code, entry in new.items():
+                self.kernels[code] = keep(self.device.load(code, entry), owner)
+                owner.callback(self.kernels.pop, code)
+            if isinstance(self.device, FinishesKernels):
+                self.device.finish_kernels([self.kernels[code] for code in new])
+            yield
+
+    def allocate(self, nbytes: int, owner: ExitStack) -> Span:
+        return Span(keep(self.device.allocate(nbytes), owner), 0, nbytes)
+
+    def cold_twin(self, weight: Span) -> Span:
+        if self._cold is None or weight.nbytes > self._COLD_BYTES // 2:
+            return weight
+        start = self._cursor if self._cursor + weight.nbytes <= self._COLD_BYTES else 0
+        self._cursor = start + round_up(weight.nbytes, ALIGNMENT)
+        return Span(self._cold.memory, start, weight.nbytes)
+
+    def time(self, recording: Resource) -> float:
+        if self._evicting:
+            self.device.fill(self._evicting, _ORDINARY)
+        return self.device.time(recording)
+
+    def download(self, buffer: Buffer, span: Span) -> Array:
+        """A buffer's elements, valid until the next call, which reuses the host's pages."""
+        if self._downloads.size < span.nbytes:
+            self._downloads = np.empty(span.nbytes, np.uint8)
+        elements = self._downloads[: span.nbytes].view(buffer.dtype.numpy)
+        self.device.download(span, elements)
+        return elements
+
+
+def keep(resource: Resource, owner: ExitStack) -> Resource:
+    owner.callback(resource.release)
+    return resource
+
+
+class Trial:
+    """A task's real weights and seeded inputs on the bench, and the results that a trusted kernel gives for them."""
+
+    def __init__(self, bench: Bench, task: Task, trusted: Binary) -> None:
+        self._bench, self._device, self._trusted = bench, bench.device, trusted
+        self._parameters = task.problem.parameters
+        self._spans = [bench.allocate(buffer.nbytes, bench.resources) for buffer in self._parameters]
+        self._tolerance = max(_TOLERANCES.get(buffer.dtype, 1e-4) for buffer in self._parameters)
+        rng = np.random.default_rng(0)
+        for buffer, block, span in zip(self._parameters, task.blocks, self._spans, strict=True):
+            if buffer.read_only:
+                self._device.upload(span, _noise(buffer, rng) if block.contents is None else block.contents)
+        with self._recorded(trusted) as once:
+            self._device.replay(once)  # A kernel's first launch is slow.
+            self._repeats = int(np.clip(_SAMPLE_SECONDS / self._device.time(once), 1, _MOST_REPEATS))
+        self._yardstick = bench.resources.enter_context(self._recorded(trusted, self._repeats, cold=True))
+        self.trusted_seconds = statistics.median(bench.time(self._yardstick) for _ in range(3)) / self._repeats
+
+    def agrees(self, binary: Binary) -> bool:
+        """Whether every element of every output is the trusted kernel's, but for rounding."""
+        expected = self._expected
+        return all(map(self._close, self._results(binary), expected))
+
+    def seconds(self, binary: Binary, samples: int = 3, hopeless: float = math.inf) -> float:
+        """The time of one launch in a chain of them. A first sample beyond `hopeless` is the only one.
+
+        A GPU's clock can change fivefold while it is being tuned, so each sample is taken beside the trusted kernel,
+        and the ratio is what counts.
+        """
+        with self._recorded(binary, self._repeats, cold=True) as chain:
+            self._device.replay(chain)
+            times: list[float] = []
+            while len(times) < samples and min(times, default=0) <= hopeless:
+                times.append(self._bench.time(chain) / self._bench.time(self._yardstick) * self.trusted_seconds)
+        return statistics.median(times)
+
+    @functools.cached_property
+    def _expected(self) -> list[Array]:
+        return [result.copy() for result in self._results(self._trusted)]
+
+    @contextmanager
+    def _recorded(self, binary: Binary, repeats: int = 1, *, cold: bool = False) -> Iterator[Resource]:
+        bench, target = self._bench, self._bench.target
+        with ExitStack() as owner:
+            scratch = [bench.allocate(buffer.nbytes, owner) for buffer in binary.parameters[len(self._spans) :]]
+            for span in scratch:
+                self._device.fill(span, 0)
+
+            def arguments() -> Iterator[Span]:
+                for buffer, own in zip(binary.parameters, (*self._spans, *scratch), strict=True):
+                    span = bench.cold_twin(own) if cold and buffer.space == "weight" else own
+                    yield from (Span(span.memory, span.offset + at, size) for at, size in target.pages(span.nbytes))
+
+            launch = bench.kernels[binary.code], binary.groups, binary.threads, binary.shared_bytes
+            calls = [Call(*launch, tuple(arguments()), target.dependent_launch, binary.maps) for _ in range(repeats)]
+            yield keep(self._device.record(calls), owner)
+
+    def _results(self, binary: Binary) -> Iterator[Array]:
+        """Each output, valid until the next."""
+        outputs = [(b, span) for b, span in zip(self._parameters, self._spans, strict=True) if not b.read_only]
+        for _, span in outputs:
+            self._device.fill(span, _POISON)
+        with self._recorded(binary) as once:
+            self._device.time(once)  # Unlike `replay`, this waits, so the recording can go.
+        return (self._bench.download(*output) for output in outputs)
+
+    def _close(self, found: Array, expected: Array) -> bool:
+        """Schedules differ only in the order of their sums, so most elements match bit for bit."""
+        if not DType(found.dtype.name).is_float:
+            return np.array_equal(found.view(np.uint8), expected.view(np.uint8))
+        bits = np.dtype(f"u{found.itemsize}")
+        sample = expected[np.random.default_rng(0).integers(expected.size, size=4096)].astype(np.float64)
+        typical = np.abs(sample[np.isfinite(sample)]).max(initial=0)
+        for start in range(0, found.size, _COMPARED_AT_ONCE):
+            a, b = (array[start : start + _COMPARED_AT_ONCE] for array in (found, expected))
+            if (differing := np.flatnonzero(a.view(bits) != b.view(bits))).size:
+                a, b = a[differing].astype(np.float64), b[differing].astype(np.float64)
+                if not np.allclose(a, b, self._tolerance, self._tolerance * typical, equal_nan=True):
+                    return False
+        return True
+
+
+def _noise(buffer: Buffer, rng: np.random.Generator) -> Array:
+    """A prime number of random values, repeated: much quicker to make, and still out of step with every tile."""
+    values = rng.standard_normal(65521) if buffer.dtype.is_float else rng.integers(0, 2, 65521)
+    return np.resize(values.astype(buffer.dtype.numpy), buffer.size)

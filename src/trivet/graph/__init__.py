@@ -1,5 +1,0 @@
-"""A small set of tensor ops, the passes over them, fusion, and the memory plan."""
-
-from trivet.graph.tensor import Graph, Origin, Output, Tensor
-
-__all__ = ["Graph", "Origin", "Output", "Tensor"]

@@ -1,6 +1,0 @@
-"""The templates, each with its space of schedules and its default beside it."""
-
-from trivet.kernels.lower import Task, lower
-from trivet.kernels.problem import Problem, Schedule
-
-__all__ = ["Problem", "Schedule", "Task", "lower"]

@@ -1,0 +1,177 @@
+"""`manifest.json`: reading it into typed records, and checking that its plans keep within their buffers."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+import typing
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from types import UnionType
+from typing import Any, Literal
+
+from trivet.runtime.artifact.plan import ALIGNMENT, Launch, Plan, TensorSpec
+from trivet.runtime.artifact.weights import DTYPES
+from trivet.support.extras import numpy_type
+from trivet.targets import Target, TensorMap, vulkan
+
+FORMAT = "trivet"
+OLDEST_VERSION, VERSION = 3, 4
+
+_MOST_AXES = 64  # NumPy's limit.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    version: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    plans: tuple[Plan, ...]
+    buckets: dict[str, tuple[int, ...]]
+    checksums: dict[str, str]  # The SHA-256 of every other member.
+
+
+def tensor_bytes(spec: TensorSpec) -> int:
+    """The size of one of a plan's inputs or outputs."""
+    return math.prod(map(int, spec.shape)) * numpy_type(spec.dtype).itemsize
+
+
+def parse(document: dict[str, Any]) -> Manifest:
+    """Raises ValueError, naming the field, unless the JSON value has exactly the fields and types of a manifest."""
+    with contextlib.suppress(KeyError, TypeError):  # `_convert` will name what is malformed.
+        _migrate(document)
+    manifest: Manifest = _convert(document, Manifest, "manifest")
+    return manifest
+
+
+def _migrate(document: dict[str, Any]) -> None:
+    """Bring the fields of version 3 up to date."""
+    if document["version"] == 3:
+        for plan in document["plans"]:
+            plan |= {"assertions": []}
+
+
+def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[str, int], whole: bool) -> None:
+    """Raises ValueError if a plan does not fit the signature, or would use memory or code that is not there.
+
+    An artifact that is not `whole` may lack weights.
+    """
+    signature = manifest.inputs + manifest.outputs
+    for spec in signature:
+        if spec.dtype not in DTYPES:
+            raise ValueError(f"{spec.name!r} has the unknown type {spec.dtype!r}")
+    for plan in manifest.plans:
+        specs = plan.inputs + plan.outputs
+        if [(spec.name, spec.dtype) for spec in specs] != [(spec.name, spec.dtype) for spec in signature]:
+            raise ValueError(f"the plan for {plan.target!r} differs from the model in its inputs or outputs")
+        if any(isinstance(size, str) for spec in specs for size in spec.shape):
+            raise ValueError(f"the plan for {plan.target!r} has a symbol where it needs a size")
+        for spec in specs:
+            _check_size(spec)
+        buffers = {
+            "input": {spec.name: tensor_bytes(spec) for spec in plan.inputs},
+            "output": {spec.name: tensor_bytes(spec) for spec in plan.outputs},
+            "weight": weight_bytes,
+            "arena": {"": plan.arena_bytes},
+            "counters": {"": plan.counter_bytes},
+            "faults": {"": plan.fault_bytes},
+        }
+        if [value.name for value in plan.values] != [value.name for value in manifest.plans[0].values]:
+            raise ValueError("its plans have values for different inputs")
+        for value in plan.values:
+            if len(value.data) != 2 * buffers["input"].get(value.name, -1) or re.search("[^0-9a-f]", value.data):
+                raise ValueError(f"the plan for {plan.target!r} has a malformed value for {value.name!r}")
+        integers = {spec.name for spec in plan.inputs if "int" in spec.dtype}
+        if not all(indices.name in integers and indices.sizes for indices in plan.indices):
+            raise ValueError(f"the plan for {plan.target!r} has malformed indices")
+        if any(len(each.bounds) != 2 * (each.kind == "index") for each in plan.assertions):
+            raise ValueError(f"the plan for {plan.target!r} has a malformed assertion")
+        for offsets, specs in (plan.lodged_inputs, plan.inputs), (plan.lodged, plan.outputs):
+            ends = [at + tensor_bytes(spec) for at, spec in zip(offsets, specs, strict=False) if at is not None]
+            if len(offsets) not in (0, len(specs)) or max(ends, default=0) > plan.arena_bytes:
+                raise ValueError(f"the plan for {plan.target!r} has an input or output outside its arena")
+        for index, launch in enumerate(plan.launches):
+            where = f"launch {index} of the plan for {plan.target!r}"
+            if launch.binary not in binaries:
+                raise ValueError(f"{where} needs a binary that is missing")
+            if not (launch.entry.isascii() and launch.entry.isidentifier()):
+                raise ValueError(f"{where} has a malformed entry")
+            if any(earlier >= index for earlier in launch.follows):
+                raise ValueError(f"{where} follows a launch that is not before it")
+            if max(launch.grid, launch.threads, launch.shared_bytes) >= 2**32:  # A driver would wrap it round.
+                raise ValueError(f"{where} is too large")
+            _check_arguments(launch, buffers, where, whole)
+            if launch.maps and not plan.isa.startswith("sm_"):
+                raise ValueError(f"{where} has a tensor map, which only CUDA kernels take")
+            for tensor_map in launch.maps:
+                _check_map(tensor_map, launch, where)
+            if profile := vulkan.named(plan.isa):
+                _check_bindings(launch, profile, where)
+
+
+def _check_size(spec: TensorSpec) -> None:
+    """NumPy refuses even an empty array if its other axes are vast."""
+    if len(spec.shape) > _MOST_AXES or math.prod(int(size) or 1 for size in spec.shape) >= 2**56:
+        raise ValueError(f"{spec.name!r} has an impossible shape")
+
+
+def _check_arguments(launch: Launch, buffers: Mapping[str, Mapping[str, int]], where: str, whole: bool) -> None:
+    for argument in launch.arguments:
+        size = buffers[argument.space].get(argument.key)
+        if size is None and argument.space == "weight" and not whole:
+            continue
+        if size is None:
+            raise ValueError(f"{where} needs the {argument.space} {argument.key!r}, which is missing")
+        if argument.offset + argument.nbytes > size:
+            raise ValueError(f"{where} has an argument outside its {argument.space} buffer")
+        if argument.offset % ALIGNMENT:
+            raise ValueError(f"{where} has a misaligned argument")
+
+
+def _check_map(tensor_map: TensorMap, launch: Launch, where: str) -> None:
+    """The driver checks its own limits, but knows nothing of the argument's size or of these tuples' lengths."""
+    shape, strides, box, rank = tensor_map.shape, tensor_map.strides, tensor_map.box, len(tensor_map.shape)
+    lengths = [len(field) for field in (strides, box, tensor_map.steps, tensor_map.lower, tensor_map.upper)]
+    expected = [rank - 1, 2, *[rank - 2] * 3] if tensor_map.steps else [rank - 1, rank, 0, 0, 0]
+    wraps = any(abs(corner) >= 2**31 for corner in tensor_map.lower + tensor_map.upper)
+    if wraps or not 2 <= rank <= 5 or lengths != expected or 0 in shape or box[0] not in (16, 32, 64):
+        raise ValueError(f"{where} has a malformed tensor map")
+    end = tensor_map.offset + 2 * shape[0] + sum((n - 1) * stride for n, stride in zip(shape[1:], strides, strict=True))
+    if tensor_map.argument >= len(launch.arguments) or end > launch.arguments[tensor_map.argument].nbytes:
+        raise ValueError(f"{where} has a tensor map that reaches outside its argument")
+
+
+def _check_bindings(launch: Launch, profile: Target, where: str) -> None:
+    for argument in launch.arguments:
+        if profile.binding_bytes and argument.nbytes > profile.binding_bytes:
+            raise ValueError(f"{where} has an argument too large for one binding")
+        if argument.offset % vulkan.ALLOCATION_BYTES + argument.nbytes > vulkan.ALLOCATION_BYTES:
+            raise ValueError(f"{where} has an argument that straddles two allocations")
+
+
+_field_types = functools.cache(typing.get_type_hints)
+_SIGNED = re.compile(r"\.(lower|upper|bounds)\[\d+\]$")  # Only these may be negative.
+
+
+def _convert(value: object, kind: Any, where: str) -> Any:
+    """A JSON value as the annotated type `kind`."""
+    origin, parameters = typing.get_origin(kind), typing.get_args(kind)
+    match value:
+        case dict() if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            fields = _field_types(kind)
+            if odd := value.keys() ^ fields.keys():
+                raise ValueError(f"{where} has a missing or unknown field, {min(odd)!r}")
+            return kind(**{name: _convert(value[name], field, f"{where}.{name}") for name, field in fields.items()})
+        case dict() if origin is dict:
+            return {key: _convert(item, parameters[1], f"{where}[{key!r}]") for key, item in value.items()}
+        case list() if origin is tuple:
+            return tuple(_convert(item, parameters[0], f"{where}[{index}]") for index, item in enumerate(value))
+        case str() if origin is Literal and value in parameters:
+            return value
+        case int() if not (-(2**63) <= value < 2**63 if _SIGNED.search(where) else 0 <= value < 2**63):
+            raise ValueError(f"{where} is out of range")
+    if type(value) in (parameters if isinstance(kind, UnionType) else (kind,)):
+        return value
+    raise ValueError(f"{where} is malformed")

@@ -1,0 +1,148 @@
+"""The CPU as a device. The scheduling loop is `trivet_dispatch`, which travels in every binary."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import tempfile
+import time
+import weakref
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.errors import DeviceError
+from trivet.runtime import host, workers
+from trivet.runtime.artifact import ALIGNMENT
+from trivet.runtime.device import Call, DeviceInfo, Resource, Span
+from trivet.targets import host_targets
+
+_Dispatch = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64, c_void_p)
+_PROGRESS_BYTES = 128  # Of a `struct trivet_progress`.
+_PAGE_BYTES = 4096
+
+T = TypeVar("T")
+
+
+class CpuBackend:
+    def devices(self) -> list[DeviceInfo]:
+        return [_describe()]
+
+    def open(self, index: int) -> CpuDevice:
+        if index:
+            raise DeviceError(f"There is no device cpu:{index}. Use 'cpu', which runs on every core.")
+        return CpuDevice()
+
+
+class CpuDevice:
+    """Does all work before it returns, on the calling thread and one worker for each other core."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.info = _describe()
+        self._threads = threads or host.cores()
+
+    def allocate(self, nbytes: int) -> Resource:
+        memory = _aligned(nbytes)
+        memory[::_PAGE_BYTES] = 0  # Only pages that were written count against the next allocation.
+        return _Held(memory)
+
+    def fill(self, span: Span, byte: int) -> None:
+        _view(span).fill(byte)
+
+    def upload(self, span: Span, array: NDArray[Any]) -> None:
+        _view(span)[:] = array.reshape(-1).view(np.uint8)
+
+    def download(self, span: Span, array: NDArray[Any]) -> None:
+        array.reshape(-1).view(np.uint8)[:] = _view(span)
+
+    def load(self, binary: bytes, entry: str) -> Resource:
+        return _Held(_Kernel(binary, entry))
+
+    def record(self, calls: Sequence[Call]) -> Resource:
+        return _Held(_Recording(calls, self._threads))
+
+    def replay(self, recording: Resource) -> None:
+        cast("_Held[_Recording]", recording).value.run()
+
+    def time(self, recording: Resource) -> float:
+        start = time.perf_counter()
+        self.replay(recording)
+        return time.perf_counter() - start
+
+    def close(self) -> None:
+        """There is nothing to give back: all devices share the workers."""
+
+
+class _Held(Generic[T]):
+    """A resource that is one reference. What it refers to lives on while a late worker still uses it."""
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    def release(self) -> None:
+        vars(self).clear()
+
+
+class _Kernel:
+    """A shared library, which is unloaded along with this object."""
+
+    def __init__(self, binary: bytes, entry: str) -> None:
+        try:
+            with tempfile.NamedTemporaryFile(prefix="trivet-", suffix=".so") as file:
+                file.write(binary)
+                file.flush()
+                library = ctypes.CDLL(file.name)
+            weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(library._handle)).atexit = False
+            self.address = ctypes.cast(library[entry], c_void_p).value
+            self.dispatch = _Dispatch(("trivet_dispatch", library))
+        except (OSError, AttributeError) as error:
+            raise DeviceError(
+                f"Can't load a CPU kernel: {error}. If the temporary folder is full or forbids running code, "
+                "set TMPDIR to another. Otherwise compile the model again on this machine."
+            ) from error
+
+
+class _Recording:
+    """The `struct trivet_launch` of each call, and everything that those point to."""
+
+    def __init__(self, calls: Sequence[Call], threads: int) -> None:
+        self._kernels = [cast("_Held[_Kernel]", call.kernel).value for call in calls]
+        self._views = [[_view(span) for span in call.arguments] for call in calls]
+        self._arguments = [np.array([view.ctypes.data for view in views], np.uintp) for views in self._views]
+        rows = zip(self._kernels, self._arguments, calls, strict=True)
+        self._launches = np.array([(k.address, a.ctypes.data, call.grid) for k, a, call in rows], np.uint64)
+        threads = min(threads, max([1, *(call.grid for call in calls)]))
+        self._shared = [_aligned(max([0, *(call.shared_bytes for call in calls)])) for _ in range(threads)]
+
+    def run(self) -> None:
+        if not self._kernels:
+            return
+        progress = _aligned(_PROGRESS_BYTES * len(self._kernels))  # Fresh, since a late worker may read the last.
+        progress.fill(0)
+        own, *others = (functools.partial(self._dispatch, progress, shared) for shared in self._shared)
+        workers.offer(others)
+        own()
+
+    def _dispatch(self, progress: NDArray[np.uint8], shared: NDArray[np.uint8]) -> None:
+        count, threads = len(self._kernels), len(self._shared)
+        self._kernels[0].dispatch(self._launches.ctypes.data, progress.ctypes.data, count, threads, shared.ctypes.data)
+
+
+def _describe() -> DeviceInfo:
+    cores = host.cores()
+    description = f"{host.processor_name()}, {cores} {'core' if cores == 1 else 'cores'}"
+    return DeviceInfo("cpu", "cpu", description, host.total_memory(), host_targets())
+
+
+def _aligned(nbytes: int) -> NDArray[np.uint8]:
+    host.require_memory(nbytes)
+    block = host.empty((nbytes + ALIGNMENT,), np.dtype(np.uint8))
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + nbytes]
+
+
+def _view(span: Span) -> NDArray[np.uint8]:
+    return cast("_Held[NDArray[np.uint8]]", span.memory).value[span.offset : span.offset + span.nbytes]

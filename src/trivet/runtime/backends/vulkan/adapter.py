@@ -1,0 +1,182 @@
+"""A physical device: what it has, and so which profiles it runs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from ctypes import c_void_p
+from typing import Any
+
+from trivet.runtime.backends.vulkan import vk
+from trivet.runtime.backends.vulkan.instance import VERSION, Instance, chain, listed, shared_instance
+from trivet.runtime.device import DeviceInfo
+from trivet.targets import Target, vulkan
+
+_SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+_FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
+_COOPERATIVE: dict[str, tuple[Any, list[str]]] = {  # The extensions, each with the features of it that are needed.
+    "VK_KHR_cooperative_matrix": (vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, ["cooperativeMatrix"]),
+    "VK_KHR_shader_float16_int8": (vk.PhysicalDeviceShaderFloat16Int8Features, ["shaderFloat16"]),
+    # Once the memory model is on, even the other profiles' modules need the second for their atomics.
+    "VK_KHR_vulkan_memory_model": (
+        vk.PhysicalDeviceVulkanMemoryModelFeatures,
+        ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],
+    ),
+}
+_KINDS = (  # Best first.
+    vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
+    vk.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
+    vk.PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU,
+    vk.PHYSICAL_DEVICE_TYPE_OTHER,
+    vk.PHYSICAL_DEVICE_TYPE_CPU,
+)
+_SHUFFLES = vk.SUBGROUP_FEATURE_BASIC_BIT | vk.SUBGROUP_FEATURE_SHUFFLE_BIT
+
+
+def adapters() -> list[Adapter]:
+    """In the order of their indices: best first."""
+    instance = shared_instance()
+    handles = listed(c_void_p, instance.api.vkEnumeratePhysicalDevices, instance.handle)
+    found = [Adapter(instance, handle) for handle in handles]
+    return sorted(found, key=lambda adapter: (not adapter.targets, _KINDS.index(adapter.properties.deviceType)))
+
+
+class Adapter:
+    def __init__(self, instance: Instance, handle: int) -> None:
+        self.api, self.handle = instance.api, handle
+        self.properties, self.memory = vk.PhysicalDeviceProperties(), vk.PhysicalDeviceMemoryProperties()
+        self.api.vkGetPhysicalDeviceProperties(handle, self.properties)
+        self.api.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
+        self.limits = self.properties.limits
+        self.software = self.properties.deviceType == vk.PHYSICAL_DEVICE_TYPE_CPU
+        self.families = listed(vk.QueueFamilyProperties, self.api.vkGetPhysicalDeviceQueueFamilyProperties, handle)
+        extensions = listed(vk.ExtensionProperties, self.api.vkEnumerateDeviceExtensionProperties, handle, None)
+        self._extensions = {extension.extensionName.decode() for extension in extensions}
+        self.full_subgroups = False  # Whether a pipeline can insist on them,
+        self.sized_subgroups = False  # and on their width.
+        usable = self.properties.apiVersion >= VERSION and self.family is not None
+        self.targets = self._targets() if usable else ()
+
+    @property
+    def family(self) -> int | None:
+        """The queue family to use: one with a clock and, so as not to hold up the desktop, without graphics."""
+        ranks = {
+            index: (not family.timestampValidBits, family.queueFlags & vk.QUEUE_GRAPHICS_BIT)
+            for index, family in enumerate(self.families)
+            if family.queueFlags & vk.QUEUE_COMPUTE_BIT
+        }
+        return min(ranks, key=ranks.__getitem__, default=None)
+
+    @property
+    def clock_bits(self) -> int:
+        return 0 if self.family is None else int(self.families[self.family].timestampValidBits)
+
+    @property
+    def float64(self) -> bool:
+        self.api.vkGetPhysicalDeviceFeatures2(self.handle, found := vk.PhysicalDeviceFeatures2())
+        return bool(found.features.shaderFloat64)
+
+    @functools.cached_property
+    def preserved_widths(self) -> list[int]:
+        """Of the floats whose infinities, NaNs and signed zeros a module can ask to keep."""
+        if _FLOAT_CONTROLS not in self._extensions:
+            return []
+        controls = self._properties(vk.PhysicalDeviceFloatControlsProperties)
+        return [width for width in (16, 32, 64) if getattr(controls, f"shaderSignedZeroInfNanPreserveFloat{width}")]
+
+    @property
+    def pci_address(self) -> str | None:
+        if "VK_EXT_pci_bus_info" not in self._extensions:
+            return None
+        bus = self._properties(vk.PhysicalDevicePCIBusInfoPropertiesEXT)
+        return f"{bus.pciDomain:04x}:{bus.pciBus:02x}:{bus.pciDevice:02x}.{bus.pciFunction:x}"
+
+    def describe(self, index: int) -> DeviceInfo:
+        name, heaps = self.properties.deviceName.decode(errors="replace"), self.memory.memoryHeaps
+        _, memory = max((heap.flags & vk.MEMORY_HEAP_DEVICE_LOCAL_BIT, heap.size) for heap in heaps)
+        problem = None if self.targets else "It lacks Vulkan 1.1 with compute. Update its driver, or use 'cpu'."
+        return DeviceInfo(f"vulkan:{index}", "vulkan", name, memory, self.targets, problem, self.software)
+
+    def features(self, targets: Sequence[Target]) -> dict[str, Any]:
+        """The extensions that these targets need, each with the structure that turns its features on, if it has any."""
+        features: dict[str, Any] = {_FLOAT_CONTROLS: None} if self.preserved_widths else {}
+        if self.full_subgroups and any(target.lockstep for target in targets):
+            features[_SIZE_CONTROL] = vk.PhysicalDeviceSubgroupSizeControlFeatures(
+                subgroupSizeControl=self.sized_subgroups, computeFullSubgroups=True
+            )
+        if any(unit.operand == "float16" for target in targets for unit in target.units):
+            features |= {name: kind(**dict.fromkeys(flags, True)) for name, (kind, flags) in _COOPERATIVE.items()}
+        return features
+
+    def _targets(self) -> tuple[Target, ...]:
+        widths = self._widths()
+        choices = itertools.product([*self._shapes(), None], vulkan.SHARED_KIB, widths)
+        profiles = [
+            vulkan.profile(width, shared_kib, shape)
+            for shape, shared_kib, width in choices
+            if shape is None or vulkan.can_use(width, shape)
+        ]
+        fitting = [target for target in profiles if target.max_threads <= widths[target.subgroup]]
+        return tuple(filter(self._within_limits, [*fitting, vulkan.PLAIN]))
+
+    def _within_limits(self, target: Target) -> bool:
+        limits = self.limits
+        return bool(
+            target.max_threads <= min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+            and target.shared_bytes <= limits.maxComputeSharedMemorySize
+            and target.binding_bytes <= limits.maxStorageBufferRange
+        )
+
+    def _widths(self) -> dict[int, float]:
+        """The subgroup widths that a kernel can count on, the native one first, each with its largest workgroup."""
+        subgroups = self._properties(vk.PhysicalDeviceSubgroupProperties)
+        if not subgroups.supportedStages & vk.SHADER_STAGE_COMPUTE_BIT or _SHUFFLES & ~subgroups.supportedOperations:
+            return {}
+        native = {subgroups.subgroupSize: math.inf} if subgroups.subgroupSize in vulkan.SUBGROUPS else {}
+        if _SIZE_CONTROL not in self._extensions:
+            return native
+        control = self._properties(vk.PhysicalDeviceSubgroupSizeControlProperties)
+        features = self._features(vk.PhysicalDeviceSubgroupSizeControlFeatures)
+        settable = features.subgroupSizeControl and control.requiredSubgroupSizeStages & vk.SHADER_STAGE_COMPUTE_BIT
+        self.full_subgroups = bool(features.computeFullSubgroups)
+        self.sized_subgroups = bool(self.full_subgroups and settable)
+        if not self.sized_subgroups:
+            return native if control.minSubgroupSize == control.maxSubgroupSize else {}
+        return {
+            width: width * control.maxComputeWorkgroupSubgroups
+            for width in (*native, *reversed(vulkan.SUBGROUPS))
+            if control.minSubgroupSize <= width <= control.maxSubgroupSize
+        }
+
+    def _shapes(self) -> list[tuple[int, int, int]]:
+        """Those of fp16 cooperative matrices that accumulate in fp32, the largest and squarest first."""
+        shapes = dict.fromkeys(
+            (found.MSize, found.NSize, found.KSize)
+            for found in self._matrices()
+            if found.AType == found.BType == vk.COMPONENT_TYPE_FLOAT16_KHR
+            and found.CType == found.ResultType == vk.COMPONENT_TYPE_FLOAT32_KHR
+            and found.scope == vk.SCOPE_SUBGROUP_KHR
+            and not found.saturatingAccumulation
+        )
+        return sorted(shapes, key=lambda shape: (-math.prod(shape), max(shape) / min(shape)))
+
+    def _matrices(self) -> Iterator[Any]:
+        if self.full_subgroups and all(
+            name in self._extensions and getattr(self._features(kind), flag)
+            for name, (kind, flags) in _COOPERATIVE.items()
+            for flag in flags
+        ):
+            stages = self._properties(vk.PhysicalDeviceCooperativeMatrixPropertiesKHR).cooperativeMatrixSupportedStages
+            if stages & vk.SHADER_STAGE_COMPUTE_BIT:
+                command = self.api.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR
+                yield from listed(vk.CooperativeMatrixPropertiesKHR, command, self.handle)
+
+    def _properties(self, kind: Any) -> Any:
+        self.api.vkGetPhysicalDeviceProperties2(self.handle, chain(vk.PhysicalDeviceProperties2(), found := kind()))
+        return found
+
+    def _features(self, kind: Any) -> Any:
+        self.api.vkGetPhysicalDeviceFeatures2(self.handle, chain(vk.PhysicalDeviceFeatures2(), found := kind()))
+        return found

@@ -1,0 +1,131 @@
+"""Command buffers, and kernels bound to their arguments with a barrier wherever one needs another's work."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from ctypes import c_uint64, c_void_p, pointer
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trivet.runtime.backends.vulkan import vk
+from trivet.runtime.backends.vulkan.context import Context
+from trivet.runtime.backends.vulkan.instance import array
+from trivet.runtime.backends.vulkan.kernel import Kernel
+from trivet.runtime.backends.vulkan.memory import Region
+from trivet.targets.vulkan import GRID_WIDTH
+
+
+class Stage(NamedTuple):
+    bit: int
+    reads: int
+    writes: int
+
+
+KERNELS = Stage(vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.ACCESS_SHADER_READ_BIT, vk.ACCESS_SHADER_WRITE_BIT)
+COPIES = Stage(vk.PIPELINE_STAGE_TRANSFER_BIT, vk.ACCESS_TRANSFER_READ_BIT, vk.ACCESS_TRANSFER_WRITE_BIT)
+HOST = Stage(vk.PIPELINE_STAGE_HOST_BIT, vk.ACCESS_HOST_READ_BIT, vk.ACCESS_HOST_WRITE_BIT)
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    kernel: Kernel
+    grid: int
+    arguments: dict[int, Region]  # By binding.
+    descriptors: int
+
+
+def bind(context: Context, calls: Sequence[tuple[Kernel, int, dict[int, Region]]], owner: ExitStack) -> list[Dispatch]:
+    """Give each kernel, grid and arguments a descriptor set."""
+    if not calls:
+        return []
+    api, storage = context.api, vk.DESCRIPTOR_TYPE_STORAGE_BUFFER
+    size = vk.DescriptorPoolSize(storage, max(1, sum(len(arguments) for _, _, arguments in calls)))
+    info = vk.DescriptorPoolCreateInfo(maxSets=len(calls), poolSizeCount=1, pPoolSizes=pointer(size))
+    request = vk.DescriptorSetAllocateInfo(
+        descriptorPool=context.create(owner, api.vkCreateDescriptorPool, api.vkDestroyDescriptorPool, info),
+        descriptorSetCount=len(calls),
+        pSetLayouts=array(c_uint64, [kernel.set_layout for kernel, _, _ in calls]),
+    )
+    sets = (c_uint64 * len(calls))()
+    api.vkAllocateDescriptorSets(context.device, request, sets)
+    dispatches = [Dispatch(*call, descriptors) for call, descriptors in zip(calls, sets, strict=True)]
+    writes = [
+        vk.WriteDescriptorSet(
+            dstSet=dispatch.descriptors,
+            dstBinding=binding,
+            descriptorCount=1,
+            descriptorType=storage,
+            pBufferInfo=pointer(vk.DescriptorBufferInfo(region.block.buffer, region.offset, region.nbytes)),
+        )
+        for dispatch in dispatches
+        for binding, region in dispatch.arguments.items()
+    ]
+    api.vkUpdateDescriptorSets(context.device, len(writes), array(vk.WriteDescriptorSet, writes), 0, None)
+    return dispatches
+
+
+def waves(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
+    """Split them, in order, into runs within which none writes what another reads or writes."""
+    found: list[list[Dispatch]] = []
+    for dispatch in dispatches:
+        if found and not any(_conflict(earlier, dispatch) for earlier in found[-1]):
+            found[-1].append(dispatch)
+        else:
+            found.append([dispatch])
+    return found
+
+
+def _conflict(first: Dispatch, second: Dispatch) -> bool:
+    return any(
+        writer.arguments[binding].overlaps(region)
+        for writer, other in ((first, second), (second, first))
+        for binding in writer.kernel.interface.written
+        for region in other.arguments.values()
+    )
+
+
+class Commands:
+    """A command buffer: written once, within `writing`, and executed any number of times."""
+
+    def __init__(self, context: Context, owner: ExitStack) -> None:
+        self._context, self._api, self.handle = context, context.api, c_void_p()
+        info = vk.CommandBufferAllocateInfo(commandPool=context.command_pool, commandBufferCount=1)
+        self._api.vkAllocateCommandBuffers(context.device, info, self.handle)
+        owner.callback(self._api.vkFreeCommandBuffers, context.device, context.command_pool, 1, self.handle)
+        self._submission = vk.SubmitInfo(commandBufferCount=1, pCommandBuffers=pointer(self.handle))
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Its fence orders it before the next submission, but only a barrier shows its results to the host."""
+        self._api.vkBeginCommandBuffer(self.handle, vk.CommandBufferBeginInfo())
+        yield
+        self.barrier(Stage(KERNELS.bit | COPIES.bit, 0, KERNELS.writes | COPIES.writes), HOST)
+        self._api.vkEndCommandBuffer(self.handle)
+
+    def execute(self) -> None:
+        self._context.execute(self._submission)
+
+    def barrier(self, before: Stage, after: Stage) -> None:
+        barrier = vk.MemoryBarrier(srcAccessMask=before.writes, dstAccessMask=after.reads | after.writes)
+        self._api.vkCmdPipelineBarrier(self.handle, before.bit, after.bit, 0, 1, barrier, 0, None, 0, None)
+
+    def copy(self, source: Region, target: Region) -> None:
+        extent = vk.BufferCopy(source.offset, target.offset, source.nbytes)
+        self._api.vkCmdCopyBuffer(self.handle, source.block.buffer, target.block.buffer, 1, extent)
+
+    def fill(self, region: Region, byte: int) -> None:
+        """The region must be of whole words."""
+        self._api.vkCmdFillBuffer(self.handle, region.block.buffer, region.offset, region.nbytes, byte * 0x01010101)
+
+    def dispatch(self, waves: Sequence[Sequence[Dispatch]]) -> None:
+        api, point = self._api, vk.PIPELINE_BIND_POINT_COMPUTE
+        for index, wave in enumerate(waves):
+            if index:
+                self.barrier(KERNELS, KERNELS)
+            for dispatch in wave:
+                kernel, descriptors = dispatch.kernel, c_uint64(dispatch.descriptors)
+                api.vkCmdBindPipeline(self.handle, point, kernel.pipeline)
+                api.vkCmdBindDescriptorSets(self.handle, point, kernel.layout, 0, 1, descriptors, 0, None)
+                api.vkCmdDispatch(self.handle, min(dispatch.grid, GRID_WIDTH), -(-dispatch.grid // GRID_WIDTH), 1)

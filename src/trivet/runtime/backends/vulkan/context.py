@@ -1,0 +1,147 @@
+"""A logical device, its one queue, and the lifetime of everything made on it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from ctypes import c_float, c_uint64, c_void_p, pointer
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from trivet.errors import DeviceError, UsageError
+from trivet.runtime.backends.vulkan import vk
+from trivet.runtime.backends.vulkan.adapter import Adapter
+from trivet.runtime.backends.vulkan.instance import Api, DeviceLostError, chain, strings
+from trivet.targets import Target
+
+_POLLING_SECONDS = 0.01  # Sleeping on a fence adds tens of microseconds, which only short work would notice.
+_NAP_NANOSECONDS = 100_000_000  # Between naps, Python can take a signal.
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Held(Generic[T]):
+    """Something that lasts until it is released or its context closes."""
+
+    context: Context
+    value: T
+
+    def release(self) -> None:
+        self.context.discard(self)
+
+
+class Context:
+    """`with context:` admits one thread. The queue is idle whenever none is inside, so anything can then be destroyed.
+
+    The garbage collector can release a resource at any moment. If the context is in use, that waits until the use ends.
+    """
+
+    def __init__(self, adapter: Adapter, targets: Sequence[Target]) -> None:
+        self.adapter, self.targets = adapter, targets
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._live: dict[Held[Any], ExitStack] = {}  # In the order of their making.
+        self._discarded: deque[Held[Any]] = deque()
+        self._refusal: Callable[[], Exception] | None = None
+        self._polling_seconds = 0 if adapter.software else _POLLING_SECONDS  # A software driver needs the core.
+        self.device, self._queue = _create_device(adapter, targets), c_void_p()
+        self.api = api = Api(functools.partial(adapter.api.vkGetDeviceProcAddr, self.device))
+        with ExitStack() as owner:
+            owner.callback(api.vkDestroyDevice, self.device, None)
+            api.vkGetDeviceQueue(self.device, adapter.family, 0, self._queue)
+            self._fence = c_uint64(self.create(owner, api.vkCreateFence, api.vkDestroyFence, vk.FenceCreateInfo()))
+            pool = vk.CommandPoolCreateInfo(queueFamilyIndex=adapter.family)
+            self.command_pool = self.create(owner, api.vkCreateCommandPool, api.vkDestroyCommandPool, pool)
+            self.owner = owner.pop_all()  # Of what lasts until the context closes.
+
+    def __enter__(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError("Vulkan does not survive a fork. Start worker processes with the method 'spawn'.")
+        self._lock.acquire()
+        if self._refusal:
+            self._lock.release()
+            raise self._refusal()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, DeviceLostError):
+            self._refusal = functools.partial(DeviceLostError, str(error))
+        self._lock.release()
+        self._collect()
+
+    def create(self, owner: ExitStack, create: Callable[..., Any], destroy: Callable[..., Any], *info: object) -> int:
+        """Make one of Vulkan's objects, which lasts until `owner` closes."""
+        handle = c_uint64()
+        create(self.device, *info, None, handle)
+        owner.callback(destroy, self.device, handle, None)
+        return handle.value
+
+    def hold(self, make: Callable[[ExitStack], T]) -> Held[T]:
+        """Enter, and make something of the objects that `make` gives to its owner."""
+        owner = ExitStack()
+        with self:
+            try:
+                held = Held(self, make(owner))
+            except BaseException:
+                owner.close()
+                raise
+            self._live[held] = owner
+        return held
+
+    def execute(self, submission: vk.SubmitInfo) -> None:
+        """Submit, and wait for the end."""
+        api, device, fence = self.api, self.device, self._fence
+        try:
+            api.vkResetFences(device, 1, fence)
+            api.vkQueueSubmit(self._queue, 1, submission, fence)
+            patience = time.perf_counter() + self._polling_seconds
+            while api.vkGetFenceStatus(device, fence) == vk.NOT_READY:
+                if time.perf_counter() > patience:
+                    api.vkWaitForFences(device, 1, fence, True, _NAP_NANOSECONDS)
+        except BaseException:  # Even after Ctrl-C, no work may outlive its memory.
+            with contextlib.suppress(DeviceError):
+                api.vkQueueWaitIdle(self._queue)
+            raise
+
+    def discard(self, held: Held[Any]) -> None:
+        self._discarded.append(held)
+        self._collect()
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            with self._lock:
+                self._refusal = functools.partial(UsageError, "This device is closed. Open it again.")
+                while self._live:
+                    self._live.popitem()[1].close()
+                self.owner.close()
+
+    def _collect(self) -> None:
+        while self._discarded and os.getpid() == self._process and self._lock.acquire(blocking=False):
+            try:
+                if self._discarded and (owner := self._live.pop(self._discarded.popleft(), None)):
+                    owner.close()
+            finally:
+                self._lock.release()
+
+
+def _create_device(adapter: Adapter, targets: Sequence[Target]) -> c_void_p:
+    features = adapter.features(targets)
+    queue = vk.DeviceQueueCreateInfo(
+        queueFamilyIndex=adapter.family, queueCount=1, pQueuePriorities=pointer(c_float(1))
+    )
+    info = vk.DeviceCreateInfo(
+        queueCreateInfoCount=1,
+        pQueueCreateInfos=pointer(queue),
+        enabledExtensionCount=len(features),
+        ppEnabledExtensionNames=strings(list(features)),
+    )
+    core = vk.PhysicalDeviceFeatures2(features=vk.PhysicalDeviceFeatures(shaderFloat64=adapter.float64))
+    device = c_void_p()
+    adapter.api.vkCreateDevice(adapter.handle, chain(info, core, *filter(None, features.values())), None, device)
+    return device

@@ -1,5 +1,0 @@
-"""Any Vulkan 1.1 GPU as a device, through nothing but the loader and its driver."""
-
-from trivet.runtime.vulkan.device import VulkanBackend, VulkanDevice
-
-__all__ = ["VulkanBackend", "VulkanDevice"]

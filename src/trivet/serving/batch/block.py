@@ -1,0 +1,85 @@
+"""Memory that a clerk shares with its station."""
+
+import logging
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.errors import DeviceError
+from trivet.inputs import Feeds
+from trivet.runtime.artifact import ALIGNMENT
+from trivet.support.extras import numpy_type
+
+_log = logging.getLogger("trivet")
+
+
+class Place(NamedTuple):
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+Layout = dict[str, Place]
+
+
+class Block:
+    """A file without a name, so no crash leaves it behind, and the size of /dev/shm does not limit it."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = _anonymous_file() if descriptor is None else descriptor
+        self.pin: Callable[[NDArray[Any]], AbstractContextManager[object]] = nullcontext  # For each mapping of it.
+        self._bytes: bytes | mmap.mmap = b""
+        self._pinning = ExitStack()
+
+    def put(self, groups: Sequence[Mapping[str, Sequence[NDArray[Any]]]]) -> list[Layout]:
+        """Replace the contents. The arrays under each name are joined along their first axis on the way."""
+        layouts: list[Layout] = []
+        end = 0
+        for group in groups:
+            layouts.append({})
+            for name, parts in group.items():
+                first = parts[0]
+                shape = (sum(map(len, parts)), *first.shape[1:]) if len(parts) > 1 else first.shape
+                layouts[-1][name] = Place(end, first.dtype.name, shape)
+                end += -(-math.prod(shape) * first.itemsize // ALIGNMENT) * ALIGNMENT
+        if end > len(self._bytes) and end > os.fstat(self.descriptor).st_size:
+            os.ftruncate(self.descriptor, end)
+        for group, layout in zip(groups, layouts, strict=True):
+            for parts, target in zip(group.values(), self.get(layout).values(), strict=True):
+                np.concatenate([np.atleast_1d(part) for part in parts], out=np.atleast_1d(target))
+        return layouts
+
+    def get(self, layout: Layout) -> Feeds:
+        """Views, which last until either side next calls `put`."""
+        return {name: self._view(place) for name, place in layout.items()}
+
+    def _view(self, place: Place) -> NDArray[Any]:
+        dtype, count = numpy_type(place.dtype), math.prod(place.shape)
+        if not count:
+            return np.empty(place.shape, dtype)
+        if place.offset + count * dtype.itemsize > len(self._bytes):
+            self._remap()
+        return np.frombuffer(self._bytes, dtype, count, place.offset).reshape(place.shape)
+
+    def _remap(self) -> None:
+        self._pinning.close()
+        self._bytes = mmap.mmap(self.descriptor, 0)
+        try:
+            self._pinning.enter_context(self.pin(np.frombuffer(self._bytes, np.uint8)))
+        except DeviceError as error:
+            self.pin = nullcontext
+            _log.info("Inputs take a slower way to the device, since their memory can't be pinned. %s", str(error))
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("trivet-batch")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,88 @@
+"""Putting an output in its place: whole or not at all, and never over a file that is not its own earlier self."""
+
+import errno
+import hashlib
+import io
+import os
+import tempfile
+import zipfile
+from pathlib import Path
+
+from trivet.errors import InputError
+from trivet.inputs import Feeds
+from trivet.inputs.arrays import write_npz
+from trivet.serving.batch.walk import stamp_of
+from trivet.support.files import inherit_permissions
+
+SUFFIX = ".npz"
+_NO_LINKS = errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS  # As on FAT, and many mounts of object stores.
+
+
+class Shelf:
+    """One process's way into the folder of outputs."""
+
+    def __init__(self, outputs: Path, scratch: Path) -> None:
+        self._outputs = outputs
+        # Its folder is private, and its own, since writers in one folder would take turns.
+        self._draft = Path(tempfile.mkdtemp(dir=scratch)) / "draft"
+
+    def put(self, name: str, arrays: Feeds, owned: bool) -> str:
+        """Write the output of the input `name`, and return its stamp. It is on the disk only after `sync`."""
+        mark, data = _mark(name), io.BytesIO()
+        write_npz(data, arrays, mark)
+        path = self._outputs / (name + SUFFIX)
+        try:
+            with self._draft.open("xb") as file:
+                file.write(data.getbuffer())
+                file.flush()
+                if hasattr(os, "posix_fadvise"):  # This starts the writeback, so that a chunk's files share one commit.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            if not self._add(path):
+                if not (owned or _replaceable(path, mark)):
+                    raise InputError(f"{path} exists, and is not this file's output. Move it, or rename the input.")
+                inherit_permissions(self._draft, path)
+                self._draft.replace(path)
+        finally:
+            self._draft.unlink(missing_ok=True)
+        return stamp_of(path.stat())
+
+    def sync(self, name: str) -> None:
+        """Wait until an output's data is on the disk. Its name need not be: the next run looks for that."""
+        with (self._outputs / (name + SUFFIX)).open("rb", buffering=0) as file:
+            os.fsync(file.fileno())
+
+    def _add(self, path: Path) -> bool:
+        """Give the draft this name, unless it is taken. Unlike a rename, a link decides that in one step."""
+        try:
+            os.link(self._draft, path)
+        except FileExistsError:
+            return False
+        except FileNotFoundError:
+            if not self._draft.exists():
+                raise
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return self._add(path)
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise
+            if os.path.lexists(path):
+                return False
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._draft.rename(path)
+        return True
+
+
+def _mark(name: str) -> bytes:
+    """The archive's comment. It tells whose output this is where the journal can't: after a crash, or a collision."""
+    return b"trivet batch 1 " + hashlib.sha256(os.fsencode(name)).hexdigest()[:32].encode()
+
+
+def _replaceable(path: Path, mark: bytes) -> bool:
+    """An earlier output, or what a power cut leaves of one: nothing, zeros, or an archive without its end."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        if file.read(2).strip(b"\0") in (b"", b"PK") and not zipfile.is_zipfile(file):
+            return True
+        file.seek(max(file.seek(0, os.SEEK_END) - len(mark), 0))
+        return file.read() == mark

@@ -1,0 +1,80 @@
+"""The files of a folder tree, one at a time, however many a folder holds."""
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from trivet.inputs import kind_of
+
+_Identity = tuple[int, int]
+
+
+class Found(NamedTuple):
+    name: str  # Relative to the top.
+    kind: str | None  # As `kind_of` says, or "folder" for what may be one, and can't be walked.
+    size: int = 0
+    stamp: str = ""  # It differs once the file has changed, even if its time of modification was put back.
+    problem: str = ""
+
+
+def walk(top: Path, outputs: Path) -> Iterator[Found]:
+    """All that is neither hidden nor in `outputs`. Links are followed, unless back to a folder that holds them.
+
+    Both paths must be real ones.
+    """
+    barred = {_identity(folder.stat()) for folder in (outputs, top, *top.parents)}
+    trail = [("", _identity(top.stat()), os.scandir(top))]
+    try:
+        while trail:
+            prefix, identity, entries = trail[-1]
+            try:
+                entry = next(entries, None)
+            except OSError as error:
+                entry = None
+                yield Found(prefix or ".", "folder", problem=f"Can't list all of it: {error.strerror}.")
+            if entry is None:
+                barred.remove(identity)
+                trail.pop()
+                continue
+            if entry.name.startswith("."):
+                continue
+            name, kind = prefix + entry.name, kind_of(entry.name)
+            try:
+                if entry.is_dir():
+                    kind = "folder"
+                elif entry.is_symlink():
+                    entry.stat()  # A broken link may have led to a folder, whatever its name.
+                if kind is None:
+                    yield Found(name, None)
+                elif _identity(status := entry.stat()) in barred:
+                    continue
+                elif entry.is_symlink() and _among_outputs(Path(entry).resolve(), top, outputs):
+                    yield Found(name, kind, problem="It is a link into the folder of outputs. Choose another one.")
+                elif kind == "folder":
+                    trail.append((f"{name}/", _identity(status), os.scandir(entry)))
+                    barred.add(_identity(status))
+                elif stat.S_ISREG(status.st_mode):
+                    yield Found(name, kind, status.st_size, f"{stamp_of(status)} {status.st_ctime_ns}")
+                else:
+                    yield Found(name, kind, problem="It is not a regular file. Save the data in one.")
+            except OSError as error:
+                subject = "what it links to" if os.path.islink(entry) else "it"  # noqa: PTH114 (this one never raises)
+                yield Found(name, "folder", problem=f"Can't read {subject}: {error.strerror}.")
+    finally:
+        for _, _, entries in trail:
+            entries.close()
+
+
+def stamp_of(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _identity(status: os.stat_result) -> _Identity:
+    return status.st_dev, status.st_ino
+
+
+def _among_outputs(path: Path, top: Path, outputs: Path) -> bool:
+    """Either folder may lie in the other, and the inner one decides."""
+    return path.is_relative_to(outputs) and not (path.is_relative_to(top) and top.is_relative_to(outputs))

@@ -1,0 +1,63 @@
+"""What the server says of itself and of its model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trivet.runtime.artifact import TensorSpec
+from trivet.runtime.signature import batched_inputs
+from trivet.serving.http.catalog import Catalog
+from trivet.serving.http.metrics import Metrics
+from trivet.serving.http.protocol import VERSION, datatype
+
+Document = dict[str, Any]
+
+_PLATFORM = "onnx_onnxv1"
+_EXTENSIONS = "binary_tensor_data", "model_configuration", "statistics"
+
+
+def server(version: str) -> Document:
+    return {"name": "trivet", "version": version, "extensions": _EXTENSIONS}
+
+
+def model(name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Document:
+    def tensors(specs: Sequence[TensorSpec]) -> list[Document]:
+        return [{"name": spec.name, "datatype": datatype(spec.dtype), "shape": _sizes(spec)} for spec in specs]
+
+    return {
+        "name": name,
+        "versions": [VERSION],
+        "platform": _PLATFORM,
+        "inputs": tensors(inputs),
+        "outputs": tensors(outputs),
+    }
+
+
+def config(name: str, catalog: Catalog) -> Document:
+    """In Triton's form: with a `max_batch_size` above 0, every tensor has a batch axis, which `dims` leaves out."""
+    session = catalog.session
+    most = min((family.room for family in catalog.families if family.batched), default=0)
+    if len(batched_inputs(session.inputs, ())) < len(session.inputs):
+        most = 0
+
+    def tensors(specs: Sequence[TensorSpec]) -> list[Document]:
+        return [
+            {"name": spec.name, "data_type": f"TYPE_{datatype(spec.dtype)}", "dims": _sizes(spec)[most > 0 :]}
+            for spec in specs
+        ]
+
+    return {
+        "name": name,
+        "platform": _PLATFORM,
+        "backend": "trivet",
+        "max_batch_size": most,
+        "input": [tensor | {"format": "FORMAT_NONE"} for tensor in tensors(session.inputs)],
+        "output": tensors(session.outputs),
+    } | ({"dynamic_batching": {}} if most and catalog.batcher.most > 1 else {})
+
+
+def statistics(name: str, metrics: Metrics) -> Document:
+    return {"model_stats": [{"name": name, "version": VERSION, **metrics.statistics.document()}]}
+
+
+def _sizes(spec: TensorSpec) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in spec.shape]

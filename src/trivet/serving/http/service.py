@@ -1,0 +1,173 @@
+"""The endpoints."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable
+
+from aiohttp import web
+from prometheus_client.exposition import choose_encoder
+
+from trivet.compiler.frontend import Model
+from trivet.errors import TrivetError
+from trivet.runtime.artifact import Artifact
+from trivet.serving.http import metadata
+from trivet.serving.http.access import Access
+from trivet.serving.http.bodies import Exchange, Memory
+from trivet.serving.http.catalog import Catalog
+from trivet.serving.http.metrics import Metrics
+from trivet.serving.http.protocol import JSON_LENGTH, VERSION, Codec, RequestError
+from trivet.serving.http.replies import JSON, Reply, document
+from trivet.serving.http.scheduler import FULL, Scheduler
+from trivet.serving.http.settings import Settings
+
+_Page = Callable[[web.BaseRequest], Reply]
+
+_PUBLIC = "/v2/health/live", "/v2/health/ready"  # An orchestrator's probes carry no token.
+_CLIENT_LEFT = 499
+_FINAL = 401, 403, 408, 413  # The connection is closed after these.
+_FULL = json.dumps({"error": FULL}).encode()
+_log = logging.getLogger("trivet")
+
+
+class Service:
+    """It answers from the start, and infers once it is given an `engine`."""
+
+    def __init__(self, source: Model | Artifact, settings: Settings, access: Access) -> None:
+        self.engine: tuple[Catalog, Scheduler] | None = None
+        self.draining = False
+        self.active = 0  # Inference requests that have yet to be answered.
+        self.last_request = 0.0  # When one last came.
+        self.metrics = metrics = Metrics()
+        self._settings, self._access, self._memory = settings, access, Memory(settings.max_body)
+        self._codec = Codec(settings.name, source.inputs, source.outputs)
+        metrics.ready.set_function(lambda: not self._obstacle())
+        metrics.queued.set_function(lambda: self.engine[1].queued if self.engine else 0)
+        metrics.held_bytes.set_function(lambda: self._memory.held)
+
+        name = settings.name
+        roots = f"/v2/models/{name}", f"/v2/models/{name}/versions/{VERSION}"
+        of_model: dict[str, _Page] = {
+            "": lambda _: document(metadata.model(name, source.inputs, source.outputs)),
+            "/ready": lambda _: self._readiness({"name": name}),
+            "/config": lambda _: document(metadata.config(name, self._require_ready()[0])),
+            "/stats": lambda _: document(metadata.statistics(name, metrics)),
+        }
+        self._infer_paths = {f"{root}/infer" for root in roots}
+        self._pages: dict[str, tuple[str, _Page]] = {
+            "/v2": ("GET", lambda _: document(metadata.server(settings.version))),
+            "/v2/health/live": ("GET", lambda _: document({"live": True})),
+            "/v2/health/ready": ("GET", lambda _: self._readiness({})),
+            "/v2/models/stats": ("GET", of_model["/stats"]),
+            "/v2/repository/index": ("POST", self._index),
+            "/metrics": ("GET", self._scrape),
+        } | {root + end: ("GET", page) for root in roots for end, page in of_model.items()}
+
+    async def handle(self, request: web.BaseRequest) -> Reply:
+        try:
+            path = request.path.removesuffix("/")
+            self._access.check(request.headers, public=path in _PUBLIC)
+            if path in self._infer_paths:
+                if self.engine and self.engine[1].is_full:  # Under overload, each moment here is taken from answers.
+                    self.metrics.requests(429).inc()
+                    return Reply(429, _FULL)
+                return await self._infer(request) if request.method == "POST" else _wrong_method("POST")
+            if path not in self._pages:
+                raise RequestError(
+                    404,
+                    f"There is nothing at {request.path[:200]!r}. This server has the one model "
+                    f"{self._settings.name!r}, in version {VERSION}: see /v2/models/{self._settings.name}.",
+                )
+            method, page = self._pages[path]
+            return page(request) if request.method.replace("HEAD", "GET") == method else _wrong_method(method)
+        except Exception as error:
+            return self._refusal(error)
+        finally:
+            if request.content.is_eof() and not request.content.exception():
+                request.content.read_nowait()  # An idle connection keeps its last request.
+
+    async def _infer(self, request: web.BaseRequest) -> Reply:
+        started, status, exchange = time.monotonic(), _CLIENT_LEFT, Exchange(request, self._memory)
+        self.active, self.last_request = self.active + 1, started
+        try:
+            try:
+                response = await self._answer(request, exchange)
+            except Exception as error:
+                response = self._refusal(error)
+            status = response.status
+            return response
+        finally:
+            self.active -= 1
+            exchange.close()
+            self.metrics.requests(status).inc()
+            seconds = time.monotonic() - started
+            self.metrics.statistics.count_request(status == 200, seconds)
+            if status == 200:
+                self.metrics.request_seconds.observe(seconds)
+
+    async def _answer(self, request: web.BaseRequest, exchange: Exchange) -> Reply:
+        catalog, scheduler = self._require_ready()
+        seconds = self._settings.timeout
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                asked, arrays = self._codec.decode(await exchange.receive(), request.headers.get(JSON_LENGTH))
+                if asked.seconds < seconds:
+                    limit.reschedule((limit.when() or 0) - seconds + asked.seconds)
+                    seconds = asked.seconds
+                route = catalog.known(arrays) or await catalog.route(arrays)
+                if scheduler.queued:
+                    catalog.widen(route.family)
+                results = await scheduler.run(catalog.item(route, arrays))
+        except TimeoutError:
+            if not exchange.received:
+                raise RequestError(408, f"The body did not arrive within {seconds:g} seconds.") from None
+            raise RequestError(
+                504, f"There was no answer within {seconds:g} seconds: the server is busy, or compiling. Try again."
+            ) from None
+        exchange.pin(results.values())
+        text, binary = self._codec.encode(asked, catalog.trim(route, results))
+        return await exchange.send(text, binary, self._settings.timeout)
+
+    def _obstacle(self) -> str | None:
+        if self.draining:
+            return "The server is stopping."
+        if not self.engine:
+            return "The model is being compiled and loaded. Wait until /v2/health/ready answers 200."
+        if self.engine[1].busy_seconds > self._settings.timeout:
+            return "The device has been running one batch for longer than --timeout."
+        return None
+
+    def _require_ready(self) -> tuple[Catalog, Scheduler]:
+        if (obstacle := self._obstacle()) or not self.engine:
+            raise RequestError(503, str(obstacle))
+        return self.engine
+
+    def _readiness(self, facts: dict[str, str]) -> Reply:
+        if obstacle := self._obstacle():
+            return document({**facts, "ready": False, "error": obstacle}, status=503)
+        return document({**facts, "ready": True})
+
+    def _index(self, _: web.BaseRequest) -> Reply:
+        state = "UNAVAILABLE" if self._obstacle() else "READY"
+        return document([{"name": self._settings.name, "version": VERSION, "state": state}])
+
+    def _scrape(self, request: web.BaseRequest) -> Reply:
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return Reply(200, encode(self.metrics.registry), headers=f"Content-Type: {content_type}\r\n")
+
+    def _refusal(self, error: Exception) -> Reply:
+        if isinstance(error, RequestError):
+            status, cause = error.status, str(error)
+        elif isinstance(error, TrivetError):
+            status, cause = 400, str(error)
+        elif isinstance(error, MemoryError):
+            status, cause = 503, "The server is out of memory. Try again later, or send less."
+        else:
+            _log.exception("A request failed. Please report it.")
+            status, cause = 500, "The server failed. Its log has the cause."
+        return document({"error": cause}, status, last=self.draining or status in _FINAL)
+
+
+def _wrong_method(method: str) -> Reply:
+    return document({"error": f"This path takes {method}."}, 405, headers=f"{JSON}Allow: {method}\r\n")

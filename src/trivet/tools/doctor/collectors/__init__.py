@@ -1,0 +1,60 @@
+"""Gathering the facts, one module for each subject. Collectors only read, and judge nothing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from trivet.diagnosis.facts import Facts, Library, Nvidia
+from trivet.tools.doctor.collectors import (
+    amdgpu,
+    compiler,
+    kernel,
+    kernel_log,
+    libraries,
+    nodes,
+    nvidia,
+    nvml,
+    pci,
+    soc,
+    system,
+    toolkits,
+    variables,
+    vulkan,
+)
+from trivet.tools.doctor.collectors.merging import join, overlay
+from trivet.tools.doctor.machine import Machine
+
+
+def collect(machine: Machine) -> Facts:
+    host, found = system.collect(machine), libraries.collect(machine)
+    # Before the rest, since starting NVML can load the module and create the nodes.
+    answered, managed = nvml.collect(machine) if _may_have_nvml(machine, found) else (Nvidia(), None)
+    cuda = toolkits.cuda(machine)
+    facts = Facts(
+        collected=datetime.now(UTC).isoformat(timespec="seconds"),
+        system=host,
+        soc=soc.collect(machine),
+        gpus=join(pci.collect(machine), amdgpu.collect(machine), nvidia.gpus(machine), managed),
+        nvidia=answered,
+        libraries=found,
+        vulkan=vulkan.collect(machine, found),
+        toolkits=cuda,
+        rocm=toolkits.rocm(machine),
+        compiler=compiler.collect(machine, cuda),
+        variables=variables.collect(machine),
+    )
+    if machine.os != "linux":
+        return facts
+    return replace(
+        facts,
+        nvidia=overlay(answered, nvidia.collect(machine, host, found or ())),
+        kernel=replace(kernel.collect(machine, host), log=kernel_log.collect(machine)),
+        nodes=nodes.collect(machine),
+    )
+
+
+def _may_have_nvml(machine: Machine, found: Sequence[Library] | None) -> bool:
+    """Asking costs a process, which most machines can be spared."""
+    if machine.os == "windows" or any(library.name == "libnvidia-ml.so.1" for library in found or ()):
+        return True
+    return any(gpu.vendor == "nvidia" for gpu in pci.collect(machine) or ())

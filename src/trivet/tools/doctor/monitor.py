@@ -1,0 +1,95 @@
+"""The load on each GPU: the collectors' readings, taken again and again, with clocks and processes."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Protocol
+
+import pynvml
+
+from trivet.diagnosis.facts import Gpu
+from trivet.tools.doctor.collectors import amdgpu, nvml, pci
+from trivet.tools.doctor.collectors.merging import join
+from trivet.tools.doctor.machine import Machine, base_name, find, parent
+
+_KFD = "/sys/class/kfd/kfd"
+_UNITS = {"": 1, "KiB": 1 << 10, "kB": 1 << 10, "MiB": 1 << 20}
+
+
+@dataclass(frozen=True)
+class Reading:
+    gpu: Gpu
+    clock_mhz: int | None
+
+
+class Card(Protocol):
+    def read(self) -> Reading: ...
+
+    def processes(self) -> dict[int, int | None]:
+        """The bytes that each holds, by its id."""
+
+
+def find_cards(machine: Machine, *, wary: bool = False) -> tuple[list[Card], str | None]:
+    """The cards that can be read; and why NVIDIA's can't, if they can't. `wary` tries NVML in a child first."""
+    amd: list[Card] = [_AmdCard(machine, gpu.address) for gpu in amdgpu.collect(machine) or () if gpu.address]
+    if wary and (driver := nvml.collect(machine)[0]).nvml is False:
+        return amd, f"NVML did not start: {(driver.nvml_error or '').rstrip('.')}."
+    try:
+        pynvml.nvmlInit()
+        handles = [nvml.ask("DeviceGetHandleByIndex", index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError as error:
+        return amd, f"NVML did not start: {error}."
+    nvidia = (_NvidiaCard(machine, index, handle) for index, handle in enumerate(handles) if handle is not None)
+    return [*nvidia, *amd], None
+
+
+@dataclass(frozen=True)
+class _NvidiaCard:
+    machine: Machine
+    index: int
+    handle: object
+
+    def read(self) -> Reading:
+        clock = nvml.ask("DeviceGetClockInfo", self.handle, pynvml.NVML_CLOCK_SM)
+        return Reading(pci.within_slot(self.machine, nvml.describe(self.index, self.handle)), clock)
+
+    def processes(self) -> dict[int, int | None]:
+        lists = (nvml.ask(f"DeviceGet{kind}RunningProcesses", self.handle) for kind in ("Graphics", "Compute"))
+        return {process.pid: process.usedGpuMemory for listed in lists for process in listed or ()}
+
+
+@dataclass(frozen=True)
+class _AmdCard:
+    machine: Machine
+    address: str
+
+    def read(self) -> Reading:
+        machine = self.machine
+        gpus = join(pci.collect(machine), amdgpu.collect(machine)) or ()
+        hertz = map(machine.number, machine.glob(f"{pci.DEVICES}/{self.address}", "hwmon/*/freq1_input"))
+        gpu = next((gpu for gpu in gpus if gpu.address == self.address), Gpu("amd", address=self.address))
+        return Reading(gpu, next((value // 10**6 for value in hertz if value is not None), None))
+
+    def processes(self) -> dict[int, int | None]:
+        """ROCm's programs are in KFD's table. Others show in their open files, which only their owner may read."""
+        return {pid: nbytes for used in (self._drawing(), self._computing()) for pid, nbytes in used.items() if nbytes}
+
+    def _computing(self) -> Counter[int]:
+        machine, used = self.machine, Counter[int]()
+        for node in machine.glob(_KFD, "topology/nodes/*"):
+            if amdgpu.address_of(machine.text(f"{node}/properties")) == self.address:
+                for path in machine.glob(_KFD, f"proc/[0-9]*/vram_{machine.number(f'{node}/gpu_id')}"):
+                    used[int(base_name(parent(path)))] += machine.number(path) or 0
+        return used
+
+    def _drawing(self) -> Counter[int]:
+        machine = self.machine
+        clients: dict[str | None, Counter[int]] = {}  # Several descriptors may lead to one.
+        for path in machine.glob("/proc", "[0-9]*/fd/*"):
+            if machine.resolve(path).startswith("/dev/dri/"):
+                info = machine.text(path.replace("/fd/", "/fdinfo/"))
+                size = re.search(r"drm-(?:memory|resident)-vram:\s*(\d+) ?(KiB|kB|MiB|)", info)
+                if size and find(r"drm-pdev:\s*(\S+)", info) == self.address:
+                    held = Counter({int(path.split("/")[2]): int(size[1]) * _UNITS[size[2]]})
+                    clients.setdefault(find(r"drm-client-id:\s*(\d+)", info), held)
+        return sum(clients.values(), Counter())

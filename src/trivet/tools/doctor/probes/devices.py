@@ -1,0 +1,104 @@
+"""Layer 4 as the parent sees it: which children run when, and how their findings join."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trivet.diagnosis.facts import Facts
+from trivet.diagnosis.results import BackendProbe, DeviceProbe, Step
+from trivet.support.libraries import DRIVERS
+from trivet.tools.doctor.probes import child
+from trivet.tools.doctor.probes.child import Outcome
+from trivet.tools.doctor.probes.listing import only_software
+
+STEP_SECONDS = 20.0  # Starting a driver with many cards that were asleep can take ten.
+
+
+@dataclass(frozen=True)
+class Examiner:
+    environment: Mapping[str, str]
+    nvcc: str | None
+    width: int  # How many children may use the devices at once.
+
+    def find(self, backend: str) -> BackendProbe:
+        outcome = self._run("listing:list_devices", backend, DRIVERS[backend])
+        if only_software(outcome.results):
+            return BackendProbe(backend, None, (_latest(outcome.results[0], outcome),))
+        return BackendProbe(backend, outcome.failure, tuple(outcome.results))
+
+    def examine(self, found: BackendProbe) -> BackendProbe:
+        if only_software(found.devices):
+            return found
+        backend, indices = found.backend, range(len(found.devices))
+        with ThreadPoolExecutor(self.width) as pool:
+            runs = [pool.submit(self._run, "steps:examine", backend, index) for index in indices]
+            builds = [pool.submit(self._build, index) for index in indices if backend == "cuda"]
+            devices = [_latest(device, run.result()) for device, run in zip(found.devices, runs, strict=True)]
+        if backend != "vulkan":
+            devices = self._connect(backend, devices)
+        for index, build in enumerate(builds):
+            if _works(devices[index]):
+                devices[index] = replace(devices[index], nvcc=self.nvcc, steps=(*devices[index].steps, build.result()))
+        return replace(found, devices=tuple(devices))
+
+    def stress(self, backends: Sequence[BackendProbe], seconds: float) -> list[BackendProbe]:
+        """All cards at once, as a power supply would meet them, and each through only its best API."""
+        working = [(each.backend, device) for each in backends for device in each.devices if _works(device)]
+        chosen = [(backend, device) for backend, device in working if not device.software] or working
+        native = {device.pci_address for backend, device in chosen if backend != "vulkan" and device.matmul}
+        unknown = {None} if native else set()  # Without an address it is most likely one of them.
+        with ThreadPoolExecutor(len(chosen) + 1) as pool:
+            runs = {
+                device.name: pool.submit(self._run, "steps:stress", backend, device, seconds)
+                for backend, device in chosen
+                if backend != "vulkan" or device.pci_address not in native | unknown
+            }
+        return [
+            replace(
+                each, devices=tuple(_latest(d, runs[d.name].result()) if d.name in runs else d for d in each.devices)
+            )
+            for each in backends
+        ]
+
+    def _connect(self, backend: str, devices: list[DeviceProbe]) -> list[DeviceProbe]:
+        if len(working := list(filter(_works, devices))) < 2:
+            return devices
+        outcome = self._run("steps:send_to_peers", backend, working)
+        done = {device.name: device for device in outcome.results}
+        if outcome.failure:
+            sender = working[min(len(done), len(working) - 1)]
+            done[sender.name] = _latest(sender, replace(outcome, results=[]))
+        return [done.get(device.name, device) for device in devices]
+
+    def _build(self, index: int) -> Step:
+        if not self.nvcc:
+            return Step("nvcc", skipped="There is no nvcc. Only building CUDA programs needs one.")
+        outcome = self._run("nvcc:build_and_run", self.nvcc, index)
+        step: Step = Step("nvcc", outcome.failure) if outcome.failure else outcome.results[0]
+        return step
+
+    def _run(self, work: str, *arguments: object) -> Outcome[Any]:
+        environment = {**self.environment, "OPENBLAS_NUM_THREADS": "1"}  # NumPy's threads would spin as they start.
+        return child.run(f"{__package__}.{work}", *arguments, limit=STEP_SECONDS, environment=environment)
+
+
+def find_nvcc(facts: Facts) -> str | None:
+    """The one on PATH, or else that of the first toolkit."""
+    folders = [Path(toolkit.path, "bin").expanduser() for toolkit in facts.toolkits or () if toolkit.path]
+    return shutil.which("nvcc", path=os.pathsep.join([*os.get_exec_path(), *map(str, folders)]))
+
+
+def _latest(device: DeviceProbe, outcome: Outcome[DeviceProbe]) -> DeviceProbe:
+    device = outcome.results[-1] if outcome.results else device
+    if failure := outcome.failure:
+        return replace(device, steps=(*device.steps, Step(failure.step, failure)))
+    return device
+
+
+def _works(device: DeviceProbe) -> bool:
+    """Neither a broken toolkit nor a broken path to a peer keeps the device itself from working."""
+    return not any(step.failure for step in device.steps if step.name not in ("nvcc", "peers"))

@@ -1,0 +1,52 @@
+"""PyTorch, JAX and ONNX Runtime in the user's interpreter. `guest.py` is what runs there."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from trivet.diagnosis.results import Failure, FrameworkProbe
+from trivet.errors import UsageError
+from trivet.tools.doctor.probes import child
+
+STEP_SECONDS = 60.0  # A first import from a slow disk, or compiling PTX for a new card.
+
+_GUEST = Path(__file__).with_name("guest.py")
+_OUTPUT_CHARACTERS = 2000
+_SETTINGS = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Or JAX takes three quarters of the card's memory.
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+
+
+def installed(python: str | None, environment: Mapping[str, str]) -> list[FrameworkProbe]:
+    """What the packages' metadata says. Nothing is imported."""
+    interpreter = sys.executable if python is None else _find(python)
+    outcome = child.run_script(interpreter, _GUEST, limit=STEP_SECONDS, environment=environment)
+    if outcome.failure:
+        raise UsageError(
+            f"{interpreter} does not run as Python 3.8 or newer. {outcome.failure.message.rstrip('.')}. "
+            "Give --python an interpreter, such as .venv/bin/python."
+        )
+    return [FrameworkProbe(python=interpreter, **fields) for fields in outcome.results]
+
+
+def exercise(framework: FrameworkProbe, environment: Mapping[str, str]) -> FrameworkProbe:
+    settings = {**environment, **_SETTINGS}
+    outcome = child.run_script(framework.python, _GUEST, framework.name, limit=STEP_SECONDS, environment=settings)
+    fields = {name: value for found in outcome.results for name, value in found.items()}
+    wrong = None if fields.pop("correct", True) else Failure("wrong", "operation", "It gave a wrong result.")
+    output = re.sub(r"\x1b\[[\d;]*m", "", outcome.output)[-_OUTPUT_CHARACTERS:]
+    return replace(framework, **fields, failure=outcome.failure or wrong, output=output)
+
+
+def _find(python: str) -> str:
+    """A path, a name on PATH, or an environment's folder. Links stay, since a venv's interpreter is one."""
+    given = os.path.expanduser(python)  # noqa: PTH111 (`Path` would drop a leading "./")
+    if python and (found := shutil.which(given) or shutil.which(f"{given}/bin/python")):
+        return found
+    raise UsageError(f"There is no interpreter {python!r}. Give --python one such as .venv/bin/python.")

@@ -1,0 +1,26 @@
+"""Finding a back end's devices. Most libraries are missing, which is found before anything slow is imported."""
+
+from collections.abc import Iterator, Sequence
+
+from trivet.diagnosis.results import DeviceProbe
+from trivet.errors import DeviceError
+from trivet.support import libraries
+from trivet.tools.doctor.probes.child import Begin
+
+
+def list_devices(backend: str, names: Sequence[str]) -> Iterator[Begin | DeviceProbe]:
+    yield Begin("load")
+    try:
+        libraries.load(names)
+    except OSError as error:
+        raise DeviceError(str(error)) from None
+    yield Begin("start")
+    from trivet.tools.doctor.probes.steps import api_of, examine
+
+    yield from (devices := api_of(backend).devices())
+    if only_software(devices):  # There is no card to keep it apart from, so save starting another child.
+        yield from examine(backend, 0)
+
+
+def only_software(devices: Sequence[DeviceProbe]) -> bool:
+    return {(device.name, device.software) for device in devices} == {("vulkan:0", True)}

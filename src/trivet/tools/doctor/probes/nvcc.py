@@ -1,0 +1,69 @@
+"""The user's own nvcc, building a program that runs the checked kernel through the CUDA runtime."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from trivet.diagnosis.results import Failure, Step
+from trivet.tools.doctor.probes import churn, steps
+from trivet.tools.doctor.probes.child import Begin
+
+_BUILDING_SECONDS, _RUNNING_SECONDS = 60, 20
+_MESSAGE_CHARACTERS = 800
+
+_PROGRAM = f"""
+#include <stdio.h>
+#include <stdlib.h>
+{churn.SOURCE}
+#define CHECK(call) if (cudaError_t status = call) \\
+    return printf("%s (error %d): %s\\n", cudaGetErrorName(status), status, cudaGetErrorString(status)), 1
+
+int main(int, char **arguments) {{
+    unsigned words[{churn.THREADS}] = {{0}}, *there;
+    CHECK(cudaSetDevice(atoi(arguments[1])));
+    CHECK(cudaMalloc(&there, sizeof words));
+    CHECK(cudaMemcpy(there, words, sizeof words, cudaMemcpyHostToDevice));
+    {churn.ENTRY}<<<1, {churn.THREADS}>>>(there, 2);
+    CHECK(cudaGetLastError());
+    CHECK(cudaMemcpy(words, there, sizeof words, cudaMemcpyDeviceToHost));
+    for (unsigned i = 0; i < {churn.THREADS}; i++)
+        if (words[i] != i * {churn.FACTOR}u + i) return puts("wrong"), 1;
+}}
+"""
+
+
+def build_and_run(nvcc: str, index: int) -> Iterator[Begin | Step]:
+    """The program holds only machine code for this card, so a toolkit newer than the driver needs no PTX compiled."""
+    yield Begin("nvcc", _BUILDING_SECONDS + 2 * _RUNNING_SECONDS)  # The inner limits come first, and kill the program.
+    architecture = steps.api_of("cuda").describe(index).architecture or ""
+    target = f"arch={architecture.replace('sm', 'compute')},code={architecture}"
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "check.cu").write_text(_PROGRAM)
+            build = [str(Path(nvcc).absolute()), "-gencode", target, "check.cu", "-o", "check"]
+            failure = _run(build, folder, _BUILDING_SECONDS) or _run(["./check", str(index)], folder, _RUNNING_SECONDS)
+    except OSError as error:  # A temporary folder may be read-only, or may forbid programs.
+        yield Step("nvcc", skipped=f"A program can't be built and started in the temporary folder: {error}.")
+    else:
+        yield Step("nvcc", failure)
+
+
+def _run(command: list[str], folder: str, limit: float) -> Failure | None:
+    who = "nvcc's program" if command[0] == "./check" else "nvcc"
+    try:
+        done = subprocess.run(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", timeout=limit
+        )
+    except subprocess.TimeoutExpired:
+        return Failure("timeout", "nvcc", f"No answer from {who} in {limit} s.")
+    if not done.returncode:
+        return None
+    output = done.stdout.strip()
+    if output == "wrong":
+        return Failure("wrong", "nvcc", "The kernel that nvcc built gave a wrong result.")
+    if done.returncode < 0:
+        return Failure("crash", "nvcc", f"Signal {-done.returncode} killed {who}.")
+    status = re.search(r"\(error (\d+)\)", output)
+    return Failure("error", "nvcc", f"{who} failed: {output[:_MESSAGE_CHARACTERS]}", int(status[1]) if status else None)

@@ -1,0 +1,102 @@
+"""Vulkan, through Trivet's own device."""
+
+import functools
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from trivet.diagnosis.results import DeviceProbe
+from trivet.runtime.backends.vulkan.adapter import adapters
+from trivet.runtime.backends.vulkan.commands import COPIES, Commands
+from trivet.runtime.backends.vulkan.device import VulkanDevice
+from trivet.runtime.backends.vulkan.memory import Heap, Region
+from trivet.runtime.device import Call, Resource, Span
+from trivet.tools.doctor.probes.churn import Words
+from trivet.tools.doctor.probes.products import CompiledProduct
+from trivet.tools.doctor.probes.rig import HOST_BYTES, Place, Product, buffer_bytes
+
+if TYPE_CHECKING:
+    from trivet.tools.doctor.probes.shaders import Shader
+
+_REPEATS = 4  # The host's clock times a submission, so it must be long.
+_MOST_BYTES = 512 << 20
+_BINDING_BYTES = 128 << 20  # Every device binds this much as one argument.
+_SOFTWARE_BYTES = 4 << 20
+
+
+class VulkanApi:
+    def devices(self) -> list[DeviceProbe]:
+        return [DeviceProbe(f"vulkan:{index}", software=adapter.software) for index, adapter in enumerate(adapters())]
+
+    def describe(self, index: int) -> DeviceProbe:
+        adapter = adapters()[index]
+        info = adapter.describe(index)
+        return DeviceProbe(
+            info.name, info.description, info.software, pci_address=adapter.pci_address, memory_bytes=info.memory_bytes
+        )
+
+    def open(self, index: int) -> "VulkanRig":
+        return VulkanRig(index)
+
+
+class VulkanRig(VulkanDevice):
+    def __init__(self, index: int) -> None:
+        super().__init__(index, staged=True)
+        self.nbytes = min(buffer_bytes(self.info.memory_bytes), _SOFTWARE_BYTES if self.info.software else _MOST_BYTES)
+        host, staging = min(self.nbytes, HOST_BYTES), cast(Heap, self._upload_staging)
+        self._buffers = {
+            "host": self._context.hold(lambda owner: staging.allocate(host, owner)),
+            "first": self._context.hold(lambda owner: self._local.allocate(self.nbytes, owner)),
+            "second": self._context.hold(lambda owner: self._local.allocate(self.nbytes, owner)),
+        }
+
+    def put(self, words: Words) -> None:
+        self.upload(self._span("first", len(words)), words)
+
+    def get(self, place: Place, count: int) -> Words:
+        self.download(self._span(place, count), words := np.zeros(count, np.uint32))
+        return words
+
+    def copy(self, source: Place, target: Place) -> float:
+        ends = [self._buffers[place].value.pieces[0] for place in (source, target)]
+        nbytes = min(end.nbytes for end in ends)
+        with self._context, ExitStack() as owner:
+            commands = Commands(self._context, owner)
+            with commands.writing():
+                for _ in range(_REPEATS):
+                    commands.copy(*(Region(end.block, end.offset, nbytes) for end in ends))
+                    commands.barrier(COPIES, COPIES)
+            start = time.perf_counter()
+            commands.execute()
+            return _REPEATS * nbytes / (time.perf_counter() - start)
+
+    def move(self) -> float:
+        """By a kernel. Vulkan's own command goes to a copy engine, which is made for the speed of the bus."""
+        return self.nbytes / self.time(self._moves)
+
+    def churn(self, count: int, rounds: int) -> None:
+        from trivet.tools.doctor.probes import shaders
+
+        self.replay(self._record(shaders.churn(count, rounds), [(self._span("first", count),)]))
+
+    def product(self) -> Product:
+        return CompiledProduct(self)
+
+    @functools.cached_property
+    def _moves(self) -> Resource:
+        from trivet.tools.doctor.probes import shaders
+
+        count = min(self.nbytes, _BINDING_BYTES) // 4
+        starts = range(0, self.nbytes // 4, count)
+        launches = [(self._span("first", count, start), self._span("second", count, start)) for start in starts]
+        return self._record(shaders.move(count, self.info.targets[0]), launches)
+
+    def _record(self, shader: "Shader", launches: Sequence[tuple[Span, ...]]) -> Resource:
+        kernel = self.load(shader.binary, shader.entry)
+        return self.record([Call(kernel, shader.grid, shader.threads, 0, spans, overlaps=False) for spans in launches])
+
+    def _span(self, place: Place, count: int, start: int = 0) -> Span:
+        return Span(self._buffers[place], 4 * start, 4 * count)

@@ -1,0 +1,122 @@
+"""Checks and times a kernel on an NVIDIA GPU."""
+
+import contextlib
+import os
+import pickle
+import re
+import select
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from trivet.errors import DeviceError
+from trivet.runtime import DeviceInfo
+from trivet.tools.kernelcheck import child, compare, sanitizer
+from trivet.tools.kernelcheck.cubin import Cubin
+from trivet.tools.kernelcheck.launch import Launch
+from trivet.tools.kernelcheck.report import Finding, Run
+from trivet.tools.kernelcheck.simulation import Simulation
+from trivet.tools.kernelcheck.sizes import AWKWARD, LARGE, Ladder
+
+CHECKS = (*compare.KINDS, "crash", "hang")
+
+_BYTES, _SECONDS = 256 << 20, 4  # The budgets for one default size. The time is mostly the spec's.
+_SANITIZED_BYTES = 2 << 20
+_START_SECONDS = 30
+_FAULTS = {
+    700: "out-of-bounds",
+    701: "launch",
+    716: "misaligned",
+    **dict.fromkeys((710, 714, 715, 717, 718, 719), "crash"),
+}
+
+Reply = child.Result | DeviceError | None  # None: it never came.
+
+
+def check(simulation: Simulation, cubin: Cubin, device: DeviceInfo, alone: bool = False) -> list[Run]:
+    """A plain run, and one for each of compute-sanitizer's tools. If it is `alone`, the simulator could not finish."""
+    run, jobs = Run(f"{device.name} ({device.description})", CHECKS), dict[int, Path]()
+    ladder, index = Ladder(simulation.spec, run, (*AWKWARD, *LARGE)), int(device.name.partition(":")[2])
+    with _worker() as ask:
+        began = time.thread_time()
+        for launch in map(simulation.bind, ladder):
+            spent = time.thread_time() - began
+            path = simulation.folder / f"{launch.size}.job"
+            path.write_bytes(pickle.dumps(child.Job(index, cubin.binary, cubin.entry, cubin.symbols, launch)))
+            # It launches at least twice, and copies.
+            reply = ask(path, 2 * simulation.time_limit + launch.nbytes / 1e8 + _START_SECONDS * (not run.sizes))
+            fatal = _judge(run, launch, reply)
+            if fatal or not jobs or launch.nbytes <= _SANITIZED_BYTES or simulation.spec.sizes:
+                jobs[launch.size] = path
+            if not isinstance(reply, child.Result):
+                break
+            # Shorter times are noise, from which no growth can be told.
+            ladder.spent(launch.size, launch.nbytes / _BYTES, max(spent, 0.01) / _SECONDS, reply.timing.seconds)
+            began = time.thread_time()
+    if run.obstacle or any(each.kind in ("hang", "launch") for each in run.findings):
+        return [run]
+    if not (program := sanitizer.find()):
+        return [run, Run("compute-sanitizer", (), obstacle=Finding("not-run", "it is not installed"))]
+    shared = jobs, simulation.source, simulation.time_limit, alone or bool(fatal)
+    with ThreadPoolExecutor() as pool:
+        tools = ["memcheck"] if fatal else sanitizer.TOOLS
+        memcheck, *others = pool.map(lambda tool: sanitizer.check(program, tool, *shared), tools)
+    # A fault ends the process under every tool. Only memcheck says where, so the others would merely repeat it.
+    if not memcheck.findings:
+        return [run] if fatal else [run, memcheck, *others]
+    if fatal in run.findings:
+        run.findings.remove(fatal)
+        run.obstacle = replace(fatal, kind="not-run", message="the kernel faulted, and memcheck says where")
+    return [run, memcheck, *(each for each in others if not each.obstacle)]
+
+
+def _judge(run: Run, launch: Launch, reply: Reply) -> Finding | None:
+    """Add what the reply shows to the run. The result is the fault that ended the launch, if one did."""
+    if isinstance(reply, child.Result):
+        strays = [Finding("out-of-bounds", f"it writes outside {name}", None, launch.size) for name in reply.overrun]
+        findings, run.timing = [*strays, *compare.compare(launch, reply.arrays)], reply.timing
+    elif reply is None:
+        findings = [Finding("hang", "it was still running at the time limit", None, launch.size)]
+    else:
+        cause = re.split(r"\. ", str(reply))[0]  # The remedy that follows is meant for a model.
+        refused = re.search("cuLaunchKernel|cuFuncSetAttribute", cause) and "INVALID_VALUE" in cause
+        if not (kind := "launch" if refused else _FAULTS.get(getattr(reply, "status", 0))):
+            run.obstacle = Finding("not-run", str(reply), None, launch.size)
+            return None
+        findings = [Finding(kind, cause, None, launch.size)]
+    run.sizes.append(launch.size)
+    run.add(findings, [])
+    return findings[0] if isinstance(reply, DeviceError) else None
+
+
+@contextlib.contextmanager
+def _worker() -> Iterator[Callable[[Path, float], Reply]]:
+    """Killing the process ends its context, and the driver then stops any kernel of it that still runs."""
+    reading, writing = os.pipe()
+    command = child.command(f"serve({writing})")
+    with (
+        open(reading, "rb", buffering=0) as replies,  # noqa: PTH123
+        subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, pass_fds=[writing]
+        ) as process,
+    ):
+        os.close(writing)
+
+        def ask(job: Path, seconds: float) -> Reply:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin and process.stdin.write(os.fsencode(job) + b"\n")
+            if not select.select([replies], [], [], seconds)[0]:
+                return None
+            if not replies.read(1):
+                return DeviceError(f"its process ended with status {process.wait()}")
+            reply: Reply = pickle.loads(job.with_suffix(".reply").read_bytes())
+            job.with_suffix(".reply").unlink()
+            return reply
+
+        try:
+            yield ask
+        finally:
+            process.kill()

@@ -1,0 +1,64 @@
+"""Compare a model's outputs with a reference, and find the cause of any difference."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from trivet import api
+from trivet.compiler.frontend import Model
+from trivet.compiler.graph.passes.precision import HALVES, offers
+from trivet.compiler.ir import BF16, F16, F32
+from trivet.compiler.ir.semantics import Array
+from trivet.errors import UsageError
+from trivet.runtime import open_device
+from trivet.tools.verify.faults import locate_fault
+from trivet.tools.verify.halves import blame_halves
+from trivet.tools.verify.probe import Probe, run_past_overflow
+from trivet.tools.verify.reference import Reference, float_types
+from trivet.tools.verify.report import Comparison, Finding, Report, error_of
+
+__all__ = ["Finding", "Report", "verify"]
+
+_TOLERANCES = {F32: 1e-4, F16: 1e-2, BF16: 8e-2}
+_log = logging.getLogger("trivet")
+
+
+def verify(
+    model: Model,
+    feeds: Mapping[str, Array],
+    device: str = "auto",
+    *,
+    precision: str | None = None,
+    keep_fp32: Sequence[str] = (),
+    reference: str = "auto",
+    tolerance: float | None = None,
+) -> Report:
+    """The verdict comes from the very plan that `compile` gives for these options. Others run only to explain it."""
+    if tolerance is not None and not 0 <= tolerance < 1:
+        raise UsageError(f"The tolerance is a share of an output's largest value, from 0 to 1, but is {tolerance}.")
+    oracle = Reference(model, reference)
+    with api.load(model, device, precision=precision, keep_fp32=keep_fp32) as session:
+        shapes, values = {name: x.shape for name, x in feeds.items()}, {name: feeds[name] for name in model.deciding}
+        (actual, overflow), info = run_past_overflow(session.executable(shapes, values), feeds), session.device
+    expected = oracle.run(oracle.proto, feeds)
+    types = float_types(oracle.proto) | {HALVES[precision] if precision else F32}
+    limit = max(_TOLERANCES.get(dtype, 0) for dtype in types) if tolerance is None else tolerance
+    errors = {name: error_of(array, expected[name]) for name, array in actual.items()}
+    outputs = tuple(Comparison(name, error, error <= limit) for name, error in errors.items())
+    report = Report(info.name, precision, oracle.name, limit, outputs)
+    if report.agrees:
+        if overflow:
+            _log.warning("The outputs agree, but an artifact would refuse these inputs. %s", overflow)
+        return report
+
+    _log.info("The outputs differ. Looking for the cause.")
+    with closing(open_device(info.name)) as opened:
+        probe = Probe(model, feeds, expected, limit, opened)
+        finding = blame_halves(probe, precision, keep_fp32) or locate_fault(probe, oracle, precision, keep_fp32)
+        if precision == "fp16" and finding.kind in ("overflow", "underflow") and offers(probe.target, BF16):
+            coarse = replace(probe, tolerance=_TOLERANCES[BF16] if tolerance is None else tolerance)
+            finding = replace(finding, bf16_agrees=coarse.passes("bf16", keep_fp32))
+    return replace(report, finding=finding)

@@ -1,0 +1,96 @@
+"""Running variants of a model whose outputs differ, to see what makes them right."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from trivet.compiler.cache import Cache
+from trivet.compiler.frontend import Model
+from trivet.compiler.graph import Graph, Tensor
+from trivet.compiler.graph.fusion import Fusion
+from trivet.compiler.graph.storage import Storage
+from trivet.compiler.ir import evaluate
+from trivet.compiler.ir.semantics import Array
+from trivet.compiler.kernels import lower
+from trivet.compiler.pipeline import link, optimised, output_specs
+from trivet.errors import Fp16OverflowError
+from trivet.runtime import Device, Executable
+from trivet.runtime.artifact import TensorSpec
+from trivet.targets import Target
+from trivet.tools.verify.report import error_of
+
+Values = dict[str, Array]
+
+
+def run_past_overflow(executable: Executable, feeds: Mapping[str, Array]) -> tuple[Values, Fp16OverflowError | None]:
+    """The outputs that a plan's kernels give whether or not they overflow, and the error that a user would get."""
+    try:
+        return executable.run(feeds), None
+    except Fp16OverflowError as overflow:
+        assert executable.faults is not None
+        executable.faults.assertions = ()
+        return executable.run(feeds), overflow
+
+
+@dataclass(frozen=True)
+class Probe:
+    model: Model
+    feeds: Mapping[str, Array]
+    expected: Values
+    tolerance: float
+    device: Device
+
+    @property
+    def target(self) -> Target:
+        return self.device.info.targets[0]
+
+    def agrees(self, outputs: Values) -> bool:
+        return all(error_of(outputs[name], array) <= self.tolerance for name, array in self.expected.items())
+
+    def passes(self, precision: str | None, keep_fp32: Sequence[str]) -> bool:
+        """Whether the plan that a user gets with these options agrees with the reference, and overflows nowhere."""
+        fusion = Fusion(graph := self.graph(precision, keep_fp32))
+        outputs, overflow = self._execute(graph, fusion, Storage(graph, fusion), self.feeds, [])
+        return not overflow and self.agrees(outputs)
+
+    def graph(self, precision: str | None, keep_fp32: Sequence[str], proto: onnx.ModelProto | None = None) -> Graph:
+        """The optimised graph of the model, or of a `proto` that differs from it only by further outputs."""
+        model = self.model if proto is None else replace(self.model, data=proto.SerializeToString())
+        shapes = {name: array.shape for name, array in self.feeds.items()}
+        graph = model.to_graph(shapes, {name: self.feeds[name] for name in model.deciding})
+        return optimised(graph, self.target, precision, keep_fp32)
+
+    def run(self, graph: Graph, extra_feeds: Values | None = None) -> Values:
+        fusion = Fusion(graph)
+        return self._execute(graph, fusion, Storage(graph, fusion), {**self.feeds, **(extra_feeds or {})}, [])[0]
+
+    def watch(self, graph: Graph) -> tuple[Values, dict[Tensor, Array]]:
+        """The outputs, and all that kernels pass to each other.
+
+        More outputs would make for other kernels. These are the very same, and only their memory is not reused.
+        """
+        fusion = Fusion(graph)
+        storage = Storage(graph, fusion)
+        homes = {x: storage.home(x) for x in graph.tensors() if x in storage.loaded and x.inputs}
+        blocks = list(dict.fromkeys(home.block for home in homes.values()))
+        for number, block in enumerate(blocks):
+            block.space, block.name = "output", f"\0{number}"
+        specs = [TensorSpec(block.name, block.dtype.value, (block.size,)) for block in blocks]
+        results, stored = self._execute(graph, fusion, storage, self.feeds, specs)[0], {}
+        for x, home in homes.items():
+            offsets = evaluate(home.offset, dict(zip(home.coordinates, np.indices(x.shape, sparse=True), strict=True)))
+            stored[x] = results[home.block.name][np.broadcast_to(offsets, x.shape), ...]
+        return results, stored
+
+    def _execute(
+        self, graph: Graph, fusion: Fusion, storage: Storage, feeds: Mapping[str, Array], more: list[TensorSpec]
+    ) -> tuple[Values, Fp16OverflowError | None]:
+        tasks = [lower(group, fusion, storage, self.target) for group in fusion.groups]
+        inputs = tuple(TensorSpec(name, array.dtype.name, array.shape) for name, array in feeds.items())
+        artifact = link(tasks, inputs, (*output_specs(graph), *more), self.target, cache=Cache())
+        with Executable(self.device, artifact, artifact.plans[0]) as executable:
+            return run_past_overflow(executable, feeds)

@@ -1,0 +1,109 @@
+"""The right answers, from ONNX Runtime or from ONNX's own evaluator."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import cast
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from trivet.compiler.frontend import Model
+from trivet.compiler.frontend.tensors import array_of, external_tensors, subgraphs
+from trivet.compiler.ir import BF16, F16, DType
+from trivet.compiler.ir.semantics import Array
+from trivet.errors import UnsupportedError, UsageError
+
+_CHOICES = {"auto": ["onnxruntime", "onnx.reference"], "onnxruntime": ["onnxruntime"], "onnx": ["onnx.reference"]}
+_log = logging.getLogger("trivet")
+
+
+class Reference:
+    """Runs a model, and others that are cut from it."""
+
+    def __init__(self, model: Model, choice: str) -> None:
+        if choice not in _CHOICES:
+            raise UsageError(f"There is no reference {choice!r}. Choose from: {', '.join(_CHOICES)}.")
+        self.proto = onnx.ModelProto.FromString(model.data)
+        self.name, *self._spares = _CHOICES[choice]
+        self._files = model.files
+
+    def run(self, proto: onnx.ModelProto, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        run = self._onnxruntime if self.name == "onnxruntime" else self._evaluator
+        try:
+            results = run(proto, dict(feeds))
+        except Exception as error:  # Neither has a class of errors of its own.
+            reason = " ".join(str(error).split())[:300].rstrip(".")
+            if not self._spares:
+                raise UnsupportedError(
+                    f"{self.name} can't run the model ({reason}), so there is nothing to compare with. "
+                    "Check the inputs; install or upgrade `onnxruntime`; or choose another --reference."
+                ) from error
+            _log.info("%s can't run the model (%s). Using %s, which is slower.", self.name, reason, self._spares[0])
+            self.name = self._spares.pop(0)
+            return self.run(proto, feeds)
+        return {value.name: np.asarray(result) for value, result in zip(proto.graph.output, results, strict=True)}
+
+    def _onnxruntime(self, proto: onnx.ModelProto, feeds: dict[str, Array]) -> Iterable[Array]:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        if self._files:
+            buffers = [np.frombuffer(data, np.uint8) for data in self._files.values()]
+            options.add_external_initializers_from_files_in_memory(list(self._files), buffers, list(map(len, buffers)))
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        return list(session.run(None, feeds))
+
+    def _evaluator(self, proto: onnx.ModelProto, feeds: dict[str, Array]) -> Iterable[Array]:
+        from onnx.reference import ReferenceEvaluator
+
+        whole = _copy(proto)
+        for tensor in external_tensors(whole.graph):
+            tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, self._files), tensor.name))
+        with np.errstate(all="ignore"):
+            return cast(list[Array], ReferenceEvaluator(whole).run(None, feeds))
+
+
+def float_types(proto: onnx.ModelProto) -> set[DType]:
+    """The kinds of half that a model itself computes in."""
+    codes = {value.type.tensor_type.elem_type for value in (*proto.graph.input, *proto.graph.output)}
+    for graph in subgraphs(proto.graph):
+        codes |= {tensor.data_type for tensor in graph.initializer}
+        codes |= {each.i for node in graph.node for each in node.attribute if each.name == "to"}
+    return {dtype for code, dtype in ((TensorProto.FLOAT16, F16), (TensorProto.BFLOAT16, BF16)) if code in codes}
+
+
+def operands_of(node: onnx.NodeProto) -> set[str]:
+    """The values that a node names, also from within its branches."""
+    graphs = [graph for each in node.attribute if each.HasField("g") for graph in subgraphs(each.g)]
+    inner = (name for graph in graphs for part in graph.node for name in part.input)
+    return {*node.input, *inner, *(value.name for graph in graphs for value in graph.output)} - {""}
+
+
+def exposing(proto: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> onnx.ModelProto:
+    """The model, with the results of these nodes among its outputs."""
+    exposed, known = _copy(proto), {"", *(value.name for value in proto.graph.output)}
+    names = (name for node in nodes for name in node.output if name not in known)
+    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return exposed
+
+
+def alone(proto: onnx.ModelProto, node: onnx.NodeProto, feeds: Mapping[str, Array]) -> onnx.ModelProto:
+    """A model of one node, whose operands are `feeds` or weights."""
+    inputs = [
+        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in feeds.items()
+    ]
+    outputs, operands = [onnx.ValueInfoProto(name=name) for name in node.output if name], operands_of(node)
+    weights = [tensor for tensor in proto.graph.initializer if tensor.name in operands]
+    graph = onnx.helper.make_graph([node], "alone", inputs, outputs, weights)
+    version = max(proto.ir_version, 4)  # Before that, weights had to be inputs too.
+    return onnx.ModelProto(ir_version=version, opset_import=proto.opset_import, functions=proto.functions, graph=graph)
+
+
+def _copy(proto: onnx.ModelProto) -> onnx.ModelProto:
+    twin = onnx.ModelProto()
+    twin.CopyFrom(proto)
+    return twin

@@ -1,0 +1,75 @@
+"""Each template, on every kind of chip, under its default schedule and under others drawn from its space."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.helpers.backends import BACKENDS
+from tests.helpers.oracle import Case
+from tests.helpers.template_cases import CASES
+from trivet.compiler.kernels import Problem
+from trivet.compiler.kernels.attention import widest_head
+from trivet.compiler.kernels.contract.tiled import Tiled
+from trivet.targets import named
+
+
+def use_schedules(monkeypatch, choose):
+    monkeypatch.setattr(Problem, "schedules", lambda problem, target: [choose(problem.space(target))])
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.dealt(3)
+def test_default_schedule(chip, name, precision):
+    CASES[name]().check(chip, precision)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.dealt(3)
+def test_any_schedule(chip, name, seed, monkeypatch):
+    use_schedules(monkeypatch, random.Random(f"{name} {seed}").choice)
+    CASES[name]().check(chip, "fp16" if seed else None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_schedule_of_a_scan(seed, monkeypatch):
+    use_schedules(monkeypatch, random.Random(seed).choice)
+    Case("y = CumSum<exclusive=1>(x, axis)", dict(x=(37, 148)), dict(axis=seed % 2)).check(BACKENDS["gfx1100"])
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_split_depth_repeats_bit_for_bit(chip, precision, monkeypatch):
+    use_schedules(
+        monkeypatch, lambda space: max(space, key=lambda schedule: isinstance(schedule, Tiled) and schedule.split)
+    )
+    case = CASES["deep matmul"]()
+    plan = case.check(chip, precision)
+    assert (plan.counter_bytes > 0) == (plan.target != "cpu")
+    first, second = (chip.run(case.model, case.feeds, precision)[0]["y"] for _ in range(2))
+    assert first.tobytes() == second.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float64])
+@pytest.mark.dealt(2)
+def test_matmul_of_other_types(chip, dtype):
+    a, b = (np.random.default_rng(0).integers(-3000, 3000, shape).astype(dtype) for shape in [(13, 41), (41, 10)])
+    case = Case("y = MatMul(a, b)", dict(a=a, b=b))
+    np.testing.assert_array_equal(chip.run(case.model, case.feeds)[0]["y"], a @ b)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", ["sm_75", "gfx1030", "gfx1100", "vulkan", "vulkan-wave64-32k-8x32x32", "cpu"])
+def test_awkward_sizes_have_a_schedule_within_the_targets_limits(name, precision):
+    target = named(name)
+    wide = widest_head(target)
+    cases = [Case("y = MatMul(a, b)", dict(a=(m, k), b=(k, n))) for m, n, k in [(1, 1, 1), (700, 1, 3), (3, 300, 1100)]]
+    cases += [Case("y = LogSoftmax<axis=0>(x)", dict(x=shape)) for shape in [(2, 1), (900, 64)]]
+    nodes = "t = Transpose(q); s = MatMul(t, k); p = Softmax(s); y = MatMul(p, v)"
+    cases += [Case(nodes, dict(q=(d, n), k=(d, n), v=(n, d))) for d, n in [(wide, 70), (wide + 1, 9), (1, 2)]]
+    for task in (task for case in cases for task in case.tasks(target, precision)):
+        schedules = task.problem.schedules(target)
+        for kernel in (task.problem.build(target, schedule) for schedule in (schedules[0], schedules[-1])):
+            assert kernel.shared_bytes <= target.shared_bytes
+            assert kernel.thread.extent <= target.max_threads

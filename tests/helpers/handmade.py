@@ -1,0 +1,93 @@
+"""Artifacts written by hand, so that the runtime is tested without the compiler."""
+
+import dataclasses
+import functools
+import hashlib
+
+import numpy as np
+
+from trivet.compiler.codegen.cc import HostCompiler
+from trivet.runtime.artifact import Argument, Artifact, Assertion, Launch, Plan, TensorSpec
+from trivet.targets import host_targets
+
+SOURCE = """
+/* One workgroup for each element. Its result passes through the scratch, which no other thread may share. */
+void scale(void *const *arguments, long block, void *shared) {
+    const float *x = arguments[0], *weight = arguments[1];
+    volatile float *scratch = shared;
+    *scratch = (unsigned long)shared % 64 ? -1 : x[block] * weight[0];
+    ((float *)arguments[2])[block] = *scratch;
+}
+
+/* Reads what other workgroups of the previous launch wrote, and a counter that must be zero. */
+void mirror(void *const *arguments, long block, void *shared) {
+    const float *x = arguments[0], *weight = arguments[1];
+    ((float *)arguments[2])[block] = x[(long)weight[0] - 1 - block] + *(int *)arguments[3];
+}
+
+/* Asserts that the first element of its input is an index below 100. */
+void vet(void *const *arguments, long block, void *shared) {
+    const float index = *(const float *)arguments[0];
+    if (index >= 100) *(int *)arguments[3] = index;
+}
+
+/* Copies out the two tensor maps that follow its pointers. */
+void show_maps(void *const *arguments, long block, void *shared) {
+    ((char *)arguments[1])[block] = ((char *)arguments[2 + block / 128])[block % 128];
+}
+"""
+
+
+@functools.cache
+def host_binary(source=SOURCE):
+    return HostCompiler().build(source, host_targets()[-1])
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def launch(binary, entry, grid, arguments, shared_bytes=64, overlaps=False, maps=(), follows=()):
+    description = "map", "", ("Mul",), "", 0, 0
+    return Launch(digest(binary), entry, grid, 1, shared_bytes, arguments, maps, follows, overlaps, *description)
+
+
+def chain(launches):
+    return tuple(dataclasses.replace(each, follows=(i - 1,) if i else ()) for i, each in enumerate(launches))
+
+
+def scale_and_mirror(n, *, target=None, binary=None, factor=3.0, rounds=1, shared_bytes=64):
+    """y = factor * x, reversed; `rounds` times over. The model's input has the symbolic length "n"."""
+    target, binary = target or host_targets()[-1], binary or host_binary()
+    arrays = [np.array([factor, 0], np.float32), np.array([n], np.float32)]
+    factor, length = (Argument("weight", array.nbytes, digest(array)) for array in arrays)
+    second = -(-4 * n // 256) * 256
+    low, high = Argument("arena", 4 * n), Argument("arena", 4 * n, offset=second)
+    launches = []
+    for i in range(rounds):
+        source = low if i else Argument("input", 4 * n, "x")
+        result = low if i < rounds - 1 else Argument("output", 4 * n, "y")
+        launches += [
+            launch(binary, "scale", n, (source, factor, high), shared_bytes, overlaps=True),
+            launch(binary, "mirror", n, (high, length, result, Argument("counters", 4)), overlaps=True),
+        ]
+
+    def signature(size):
+        return (TensorSpec("x", "float32", (size,)),), (TensorSpec("y", "float32", (size,)),)
+
+    plan = Plan(target.name, target.isa, None, *signature(n), chain(launches), second + 4 * n, 8 * n, 4)
+    weights = {digest(array): array for array in arrays}
+    return Artifact(*signature("n"), (plan,), {digest(binary): binary}, {digest(binary): SOURCE}, weights)
+
+
+def vetted(artifact):
+    """`scale_and_mirror`, with a launch that fails an assertion if x[0] is 100 or more."""
+    (plan,), (binary,) = artifact.plans, artifact.binaries.values()
+    vet = launch(binary, "vet", 1, (*[Argument("input", 4, "x")] * 3, Argument("faults", 4)))
+    assertion = Assertion(0, "index", "Gather", "lookup", bounds=(0, 99))
+    plan = dataclasses.replace(plan, launches=chain([*plan.launches, vet]), assertions=(assertion,))
+    return dataclasses.replace(artifact, plans=(plan,))
+
+
+def ramp(n):
+    return np.arange(n, dtype=np.float32)

@@ -1,0 +1,17 @@
+"""Matmuls rigged for the tuner's tests. They are classes of a module, so that its worker processes see them too."""
+
+from dataclasses import replace
+
+from trivet.compiler.kernels.contract import Contract
+
+
+class FewSchedules(Contract):
+    def space(self, target):
+        schedules = super().space(target)
+        return [schedules[0], schedules[len(schedules) // 2], schedules[-1]]
+
+
+class WrongUnlessDefault(FewSchedules):
+    def build(self, target, schedule):
+        shallow = replace(self, shape=self.shape._replace(k=self.shape.k - 1))
+        return Contract.build(self if schedule == self.schedules(target)[0] else shallow, target, schedule)

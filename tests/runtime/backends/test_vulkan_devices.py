@@ -1,0 +1,239 @@
+"""Which Vulkan devices are listed and chosen, with which profiles and memory. Cards are described, not run."""
+
+import contextlib
+import ctypes
+import json
+import logging
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import pytest
+
+import trivet
+from tests.helpers import native
+from trivet.cli.devices import devices as show_devices
+from trivet.errors import DeviceError
+from trivet.runtime import backends, host, open_device
+from trivet.runtime.backends.vulkan import adapter, instance, vk
+from trivet.runtime.backends.vulkan.memory import CACHED, COHERENT, LOCAL, VISIBLE, choose_types
+
+F16, F32 = vk.COMPONENT_TYPE_FLOAT16_KHR, vk.COMPONENT_TYPE_FLOAT32_KHR
+MAPPED = VISIBLE | COHERENT
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a driver answers about one physical device."""
+
+    kind: int = vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
+    version: int = instance.VERSION
+    invocations: int = 1024
+    shared_kib: int = 48
+    binding_bytes: int = 2**32 - 1
+    widths: tuple = (32, 32, 32)  # Native, least and most.
+    shuffles: bool = True
+    size_control: bool = True
+    settable: bool = True
+    matrices: tuple = ()  # M, N, K and the accumulator's type.
+    heaps_gib: tuple = (80, 128)
+    own_heap: int | None = 0
+    memory_types: tuple = ((0, 1), (LOCAL, 0), (MAPPED, 1), (MAPPED | CACHED, 1), (LOCAL | MAPPED, 0))
+
+    def vkGetPhysicalDeviceProperties(self, out):
+        out.apiVersion, out.deviceType, out.deviceName = self.version, self.kind, b"Card %d" % self.shared_kib
+        limits = out.limits
+        limits.maxComputeWorkGroupInvocations = limits.maxComputeWorkGroupSize[0] = self.invocations
+        limits.maxComputeSharedMemorySize, limits.maxStorageBufferRange = self.shared_kib << 10, self.binding_bytes
+
+    def vkGetPhysicalDeviceMemoryProperties(self, out):
+        out.memoryTypeCount = len(self.memory_types)
+        out.memoryTypes[: len(self.memory_types)] = self.memory_types
+        out.memoryHeaps[: len(self.heaps_gib)] = [
+            (gib << 30, i == self.own_heap) for i, gib in enumerate(self.heaps_gib)
+        ]
+
+    def vkGetPhysicalDeviceQueueFamilyProperties(self, count, out):
+        answer([vk.QueueFamilyProperties(vk.QUEUE_COMPUTE_BIT, 1, 64)], count, out)
+
+    def vkEnumerateDeviceExtensionProperties(self, layer, count, out):
+        names = ["VK_KHR_shader_float16_int8", "VK_KHR_vulkan_memory_model"]
+        names += ["VK_EXT_subgroup_size_control"] * self.size_control
+        names += ["VK_KHR_cooperative_matrix"] * bool(self.matrices)
+        answer([vk.ExtensionProperties(name.encode()) for name in names], count, out)
+
+    def vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR(self, count, out):
+        fixed = {"AType": F16, "BType": F16, "scope": vk.SCOPE_SUBGROUP_KHR}
+        kind = vk.CooperativeMatrixPropertiesKHR
+        answer(
+            [kind(MSize=m, NSize=n, KSize=k, CType=c, ResultType=c, **fixed) for m, n, k, c in self.matrices],
+            count,
+            out,
+        )
+
+    def vkGetPhysicalDeviceFeatures2(self, head):
+        compute = vk.SHADER_STAGE_COMPUTE_BIT
+        facts = dict(zip(("subgroupSize", "minSubgroupSize", "maxSubgroupSize"), self.widths, strict=True)) | {
+            "supportedStages": compute,
+            "supportedOperations": vk.SUBGROUP_FEATURE_BASIC_BIT | vk.SUBGROUP_FEATURE_SHUFFLE_BIT * self.shuffles,
+            "maxComputeWorkgroupSubgroups": 16,
+            "requiredSubgroupSizeStages": compute * self.settable,
+            "cooperativeMatrixSupportedStages": compute,
+        }
+        tag = ctypes.c_int32.from_address(head.pNext).value
+        (kind,) = (kind for kind in vk.Tagged.__subclasses__() if kind.tag == tag)
+        for name, _ in kind._fields_[2:]:
+            setattr(kind.from_address(head.pNext), name, facts.get(name, 1))  # It has every feature.
+
+    vkGetPhysicalDeviceProperties2 = vkGetPhysicalDeviceFeatures2
+
+
+def answer(items, count, out):
+    count.value = len(items)
+    if out is not None:
+        out[:] = items
+
+
+NVIDIA = Card(matrices=((16, 8, 8, F32), (32, 32, 16, F16), (16, 8, 16, F32), (16, 16, 16, F32)))
+RADEON = Card(shared_kib=64, widths=(64, 32, 64), matrices=((8, 32, 16, F32), (16, 16, 16, F32), (64, 64, 16, F32)))
+PHONE = Card(vk.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU, invocations=128, shared_kib=16, binding_bytes=1 << 27)
+SOFTWARE = Card(vk.PHYSICAL_DEVICE_TYPE_CPU, shared_kib=32)
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes these cards the machine's only GPUs. Opening one gives its description alone."""
+
+    class Driver(SimpleNamespace):
+        def vkEnumeratePhysicalDevices(self, handle, count, out):
+            answer(range(1, len(self.cards) + 1), count, out)
+
+        def __getattr__(self, name):
+            return lambda handle, *rest: getattr(self.cards[handle - 1], name)(*rest)
+
+    def install(*cards):
+        monkeypatch.setattr(adapter, "shared_instance", lambda: SimpleNamespace(api=Driver(cards=cards), handle=None))
+        monkeypatch.setattr(backend, "open", lambda index: SimpleNamespace(info=backend.devices()[index]))
+
+    backend = backends.BACKENDS["vulkan"]
+    monkeypatch.setattr(backends, "BACKENDS", {"vulkan": backend, "cpu": backends.BACKENDS["cpu"]})
+    monkeypatch.setattr(host, "count_display_cards", lambda maker: 0)
+    return install
+
+
+def profiles(shapes, sizes, widths):
+    names = [f"vulkan-wave{width}-{kib}k{shape}" for shape in (*shapes, "") for kib in sizes for width in widths]
+    return [*names, "vulkan"]
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"),
+    [
+        (NVIDIA, profiles(["-16x16x16", "-16x8x16", "-16x8x8"], [48, 32], [32])),
+        (RADEON, profiles(["-16x16x16", "-8x32x16"], [64, 48, 32], [64, 32])),
+        (PHONE, ["vulkan"]),
+        (Card(binding_bytes=1 << 27), profiles([], [32], [32])),
+        (Card(widths=(32, 8, 32)), profiles([], [48, 32], [32, 16])),  # Sixteen subgroups of 8 are too few threads.
+        (Card(widths=(32, 8, 32), settable=False), ["vulkan"]),
+        (replace(NVIDIA, size_control=False), profiles([], [48, 32], [32])),
+        (replace(NVIDIA, shuffles=False), ["vulkan"]),
+        (Card(widths=(128, 64, 128)), profiles([], [48, 32], [64])),
+        (Card(version=1 << 22), []),
+    ],
+)
+def test_the_profiles_that_a_card_runs(install, card, expected):
+    install(card)
+    (info,) = backends.BACKENDS["vulkan"].devices()
+    assert [target.name for target in info.targets] == expected
+    assert (info.memory_bytes, info.problem is None) == (80 << 30, bool(expected))
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"),  # The types of its own memory and of staging, and whether the host maps the first.
+    [
+        (NVIDIA, (1, 3, False)),
+        (replace(PHONE, memory_types=((LOCAL, 0), (LOCAL | MAPPED, 0), (LOCAL | MAPPED | CACHED, 0))), (2, 2, True)),
+        (replace(PHONE, memory_types=((LOCAL | MAPPED, 0), (LOCAL | VISIBLE | CACHED, 0))), (0, 1, True)),
+        (
+            replace(PHONE, heaps_gib=(8, 8, 1), memory_types=((LOCAL, 0), (LOCAL | MAPPED, 2), (MAPPED, 1))),
+            (0, 2, False),
+        ),
+    ],
+)
+def test_the_memory_that_a_card_uses(install, card, expected):
+    install(card)
+    assert choose_types(adapter.adapters()[0], allowed=-1, staged=False) == expected
+
+
+def test_a_device_without_memory_of_its_own_uses_the_hosts(install, capsys):
+    install(replace(PHONE, heaps_gib=(2, 8), own_heap=None, memory_types=((MAPPED, 1), (MAPPED | CACHED, 1))))
+    show_devices()
+    assert "8.0 GiB" in capsys.readouterr().out
+    assert choose_types(adapter.adapters()[0], allowed=-1, staged=False) == (1, 1, True)
+
+
+def test_devices_come_best_first_and_auto_takes_the_first(install):
+    install(SOFTWARE, Card(version=1 << 22), PHONE, NVIDIA)
+    found = trivet.devices()
+    assert [info.name for info in found] == ["vulkan:0", "vulkan:1", "cpu", "vulkan:2", "vulkan:3"]
+    assert [info.description for info in found[:2]] == ["Card 48", "Card 16"]
+    assert [open_device(name).info for name in ("auto", "vulkan", "vulkan:1")] == [found[0], found[0], found[1]]
+
+
+def test_auto_prefers_the_cpu_to_a_software_driver_and_explains_passing_over_a_gpu(install, caplog):
+    install(SOFTWARE)
+    assert (open_device().info.name, caplog.messages) == ("cpu", [])
+    install(SOFTWARE, Card(version=1 << 22))
+    assert open_device().info.name == "cpu"
+    ((_, level, message),) = caplog.record_tuples
+    assert (level, "vulkan:1" in message, "Update its driver" in message) == (logging.WARNING, True, True)
+
+
+def test_vulkan_is_not_started_when_a_vendors_api_serves(monkeypatch):
+    info = replace(open_device("cpu").info, name="cuda:0", backend="cuda")
+    gpu = SimpleNamespace(devices=lambda: [info], open=lambda index: info)
+    monkeypatch.setitem(backends.BACKENDS, "cuda", gpu)
+    monkeypatch.setattr(adapter, "shared_instance", lambda: pytest.fail("Vulkan was started."))
+    assert open_device() is info
+    assert open_device("cpu").info.name == "cpu"
+
+
+def test_a_card_without_a_loader_or_a_driver_is_listed_with_the_remedy(install, monkeypatch):
+    monkeypatch.setattr(host, "count_display_cards", lambda maker: maker == 0x1002)
+    with monkeypatch.context() as patch:
+        patch.setattr(instance, "LOADERS", ("libabsent.so",))
+        patch.setattr(adapter, "shared_instance", instance.Instance)
+        assert "libvulkan1" in trivet.devices()[-1].problem
+        with pytest.raises(DeviceError, match=r"loader, libabsent\.so, is missing"):
+            open_device("vulkan")
+    install(SOFTWARE)
+    assert [(info.name, "mesa-vulkan-drivers" in (info.problem or "")) for info in trivet.devices()] == [
+        ("cpu", False),
+        ("vulkan:0", False),
+        ("vulkan:1", True),
+    ]
+
+
+def test_the_real_loader_without_a_driver(monkeypatch, tmp_path):
+    native.lavapipe()
+    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "none.json"))
+    with pytest.raises(DeviceError, match=r"no driver for Vulkan 1\.1.*Install"):
+        instance.Instance()
+
+
+def test_a_software_driver_opens_by_name_and_an_absent_index_does_not():
+    with contextlib.closing(open_device(native.lavapipe().name)) as device:
+        assert device.info == native.lavapipe()
+    with pytest.raises(DeviceError, match="no device vulkan:99"):
+        open_device("vulkan:99")
+
+
+def test_the_command_shows_memory_units_target_and_status(install, capsys):
+    install(NVIDIA, SOFTWARE, Card(version=1 << 22))
+    show_devices()
+    lines = {line.split()[0]: " ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+    assert lines["vulkan:0"] == "vulkan:0 Card 48 80.0 GiB fp16 16x16x16 vulkan-wave32-48k-16x16x16 ready"
+    assert lines["vulkan:1"].endswith("none vulkan-wave32-32k software; auto never takes it")
+    assert lines["vulkan:2"].endswith("Update its driver, or use 'cpu'.")
+    show_devices(as_json=True)
+    first = json.loads(capsys.readouterr().out)["devices"][0]
+    assert (first["matrix_units"], first["targets"][-1], first["software"]) == (["fp16 16x16x16"], "vulkan", False)

@@ -1,0 +1,211 @@
+"""One model at many shapes: deciding values, buckets, and what the plans share."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnx.parser
+import pytest
+
+import trivet
+from tests.helpers.handmade import ramp
+from tests.helpers.handmade_sessions import CountingDevice, compiling_session
+from tests.helpers.small_models import assert_matches_onnxruntime, command, dense, rows, saved
+from trivet import api
+from trivet.errors import ArtifactError, InputError, UsageError
+from trivet.runtime import Executable, open_device
+from trivet.runtime.session import MOST_PLANS
+from trivet.targets import named
+
+pytestmark = pytest.mark.usefixtures("compilations")
+
+
+def parse(text):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {text}')
+
+
+def reshaping():
+    return parse("(float[6] x, int64[2] size) => (float[a, b] y) { r = Reshape(x, size) y = Softmax(r) }")
+
+
+def pooling():
+    """As exporters do, it gives the outputs' axes names of their own."""
+    return parse("""(float[batch, length, 4] x, float[batch, length, 1] mask) => (float[p, q, r] y, float[s, t] sum) {
+        y = Mul(x, mask) axes = Constant<value_ints = [1]>() sum = ReduceSum<keepdims = 0>(y, axes) }""")
+
+
+def sized(*size):
+    return {"x": ramp(6), "size": np.array(size)}
+
+
+def tokens(length, batch=1):
+    return {"x": ramp(batch * length * 4).reshape(batch, length, 4), "mask": np.ones((batch, length, 1), np.float32)}
+
+
+def check(session, model, feeds):
+    assert_matches_onnxruntime(session.run(feeds), model, feeds)
+
+
+def test_each_deciding_value_compiles_once(compilations):
+    for _ in range(2):
+        session = trivet.load(reshaping(), "cpu")
+        for size in (2, 3), (3, -1), (2, 3):
+            check(session, reshaping(), sized(*size))
+    assert len(compilations) == 2
+
+
+def test_an_artifact_records_its_values(tmp_path):
+    trivet.compile(reshaping(), "cpu", values=[{"size": [2, 3]}, {"size": (3, -1)}]).save(tmp_path / "m.trivet")
+    session = trivet.load(tmp_path / "m.trivet", "cpu")
+    check(session, reshaping(), sized(3, -1))
+    check(session, reshaping(), sized(2, 3))
+    with pytest.raises(ArtifactError, match=r"'size' = \[1, 6\].*--value size=1,6"):
+        session.run(sized(1, 6))
+    artifact = trivet.Artifact.open(tmp_path / "m.trivet")
+    with pytest.raises(InputError, match="another value of 'size'"):
+        Executable(open_device("cpu"), artifact, artifact.plans[0]).run(sized(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "'size' decides a shape.*values="),
+        ({"values": {"size": [2.5, 3]}}, "type int64"),
+        ({"values": {"size": ["2", "3"]}}, "type int64"),
+        ({"values": {"size": [6]}}, r"shape \[2\]"),
+        ({"values": sized(2, 3)}, "'x' decides no shape"),
+        ({"values": [{"size": [2, 3]}] * 2, "shapes": [{}] * 3}, "3 sets of shapes and 2 of values"),
+    ],
+)
+def test_wrong_values(options, message):
+    with pytest.raises(trivet.TrivetError, match=message):
+        trivet.compile(reshaping(), "cpu", **options)
+
+
+def test_the_commands_take_values_and_buckets(capsys, tmp_path):
+    def document(*arguments):
+        status, out, err = command(capsys, *arguments, "--device", "cpu", "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    model, artifact = saved(reshaping(), tmp_path / "m.onnx"), tmp_path / "m.trivet"
+    plans = document("compile", model, "-o", artifact, "--value", "size=2,3", "--value", "size=3,-1")["plans"]
+    assert [plan["values"] for plan in plans] == [{"size": [2, 3]}, {"size": [3, -1]}]
+    for source in model, artifact:
+        assert document("inspect", source, "--value", "size=3,-1")["plans"] == plans[1:]
+        assert document("run", source, "--value", "size=3,-1")["outputs"][0]["shape"] == [3, 2]
+        status, _, err = command(capsys, "run", source)
+        assert (status, "--value" in err) == (2, True)
+    document("compile", saved(pooling(), model), "-o", artifact, "--bucket", "length=4,8")
+    assert document("inspect", artifact)["buckets"] == {"length": [4, 8]}
+    assert document("run", artifact, "--shape", "x=1,5,4")["outputs"][0]["shape"] == [1, 5, 4]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_buckets_compile_ahead_and_change_no_result(compilations, stored):
+    buckets = {"length": [8, 4], "batch": [1, 3]}
+    source = trivet.compile(pooling(), "cpu", buckets=buckets) if stored else pooling()
+    session = trivet.load(source, "cpu", buckets=None if stored else buckets)
+    assert len(compilations) == 4
+    for length, batch in (1, 1), (4, 2), (5, 3), (8, 1), (3, 1):
+        check(session, pooling(), tokens(length, batch))
+    assert len(compilations) == 4
+    with pytest.raises(InputError, match="'length' has size 9, and its largest bucket is 8"):
+        session.run(tokens(9))
+    with pytest.raises(InputError, match=r"'length' has buckets.*both 3 and 2"):
+        session.run(tokens(3) | {"mask": tokens(2)["mask"]})
+
+
+def test_axes_of_one_name_may_differ_beside_one_that_has_buckets():
+    model = parse("(float[b, n] x, float[b, n] z) => (float[b, m] y) { y = Concat<axis = 1>(x, z) }")
+    feeds = {"x": ramp(6).reshape(3, 2), "z": ramp(15).reshape(3, 5)}
+    check(trivet.load(model, "cpu"), model, feeds)
+    artifact = trivet.compile(model, "cpu", shapes={"x": (1, 2), "z": (1, 5)}, buckets={"b": [2, 4]})
+    check(trivet.load(artifact, "cpu"), model, feeds)
+
+
+def test_an_input_without_a_rank_takes_any(capsys, tmp_path):
+    model = parse("(float[] x, float[] k) => (float[] y) { y = Mul(x, k) }")
+    session = trivet.InferenceSession(model, providers=["CPUExecutionProvider"])
+    assert session.get_inputs()[0].shape == []
+    for shape in (), (3,), (2, 1, 3):
+        check(session.session, model, dict(x=np.full(shape, 3, "f"), k=np.array(2, "f")))
+    path, artifact = saved(model, tmp_path / "m.onnx"), tmp_path / "m.trivet"
+    status, _, err = command(capsys, "run", path, "--device", "cpu", "--shape", "x=2,3")
+    assert (status, "'k'" in err, "--shape" in err) == (2, True, True)
+    shapes = "--shape", "x=2,3", "--shape", "k="
+    assert command(capsys, "compile", path, "-o", artifact, "--target", "cpu", *shapes)[0] == 0
+    check(trivet.load(artifact, "cpu"), model, dict(x=ramp(6).reshape(2, 3), k=np.array(2, "f")))
+
+
+@pytest.mark.parametrize("declared", ["[7, 7]", "[n]", "[n, n, n]", ""])
+def test_a_stale_output_shape_is_ignored(declared, tmp_path):
+    model = parse(f"(float[n, 3] x) => (float{declared} y) {{ y = Neg(x) }}")
+    trivet.compile(model, "cpu", shapes={"x": (2, 3)}).save(tmp_path / "m.trivet")
+    x = ramp(6).reshape(2, 3)
+    for source, buckets in (model, None), (tmp_path / "m.trivet", None), (model, {"n": [1, 4]}):
+        np.testing.assert_array_equal(trivet.load(source, "cpu", buckets=buckets).run({"x": x})["y"], -x, strict=True)
+
+
+def test_an_output_that_cannot_be_trimmed_is_refused():
+    doubled = parse("(float[n] x) => (float[m] y) { y = Concat<axis = 0>(x, x) }")
+    for function in trivet.load, trivet.compile:
+        for sizes in [2, 4], [4]:
+            with pytest.raises(UsageError, match="trim axis 0 of the output 'y'"):
+                function(doubled, "cpu", buckets={"n": sizes})
+    flat = parse("(float[b, n] x) => (float[m] y) { all = Constant<value_ints = [-1]>() y = Reshape(x, all) }")
+    with pytest.raises(UsageError, match="trim axis 0"):  # Only at a batch of 1 does it look like the padded axis.
+        trivet.load(flat, "cpu", buckets={"n": [2, 4]}).run({"x": np.ones((2, 3), np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("buckets", "message"),
+    [({"size": [4]}, "named axes: 'batch', 'length'"), ({"length": [0]}, "1 or more"), ({"length": 4}, "list")],
+)
+def test_wrong_buckets(buckets, message):
+    with pytest.raises(UsageError, match=message):
+        trivet.load(pooling(), "cpu", buckets=buckets)
+
+
+def test_hundreds_of_shapes_hold_a_bounded_number_of_resources():
+    device, asked, live = CountingDevice(), [], []
+    session = compiling_session(device, asked)
+    for n in range(2, 300):
+        np.testing.assert_array_equal(session.run({"x": ramp(n)})["y"], 3 * ramp(n)[::-1])
+        session.run({"x": ramp(1)})
+        live.append(device.live())
+    assert max(live) == max(live[: MOST_PLANS + 1])
+    assert len(asked) == 299  # The shape that stayed in use was never evicted.
+    session.close()
+    assert device.live() == 0
+
+
+def test_the_cache_holds_a_large_weight_once_and_heals_it(compilations, tmp_path, caplog):
+    model = parse("(int64[n] ids) => (float[n, 64] y) { y = Gather(table, ids) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(ramp(1 << 18).reshape(-1, 64), "table"))
+
+    def run_all():
+        session = trivet.load(model, "cpu")
+        for n in 1, 2, 3:
+            check(session, model, {"ids": np.arange(n)})
+
+    run_all()
+    run_all()
+    assert len(compilations) == 3
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.cached")) < 1.5 * 2**20
+    (weight,) = tmp_path.glob("cache/weight/*")
+    weight.write_bytes(weight.read_bytes()[:-4] + bytes(4))
+    run_all()
+    assert (len(compilations), "damaged" in caplog.text) == (4, True)
+    assert len(trivet.compile(model, "cpu", shapes=[{"ids": (1,)}, {"ids": (2,)}]).weights) == 1
+
+
+def test_the_options_and_the_cards_size_are_part_of_the_cache_key(compilations):
+    model = dense(2)
+    model.graph.node[0].name = "product"
+    for keep in [], ["product"], ["product"]:
+        artifact = trivet.compile(model, "cpu", precision="fp16", keep_fp32=keep)
+    assert artifact.plans[0].keep_fp32 == ("product",)
+    assert_matches_onnxruntime(trivet.load(artifact).run({"x": rows(2)}), model, {"x": rows(2)}, 1e-2)
+    api.build(api.read(model), [replace(named("cpu"), processors=3)], [{}], "fp16")
+    assert len(compilations) == 3
