@@ -30,7 +30,14 @@ RELEASED = Path(__file__).with_name("fixtures") / "released"
 
 # From a stored name to today's. A name is given alone, or as "owner.name" if only that owner's is renamed: the owner
 # is the stored field that holds it or, for a schedule, its template.
-RENAMED_IN_ARTIFACTS = {}
+RENAMED_IN_ARTIFACTS = {
+    "lodged": "output_offsets",
+    "lodged_inputs": "input_offsets",
+    "row_obstacle": "why_unbatchable",
+    "row_recipe": "row_fingerprint",
+    "follows": "depends_on",
+    "overlaps": "dependent_launch",
+}
 RENAMED_IN_SCHEDULES = {}
 RENAMED_IN_FACTS = {}
 

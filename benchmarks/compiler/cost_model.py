@@ -26,7 +26,7 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from trivet.compiler.binaries import Binary, Workshop
+from trivet.compiler.binaries import Binary, KernelCompiler
 from trivet.compiler.codegen import toolchain_for
 from trivet.compiler.frontend import read_model
 from trivet.compiler.kernels import Problem, Schedule, Task
@@ -139,14 +139,14 @@ def measure(device: Device, seconds: float, schedules: int, seed: int) -> Iterat
     A GPU times them while the next are built. A device that runs on the host's cores takes turns with the workers.
     """
     target, began = device.info.targets[0], time.monotonic()
-    on_host = target.serial or device.info.software
-    workshop, waiting = Workshop(target, toolchain_for(target), None), layers(seed, 1 << (29 if on_host else 36))
+    on_host = target.is_cpu or device.info.software
+    compiler, waiting = KernelCompiler(target, toolchain_for(target), None), layers(seed, 1 << (29 if on_host else 36))
     with ExitStack() as resources:
         workers = resources.enter_context(Workers(host.cores() if on_host else max(1, host.cores() - 1)))
         bench, count, time_left = Bench(device, target, resources), 0, True
         while time_left or workers.pending:
             for layer in itertools.islice(waiting, workers.count - workers.pending if time_left else 0):
-                workers.submit(layer, partial(_build, layer, workshop, schedules))
+                workers.submit(layer, partial(_build, layer, compiler, schedules))
             for layer, (task, binaries) in workers.collect(everything=on_host):
                 yield {"layer": asdict(layer), "times": _times(bench, task, binaries)}
                 count += 1
@@ -154,9 +154,9 @@ def measure(device: Device, seconds: float, schedules: int, seed: int) -> Iterat
             time_left = elapsed + elapsed * min(1, workers.count / count) < seconds  # For one more layer each.
 
 
-def _build(layer: Layer, workshop: Workshop, count: int) -> tuple[Task, list[Binary]]:
-    task = layer.task(workshop.target)
-    return task, [workshop.build(task.problem, each) for each in layer.schedules(task.problem, workshop.target, count)]
+def _build(layer: Layer, compiler: KernelCompiler, count: int) -> tuple[Task, list[Binary]]:
+    task = layer.task(compiler.target)
+    return task, [compiler.build(task.problem, each) for each in layer.schedules(task.problem, compiler.target, count)]
 
 
 def _times(bench: Bench, task: Task, binaries: Sequence[Binary]) -> list[dict[str, Any]]:

@@ -153,12 +153,12 @@ def build(
     buckets: BucketSizes | None = None,
 ) -> Artifact:
     """`compile`, for targets as records. Shapes, toolchains and devices are all checked before any compiling."""
-    from trivet.compiler.plans import Builder
+    from trivet.compiler.plans import PlanCompiler
 
     _check_options(precision, keep_fp32, tune)
     padding = Buckets(model.inputs, model.deciding, buckets) if buckets else None
     variants = variants_of(model, shapes, values, padding)
-    builders = {target: Builder(model, target, precision, keep_fp32) for target in targets}
+    builders = {target: PlanCompiler(model, target, precision, keep_fp32) for target in targets}
     parts: list[Artifact] = []
     if tune:
         names = [_tuning_device(target) if device == "auto" else device for target in builders]

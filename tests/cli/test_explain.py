@@ -394,5 +394,5 @@ def test_the_command_refuses_what_it_cannot_read(content, message, tmp_path, cap
 
 
 def test_the_runtime_loads_no_diagnosis_until_there_is_an_error():
-    script = "import sys, trivet.runtime.backends.gpu.cuda, trivet.runtime.backends.vulkan.device; print('trivet.diagnosis' in sys.modules)"
+    script = "import sys, trivet.runtime.backends.vulkan.device; print('trivet.diagnosis' in sys.modules)"
     assert python("-c", script).out.strip() == "False"

@@ -90,8 +90,8 @@ def test_a_large_matmul_overwrites_a_residual_that_nothing_else_needs(backend, t
 
 
 def test_outputs_lie_in_the_arena_only_where_that_is_free(backend):
-    assert residual_blocks("u").check(backend).lodged
-    assert not Case("t = Softmax(a); y = MatMul(t, w)", dict(a=(8, 16)), dict(w=(16, 64))).check(backend).lodged
+    assert residual_blocks("u").check(backend).output_offsets
+    assert not Case("t = Softmax(a); y = MatMul(t, w)", dict(a=(8, 16)), dict(w=(16, 64))).check(backend).output_offsets
 
 
 def test_inputs_lie_in_the_arena_where_that_saves_enough(backend, monkeypatch):
@@ -101,10 +101,10 @@ def test_inputs_lie_in_the_arena_where_that_saves_enough(backend, monkeypatch):
     monkeypatch.setattr(waves, "SMALL_BYTES", 0)
     needs = []
     with backend.open() as device:
-        for least, lodged in (memory.WORTHWHILE_BYTES, []), (1024, [True, False, True]):
+        for least, output_offsets in (memory.WORTHWHILE_BYTES, []), (1024, [True, False, True]):
             monkeypatch.setattr(memory, "WORTHWHILE_BYTES", least)
             artifact = backend.compile(device, case.model, case.feeds)
-            assert [offset is not None for offset in artifact.plans[0].lodged_inputs] == lodged
+            assert [offset is not None for offset in artifact.plans[0].input_offsets] == output_offsets
             with Executable(device, artifact, artifact.plans[0]) as executable:
                 for last in None, case.feeds:
                     assert_close(executable.run(case.feeds)["y"], case.expected["y"], FP32_ERROR)

@@ -37,13 +37,13 @@ def deep_products():
 def ancestors(launches):
     found = []
     for launch in launches:
-        found.append({*launch.follows}.union(*(found[earlier] for earlier in launch.follows)))
+        found.append({*launch.depends_on}.union(*(found[earlier] for earlier in launch.depends_on)))
     return found
 
 
 def shuffled(launches, rng):
-    """In a random order that respects `follows`, which leans to running one branch far ahead."""
-    sorter, ready = graphlib.TopologicalSorter({i: launch.follows for i, launch in enumerate(launches)}), []
+    """In a random order that respects `depends_on`, which leans to running one branch far ahead."""
+    sorter, ready = graphlib.TopologicalSorter({i: launch.depends_on for i, launch in enumerate(launches)}), []
     sorter.prepare()
     while sorter.is_active():
         ready += sorter.get_ready()
@@ -71,7 +71,7 @@ def test_every_order_that_a_plan_allows_is_right(network, monkeypatch):
 
 def test_launches_that_may_meet_have_their_own_counters_and_scratch():
     first, second = deep_products().check(BACKENDS["gfx942"]).launches
-    assert first.follows == second.follows == ()
+    assert first.depends_on == second.depends_on == ()
     for space in "counters", "arena":
         (a,), (b,) = ([each for each in launch.arguments if each.space == space] for launch in (first, second))
         assert a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset
@@ -79,13 +79,13 @@ def test_launches_that_may_meet_have_their_own_counters_and_scratch():
 
 def test_branches_meet_only_at_their_join():
     steps = waves.arrange(towers(3, 2).tasks(HOPPER), HOPPER)
-    assert [step.follows for step in steps] == [(), (), (), (0,), (1,), (2,), (3, 4, 5)]
+    assert [step.depends_on for step in steps] == [(), (), (), (0,), (1,), (2,), (3, 4, 5)]
 
 
 def test_long_branches_stay_close_and_no_edge_is_implied_by_others():
     steps = waves.arrange(towers(6, 12).tasks(HOPPER), HOPPER)
     before = ancestors(steps)
-    assert not any(a in before[b] for step in steps for a, b in itertools.permutations(step.follows, 2))
+    assert not any(a in before[b] for step in steps for a, b in itertools.permutations(step.depends_on, 2))
     for a, b in itertools.combinations(range(len(steps)), 2):
         assert a in before[b] or steps[b].waves.start in steps[a].waves
     assert max(len(step.waves) for step in steps) == 4
@@ -96,7 +96,7 @@ def test_large_launches_and_those_of_a_cpu_are_a_chain(target, rows):
     tasks = towers(2, 2, rows).tasks(named(target))
     steps = waves.arrange(tasks, named(target))
     assert all(step.task is task for step, task in zip(steps, tasks, strict=True))
-    assert [(step.follows, len(step.waves)) for step in steps] == [((), 1), *(((i,), 1) for i in range(4))]
+    assert [(step.depends_on, len(step.waves)) for step in steps] == [((), 1), *(((i,), 1) for i in range(4))]
 
 
 def test_vulkan_has_a_barrier_only_between_waves(monkeypatch):

@@ -47,13 +47,15 @@ def digest(data):
     return hashlib.sha256(data).hexdigest()
 
 
-def launch(binary, entry, grid, arguments, shared_bytes=64, overlaps=False, maps=(), follows=()):
+def launch(binary, entry, grid, arguments, shared_bytes=64, dependent_launch=False, maps=(), depends_on=()):
     description = "map", "", ("Mul",), "", 0, 0
-    return Launch(digest(binary), entry, grid, 1, shared_bytes, arguments, maps, follows, overlaps, *description)
+    return Launch(
+        digest(binary), entry, grid, 1, shared_bytes, arguments, maps, depends_on, dependent_launch, *description
+    )
 
 
 def chain(launches):
-    return tuple(dataclasses.replace(each, follows=(i - 1,) if i else ()) for i, each in enumerate(launches))
+    return tuple(dataclasses.replace(each, depends_on=(i - 1,) if i else ()) for i, each in enumerate(launches))
 
 
 def scale_and_mirror(n, *, target=None, binary=None, factor=3.0, rounds=1, shared_bytes=64):
@@ -68,8 +70,8 @@ def scale_and_mirror(n, *, target=None, binary=None, factor=3.0, rounds=1, share
         source = low if i else Argument("input", 4 * n, "x")
         result = low if i < rounds - 1 else Argument("output", 4 * n, "y")
         launches += [
-            launch(binary, "scale", n, (source, factor, high), shared_bytes, overlaps=True),
-            launch(binary, "mirror", n, (high, length, result, Argument("counters", 4)), overlaps=True),
+            launch(binary, "scale", n, (source, factor, high), shared_bytes, dependent_launch=True),
+            launch(binary, "mirror", n, (high, length, result, Argument("counters", 4)), dependent_launch=True),
         ]
 
     def signature(size):

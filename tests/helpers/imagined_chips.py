@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from trivet.compiler.codegen import LANGUAGES
 from trivet.compiler.codegen.cuda import CudaPrinter
-from trivet.compiler.ir.kernel import ClearFragment, MoveFragment, MultiplyAdd
+from trivet.compiler.ir.kernel import ClearFragment, Mma, MoveFragment
 from trivet.targets import named
 
 
@@ -22,7 +22,7 @@ class _Printer(CudaPrinter):
 
     def instruction(self, statement):
         match statement:
-            case MultiplyAdd(unit, c, a, b):
+            case Mma(unit, c, a, b):
                 product = f"{self.place(c)}[r][c] += {self.place(a)}[r][k] * {self.place(b)}[c][k]"
                 self._each_cell(f"for (int k = 0; k < {unit.k}; k++) {product}")
             case ClearFragment(place):

@@ -162,7 +162,7 @@ def drop(name):
         (lambda c, m: plan(m)["inputs"][0].update(shape=[3]), "outside its input"),
         (lambda c, m: plan(m)["outputs"][0].update(shape=[3]), "outside its output"),
         (lambda c, m: plan(m).update(arena_bytes=256 + 15), "outside its arena"),
-        (lambda c, m: plan(m).update(lodged_inputs=[2**20]), "input or output outside its arena"),
+        (lambda c, m: plan(m).update(input_offsets=[2**20]), "input or output outside its arena"),
         (lambda c, m: plan(m).update(counter_bytes=0), "outside its counters"),
         (lambda c, m: launch(m).update(grid=-1), r"plans\[0\]\.launches\[0\]\.grid is out of range"),
         (lambda c, m: launch(m).update(grid=True), "grid is malformed"),
@@ -170,7 +170,7 @@ def drop(name):
         (lambda c, m: launch(m)["arguments"][1].update(key="0"), "weight '0', which is missing"),
         (lambda c, m: launch(m)["arguments"][1].update(nbytes=9), "outside its weight"),
         (lambda c, m: launch(m)["arguments"][2].update(offset=4), "misaligned"),
-        (lambda c, m: launch(m).update(follows=[0]), "not before it"),
+        (lambda c, m: launch(m).update(depends_on=[0]), "not before it"),
         (lambda c, m: m.update(version=3, plans=[{"launches": [3]}]), "missing or unknown field"),
     ],
 )

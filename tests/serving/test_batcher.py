@@ -134,7 +134,7 @@ def test_rows_that_are_not_independent_run_alone(proto, reason):
     batcher, sizes = batcher_for(proto)
     check(batcher, proto, [dict(x=np.float32([3])), dict(x=np.float32([4]))])
     assert sizes == [1, 1]
-    assert reason in batcher.item(dict(x=np.float32([3]))).family.obstacle
+    assert reason in batcher.item(dict(x=np.float32([3]))).family.why_unbatchable
 
 
 @pytest.mark.parametrize("proto", [SQUEEZE, LEAK])
@@ -142,14 +142,16 @@ def test_an_artifact_of_one_size_does_not_pad_a_row_that_it_would_treat_otherwis
     batcher, sizes = batcher_for(trivet.compile(proto, "cpu", shapes=dict(x=[4, 4])))
     (outcome,) = batcher.run([item := batcher.item(dict(x=np.ones((1, 4), np.float32)))])
     assert (type(outcome), sizes) == (ArtifactError, [])
-    assert "size of the batch" in item.family.obstacle
+    assert "size of the batch" in item.family.why_unbatchable
 
 
 def test_a_plan_for_one_row_is_no_reason_to_split_an_item():
     check(batcher_for(MIXING, most=1)[0], MIXING, [dict(x=np.float32([3, 4]))])
 
 
-@pytest.mark.parametrize("older", [{}, {"row_obstacle": Plan.row_obstacle}, {"row_recipe": "0123456789abcdef"}])
+@pytest.mark.parametrize(
+    "older", [{}, {"why_unbatchable": Plan.why_unbatchable}, {"row_fingerprint": "0123456789abcdef"}]
+)
 def test_an_artifact_is_batched_into_its_own_sizes_if_it_holds_the_proof(older, tmp_path):
     artifact = trivet.compile(LOOKUP, "cpu", shapes=[dict(i=[1]), dict(i=[4])])
     artifact.plans = tuple(replace(plan, **older) for plan in artifact.plans)

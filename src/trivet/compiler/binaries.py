@@ -32,7 +32,7 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class Workshop:
+class KernelCompiler:
     target: Target
     toolchain: Toolchain
     cache: Cache | None

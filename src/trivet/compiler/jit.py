@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from trivet.compiler.frontend import Model
-from trivet.compiler.plans import Builder
+from trivet.compiler.plans import PlanCompiler
 from trivet.errors import Fp16OverflowError
 from trivet.runtime import Device, Executable, Session
 from trivet.runtime.artifact import Artifact, Plan
@@ -69,5 +69,5 @@ class Jit:
             return overflow.keep_fp32
         return ()
 
-    def _builder_for(self, precision: str | None) -> Builder:
-        return Builder(self._model, self._device.info.targets[0], precision, self._keep_fp32)
+    def _builder_for(self, precision: str | None) -> PlanCompiler:
+        return PlanCompiler(self._model, self._device.info.targets[0], precision, self._keep_fp32)

@@ -19,7 +19,7 @@ class Memory:
 
     def __init__(self, target: Target, steps: Sequence[Step], blocks: Sequence[Sequence[Block]]) -> None:
         self._target = target
-        hosts = {} if target.serial else _in_place(steps)
+        hosts = {} if target.is_cpu else _in_place(steps)
         waves: list[list[Block]] = [[] for _ in steps]
         for step, used in zip(steps, blocks, strict=True):
             for wave in step.waves:
@@ -39,7 +39,7 @@ class Memory:
                 self.arena = lodging
         self.offsets = self.arena.offsets | self.counters.offsets
         self.offsets |= {block: self.offsets[host] for block, host in hosts.items()}
-        self.lodged_inputs, self.lodged = (
+        self.input_offsets, self.output_offsets = (
             {block.name: self.offsets[block] for block in ends if block in self.offsets} for ends in (inputs, outputs)
         )
 

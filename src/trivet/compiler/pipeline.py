@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from trivet.compiler.binaries import Binary, Workshop
+from trivet.compiler.binaries import Binary, KernelCompiler
 from trivet.compiler.cache import Cache
 from trivet.compiler.codegen import Toolchain, toolchain_for
 from trivet.compiler.frontend import Model
@@ -70,13 +70,13 @@ def _with_proof_of_rows(
     if len(counts := {shapes[name][0] for name in batched}) != 1:
         return plan
     (count,) = counts
-    obstacle, recipe = rows.obstacle(graph, batched, count), rows.recipe(graph, batched, count)
-    if opened and count > 1 and not obstacle:
+    why_unbatchable, fingerprint = rows.why_unbatchable(graph, batched, count), rows.fingerprint(graph, batched, count)
+    if opened and count > 1 and not why_unbatchable:
         with suppress(ModelError):  # Exporters leave the axis open in models that fix its size.
             lone = model.to_graph({**shapes, **{name: (1, *shapes[name][1:]) for name in batched}}, values)
-            if rows.recipe(lone, batched, 1) != recipe:
-                obstacle = "its results depend on the size of the batch"
-    return replace(plan, row_obstacle=obstacle, row_recipe=recipe)
+            if rows.fingerprint(lone, batched, 1) != fingerprint:
+                why_unbatchable = "its results depend on the size of the batch"
+    return replace(plan, why_unbatchable=why_unbatchable, row_fingerprint=fingerprint)
 
 
 def link(
@@ -90,15 +90,15 @@ def link(
     tuning: Tuning | None = None,
 ) -> Artifact:
     """Build the tasks' kernels, and make a plan of them."""
-    binaries = _binaries(tasks, Workshop(target, toolchain or toolchain_for(target), cache), cache, tuning)
+    binaries = _binaries(tasks, KernelCompiler(target, toolchain or toolchain_for(target), cache), cache, tuning)
     linked = _Linker(target, arrange(tasks, target), binaries)
     memory = linked.memory
     sizes = memory.arena.nbytes, memory.arena.live_bytes, memory.counters.nbytes
-    lodged = tuple(memory.lodged.get(spec.name, 0) for spec in outputs if memory.lodged)
-    plan = Plan(target.name, target.isa, None, inputs, outputs, linked.launches, *sizes, lodged=lodged)
+    output_offsets = tuple(memory.output_offsets.get(spec.name, 0) for spec in outputs if memory.output_offsets)
+    plan = Plan(target.name, target.isa, None, inputs, outputs, linked.launches, *sizes, output_offsets=output_offsets)
     plan = replace(plan, assertions=tuple(linked.assertions))
-    if memory.lodged_inputs:
-        plan = replace(plan, lodged_inputs=tuple(memory.lodged_inputs.get(spec.name) for spec in inputs))
+    if memory.input_offsets:
+        plan = replace(plan, input_offsets=tuple(memory.input_offsets.get(spec.name) for spec in inputs))
     return Artifact(inputs, outputs, (plan,), linked.code, linked.sources, linked.weights)
 
 
@@ -108,7 +108,7 @@ def output_specs(graph: Graph) -> tuple[TensorSpec, ...]:
 
 def optimised(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str]) -> Graph:
     unit, half = target.unit_for("float16"), half_for(precision, target)
-    matrix_unit = unit if unit.instruction and not target.serial else None
+    matrix_unit = unit if unit.instruction and not target.is_cpu else None
     graph = optimise(graph, half=half, keep_fp32=keep_fp32, widest_head=widest_head(target), matrix_unit=matrix_unit)
     return dry_run(graph) if precision == DRY_RUN else graph
 
@@ -121,8 +121,10 @@ def tasks_of(graph: Graph, target: Target, precision: str | None, keep_fp32: Seq
     return [lower(group, fusion, storage, target) for group in fusion.groups]
 
 
-def _binaries(tasks: list[Task], workshop: Workshop, cache: Cache, tuning: Tuning | None) -> dict[Problem[Any], Binary]:
-    target, problems = workshop.target, list(dict.fromkeys(task.problem for task in tasks))
+def _binaries(
+    tasks: list[Task], compiler: KernelCompiler, cache: Cache, tuning: Tuning | None
+) -> dict[Problem[Any], Binary]:
+    target, problems = compiler.target, list(dict.fromkeys(task.problem for task in tasks))
     chosen: dict[str, Schedule] = {}
 
     def job(problem: Problem[Any]) -> tuple[Problem[Any], Schedule]:
@@ -131,13 +133,13 @@ def _binaries(tasks: list[Task], workshop: Workshop, cache: Cache, tuning: Tunin
             chosen[problem.signature] = records.recall(cache, target, problem, schedules) or schedules[0]
         return problem, chosen[problem.signature]
 
-    binaries = dict(zip(problems, workshop.build_all(map(job, problems)), strict=True))
+    binaries = dict(zip(problems, compiler.build_all(map(job, problems)), strict=True))
     if tuning:
-        for problem, (schedule, seconds) in tune(tasks, binaries, workshop, tuning).items():
+        for problem, (schedule, seconds) in tune(tasks, binaries, compiler, tuning).items():
             records.remember(cache, target, problem, schedule, seconds, tuning.device.info.description)
             chosen[problem.signature] = schedule
         changed = [problem for problem in problems if binaries[problem].schedule != chosen[problem.signature]]
-        binaries |= zip(changed, workshop.build_all(map(job, changed)), strict=True)
+        binaries |= zip(changed, compiler.build_all(map(job, changed)), strict=True)
     return binaries
 
 
@@ -167,8 +169,8 @@ class _Linker:
             shared_bytes=binary.shared_bytes,
             arguments=tuple(argument for block in blocks for argument in self._arguments(block, task)),
             maps=binary.maps,
-            follows=step.follows,
-            overlaps=self._target.dependent_launch,
+            depends_on=step.depends_on,
+            dependent_launch=self._target.dependent_launch,
             template=task.problem.template,
             summary="x".join(map(str, task.problem.sizes)),
             ops=tuple(origin.kind for origin in task.origins),

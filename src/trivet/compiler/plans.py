@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("trivet")
 
 
-class Builder:
+class PlanCompiler:
     """Makes single-plan artifacts of a model for one target. Making a builder checks that the toolchain is there."""
 
     def __init__(self, model: Model, target: Target, precision: str | None, keep_fp32: Sequence[str] = ()) -> None:

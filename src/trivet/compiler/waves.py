@@ -19,7 +19,7 @@ _DRIFT = 4  # A launch waits for all that is this many waves before it, or no lo
 @dataclass(frozen=True)
 class Step:
     task: Task
-    follows: tuple[int, ...]  # The fewest earlier steps that imply all those that it must wait for.
+    depends_on: tuple[int, ...]  # The fewest earlier steps that imply all those that it must wait for.
     waves: range  # From its own to the last that may run beside it. Its memory is its own for all of these.
     alone: bool  # It follows every earlier step, and every later one follows it.
 
@@ -34,7 +34,7 @@ def arrange(tasks: Sequence[Task], target: Target) -> list[Step]:
 
     # A set of steps is an integer, with a bit for each.
     ancestors: list[int] = []
-    follows: list[tuple[int, ...]] = []
+    depends_on: list[tuple[int, ...]] = []
     before: list[int] = []  # For each wave, the steps of earlier ones.
     fence = 0  # The steps up to the last that runs alone.
     for wave, members in enumerate(waves):
@@ -42,7 +42,7 @@ def arrange(tasks: Sequence[Task], target: Target) -> list[Step]:
         for task in members:
             needed = before[wave] if alone[task] else fence | before[max(wave - _DRIFT + 1, 0)]
             direct, implied = _reduce(needed | sum(1 << positions[source] for source in sources[task]), ancestors)
-            follows.append(direct)
+            depends_on.append(direct)
             ancestors.append(implied)
             if alone[task]:
                 fence = (1 << len(ancestors)) - 1
@@ -52,14 +52,14 @@ def arrange(tasks: Sequence[Task], target: Target) -> list[Step]:
         return max(order[other][0] for other in near if not ancestors[other] >> step & 1)
 
     return [
-        Step(tasks[task], follows[i], range(wave, last_beside(i) + 1), alone[task])
+        Step(tasks[task], depends_on[i], range(wave, last_beside(i) + 1), alone[task])
         for i, (wave, task) in enumerate(order)
     ]
 
 
 def _is_small(task: Task, target: Target) -> bool:
     work = task.traffic_bytes + task.problem.flops // _FLOPS_PER_BYTE
-    return not target.serial and work < SMALL_BYTES * target.processors
+    return not target.is_cpu and work < SMALL_BYTES * target.processors
 
 
 def _sources(tasks: Sequence[Task]) -> list[set[int]]:

@@ -45,16 +45,16 @@ class Span:
 
 @dataclass(frozen=True)
 class Call:
-    """A loaded kernel with its arguments. The fields mean what they do in `Launch`; a device may ignore `follows`."""
+    """A loaded kernel with its arguments. The fields are those of `Launch`; a device may ignore `depends_on`."""
 
     kernel: Resource
     grid: int
     threads: int
     shared_bytes: int
     arguments: tuple[Span, ...]
-    overlaps: bool
+    dependent_launch: bool
     maps: tuple[TensorMap, ...] = ()
-    follows: tuple[int, ...] | None = None  # None: the call before it.
+    depends_on: tuple[int, ...] | None = None  # None: the call before it.
 
 
 class Device(Protocol):

@@ -63,8 +63,8 @@ class Executable:
             host.require_memory(sum(map(tensor_bytes, plan.outputs)))
             pool = pool or Pool(device)
             self._arena = pool.arena(plan.arena_bytes, self._resources)
-            self._inputs = self._place(plan.inputs, plan.lodged_inputs, self._zeros)
-            self._outputs = self._place(plan.outputs, plan.lodged, self._allocate)
+            self._inputs = self._place(plan.inputs, plan.input_offsets, self._zeros)
+            self._outputs = self._place(plan.outputs, plan.output_offsets, self._allocate)
             self.faults = FaultWords(device, plan, self._zeros(plan.fault_bytes)) if plan.assertions else None
             self._calls = self._load(artifact, pool)
             self._recording = self._own(device.record(self._calls))
@@ -164,7 +164,7 @@ class Executable:
             kernel = pool.kernel(artifact, launch, self._resources)
             spans = tuple(Span(memory[a.space, a.key], a.offset, a.nbytes) for a in launch.arguments)
             size = launch.grid, launch.threads, launch.shared_bytes
-            calls.append(Call(kernel, *size, spans, launch.overlaps, launch.maps, launch.follows))
+            calls.append(Call(kernel, *size, spans, launch.dependent_launch, launch.maps, launch.depends_on))
         return calls
 
     def _place(
@@ -179,7 +179,7 @@ class Executable:
         self._require_open()
         if self.faults:
             self.faults.stale = True  # Nobody checks a timed replay.
-        if self.plan.lodged_inputs and feeds is not None:
+        if self.plan.input_offsets and feeds is not None:
             for name, array in check_feeds(self.plan.inputs, feeds).items():
                 self._device.upload(self._inputs[name], array)
 
@@ -196,7 +196,7 @@ class Executable:
         return resource
 
     def _fastest(self, calls: Sequence[Call], replays: int) -> float:
-        recording = self._device.record([replace(call, follows=None) for call in calls])
+        recording = self._device.record([replace(call, depends_on=None) for call in calls])
         try:
             return min(self._device.time(recording) for _ in range(replays))
         finally:

@@ -53,9 +53,9 @@ class Family:
     variant: Variant  # With one row.
     batched: tuple[str, ...]
     most: int  # Rows in a batch. Running out of memory lowers it.
-    obstacle: str = ""  # Why its items run alone, each just as it is, if they do.
+    why_unbatchable: str = ""  # Why its items run alone, each just as it is, if they do.
     sizes: list[int] = field(default_factory=list)  # Those that are loaded, ascending.
-    recipe: str = ""
+    fingerprint: str = ""
 
     @property
     def key(self) -> Hashable:
@@ -68,7 +68,7 @@ class Family:
     @property
     def room(self) -> int:
         """The most rows that a loaded plan takes from several callers, or 0. A plan for one row proves nothing."""
-        if self.obstacle or self.sizes[-1:] < [2]:
+        if self.why_unbatchable or self.sizes[-1:] < [2]:
             return 0
         return max((size for size in self.sizes if size <= self.most), default=0)
 
@@ -139,22 +139,22 @@ class Batcher:
         """Load the plan for this many rows, and learn from it whether the family's items may share a batch."""
         variant = family.at(size)
         plan = self.session.executable(variant.shapes, variant.values).plan
-        family.recipe = family.recipe or plan.row_recipe
-        if plan.row_obstacle or plan.row_recipe != family.recipe:
-            self.refuse(family, plan.row_obstacle or "its results depend on the size of the batch")
-        elif len(plan.row_recipe) == _PARTIAL_RECIPE_DIGITS and not self._fixed:
+        family.fingerprint = family.fingerprint or plan.row_fingerprint
+        if plan.why_unbatchable or plan.row_fingerprint != family.fingerprint:
+            self.refuse(family, plan.why_unbatchable or "its results depend on the size of the batch")
+        elif len(plan.row_fingerprint) == _PARTIAL_RECIPE_DIGITS and not self._fixed:
             self.refuse(family, "its artifact predates the full check of batch sizes, so compile it again")
         with self._lock:  # It may have been forgotten while it had no plan.
             self._families[family.key], family.sizes = family, sorted({*family.sizes, size})
         if not any(each <= family.most for each in family.sizes):  # An artifact has nothing smaller.
             family.most = size
 
-    def refuse(self, family: Family, obstacle: str) -> None:
+    def refuse(self, family: Family, why_unbatchable: str) -> None:
         """Run the family's items alone from now on."""
-        family.obstacle = family.obstacle or obstacle
-        if self.most > 1 and family.obstacle not in self._told:
-            self._told.add(family.obstacle)
-            _log.info("The model is not batched: %s.", family.obstacle.rstrip("."))
+        family.why_unbatchable = family.why_unbatchable or why_unbatchable
+        if self.most > 1 and family.why_unbatchable not in self._told:
+            self._told.add(family.why_unbatchable)
+            _log.info("The model is not batched: %s.", family.why_unbatchable.rstrip("."))
 
     def run(self, items: Sequence[Item]) -> list[Outcome]:
         """For each item, its outputs, or the error that it alone caused.
@@ -173,7 +173,7 @@ class Batcher:
         family, rows = items[0].family, sum(item.rows for item in items)
         size = min(rows, family.most)
         try:
-            if self._compiles and not family.obstacle:
+            if self._compiles and not family.why_unbatchable:
                 self._provide(family, size)
             if not (room := family.room):
                 return [self._run_alone(item) for item in items]
@@ -210,7 +210,9 @@ class Batcher:
 
     def _run_alone(self, item: Item) -> Outcome:
         if not self._compiles and item.rows not in item.family.sizes:
-            return InputError(f"There is no plan for {item.rows} rows, and {item.family.obstacle or 'none for more'}.")
+            return InputError(
+                f"There is no plan for {item.rows} rows, and {item.family.why_unbatchable or 'none for more'}."
+            )
         try:
             if not (single := [name for name in self._batched if self._fixed and len(item.arrays[name]) == 1]):
                 return self._infer(item.arrays)
@@ -253,7 +255,9 @@ class Batcher:
             if isinstance(outcome, TrivetError):
                 return outcome
             parts.append(outcome)
-        return self._run_alone(item) if item.family.obstacle else joined(parts)  # A piece's plan may have shown one.
+        return (
+            self._run_alone(item) if item.family.why_unbatchable else joined(parts)
+        )  # A piece's plan may have shown one.
 
 
 def opened(source: Model | Artifact, fixed: int) -> tuple[TensorSpec, ...]:

@@ -26,8 +26,8 @@ class Target:
     allocation_bytes: int | None = None  # No argument may straddle a multiple of this in the arena.
 
     @property
-    def serial(self) -> bool:
-        """Whether a workgroup is one thread, as on a CPU."""
+    def is_cpu(self) -> bool:
+        """There a workgroup is one thread."""
         return self.max_threads == 1
 
     def pages(self, nbytes: int) -> list[tuple[int, int]]:

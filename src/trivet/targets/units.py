@@ -106,7 +106,7 @@ class MatrixUnit:
     operand: str | None = None  # None: any arithmetic type.
     layouts: Layouts | None = None
     instruction: bool = True  # False: each lane multiplies its own elements with scalar arithmetic.
-    block_loads: bool = False  # Operands arrive as whole 8 x 8 blocks (`ldmatrix`).
+    ldmatrix: bool = False  # Operands arrive as whole 8 x 8 blocks (`ldmatrix`).
 
     def __post_init__(self) -> None:
         if self.layouts is None:
@@ -147,7 +147,7 @@ def _mma_sync(k: int) -> MatrixUnit:
         b=LaneLayout((quad_row,), (element(k // 8, 2), *pair)),
         c=LaneLayout((element(2, 2), quad_row), pair),
     )
-    return MatrixUnit(f"mma_m16n8k{k}", 16, 8, k, 32, "float16", layouts, block_loads=True)
+    return MatrixUnit(f"mma_m16n8k{k}", 16, 8, k, 32, "float16", layouts, ldmatrix=True)
 
 
 MMA_M16N8K8 = _mma_sync(8)

@@ -84,7 +84,9 @@ def of_rows(nodes):
 def is_proved(proto, count=4):
     read = read_model(proto)
     small, large = (read.to_graph({"x": (size, 4)}) for size in (2, count))
-    return not rows.obstacle(large, ["x"], count) and rows.recipe(small, ["x"], 2) == rows.recipe(large, ["x"], count)
+    return not rows.why_unbatchable(large, ["x"], count) and rows.fingerprint(small, ["x"], 2) == rows.fingerprint(
+        large, ["x"], count
+    )
 
 
 def assert_rows_are_independent(proto):
@@ -98,7 +100,7 @@ def test_independent_rows_are_proved_so(nodes):
     proto = of_rows(nodes)
     assert_rows_are_independent(proto)
     assert is_proved(proto)
-    assert len({rows.recipe(read_model(proto).to_graph({"x": (size, 4)}), ["x"], size) for size in (1, 4)}) == 1
+    assert len({rows.fingerprint(read_model(proto).to_graph({"x": (size, 4)}), ["x"], size) for size in (1, 4)}) == 1
 
 
 @pytest.mark.parametrize("nodes", DEPENDENT)
@@ -109,7 +111,7 @@ def test_other_rows_are_not(nodes):
 @pytest.mark.parametrize("nodes", ["y = Squeeze(x)", "t = ReduceSum(x, one); y = Squeeze(t)"])
 def test_a_row_whose_shape_is_another_when_it_is_alone_has_another_recipe(nodes):
     read = read_model(of_rows(nodes))
-    alone, *shared = (rows.recipe(read.to_graph({"x": (size, 4)}), ["x"], size) for size in (1, 2, 3))
+    alone, *shared = (rows.fingerprint(read.to_graph({"x": (size, 4)}), ["x"], size) for size in (1, 2, 3))
     assert alone != shared[0] == shared[1]
 
 

@@ -13,7 +13,7 @@ import pytest
 from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import FP32_ERROR, Case, assert_close
 from tests.helpers.rigged import FewSchedules, WrongUnlessDefault
-from trivet.compiler.binaries import Workshop
+from trivet.compiler.binaries import KernelCompiler
 from trivet.compiler.cache import Cache
 from trivet.compiler.codegen import toolchain_for
 from trivet.compiler.ir import masked
@@ -98,17 +98,17 @@ def test_a_candidate_with_a_wrong_answer_is_reported_and_never_chosen(case, cach
 def long_map():
     """A trial whose output is compared in several parts, and a function that builds it with only some elements."""
     (task,) = Case("y = Exp(x)", dict(x=(600_000,))).tasks(named("cpu"))
-    workshop = Workshop(named("cpu"), toolchain_for(named("cpu")), None)
+    compiler = KernelCompiler(named("cpu"), toolchain_for(named("cpu")), None)
 
     def build(elements):
         (position,), value = task.problem.load.parameters, task.problem.load.value
         problem = replace(task.problem, load=Loader((position,), masked(value, position < elements)))
-        binary = workshop.build(problem, problem.schedules(workshop.target)[0])
+        binary = compiler.build(problem, problem.schedules(compiler.target)[0])
         resources.enter_context(bench.loaded([binary]))
         return binary
 
     with CPU.open() as device, ExitStack() as resources:
-        bench = Bench(device, workshop.target, resources)
+        bench = Bench(device, compiler.target, resources)
         yield Trial(bench, task, build(600_000)), build
 
 

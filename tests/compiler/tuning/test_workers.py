@@ -13,7 +13,7 @@ import pytest
 
 from tests.helpers.oracle import Case
 from tests.helpers.small_models import dense, python, saved
-from trivet.compiler.binaries import Workshop
+from trivet.compiler.binaries import KernelCompiler
 from trivet.compiler.codegen import toolchain_for
 from trivet.compiler.ir import F32, Buffer, Var
 from trivet.compiler.tuning.workers import Workers
@@ -54,10 +54,10 @@ def test_an_expression_of_any_depth_comes_back_as_itself(workers):
 @pytest.mark.parametrize("kind", ["nvrtc", "simulator"])
 def test_a_worker_builds_what_this_process_does(workers, problems, kind):
     target = named("sm_90")
-    workshop = Workshop(target, toolchain_for(target) if kind == "nvrtc" else Simulator(target), None)
+    compiler = KernelCompiler(target, toolchain_for(target) if kind == "nvrtc" else Simulator(target), None)
     for problem in problems if kind == "nvrtc" else problems[:1]:
         job = problem, problem.schedules(target)[0]
-        assert call(workers, workshop.build, *job) == workshop.build(*job)
+        assert call(workers, compiler.build, *job) == compiler.build(*job)
 
 
 def test_an_error_arrives_as_itself_and_the_worker_goes_on(workers):

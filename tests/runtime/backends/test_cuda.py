@@ -106,13 +106,13 @@ def test_a_graph_has_the_edges_of_its_calls(mock, seed, backwards):
     calls, results = [], {None: (start, np.float32(1.001))}
     for _ in range(10):
         sources = [list(results)[i] for i in rng.integers(0, len(results), 2)]
-        follows = tuple({source for source in sources if source is not None})
+        depends_on = tuple({source for source in sources if source is not None})
         (a, x), (b, y), result = results[sources[0]], results[sources[1]], Span(device.allocate(4), 0, 4)
         if rng.random() < 0.3:
-            calls.append(Call(kernel, 0, 1, 0, (a, b, result), True, follows=follows))
+            calls.append(Call(kernel, 0, 1, 0, (a, b, result), True, depends_on=depends_on))
         last_is_empty = calls and not calls[-1].grid
         calls.append(
-            Call(kernel, 1, 1, 64, (a, b, result), True, follows=(len(calls) - 1,) if last_is_empty else follows)
+            Call(kernel, 1, 1, 64, (a, b, result), True, depends_on=(len(calls) - 1,) if last_is_empty else depends_on)
         )
         results[len(calls) - 1] = result, x * y
     device.replay(device.record(calls))

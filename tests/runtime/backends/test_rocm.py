@@ -142,8 +142,8 @@ def test_branches_run_in_any_order_that_the_graph_allows(mock):
         for name, output in session.run(case.feeds).items():
             assert_close(output, case.expected[name], FP16_ERROR)
         launches = session.executable({}).plan.launches
-    assert mock["edges"] == sum(len(launch.follows) for launch in launches)
-    assert len({launch.follows for launch in launches}) < len(launches)  # Some start together.
+    assert mock["edges"] == sum(len(launch.depends_on) for launch in launches)
+    assert len({launch.depends_on for launch in launches}) < len(launches)  # Some start together.
 
 
 @pytest.mark.parametrize(("version", "edges"), [(60032830, 1), (60241134, 1), (60342131, 0), (70051831, 0)])

@@ -241,7 +241,7 @@ def test_it_is_live_but_not_ready_while_it_loads(monkeypatch, caplog):
 
 def test_given_shapes_are_all_that_is_compiled(monkeypatch):
     with Running(TOKENS, max_batch=2, shapes=[dict(x=(1, 3))]) as server:
-        monkeypatch.setattr("trivet.compiler.plans.Builder.build", None)
+        monkeypatch.setattr("trivet.compiler.plans.PlanCompiler.build", None)
         assert_right(TOKENS, ramp(5, 3), server.post(body_of(x=ramp(5, 3))))
         assert "plans for: 'x' [2, 3]" in refusal(server.post(body_of(x=ramp(1, 2))))
 

@@ -37,8 +37,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) subject({parameters}) {{
 }}"""
 
 
-def launch(source, *spans, grid=1, threads=64, shared=1024, overlaps=False, device=DEVICE):
-    device.replay(device.record([Call(load(source), grid, threads, shared, spans, overlaps)]))
+def launch(source, *spans, grid=1, threads=64, shared=1024, dependent_launch=False, device=DEVICE):
+    device.replay(device.record([Call(load(source), grid, threads, shared, spans, dependent_launch)]))
 
 
 def run(source, *inputs, size=64, dtype=np.float32, **options):
@@ -271,10 +271,10 @@ def test_an_overlapping_launch_must_wait_in_every_thread():
         if (t < in[0]) asm volatile("griddepcontrol.wait;" ::: "memory");
         out[t] = t;"""
     )
-    np.testing.assert_array_equal(run(source, np.float32([64]), overlaps=True), ramp())
+    np.testing.assert_array_equal(run(source, np.float32([64]), dependent_launch=True), ramp())
     np.testing.assert_array_equal(run(source, np.float32([0])), ramp())
     with pytest.raises(SimulationError, match=r"thread 63 of workgroup 0 ended without griddepcontrol\.wait"):
-        run(source, np.float32([63]), overlaps=True)
+        run(source, np.float32([63]), dependent_launch=True)
 
 
 def test_deep_calls_with_large_private_arrays():

@@ -91,9 +91,9 @@ subject({", ".join(parameters)}) {{
 }}"""
 
 
-def run(loaded, inputs, out, maps, grid=2, threads=384, shared=16384, overlaps=False):
+def run(loaded, inputs, out, maps, grid=2, threads=384, shared=16384, dependent_launch=False):
     spans = tuple(upload(array) for array in (*inputs, out))
-    DEVICE.replay(DEVICE.record([Call(loaded, grid, threads, shared, spans, overlaps, tuple(maps))]))
+    DEVICE.replay(DEVICE.record([Call(loaded, grid, threads, shared, spans, dependent_launch, tuple(maps))]))
     return download(spans[-1], out.dtype).reshape(out.shape)
 
 
@@ -367,7 +367,7 @@ def test_warpgroups_trade_registers_and_end_apart():
 @pytest.mark.parametrize("name", ["copy in flight", "no commit"])
 def test_a_thread_that_copies_or_multiplies_must_wait_for_the_previous_kernel(name):
     with pytest.raises(SimulationError, match=r"ended without griddepcontrol\.wait"):
-        run_faulty(name, overlaps=True)
+        run_faulty(name, dependent_launch=True)
 
 
 @pytest.mark.parametrize(

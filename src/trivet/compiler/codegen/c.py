@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import Printer, bfloat_helpers
 from trivet.compiler.ir import F32, F64, Buffer, DType, apply, mathlib
-from trivet.compiler.ir.kernel import ClearFragment, For, MoveFragment, MultiplyAdd, Statement
+from trivet.compiler.ir.kernel import ClearFragment, For, Mma, MoveFragment, Statement
 
 _INLINE = "static inline __attribute__((always_inline))"
 
@@ -84,7 +84,7 @@ class CPrinter(Printer):
                 self.line(f"{left} = {right};")
             case ClearFragment(place):
                 self.line(f"{self.place(place)} = {self.zero_vector(self._floats())};")
-            case MultiplyAdd(_, c, a, b):
+            case Mma(_, c, a, b):
                 self.line(f"{self.place(c)} += {self.place(a)} * {self.place(b)};")
             case _:
                 raise NotImplementedError(statement)

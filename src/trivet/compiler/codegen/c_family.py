@@ -80,7 +80,7 @@ class Printer(ABC):
         self._expanded = {root: rewrite(root, self._expand) for root in roots} if self.expansions else {}
         roots = {self._expanded.get(root, root) for root in roots}
         nodes = walk(roots)
-        self.index_type = "long long" if target.serial or index_reach(kernel) >= 2**31 - 1 else "int"
+        self.index_type = "long long" if target.is_cpu or index_reach(kernel) >= 2**31 - 1 else "int"
         self._uses = Counter(itertools.chain(roots, *map(_printed_operands, nodes)))
         self._used = {node.buffer for node in nodes if isinstance(node, Load)}
         self._names: Values[str] = Values()

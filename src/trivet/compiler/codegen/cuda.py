@@ -123,13 +123,13 @@ class CudaPrinter(GpuPrinter):
                 name = f"copy_async{nbytes}{'_cached' * cached}"
                 self.use(name, _copy_async(name, nbytes, cached=cached))
                 self.call(name, place, source, self.guard(source))
-            case k.CommitCopies():
+            case k.CpAsyncCommit():
                 self.ptx("cp.async.commit_group")
-            case k.AwaitCopies(pending):
+            case k.CpAsyncWait(pending):
                 self.ptx(f"cp.async.wait_group {pending}")
-            case k.AwaitInputs():
+            case k.GridDependencyWait():
                 self.ptx("griddepcontrol.wait")
-            case k.LoadBlocks(place, source, count, transposed):
+            case k.Ldmatrix(place, source, count, transposed):
                 name = f"load_blocks{count}{'_transposed' * transposed}"
                 self.use(name, _load_blocks(name, count, transposed=transposed))
                 self.call(name, place, source)

@@ -80,9 +80,9 @@ class GpuPrinter(Printer):
                 self.define(var, self.spell("shuffle", f"({carried})({self.text(value)})", mask))
             case k.Fence():
                 self.line(f"{self.spell('fence')};")
-            case k.TakeTicket(var, counter):
+            case k.AtomicIncrement(var, counter):
                 self.define(var, self.spell("ticket", f"(unsigned *)&{self.place(counter)}", f"{var.hi}u"))
-            case k.MultiplyAdd(unit, c, a, b):
+            case k.Mma(unit, c, a, b):
                 self.call(self.use(unit.name, self.multiply_add(unit)), c, a, b)
             case _:
                 raise NotImplementedError(statement)

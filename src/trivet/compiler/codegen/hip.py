@@ -65,7 +65,7 @@ _IN_FP64 = ("fabs", "floor", "ceil", "rint", "sqrt", "fmod")
 def _accumulator(statement: k.Statement) -> Buffer | None:
     """The array of whole registers that a statement updates, if any."""
     match statement:
-        case k.MultiplyAdd(_, c):
+        case k.Mma(_, c):
             return c.buffer
         case k.Store(place, value) if place.buffer.space == "private" and place.dtype.itemsize >= 4:
             return place.buffer if place in loads(value) else None

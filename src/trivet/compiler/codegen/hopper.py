@@ -118,47 +118,47 @@ class HopperPrinter(CudaPrinter):
         match statement:
             case w.Uniform(var, value):
                 self.define(var, f"__shfl_sync(~0u, {self.text(value)}, 0)")
-            case w.SetRegisters(count, more):
+            case w.SetMaxRegisters(count, more):
                 self.ptx(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count}")
             case w.Exit():
                 self.line("return;")
             case k.Barrier("cluster"):
                 self.ptx("barrier.cluster.arrive.relaxed")
                 self.ptx("barrier.cluster.wait")
-            case w.InitSignal(signal, arrivals):
-                self.call(self.use("init_signal"), signal, arrivals)
-            case w.PublishSignals():
+            case w.MbarrierInit(mbarrier, arrivals):
+                self.call(self.use("init_signal"), mbarrier, arrivals)
+            case w.MbarrierInitFence():
                 self.ptx("fence.mbarrier_init.release.cluster")
-            case w.Arrive(signal, nbytes, member):
+            case w.MbarrierArrive(mbarrier, nbytes, member):
                 if member is not None:
-                    self.call(self.use("arrive_at"), signal, self.text(member))
+                    self.call(self.use("arrive_at"), mbarrier, self.text(member))
                 elif nbytes is ZERO:
-                    self.call(self.use("arrive"), signal)
+                    self.call(self.use("arrive"), mbarrier)
                 else:
-                    self.call(self.use("announce"), signal, self.text(nbytes))
-            case w.AwaitSignal(signal, phase, sent):
-                self.call(self.use("await_sent" if sent else "await_signal"), signal, self.text(phase % 2))
-            case w.PrefetchMap(number):
+                    self.call(self.use("announce"), mbarrier, self.text(nbytes))
+            case w.MbarrierWait(mbarrier, phase, sent):
+                self.call(self.use("await_sent" if sent else "await_signal"), mbarrier, self.text(phase % 2))
+            case w.PrefetchTensorMap(number):
                 self.call(self.use("prefetch_map"), f"map{number}")
-            case w.CopyBox(place, signal, number, corner, tap, members):
+            case w.TmaLoad(place, mbarrier, number, corner, tap, members):
                 name = f"copy_{'windows' if tap else 'box'}{len(corner)}{f'_to{members}' * (members > 1)}"
                 self.use(name, _copy_box(name, len(corner), len(tap), members))
-                self.call(name, place, signal, f"map{number}", *map(self.text, corner + tap))
-            case w.Send(place, signal, source, count, member):
+                self.call(name, place, mbarrier, f"map{number}", *map(self.text, corner + tap))
+            case w.StoreAsync(place, mbarrier, source, count, member):
                 name = self.use(f"send{count}", _send(f"send{count}", count))
-                self.call(name, place, signal, source, self.text(member))
-            case w.BeginProducts():
+                self.call(name, place, mbarrier, source, self.text(member))
+            case w.WgmmaFence():
                 self.ptx("wgmma.fence.sync.aligned")
-            case w.MultiplyTiles(c, a, b, columns, line_bytes, transposed):
+            case w.Wgmma(c, a, b, columns, line_bytes, transposed):
                 held = a.buffer.space == "private"
                 name = f"wgmma{columns}{'_held' * held}{'_transposed' * transposed}"
                 self.use(name, _multiply(name, columns, HALVES[b.dtype], held=held, transposed=transposed))
                 self.call(name, c, a if held else self._descriptor(a, line_bytes), self._descriptor(b, line_bytes))
-            case w.CommitProducts():
+            case w.WgmmaCommit():
                 self.ptx("wgmma.commit_group.sync.aligned")
-            case w.AwaitProducts(pending):
+            case w.WgmmaWait(pending):
                 self.ptx(f"wgmma.wait_group.sync.aligned {pending}")
-            case w.Pin(floats):
+            case w.FenceOperands(floats):
                 self.call(self.use("pin"), floats.name)
             case _:
                 super().instruction(statement)

@@ -40,7 +40,7 @@ def fold(tensor: Tensor) -> Array | None:
             value = _REDUCERS[kind](first.astype(tensor.dtype.arithmetic.numpy), axes, keepdims=True)
         case ops.Scan() as op:
             value = _scan(op, first.astype(tensor.dtype.arithmetic.numpy))
-        case ops.Tally(axis):
+        case ops.SearchSorted(axis):
             lines = np.moveaxis(first, axis, -1)
             counts = np.zeros((*lines.shape[:-1], tensor.shape[axis] + 1), np.int32)
             np.add.at(
@@ -53,7 +53,7 @@ def fold(tensor: Tensor) -> Array | None:
         case ops.Pointwise() as op:
             operands = [Var(f"operand{i}", dtype=x.dtype.arithmetic) for i, x in enumerate(tensor.inputs)]
             value = evaluate(op.apply(*operands), {v: c.compact for v, c in zip(operands, known, strict=True)})
-        case ops.Unfold() if tensor.size > _MOST_UNFOLDED:
+        case ops.Im2col() if tensor.size > _MOST_UNFOLDED:
             return None
         case ops.Light() as op:
             value = _by_elements(tensor, op, known)

@@ -72,7 +72,7 @@ class Fusion:
                 self._start_group(tensor)
 
     def _visit_light(self, tensor: Tensor, *, shared: bool) -> None:
-        if isinstance(tensor.op, ops.Unfold):
+        if isinstance(tensor.op, ops.Im2col):
             self._store_under(tensor.inputs[0])  # Windows overlap.
         if isinstance(tensor.op, ops.Pointwise) and self._join_epilogue(tensor):
             return

@@ -32,7 +32,7 @@ class Layouts(dict[Tensor, Order]):
 
     def _inherited(self, tensor: Tensor) -> Order | None:
         match tensor.op:
-            case ops.Pack() | ops.Halve() | ops.MatMul() | ops.Attention():
+            case ops.Pack() | ops.CastOnLoad() | ops.MatMul() | ops.Attention():
                 return None
             case ops.Transpose(axes):
                 return tuple(axes.index(axis) for axis in self[tensor.inputs[0]])
@@ -69,7 +69,7 @@ def pack_operands(graph: Graph) -> Graph:
         return copy
 
     def rule(tensor: Tensor) -> Tensor:
-        if isinstance(tensor.op, ops.Unfold):
+        if isinstance(tensor.op, ops.Im2col):
             (image,) = tensor.inputs
             if image.shape[-1] > 1 and layouts.innermost(image) != image.rank - 1:
                 tensor = tensor.with_inputs(packed(image))

@@ -224,7 +224,7 @@ class Repeat(View):
 
 
 @dataclass(frozen=True)
-class Halve(View):
+class CastOnLoad(View):
     """Its operand as if it were packed in halves. The kernel that multiplies it gathers and rounds each element."""
 
     def source(self, result: Tensor, index: Index) -> Index:
@@ -252,7 +252,7 @@ class Pad(Padded):
 
 
 @dataclass(frozen=True)
-class Unfold(Padded):
+class Im2col(Padded):
     """Sliding windows: [batch, *image, channels] as [batch, *positions, *window, channels].
 
     A convolution is a matmul of this view, and pooling is a reduction of it.
@@ -411,7 +411,7 @@ class Merge(Op):
 
 
 @dataclass(frozen=True)
-class Tally(Op):
+class SearchSorted(Op):
     """At place `i` along an axis, how many elements of its operand, which ascends along that axis, are less than i."""
 
     axis: int
@@ -456,7 +456,7 @@ def base_of(tensor: Tensor, through: type = View) -> Tensor:
 
 def windows_under(matrix: Tensor) -> Tensor | None:
     """The windows of an image, if `matrix` is one matrix with each of them as a row."""
-    if not isinstance(matrix.op, Reshape) or not isinstance(op := (windows := matrix.inputs[0]).op, Unfold) or op.fill:
+    if not isinstance(matrix.op, Reshape) or not isinstance(op := (windows := matrix.inputs[0]).op, Im2col) or op.fill:
         return None
     rank = 1 + len(op.strides)
     return windows if matrix.shape[-2:] == (math.prod(windows.shape[:rank]), math.prod(windows.shape[rank:])) else None

@@ -58,7 +58,7 @@ def scatter(
     size = data.shape[axis]
     order = argsort(places, axis, places.shape[axis])
     shape = (*places.shape[:axis], size + 1, *places.shape[axis + 1 :])
-    tally = build.make(ops.Tally(axis), [build.take_along(places, axis, order)], shape, I32)
+    tally = build.make(ops.SearchSorted(axis), [build.take_along(places, axis, order)], shape, I32)
     starts, ends = (build.take(tally, axis, range(first, first + size)) for first in (0, 1))
     if kind is None:
         last = build.take_along(updates, axis, build.take_along(order, axis, build.sub(ends, 1)))

@@ -3,7 +3,7 @@
 Trying values can't show that, since one row may reach another only at a NaN, or past a threshold. So this follows the
 rows through every op, and gives up at the first that might mix them or tell them apart.
 
-A graph has one batch size, and constant folding hides where the model computed with it. That shows in the `recipe`.
+A graph has one batch size, and constant folding hides where the model computed with it. The `fingerprint` shows it.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class _Rows:
         return np.asarray(places // (self.run * self.count) * self.run + places % self.run)
 
 
-def obstacle(graph: Graph, batched: Collection[str], count: int) -> str:
+def why_unbatchable(graph: Graph, batched: Collection[str], count: int) -> str:
     """Why the `count` rows along the first axis of the `batched` inputs may not be independent; empty if they are."""
     try:
         _prove(graph, batched, count)
@@ -53,7 +53,7 @@ def obstacle(graph: Graph, batched: Collection[str], count: int) -> str:
     return ""
 
 
-def recipe(graph: Graph, batched: Collection[str], count: int) -> str:
+def fingerprint(graph: Graph, batched: Collection[str], count: int) -> str:
     """A SHA-256 of all that is done to one row: each op, each element of a constant, and the outputs' shapes.
 
     Two batch sizes with the same recipe give a row the same results. It is empty if the rows are not independent.
@@ -99,7 +99,7 @@ def _follow(tensor: Tensor, known: Mapping[Tensor, _Rows]) -> _Rows:
             return _agreed(_placed(tensor), tensor, known)
         case ops.Gather(axes):
             return _gathered(tensor, axes, known)
-        case ops.Concat(axis) | ops.Scan(axis) | ops.Tally(axis) | ops.Accumulate(axis):
+        case ops.Concat(axis) | ops.Scan(axis) | ops.SearchSorted(axis) | ops.Accumulate(axis):
             return _across((axis,), tensor, known)
         case ops.RowOp(axes):
             return _across(axes, tensor, known)
@@ -113,7 +113,7 @@ def _follow(tensor: Tensor, known: Mapping[Tensor, _Rows]) -> _Rows:
             return _agreed([(operand, map(axes.index, range(tensor.rank)))], tensor, known)
         case ops.Pad(before, _) if before[known[operand].axis] == 0:
             return _across((), tensor, known)
-        case ops.Unfold():
+        case ops.Im2col():
             return _agreed([(operand, [0, *[None] * (operand.rank - 2), tensor.rank - 1])], tensor, known)
         case ops.Slice() | ops.Repeat():
             return _picked(_sources(tensor, known[operand].axis), known[operand])

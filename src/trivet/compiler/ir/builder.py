@@ -11,7 +11,7 @@ from trivet.compiler.ir.assertions import lower_assertions
 from trivet.compiler.ir.dtypes import INDEX, DType
 from trivet.compiler.ir.expr import FALSE, TRUE, ZERO, Buffer, Const, Expr, Load, Operand, Var
 from trivet.compiler.ir.indexing import round_up
-from trivet.compiler.ir.kernel import AwaitInputs, Barrier, For, If, Kernel, Let, Shuffle, Statement, Store
+from trivet.compiler.ir.kernel import Barrier, For, GridDependencyWait, If, Kernel, Let, Shuffle, Statement, Store
 from trivet.targets import MatrixUnit, Target, TensorMap
 
 SHARED_ALIGNMENT = 64
@@ -102,7 +102,7 @@ class Builder:
             self.store(buffer[i], value)
 
     def barrier(self, scope: Literal["workgroup", "subgroup"] = "workgroup") -> None:
-        if not self.target.serial:
+        if not self.target.is_cpu:
             self.emit(Barrier(scope if self.target.lockstep else "workgroup"))
 
     def shuffle(self, value: Expr, mask: int) -> Expr:
@@ -119,9 +119,9 @@ class Builder:
         self.barrier()
         return self.let("other", mailbox[self.thread + mask - self.thread // mask % 2 * 2 * mask])
 
-    def await_inputs(self) -> None:
+    def grid_dependency_wait(self) -> None:
         if self.target.dependent_launch:
-            self.emit(AwaitInputs())
+            self.emit(GridDependencyWait())
 
     # Blocks.
 

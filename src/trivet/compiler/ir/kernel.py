@@ -29,7 +29,7 @@ class Store:
 class Copy:
     """Move `count` adjacent elements in one access. A false guard on `source` gives zeros.
 
-    A copy in the `background` goes from global to shared memory, and lands once `AwaitCopies` says so.
+    A copy in the `background` goes from global to shared memory, and lands once `CpAsyncWait` says so.
     """
 
     place: Load
@@ -71,19 +71,19 @@ class Shuffle:
 
 
 @dataclass(frozen=True)
-class CommitCopies:
+class CpAsyncCommit:
     """Close a batch of background copies."""
 
 
 @dataclass(frozen=True)
-class AwaitCopies:
+class CpAsyncWait:
     """Wait until at most `pending` of this thread's batches are still in flight."""
 
     pending: int
 
 
 @dataclass(frozen=True)
-class AwaitInputs:
+class GridDependencyWait:
     """Wait for earlier kernels. Until then, a kernel touches nothing in global memory but weights."""
 
 
@@ -93,7 +93,7 @@ class Fence:
 
 
 @dataclass(frozen=True)
-class TakeTicket:
+class AtomicIncrement:
     """Atomically set `var` to a counter's value and advance it; after `var.extent` tickets it is zero again."""
 
     var: Var
@@ -101,7 +101,7 @@ class TakeTicket:
 
 
 @dataclass(frozen=True)
-class LoadBlocks:
+class Ldmatrix:
     """The subgroup loads `count` blocks of 8 x 8 halves. Lane `8 * i + j` gives the address of row j of block i."""
 
     place: Load
@@ -129,7 +129,7 @@ class ClearFragment:
 
 
 @dataclass(frozen=True)
-class MultiplyAdd:
+class Mma:
     """`c += a * b` on a unit. Each operand is an opaque fragment, or the first of this lane's elements."""
 
     unit: MatrixUnit
@@ -146,15 +146,15 @@ Statement: TypeAlias = (
     | If
     | Barrier
     | Shuffle
-    | CommitCopies
-    | AwaitCopies
-    | AwaitInputs
+    | CpAsyncCommit
+    | CpAsyncWait
+    | GridDependencyWait
     | Fence
-    | TakeTicket
-    | LoadBlocks
+    | AtomicIncrement
+    | Ldmatrix
     | MoveFragment
     | ClearFragment
-    | MultiplyAdd
+    | Mma
     | WarpgroupStatement
 )
 

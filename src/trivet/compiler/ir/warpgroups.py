@@ -25,7 +25,7 @@ class Uniform:
 
 
 @dataclass(frozen=True)
-class SetRegisters:
+class SetMaxRegisters:
     """Each thread of the warpgroup gives up registers, or waits for `more`, until it has `count`."""
 
     count: int
@@ -41,44 +41,44 @@ class Exit:
 
 
 @dataclass(frozen=True)
-class InitSignal:
-    signal: Load
+class MbarrierInit:
+    mbarrier: Load
     arrivals: int
 
 
 @dataclass(frozen=True)
-class PublishSignals:
+class MbarrierInitFence:
     """Show the signals that this thread has set up to the copy engine and, after a barrier, to the cluster."""
 
 
 @dataclass(frozen=True)
-class Arrive:
+class MbarrierArrive:
     """Arrive at a signal and announce `nbytes`; or arrive at the same signal of a `member` of the cluster."""
 
-    signal: Load
+    mbarrier: Load
     nbytes: Expr = ZERO
     member: Expr | None = None
 
 
 @dataclass(frozen=True)
-class AwaitSignal:
+class MbarrierWait:
     """Wait for the end of a phase. Only its parity counts, so on a new signal the wait for phase -1 is over."""
 
-    signal: Load
+    mbarrier: Load
     phase: Expr
-    sent: bool = False  # What it stands for came by `Send`.
+    sent: bool = False  # What it stands for came by `StoreAsync`.
 
 
 # ---- Copies ----
 
 
 @dataclass(frozen=True)
-class PrefetchMap:
+class PrefetchTensorMap:
     map: int
 
 
 @dataclass(frozen=True)
-class CopyBox:
+class TmaLoad:
     """Start to copy the box at `corner` of one of the kernel's tensor maps. A map of windows also takes a `tap`.
 
     It lands at the same place, and counts towards the same signal, in each of the cluster's first `members`, if
@@ -86,7 +86,7 @@ class CopyBox:
     """
 
     place: Load
-    signal: Load
+    mbarrier: Load
     map: int
     corner: Index
     tap: Index = ()
@@ -94,11 +94,11 @@ class CopyBox:
 
 
 @dataclass(frozen=True)
-class Send:
-    """Start to copy `count` floats from registers to the shared memory of a `member`, towards its `signal`."""
+class StoreAsync:
+    """Start to copy `count` floats from registers to the shared memory of a `member`, towards its `mbarrier`."""
 
     place: Load
-    signal: Load
+    mbarrier: Load
     source: Load
     count: int
     member: Expr
@@ -108,12 +108,12 @@ class Send:
 
 
 @dataclass(frozen=True)
-class BeginProducts:
-    """Open a batch of `MultiplyTiles`. Until it has been awaited, nothing else may touch its sums."""
+class WgmmaFence:
+    """Open a batch of `Wgmma`. Until it has been awaited, nothing else may touch its sums."""
 
 
 @dataclass(frozen=True)
-class MultiplyTiles:
+class Wgmma:
     """The warpgroup starts `c += a * b`, for 16 of the depth of 64 rows of `a` and of `columns` rows of `b`.
 
     A row is a line of a shared tile, or for a `transposed` `b` a place in each line. `a` may instead be registers.
@@ -128,19 +128,19 @@ class MultiplyTiles:
 
 
 @dataclass(frozen=True)
-class CommitProducts:
+class WgmmaCommit:
     """Close a batch."""
 
 
 @dataclass(frozen=True)
-class AwaitProducts:
+class WgmmaWait:
     """Wait until at most `pending` batches are still in flight."""
 
     pending: int
 
 
 @dataclass(frozen=True)
-class Pin:
+class FenceOperands:
     """Keep the native compiler, which takes a product to be done once it starts, from moving work on these floats."""
 
     floats: Buffer
@@ -148,18 +148,18 @@ class Pin:
 
 WarpgroupStatement: TypeAlias = (
     Uniform
-    | SetRegisters
+    | SetMaxRegisters
     | Exit
-    | InitSignal
-    | PublishSignals
-    | Arrive
-    | AwaitSignal
-    | PrefetchMap
-    | CopyBox
-    | Send
-    | BeginProducts
-    | MultiplyTiles
-    | CommitProducts
-    | AwaitProducts
-    | Pin
+    | MbarrierInit
+    | MbarrierInitFence
+    | MbarrierArrive
+    | MbarrierWait
+    | PrefetchTensorMap
+    | TmaLoad
+    | StoreAsync
+    | WgmmaFence
+    | Wgmma
+    | WgmmaCommit
+    | WgmmaWait
+    | FenceOperands
 )

@@ -36,7 +36,7 @@ from trivet.compiler.kernels.assertions import Assertions
 from trivet.compiler.kernels.attention import Attention
 from trivet.compiler.kernels.contract import Contract, Sizes
 from trivet.compiler.kernels.map import Map
-from trivet.compiler.kernels.ordering import Accumulate, Merge, Tally
+from trivet.compiler.kernels.ordering import Accumulate, Merge, SearchSorted
 from trivet.compiler.kernels.problem import Loader, Problem, Storer
 from trivet.compiler.kernels.reduce import Reduce
 from trivet.compiler.kernels.scan import Scan
@@ -95,8 +95,8 @@ class _Lowering:
                 problem = self._scan(op)
             case ops.Merge() as op:
                 problem = self._merge(op)
-            case ops.Tally(axis):
-                problem = self._tally(axis)
+            case ops.SearchSorted(axis):
+                problem = self._searchsorted(axis)
             case ops.Accumulate() as op:
                 problem = self._accumulate(op)
             case _:
@@ -122,7 +122,7 @@ class _Lowering:
         order = [axis for axis in order if anchor.shape[axis] > 1]
         source = largest_load(self._compute(anchor, axes))
         read = next((axis for axis in order if source is not None and stride(source.index, axes[axis]) == 1), None)
-        if self._target.serial or source is None or read is None or read == order[-1]:
+        if self._target.is_cpu or source is None or read is None or read == order[-1]:
             return _scatter(anchor.rank, (order, self._unflatten(position, anchor, order)))
         # Vectors lie along the axis with the smaller numbers, and adjacent threads along the other.
         along, across = (read, order[-1]) if source.dtype.itemsize < place.block.dtype.itemsize else (order[-1], read)
@@ -134,7 +134,7 @@ class _Lowering:
     def _suits_stencil(self, axes: Sequence[int]) -> bool:
         (x,) = self._anchor.inputs
         few_taps = math.prod(x.shape[axis] for axis in axes) <= MOST_TAPS
-        return few_taps and not self._target.serial and x.shape[axes[0] - 1] > 1
+        return few_taps and not self._target.is_cpu and x.shape[axes[0] - 1] > 1
 
     def _stencil(self, axes: Sequence[int], combiner: ops.Combiner) -> Stencil:
         (x,) = self._anchor.inputs
@@ -171,12 +171,12 @@ class _Lowering:
         store = self._storer(places, places)
         return Merge(self._parameters(), store, keys.size, op, key, label)
 
-    def _tally(self, axis: int) -> Tally:
+    def _searchsorted(self, axis: int) -> SearchSorted:
         (keys,) = self._anchor.inputs
         position, index = self._element_index()
         key, limit = self._line(keys, axis), Loader(position, index[axis].to(keys.dtype))
         store = self._storer(position, index)
-        return Tally(self._parameters(), store, self._anchor.size, key, limit)
+        return SearchSorted(self._parameters(), store, self._anchor.size, key, limit)
 
     def _accumulate(self, op: ops.Accumulate) -> Accumulate:
         firsts, terms, *bounds = self._anchor.inputs
@@ -197,7 +197,7 @@ class _Lowering:
 
     def _windows(self, matrix: Tensor) -> Windows | None:
         windows = ops.windows_under(matrix)
-        if windows is None or not isinstance(op := windows.op, ops.Unfold):
+        if windows is None or not isinstance(op := windows.op, ops.Im2col):
             return None
         (image,), rank = windows.inputs, len(op.strides)
         positions, taps = windows.shape[1 : 1 + rank], windows.shape[1 + rank : -1]
@@ -283,7 +283,7 @@ class _Lowering:
         match tensor.op:
             case ops.Checked(valid):
                 return self._assertions.in_range(value, tensor, valid)
-            case ops.Halve() if tensor.narrowed:
+            case ops.CastOnLoad() if tensor.narrowed:
                 return self._assertions.fits_fp16(value, tensor)
             case ops.Gather():  # Data that is the same all along an axis has no use for the position, right or wrong.
                 positions = (self._read(x, ops.broadcast_index(index, x.shape)) for x in tensor.inputs[1:])
@@ -293,7 +293,7 @@ class _Lowering:
 
     def _read_packed(self, tensor: Tensor, index: Index) -> Expr:
         """Read the second operand of a matmul. If it is a weight, it is laid out as the target's tiles are."""
-        if not (self._target.serial and isinstance(tensor.op, ops.Constant)) or tensor.op.compact.size == 1:
+        if not (self._target.is_cpu and isinstance(tensor.op, ops.Constant)) or tensor.op.compact.size == 1:
             return self._read(tensor, index)
         weights = np.swapaxes(tensor.op.compact, -1, -2)
         place = Place.dense(weight_block(weights, tensor.dtype), weights.shape)

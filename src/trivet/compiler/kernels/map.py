@@ -37,7 +37,7 @@ class Map(Problem[MapSchedule]):
 
     def space(self, target: Target) -> list[MapSchedule]:
         lanes = powers_of_two(1, min(self.size, target.vector_bytes // self.narrowest))
-        if target.serial:
+        if target.is_cpu:
             return [MapSchedule(1, lanes[-1], min(SERIAL_GRAIN, self.size) // lanes[-1])]
         return [MapSchedule(t, n, 1) for t in powers_of_two(64, min(512, target.max_threads)) for n in lanes]
 
@@ -55,7 +55,7 @@ class Map(Problem[MapSchedule]):
             lane = b.var("lane", lanes)
             write(b, self.store(start + lane, self.load(start + lane)), lane)
 
-        b.await_inputs()
+        b.grid_dependency_wait()
         for turn in b.serial(schedule.turns):
             vector = (b.group * schedule.turns + turn) * b.threads + b.thread
             with b.when(vector < vectors):

@@ -36,7 +36,7 @@ class _Walk(Problem[WalkSchedule]):
 
     def space(self, target: Target) -> list[WalkSchedule]:
         return [
-            WalkSchedule(1, min(512, self.size)) if target.serial else WalkSchedule(min(128, target.max_threads), 1)
+            WalkSchedule(1, min(512, self.size)) if target.is_cpu else WalkSchedule(min(128, target.max_threads), 1)
         ]
 
     def estimate(self, target: Target, schedule: WalkSchedule) -> float:
@@ -45,7 +45,7 @@ class _Walk(Problem[WalkSchedule]):
     def build(self, target: Target, schedule: WalkSchedule) -> Kernel:
         groups = ceil_div(self.size, schedule.threads * schedule.turns)
         b = Builder(self.template, target, self.parameters, groups, schedule.threads)
-        b.await_inputs()
+        b.grid_dependency_wait()
         for turn in b.serial(schedule.turns):
             position = (b.group * schedule.turns + turn) * b.threads + b.thread
             with b.when(position < self.size):
@@ -94,7 +94,7 @@ class Merge(_Walk):
 
 
 @dataclass(frozen=True)
-class Tally(_Walk):
+class SearchSorted(_Walk):
     """`store(position, how many of the ascending key(position, ...) are less than limit(position))`."""
 
     template = "tally"

@@ -15,7 +15,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from trivet.compiler.ir import TRUE, ZERO, Buffer, DType, Expr, Index, Load, flatten, select, unflatten
 from trivet.compiler.ir.builder import Builder
-from trivet.compiler.ir.kernel import ClearFragment, LoadBlocks, MoveFragment, MultiplyAdd
+from trivet.compiler.ir.kernel import ClearFragment, Ldmatrix, Mma, MoveFragment
 from trivet.compiler.kernels.tiles import Tile, TileShape
 from trivet.compiler.kernels.vectors import transfer
 from trivet.targets import LaneLayout, MatrixUnit, Target
@@ -46,7 +46,7 @@ class Arithmetic:
         return TileShape(self.target, self.operand, rows, depth, transposed)
 
     def rhs(self, rows: int, depth: int, *, transposed: bool = False) -> TileShape:
-        return TileShape(self.target, self.operand, rows, depth, transposed or self.target.serial)
+        return TileShape(self.target, self.operand, rows, depth, transposed or self.target.is_cpu)
 
     def staging(self, subgroups: int) -> TileShape:
         """Room for each subgroup to put one accumulator fragment down."""
@@ -70,7 +70,7 @@ class Arithmetic:
 
     def product(self, b: Builder, rows: int, columns: int, subgroups_n: int = 1) -> Product:
         """A product for the whole workgroup, whose subgroups lie `subgroups_n` to a row."""
-        kind = InLanes if self.unit.layouts else _InCache if b.target.serial else _Opaque
+        kind = InLanes if self.unit.layouts else _InCache if b.target.is_cpu else _Opaque
         height, width = rows // (b.threads // self.unit.lanes // subgroups_n), columns // subgroups_n
         top, left = b.subgroup // subgroups_n * height, b.subgroup % subgroups_n * width
         return kind(b, self, columns, Share(top, left, height, width))
@@ -152,7 +152,7 @@ class Product(ABC):
         for i in range(sums.size // along):
             b.emit(MoveFragment(row, lhs.at(top + i * unit.m, k), lhs.shape.stride, lhs.shape.transposed))
             for j in range(along):
-                b.emit(MultiplyAdd(unit, sums[i * along + j], row, columns[j]))
+                b.emit(Mma(unit, sums[i * along + j], row, columns[j]))
 
 
 def _any_layout(unit: MatrixUnit) -> LaneLayout:
@@ -188,7 +188,7 @@ class InLanes(Product):
                     c = self.cell(i * self._height, j * self.run)
                     first_a, first_b = start + i * (left.size // self._down), j * layouts.b.elements
                     if unit.instruction:
-                        b.emit(MultiplyAdd(unit, c, left[first_a], right[first_b]))
+                        b.emit(Mma(unit, c, left[first_a], right[first_b]))
                     else:
                         for k in b.unrolled(unit.k):
                             b.store(c, c + left[first_a + k] * right[first_b + k])
@@ -203,12 +203,12 @@ class InLanes(Product):
             return top + register // layout.elements * layout.shape[0] + row, k + column
 
         register = b.var("element", registers.size)
-        if self._unit.block_loads:  # Each pair of registers is this lane's share of a block, whose corner is lane 0's.
+        if self._unit.ldmatrix:  # Each pair of registers is this lane's share of a block, whose corner is lane 0's.
             count = math.gcd(registers.size // 2, 4)
             for first in b.unrolled(registers.size // 2 // count):
                 row, column = locate(ZERO, (first * count + b.lane // 8 % count) * 2)
                 line = tile.at(row, column + b.lane % 8) if tile.shape.transposed else tile.at(row + b.lane % 8, column)
-                b.emit(LoadBlocks(registers[first * count * 2], line, count, tile.shape.transposed))
+                b.emit(Ldmatrix(registers[first * count * 2], line, count, tile.shape.transposed))
         else:
             transfer(b, registers[register], tile.at(*locate(b.lane, register)), register)
         if (shown := tile.shows(locate(b.lane, register)[1])) is not TRUE:

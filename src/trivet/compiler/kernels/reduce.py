@@ -69,7 +69,7 @@ class Reduce(Problem[ReduceSchedule]):
     def space(self, target: Target) -> list[ReduceSchedule]:
         extent = self.rows if self.across else self.columns
         lanes = powers_of_two(1, min(extent, target.vector_bytes // self.narrowest))
-        if target.serial:
+        if target.is_cpu:
             turns = min(SERIAL_GRAIN // self.columns, self.rows) // (lanes[-1] if self.across else 1)
             return [ReduceSchedule(1, 1, lanes[-1], max(turns, 1))]
         return [
@@ -107,7 +107,7 @@ class _Rows:
     def __init__(self, b: Builder, problem: Reduce, schedule: ReduceSchedule, number: Expr) -> None:
         self.b, self.problem, self.team = b, problem, schedule.team
         self.step, self.lane = b.var("step", problem.steps(schedule)), b.var("lane", schedule.lanes)
-        self.held = not b.target.serial and self.step.extent * self.lane.extent <= _MOST_HELD
+        self.held = not b.target.is_cpu and self.step.extent * self.lane.extent <= _MOST_HELD
         teams = b.threads // self.team
         if problem.across:
             self.member, self.stride = b.thread // teams, teams
@@ -130,7 +130,7 @@ class _Rows:
         if self.held:  # Ask for everything at once, weights first, and compute each element only once.
             stores = fetch_stores(b, stores, lane, step, weights_only=True)
             (value,) = fetch(b, [value], lane, step, weights_only=True)
-        b.await_inputs()
+        b.grid_dependency_wait()
         if self.held:
             (value,) = fetch(b, [value], lane, step)
             stores = fetch_stores(b, stores, lane, step)

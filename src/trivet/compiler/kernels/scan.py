@@ -47,7 +47,7 @@ class Scan(Problem[ScanSchedule]):
 
     def space(self, target: Target) -> list[ScanSchedule]:
         rows, columns = self.sizes
-        if target.serial:
+        if target.is_cpu:
             return [ScanSchedule(1, 1, 1, max(min(SERIAL_GRAIN // columns, rows), 1))]
         return [
             ScanSchedule(threads, team, lanes, 1)
@@ -77,7 +77,7 @@ class Scan(Problem[ScanSchedule]):
             b.var("lane", s.lanes),
         )
 
-        b.await_inputs()
+        b.grid_dependency_wait()
         for turn in b.serial(s.turns):
             row = (b.group * s.turns + turn) * teams + team
             b.store(carry, neutral)

@@ -79,7 +79,7 @@ class Stencil(Problem[StencilSchedule]):
         stores = fetch_stores(b, stores, lane, position, weights_only=True)
         if rows * taps * s.lanes <= target.registers // 4:
             terms = fetch(b, terms, lane, row, weights_only=True)
-        b.await_inputs()
+        b.grid_dependency_wait()
         stores = fetch_stores(b, stores, lane, position)
         b.fill(totals, ops.neutral(self.combiner, dtype))
         for _ in b.unrolled(row):

@@ -21,7 +21,7 @@ from trivet.compiler.ir import (
     substitute,
 )
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
-from trivet.compiler.ir.kernel import AwaitCopies, CommitCopies, Store
+from trivet.compiler.ir.kernel import CpAsyncCommit, CpAsyncWait, Store
 from trivet.compiler.kernels.problem import Loader
 from trivet.compiler.kernels.vectors import fetch, is_weight, steps_by_one, transfer, width, write
 from trivet.targets import Target
@@ -58,7 +58,7 @@ class TileShape:
         """Lines are an odd number of accesses apart, which spreads them over the banks, or over a cache's sets."""
         if self.swizzled:
             return self.length
-        access = (SHARED_ALIGNMENT if self.target.serial else self.target.vector_bytes) // self.dtype.itemsize
+        access = (SHARED_ALIGNMENT if self.target.is_cpu else self.target.vector_bytes) // self.dtype.itemsize
         return (ceil_div(self.length, access) | 1) * access
 
     @property
@@ -101,7 +101,7 @@ class Feed:
         lanes = math.gcd(shape.length, b.target.vector_bytes // shape.dtype.itemsize)
         vectors = shape.length // lanes
         # One thread goes line by line, so that what a line's vectors have in common is computed once.
-        turns = (shape.lines, vectors) if b.target.serial else (ceil_div(shape.lines * vectors, b.threads),)
+        turns = (shape.lines, vectors) if b.target.is_cpu else (ceil_div(shape.lines * vectors, b.threads),)
         self._step = b.var("step", steps)
         self._turns = [b.var("turn", extent) for extent in turns]
         self._lane = b.var("lane", lanes)
@@ -131,7 +131,7 @@ class Feed:
                     else:
                         write(b, [Store(place, value)], lane)
 
-        if self.background or b.target.serial:
+        if self.background or b.target.is_cpu:
             finish()
             return lambda: None
         (value,) = fetch(b, [guarded(value, self._needed)], lane, *self._turns)
@@ -154,7 +154,7 @@ class Ring:
         self._b, self._feeds, self._steps = b, feeds, steps
         self._slots = slots(stages, steps)
         self._early = [feed for feed in feeds if feed.weights and b.target.dependent_launch]
-        if b.target.serial or any(feed.background for feed in feeds):
+        if b.target.is_cpu or any(feed.background for feed in feeds):
             self._ahead = steps if self._slots == steps else stages - 1
         else:
             self._ahead = 1
@@ -177,7 +177,7 @@ class Ring:
                 _fill(self._feeds, step, ZERO)
                 self._commit()
             if b.target.async_copy:
-                b.emit(AwaitCopies(max(self._ahead - 1, 0)))
+                b.emit(CpAsyncWait(max(self._ahead - 1, 0)))
             b.barrier()  # This step's tiles have landed, and the last step's are free.
             later = step + self._ahead
             more = later < self._steps if self._ahead else FALSE
@@ -194,7 +194,7 @@ class Ring:
 
     def _commit(self) -> None:
         if self._b.target.async_copy:
-            self._b.emit(CommitCopies())
+            self._b.emit(CpAsyncCommit())
 
 
 def _fill(feeds: Sequence[Feed], step: Expr, slot: Expr) -> None:

@@ -24,7 +24,7 @@ def _piece(access: Load, lane: Var, piece: Expr, width: int, target: Target) -> 
     offset = Var("offset", width, depth=_PIECE_DEPTH + 1)
     index, guard = (substitute(part, {lane: piece * width + offset}) for part in access.args)
     index -= offset
-    aligned = target.serial or alignment(index) % width == 0
+    aligned = target.is_cpu or alignment(index) % width == 0
     return Load(access.buffer, index, guard) if aligned and offset not in index.free | guard.free else None
 
 

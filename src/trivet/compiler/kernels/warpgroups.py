@@ -79,20 +79,20 @@ class Crew:
         with b.when(subgroup.equals(producer)):
             with b.when(b.lane.equals(0)):
                 for number in range(len(b.maps)):
-                    b.emit(w.PrefetchMap(number))
+                    b.emit(w.PrefetchTensorMap(number))
             set_up()
-            b.emit(w.PublishSignals())
+            b.emit(w.MbarrierInitFence())
         b.barrier()
         if b.cluster > 1:
             b.emit(Barrier("cluster"))
         with b.when(subgroup >= producer):
             if self.moves_registers:
-                b.emit(w.SetRegisters(_PRODUCER_REGISTERS, more=False))
+                b.emit(w.SetMaxRegisters(_PRODUCER_REGISTERS, more=False))
             with b.when(b.thread.equals(producer * b.target.subgroup)):
                 produce()
             b.emit(w.Exit())
         if self.moves_registers:
-            b.emit(w.SetRegisters(self._moved_registers, more=True))
+            b.emit(w.SetMaxRegisters(self._moved_registers, more=True))
         consume(b.let("consumer", subgroup, producer))
 
 
@@ -111,9 +111,9 @@ class Channel:
         b = self._b
         with b.when(b.lane < self._stages):
             stage = b.let("stage", b.lane, self._stages)
-            b.emit(w.InitSignal(self.full(stage), 1))
+            b.emit(w.MbarrierInit(self.full(stage), 1))
             if self.released:
-                b.emit(w.InitSignal(self._empty(stage), self._readers * self._members))
+                b.emit(w.MbarrierInit(self._empty(stage), self._readers * self._members))
 
     def full(self, step: Expr) -> Load:
         """The signal that a step's copies count towards."""
@@ -123,16 +123,16 @@ class Channel:
         """The producer waits until a step's stage is free, and says how much it will copy there."""
         if step.hi >= self._stages:
             self._await_release(step)
-        self._b.emit(w.Arrive(self.full(step), Const(nbytes)))
+        self._b.emit(w.MbarrierArrive(self.full(step), Const(nbytes)))
 
     def receive(self, step: Expr) -> None:
-        self._b.emit(w.AwaitSignal(self.full(step), step // self._stages))
+        self._b.emit(w.MbarrierWait(self.full(step), step // self._stages))
 
     def release(self, step: Expr) -> None:
         b = self._b
         if self.released:
             with b.when(b.lane < self._members):
-                b.emit(w.Arrive(self._empty(step), member=b.lane if self._members > 1 else None))
+                b.emit(w.MbarrierArrive(self._empty(step), member=b.lane if self._members > 1 else None))
 
     def drain(self, steps: Expr) -> None:
         """The producer stays until the cluster has released its last steps, or an arrival might find it gone."""
@@ -141,7 +141,7 @@ class Channel:
 
     def _await_release(self, step: Expr) -> None:
         if self.released:
-            self._b.emit(w.AwaitSignal(self._empty(step), step // self._stages - 1))
+            self._b.emit(w.MbarrierWait(self._empty(step), step // self._stages - 1))
 
     def _empty(self, step: Expr) -> Load:
         return self._signals[self._stages + step % self._stages]
@@ -164,8 +164,8 @@ class GroupProduct(InLanes):
         return super().row(i) + i // 2 * (SLAB - 16)
 
     def begin(self) -> None:
-        self._b.emit(w.Pin(self._cells))
-        self._b.emit(w.BeginProducts())
+        self._b.emit(w.FenceOperands(self._cells))
+        self._b.emit(w.WgmmaFence())
 
     def multiply(self, lhs: Tile | Buffer, rhs: Tile, *, left: Expr = ZERO, depth: int | None = None) -> None:
         """Start to add the product of the first `depth` of two tiles. A narrow `rhs` gives the columns from `left`."""
@@ -178,15 +178,15 @@ class GroupProduct(InLanes):
                 else:
                     a = lhs[slab * (lhs.size // self._down) + step * 8]
                 c = self.cell(2 * slab, left // 4)
-                b.emit(w.MultiplyTiles(c, a, rhs.at(ZERO, step * 16), columns, 2 * shape.length, shape.transposed))
+                b.emit(w.Wgmma(c, a, rhs.at(ZERO, step * 16), columns, 2 * shape.length, shape.transposed))
 
     def commit(self) -> None:
-        self._b.emit(w.CommitProducts())
+        self._b.emit(w.WgmmaCommit())
 
     def wait(self, pending: int = 0) -> None:
-        self._b.emit(w.AwaitProducts(pending))
+        self._b.emit(w.WgmmaWait(pending))
         if not pending:
-            self._b.emit(w.Pin(self._cells))
+            self._b.emit(w.FenceOperands(self._cells))
 
     def renew(self) -> None:
         """Add zero to each sum. ptxas would move a rounding of the sum itself before the wait, and then serialise."""

@@ -38,8 +38,8 @@ class Bench:
     def __init__(self, device: Device, target: Target, resources: ExitStack) -> None:
         self.device, self.target, self.resources = device, target, resources
         self.kernels: dict[bytes, Resource] = {}
-        self._cold = None if target.serial else self.allocate(self._COLD_BYTES, resources)
-        self._evicting = None if target.serial else self.allocate(self._EVICTING_BYTES, resources)
+        self._cold = None if target.is_cpu else self.allocate(self._COLD_BYTES, resources)
+        self._evicting = None if target.is_cpu else self.allocate(self._EVICTING_BYTES, resources)
         self._cursor = 0
         self._downloads = np.empty(0, np.uint8)
         if self._cold:

@@ -16,7 +16,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from trivet.compiler.binaries import Binary, Workshop
+from trivet.compiler.binaries import Binary, KernelCompiler
 from trivet.compiler.kernels import Problem, Schedule, Task
 from trivet.compiler.tuning.search import Search
 from trivet.compiler.tuning.trial import Bench, Trial
@@ -84,14 +84,14 @@ class _Contest:
 
 
 def tune(
-    tasks: Sequence[Task], start: Mapping[Problem[Any], Binary], workshop: Workshop, tuning: Tuning
+    tasks: Sequence[Task], start: Mapping[Problem[Any], Binary], compiler: KernelCompiler, tuning: Tuning
 ) -> dict[Problem[Any], tuple[Schedule, float]]:
     """The best schedule found, and its time, for one problem of each signature that was searched."""
     began = time.monotonic()
     uses = Counter(task.problem.signature for task in tasks)
     samples = {task.problem.signature: task for task in tasks}.values()
-    workshop = replace(workshop, cache=None)  # Nearly all candidates are never wanted again.
-    on_host = workshop.target.serial or tuning.device.info.software
+    compiler = replace(compiler, cache=None)  # Nearly all candidates are never wanted again.
+    on_host = compiler.target.is_cpu or tuning.device.info.software
     cores = host.cores()
 
     def elapsed() -> float:
@@ -100,8 +100,8 @@ def tune(
     with ExitStack() as resources:
         workers: Workers[Any] = resources.enter_context(Workers(cores if on_host else cores - cores // _SPARE_CORE))
         for task in samples:
-            workers.submit(task.problem, partial(_search_of, task.problem, workshop.target))
-        bench = Bench(tuning.device, workshop.target, resources)
+            workers.submit(task.problem, partial(_search_of, task.problem, compiler.target))
+        bench = Bench(tuning.device, compiler.target, resources)
         resources.enter_context(bench.loaded(start[task.problem] for task in samples))
         searches: dict[Problem[Any], Search] = {}
         while workers.pending and elapsed() < tuning.seconds:
@@ -123,7 +123,7 @@ def tune(
             """Have this many candidates in the making, if there is time to try them."""
             if elapsed() + last_round < deadline:
                 for contest, schedule in _pick(contests, count - workers.pending):
-                    workers.submit(contest, partial(workshop.build, contest.problem, schedule))
+                    workers.submit(contest, partial(compiler.build, contest.problem, schedule))
 
         report(initial)
         deadline = tuning.seconds - min(elapsed(), tuning.seconds / 10)  # The final takes about as long as the start.

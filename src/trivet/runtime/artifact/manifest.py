@@ -19,6 +19,14 @@ from trivet.targets import Target, TensorMap, vulkan
 FORMAT = "trivet"
 OLDEST_VERSION, VERSION = 3, 4
 
+_RENAMED_SINCE_3 = {
+    "lodged": "output_offsets",
+    "lodged_inputs": "input_offsets",
+    "row_obstacle": "why_unbatchable",
+    "row_recipe": "row_fingerprint",
+    "follows": "depends_on",
+    "overlaps": "dependent_launch",
+}
 _MOST_AXES = 64  # NumPy's limit.
 
 
@@ -51,6 +59,8 @@ def _migrate(document: dict[str, Any]) -> None:
     if document["version"] == 3:
         for plan in document["plans"]:
             plan |= {"assertions": []}
+            for record in plan, *plan["launches"]:
+                record |= {new: record.pop(old) for old, new in _RENAMED_SINCE_3.items() if old in record}
 
 
 def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[str, int], whole: bool) -> None:
@@ -88,7 +98,7 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             raise ValueError(f"the plan for {plan.target!r} has malformed indices")
         if any(len(each.bounds) != 2 * (each.kind == "index") for each in plan.assertions):
             raise ValueError(f"the plan for {plan.target!r} has a malformed assertion")
-        for offsets, specs in (plan.lodged_inputs, plan.inputs), (plan.lodged, plan.outputs):
+        for offsets, specs in (plan.input_offsets, plan.inputs), (plan.output_offsets, plan.outputs):
             ends = [at + tensor_bytes(spec) for at, spec in zip(offsets, specs, strict=False) if at is not None]
             if len(offsets) not in (0, len(specs)) or max(ends, default=0) > plan.arena_bytes:
                 raise ValueError(f"the plan for {plan.target!r} has an input or output outside its arena")
@@ -98,7 +108,7 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
                 raise ValueError(f"{where} needs a binary that is missing")
             if not (launch.entry.isascii() and launch.entry.isidentifier()):
                 raise ValueError(f"{where} has a malformed entry")
-            if any(earlier >= index for earlier in launch.follows):
+            if any(earlier >= index for earlier in launch.depends_on):
                 raise ValueError(f"{where} follows a launch that is not before it")
             if max(launch.grid, launch.threads, launch.shared_bytes) >= 2**32:  # A driver would wrap it round.
                 raise ValueError(f"{where} is too large")

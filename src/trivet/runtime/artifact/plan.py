@@ -81,8 +81,10 @@ class Launch:
     shared_bytes: int
     arguments: tuple[Argument, ...]
     maps: tuple[TensorMap, ...]  # The kernel takes these after its pointers.
-    follows: tuple[int, ...]  # The earlier launches that it must wait for. It may run beside any that they don't imply.
-    overlaps: bool  # It may start before those end, and does its own waiting.
+    depends_on: tuple[
+        int, ...
+    ]  # The earlier launches that it must wait for. It may run beside any that they don't imply.
+    dependent_launch: bool  # It may start before those end, and does its own waiting.
     # The rest only describes it.
     template: str
     summary: str  # Its sizes, such as "3136x64x576".
@@ -109,10 +111,10 @@ class Plan:
     keep_fp32: tuple[str, ...] = ()  # The nodes that `precision` leaves alone.
     assertions: tuple[Assertion, ...] = ()  # In the order of their launches.
     indices: tuple[Indices, ...] = ()
-    lodged: tuple[int, ...] = ()  # Where each output lies in the arena, unless they have memory of their own.
-    lodged_inputs: tuple[int | None, ...] = ()  # The same for the inputs. One that no kernel reads has None.
-    row_obstacle: str = "its inputs have no batch axis in common"  # Empty if they are proved so.
-    row_recipe: str = ""  # Plans for other batch sizes have the same one if they treat a row alike.
+    output_offsets: tuple[int, ...] = ()  # Where each output lies in the arena, unless they have memory of their own.
+    input_offsets: tuple[int | None, ...] = ()  # The same for the inputs. One that no kernel reads has None.
+    why_unbatchable: str = "its inputs have no batch axis in common"  # Empty if they are proved so.
+    row_fingerprint: str = ""  # Plans for other batch sizes have the same one if they treat a row alike.
 
     @property
     def fault_bytes(self) -> int:

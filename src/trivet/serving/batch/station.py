@@ -132,7 +132,7 @@ def _run_stack(batcher: Batcher, feeds: Feeds, rows: Sequence[int]) -> list[Outc
     family = whole.family
     if len(rows) == 1:
         return batcher.run([whole])
-    if not family.obstacle:
+    if not family.why_unbatchable:
         (outcome,) = batcher.run([whole])
         if family.room and not isinstance(outcome, TrivetError):
             return [outcome]

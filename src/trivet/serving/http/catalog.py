@@ -75,7 +75,7 @@ class Catalog:
             self._load_model(variants, climb=batch_axes.isdisjoint(sizes))
         for family in self.families:
             if not family.batched:
-                self.batcher.refuse(family, family.obstacle)  # So that the user is told.
+                self.batcher.refuse(family, family.why_unbatchable)  # So that the user is told.
         self._buckets.learn(source.outputs, list(self._plans.values()))
 
     @property
@@ -98,13 +98,13 @@ class Catalog:
             if rows in family.sizes or family.room:
                 break
             # One row comes first, as the measure of whether larger batches treat a row alike.
-            size = rows if family.obstacle else min(rows, max(family.most, 2)) if family.sizes else 1
+            size = rows if family.why_unbatchable else min(rows, max(family.most, 2)) if family.sizes else 1
             if not (task := self._compile(family, size)):
                 raise self._unserved(variant, family)
             if failure := await asyncio.shield(task):
                 if size == rows:
                     raise RequestError(400, f"The server can't run {variant}. {failure}")
-                family.obstacle = f"it can't take a batch of {size}"
+                family.why_unbatchable = f"it can't take a batch of {size}"
         plan = self._plans[family]
         if rows > family.sizes[-1] and rows * _row_bytes(plan) > self._settings.max_body:
             raise RequestError(413, f"The answer for {rows} rows would be larger than --max-body. Send fewer at once.")
@@ -123,7 +123,7 @@ class Catalog:
 
     def widen(self, family: Family) -> None:
         """Start compiling a batch for a family that has none, if that is allowed. No request waits for it."""
-        if not family.obstacle and family.sizes == [1] and family.most > 1:
+        if not family.why_unbatchable and family.sizes == [1] and family.most > 1:
             self._compile(family, min(family.most, _LATE_BATCH))
 
     def _key(self, arrays: Arrays) -> Hashable:
@@ -147,7 +147,7 @@ class Catalog:
             )
         for family, rows in sorted(map(self.batcher.family, variants), key=lambda found: found[1]):
             for size in self.batcher.ladder(family) if climb and not family.sizes else ():
-                if family.obstacle:
+                if family.why_unbatchable:
                     break
                 try:
                     self._load(family, size)
@@ -197,7 +197,11 @@ class Catalog:
     def _unserved(self, variant: Variant, family: Family) -> RequestError:
         served = [str(each.at(size)) for each in self.families for size in each.sizes[-1 if each.room else 0 :]]
         listed = "; ".join(served[:8] + [f"and {len(served) - 8} more"] * (len(served) > 8)) or "none"
-        reason = f" Rows are not padded or split: {family.obstacle}." if family.batched and family.obstacle else ""
+        reason = (
+            f" Rows are not padded or split: {family.why_unbatchable}."
+            if family.batched and family.why_unbatchable
+            else ""
+        )
         if not self._compiler:
             remedy = "Send one of those, or compile the artifact with this one."
         else:

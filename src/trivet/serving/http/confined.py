@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 
 from trivet.compiler.frontend import Model
-from trivet.compiler.plans import Builder
+from trivet.compiler.plans import PlanCompiler
 from trivet.errors import OutOfMemoryError, ToolchainError, TrivetError
 from trivet.runtime import host
 from trivet.runtime.artifact import tensor_bytes
@@ -55,7 +55,7 @@ class Compiler:
 
     def build_here(self, variant: Variant) -> None:
         try:
-            (plan,) = Builder(self.model, self.target, self.precision, self.keep_fp32).build(variant).plans
+            (plan,) = PlanCompiler(self.model, self.target, self.precision, self.keep_fp32).build(variant).plans
         except MemoryError:
             raise OutOfMemoryError("Compiling it takes more than half of the free memory.") from None
         if plan.arena_bytes + sum(map(tensor_bytes, plan.inputs + plan.outputs)) > MOST_PLAN_BYTES:

@@ -139,13 +139,13 @@ class Service:
         return None
 
     def _require_ready(self) -> tuple[Catalog, Scheduler]:
-        if (obstacle := self._obstacle()) or not self.engine:
-            raise RequestError(503, str(obstacle))
+        if (why_unbatchable := self._obstacle()) or not self.engine:
+            raise RequestError(503, str(why_unbatchable))
         return self.engine
 
     def _readiness(self, facts: dict[str, str]) -> Reply:
-        if obstacle := self._obstacle():
-            return document({**facts, "ready": False, "error": obstacle}, status=503)
+        if why_unbatchable := self._obstacle():
+            return document({**facts, "ready": False, "error": why_unbatchable}, status=503)
         return document({**facts, "ready": True})
 
     def _index(self, _: web.BaseRequest) -> Reply:

@@ -70,7 +70,7 @@ def simulate(kernel: Kernel, call: Call, subgroup: int, time_limit: float) -> No
             before = {copy: copy.pages.copy() for copy in (*shared, *copies)}
             memory = _pointers(addresses), _pointers([copy.address for copy in shared])
             sizes = call.shared_bytes, call.grid, call.threads, subgroup
-            launch = Launch(ctypes.pointer(kernel.descriptor), *memory, *sizes, call.overlaps, backwards)
+            launch = Launch(ctypes.pointer(kernel.descriptor), *memory, *sizes, call.dependent_launch, backwards)
             if fault := _execute(launch, time_limit):
                 place = f" {_place(fault.address, buffers)}" if fault.bad_access else ""
                 raise SimulationError(kernel.name, fault.text.decode() + place)

@@ -57,7 +57,7 @@ class _Survey:
         self._probe, self._graph, self._origins = probe, graph, _origins(graph)
         self._outputs, self._stored = probe.watch(graph)
         self._actual = {output.tensor: self._outputs[output.name] for output in graph.outputs} | self._stored
-        self._watched = [x for x in graph.tensors() if x in self._actual or isinstance(x.op, ops.Halve)]
+        self._watched = [x for x in graph.tensors() if x in self._actual or isinstance(x.op, ops.CastOnLoad)]
         self._true = self._in_fp32({})
 
     def blames_halves(self) -> bool:
@@ -67,10 +67,14 @@ class _Survey:
         """The tensors that a half can't hold, even when all before them is exact."""
         findings, narrow = [], {x.tensor for x in self._graph.outputs if x.dtype.is_half}
         for x in self._watched:
-            is_rounded = x.dtype.is_half and (x in self._stored or x in narrow or isinstance(x.op, ops.Halve))
+            is_rounded = x.dtype.is_half and (x in self._stored or x in narrow or isinstance(x.op, ops.CastOnLoad))
             if is_rounded and error_of(_rounded(self._true[x], x.dtype), self._true[x]) > _slack(x.dtype):
                 peak = peak_of(self._true[x])
-                what = "An operand" if x.op in (ops.Halve(), ops.Pack(), ops.Elementwise("identity")) else "The result"
+                what = (
+                    "An operand"
+                    if x.op in (ops.CastOnLoad(), ops.Pack(), ops.Elementwise("identity"))
+                    else "The result"
+                )
                 if peak > 1:
                     detail = f"{what} reaches {peak:.3g}, which is beyond the range of {x.dtype.value}."
                 else:

@@ -137,8 +137,8 @@ class _Lowering:
                     yield k.If(self._words(condition)[0], list(self.statements(inner)))
                 case k.For(body=inner):
                     yield replace(statement, body=list(self.statements(inner)))
-                case k.TakeTicket(var, counter):
-                    yield k.TakeTicket(var, self._first_word(counter))
+                case k.AtomicIncrement(var, counter):
+                    yield k.AtomicIncrement(var, self._first_word(counter))
                 case k.MoveFragment(place, source, stride, transposed):
                     to, origin = (x if x.buffer.fragment else self._first_word(x) for x in (place, source))
                     yield k.MoveFragment(to, origin, stride * place.dtype.itemsize // 4, transposed)

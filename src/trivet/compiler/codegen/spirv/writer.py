@@ -121,7 +121,7 @@ class SpirvWriter:
                 module.capabilities["GroupNonUniformShuffle"] = None
                 operands = constant(SUBGROUP), self._value(value), constant(mask, U32)
                 self._values[var] = module.get("GroupNonUniformShuffleXor", module.type(var.dtype), *operands)
-            case k.TakeTicket(var, counter):
+            case k.AtomicIncrement(var, counter):
                 self._values[var] = module.get(
                     "Bitcast", module.type(INDEX), self._atomic("AtomicIAdd", counter, constant(1, U32))
                 )
@@ -134,7 +134,7 @@ class SpirvWriter:
                     variable,
                     module.declare("no_sum", f"OpConstantComposite {kind} {constant(0.0, place.dtype)}"),
                 )
-            case k.MultiplyAdd(_, c, a, b):
+            case k.Mma(_, c, a, b):
                 fragments = (module.get("Load", *self._fragment(x)) for x in (a, b, c))
                 kind, variable = self._fragment(c)
                 module.do("Store", variable, module.get("CooperativeMatrixMulAddKHR", kind, *fragments))

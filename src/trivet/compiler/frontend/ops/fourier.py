@@ -6,7 +6,7 @@ import numpy as np
 
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
 from trivet.compiler.frontend.ops.parts import along, item, pad_axis, unsqueeze
-from trivet.compiler.frontend.ops.windows import Axis, unfold
+from trivet.compiler.frontend.ops.windows import Axis, im2col
 from trivet.compiler.frontend.tensors import dtype_of
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.graph.build import add, mul
@@ -72,7 +72,7 @@ def _stft(node: Node) -> Tensor:
     _, size, parts = x.shape
     (length,) = node.integers(3) or [window.size if window else size]
     build.require(step > 0 and 0 < length <= size and parts in (1, 2), "its frames do not fit its signal")
-    frames = unfold(x, [Axis(size, length, step, 1, 0, 0, (size - length) // step + 1)])
+    frames = im2col(x, [Axis(size, length, step, 1, 0, 0, (size - length) // step + 1)])
     return build.cast(_forward(node, mul(frames, along(window, 0, 2)) if window else frames), node[0].dtype)
 
 

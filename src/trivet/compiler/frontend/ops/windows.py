@@ -78,13 +78,13 @@ def window_axes(node: Node, image: Sequence[int], window: Sequence[int], *, pool
     return axes
 
 
-def unfold(image: Tensor, axes: Sequence[Axis], fill: float = 0) -> Tensor:
+def im2col(image: Tensor, axes: Sequence[Axis], fill: float = 0) -> Tensor:
     """[batch, *image, channels] to [batch, *positions, *window, channels]."""
     strides, dilations, before = zip(*((a.stride, a.dilation, a.before) for a in axes), strict=True)
     shape = (image.shape[0], *(a.positions for a in axes), *(a.taps for a in axes), image.shape[-1])
     if image.size == 0:
         return build.full(shape, fill, image.dtype)
-    return build.make(ops.Unfold(strides, dilations, before, fill), [image], shape)
+    return build.make(ops.Im2col(strides, dilations, before, fill), [image], shape)
 
 
 def _reduce_windows(windows: Tensor, kind: ops.Combiner) -> Tensor:
@@ -99,10 +99,10 @@ def _convolve(image: Tensor, filters: Tensor, axes: Sequence[Axis], groups: int)
     fits = image.shape[-1] == groups * depth and groups > 0 and outputs % groups == 0
     build.require(fits, f"its filters take {groups * depth} channels in {groups} groups, and it got {image.shape[-1]}")
     if depth > 1 or groups == 1:
-        return multiply_windows(unfold(image, axes), filters, groups)
+        return multiply_windows(im2col(image, axes), filters, groups)
     image = build.repeat(image, (*image.shape[:-1], outputs))
     taps = build.move_axis(build.reshape(filters, (outputs, *window)), 0, -1)
-    return _reduce_windows(build.mul(unfold(image, axes), taps), "sum")
+    return _reduce_windows(build.mul(im2col(image, axes), taps), "sum")
 
 
 def convolve(node: Node, image: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -246,7 +246,7 @@ def _pooled(node: Node) -> tuple[Tensor, list[Axis]]:
 @lowers("MaxPool")
 def _max_pool(node: Node) -> list[Tensor]:
     image, axes = _pooled(node)
-    windows = unfold(image, axes, ops.neutral("max", image.dtype))
+    windows = im2col(image, axes, ops.neutral("max", image.dtype))
     results = [greatest := _reduce_windows(windows, "max")]
     if any(node.proto.output[1:]):
         results.append(_places_of(greatest, windows, axes, column_major=bool(node.attribute("storage_order"))))
@@ -257,7 +257,7 @@ def _places_of(greatest: Tensor, windows: Tensor, axes: Sequence[Axis], *, colum
     """Where in the flattened input each window first holds its greatest element."""
     (batch, *positions, channels), image = greatest.shape, [axis.size for axis in axes]
     pixels = math.prod(image)
-    places = unfold(build.reshape(arange(pixels), (1, *image, 1)), axes, pixels - 1)
+    places = im2col(build.reshape(arange(pixels), (1, *image, 1)), axes, pixels - 1)
     found = elementwise("eq", windows, build.reshape(greatest, (batch, *positions, *[1] * len(axes), channels)))
     if windows.dtype.is_float:
         found = elementwise("or", found, elementwise("isnan", windows))
@@ -286,11 +286,11 @@ def _average_pool(node: Node) -> Tensor:
     each = [axis.counts(with_padding=padded) for axis in axes]
     counts = functools.reduce(np.multiply.outer, each)[..., None]
     divisor = counts.max() if counts.size and counts.min() == counts.max() else counts
-    mean = build.div(_reduce_windows(unfold(image, axes), "sum"), build.constant(divisor, image.dtype.arithmetic))
+    mean = build.div(_reduce_windows(im2col(image, axes), "sum"), build.constant(divisor, image.dtype.arithmetic))
     return build.move_axis(mean, -1, 1)
 
 
 @lowers("LpPool")
 def _lp_pool(node: Node) -> Tensor:
     image, axes = _pooled(node)
-    return build.move_axis(p_norm(image, node.attribute("p"), lambda x: _reduce_windows(unfold(x, axes), "sum")), -1, 1)
+    return build.move_axis(p_norm(image, node.attribute("p"), lambda x: _reduce_windows(im2col(x, axes), "sum")), -1, 1)

@@ -9,7 +9,7 @@ from trivet.compiler.graph.passes.long_rows import split_long_rows
 from trivet.compiler.graph.passes.precision import pin, to_half
 from trivet.compiler.graph.passes.recognise import recognise
 from trivet.compiler.graph.passes.siblings import merge_siblings
-from trivet.compiler.graph.passes.stems import thicken_stems
+from trivet.compiler.graph.passes.stems import pad_input_channels
 from trivet.compiler.graph.tensor import Graph
 from trivet.compiler.ir import DType
 from trivet.targets import MatrixUnit
@@ -26,6 +26,6 @@ def optimise(
     """`matrix_unit` is the target's instruction that multiplies halves, if it is a GPU that has one."""
     pin(graph, keep_fp32)
     graph = recognise_attention(recognise(graph), widest_head)
-    graph = thicken_stems(merge_siblings(postpone_broadcasts(graph)), matrix_unit if half else None)
+    graph = pad_input_channels(merge_siblings(postpone_broadcasts(graph)), matrix_unit if half else None)
     graph = pack_operands(split_long_rows(graph))
     return to_half(graph, half) if half else graph

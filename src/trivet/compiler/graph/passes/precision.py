@@ -38,7 +38,7 @@ _LARGEST = {F16: 65504.0, BF16: float.fromhex("0x1.fep127")}
 
 def offers(target: Target, half: DType) -> bool:
     """On a GPU without a matrix unit for it, bf16 would be both slower and coarser than fp16."""
-    return half is F16 or target.serial or target.unit_for(half.value).instruction
+    return half is F16 or target.is_cpu or target.unit_for(half.value).instruction
 
 
 def half_for(precision: str | None, target: Target) -> DType | None:
@@ -84,7 +84,7 @@ def to_half(graph: Graph, half: DType) -> Graph:
             tensor = tensor.with_inputs(*operands, *tensor.inputs[len(multiplied) :])
         if tensor.dtype is not F32:
             return tensor
-        if isinstance(tensor.op, ops.Halve) and not tensor.pinned:
+        if isinstance(tensor.op, ops.CastOnLoad) and not tensor.pinned:
             return halved(tensor)
         if _is_huge(tensor, huge, half):
             huge.add(tensor)

@@ -11,12 +11,12 @@ from trivet.compiler.ir import ceil_div, round_up
 from trivet.targets import MatrixUnit
 
 
-def thicken_stems(graph: Graph, unit: MatrixUnit | None) -> Graph:
+def pad_input_channels(graph: Graph, unit: MatrixUnit | None) -> Graph:
     """`unit` is given if convolutions run on it in halves. They may then load each pixel once, converting it."""
 
     def rule(tensor: Tensor) -> Tensor | None:
         windows = ops.windows_under(tensor.inputs[0]) if isinstance(tensor.op, ops.MatMul) else None
-        if windows is None or not isinstance(op := windows.op, ops.Unfold):
+        if windows is None or not isinstance(op := windows.op, ops.Im2col):
             return None
         *taps, channels = window = windows.shape[1 + len(op.strides) :]
         if channels >= 8 or math.prod(taps) == 1:
@@ -48,13 +48,13 @@ def _tiles_as_rows(image: Tensor, positions: Sequence[int], taps: Sequence[int])
     return _packed(build.transpose(tiles, (0, *range(1, last, 2), last, *range(2, last, 2))))
 
 
-def _can_pair_pixels(op: ops.Unfold, taps: Sequence[int], unit: MatrixUnit) -> bool:
+def _can_pair_pixels(op: ops.Im2col, taps: Sequence[int], unit: MatrixUnit) -> bool:
     """Unless a window is whole pairs, its margins must be blanked in registers, which an opaque unit doesn't allow."""
     whole_pairs = op.before[-1] % 2 == taps[-1] % 2 == 0
     return len(taps) == 2 and (op.strides[-1], op.dilations[-1]) == (2, 1) and (whole_pairs or bool(unit.layouts))
 
 
-def _pair_pixels(op: ops.Unfold, image: Tensor, filters: Tensor) -> tuple[ops.Unfold, Tensor, Tensor]:
+def _pair_pixels(op: ops.Im2col, image: Tensor, filters: Tensor) -> tuple[ops.Im2col, Tensor, Tensor]:
     """Windows that step by two pixels of four channels are windows that step by one pixel of eight.
 
     A window may gain a pixel at either side. A weight of zero would not hide a NaN there, so the view blanks it.
@@ -67,7 +67,7 @@ def _pair_pixels(op: ops.Unfold, image: Tensor, filters: Tensor) -> tuple[ops.Un
     op = replace(op, strides=(op.strides[0], 1), before=(op.before[0], ceil_div(op.before[1], 2)), margins=margins)
     whole_steps = filters.shape[-2] % 2 == 0  # Of 16 channels, which a patch needs.
     if whole_steps and isinstance(ops.base_of(image).op, ops.Input):
-        return op, build.make(ops.Halve(), [image], image.shape), filters
+        return op, build.make(ops.CastOnLoad(), [image], image.shape), filters
     return op, _packed(image), filters
 
 

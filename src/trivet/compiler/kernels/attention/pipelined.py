@@ -106,7 +106,7 @@ class _Operand:
     def copy(self, channel: Channel, step: Expr, head: Expr, first: Expr) -> None:
         for panel in self._b.unrolled(self.panels):
             corner = self._boxes.corner(head, first, ZERO, panel * self.line)
-            self._b.emit(w.CopyBox(self.tile(step, panel).at(ZERO, ZERO), channel.full(step), self._map, *corner))
+            self._b.emit(w.TmaLoad(self.tile(step, panel).at(ZERO, ZERO), channel.full(step), self._map, *corner))
 
 
 class _Loop:
@@ -134,7 +134,7 @@ class _Loop:
     def _tiles(self) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Open the loop over this workgroup's tiles, giving the number, head and first query of each."""
         b, grid = self._b, self._s.grid(self._problem)
-        b.await_inputs()
+        b.grid_dependency_wait()
         for n in b.counted(turns(math.prod(grid), b.group, b.group.extent)):
             head, row = unflatten(b.let("tile", b.group + n * b.group.extent, math.prod(grid)), grid)
             yield n, head, row * SLAB * self._s.groups

@@ -70,7 +70,7 @@ class OnlineSoftmax:
         cell = scores.cell(c.i, c.j)
         problem, unit = _in_base_two(self._problem)
         score = problem.scored(self._head, self._first + scores.row(c.i), first_key + scores.column(c.j), cell)
-        if not b.target.serial:
+        if not b.target.is_cpu:
             (score,) = fetch(b, [score], c.lane, c.i, c.vector)
 
         def sweep(value: Expr, combine: Combine, start: float) -> Expr:

@@ -31,7 +31,7 @@ class Tiled(Loop[Attending]):
         unit = arithmetic.unit
         fewest_keys = max(unit.k, unit.n, 8)
         keys = powers_of_two(fewest_keys, max(fewest_keys, min(128, 2 * problem.keys - 1)))
-        if target.serial:
+        if target.is_cpu:
             counts = {even_part(problem.queries, most, 6) for most in (36, 72, 144)}
             return (cls(count, step, 1, 1) for count in sorted(counts) for step in keys)
         keys = sorted({*keys, *(even_part(problem.keys, most, fewest_keys) for most in (64, 128))})
@@ -79,7 +79,7 @@ class Tiled(Loop[Attending]):
         s, unit = self, Arithmetic.of(target, problem.dtype).unit
         steps, both = ceil_div(problem.keys, s.keys), problem.depth + problem.width
         queue = ceil_div(problem.heads * ceil_div(problem.queries, s.queries), target.processors)
-        if target.serial:
+        if target.is_cpu:
             return queue * steps * (s.keys * both * (s.queries / unit.n + 4) + s.queries * (100 + problem.width))
         rows = s.queries // s.subgroups
         subgroup = rows * s.keys * (both / (300 if unit.instruction else 25) + 0.6) + s.keys * both / 16 + 3 * rows
@@ -109,7 +109,7 @@ class Tiled(Loop[Attending]):
         ring = Ring(b, [keys, values], steps, s.stages)
 
         ring.load_weights()
-        b.await_inputs()
+        b.grid_dependency_wait()
         finish_queries = queries.start(ZERO, ZERO)
         ring.load_inputs()
         finish_queries()

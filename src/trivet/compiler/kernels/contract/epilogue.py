@@ -36,7 +36,7 @@ class Epilogue:
 
     def prefetch(self, *, weights_only: bool = False) -> None:
         """Load its operands now, if there is room for them."""
-        if self._cells.count <= MOST_PREFETCHED and not self._b.target.serial:
+        if self._cells.count <= MOST_PREFETCHED and not self._b.target.is_cpu:
             self.fetch(weights_only=weights_only)
 
     def fetch(self, *, weights_only: bool = False) -> None:

@@ -133,7 +133,7 @@ class Patched(Loop[Contraction]):
 
         ring.load_weights()
         epilogue.prefetch(weights_only=True)
-        b.await_inputs()
+        b.grid_dependency_wait()
         finish_patch = Feed(b, pixels, 1, pixel).start(ZERO, ZERO)
         ring.load_inputs()
         finish_patch()
@@ -150,7 +150,7 @@ class Patched(Loop[Contraction]):
 def suits(arithmetic: Arithmetic, windows: Windows) -> bool:
     """The depth of one multiply-add must lie together in the patch: within a pixel, or in whole adjacent ones."""
     unit, channels = arithmetic.unit, windows.channels
-    if arithmetic.target.serial or not unit.instruction or len(windows.axes) != 2 or channels > _MOST_CHANNELS:
+    if arithmetic.target.is_cpu or not unit.instruction or len(windows.axes) != 2 or channels > _MOST_CHANNELS:
         return False
     down, along = windows.axes
     adjacent = channels == 8 and along.stride == along.dilation == 1 and along.taps * channels % unit.k == 0

@@ -50,13 +50,13 @@ class _Ring:
         self.channel.set_up()
         with b.when(b.lane.equals(0)):
             for n in range(s.teams if s.teams > 1 else 0):
-                b.emit(w.InitSignal(self.turn(Const(n)).signal, 4 * s.groups))
+                b.emit(w.MbarrierInit(self.turn(Const(n)).mbarrier, 4 * s.groups))
             if s.resident or s.split > 1:
-                b.emit(w.InitSignal(self.once, 1))
+                b.emit(w.MbarrierInit(self.once, 1))
 
-    def turn(self, n: Expr) -> w.AwaitSignal:
+    def turn(self, n: Expr) -> w.MbarrierWait:
         """The wait until the loop of the tile before the nth has ended."""
-        return w.AwaitSignal(self._signals[n % self.s.teams], (n - 1) // self.s.teams)
+        return w.MbarrierWait(self._signals[n % self.s.teams], (n - 1) // self.s.teams)
 
     def count(self, start: Expr, every: int) -> Expr:
         """How many tiles this workgroup has, from number `start` on and taking one in `every`."""
@@ -92,13 +92,13 @@ class _Producer:
         first_steps = min(s.stages, steps)
         weights_first = is_weight(ring.problem.rhs.value)
         if s.resident:
-            b.emit(w.Arrive(ring.once, Const(2 * s.columns * s.depth * s.boxes * steps)))
+            b.emit(w.MbarrierArrive(ring.once, Const(2 * s.columns * s.depth * s.boxes * steps)))
             for k in b.serial(steps):
                 self._copy(corner, k, k, rhs=True)
         for k in b.unrolled(first_steps):
             ring.channel.acquire(k, s.stage_bytes)
             self._copy(corner, k, k, rhs=weights_first and not s.resident)
-        b.await_inputs()
+        b.grid_dependency_wait()
         for k in b.unrolled(first_steps):
             self._copy(corner, k, k, lhs=True, rhs=not weights_first)
         for n in b.counted(ring.count(ZERO, 1)) if ring.work.turns * steps > first_steps else ():
@@ -120,12 +120,12 @@ class _Producer:
             run, start = number // ring.work.chunks, number % ring.work.chunks * s.depth
             left, right = ring.tiles(step, k, box)
             if lhs:
-                b.emit(w.CopyBox(left.at(ZERO, ZERO), full, self._maps[0], *self._lhs.corner(matrix, row, run, start)))
+                b.emit(w.TmaLoad(left.at(ZERO, ZERO), full, self._maps[0], *self._lhs.corner(matrix, row, run, start)))
             if rhs:
                 line = ring.member % s.multicast * (s.columns // s.multicast)
                 at = self._rhs.corner(matrix, column + line, ZERO, run * self._lhs.run + start)
-                signal = ring.once if s.resident else full
-                b.emit(w.CopyBox(right.at(line, ZERO), signal, self._maps[1], *at, s.multicast))
+                mbarrier = ring.once if s.resident else full
+                b.emit(w.TmaLoad(right.at(line, ZERO), mbarrier, self._maps[1], *at, s.multicast))
 
 
 class _Consumer:
@@ -155,7 +155,7 @@ class _Consumer:
             epilogue = Epilogue(b, self._cells, stores)
             self._product.clear()
             self._add(addends, is_weight)
-            b.await_inputs()
+            b.grid_dependency_wait()
             self._add(addends, lambda addend: not is_weight(addend))
             if s.split == 1:
                 epilogue.prefetch()
@@ -179,7 +179,7 @@ class _Consumer:
         ring, b, s, product = self._ring, self._b, self._s, self._product
         steps, channel, first = ring.work.steps, ring.channel, number * ring.work.steps
         if s.resident:
-            b.emit(w.AwaitSignal(ring.once, ZERO))
+            b.emit(w.MbarrierWait(ring.once, ZERO))
         if s.teams > 1:  # A team that ran ahead would also take an earlier phase of a stage for its own.
             b.emit(ring.turn(number))
 
@@ -201,7 +201,7 @@ class _Consumer:
         start(Const(steps - 1))
         if s.teams > 1:
             with b.when(b.lane.equals(0)):
-                b.emit(w.Arrive(ring.turn(number + 1).signal))
+                b.emit(w.MbarrierArrive(ring.turn(number + 1).mbarrier))
         product.wait()
         for last in range(steps)[-2:]:
             channel.release(first + last)
@@ -221,7 +221,7 @@ class _Consumer:
 
         with b.when(b.thread.equals(0)):
             owned = (pieces - ring.member + s.split - 1) // s.split
-            b.emit(w.Arrive(ring.once, owned * (s.split * 128 * lanes)))
+            b.emit(w.MbarrierArrive(ring.once, owned * (s.split * 128 * lanes)))
         vector = b.private("vector", F32, lanes)
         for _ in b.nest(c.i, c.vector):
             piece = (c.i * shape[1] + c.vector) * shape[2] + self._subgroup
@@ -229,9 +229,9 @@ class _Consumer:
                 b.store(vector[c.lane], c.sum)
             for n in b.unrolled(lanes // width):
                 place = parts[part(piece, ring.member, n * width)]
-                b.emit(w.Send(place, ring.once, vector[n * width], width, piece % s.split))
+                b.emit(w.StoreAsync(place, ring.once, vector[n * width], width, piece % s.split))
 
-        b.emit(w.AwaitSignal(ring.once, ZERO, sent=True))
+        b.emit(w.MbarrierWait(ring.once, ZERO, sent=True))
         for turn in b.unrolled(ceil_div(pieces, s.split * shape[2])):
             piece = (turn * shape[2] + self._subgroup) * s.split + ring.member
             with b.when(piece < pieces):

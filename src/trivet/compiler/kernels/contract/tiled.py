@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from trivet.compiler.ir import I32, Expr, Load, ceil_div, inside, masked, unflatten
 from trivet.compiler.ir.builder import Builder
-from trivet.compiler.ir.kernel import Fence, Kernel, Store, TakeTicket
+from trivet.compiler.ir.kernel import AtomicIncrement, Fence, Kernel, Store
 from trivet.compiler.kernels.contract.epilogue import Cells, Epilogue
 from trivet.compiler.kernels.contract.problem import Contraction
 from trivet.compiler.kernels.contract.tiled_space import Tiling, tile_shapes
@@ -59,7 +59,7 @@ class Tiled(Tiling):
 
         ring.load_weights()
         epilogue.prefetch(weights_only=True)
-        b.await_inputs()
+        b.grid_dependency_wait()
         ring.load_inputs()
         epilogue.prefetch()
         product.clear()
@@ -67,7 +67,7 @@ class Tiled(Tiling):
             product.accumulate(lhs.slot(slot), rhs.slot(slot))
         product.finish()
         with _whole_sum(b, product, s.split):
-            if not target.serial:
+            if not target.is_cpu:
                 epilogue.fetch()
             epilogue.write()
         return b.finish()
@@ -103,7 +103,7 @@ def _whole_sum(b: Builder, product: Product, split: int) -> Iterator[None]:
     with b.when(b.thread.equals(0)):
         ticket = b.var("ticket", split)
         b.emit(Fence())
-        b.emit(TakeTicket(ticket, counters[b.group // split]))
+        b.emit(AtomicIncrement(ticket, counters[b.group // split]))
         b.emit(Fence())
         b.store(tickets[0], ticket)
     b.barrier()

@@ -53,7 +53,7 @@ class Tiling(Loop[Contraction]):
         def slot_bytes(rows: int, columns: int, depth: int) -> int:
             return sum(tile.nbytes for tile in tile_shapes(problem, arithmetic, rows, columns, depth))
 
-        for fields in (_for_cores if target.serial else _for_workgroups)(arithmetic, problem.shape):
+        for fields in (_for_cores if target.is_cpu else _for_workgroups)(arithmetic, problem.shape):
             s = cls(*fields)
             ring = slots(s.stages, s.steps(problem.shape)) * slot_bytes(s.rows, s.columns, s.depth)
             if ring + arithmetic.shared_bytes(s.subgroups) + SHARED_ALIGNMENT <= target.shared_bytes:
@@ -64,7 +64,7 @@ class Tiling(Loop[Contraction]):
 
     @staticmethod
     def costs(target: Target) -> TiledCosts | CpuCosts:
-        if target.serial:
+        if target.is_cpu:
             return TILED_ON_CPU
         return TILED_WITH_ASYNC_COPY if target.async_copy else TILED_THROUGH_REGISTERS
 

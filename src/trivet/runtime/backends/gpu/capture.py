@@ -43,7 +43,7 @@ def capture(driver: Driver, context: Context, calls: Sequence[Call], launch: Cal
     try:
         for step, index in enumerate(order):
             depend(step)
-            launch(calls[index], calls[index].overlaps and bool(edges[index]))
+            launch(calls[index], calls[index].dependent_launch and bool(edges[index]))
             if index in named:
                 latest = POINTER(c_void_p)()
                 driver.call("capture_info", stream, c_int(), None, None, ctypes.byref(latest), c_size_t())
@@ -60,8 +60,8 @@ def _edges(calls: Sequence[Call], *, chain: bool) -> dict[int, set[int]]:
     """What each call follows. One with an empty grid is left out, and hands on what it follows."""
     edges: dict[int, set[int]] = {}
     for index, call in enumerate(calls):
-        follows = range(index)[-1:] if chain or call.follows is None else call.follows
-        edges[index] = set().union(*({earlier} if calls[earlier].grid else edges[earlier] for earlier in follows))
+        depends_on = range(index)[-1:] if chain or call.depends_on is None else call.depends_on
+        edges[index] = set().union(*({earlier} if calls[earlier].grid else edges[earlier] for earlier in depends_on))
     return {index: earlier for index, earlier in edges.items() if calls[index].grid}
 
 

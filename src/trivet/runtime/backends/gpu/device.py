@@ -194,14 +194,14 @@ class GpuDevice:
         """Free all that was made on this device, except results that are still in use."""
         self._finalizer()
 
-    def _launch(self, call: Call, overlaps: bool) -> None:
+    def _launch(self, call: Call, dependent_launch: bool) -> None:
         function, grid, block = cast(_Kernel, call.kernel).function, (call.grid, 1, 1), (call.threads, 1, 1)
         addresses = [c_uint64(address(span)) for span in call.arguments]
         maps = [tensor_maps.encode(self._driver, each, addresses[each.argument].value) for each in call.maps]
         pointers = [*map(ctypes.addressof, addresses), *map(ctypes.addressof, maps)]
         parameters = (c_void_p * len(pointers))(*pointers)
         since = self._driver.vendor.overlap_version
-        if overlaps and since is not None and self._driver.version >= since:
+        if dependent_launch and since is not None and self._driver.version >= since:
             overlap = LaunchAttribute(id=self._constants.launch_overlap, value=(1,))
             config = LaunchConfig(grid, block, call.shared_bytes, self._stream, ctypes.pointer(overlap), 1)
             self._driver.call("launch_configured", config, function, parameters, None)

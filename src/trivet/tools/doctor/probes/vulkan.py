@@ -96,7 +96,9 @@ class VulkanRig(VulkanDevice):
 
     def _record(self, shader: "Shader", launches: Sequence[tuple[Span, ...]]) -> Resource:
         kernel = self.load(shader.binary, shader.entry)
-        return self.record([Call(kernel, shader.grid, shader.threads, 0, spans, overlaps=False) for spans in launches])
+        return self.record(
+            [Call(kernel, shader.grid, shader.threads, 0, spans, dependent_launch=False) for spans in launches]
+        )
 
     def _span(self, place: Place, count: int, start: int = 0) -> Span:
         return Span(self._buffers[place], 4 * start, 4 * count)
