@@ -5,7 +5,7 @@ BIN := .venv/bin
 NVRTC = $(shell $(PYTHON) -c 'import ctypes as c; v = c.c_int(); c.CDLL("libcuda.so.1").cuDriverGetVersion(c.byref(v)); \
 	print(",cuda13" if v.value >= 13000 else ",cuda12" if v.value >= 12000 else "")' 2>/dev/null)
 
-.PHONY: demo test lint test-deps check-rocm
+.PHONY: demo test lint test-deps pytorch check-rocm
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,13 @@ test: lint test-deps
 
 test-deps: | $(BIN)/pip
 	tools/fetch_test_deps.sh
+
+pytorch: .venv-pytorch/installed
+
+.venv-pytorch/installed: # Apart from .venv, where the doctor's tests would find it.
+	$(PYTHON) -m venv .venv-pytorch
+	.venv-pytorch/bin/pip install --quiet torch==2.13.0 onnxscript
+	touch $@
 
 check-rocm: .venv/dev.installed
 	tools/check_rocm.sh

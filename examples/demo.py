@@ -7,16 +7,17 @@ import json
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 from onnx import numpy_helper, parser
 from onnx.reference import ReferenceEvaluator
+from tokenizers import Tokenizer
 
 import trivet
-from trivet.inputs.hub import HubError, find_tokenizer
-from trivet.inputs.text import parse_tokenizer
 
-MODEL = "hf://Xenova/all-MiniLM-L6-v2"
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 QUERY = "How can I make my neural network run faster?"
 SENTENCES = [
     "Let the dough rise overnight for a better loaf.",
@@ -39,12 +40,16 @@ classifier (float[1, 3, 64, 64] image) => (float[1, 10] probabilities) {
 """
 
 
-def rank_sentences():
-    print(f"Loading {MODEL}", flush=True)
-    with trivet.load(MODEL) as session:
-        settings = json.loads(find_tokenizer(MODEL).read_text("utf-8"))
-        settings["padding"]["strategy"] = "BatchLongest"
-        encodings = parse_tokenizer(settings).encode_batch([QUERY, *SENTENCES])
+def read_tokenizer(path):
+    settings = json.loads(Path(path).read_bytes())
+    settings["padding"]["strategy"] = "BatchLongest"
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # A second step from version 1.0 on.
+
+
+def rank_sentences(model, tokenizer):
+    with trivet.load(model) as session:
+        encodings = tokenizer.encode_batch([QUERY, *SENTENCES])
         feeds = {
             "input_ids": np.array([each.ids for each in encodings], np.int64),
             "attention_mask": np.array([each.attention_mask for each in encodings], np.int64),
@@ -90,11 +95,14 @@ def run_and_time(session, feeds):
 
 
 def main():
+    print(f"Loading {REPOSITORY}", flush=True)
     try:
-        rank_sentences()
-    except HubError as error:
-        print(f"{error}\nRunning a small network built in code instead.\n", flush=True)
+        model, tokenizer = (hf_hub_download(REPOSITORY, name) for name in ("onnx/model.onnx", "tokenizer.json"))
+    except Exception as error:  # The hub's client lets through the errors of whichever HTTP library it uses.
+        print(f"Can't download it: {error}\nRunning a small network built in code instead.\n", flush=True)
         classify_noise()
+    else:
+        rank_sentences(model, read_tokenizer(tokenizer))
 
 
 if __name__ == "__main__":
