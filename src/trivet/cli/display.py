@@ -75,7 +75,7 @@ def describe_plan(plan: Plan) -> str:
 
 def kernel_facts(launch: Launch) -> dict[str, Any]:
     """A launch as JSON shows it."""
-    wiring = "arguments", "overlaps", "maps", "follows"
+    wiring = "arguments", "maps", "depends_on", "dependent_launch"
     return {field: value for field, value in asdict(launch).items() if field not in wiring}
 
 
