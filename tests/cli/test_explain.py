@@ -357,7 +357,8 @@ def test_any_jumble_of_reports_is_survived():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_the_command_reads_any_usual_encoding(encoding, tmp_path, capsys):
-    (file := tmp_path / "my réport.txt").write_bytes(f"Échec:\r\n{MISMATCH}\r\n".encode(encoding))
+    coloured = MISMATCH.replace("version", "\x1b[1mversion\x1b[0m")
+    (file := tmp_path / "my réport.txt").write_bytes(f"Échec:\r\n{coloured}\r\n".encode(encoding))
     outcome = command(capsys, "explain", file, "--json")
     found = json.loads(outcome.out)["diagnoses"][0]
     assert (outcome.status, found["layer"]) == (0, "driver")

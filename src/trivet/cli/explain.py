@@ -1,6 +1,5 @@
 """`trivet explain`."""
 
-import json
 import re
 import shutil
 import sys
@@ -9,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
+import webencodings
 from typer import Argument
 
 from trivet.cli import display, options
@@ -24,8 +24,7 @@ def explain(
     """Name the likeliest causes of a GPU error, or of a whole bug report, with a fix for each."""
     from trivet import diagnosis
 
-    data = _read(file)
-    text = data.decode(json.detect_encoding(data), errors="replace")  # The messages that matter are in ASCII.
+    text, _ = webencodings.decode(_read(file), "utf-8", "replace")  # The messages that matter are in ASCII.
     if re.match(r'\s*\{\s*"format":\s*"trivet-facts"', text):  # Its probes' errors are not all faults.
         raise UsageError("These are facts that the doctor saved. Judge them with `trivet doctor --from FILE`.")
     diagnoses = diagnosis.explain(text)

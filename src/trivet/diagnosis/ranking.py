@@ -16,7 +16,7 @@ from trivet.diagnosis.signatures import Clue, Text, guess, recognise
 _MOST = 4
 _LEAST_SHARE = 0.45  # Of the likeliest cause's score.
 _FAULT_ALONE, _FAULT_BONUS, _WARNING_BONUS = 7.5, 4.0, 2.0
-_ESCAPES = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033)\[[\d;]{0,20}[a-zA-Z]|\\(?=[\"'])|\x00")
+_ESCAPES = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033)\[[\d;]{0,20}[a-zA-Z]|\\(?=[\"'])")
 _NEWLINES = re.compile(r"(?<!\\)(?:\\r)?\\n(?!v(?:cc|cuda|ml|rtc)\w{0,20}\.)")  # Escaped ones, but not in bin\nvcc.exe.
 
 
@@ -57,7 +57,8 @@ def explain_status(backend: str, message: str, status: int) -> Diagnosis:
 
 def _cleaned(text: str) -> str:
     """As it was first printed: without colours, JSON's, HTML's and URLs' escapes, quoting or repeated lines."""
-    text = html.unescape(re.sub(r"&#(?=\w{9})", "", _ESCAPES.sub("", text))).replace("\xa0", " ").replace("\t", " ")
+    text = _ESCAPES.sub("", text.replace("\0", ""))
+    text = html.unescape(re.sub(r"&#(?=\w{9})", "", text)).replace("\xa0", " ").replace("\t", " ")
     lines = _NEWLINES.sub("\n", unquote(text) if "%20" in text else text).splitlines()
     return "\n".join(dict.fromkeys(line.lstrip("> ") for line in lines))
 

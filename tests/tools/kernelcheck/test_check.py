@@ -180,6 +180,12 @@ def test_files_as_windows_saves_them(simulate, tmp_path):
     assert (line["file"], line["number"]) == (str(path), 4)
 
 
+def test_a_utf16_file_that_is_cut_short_is_refused(shop, tmp_path):
+    (path := tmp_path / "cut.cu").write_bytes(COPY.encode("utf-16")[:-1])
+    status, _, err = shop.run("check", path, spec())
+    assert (status, "Save it as UTF-8" in err) == (2, True)
+
+
 def test_default_sizes_stop_before_they_cost_too_much():
     run, tried = Run("", ()), []
     for case in (ladder := Ladder(Spec(EXAMPLES / "vector_add.py"), run, AWKWARD)):

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from os import stat_result
 from pathlib import Path
 
+import webencodings
+
 _MOST_BYTES = 8 << 20
 _COMMAND_SECONDS = 5.0
 _UNREADABLE = (OSError, ValueError)  # A path from a garbled file can hold a null byte.
@@ -35,7 +37,7 @@ class Machine:
         return b""
 
     def text(self, path: str) -> str:
-        return self.data(path).decode("utf-8-sig", "replace").strip("\0 \t\r\n")
+        return str(webencodings.decode(self.data(path), "utf-8", "replace")[0]).strip("\0 \t\r\n")
 
     def number(self, path: str) -> int | None:
         return integer(self.text(path))

@@ -1,11 +1,12 @@
 """A source file with its local headers, and the preprocessor."""
 
-import codecs
 import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import webencodings
 
 from trivet.compiler.codegen.programs import ProgramError, scratch_folder
 from trivet.errors import UsageError
@@ -102,10 +103,12 @@ def read_text(path: Path) -> str:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise UsageError(f"{path} is larger than {_MAX_BYTES >> 20} MiB. Move the kernel to a file of its own.")
-    wide = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    text = data.decode("utf-16", "replace") if wide else data.decode("utf-8-sig", "surrogateescape")
+    try:
+        text: str = webencodings.decode(data, "utf-8", "surrogateescape")[0]
+    except UnicodeError as error:
+        raise UsageError(f"Can't read {path} as text: {error}. Save it as UTF-8.") from None
     if "\0" in text:
-        raise UsageError(f"{path} is not text. Give the source file.")
+        raise UsageError(f"{path} is not text. Give the source file, saved as UTF-8.")
     return text.replace("\r\n", "\n")
 
 
