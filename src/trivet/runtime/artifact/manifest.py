@@ -1,18 +1,15 @@
 """`manifest.json`: reading it into typed records, and checking that its plans keep within their buffers."""
 
 import contextlib
-import dataclasses
-import functools
 import math
 import re
-import typing
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from types import UnionType
-from typing import Any, Literal
+from typing import Any
 
 from trivet.runtime.artifact.plan import ALIGNMENT, Launch, Plan, TensorSpec
 from trivet.runtime.artifact.weights import DTYPES
+from trivet.support import records
 from trivet.support.extras import numpy_type
 from trivet.targets import Target, TensorMap, vulkan
 
@@ -27,7 +24,8 @@ _RENAMED_SINCE_3 = {
     "follows": "depends_on",
     "overlaps": "dependent_launch",
 }
-_MOST_AXES = 64  # NumPy's limit.
+_MAX_RANK = 64  # NumPy's limit.
+_SIGNED_FIELDS = ".lower", ".upper", ".bounds"  # Only the items of these may be negative.
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,16 @@ def tensor_bytes(spec: TensorSpec) -> int:
 
 
 def parse(document: dict[str, Any]) -> Manifest:
-    """Raises ValueError, naming the field, unless the JSON value has exactly the fields and types of a manifest."""
-    with contextlib.suppress(KeyError, TypeError):  # `_convert` will name what is malformed.
+    """Raise ValueError, naming the field, unless the JSON value has exactly the fields and types of a manifest."""
+    with contextlib.suppress(KeyError, TypeError):  # Decoding will name what is malformed.
         _migrate(document)
-    manifest: Manifest = _convert(document, Manifest, "manifest")
+    manifest = records.decode(document, Manifest, "manifest")
+    for path, stored, fields in records.walk(document, manifest, "manifest"):
+        if isinstance(stored, dict):
+            if odd := stored.keys() ^ fields:
+                raise ValueError(f"{path} has a missing or unknown field, {min(odd)!r:.80}")
+        elif not -(2**63) <= stored < 2**63 or (stored < 0 and not path.rpartition("[")[0].endswith(_SIGNED_FIELDS)):
+            raise ValueError(f"{path} is out of range")
     return manifest
 
 
@@ -64,22 +68,17 @@ def _migrate(document: dict[str, Any]) -> None:
 
 
 def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[str, int], whole: bool) -> None:
-    """Raises ValueError if a plan does not fit the signature, or would use memory or code that is not there.
+    """Raise ValueError if a plan does not fit the signature, or would use memory or code that is not there.
 
     An artifact that is not `whole` may lack weights.
     """
-    signature = manifest.inputs + manifest.outputs
-    for spec in signature:
+    for spec in manifest.inputs + manifest.outputs:
         if spec.dtype not in DTYPES:
             raise ValueError(f"{spec.name!r} has the unknown type {spec.dtype!r}")
     for plan in manifest.plans:
-        specs = plan.inputs + plan.outputs
-        if [(spec.name, spec.dtype) for spec in specs] != [(spec.name, spec.dtype) for spec in signature]:
-            raise ValueError(f"the plan for {plan.target!r} differs from the model in its inputs or outputs")
-        if any(isinstance(size, str) for spec in specs for size in spec.shape):
-            raise ValueError(f"the plan for {plan.target!r} has a symbol where it needs a size")
-        for spec in specs:
-            _check_size(spec)
+        where = f"the plan for {plan.target!r}"
+        _check_signature(plan, manifest, where)
+        _check_plan(plan, where)
         buffers = {
             "input": {spec.name: tensor_bytes(spec) for spec in plan.inputs},
             "output": {spec.name: tensor_bytes(spec) for spec in plan.outputs},
@@ -88,43 +87,57 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             "counters": {"": plan.counter_bytes},
             "faults": {"": plan.fault_bytes},
         }
-        if [value.name for value in plan.values] != [value.name for value in manifest.plans[0].values]:
-            raise ValueError("its plans have values for different inputs")
-        for value in plan.values:
-            if len(value.data) != 2 * buffers["input"].get(value.name, -1) or re.search("[^0-9a-f]", value.data):
-                raise ValueError(f"the plan for {plan.target!r} has a malformed value for {value.name!r}")
-        integers = {spec.name for spec in plan.inputs if "int" in spec.dtype}
-        if not all(indices.name in integers and indices.sizes for indices in plan.indices):
-            raise ValueError(f"the plan for {plan.target!r} has malformed indices")
-        if any(len(each.bounds) != 2 * (each.kind == "index") for each in plan.assertions):
-            raise ValueError(f"the plan for {plan.target!r} has a malformed assertion")
-        for offsets, specs in (plan.input_offsets, plan.inputs), (plan.output_offsets, plan.outputs):
-            ends = [at + tensor_bytes(spec) for at, spec in zip(offsets, specs, strict=False) if at is not None]
-            if len(offsets) not in (0, len(specs)) or max(ends, default=0) > plan.arena_bytes:
-                raise ValueError(f"the plan for {plan.target!r} has an input or output outside its arena")
         for index, launch in enumerate(plan.launches):
-            where = f"launch {index} of the plan for {plan.target!r}"
-            if launch.binary not in binaries:
-                raise ValueError(f"{where} needs a binary that is missing")
-            if not (launch.entry.isascii() and launch.entry.isidentifier()):
-                raise ValueError(f"{where} has a malformed entry")
-            if any(earlier >= index for earlier in launch.depends_on):
-                raise ValueError(f"{where} follows a launch that is not before it")
-            if max(launch.grid, launch.threads, launch.shared_bytes) >= 2**32:  # A driver would wrap it round.
-                raise ValueError(f"{where} is too large")
-            _check_arguments(launch, buffers, where, whole)
-            if launch.maps and not plan.isa.startswith("sm_"):
-                raise ValueError(f"{where} has a tensor map, which only CUDA kernels take")
-            for tensor_map in launch.maps:
-                _check_map(tensor_map, launch, where)
-            if profile := vulkan.named(plan.isa):
-                _check_bindings(launch, profile, where)
+            _check_launch(plan, index, binaries, f"launch {index} of {where}")
+            _check_arguments(launch, buffers, f"launch {index} of {where}", whole)
 
 
-def _check_size(spec: TensorSpec) -> None:
-    """NumPy refuses even an empty array if its other axes are vast."""
-    if len(spec.shape) > _MOST_AXES or math.prod(int(size) or 1 for size in spec.shape) >= 2**56:
-        raise ValueError(f"{spec.name!r} has an impossible shape")
+def _check_signature(plan: Plan, manifest: Manifest, where: str) -> None:
+    specs, declared = plan.inputs + plan.outputs, manifest.inputs + manifest.outputs
+    if [(spec.name, spec.dtype) for spec in specs] != [(spec.name, spec.dtype) for spec in declared]:
+        raise ValueError(f"{where} differs from the model in its inputs or outputs")
+    for spec in specs:
+        if any(isinstance(size, str) for size in spec.shape):
+            raise ValueError(f"{where} has a symbol where it needs a size")
+        # NumPy refuses even an empty array if its other axes are too large.
+        if len(spec.shape) > _MAX_RANK or math.prod(int(size) or 1 for size in spec.shape) >= 2**56:
+            raise ValueError(f"{spec.name!r} has an impossible shape")
+    if [value.name for value in plan.values] != [value.name for value in manifest.plans[0].values]:
+        raise ValueError("its plans have values for different inputs")
+
+
+def _check_plan(plan: Plan, where: str) -> None:
+    input_bytes = {spec.name: tensor_bytes(spec) for spec in plan.inputs}
+    for value in plan.values:
+        if len(value.data) != 2 * input_bytes.get(value.name, -1) or re.search("[^0-9a-f]", value.data):
+            raise ValueError(f"{where} has a malformed value for {value.name!r}")
+    integers = {spec.name for spec in plan.inputs if "int" in spec.dtype}
+    if not all(indices.name in integers and indices.sizes for indices in plan.indices):
+        raise ValueError(f"{where} has malformed indices")
+    if any(len(each.bounds) != 2 * (each.kind == "index") for each in plan.assertions):
+        raise ValueError(f"{where} has a malformed assertion")
+    for offsets, specs in (plan.input_offsets, plan.inputs), (plan.output_offsets, plan.outputs):
+        ends = [at + tensor_bytes(spec) for at, spec in zip(offsets, specs, strict=False) if at is not None]
+        if len(offsets) not in (0, len(specs)) or max(ends, default=0) > plan.arena_bytes:
+            raise ValueError(f"{where} has an input or output outside its arena")
+
+
+def _check_launch(plan: Plan, index: int, binaries: Container[str], where: str) -> None:
+    launch = plan.launches[index]
+    if launch.binary not in binaries:
+        raise ValueError(f"{where} needs a binary that is missing")
+    if not (launch.entry.isascii() and launch.entry.isidentifier()):
+        raise ValueError(f"{where} has a malformed entry")
+    if any(earlier >= index for earlier in launch.depends_on):
+        raise ValueError(f"{where} follows a launch that is not before it")
+    if max(launch.grid, launch.threads, launch.shared_bytes) >= 2**32:  # A driver would truncate it to 32 bits.
+        raise ValueError(f"{where} is too large")
+    if launch.maps and not plan.isa.startswith("sm_"):
+        raise ValueError(f"{where} has a tensor map, which only CUDA kernels take")
+    for tensor_map in launch.maps:
+        _check_map(tensor_map, launch, where)
+    if profile := vulkan.named(plan.isa):
+        _check_bindings(launch, profile, where)
 
 
 def _check_arguments(launch: Launch, buffers: Mapping[str, Mapping[str, int]], where: str, whole: bool) -> None:
@@ -159,29 +172,3 @@ def _check_bindings(launch: Launch, profile: Target, where: str) -> None:
             raise ValueError(f"{where} has an argument too large for one binding")
         if argument.offset % vulkan.ALLOCATION_BYTES + argument.nbytes > vulkan.ALLOCATION_BYTES:
             raise ValueError(f"{where} has an argument that straddles two allocations")
-
-
-_field_types = functools.cache(typing.get_type_hints)
-_SIGNED = re.compile(r"\.(lower|upper|bounds)\[\d+\]$")  # Only these may be negative.
-
-
-def _convert(value: object, kind: Any, where: str) -> Any:
-    """A JSON value as the annotated type `kind`."""
-    origin, parameters = typing.get_origin(kind), typing.get_args(kind)
-    match value:
-        case dict() if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-            fields = _field_types(kind)
-            if odd := value.keys() ^ fields.keys():
-                raise ValueError(f"{where} has a missing or unknown field, {min(odd)!r}")
-            return kind(**{name: _convert(value[name], field, f"{where}.{name}") for name, field in fields.items()})
-        case dict() if origin is dict:
-            return {key: _convert(item, parameters[1], f"{where}[{key!r}]") for key, item in value.items()}
-        case list() if origin is tuple:
-            return tuple(_convert(item, parameters[0], f"{where}[{index}]") for index, item in enumerate(value))
-        case str() if origin is Literal and value in parameters:
-            return value
-        case int() if not (-(2**63) <= value < 2**63 if _SIGNED.search(where) else 0 <= value < 2**63):
-            raise ValueError(f"{where} is out of range")
-    if type(value) in (parameters if isinstance(kind, UnionType) else (kind,)):
-        return value
-    raise ValueError(f"{where} is malformed")
