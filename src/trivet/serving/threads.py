@@ -2,28 +2,18 @@
 
 import asyncio
 import sys
-import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
+
+from trivet.support.threads import in_daemon_thread
 
 _T = TypeVar("_T")
 
 
 async def in_background(work: Callable[[], _T]) -> _T:
     """`asyncio.to_thread` for work that may be long or may hang: the server can end without waiting for it."""
-    future: Future[_T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return await asyncio.wrap_future(in_daemon_thread(work))
 
 
 def is_compiling() -> bool:

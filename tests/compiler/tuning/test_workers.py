@@ -68,7 +68,7 @@ def test_an_error_arrives_as_itself_and_the_worker_goes_on(workers):
 
 
 def test_a_worker_that_dies_is_reported():
-    with Workers(1) as workers, pytest.raises(ToolchainError, match="ended with status -9"):
+    with Workers(1) as workers, pytest.raises(ToolchainError, match="killed by signal 9"):
         call(workers, signal.raise_signal, signal.SIGKILL)
 
 

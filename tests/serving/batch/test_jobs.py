@@ -13,7 +13,6 @@ import threading
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
@@ -29,31 +28,36 @@ from tests.helpers.served import Clock, until, while_compiling
 from tests.helpers.small_models import WORDS, command, convolution, dense, embedding, rows, saved, word_tokenizer
 from trivet.errors import DeviceError, OutOfMemoryError
 from trivet.runtime import Session
-from trivet.serving.batch import children, clerk, dispatch, pulse, station
+from trivet.serving.batch import clerk, dispatch, pulse, station
 from trivet.serving.batch.journal import open_journal
+from trivet.support.channel import Channel
+from trivet.support.processes import Child
 
 
-class ThreadChild(children.Child):
-    def __init__(self, function, lines, shared=()):
+class ThreadChild(Child):
+    def __init__(self, function, *arguments, channels=1, **options):
         self.stopped = threading.Event()
-        self._pairs = [socket.socketpair() for _ in range(lines)]
-        self.lines, ends = (
-            [Connection(os.dup(end.fileno())) for end in side] for side in zip(*self._pairs, strict=True)
+        self._sockets, theirs = zip(*(socket.socketpair() for _ in range(channels)), strict=True)
+        self.channels, ends = (
+            [Channel(end.makefile("rb"), end.fileno()) for end in side] for side in (self._sockets, theirs)
         )
 
-        def live():
+        def main():
             with suppress(EOFError, OSError):
-                pkgutil.resolve_name(function)(ends, *shared)
+                pkgutil.resolve_name(function)(*ends, *arguments)
+            for end in theirs:
+                end.close()
 
-        self.thread = threading.Thread(target=live, daemon=True)
+        self.thread = threading.Thread(target=main, daemon=True)
         self.thread.start()
         self.all.append(self)
 
     def stop(self):
         self.stopped.set()
-        for ours, _ in self._pairs:
-            ours.shutdown(socket.SHUT_RDWR)
-        return 0
+        self.hang_up()
+
+    def _ending(self):
+        return "was stopped"
 
 
 @pytest.fixture(autouse=True)

@@ -1,28 +1,22 @@
-"""Calling functions in other processes, since building a kernel's IR and source holds the interpreter's lock.
+"""A pool of processes for the tuner, since building a kernel's IR and source holds the interpreter's lock.
 
-A worker is a fresh interpreter that imports only what its jobs need. Unlike those of `multiprocessing`, it inherits no
-driver's state and never runs the user's script. It ends when its socket closes, as that does if the parent is killed.
-The parent needs no thread for it, so nothing interrupts the one that times kernels.
+The parent needs no thread for the pool, so nothing interrupts the thread that times kernels.
 """
 
 from __future__ import annotations
 
 import os
 import pickle
-import socket
-import subprocess
+import selectors
 import sys
 import traceback
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.connection import wait
 from typing import Any, Generic, Self, TypeVar
 
 from trivet.errors import ToolchainError
-
-_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
-_CLOSED = ConnectionError, EOFError, pickle.UnpicklingError
+from trivet.support.channel import Channel
+from trivet.support.processes import ONE_BLAS_THREAD, Child, ChildEndedError
 
 _Key = TypeVar("_Key")
 
@@ -32,8 +26,8 @@ class Workers(Generic[_Key]):
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._processes: dict[socket.socket, subprocess.Popen[bytes]] = {}
-        self._running: dict[socket.socket, _Key] = {}
+        self._children: list[Child] = []
+        self._running: dict[Child, _Key] = {}
         self._waiting: deque[tuple[_Key, Callable[[], object]]] = deque()
 
     @property
@@ -50,8 +44,7 @@ class Workers(Generic[_Key]):
         """The keys and results of the finished jobs, after waiting for one or for all. A job's error is raised here."""
         finished: list[tuple[_Key, Any]] = []
         while self.pending and (everything or not finished):
-            ready = wait(self._running)
-            finished += [(self._running.pop(line), self._result(line)) for line in [*self._running] if line in ready]
+            finished += [(self._running.pop(child), _result_of(child)) for child in self._answered()]
             self._dispatch()
         return finished
 
@@ -64,70 +57,56 @@ class Workers(Generic[_Key]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for line in self._processes:
-            with line, suppress(OSError):
-                line.shutdown(socket.SHUT_RDWR)  # Closing alone would not do if the user's program has forked.
-        for process in self._processes.values():
-            process.wait()  # At most for the job in hand, which so gets to remove its temporary files.
+        for child in self._children:
+            child.hang_up()
+        for child in self._children:
+            child.process.wait()  # A worker first finishes its job, so that it removes its temporary files.
+            child.stop()
+
+    def _answered(self) -> list[Child]:
+        """Wait until at least one running worker has answered."""
+        with selectors.PollSelector() as selector:
+            for child in self._running:
+                selector.register(child.channels[0], selectors.EVENT_READ, child)
+            return [key.data for key, _ in selector.select()]
 
     def _dispatch(self) -> None:
         while self._waiting and len(self._running) < self.count:
-            line = next((line for line in self._processes if line not in self._running), None) or self._start()
-            self._running[line], job = self._waiting.popleft()
-            with suppress(ConnectionError):  # Asking for the result will report it.
-                line.sendall(pickle.dumps(pickle.dumps(job)))
+            child = next((child for child in self._children if child not in self._running), None) or self._start()
+            self._running[child], job = self._waiting.popleft()
+            child.send(pickle.dumps(job))
 
-    def _start(self) -> socket.socket:
-        line, theirs = socket.socketpair()
-        line.setblocking(True)  # Whatever default timeout the user's program has set.
-        with theirs:
-            try:
-                self._processes[line] = subprocess.Popen(
-                    [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Or each NumPy starts a thread for every core.
-                    pass_fds=[theirs.fileno()],
-                    process_group=0,  # Ctrl-C is the parent's to handle.
-                )
-            except OSError as error:
-                line.close()
-                raise ToolchainError(
-                    f"Can't start Python ({sys.executable!r}) to build kernels: {error.strerror}. "
-                    "Tune with the `trivet` command, or compile without tuning."
-                ) from error
-        return line
-
-    def _result(self, line: socket.socket) -> object:
+    def _start(self) -> Child:
         try:
-            result, error = _receive(line)
-        except _CLOSED:
+            child = Child(f"{__name__}:serve", environment=os.environ | ONE_BLAS_THREAD, interruptible=False)
+        except OSError as error:
             raise ToolchainError(
-                f"A process that builds kernels ended with status {self._processes[line].wait()}. "
-                "If memory ran out, tune on fewer cores, as with `taskset`. If not, please report it."
-            ) from None
-        if error:
-            raise error
-        return result
+                f"Can't start Python ({sys.executable!r}) to build kernels: {error.strerror}. "
+                "Tune with the `trivet` command, or compile without tuning."
+            ) from error
+        self._children.append(child)
+        return child
 
 
-def serve(descriptor: int) -> None:
-    """A worker's life."""
-    with socket.socket(fileno=descriptor) as line, suppress(*_CLOSED):
-        line.setblocking(True)
-        while True:
-            line.sendall(_outcome(_receive(line)))
-
-
-def _outcome(job: bytes) -> bytes:
-    """A job is unpickled only here, since that can fail too: it loads the toolchain."""
+def _result_of(child: Child) -> object:
     try:
-        return pickle.dumps((pickle.loads(job)(), None))
-    except Exception as error:
-        error.add_note(f"In a worker process:\n{''.join(traceback.format_tb(error.__traceback__))}")
-        return pickle.dumps((None, error))
+        result, error = child.receive()
+    except ChildEndedError as ending:
+        raise ToolchainError(
+            f"A process that builds kernels {ending}. "
+            "If memory ran out, tune on fewer cores, as with `taskset`. If not, please report it."
+        ) from None
+    if error:
+        raise error
+    return result
 
 
-def _receive(line: socket.socket) -> Any:
-    with line.makefile("rb") as stream:  # The two ends take turns, so this can't read into a later message.
-        return pickle.load(stream)
+def serve(parent: Channel) -> None:
+    """A worker's main loop. Unpickling a job loads its toolchain, which can fail, so that counts as part of the job."""
+    while True:
+        job = parent.receive()
+        try:
+            parent.send((pickle.loads(job)(), None))
+        except Exception as error:
+            error.add_note(f"In a worker process:\n{''.join(traceback.format_tb(error.__traceback__))}")
+            parent.send((None, error))

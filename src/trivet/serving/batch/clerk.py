@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from multiprocessing.connection import Connection
 from typing import NamedTuple, TypeVar
 
 from trivet.errors import InputError, TrivetError, UsageError
@@ -16,6 +15,7 @@ from trivet.serving.batch.block import Block, Layout
 from trivet.serving.batch.job import Job, Report, Task
 from trivet.serving.batch.outputs import SUFFIX, Shelf
 from trivet.serving.batch.samples import Sample
+from trivet.support.channel import Channel
 
 _PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENFILE, errno.ENOMEM}
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EROFS}  # The next file would fare no better.
@@ -37,7 +37,7 @@ class NoRoomError(TrivetError):
 
 
 class Clerk:
-    def __init__(self, job: Job, buckets: Buckets | None, station: Connection, block: Block) -> None:
+    def __init__(self, job: Job, buckets: Buckets | None, station: Channel, block: Block) -> None:
         self._job, self._buckets, self._station, self._block = job, buckets, station, block
         self._shelf: Shelf | None = None
         self._report = Report()
@@ -100,7 +100,7 @@ class Clerk:
             request = Request(self._block.put([parts])[0], [sample.rows for sample in samples])
         with self._timed("wait"):
             self._station.send(request)
-            answers: list[Layout | str] = self._station.recv()
+            answers: list[Layout | str] = self._station.receive()
         outcomes = [answer if isinstance(answer, str) else self._block.get(answer) for answer in answers]
         if len(outcomes) == len(samples):
             return outcomes
@@ -141,15 +141,14 @@ class Clerk:
         self._report.seconds[step] += time.perf_counter() - start
 
 
-def serve(lines: Sequence[Connection], block: int) -> None:
+def serve(station: Channel, block: int) -> None:
     """A clerk's life."""
     os.nice(_NICENESS)
-    (station,) = lines
-    job, buckets = station.recv()
+    job, buckets = station.receive()
     clerk = Clerk(job, buckets, station, Block(block))
     while True:
         try:
-            station.send(clerk.work(station.recv()))
+            station.send(clerk.work(station.receive()))
         except NoRoomError as error:
             station.send(error)
 

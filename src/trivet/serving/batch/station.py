@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import queue
 import threading
 import time
@@ -10,24 +11,28 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from logging.handlers import QueueHandler
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from trivet import api
 from trivet.errors import DeviceError, TrivetError, UsageError
 from trivet.inputs import Feeds
 from trivet.serving.batch import clerk
 from trivet.serving.batch.block import Block, Layout
-from trivet.serving.batch.children import Child
 from trivet.serving.batch.job import Job, LostError, Report, Task, digest_of
 from trivet.serving.batch.padding import choose_buckets
 from trivet.serving.batch.pulse import Pulse
 from trivet.serving.batcher import Batcher, Outcome
+from trivet.support.channel import Channel
+from trivet.support.processes import ONE_BLAS_THREAD, Child, ChildEndedError
 
 Lanes = Callable[[int], int]
 """How many clerks a station has, given its share of the cores."""
 
+_ENVIRONMENT = ONE_BLAS_THREAD | {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),  # Or glibc gives each chunk's memory back, and faults it in again.
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 _T = TypeVar("_T")
 
 
@@ -60,7 +65,7 @@ class Station:
             )
         self._pulse, self._notices = Pulse(pulse), _keep_notices()
         blocks = [Block() for _ in range(lanes)]
-        children = [Child(f"{clerk.__name__}:serve", 1, [block.descriptor]) for block in blocks]
+        children = [_start_clerk(block.descriptor) for block in blocks]
 
         source = api.read(job.model)
         if digest_of(source, job.model) != job.digest:
@@ -72,8 +77,7 @@ class Station:
         self._turn = threading.Lock()
         self._idle: queue.SimpleQueue[tuple[Child, Block]] = queue.SimpleQueue()
         for child, block in zip(children, blocks, strict=True):
-            with child.watched(LostError, "reads and writes files"):
-                child.lines[0].send((job, buckets))
+            child.send((job, buckets))
             block.pin = session.pinned
             self._idle.put((child, block))
 
@@ -84,9 +88,7 @@ class Station:
         busy = 0.0
         try:
             while True:
-                with child.watched(LostError, "reads and writes files"):
-                    child.lines[0].send(message)
-                    request: clerk.Request | Report | TrivetError = child.lines[0].recv()
+                request: clerk.Request | Report | TrivetError = _ask(child, "reads and writes files", message)
                 if not isinstance(request, clerk.Request):
                     break
                 message, seconds = self._answer(request, block)
@@ -115,6 +117,20 @@ class Station:
         results = [outcome for outcome in outcomes if not isinstance(outcome, TrivetError)]
         layouts = iter(block.put([{name: [array] for name, array in result.items()} for result in results]))
         return [str(outcome) if isinstance(outcome, TrivetError) else next(layouts) for outcome in outcomes], seconds
+
+
+def _start_clerk(descriptor: int) -> Child:
+    """It stays in this process's group, so that killing the group ends both at the same moment."""
+    function, environment = f"{clerk.__name__}:serve", os.environ | _ENVIRONMENT
+    return Child(function, descriptor, descriptors=[descriptor], environment=environment, own_group=False)
+
+
+def _ask(child: Child, role: str, message: object, channel: int = 0) -> Any:
+    child.send(message, channel)
+    try:
+        return child.receive(channel)
+    except ChildEndedError as ending:
+        raise LostError(f"The process that {role} {ending}.") from None
 
 
 def _keep_notices() -> queue.SimpleQueue[logging.LogRecord]:
@@ -165,10 +181,10 @@ class LocalPost:
         self._child: Child | None = None
 
     def open(self) -> None:
-        self._child = Child(f"{__name__}:serve", self.lanes)
-        self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
-        for line in self._child.lines:
-            self._idle.put(line)
+        self._child = Child(f"{__name__}:serve", channels=self.lanes, environment=os.environ | _ENVIRONMENT)
+        self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for channel in range(self.lanes):
+            self._idle.put(channel)
 
     def ready(self, pulse: Path) -> str:
         return str(self._ask((self._job, self.name, pulse)))
@@ -184,28 +200,26 @@ class LocalPost:
 
     def _ask(self, message: object) -> object:
         assert self._child
-        line = self._idle.get()
+        channel = self._idle.get()
         try:
-            with self._child.watched(LostError, f"drives {self.name}"):
-                line.send(message)
-                return heard(line.recv())
+            return heard(_ask(self._child, f"drives {self.name}", message, channel))
         finally:
-            self._idle.put(line)
+            self._idle.put(channel)
 
 
-def serve(lines: Sequence[Connection]) -> None:
+def serve(*channels: Channel) -> None:
     """The life of a local station: a thread for each lane."""
-    job, device, pulse = lines[0].recv()
-    station = answer(lambda: Station(job, device, len(lines), pulse))
+    job, device, pulse = channels[0].receive()
+    station = answer(lambda: Station(job, device, len(channels), pulse))
     if isinstance(station, TrivetError):
-        lines[0].send(station)
+        channels[0].send(station)
         return
-    lines[0].send(station.device)
+    channels[0].send(station.device)
 
-    def attend(line: Connection) -> None:
+    def attend(channel: Channel) -> None:
         while True:
-            chunk = line.recv()
-            line.send(answer(lambda: station.work(chunk)))  # noqa: B023 (it is called at once)
+            chunk = channel.receive()
+            channel.send(answer(lambda: station.work(chunk)))  # noqa: B023 (it is called at once)
 
-    with ThreadPoolExecutor(len(lines)) as threads:
-        threads.map(attend, lines)
+    with ThreadPoolExecutor(len(channels)) as threads:
+        threads.map(attend, channels)

@@ -2,11 +2,8 @@
 
 import contextlib
 import os
-import pickle
 import resource
-import signal
 import subprocess
-import sys
 from dataclasses import dataclass
 
 from trivet.compiler.frontend import Model
@@ -16,12 +13,12 @@ from trivet.runtime import host
 from trivet.runtime.artifact import tensor_bytes
 from trivet.runtime.signature import Variant
 from trivet.serving.threads import in_background
+from trivet.support.channel import Channel
+from trivet.support.processes import ONE_BLAS_THREAD, Child, ChildEndedError
 from trivet.targets import Target
 
 MOST_SECONDS = 180
 MOST_PLAN_BYTES = 1 << 30
-
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 
 
 @dataclass(frozen=True)
@@ -33,24 +30,23 @@ class Compiler:
 
     async def build(self, variant: Variant) -> None:
         """Raises the compiler's error, or one that names the limit."""
-        process = subprocess.Popen(
-            [sys.executable, "-c", _START, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            process_group=0,  # With the native compilers that it starts.
-        )
+        child = Child(f"{__name__}:main", environment=os.environ | ONE_BLAS_THREAD, stderr=subprocess.DEVNULL)
+
+        def ask() -> TrivetError | None:
+            with child:
+                child.send((self, variant))
+                error: TrivetError | None = child.receive(seconds=MOST_SECONDS)
+                return error
+
         try:
-            reply, _ = await in_background(lambda: process.communicate(pickle.dumps((self, variant))))
+            error = await in_background(ask)
+        except TimeoutError:
+            raise OutOfMemoryError(f"Compiling it took more than {MOST_SECONDS} seconds.") from None
+        except ChildEndedError as ending:
+            raise ToolchainError(f"The compiler {ending}.") from None
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        if process.returncode == -signal.SIGALRM:
-            raise OutOfMemoryError(f"Compiling it took more than {MOST_SECONDS} seconds.")
-        if process.returncode:
-            raise ToolchainError(f"The compiler ended with status {process.returncode}.")
-        if error := pickle.loads(reply):
+            child.kill()  # The server may be stopping, and have cancelled this task.
+        if error:
             raise error
 
     def build_here(self, variant: Variant) -> None:
@@ -62,16 +58,15 @@ class Compiler:
             raise OutOfMemoryError(f"Running it takes more than {MOST_PLAN_BYTES >> 20} MiB.")
 
 
-def main() -> None:
-    """The process. Its limits are its own, so they hold even if the server is killed."""
-    signal.alarm(MOST_SECONDS)
+def main(server: Channel) -> None:
+    """The child process. It answers with the compiler's error, or with None."""
     os.nice(10)
-    with contextlib.suppress(ValueError):  # It is lower already.
+    with contextlib.suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (host.free_memory() // 2,) * 2)
-    compiler, variant = pickle.load(sys.stdin.buffer)
-    failure = None
+    compiler, variant = server.receive()
     try:
         compiler.build_here(variant)
     except TrivetError as error:
-        failure = error
-    pickle.dump(failure, sys.stdout.buffer)
+        server.send(error)
+    else:
+        server.send(None)

@@ -1,4 +1,4 @@
-"""The process in which a kernel meets the GPU, so that a fault or a hang ends only that. gpu.py starts it."""
+"""Runs a kernel on the GPU. This happens in a child process, so that a fault or a hang ends only that process."""
 
 import ctypes
 import os
@@ -14,6 +14,7 @@ import numpy as np
 from trivet.errors import DeviceError
 from trivet.runtime.backends.gpu.cuda import CUDA
 from trivet.runtime.backends.gpu.driver import Driver
+from trivet.support.processes import python_command
 from trivet.tools.kernelcheck.launch import Launch
 from trivet.tools.kernelcheck.report import Timing
 from trivet.tools.kernelcheck.spec import Array, is_blank
@@ -43,7 +44,7 @@ class Job:
 @dataclass(frozen=True)
 class Result:
     arrays: list[Array]
-    overrun: list[str]  # The buffers beside which it wrote.
+    overrun: list[str]  # The buffers whose guard bytes the kernel overwrote.
     timing: Timing
 
 
@@ -58,9 +59,9 @@ class _Gpu:
         self._events = [self._get("event_create", 0) for _ in range(2)]
 
     def run(self, job: Job, bare: bool) -> Result | None:
-        """A `bare` run is a sanitizer's: it launches once, on exact allocations, and leaves `np.empty` unset."""
+        """A `bare` run is for compute-sanitizer: one launch, no guard bytes, and `np.empty` buffers left unset."""
         launch, guard = job.launch, _GUARD[: 0 if bare else None]
-        module = self._get("module_load", job.binary)  # Afresh, as its variables must be.
+        module = self._get("module_load", job.binary)  # Each job loads it again, which resets its variables.
         function = self._get("function_get", module, job.entry)
         if launch.shared:
             self._call("function_set", function, CUDA.constants.function_shared_limit, launch.shared)
@@ -129,8 +130,5 @@ def run_bare(*names: str) -> None:
 
 
 def command(call: str) -> list[str]:
-    """What starts a process that makes this call, and finds Trivet where this one did."""
-    code = (
-        f"import sys; sys.path[:] = {[str(Path(entry).absolute()) for entry in sys.path]!r}; import {__name__} as child"
-    )
-    return [sys.executable, "-c", f"{code}; child.{call}"]
+    """The command of a process that makes this call to a function of this module."""
+    return python_command(f"import {__name__} as child; child.{call}")

@@ -4,37 +4,31 @@ The work is a generator. It yields `Begin` before each step, and results at any 
 failure names its step and loses nothing that came before it.
 """
 
-import base64
 import contextlib
-import pickle
 import pkgutil
-import queue
 import signal
-import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 from typing import IO, Any, Generic, TypeVar, cast
 
 from trivet.diagnosis.results import Failure
+from trivet.support.channel import Channel
+from trivet.support.processes import EXIT_SECONDS, Child, ChildEndedError, kill_children
+from trivet.support.threads import in_daemon_thread
 from trivet.tools.doctor.probes import wire
 
 T = TypeVar("T")
 
 _START_SECONDS = 30.0  # For Python itself, on a machine that is busy.
-_EXIT_SECONDS = 2.0  # A process that is stuck in a driver can't even be killed.
-_GLANCE_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _OUTPUT_LINES = 30
 _ALONE = threading.Lock()
-_RUNNING: set[subprocess.Popen[bytes]] = set()
-_GUEST = (  # The current folder, which `-c` puts on the path, could hold a namesake of any module.
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "import runpy; runpy.run_path(sys.argv[1])['serve_script'](*sys.argv[2:])"
-)
 
 
 @dataclass(frozen=True)
@@ -60,9 +54,7 @@ def run(
     """Call `work`, named as "module:function" so that only the child need import it, with `limit` seconds for each
     step. Its arguments and its results are pickled.
     """
-    code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve()"
-    command = [sys.executable, *["-B"] * sys.dont_write_bytecode, "-c", code]
-    return _watch(command, pickle.dumps((work, arguments)), limit, environment)
+    return _watch(f"{__name__}:_serve", None, (work, arguments), limit, environment)
 
 
 def run_script(
@@ -71,8 +63,7 @@ def run_script(
     """The same for an interpreter that may lack Trivet. The script's `work(*arguments)` yields a string to begin a
     step, and plain data as results.
     """
-    command = [python, "-B", "-c", _GUEST, wire.__file__, str(script), *arguments]
-    return _watch(command, b"", limit, environment)
+    return _watch(f"{wire.__file__}:serve_script", python, (str(script), *arguments), limit, environment)
 
 
 def interruptibly(function: Callable[[], T]) -> T:
@@ -82,112 +73,75 @@ def interruptibly(function: Callable[[], T]) -> T:
         after.callback(signal.signal, signal.SIGTERM, usual)
         future = pool.submit(function)
         try:
-            while wait([future], timeout=_GLANCE_SECONDS).not_done:  # Another thread may be the one to get the signal.
+            while wait([future], timeout=_POLL_SECONDS).not_done:  # Another thread may be the one to get the signal.
                 pass
             return future.result()
         finally:
-            while wait([future], timeout=_GLANCE_SECONDS).not_done:
-                for process in _RUNNING.copy():
-                    process.kill()
+            while wait([future], timeout=_POLL_SECONDS).not_done:
+                kill_children()
 
 
-def _serve() -> None:
+def _serve(parent: Channel, work: str, arguments: tuple[object, ...]) -> None:
     def messages() -> Iterable[tuple[Any, ...]]:
-        work, arguments = pickle.load(sys.stdin.buffer)
         yield "begin", "start", None, False
         for item in pkgutil.resolve_name(work)(*arguments):
             yield ("begin", item.step, item.limit, item.alone) if isinstance(item, Begin) else ("result", item)
 
-    wire.serve(messages())
+    wire.serve(parent, messages())
 
 
-def _watch(command: Sequence[str], request: bytes, limit: float, environment: Mapping[str, str] | None) -> Outcome[Any]:
-    try:
-        child = _Child(command, environment)
+def _watch(
+    function: str, python: str | None, arguments: Iterable[object], limit: float, environment: Mapping[str, str] | None
+) -> Outcome[Any]:
+    try:  # The child stays in the terminal's process group, so that Ctrl-C ends it too.
+        child = Child(function, *arguments, python=python, environment=environment, stderr=PIPE, own_group=False)
     except OSError as error:
-        return Outcome([], Failure("error", "start", f"{command[0]}: {error.strerror}"), "")
+        return Outcome([], Failure("error", "start", f"{python or sys.executable}: {error.strerror}"), "")
     results: list[Any] = []
-    try:
-        child.send(request)
-        failure = _follow(child, results, limit)
-    finally:
-        child.stop()
-    return Outcome(results, failure, child.output())
+    with child:
+        output = _keep_tail(cast(IO[bytes], child.process.stderr))
+        failure = _follow(child, results, limit, output)
+    return Outcome(results, failure, output())
 
 
-def _follow(child: "_Child", results: list[Any], usual: float) -> Failure | None:
+def _follow(child: Child, results: list[Any], usual: float, output: Callable[[], str]) -> Failure | None:
     step, limit = "start", max(usual, _START_SECONDS)
     with contextlib.ExitStack() as turn:
         while True:
             try:
-                message = child.messages.get(timeout=limit)
-            except queue.Empty:
+                message = child.receive(seconds=limit)
+            except TimeoutError:
                 return Failure("timeout", step, f"No answer in {limit:g} s.")
+            except ChildEndedError as ending:
+                return Failure("crash", step, " ".join([f"The process {ending}.", *output().splitlines()[-3:]]))
+            except Exception as error:  # Another interpreter may send an object of a class that this one lacks.
+                return Failure("crash", step, f"Its answer can't be read: {error}")
             match message:
                 case "begin", step, own_limit, alone:
                     limit = own_limit or usual
                     turn.close()
                     if alone:
                         turn.enter_context(_ALONE)
-                        child.send(b"\n")
+                        child.send("go")
                 case "result", result:
                     results.append(result)
                 case "error", text, status:
                     return Failure("error", step, text, status)
                 case ("done",):
                     return None
-                case _:
-                    return Failure("crash", step, child.last_words())
 
 
-class _Child:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str] | None) -> None:
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment)
-        _RUNNING.add(self._process)
-        self.messages: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self._lines: deque[bytes] = deque(maxlen=_OUTPUT_LINES)
-        self._printing = threading.Thread(target=self._read_output, daemon=True)
-        self._printing.start()
-        threading.Thread(target=self._read_messages, daemon=True).start()
+def _keep_tail(stream: IO[bytes]) -> Callable[[], str]:
+    """Drain the stream in a thread. Return a function that waits briefly for its end and gives its last lines."""
+    lines: deque[bytes] = deque(maxlen=_OUTPUT_LINES)
 
-    def send(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # It has died, which its messages will show.
-            stdin = cast(IO[bytes], self._process.stdin)
-            stdin.write(data)
-            stdin.flush()
+    def drain() -> None:
+        with stream:
+            lines.extend(stream)
 
-    def stop(self) -> None:
-        self._process.kill()
-        _RUNNING.discard(self._process)
-        with contextlib.suppress(OSError):
-            cast(IO[bytes], self._process.stdin).close()
-        self._wait()
+    def tail() -> str:
+        wait([draining], EXIT_SECONDS)
+        return b"".join(lines.copy()).decode(errors="replace").strip()
 
-    def output(self) -> str:
-        self._printing.join(_EXIT_SECONDS)
-        return b"".join(self._lines.copy()).decode(errors="replace").strip()
-
-    def last_words(self) -> str:
-        status = self._wait() or 0
-        how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
-        return " ".join([f"The process {how}.", *self.output().splitlines()[-3:]])
-
-    def _wait(self) -> int | None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
-        return self._process.returncode
-
-    def _read_output(self) -> None:
-        with cast(IO[bytes], self._process.stderr) as stream:
-            for line in stream:
-                self._lines.append(line)
-
-    def _read_messages(self) -> None:
-        try:
-            with cast(IO[bytes], self._process.stdout) as stream:
-                for line in stream:
-                    if line.startswith(wire.MARK) and line.endswith(b"\n"):
-                        self.messages.put(pickle.loads(base64.b64decode(line.removeprefix(wire.MARK))))
-        finally:
-            self.messages.put(("gone",))
+    draining = in_daemon_thread(drain)
+    return tail
