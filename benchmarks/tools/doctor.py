@@ -39,7 +39,7 @@ _PROGRAM = "__global__ void set(int *word) { *word = 1; }\nint main() { set<<<1,
 
 
 @dataclass(frozen=True)
-class Visit:
+class DoctorRun:
     status: int
     seconds: float
     report: dict
@@ -58,7 +58,7 @@ class Visit:
         return self.saved["facts"]["results"]["backends"][0]["devices"][0]
 
 
-def doctor(*options: object, **variables: str) -> Visit:
+def doctor(*options: object, **variables: str) -> DoctorRun:
     with tempfile.TemporaryDirectory() as scratch:
         saved, start = Path(scratch, "facts.json"), time.perf_counter()
         command = [*TRIVET, "doctor", "--json", "--save", saved, *map(str, options)]
@@ -66,7 +66,7 @@ def doctor(*options: object, **variables: str) -> Visit:
         seconds = time.perf_counter() - start
         if not saved.exists():
             raise RuntimeError(f"The doctor ended with {done.returncode}:\n{done.stderr[-2000:]}")
-        return Visit(done.returncode, seconds, json.loads(done.stdout), json.loads(saved.read_text()))
+        return DoctorRun(done.returncode, seconds, json.loads(done.stdout), json.loads(saved.read_text()))
 
 
 class Benchmark:
@@ -78,53 +78,53 @@ class Benchmark:
     def healthy(self) -> bool:
         """PyTorch goes first, so the doctor finds its files in the system's cache, as a user of it would."""
         theirs = subprocess.run([sys.executable, "-c", _TORCH_COPY], stdout=subprocess.PIPE, timeout=60).stdout
-        visit = doctor()
-        (self._folder / "facts.json").write_text(json.dumps(visit.saved, indent=1))
-        (self._folder / "report.json").write_text(json.dumps(visit.report, indent=1))
-        visit.show(f"Healthy (the bar is {MOST_SECONDS} s)", "pass", "warn", "fail", "skip")
-        ours = visit.device["copy_bytes_per_second"]
+        result = doctor()
+        (self._folder / "facts.json").write_text(json.dumps(result.saved, indent=1))
+        (self._folder / "report.json").write_text(json.dumps(result.report, indent=1))
+        result.show(f"Healthy (the bar is {MOST_SECONDS} s)", "pass", "warn", "fail", "skip")
+        ours = result.device["copy_bytes_per_second"]
         ratio = ours / float(theirs)
         print(f"  Device bandwidth: {ours / 1e9:,.0f} GB/s, {ratio:.3f} of PyTorch's {float(theirs) / 1e9:,.0f} GB/s")
-        return not visit.status and visit.seconds < MOST_SECONDS and abs(ratio - 1) < MOST_DIFFERENCE
+        return not result.status and result.seconds < MOST_SECONDS and abs(ratio - 1) < MOST_DIFFERENCE
 
     def faults(self) -> bool:
         """Side by side, as only their diagnoses matter."""
         cases = {
             "empty CUDA_VISIBLE_DEVICES": lambda: doctor(CUDA_VISIBLE_DEVICES=""),
-            "out-of-range CUDA_VISIBLE_DEVICES": lambda: self._visit(CUDA_VISIBLE_DEVICES="99"),
+            "out-of-range CUDA_VISIBLE_DEVICES": lambda: self._without_frameworks(CUDA_VISIBLE_DEVICES="99"),
             "stub libcuda": lambda: doctor(LD_LIBRARY_PATH=self._stub_first()),
-            "only sm_100 code": lambda: self._visit("--binary", self._program("100")),
-            "VK_DRIVER_FILES nowhere": lambda: self._visit(VK_DRIVER_FILES="/nowhere/icd.json"),
+            "only sm_100 code": lambda: self._without_frameworks("--binary", self._program("100")),
+            "VK_DRIVER_FILES nowhere": lambda: self._without_frameworks(VK_DRIVER_FILES="/nowhere/icd.json"),
         }
         with ThreadPoolExecutor(len(cases)) as pool:
             runs = {title: pool.submit(case) for title, case in cases.items()}
-        visits = {title: run.result() for title, run in runs.items() if not run.exception()}
+        results = {title: run.result() for title, run in runs.items() if not run.exception()}
         for title, run in runs.items():
-            if title in visits:
-                visits[title].show(title, "warn", "fail")
+            if title in results:
+                results[title].show(title, "warn", "fail")
             else:
                 print(f"\n== {title}: {run.exception()}")
-        (self._folder / "faults.json").write_text(json.dumps({title: each.saved for title, each in visits.items()}))
-        return [len(visit.report["diagnoses"]) for visit in visits.values()] == [1] * len(cases)
+        (self._folder / "faults.json").write_text(json.dumps({title: each.saved for title, each in results.items()}))
+        return [len(result.report["diagnoses"]) for result in results.values()] == [1] * len(cases)
 
     def stress(self) -> bool:
         """The monitor watches meanwhile."""
         with tempfile.TemporaryFile("w+") as lines:
             with subprocess.Popen([*TRIVET, "monitor", "--json", "--interval", "0.5"], stdout=lines) as monitor:
                 try:
-                    visit = self._visit("--stress", STRESS_SECONDS)
+                    result = self._without_frameworks("--stress", STRESS_SECONDS)
                 finally:
                     monitor.terminate()
             lines.seek(0)
             samples = list(map(json.loads, lines))
-        visit.show(f"Stress for {STRESS_SECONDS} s", "warn", "fail")
-        print(f"  {visit.device.get('stress')}\n\n== Monitor: {len(samples)} samples, the first and the busiest")
+        result.show(f"Stress for {STRESS_SECONDS} s", "warn", "fail")
+        print(f"  {result.device.get('stress')}\n\n== Monitor: {len(samples)} samples, the first and the busiest")
         for sample in samples[0], max(samples, key=lambda sample: sample["gpus"][0]["watts"] or 0):
             print(f"  {json.dumps(sample)}")
         subprocess.run([*TRIVET, "monitor", "--count", "1"], check=True, timeout=20)
-        return not visit.status and "stress" in visit.device
+        return not result.status and "stress" in result.device
 
-    def _visit(self, *options: object, **variables: str) -> Visit:
+    def _without_frameworks(self, *options: object, **variables: str) -> DoctorRun:
         return doctor("--python", self._bare, *options, **variables)
 
     def _stub_first(self) -> str:

@@ -10,9 +10,9 @@ import pytest
 
 from tests.helpers.small_models import command, python
 from trivet.diagnosis import explain, knowledge
+from trivet.diagnosis.bug_report import read_facts
 from trivet.diagnosis.catalogue import causes, diagnose
-from trivet.diagnosis.reading import read_facts
-from trivet.diagnosis.signatures import Text, signatures
+from trivet.diagnosis.signatures import MessageText, signatures
 
 
 def smi(name="NVIDIA GeForce RTX 3090", driver="550.120", cuda="12.4", count=1):
@@ -336,7 +336,7 @@ def test_the_signatures_are_well_formed():
             assert phrase.count("*") <= 1  # Two gaps would multiply the work.
             example = re.sub(r"<([^<>|]*)\|[^<>]*>", r"\1", phrase).replace("*", " x ")
             assert "|" not in example, phrase
-            assert Text(re.sub(r"\{\w+=?([^{}]*)\}", r"\1x", example)).find([phrase]), phrase
+            assert MessageText(re.sub(r"\{\w+=?([^{}]*)\}", r"\1x", example)).find([phrase]), phrase
 
 
 def test_every_cause_reads_whole_without_its_blanks():

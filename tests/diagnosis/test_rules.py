@@ -19,7 +19,6 @@ from trivet.diagnosis.facts import (
     Icd,
     Kernel,
     Library,
-    Link,
     Node,
     Nvidia,
     Soc,
@@ -27,7 +26,7 @@ from trivet.diagnosis.facts import (
     Toolkit,
     Vulkan,
 )
-from trivet.diagnosis.results import BackendProbe, DeviceProbe, Failure, FrameworkProbe, Results, Step
+from trivet.diagnosis.results import BackendProbe, DeviceProbe, Failure, FrameworkProbe, Link, Results, Step
 from trivet.targets import cuda_targets
 
 STEPS = ("properties", "memory", "kernel", "host bandwidth", "device bandwidth", "matmul", "streams", "nvcc")
@@ -50,7 +49,7 @@ DEVICE = DeviceProbe(
     steps=tuple(map(Step, STEPS)),
     upload_bytes_per_second=52e9,
     download_bytes_per_second=50e9,
-    link=live.Link(5, 16, 5, 16, 63e9),
+    link=Link(5, 16, 5, 16, 63e9),
     copy_bytes_per_second=1.8e12,
     memory_bytes_per_second=2e12,
     stream_speedup=3.8,
@@ -193,7 +192,7 @@ WELL = {
 # The check that fails, the one root cause, and the machine.
 FAULTS = [
     ("hardware.bus", "fell-off-bus", down(gpus=card(lost=True))),
-    ("hardware.link", "slow-link", device(link=live.Link(5, 1, 5, 16))),
+    ("hardware.link", "slow-link", device(link=Link(5, 1, 5, 16))),
     ("hardware.heat", "overheating", health(temperature=93)),
     ("hardware.power", "power-brake", health(throttled=("hw_slowdown", "power_brake"))),
     ("hardware.ecc", "memory-errors", health(ecc_uncorrected=2)),
@@ -327,7 +326,7 @@ REQUIRED = [
 ]
 
 WARNINGS = [
-    ("hardware.link", device(link=live.Link(5, 8, 5, 16))),
+    ("hardware.link", device(link=Link(5, 8, 5, 16))),
     ("hardware.power", health(power_limit=200)),
     ("hardware.log", changed(kernel={"log": ("NVRM: Xid (PCI:0000:01:00): 31, pid=9, name=python, MMU Fault",)})),
     ("driver.binding", changed(gpus=(CARD, *card(driver="vfio-pci", index=None, address="0000:02:00.0")))),

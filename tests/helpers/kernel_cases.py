@@ -36,7 +36,7 @@ def kernel(body, before=""):
     return f"{before}{head}\n  int t = threadIdx.x, i = blockIdx.x * 64 + t;\n  {body}\n}}\n"
 
 
-class Workshop:
+class KernelCommand:
     def __init__(self, folder, capsys):
         self.folder, self._capsys = folder, capsys
 

@@ -119,7 +119,7 @@ def _kernels(launches: Sequence[Launch], times: Sequence[float], ceilings: Ceili
 
     total = sum(times)
     return [
-        display.kernel_facts(launch)
+        display.launch_json(launch)
         | {
             "time_ms": seconds * 1e3,
             "share": ratio(seconds, total),

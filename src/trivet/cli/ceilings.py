@@ -25,9 +25,7 @@ _PIECE_BYTES = 128 << 20  # Every device binds this much as one argument.
 _MOST_PIECES = 4
 _MEMORY_FOR_A_PIECE = 4 << 30
 _RUNS = 3
-_TIMING_SECONDS = (
-    0.3  # For an idle GPU to raise its clock. The fastest run counts, which is one before any power limit.
-)
+_TIMING_SECONDS = 0.3  # Lets an idle GPU raise its clock. The fastest run counts, so a later power cap does not.
 
 
 @dataclass(frozen=True)

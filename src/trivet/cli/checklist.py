@@ -8,7 +8,7 @@ from rich.text import Text
 
 from trivet.cli import display
 from trivet.cli.display import plain, size
-from trivet.diagnosis import Report
+from trivet.diagnosis import Checklist
 from trivet.diagnosis.facts import Facts, Gpu, Toolkit
 from trivet.support.version import __version__
 
@@ -16,7 +16,7 @@ _COLOURS = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"
 _NARROWEST, _DETAIL_COLUMNS = 30, 44
 
 
-def print_terminal(facts: Facts, report: Report) -> None:
+def print_terminal(facts: Facts, report: Checklist) -> None:
     console = display.console()
     console.width = max(console.width, _NARROWEST)
 
@@ -30,7 +30,7 @@ def print_terminal(facts: Facts, report: Report) -> None:
             console.print(head + " " * (indent - head.cell_len) + line, soft_wrap=True)
             head = Text()
 
-    for label, value in _pinned(facts):
+    for label, value in _configuration(facts):
         show(Text(label), 9, Text(plain(value)))
     longest = max((len(check.id) for check in report.checks), default=0)
     indent = max(min(longest + 10, console.width - _DETAIL_COLUMNS), 8)
@@ -45,31 +45,34 @@ def print_terminal(facts: Facts, report: Report) -> None:
         show(Text(f"  {each.layer.capitalize()}"), 13, Text(plain(each.cause)))
 
 
-def print_markdown(facts: Facts, report: Report) -> None:
-    pinned = [*_pinned(facts), ("Checked", facts.collected or "unknown"), ("Judged by", f"Trivet {__version__}")]
+def print_markdown(facts: Facts, report: Checklist) -> None:
+    configuration = [
+        *_configuration(facts),
+        ("Checked", facts.collected or "unknown"),
+        ("Judged by", f"Trivet {__version__}"),
+    ]
     lines = ["# GPU sign-off", "", f"**{_verdict(report)}**", ""]
-    lines += [f"- **{label}:** {_prose(value)}" for label, value in pinned]
+    lines += [f"- **{label}:** {_escaped(value)}" for label, value in configuration]
     if report.diagnoses:
         lines += ["", "## Faults", ""]
-        lines += [f"1. {_prose(each.cause)} **Fix:** {_prose(each.fix)}" for each in report.diagnoses]
+        lines += [f"1. {_escaped(each.cause)} **Fix:** {_escaped(each.fix)}" for each in report.diagnoses]
     for layer, checks in groupby(report.checks, key=lambda check: check.layer):
         lines += ["", f"## {layer.capitalize()}", "", "| Status | Check | Detail |", "|---|---|---|"]
         for check in checks:
             status = f"**{check.status}**" if check.status in ("warn", "fail") else check.status
-            detail = _prose(check.detail) + (f" **Fix:** {_prose(check.fix)}" if check.fix else "")
-            lines.append(
-                "| " + " | ".join(cell.replace("|", r"\|") for cell in (status, _prose(check.id), detail)) + " |"
-            )
+            detail = _escaped(check.detail) + (f" **Fix:** {_escaped(check.fix)}" if check.fix else "")
+            cells = (cell.replace("|", r"\|") for cell in (status, _escaped(check.id), detail))
+            lines.append(f"| {' | '.join(cells)} |")
     print(*lines, "", "Signed off by: " + r"\_" * 30 + " Date: " + r"\_" * 15, sep="\n")
 
 
-def _prose(text: str) -> str:
+def _escaped(text: str) -> str:
     """Text that Markdown shows as it is, apart from `code`, in which nothing has a meaning."""
     special = r"(?<!`)`[^`]+`(?!`)|([\\`*_\[\]<>&~$])"
     return re.sub(special, lambda found: f"\\{found[1]}" if found[1] else found[0], plain(text))
 
 
-def _verdict(report: Report) -> str:
+def _verdict(report: Checklist) -> str:
     counts = Counter[str](check.status for check in report.checks)
     faults = len(report.diagnoses)
     words = {"pass": "passed", "warn": "warned", "fail": "failed", "skip": "skipped"}
@@ -77,15 +80,14 @@ def _verdict(report: Report) -> str:
     return f"{faults or 'No'} {'fault' if faults == 1 else 'faults'}. Checks: {tally or 'none'}."
 
 
-def _pinned(facts: Facts) -> list[tuple[str, str]]:
+def _configuration(facts: Facts) -> list[tuple[str, str]]:
     """What the result holds for."""
     system, nvidia = facts.system, facts.nvidia
     gpus = [_gpu(gpu) for gpu in facts.gpus or ()]
     if facts.soc:
         gpus.append(_listed(facts.soc.model, facts.soc.chip, facts.soc.l4t and f"L4T {facts.soc.l4t}"))
     if not gpus:  # The bus is hidden, as on WSL, but a driver may have answered.
-        devices = (device for backend in facts.results.backends for device in backend.devices if not device.software)
-        gpus = list(dict.fromkeys(device.description for device in devices))
+        gpus = list(dict.fromkeys(device.description for device in facts.results.devices if not device.software))
 
     drivers = sorted(
         {gpu.driver for gpu in facts.gpus or () if gpu.driver} | {*(facts.soc.drivers if facts.soc else ())}

@@ -7,7 +7,7 @@ from typer import Option
 
 from trivet import api
 from trivet.cli import display, options, shapes
-from trivet.cli.inspect import plan_facts
+from trivet.cli.inspect import plan_json
 from trivet.targets import named
 
 
@@ -40,7 +40,7 @@ def compile(
     artifact.save(output)
     nbytes = output.stat().st_size
     if as_json:
-        plans = [plan_facts(plan) for plan in artifact.plans]
+        plans = [plan_json(plan) for plan in artifact.plans]
         display.print_json({"path": str(output), "bytes": nbytes, "plans": plans})
         return
     print(f"Wrote {output} ({display.size(nbytes)})")

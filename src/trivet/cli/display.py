@@ -73,10 +73,10 @@ def describe_plan(plan: Plan) -> str:
     return f"{purpose}: {count} {'launch' if count == 1 else 'launches'}, {size(plan.arena_bytes)} arena"
 
 
-def kernel_facts(launch: Launch) -> dict[str, Any]:
+def launch_json(launch: Launch) -> dict[str, Any]:
     """A launch as JSON shows it."""
-    wiring = "arguments", "maps", "depends_on", "dependent_launch"
-    return {field: value for field, value in asdict(launch).items() if field not in wiring}
+    internal = "arguments", "maps", "depends_on", "dependent_launch"
+    return {field: value for field, value in asdict(launch).items() if field not in internal}
 
 
 def fused(ops: Sequence[str]) -> str:

@@ -51,7 +51,7 @@ def doctor(
     from trivet.tools.doctor import saved
     from trivet.tools.doctor.collectors import collect
     from trivet.tools.doctor.machine import Machine
-    from trivet.tools.doctor.probes import probe
+    from trivet.tools.doctor.probes.runner import run_probes
 
     required = _backends(require or [])
     if as_json and markdown:
@@ -65,8 +65,8 @@ def doctor(
         raise UsageError(f"Can't write {save}: {problem}. Give --save a file, such as facts.json.")
 
     machine = Machine()
-    facts = saved.load(source) if source else probe(collect(machine), python=python, binary=binary, stress=stress)
-    if stress and not any(device.stress for backend in facts.results.backends for device in backend.devices):
+    facts = saved.load(source) if source else run_probes(collect(machine), python=python, binary=binary, stress=stress)
+    if stress and not any(device.stress for device in facts.results.devices):
         _log.warning("--stress has no result, as no device could take the load.")
     report = judge(facts, required)
     if as_json:

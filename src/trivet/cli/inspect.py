@@ -42,7 +42,7 @@ def inspect(
         artifact = api.build(loaded, chosen, completed, precision, keep_fp32=keep_fp32 or (), values=values)
         plans = list(artifact.plans)
     if as_json:
-        document = _signature(artifact) | {"buckets": artifact.buckets, "plans": [plan_facts(plan) for plan in plans]}
+        document = _signature(artifact) | {"buckets": artifact.buckets, "plans": [plan_json(plan) for plan in plans]}
         if source:
             document["sources"] = {
                 each.binary: artifact.sources[each.binary] for plan in plans for each in plan.launches
@@ -65,7 +65,7 @@ def inspect(
             _print_sources(artifact, plan)
 
 
-def plan_facts(plan: Plan) -> dict[str, Any]:
+def plan_json(plan: Plan) -> dict[str, Any]:
     """A plan as JSON shows it."""
     return {
         "target": plan.target,
@@ -77,7 +77,7 @@ def plan_facts(plan: Plan) -> dict[str, Any]:
         "arena_bytes": plan.arena_bytes,
         "live_bytes": plan.live_bytes,
         "weight_bytes": sum(plan.weights.values()),
-        "kernels": [display.kernel_facts(launch) for launch in plan.launches],
+        "kernels": [display.launch_json(launch) for launch in plan.launches],
     }
 
 

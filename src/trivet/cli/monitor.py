@@ -38,7 +38,7 @@ def monitor(
 
     if not 0.01 <= interval <= 86400:
         raise UsageError(f"--interval must be from 0.01 to 86400 seconds, but is {interval:g}.")
-    cards, problem = find_cards(machine := Machine(), wary=True)
+    cards, problem = find_cards(machine := Machine(), try_in_child=True)
     if not cards:
         raise DeviceError(
             f"There is no GPU to monitor. {problem or 'NVML sees none.'} The amdgpu driver serves none. "
@@ -60,11 +60,11 @@ def _samples(machine: Machine, cards: Sequence[Card], interval: float, count: in
     for _ in itertools.islice(itertools.count(), count and min(count, sys.maxsize)):
         time.sleep(max(due - time.monotonic(), 0))
         due = time.monotonic() + interval
-        gpus = [{"index": index, **_load(machine, card)} for index, card in enumerate(cards)]
+        gpus = [{"index": index, **_card_json(machine, card)} for index, card in enumerate(cards)]
         yield {"time": datetime.now().astimezone().isoformat(timespec="milliseconds"), "gpus": gpus}
 
 
-def _load(machine: Machine, card: Card) -> dict[str, Any]:
+def _card_json(machine: Machine, card: Card) -> dict[str, Any]:
     reading = card.read()
     gpu, health = reading.gpu, reading.gpu.health
     processes = [

@@ -42,7 +42,7 @@ def run(
         with atomic_write(output) as file:
             write_npz(file, results)
     if as_json:
-        outputs = [_facts(name, array, with_data=output is None) for name, array in results.items()]
+        outputs = [_output_json(name, array, with_data=output is None) for name, array in results.items()]
         display.print_json({"device": info.name, "outputs": outputs})
         return
     print(f"Ran on {info.name} ({info.description})")
@@ -51,11 +51,11 @@ def run(
     )
 
 
-def _facts(name: str, array: NDArray[Any], with_data: bool) -> dict[str, Any]:
-    facts: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+def _output_json(name: str, array: NDArray[Any], with_data: bool) -> dict[str, Any]:
+    output: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
     if with_data:
-        facts["data"] = display.flat(array)
-    return facts
+        output["data"] = display.flat(array)
+    return output
 
 
 def _row(name: str, array: NDArray[Any]) -> list[str]:

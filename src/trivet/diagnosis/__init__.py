@@ -8,20 +8,20 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from trivet.diagnosis.report import Check, Diagnosis, Report
+from trivet.diagnosis.checklist import Check, Checklist, Diagnosis
 
 if TYPE_CHECKING:
     from trivet.diagnosis.facts import Facts
 
-__all__ = ["Check", "Diagnosis", "Report", "explain", "judge"]
+__all__ = ["Check", "Checklist", "Diagnosis", "explain", "judge"]
 
 
-def judge(facts: Facts, require: Collection[str] = ()) -> Report:
+def judge(facts: Facts, require: Collection[str] = ()) -> Checklist:
     """`require` names the back ends (cuda, rocm, vulkan) whose absence is a fault."""
     from trivet.diagnosis import rules
-    from trivet.diagnosis.machine import Machine
+    from trivet.diagnosis.machine_view import MachineView
 
-    return rules.report(Machine(facts, require))
+    return rules.checklist(MachineView(facts, require))
 
 
 def explain(text: str) -> list[Diagnosis]:

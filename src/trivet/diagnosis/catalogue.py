@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import get_args
 
+from trivet.diagnosis.checklist import Diagnosis, Layer
 from trivet.diagnosis.knowledge import table
-from trivet.diagnosis.report import Diagnosis, Layer
 
 _BLANK = re.compile(r"\{(\w+)\|([^{}]*)\}")  # {name|the words to use when it is not known}
 

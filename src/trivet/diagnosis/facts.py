@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trivet.diagnosis.results import Results
+from trivet.diagnosis.results import Link, Results
 
 Vendor = Literal["nvidia", "amd", "intel", "other"]
 
@@ -34,16 +34,6 @@ class Soc:
     chip: str | None = None  # "nvidia,tegra234", "rockchip,rk3588", "apple,silicon"
     l4t: str | None = None  # A Jetson's software release: "36.4.3"
     drivers: tuple[str, ...] = ()  # The kernel drivers of its render nodes: "panthor"
-
-
-@dataclass(frozen=True)
-class Link:
-    """A PCIe link when it was read. An idle GPU slows its link, so this says little unless the GPU was busy."""
-
-    generation: int | None = None
-    width: int | None = None
-    max_generation: int | None = None  # The best that card and slot both support
-    max_width: int | None = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +76,7 @@ class Gpu:
     mig: bool | None = None
     fabric: str | None = None  # On NVSwitch: "not_started", "in_progress", "completed" or "failed"
     lost: bool | None = None  # It no longer answers on the bus
-    link: Link = Link()
+    link: Link = field(default_factory=Link)
     health: Health = Health()
 
 

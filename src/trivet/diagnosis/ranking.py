@@ -6,12 +6,12 @@ from dataclasses import replace
 from urllib.parse import unquote
 
 from trivet.diagnosis import knowledge, rules
+from trivet.diagnosis.bug_report import read_facts
 from trivet.diagnosis.catalogue import causes, diagnose
+from trivet.diagnosis.checklist import Diagnosis
 from trivet.diagnosis.facts import Facts
-from trivet.diagnosis.machine import Machine
-from trivet.diagnosis.reading import read_facts
-from trivet.diagnosis.report import Diagnosis
-from trivet.diagnosis.signatures import Clue, Text, guess, recognise
+from trivet.diagnosis.machine_view import MachineView
+from trivet.diagnosis.signatures import MessageText, ScoredCause, guess, recognise
 
 _MOST = 4
 _LEAST_SHARE = 0.45  # Of the likeliest cause's score.
@@ -23,36 +23,36 @@ _NEWLINES = re.compile(r"(?<!\\)(?:\\r)?\\n(?!v(?:cc|cuda|ml|rtc)\w{0,20}\.)")  
 def explain(text: str) -> list[Diagnosis]:
     """The likeliest causes first, and none if nothing is recognised."""
     text = _cleaned(text)
-    machine = Machine(read_facts(text))
-    clues = {clue.cause: clue for clue in recognise(text, machine)}
-    evidence = {cause: f"It says {_quoted(clue)}." for cause, clue in clues.items()}
-    about_gpus = Text(text).find(knowledge.table("circumstances")["gpu"]["says"])
+    machine = MachineView(read_facts(text))
+    candidates = {scored.cause: scored for scored in recognise(text, machine)}
+    evidence = {cause: f"It says {_quoted(scored)}." for cause, scored in candidates.items()}
+    about_gpus = MessageText(text).find(knowledge.table("circumstances")["gpu"]["says"])
     # The local toolkit is nothing to a wheel, which brings its own CUDA, or to an error of the driver.
-    layers = {causes()[cause][0] for cause in clues}
+    layers = {causes()[cause][0] for cause in candidates}
     toolkit_unused = machine.facts.results.frameworks or (layers and not layers & {"toolchain", "framework"})
-    for _, finding in rules.findings(machine):
-        if not finding.cause:
+    for _, verdict in rules.verdicts(machine):
+        if not verdict.cause:
             continue
-        incidental = "nvcc" in (finding.chain or ()) and toolkit_unused
-        blanks = {name: str(value) for name, value in finding.blanks.items() if value}
-        if clue := clues.get(finding.cause):
-            score = clue.score + (_FAULT_BONUS if finding.status == "fail" else _WARNING_BONUS)
-            clues[clue.cause] = replace(clue, score=score, blanks={**blanks, **clue.blanks})
-            evidence[clue.cause] += f" {finding.detail}"
-        elif finding.status == "fail" and about_gpus and not incidental:
-            clues[finding.cause] = Clue(finding.cause, _FAULT_ALONE, _FAULT_ALONE, (), blanks)
-            evidence[finding.cause] = finding.detail
-    if not (ranked := sorted(clues.values(), key=lambda clue: -clue.score)):
+        incidental = "nvcc" in (verdict.chain or ()) and toolkit_unused
+        blanks = {name: str(value) for name, value in verdict.blanks.items() if value}
+        if scored := candidates.get(verdict.cause):
+            score = scored.score + (_FAULT_BONUS if verdict.status == "fail" else _WARNING_BONUS)
+            candidates[scored.cause] = replace(scored, score=score, blanks={**blanks, **scored.blanks})
+            evidence[scored.cause] += f" {verdict.detail}"
+        elif verdict.status == "fail" and about_gpus and not incidental:
+            candidates[verdict.cause] = ScoredCause(verdict.cause, _FAULT_ALONE, _FAULT_ALONE, (), blanks)
+            evidence[verdict.cause] = verdict.detail
+    if not (ranked := sorted(candidates.values(), key=lambda scored: -scored.score)):
         ranked = guess(text, machine)
-        evidence = {clue.cause: f"This is a guess, from {_quoted(clue)} alone." for clue in ranked}
-    shown = (clue for clue in ranked[:_MOST] if clue.score >= _LEAST_SHARE * ranked[0].score)
-    return [_diagnosis(clue, evidence[clue.cause], machine) for clue in shown]
+        evidence = {scored.cause: f"This is a guess, from {_quoted(scored)} alone." for scored in ranked}
+    shown = (scored for scored in ranked[:_MOST] if scored.score >= _LEAST_SHARE * ranked[0].score)
+    return [_diagnosis(scored, evidence[scored.cause], machine) for scored in shown]
 
 
 def explain_status(backend: str, message: str, status: int) -> Diagnosis:
     """The likeliest cause of an error that a driver gave Trivet itself."""
-    clues = recognise(message, Machine(Facts()), (backend, status))
-    return diagnose(clues[0].cause if clues else "vulkan-failed" if backend == "vulkan" else "unrecognised")
+    candidates = recognise(message, MachineView(Facts()), (backend, status))
+    return diagnose(candidates[0].cause if candidates else "vulkan-failed" if backend == "vulkan" else "unrecognised")
 
 
 def _cleaned(text: str) -> str:
@@ -63,15 +63,15 @@ def _cleaned(text: str) -> str:
     return "\n".join(dict.fromkeys(line.lstrip("> ") for line in lines))
 
 
-def _quoted(clue: Clue) -> str:
-    return " and ".join(f'"{quote}"' for quote in clue.quotes)
+def _quoted(scored: ScoredCause) -> str:
+    return " and ".join(f'"{quote}"' for quote in scored.quotes)
 
 
-def _diagnosis(clue: Clue, evidence: str, machine: Machine) -> Diagnosis:
+def _diagnosis(scored: ScoredCause, evidence: str, machine: MachineView) -> Diagnosis:
     """A toolkit must suit the architecture that the build asked for, which need not be the GPU's."""
     target = re.search(r"(?:sm|compute)_\d{2,3}", evidence)
-    if target and clue.cause.startswith("toolkit-"):
-        blanks = {**clue.blanks, **machine.blanks(knowledge.capability_of(target[0]))}
+    if target and scored.cause.startswith("toolkit-"):
+        blanks = {**scored.blanks, **machine.blanks(knowledge.capability_of(target[0]))}
     else:
-        blanks = {**machine.blanks(cuda=clue.blanks.get("release")), **clue.blanks}
-    return diagnose(clue.cause, evidence, blanks)
+        blanks = {**machine.blanks(cuda=scored.blanks.get("release")), **scored.blanks}
+    return diagnose(scored.cause, evidence, blanks)

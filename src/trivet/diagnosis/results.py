@@ -26,17 +26,17 @@ class Step:
 
 @dataclass(frozen=True)
 class Link:
-    """A PCIe link while copies crossed it. The most is that of the slower of card and slot."""
+    """A PCIe link when it was read. An idle GPU slows its link, so this says little unless the GPU was busy."""
 
-    generation: int
-    width: int
-    max_generation: int | None = None
+    generation: int | None = None
+    width: int | None = None
+    max_generation: int | None = None  # The best that both the card and its slot support.
     max_width: int | None = None
     bytes_per_second: float | None = None  # What `generation` and `width` carry one way, before packets' overhead.
 
 
 @dataclass(frozen=True)
-class Matmul:
+class MatmulRate:
     flops_per_second: float
     dtype: str
     method: str  # What was timed, in a few words.
@@ -84,7 +84,7 @@ class DeviceProbe:
     link: Link | None = None
     copy_bytes_per_second: float | None = None  # Within the device: read plus written.
     memory_bytes_per_second: float | None = None  # What the memory's clock and bus could give.
-    matmul: Matmul | None = None
+    matmul: MatmulRate | None = None
     stream_speedup: float | None = None  # Of four small kernels side by side over the same in a row: from 1 to 4.
     peers: tuple[Peer, ...] = ()
     nvcc: str | None = None  # The one that the step "nvcc" used.
@@ -156,3 +156,7 @@ class Results:
     backends: tuple[BackendProbe, ...] = ()
     frameworks: tuple[FrameworkProbe, ...] = ()
     binary: BinaryProbe | None = None
+
+    @property
+    def devices(self) -> list[DeviceProbe]:
+        return [device for backend in self.backends for device in backend.devices]

@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trivet.diagnosis import knowledge
+from trivet.diagnosis.bug_report import affirmed
 from trivet.diagnosis.knowledge import version
-from trivet.diagnosis.machine import Machine
-from trivet.diagnosis.reading import affirmed
+from trivet.diagnosis.machine_view import MachineView
 
-_Found = tuple[str, dict[str, str]]  # A message's words, and its blanks.
+_Match = tuple[str, dict[str, str]]  # A message's words, and its blanks.
 _SPECIAL = re.compile(r"(\{\w+(?:=[^{}]+)?\}|<[^<>]*\|[^<>]*>|\*)")
 _QUOTES = re.compile('["`\u2018\u2019\u201c\u201d]')
 _SEPARATORS = " _':*-"
@@ -42,7 +42,7 @@ _FAILURE = re.compile(
 
 
 @dataclass(frozen=True)
-class Clue:
+class ScoredCause:
     cause: str
     weight: float
     score: float  # The weight, less the doubt that the message leaves. Causes are ranked by it.
@@ -50,7 +50,7 @@ class Clue:
     blanks: Mapping[str, str]
 
 
-class Text:
+class MessageText:
     """A text as one line, since terminals and trackers wrap messages anywhere."""
 
     def __init__(self, text: str) -> None:
@@ -62,16 +62,16 @@ class Text:
         self._squeezed = self._folded.translate(_SQUEEZE)
         self._words = " ".join(set(self._folded.split()))  # Far shorter than a long log.
 
-    def find(self, phrases: Iterable[str]) -> _Found | None:
+    def find(self, phrases: Iterable[str]) -> _Match | None:
         """The words that fit the first phrase to be found, and its blanks."""
         for phrase in phrases:
             possible = all(word in self._words for word in _words(phrase))
-            if found := (possible and _match(phrase, self._folded)) or self._respelled(phrase):
+            if found := (possible and _match(phrase, self._folded)) or self._match_respelled(phrase):
                 blanks = {name: self._text[slice(*found.span(name))].rstrip(".") for name in found.groupdict()}
                 return self._text[slice(*found.span())].strip(), blanks
         return None
 
-    def _respelled(self, phrase: str) -> re.Match[str] | None:
+    def _match_respelled(self, phrase: str) -> re.Match[str] | None:
         """A long phrase with other separators: cudaErrorNoDevice for CUDA_ERROR_NO_DEVICE, or wrapped inside a word."""
         if (squeezed := _squeezed(phrase)) and (found := _match(squeezed, self._squeezed)):
             letters = f"[{_SEPARATORS}]{{0,4}}".join(map(re.escape, found[0]))
@@ -93,35 +93,35 @@ def signatures() -> list[Mapping[str, Any]]:
     return [signature for file in files for signature in knowledge.table(f"signatures/{file.stem}")["signature"]]
 
 
-def recognise(message: str, machine: Machine, status: tuple[str, int | None] | None = None) -> list[Clue]:
+def recognise(message: str, machine: MachineView, status: tuple[str, int | None] | None = None) -> list[ScoredCause]:
     """The causes that a message points to, likeliest first. `status` is a back end and its number for the error."""
-    text, holding = Text(message), _circumstances(message, machine)
+    text, holding = MessageText(message), _circumstances(message, machine)
     numbers = text.statuses()
     if status and status[1] is not None:
         numbers[status[0], status[1]] = f"error {status[1]}"
 
-    def find(signature: Mapping[str, Any]) -> _Found | None:
+    def find(signature: Mapping[str, Any]) -> _Match | None:
         known = signature.get("status", {})
         numbered = (quote for (backend, number), quote in numbers.items() if number in known.get(backend, ()))
         return text.find(signature["says"]) or next(((quote, {}) for quote in numbered), None)
 
-    return _weighed([(_weights(each, holding), found) for each in signatures() if (found := find(each))], holding)
+    return _rank([(_weights(each, holding), found) for each in signatures() if (found := find(each))], holding)
 
 
-def guess(message: str, machine: Machine) -> list[Clue]:
+def guess(message: str, machine: MachineView) -> list[ScoredCause]:
     """For a message that is not recognised: the usual causes of its symptom, or else of the part that failed."""
     holding, families = _circumstances(message, machine), knowledge.table("guesses")["signature"]
     failing = " | ".join(each for each in _STATEMENT_END.split(message) if _FAILURE.search(each.lower()))
-    for key, text in ("says", Text(message)), ("names", Text(failing)):
+    for key, text in ("says", MessageText(message)), ("names", MessageText(failing)):
         matches = [(_weights(each, holding), found) for each in families if (found := text.find(each.get(key, ())))]
-        if clues := _weighed(matches, holding):
-            return clues
+        if candidates := _rank(matches, holding):
+            return candidates
     return []
 
 
-def _circumstances(message: str, machine: Machine) -> dict[str, tuple[str, ...]]:
+def _circumstances(message: str, machine: MachineView) -> dict[str, tuple[str, ...]]:
     """Those that hold, each with the words that show it."""
-    text, facts, capabilities = Text(affirmed(message)), machine.facts, list(map(version, machine.capabilities))
+    text, facts, capabilities = MessageText(affirmed(message)), machine.facts, list(map(version, machine.capabilities))
     known = {
         "wsl": facts.system.wsl,
         "container": facts.system.container,
@@ -156,39 +156,39 @@ def _weights(signature: Mapping[str, Any], holding: Collection[str]) -> dict[str
     return {cause: weight for cause, weight in dict(pairs).items() if weight}
 
 
-def _weighed(matches: list[tuple[dict[str, float], _Found]], holding: Mapping[str, tuple[str, ...]]) -> list[Clue]:
+def _rank(matches: list[tuple[dict[str, float], _Match]], holding: Mapping[str, tuple[str, ...]]) -> list[ScoredCause]:
     """The causes of the messages and those that the circumstances suggest, without those that they rule out."""
     entries = {name: entry for name, entry in knowledge.table("circumstances").items() if name in holding}
     excluded = {cause for entry in entries.values() for cause in entry.get("rules_out", ())}
     greatest = max((weight for weights, _ in matches for weight in weights.values()), default=0)
-    clues, likely = list[Clue](), dict[str, str]()
+    candidates, likely = list[ScoredCause](), dict[str, str]()
     for weights, (quote, blanks) in matches:
         left = {cause: weight for cause, weight in weights.items() if weight >= _NAMED or cause not in excluded}
-        clues += _clues(left, (quote,), blanks)
+        candidates += _score(left, (quote,), blanks)
         likely |= {cause: quote for cause, weight in weights.items() if weight >= greatest - _LIKELY}
     for name, entry in entries.items():
         if symptom := next((likely[cause] for cause in entry.get("after", ()) if cause in likely), None):
             left = {cause: weight for cause, weight in entry["suggests"].items() if cause not in excluded}
-            clues += _clues(left, (symptom, *holding[name]), {})
-    if not clues:  # A message is surer than the circumstances that contradict it.
-        clues = [clue for weights, (quote, blanks) in matches for clue in _clues(weights, (quote,), blanks)]
-    by_cause: dict[str, list[Clue]] = {}
-    for clue in sorted(clues, key=lambda clue: -clue.score):
-        by_cause.setdefault(clue.cause, []).append(clue)
-    return sorted((_combined(*each) for each in by_cause.values()), key=lambda clue: -clue.score)
+            candidates += _score(left, (symptom, *holding[name]), {})
+    if not candidates:  # A message is surer than the circumstances that contradict it.
+        candidates = [scored for weights, (quote, blanks) in matches for scored in _score(weights, (quote,), blanks)]
+    by_cause: dict[str, list[ScoredCause]] = {}
+    for scored in sorted(candidates, key=lambda scored: -scored.score):
+        by_cause.setdefault(scored.cause, []).append(scored)
+    return sorted((_combined(*each) for each in by_cause.values()), key=lambda scored: -scored.score)
 
 
-def _clues(weights: Mapping[str, float], quotes: tuple[str, ...], blanks: Mapping[str, str]) -> list[Clue]:
+def _score(weights: Mapping[str, float], quotes: tuple[str, ...], blanks: Mapping[str, str]) -> list[ScoredCause]:
     """A message that fits many causes says less for each. Weights are in bits, so two equal rivals cost one."""
     greatest = max(weights.values(), default=0)
     doubt = math.log2(sum(2 ** (weight - greatest) for weight in weights.values()) or 1)
-    return [Clue(cause, weight, weight - doubt, quotes, blanks) for cause, weight in weights.items()]
+    return [ScoredCause(cause, weight, weight - doubt, quotes, blanks) for cause, weight in weights.items()]
 
 
-def _combined(best: Clue, *others: Clue) -> Clue:
+def _combined(best: ScoredCause, *others: ScoredCause) -> ScoredCause:
     """Several messages that agree count for a little more than the best of them."""
-    blanks = {name: word for clue in [*others, best] for name, word in clue.blanks.items()}
-    return replace(best, score=best.score + sum(clue.score for clue in others[:2]) / 10, blanks=blanks)
+    blanks = {name: word for scored in [*others, best] for name, word in scored.blanks.items()}
+    return replace(best, score=best.score + sum(scored.score for scored in others[:2]) / 10, blanks=blanks)
 
 
 def _match(phrase: str, text: str) -> re.Match[str] | None:

@@ -2,16 +2,15 @@
 
 import os
 import random
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import C_SOURCES
+from tests.helpers import mocks
 from tests.helpers.fake_machines import DRIVER, KERNEL, LIB, STUB, Tree, geforce, radeon, ubuntu
-from trivet.compiler.codegen.cc import compiler_command
-from trivet.diagnosis.facts import Compiler, DkmsModule, Gpu, Health, Icd, Kernel, Link, Nvidia, Soc, System, Toolkit
+from trivet.diagnosis.facts import Compiler, DkmsModule, Gpu, Health, Icd, Kernel, Nvidia, Soc, System, Toolkit
+from trivet.diagnosis.results import Link
 from trivet.tools.doctor import saved
 from trivet.tools.doctor.collectors import collect, nvml
 from trivet.tools.doctor.machine import Machine
@@ -34,14 +33,8 @@ def test_a_machine_without_a_gpu_says_so(tmp_path):
     tree.pci("0000:00:02.0", 0x1A03, 0x2000, driver="ast")
     facts = facts_of(tree)
     assert facts.system == System("linux", "Ubuntu 24.04.1 LTS", KERNEL, "x86_64", 0, "", 8 << 20, -1)
-    assert (facts.gpus, facts.soc, facts.nodes, facts.libraries, facts.toolkits, facts.rocm) == (
-        (),
-        None,
-        (),
-        (),
-        (),
-        (),
-    )
+    assert facts.gpus == facts.nodes == facts.libraries == facts.toolkits == facts.rocm == ()
+    assert facts.soc is None
     assert (facts.vulkan.loader, facts.vulkan.icds) == (False, ())
 
 
@@ -336,9 +329,7 @@ def test_commands_that_fail_or_hang_say_nothing(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def mock_nvml(tmp_path_factory):
-    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
-    source = C_SOURCES / "mock_nvml.c"
-    subprocess.run([*compiler_command(), source, "-shared", "-fPIC", "-o", library], check=True)
+    library = mocks.build("mock_nvml.c", tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1")
     return lambda fault: dict(os.environ, LD_LIBRARY_PATH=str(library.parent), MOCK_NVML=fault)
 
 

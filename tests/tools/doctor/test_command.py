@@ -14,8 +14,9 @@ from tests.helpers.fake_machines import LIB, STUB, geforce, radeon, ubuntu
 from tests.helpers.small_models import command
 from trivet.diagnosis import judge
 from trivet.diagnosis.facts import Facts, Gpu, Nvidia, System, Toolkit
-from trivet.tools.doctor import collectors, probes, saved
+from trivet.tools.doctor import collectors, saved
 from trivet.tools.doctor.collectors import collect, nvml
+from trivet.tools.doctor.probes import runner
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def doctor(tmp_path, monkeypatch, capsys):
     """Runs the command on a machine, or on given facts, with nothing live."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(nvml, "collect", lambda machine: (Nvidia(), None))
-    monkeypatch.setattr(probes, "probe", lambda facts, **options: facts)
+    monkeypatch.setattr(runner, "run_probes", lambda facts, **options: facts)
 
     def run(machine, *arguments):
         monkeypatch.setattr(collectors, "collect", lambda _: machine if type(machine) is Facts else collect(machine))
@@ -140,14 +141,14 @@ def test_a_machines_words_stay_text(doctor):
 def test_other_systems_are_not_blamed_for_lacking_linuxs_libraries(monkeypatch, system):
     monkeypatch.setattr("trivet.tools.doctor.probes.frameworks.installed", lambda *_: [])
     known = dict(nvidia=Nvidia(cuda_version="12.6"), toolkits=(Toolkit(version="12.4", on_path=True),))
-    report = judge(probes.probe(Facts(system=System(system), gpus=(Gpu("nvidia"),), **known)))
+    report = judge(runner.run_probes(Facts(system=System(system), gpus=(Gpu("nvidia"),), **known)))
     assert report.healthy
     assert [check.status for check in report.checks if check.layer == "runtime"] == ["skip"]
 
 
 def test_the_probes_get_their_options(doctor, monkeypatch):
     given = {}
-    monkeypatch.setattr(probes, "probe", lambda facts, **options: given.update(options) or facts)
+    monkeypatch.setattr(runner, "run_probes", lambda facts, **options: given.update(options) or facts)
     status, _, err = doctor(Facts(), "--python", "env/bin/python", "--binary", "./a.out", "--stress", "1.5")
     assert (status, "--stress has no result" in err) == (0, True)
     assert given == dict(python="env/bin/python", binary="./a.out", stress=1.5)

@@ -12,14 +12,15 @@ from tests.helpers import mocks, native
 from tests.helpers.small_models import python
 from tests.helpers.vendor_headers import check
 from trivet.diagnosis.facts import Facts
-from trivet.diagnosis.results import BackendProbe, DeviceProbe, Link, Matmul, Peer
+from trivet.diagnosis.results import BackendProbe, DeviceProbe, Link, MatmulRate, Peer
 from trivet.runtime import Executable
 from trivet.runtime.backends.gpu.rocm import ROCM
 from trivet.support.libraries import DRIVERS
 from trivet.targets.vulkan import PLAIN, profile
-from trivet.tools.doctor.probes import child, gpu, nvcc, probe, products, shaders, steps
+from trivet.tools.doctor.probes import child, gpu_apis, matmul, nvcc, shaders, steps
 from trivet.tools.doctor.probes.child import Begin
-from trivet.tools.doctor.probes.devices import Examiner
+from trivet.tools.doctor.probes.devices import DeviceProber
+from trivet.tools.doctor.probes.runner import run_probes
 
 COPY_SECONDS = 2e-3  # In the mock.
 BUFFER_BYTES = 2 << 20  # An eighth of its free memory.
@@ -42,13 +43,15 @@ def _brief(monkeypatch):
 @pytest.fixture
 def cuda(drivers, tmp_path, monkeypatch):
     """A fresh mock in this process. Call it with the mock's variables."""
-    monkeypatch.setattr(gpu, "CUDA", replace(gpu.CUDA, libraries=(shutil.copy(drivers / "libcuda.so.1", tmp_path),)))
+    monkeypatch.setattr(
+        gpu_apis, "CUDA", replace(gpu_apis.CUDA, libraries=(shutil.copy(drivers / "libcuda.so.1", tmp_path),))
+    )
     monkeypatch.setattr(steps.sensors, "card_at", lambda address: None)
     return lambda **settings: [monkeypatch.setenv(f"MOCK_{key.upper()}", str(settings[key])) for key in settings]
 
 
-def examiner(drivers, **variables):
-    return Examiner(os.environ | {"LD_LIBRARY_PATH": str(drivers)} | variables, None, 2)
+def prober(drivers, **variables):
+    return DeviceProber(os.environ | {"LD_LIBRARY_PATH": str(drivers)} | variables, None, 2)
 
 
 def records(work):
@@ -92,12 +95,10 @@ def test_a_child_that_fails_names_its_step_and_keeps_what_came_before(tmp_path, 
     assert list(tmp_path.iterdir()) == [tmp_path / "w.py"]
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "depth"), [(61, "float32", 1), (75, "float16", 8), (90, "float16", 16)]
-)
-def test_a_rate_is_work_over_the_devices_time(cuda, capability, dtype, depth):
+@pytest.mark.parametrize(("capability", "dtype", "k"), [(61, "float32", 1), (75, "float16", 8), (90, "float16", 16)])
+def test_a_rate_is_work_over_the_devices_time(cuda, capability, dtype, k):
     cuda(capability=capability)
-    device = records(steps.examine("cuda", 0))[-1]
+    device = records(steps.run_steps("cuda", 0))[-1]
     assert outcomes(device) == dict.fromkeys(STEPS, "pass")
     assert (device.description, device.architecture) == ("First mock", f"sm_{capability}")
     assert device.upload_bytes_per_second == pytest.approx(BUFFER_BYTES / COPY_SECONDS)
@@ -106,7 +107,7 @@ def test_a_rate_is_work_over_the_devices_time(cuda, capability, dtype, depth):
     assert device.memory_bytes_per_second == pytest.approx(4.917e12, rel=1e-3)
     warps, instructions = 2 * 8 * 8, 4 * 8192
     assert device.matmul.dtype == dtype
-    assert device.matmul.flops_per_second == pytest.approx(warps * instructions * 2 * 16 * 8 * depth / COPY_SECONDS)
+    assert device.matmul.flops_per_second == pytest.approx(warps * instructions * 2 * 16 * 8 * k / COPY_SECONDS)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_a_rate_is_work_over_the_devices_time(cuda, capability, dtype, depth):
 )
 def test_one_wrong_word_fails_its_step_and_ends_the_rest(cuda, fault, step):
     cuda(fault=fault)
-    device = records(steps.examine("cuda", 0))[-1]
+    device = records(steps.run_steps("cuda", 0))[-1]
     assert outcomes(device) == dict.fromkeys(STEPS[: STEPS.index(step)], "pass") | {step: "wrong"}
 
 
@@ -133,20 +134,20 @@ child.interruptibly(lambda: print(child.run_script(sys.executable, sys.argv[1], 
 
 def test_a_driver_that_hangs_is_a_finding(drivers, monkeypatch):
     monkeypatch.setattr("trivet.tools.doctor.probes.devices.STEP_SECONDS", 3)  # The steps before it take milliseconds.
-    found = examiner(drivers, MOCK_FAULT="hang").examine(BackendProbe("cuda", devices=(DeviceProbe("cuda:0"),)))
+    found = prober(drivers, MOCK_FAULT="hang").probe(BackendProbe("cuda", devices=(DeviceProbe("cuda:0"),)))
     assert outcomes(found.devices[0]) == {"properties": "pass", "memory": "pass", "kernel": "timeout"}
     assert found.devices[0].description == "First mock"
 
 
 def test_a_driver_that_will_not_start_gives_its_status(drivers):
-    failure = examiner(drivers, MOCK_FAULT="stub").find("cuda").failure
+    failure = prober(drivers, MOCK_FAULT="stub").list_devices("cuda").failure
     assert (failure.step, failure.status) == ("start", 34)
 
 
 @pytest.mark.parametrize(("fault", "outcome"), [("", "pass"), ("lossy peer", "wrong")])
 def test_each_card_copies_to_each_other(cuda, fault, outcome):
     cuda(devices=2, fault=fault)
-    first, second = records(steps.send_to_peers("cuda", [DeviceProbe("cuda:0"), DeviceProbe("cuda:1")]))
+    first, second = records(steps.copy_to_peers("cuda", [DeviceProbe("cuda:0"), DeviceProbe("cuda:1")]))
     assert outcomes(first) == outcomes(second) == {"peers": outcome}
     if not fault:
         rate = pytest.approx(BUFFER_BYTES / 2 / COPY_SECONDS)  # The second card found less memory free.
@@ -155,7 +156,7 @@ def test_each_card_copies_to_each_other(cuda, fault, outcome):
 
 def test_a_crash_between_peers_is_the_senders(drivers):
     pair = [DeviceProbe("cuda:0"), DeviceProbe("cuda:1")]
-    found = examiner(drivers, MOCK_FAULT="peer crash", MOCK_DEVICES="2")._connect("cuda", pair)
+    found = prober(drivers, MOCK_FAULT="peer crash", MOCK_DEVICES="2")._probe_peers("cuda", pair)
     assert list(map(outcomes, found)) == [{"peers": "crash"}, {}]
 
 
@@ -172,12 +173,12 @@ def test_stress_reaches_each_card_once(monkeypatch):
         monkeypatch.setattr(
             child, "run", lambda _, backend, device, seconds, **limits: seen.append(device.name) or none
         )
-        Examiner({}, None, 1).stress([BackendProbe(each.name[:-2], devices=(each,)) for each in found], 1)
+        DeviceProber({}, None, 1).stress([BackendProbe(each.name[:-2], devices=(each,)) for each in found], 1)
         return sorted(seen)
 
     none, software = child.Outcome([], None, ""), DeviceProbe("vulkan:2", software=True)
     cards = [
-        DeviceProbe(name, pci_address=at, matmul=Matmul(1, "float16", ""))
+        DeviceProbe(name, pci_address=at, matmul=MatmulRate(1, "float16", ""))
         for name, at in {"cuda:0": "a", "vulkan:0": "a", "vulkan:1": "b"}.items()
     ]
     assert stressed(*cards, software) == ["cuda:0", "vulkan:1"]
@@ -212,9 +213,9 @@ def test_the_whole_probe_samples_sensors_and_leaves_no_file(drivers, tmp_path, m
     monkeypatch.setattr("tempfile.tempdir", None)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(drivers))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr("trivet.tools.doctor.probes.survey.DRIVERS", ["cuda"])
+    monkeypatch.setattr("trivet.tools.doctor.probes.runner.DRIVERS", ["cuda"])
     compiler = fake_nvcc(tmp_path)
-    results = probe(Facts(), stress=0.01).results
+    results = run_probes(Facts(), stress=0.01).results
     (device,) = results.backends[0].devices
     assert outcomes(device) == dict.fromkeys([*STEPS, "nvcc", "stress"], "pass")
     assert (device.nvcc, device.link) == (compiler, Link(1, 8, 3, 16, 2e9))
@@ -225,9 +226,9 @@ def test_the_whole_probe_samples_sensors_and_leaves_no_file(drivers, tmp_path, m
 
 
 def test_without_a_gpu_no_framework_is_imported(monkeypatch):
-    monkeypatch.setattr("trivet.tools.doctor.probes.survey.DRIVERS", ["cuda"])
+    monkeypatch.setattr("trivet.tools.doctor.probes.runner.DRIVERS", ["cuda"])
     monkeypatch.setitem(DRIVERS, "cuda", ("libabsent.so",))
-    results = probe(Facts(gpus=())).results
+    results = run_probes(Facts(gpus=())).results
     assert (results.backends[0].failure.step, results.backends[0].devices) == ("load", ())
     assert all(each.skipped and each.version and not each.build for each in results.frameworks)
     assert "onnxruntime" in [each.name for each in results.frameworks]
@@ -237,7 +238,7 @@ def test_rocm_checks_a_card_that_trivet_has_no_target_for(tmp_path):
     """In a child, since the real HIPRTC's LLVM can't share a process with lavapipe's."""
     mocks.build("mock_probed.c", tmp_path / ROCM.libraries[0], "-DHIP", "-D_GNU_SOURCE", *mocks.hip_options())
     folders = f"{tmp_path}:{native.library('libhiprtc.so').parent}"
-    found = examiner(folders, AMD_COMGR_CACHE="0").examine(BackendProbe("rocm", devices=(DeviceProbe("rocm:0"),)))
+    found = prober(folders, AMD_COMGR_CACHE="0").probe(BackendProbe("rocm", devices=(DeviceProbe("rocm:0"),)))
     (device,) = found.devices
     assert outcomes(device) == dict.fromkeys(STEPS, "pass") | {"matmul": "skip"}
     assert (device.architecture, device.pci_address) == ("gfx906", "0000:01:00.0")
@@ -245,37 +246,37 @@ def test_rocm_checks_a_card_that_trivet_has_no_target_for(tmp_path):
 
 def test_vulkan_on_lavapipe(monkeypatch):
     index = steps.index_of(native.lavapipe())
-    assert outcomes(records(steps.examine("vulkan", index))[-1]) == {
+    assert outcomes(records(steps.run_steps("vulkan", index))[-1]) == {
         name: "pass" if name in STEPS[:3] else "skip" for name in STEPS[:-1]
     }
     monkeypatch.setattr(steps, "_require_hardware", lambda device: None)
-    assert outcomes(records(steps.examine("vulkan", index))[-1]) == dict.fromkeys(STEPS[:-1], "pass")
+    assert outcomes(records(steps.run_steps("vulkan", index))[-1]) == dict.fromkeys(STEPS[:-1], "pass")
 
 
 def test_vulkans_bandwidth_kernel_moves_every_word_of_every_binding(monkeypatch):
     monkeypatch.setattr("trivet.tools.doctor.probes.vulkan._BINDING_BYTES", 1 << 20)
-    rig = steps.api_of("vulkan").open(steps.index_of(native.lavapipe()))
-    rig.put(words := steps.pattern(rig))
-    assert words.nbytes == rig.nbytes == 4 << 20
-    assert rig.move() > 0
-    assert (rig.get("second", len(words)) == words).all()
+    dut = steps.api_of("vulkan").open(steps.index_of(native.lavapipe()))
+    dut.write(words := steps.pattern(dut))
+    assert words.nbytes == dut.nbytes == 4 << 20
+    assert dut.copy_on_device() > 0
+    assert (dut.read("second", len(words)) == words).all()
 
 
 @pytest.mark.parametrize("target", [PLAIN, profile(32, 48, (16, 16, 16))], ids=lambda target: target.name)
-def test_that_kernel_is_valid_at_full_size(target):
-    native.check_spirv(shaders.move(PLAIN.binding_bytes // 4, target).binary)
+def test_vulkans_bandwidth_kernel_is_valid_at_full_size(target):
+    native.check_spirv(shaders.copy(PLAIN.binding_bytes // 4, target).binary)
 
 
-def test_a_compiled_product_notices_one_wrong_element(monkeypatch):
-    product = products.CompiledProduct(steps.api_of("vulkan").open(steps.index_of(native.lavapipe())))
-    assert product.correct()
-    y = product._executable.run(product._feeds)["y"]
+def test_a_compiled_matmul_notices_one_wrong_element(monkeypatch):
+    compiled = matmul.CompiledMatmul(steps.api_of("vulkan").open(steps.index_of(native.lavapipe())))
+    assert compiled.correct()
+    y = compiled._executable.run(compiled._feeds)["y"]
     y[3, 200] += 1
     monkeypatch.setattr(Executable, "run", lambda executable, feeds: {"y": y})
-    assert not product.correct()
+    assert not compiled.correct()
 
 
-@pytest.mark.parametrize("vendor", [gpu.CUDA, gpu.ROCM], ids=["cuda", "rocm"])
+@pytest.mark.parametrize("vendor", [gpu_apis.CUDA, gpu_apis.ROCM], ids=["cuda", "rocm"])
 def test_the_added_functions_match_the_vendors_header(vendor):
     added = replace(vendor, symbols={key: name for key, name in vendor.symbols.items() if key[:3] in ("pci", "pee")})
     if vendor.backend == "cuda":

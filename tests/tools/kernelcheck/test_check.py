@@ -9,26 +9,21 @@ import pytest
 
 from benchmarks.tools.sanitizer import EXAMPLES, FAULTS, HANG, RIGHT
 from tests.helpers import ROOT
-from tests.helpers.kernel_cases import DIALECTS, STYLES, Workshop, by_kind, kernel, sizes, spec
+from tests.helpers.kernel_cases import DIALECTS, STYLES, by_kind, kernel, sizes, spec
 from tests.helpers.small_models import command
 from trivet.tools.kernelcheck.compare import compare
-from trivet.tools.kernelcheck.launch import Buffer, Launch
+from trivet.tools.kernelcheck.launch import ArrayArgument, Launch
 from trivet.tools.kernelcheck.report import Run
-from trivet.tools.kernelcheck.sizes import AWKWARD, Ladder
+from trivet.tools.kernelcheck.sizes import AWKWARD, SizeSweep
 from trivet.tools.kernelcheck.spec import Spec
 
 COPY = kernel("if (i < n) out[i] = in[i];")
 
 
 @pytest.fixture
-def shop(tmp_path, capsys):
-    return Workshop(tmp_path, capsys)
-
-
-@pytest.fixture
-def simulate(shop):
+def simulate(cli):
     def run(source, spec, *options):
-        status, report = shop.report("check", source, spec, "--device", "cpu", *options)
+        status, report = cli.report("check", source, spec, "--device", "cpu", *options)
         return status, report["runs"][0]
 
     return run
@@ -167,8 +162,8 @@ def test_what_is_not_modelled_is_never_passed(simulate, source, what):
     ],
     ids=range(9),
 )
-def test_bad_input_is_explained(shop, source, text, words):
-    outcome = shop.run("check", source, text, "--device", "cpu")
+def test_bad_input_is_explained(cli, source, text, words):
+    outcome = cli.run("check", source, text, "--device", "cpu")
     assert outcome.status == 2
     assert words in outcome.err
 
@@ -180,17 +175,17 @@ def test_files_as_windows_saves_them(simulate, tmp_path):
     assert (line["file"], line["number"]) == (str(path), 4)
 
 
-def test_a_utf16_file_that_is_cut_short_is_refused(shop, tmp_path):
+def test_a_utf16_file_that_is_cut_short_is_refused(cli, tmp_path):
     (path := tmp_path / "cut.cu").write_bytes(COPY.encode("utf-16")[:-1])
-    status, _, err = shop.run("check", path, spec())
+    status, _, err = cli.run("check", path, spec())
     assert (status, "Save it as UTF-8" in err) == (2, True)
 
 
 def test_default_sizes_stop_before_they_cost_too_much():
     run, tried = Run("", ()), []
-    for case in (ladder := Ladder(Spec(EXAMPLES / "vector_add.py"), run, AWKWARD)):
+    for case in (sweep := SizeSweep(Spec(EXAMPLES / "vector_add.py"), run, AWKWARD)):
         tried.append(case.size)
-        ladder.spent(case.size, (case.size / 300) ** 3)
+        sweep.spent(case.size, (case.size / 300) ** 3)
     assert tried[-1] == 257
     assert "521" in run.notes[0].message
 
@@ -199,8 +194,8 @@ def test_default_sizes_stop_before_they_cost_too_much():
 def test_tolerances_admit_any_order_of_summation_but_no_lost_term(dtype, count):
     def kinds(terms, total, rtol=None):
         buffers = [
-            Buffer("x", terms, None, False),
-            Buffer("sum", np.zeros(1, dtype), terms.sum(dtype="f8")[None], False),
+            ArrayArgument("x", terms, None, False),
+            ArrayArgument("sum", np.zeros(1, dtype), terms.sum(dtype="f8")[None], False),
         ]
         launch = Launch(count, (1, 1, 1), (1, 1, 1), 0, buffers, [], {}, rtol, None)
         return [finding.kind for finding in compare(launch, [terms, np.array([total], dtype)])]

@@ -6,11 +6,11 @@ import pytest
 
 from benchmarks.tools import sanitizer as benchmark
 from tests.helpers import backends, mocks
-from tests.helpers.kernel_cases import DIALECTS, STYLES, Workshop, by_kind, sizes
+from tests.helpers.kernel_cases import DIALECTS, STYLES, KernelCommand, by_kind, sizes
 from trivet.runtime.backends.gpu.cuda import CUDA
 from trivet.targets import named
 from trivet.tools.kernelcheck import cubin, sanitizer
-from trivet.tools.kernelcheck.declarations import Unit
+from trivet.tools.kernelcheck.declarations import TranslationUnit
 from trivet.tools.kernelcheck.source import Source
 
 SOURCE, SPEC = benchmark.EXAMPLES / "vector_add.cu", benchmark.EXAMPLES / "vector_add.py"
@@ -48,58 +48,58 @@ def driver(tmp_path_factory):
 
 
 @pytest.fixture
-def shop(driver, tmp_path, capsys, monkeypatch):
+def cli(cli, driver, monkeypatch):
     mocks.use_only(monkeypatch, CUDA, driver)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(driver.parent), os.pathsep)
     monkeypatch.setattr(sanitizer, "find", lambda: None)
-    return Workshop(tmp_path, capsys)
+    return cli
 
 
-def test_a_gpu_checks_and_times_the_kernel(shop):
-    status, report = shop.report("check", SOURCE, SPEC, *sizes(1, 1000))
+def test_a_gpu_checks_and_times_the_kernel(cli):
+    status, report = cli.report("check", SOURCE, SPEC, *sizes(1, 1000))
     simulator, gpu, tools = report["runs"]
     assert (status, simulator["verdict"], gpu["verdict"], tools["verdict"]) == (0, "passed", "passed", "incomplete")
     timing = dict(size=1000, seconds=0.002, bytes_per_second=6e6, registers=12, shared_bytes=34, local_bytes=56)
     assert gpu["timing"] == pytest.approx(timing)
 
 
-def test_faults_on_the_gpu_alone_fail_the_check(shop):
-    status, report = shop.report("check", SOURCE, SPEC, "--device", "cuda:1", *sizes(5, 6, 7))
+def test_faults_on_the_gpu_alone_fail_the_check(cli):
+    status, report = cli.report("check", SOURCE, SPEC, "--device", "cuda:1", *sizes(5, 6, 7))
     gpu = report["runs"][1]
     assert (status, gpu["sizes"], by_kind(gpu["findings"])["out-of-bounds"]["size"]) == (1, [5, 6], 5)
 
 
-def test_a_hang_on_the_gpu_is_ended(shop):
-    status, report = shop.report("check", WITH_PTX, SPEC, "--timeout", 0.25, *sizes(1, 8))
+def test_a_hang_on_the_gpu_is_ended(cli):
+    status, report = cli.report("check", WITH_PTX, SPEC, "--timeout", 0.25, *sizes(1, 8))
     assert (status, by_kind(report["runs"][1]["findings"])["hang"]["size"]) == (1, 8)
 
 
 @pytest.fixture
-def stand_in(shop, monkeypatch):
-    program = shop.folder / "compute-sanitizer"
+def stand_in(cli, monkeypatch):
+    program = cli.folder / "compute-sanitizer"
     program.write_text(STAND_IN)
     program.chmod(0o755)
     monkeypatch.setattr(sanitizer, "find", lambda: str(program))
 
 
-def test_a_fault_that_ends_the_kernel_is_reported_once_with_its_line(shop, stand_in):
-    status, report = shop.report("check", SOURCE, SPEC, *sizes(6))
+def test_a_fault_that_ends_the_kernel_is_reported_once_with_its_line(cli, stand_in):
+    status, report = cli.report("check", SOURCE, SPEC, *sizes(6))
     [(name, found)] = [(run["name"], each) for run in report["runs"] for each in run["findings"]]
     assert (status, name, len(report["runs"])) == (1, "compute-sanitizer memcheck", 3)
     assert (found["message"], found["size"]) == ("Invalid __shared__ write of size 4 bytes", 6)
     assert found["line"]["number"] == 8
 
 
-def test_compute_sanitizer_judges_what_the_simulator_cannot(shop, stand_in):
+def test_compute_sanitizer_judges_what_the_simulator_cannot(cli, stand_in):
     spec = SPEC.read_text().replace("expect=", "symbols={'bias': np.float32(0)}, expect=")
-    status, report = shop.report("check", WITH_PTX, spec, *sizes(1, 2, 3, 4))
+    status, report = cli.report("check", WITH_PTX, spec, *sizes(1, 2, 3, 4))
     verdicts = [run["verdict"] for run in report["runs"]]
     assert (status, verdicts) == (1, ["incomplete", "passed", "passed", "failed", "passed", "passed"])
     assert report["runs"][3]["findings"][0]["size"] == 3
 
 
-def test_a_named_gpu_never_falls_back(shop):
-    assert shop.run("check", SOURCE, SPEC, "--device", "cuda:7").status == 3
+def test_a_named_gpu_never_falls_back(cli):
+    assert cli.run("check", SOURCE, SPEC, "--device", "cuda:7").status == 3
 
 
 @pytest.mark.parametrize(
@@ -127,11 +127,13 @@ def test_only_a_clean_summary_is_a_pass(tool, status, output, kind, line):
 
 def test_nvrtc_takes_the_device_code_of_a_whole_program():
     source, target = Source(benchmark.EXAMPLES / "softmax.cu"), named("sm_90")
-    unit = Unit(source.preprocess(cubin.defines(target), "softmax"))
+    unit = TranslationUnit(source.preprocess(cubin.defines(target), "softmax"))
     assert cubin.build(source, unit, "softmax", target).entry == b"_Z7softmaxPK6__halfPS_i"
 
 
 @pytest.mark.gpu
 def test_a_real_gpu_agrees_with_the_simulator(tmp_path, capsys):
-    status, report = Workshop(tmp_path, capsys).report("check", DIALECTS, STYLES, "--device", backends.gpu("cuda").name)
+    status, report = KernelCommand(tmp_path, capsys).report(
+        "check", DIALECTS, STYLES, "--device", backends.gpu("cuda").name
+    )
     assert (status, report["runs"][1]["verdict"]) == (0, "passed"), report

@@ -7,15 +7,10 @@ import pytest
 
 from benchmarks.tools.sanitizer import EXAMPLES
 from tests.helpers import native
-from tests.helpers.kernel_cases import DIALECTS, STYLES, Workshop, by_kind, sizes
+from tests.helpers.kernel_cases import DIALECTS, STYLES, by_kind, sizes
 from trivet.compiler.codegen.programs import find_zig
 from trivet.tools.kernelcheck import hazards, hipify
 from trivet.tools.kernelcheck.source import File, Source
-
-
-@pytest.fixture
-def shop(tmp_path, capsys):
-    return Workshop(tmp_path, capsys)
 
 
 @pytest.mark.parametrize(
@@ -65,9 +60,9 @@ def test_what_does_not_carry_over_is_listed_by_line(tmp_path):
         assert hazards.find(Source(EXAMPLES / f"{name}.cu").files) == []
 
 
-def test_a_reduction_that_needs_32_lanes_is_caught(shop):
+def test_a_reduction_that_needs_32_lanes_is_caught(cli):
     files = EXAMPLES / "warp_sum.cu", EXAMPLES / "warp_sum.py"
-    status, port = shop.report("port", *files, "-o", shop.folder / "out.hip", "--target", "gfx90a", *sizes(32, 33))
+    status, port = cli.report("port", *files, "-o", cli.folder / "out.hip", "--target", "gfx90a", *sizes(32, 33))
     narrow, wide = port["runs"]
     assert (status, narrow["verdict"], by_kind(wide["findings"])["wrong-value"]["size"]) == (1, "passed", 33)
     assert by_kind(port["findings"])["warp-size"]["line"]["number"] == 5
@@ -76,35 +71,35 @@ def test_a_reduction_that_needs_32_lanes_is_caught(shop):
     ]
 
 
-def test_a_portable_kernel_passes_at_both_widths(shop):
-    status, port = shop.report("port", DIALECTS, STYLES, "-o", shop.folder / "out.hip")
+def test_a_portable_kernel_passes_at_both_widths(cli):
+    status, port = cli.report("port", DIALECTS, STYLES, "-o", cli.folder / "out.hip")
     assert (status, [run["verdict"] for run in port["runs"]]) == (0, ["passed"] * 2), port
     assert {"signals", "demo::styles<float, 64>"} < {*port["builds"][0]["kernels"]}
 
 
-def test_host_code_and_headers_suit_amds_own_api(shop):
-    output, zig = shop.folder / "out.hip", Path(find_zig())
-    assert shop.run("port", EXAMPLES / "vector_add.cu", None, "-o", output, "--target", "gfx942").status == 0
-    (shop.folder / "hip").mkdir()  # The rest of this header needs ROCm's device libraries.
-    (shop.folder / "hip/hip_runtime.h").write_text(
+def test_host_code_and_headers_suit_amds_own_api(cli):
+    output, zig = cli.folder / "out.hip", Path(find_zig())
+    assert cli.run("port", EXAMPLES / "vector_add.cu", None, "-o", output, "--target", "gfx942").status == 0
+    (cli.folder / "hip").mkdir()  # The rest of this header needs ROCm's device libraries.
+    (cli.folder / "hip/hip_runtime.h").write_text(
         "#include <hip/hip_runtime_api.h>\nextern __device__ const dim3 threadIdx, blockIdx, blockDim;"
     )
     folders = [
-        f"-I{folder}" for folder in (shop.folder, native.header("hip/hip_runtime_api.h"), zig.parent / "lib/include")
+        f"-I{folder}" for folder in (cli.folder, native.header("hip/hip_runtime_api.h"), zig.parent / "lib/include")
     ]
     options = ["-x", "hip", "--offload-host-only", "-nogpuinc", "-nogpulib", "-D__HIP_PLATFORM_AMD__", "-fsyntax-only"]
     done = subprocess.run([zig, "clang", *options, *folders, output], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-def test_ptx_fails_the_build(shop):
+def test_ptx_fails_the_build(cli):
     source = '__global__ void k(int *x) {\n asm("mov.u32 %0, %%laneid;" : "=r"(*x));\n}'
-    status, port = shop.report("port", source, None, "--target", "gfx942")
+    status, port = cli.report("port", source, None, "--target", "gfx942")
     assert (status, [*by_kind(port["findings"])]) == (1, ["inline-ptx"])
     assert "k.cu:2" in port["builds"][0]["errors"][0]
 
 
-def test_the_input_is_never_overwritten(shop):
-    (shop.folder / "k.hip").symlink_to("k.cu")
-    outcome = shop.run("port", "cudaError_t e;", None)
-    assert (outcome.status, (shop.folder / "k.cu").read_text()) == (2, "cudaError_t e;")
+def test_the_input_is_never_overwritten(cli):
+    (cli.folder / "k.hip").symlink_to("k.cu")
+    outcome = cli.run("port", "cudaError_t e;", None)
+    assert (outcome.status, (cli.folder / "k.cu").read_text()) == (2, "cudaError_t e;")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import cast, get_args
 
 from trivet.diagnosis.catalogue import diagnose
-from trivet.diagnosis.machine import Machine
-from trivet.diagnosis.report import Check, Diagnosis, Layer, Report
+from trivet.diagnosis.checklist import Check, Checklist, Diagnosis, Layer
+from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.rules import (
     amd,
     binary,
@@ -19,7 +19,7 @@ from trivet.diagnosis.rules import (
     toolkits,
     vulkan,
 )
-from trivet.diagnosis.rules.rule import Chain, Finding, Rule, skipped
+from trivet.diagnosis.rules.rule import Chain, Rule, Verdict, skipped
 
 RULES = tuple(
     rule
@@ -29,37 +29,37 @@ RULES = tuple(
 )
 
 
-def findings(machine: Machine) -> Iterator[tuple[str, Finding]]:
+def verdicts(machine: MachineView) -> Iterator[tuple[str, Verdict]]:
     """Each check's name and outcome. What a probe has seen working outranks what a rule infers."""
     working = _working(machine)
     broken: dict[str, str] = {}
     for rule in RULES:
-        for finding in rule.apply(machine):
-            name = f"{rule.id}:{finding.subject}" if finding.subject else rule.id
-            chain = rule.chain if finding.chain is None else finding.chain
-            if root := next((broken[link] for link in chain if link in broken), None):
-                finding = skipped(f"Blocked by {root}.")
-            elif finding.blocks and chain[-1] in working:
-                finding = finding.softened()
-            elif finding.blocks:
+        for verdict in rule.apply(machine):
+            name = f"{rule.id}:{verdict.subject}" if verdict.subject else rule.id
+            chain = rule.chain if verdict.chain is None else verdict.chain
+            if root := next((broken[component] for component in chain if component in broken), None):
+                verdict = skipped(f"Blocked by {root}.")
+            elif verdict.blocks and chain[-1] in working:
+                verdict = verdict.as_warning()
+            elif verdict.blocks:
                 broken[chain[-1]] = name
-            yield name, replace(finding, chain=chain)
+            yield name, replace(verdict, chain=chain)
 
 
-def report(machine: Machine) -> Report:
+def checklist(machine: MachineView) -> Checklist:
     checks: list[Check] = []
     diagnoses: dict[str, Diagnosis] = {}
-    for name, finding in findings(machine):
-        diagnosis = diagnose(finding.cause, finding.detail, finding.blanks) if finding.cause else None
+    for name, verdict in verdicts(machine):
+        diagnosis = diagnose(verdict.cause, verdict.detail, verdict.blanks) if verdict.cause else None
         layer = cast("Layer", name.partition(".")[0])
-        checks.append(Check(name, layer, finding.status, finding.detail, diagnosis.fix if diagnosis else ""))
-        if diagnosis and finding.status == "fail":
+        checks.append(Check(name, layer, verdict.status, verdict.detail, diagnosis.fix if diagnosis else ""))
+        if diagnosis and verdict.status == "fail":
             diagnoses.setdefault(diagnosis.id, diagnosis)
     checks.sort(key=lambda check: get_args(Layer).index(check.layer))
-    return Report(tuple(checks), tuple(diagnoses.values()))
+    return Checklist(tuple(checks), tuple(diagnoses.values()))
 
 
-def _working(machine: Machine) -> set[str]:
+def _working(machine: MachineView) -> set[str]:
     proofs: dict[Chain, bool] = {
         ("nvidia", "cuda"): machine.passed("cuda"),
         ("amd", "rocm"): machine.passed("rocm"),
@@ -67,4 +67,4 @@ def _working(machine: Machine) -> set[str]:
         ("nvcc",): machine.passed("cuda", "nvcc"),
         **{(probe.name,): probe.ran_on == "gpu" for probe in machine.facts.results.frameworks},
     }
-    return {link for links, proven in proofs.items() if proven for link in links}
+    return {component for components, proven in proofs.items() if proven for component in components}

@@ -1,12 +1,12 @@
 """amdgpu and ROCm."""
 
 from trivet.diagnosis import knowledge
-from trivet.diagnosis.machine import Machine
-from trivet.diagnosis.rules.rule import AMD, ROCM, Findings, blocker, listing, passed, rule, skipped, warning
+from trivet.diagnosis.machine_view import MachineView
+from trivet.diagnosis.rules.rule import AMD, ROCM, Verdicts, blocker, listing, passed, rule, skipped, warning
 
 
 @rule("driver.amdgpu", AMD)
-def module(machine: Machine) -> Findings:
+def module(machine: MachineView) -> Verdicts:
     drivers = {gpu.driver for gpu in machine.amd if gpu.driver is not None}
     if not drivers or machine.platform != "linux":
         return
@@ -22,11 +22,11 @@ def module(machine: Machine) -> Findings:
     else:
         cause = "module-not-built" if unbuilt and running else "amdgpu-not-loaded"
     detail = f"The AMD GPU is bound to {listing(sorted(drivers)) or 'no driver'}."
-    yield blocker(cause, detail, module="amdgpu").softened(not machine.expects("rocm"))
+    yield blocker(cause, detail, module="amdgpu").as_warning(not machine.expects("rocm"))
 
 
 @rule("driver.kfd", ROCM)
-def nodes(machine: Machine) -> Findings:
+def nodes(machine: MachineView) -> Verdicts:
     if not (machine.expects("rocm") and machine.facts.nodes is not None and machine.platform == "linux"):
         return
     render = [node for node in machine.nodes("/dev/dri/renderD") if node.driver in ("amdgpu", None)]
@@ -42,7 +42,7 @@ def nodes(machine: Machine) -> Findings:
 
 
 @rule("toolchain.rocm", ROCM)
-def installation(machine: Machine) -> Findings:
+def installation(machine: MachineView) -> Verdicts:
     if found := machine.facts.rocm:
         yield passed(listing(f"ROCm {each.version or 'unknown'} at {each.path}" for each in found) + ".")
     elif found is not None and machine.amd and not machine.devices("rocm"):
@@ -51,40 +51,40 @@ def installation(machine: Machine) -> Findings:
 
 
 @rule("toolchain.gfx-override", ROCM)
-def override(machine: Machine) -> Findings:
-    if not ((posing := _posing_as(machine)) and machine.gfx):
+def override(machine: MachineView) -> Verdicts:
+    if not ((overridden := _overridden_gfx(machine)) and machine.gfx):
         return
-    detail = f"HSA_OVERRIDE_GFX_VERSION presents {listing(machine.gfx)} as {posing}."
-    if any(gfx[:-2] == posing[:-2] for gfx in machine.gfx):
+    detail = f"HSA_OVERRIDE_GFX_VERSION presents {listing(machine.gfx)} as {overridden}."
+    if any(gfx[:-2] == overridden[:-2] for gfx in machine.gfx):
         yield passed(detail)
     else:
         yield blocker("rocm-override", detail, **machine.blanks(machine.gfx[0]))
 
 
 @rule("toolchain.gfx", ROCM)
-def target(machine: Machine) -> Findings:
+def target(machine: MachineView) -> Verdicts:
     """Kernels built here may run where ROCm's prebuilt libraries don't."""
     for rocm in (machine.facts.rocm or ())[:1]:
         targets, name = rocm.targets or knowledge.rocm_targets(rocm.version), f"ROCm {rocm.version or ''}".strip()
         for gfx in machine.gfx:
             if not targets:
-                finding = skipped(f"Which GPUs {name} supports is unknown.")
-            elif any(knowledge.runs(target, _posing_as(machine) or gfx) for target in targets):
-                finding = passed(f"{name} supports {_posing_as(machine) or gfx}.")
+                verdict = skipped(f"Which GPUs {name} supports is unknown.")
+            elif any(knowledge.runs(target, _overridden_gfx(machine) or gfx) for target in targets):
+                verdict = passed(f"{name} supports {_overridden_gfx(machine) or gfx}.")
             else:  # A release's list of supported GPUs is shorter than that of the GPUs that it has code for.
                 detail = f"{name} has libraries for {listing(targets)}, and the GPU is {gfx}."
-                finding = blocker("rocm-target", detail, **machine.blanks(gfx)).softened(not rocm.targets)
-            yield finding.about(gfx)
+                verdict = blocker("rocm-target", detail, **machine.blanks(gfx)).as_warning(not rocm.targets)
+            yield verdict.about(gfx)
 
 
 @rule("toolchain.integrated-gpu", ROCM)
-def integrated(machine: Machine) -> Findings:
+def integrated(machine: MachineView) -> Verdicts:
     chosen = {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"} & set(machine.facts.variables)
     extra = [gpu.gfx for gpu in machine.amd if gpu.gfx and gpu.gfx not in machine.gfx]
     if machine.facts.rocm and extra and not chosen:
         yield warning("rocm-integrated", f"ROCm sees the integrated {listing(extra)} beside {listing(machine.gfx)}.")
 
 
-def _posing_as(machine: Machine) -> str | None:
+def _overridden_gfx(machine: MachineView) -> str | None:
     numbers = knowledge.version(machine.facts.variables.get("HSA_OVERRIDE_GFX_VERSION"))
     return "gfx{}{:x}{:x}".format(*numbers) if len(numbers) == 3 else None

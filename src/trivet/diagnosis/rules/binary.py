@@ -4,23 +4,23 @@ from pathlib import PurePosixPath
 
 from trivet.diagnosis import knowledge
 from trivet.diagnosis.knowledge import version
-from trivet.diagnosis.machine import Machine
+from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.results import GpuCode, LoadedLibrary
-from trivet.diagnosis.rules.rule import CUDA, Finding, Findings, fault, listing, passed, rule, skipped
+from trivet.diagnosis.rules.rule import CUDA, Verdict, Verdicts, fault, listing, passed, rule, skipped
 
 
 @rule("framework.binary-libraries")
-def libraries(machine: Machine) -> Findings:
+def libraries(machine: MachineView) -> Verdicts:
     if binary := machine.facts.results.binary:
         for library in binary.libraries:
             of_driver = library.name.startswith(("libcuda.", "libnvidia-"))
-            finding = _judge_library(machine, library, of_driver)
-            yield finding.about(library.name, CUDA if of_driver else ())
+            verdict = _judge_library(machine, library, of_driver)
+            yield verdict.about(library.name, CUDA if of_driver else ())
         if not binary.libraries:
             yield passed(f"{binary.path} is linked to no shared library of CUDA or ROCm.")
 
 
-def _judge_library(machine: Machine, library: LoadedLibrary, of_driver: bool) -> Finding:
+def _judge_library(machine: MachineView, library: LoadedLibrary, of_driver: bool) -> Verdict:
     if library.stub:
         return fault("stub-library", f"It would load the stub, {library.path}, through {library.found_by}.")
     if library.path:
@@ -35,7 +35,7 @@ def _judge_library(machine: Machine, library: LoadedLibrary, of_driver: bool) ->
 
 
 @rule("framework.binary-toolkits")
-def toolkits(machine: Machine) -> Findings:
+def toolkits(machine: MachineView) -> Verdicts:
     binary = machine.facts.results.binary
     found = [library for library in binary.libraries if version(library.toolkit)] if binary else []
     if not found:
@@ -50,13 +50,13 @@ def toolkits(machine: Machine) -> Findings:
             "driver-too-old", f"{detail} The driver is for {machine.driver_cuda}.", **machine.blanks(cuda=newest)
         )
     elif sum(len(release) > 1 for release in releases) > 1:
-        yield fault("toolkits-mixed", detail).softened()
+        yield fault("toolkits-mixed", detail).as_warning()
     else:
         yield passed(f"Its libraries are all of CUDA {newest}.")
 
 
 @rule("framework.binary-code")
-def code(machine: Machine) -> Findings:
+def code(machine: MachineView) -> Verdicts:
     if not (binary := machine.facts.results.binary):
         return
     for each in binary.code:
@@ -72,7 +72,7 @@ def code(machine: Machine) -> Findings:
         yield passed(f"{binary.path} embeds no GPU code.")
 
 
-def _judge_code(machine: Machine, code: GpuCode, gpu: str, detail: str) -> Finding:
+def _judge_code(machine: MachineView, code: GpuCode, gpu: str, detail: str) -> Verdict:
     fitting = [
         [each for each in targets if knowledge.runs(each, gpu, machine.driver_cuda)] for targets in code.target_sets
     ]
@@ -85,5 +85,5 @@ def _judge_code(machine: Machine, code: GpuCode, gpu: str, detail: str) -> Findi
         ptx = f"PTX from CUDA {code.ptx_toolkit}, which a driver for CUDA {machine.driver_cuda} can't compile"
         return fault("ptx-too-new", f"{detail}. On {gpu} it needs {ptx}.", **blanks)
     if not all(fitting):  # Libraries keep kernels for particular GPUs, and choose among them as they run.
-        return fault(cause, f"{detail}, and some of its kernels have none for {gpu}.", **blanks).softened()
+        return fault(cause, f"{detail}, and some of its kernels have none for {gpu}.", **blanks).as_warning()
     return passed(f"{detail}, which covers {gpu}{' through PTX' * compiled}.")

@@ -4,8 +4,8 @@ import re
 from itertools import takewhile
 
 from trivet.diagnosis.facts import Gpu
-from trivet.diagnosis.machine import Machine, label
-from trivet.diagnosis.rules.rule import CUDA, ROCM, Finding, Findings, blocker, listing, passed, rule, warning
+from trivet.diagnosis.machine_view import MachineView, label
+from trivet.diagnosis.rules.rule import CUDA, ROCM, Verdict, Verdicts, blocker, listing, passed, rule, warning
 
 _DEBUGGING = (
     "CUDA_LAUNCH_BLOCKING",
@@ -19,18 +19,18 @@ _RDMA_BYTES = 1 << 30
 
 
 @rule("toolchain.visible-devices")
-def visible_devices(machine: Machine) -> Findings:
+def visible_devices(machine: MachineView) -> Verdicts:
     variables = machine.facts.variables
     if (machine.has("cuda") or not machine.amd) and "CUDA_VISIBLE_DEVICES" in variables:
-        finding = _selection("CUDA_VISIBLE_DEVICES", variables["CUDA_VISIBLE_DEVICES"], machine.nvidia)
-        yield finding.softened(machine.facts.gpus is not None and not machine.has("cuda")).about("cuda", CUDA)
+        verdict = _selection("CUDA_VISIBLE_DEVICES", variables["CUDA_VISIBLE_DEVICES"], machine.nvidia)
+        yield verdict.as_warning(machine.facts.gpus is not None and not machine.has("cuda")).about("cuda", CUDA)
     for name in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", *([] if machine.nvidia else ["CUDA_VISIBLE_DEVICES"])):
         if machine.amd and name in variables:
-            finding = _selection(name, variables[name], machine.amd)
-            yield finding.softened(not machine.expects("rocm")).about(name.lower().partition("_")[0], ROCM)
+            verdict = _selection(name, variables[name], machine.amd)
+            yield verdict.as_warning(not machine.expects("rocm")).about(name.lower().partition("_")[0], ROCM)
 
 
-def _selection(name: str, value: str, gpus: list[Gpu]) -> Finding:
+def _selection(name: str, value: str, gpus: list[Gpu]) -> Verdict:
     """The driver reads the list up to the first entry that names no device."""
     count = sum(gpu.index is not None for gpu in gpus) or None
 
@@ -49,7 +49,7 @@ def _selection(name: str, value: str, gpus: list[Gpu]) -> Finding:
 
 
 @rule("toolchain.variables")
-def debugging(machine: Machine) -> Findings:
+def debugging(machine: MachineView) -> Verdicts:
     if machine.has("cuda") or machine.has("rocm"):
         if names := listing(name for name in _DEBUGGING if machine.facts.variables.get(name, "0") not in ("0", "")):
             yield warning("debug-variable", f"Set: {names}.", variable=names)
@@ -58,7 +58,7 @@ def debugging(machine: Machine) -> Findings:
 
 
 @rule("toolchain.locked-memory")
-def locked_memory(machine: Machine) -> Findings:
+def locked_memory(machine: MachineView) -> Verdicts:
     limit = machine.facts.system.locked_memory
     if limit is None or not (machine.has("cuda") or machine.has("rocm")):
         return
@@ -70,18 +70,18 @@ def locked_memory(machine: Machine) -> Findings:
 
 
 @rule("toolchain.address-space", CUDA)
-def address_space(machine: Machine) -> Findings:
+def address_space(machine: MachineView) -> Verdicts:
     limit, probe = machine.facts.system.address_space, machine.probe("cuda")
     if limit is not None and limit >= 0 and machine.has("cuda"):
         refused = probe and probe.failure and probe.failure.status in (2, 304)
-        yield blocker("address-space", f"Virtual memory is limited to {limit >> 20:,} MiB.").softened(not refused)
+        yield blocker("address-space", f"Virtual memory is limited to {limit >> 20:,} MiB.").as_warning(not refused)
 
 
 @rule("runtime.mode", CUDA)
-def mode(machine: Machine) -> Findings:
+def mode(machine: MachineView) -> Verdicts:
     gpus = [gpu for gpu in machine.nvidia if gpu.compute_mode or gpu.mig]
     if closed := [gpu for gpu in gpus if gpu.compute_mode == "prohibited"]:
         detail = f"The compute mode of {listing(map(label, closed))} is 'prohibited'."
-        yield blocker("device-busy", detail).softened(len(closed) < len(gpus))
+        yield blocker("device-busy", detail).as_warning(len(closed) < len(gpus))
     elif gpus and all(gpu.mig for gpu in gpus) and machine.failed("cuda"):
         yield blocker("mig", "MIG is on, and CUDA finds no instance.")

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from trivet.diagnosis import knowledge
 from trivet.diagnosis.knowledge import version
-from trivet.diagnosis.machine import Machine
+from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.results import Failure, FrameworkProbe
 from trivet.diagnosis.rules.rule import (
     CUDA,
     ROCM,
     Chain,
-    Finding,
-    Findings,
+    Verdict,
+    Verdicts,
     blocker,
-    interpreted,
+    explained,
     listing,
     passed,
     rule,
@@ -22,7 +22,7 @@ from trivet.diagnosis.rules.rule import (
 
 
 @rule("framework.build")
-def build(machine: Machine) -> Findings:
+def build(machine: MachineView) -> Verdicts:
     if machine.facts.results.backends and not machine.facts.results.frameworks:
         yield skipped("The interpreter has no PyTorch, JAX or ONNX Runtime. --python chooses which is tested.")
     for probe in machine.facts.results.frameworks:
@@ -30,14 +30,14 @@ def build(machine: Machine) -> Findings:
             yield _judge_build(machine, probe).about(probe.name, (probe.name,))
 
 
-def _judge_build(machine: Machine, probe: FrameworkProbe) -> Finding:
+def _judge_build(machine: MachineView, probe: FrameworkProbe) -> Verdict:
     kind = {"cuda": "CUDA", "rocm": "ROCm", "cpu": "the CPU alone"}.get(str(probe.build), probe.build)
     detail = f"{probe.name} {probe.version or 'unknown'} is built for {kind} {probe.build_version or ''}".strip()
     here = [backend for backend in ("cuda", "rocm") if machine.has(backend) and machine.expects(backend)]
     if probe.build == "cpu" and here and probe.name in ("torch", "jax", "onnxruntime"):
         cause = "jetson-build" if machine.jetson else f"{probe.name}-cpu-build"
         # The others' plain packages are for the CPU, and often come with something else.
-        return blocker(cause, f"{detail}.").softened(probe.name != "torch")
+        return blocker(cause, f"{detail}.").as_warning(probe.name != "torch")
     if probe.build in ("cuda", "rocm") and here and not machine.has(probe.build):
         return blocker("framework-other-vendor", f"{detail}.")
     if probe.build == "cuda" and machine.too_old_for(probe.build_version):
@@ -47,57 +47,54 @@ def _judge_build(machine: Machine, probe: FrameworkProbe) -> Finding:
 
 
 @rule("framework.architectures")
-def architectures(machine: Machine) -> Findings:
+def architectures(machine: MachineView) -> Verdicts:
     for probe in machine.facts.results.frameworks:
         targets = probe.architectures
-        if (
-            not targets
-            and probe.name == "torch"
-            and machine.facts.system.machine != "aarch64"
-            and probe.build == "cuda"
-        ):
+        if not targets and (probe.name, probe.build) == ("torch", "cuda") and machine.facts.system.machine != "aarch64":
             targets = knowledge.torch_targets(probe.version, probe.build_version)
-        posing = "HSA_OVERRIDE_GFX_VERSION" in machine.facts.variables
-        gpus = machine.capabilities if probe.build == "cuda" else machine.gfx * (probe.build == "rocm" and not posing)
+        overridden = "HSA_OVERRIDE_GFX_VERSION" in machine.facts.variables
+        gpus = (
+            machine.capabilities if probe.build == "cuda" else machine.gfx * (probe.build == "rocm" and not overridden)
+        )
         if not (targets and gpus):
             continue
         detail = f"It has code for {listing(targets)}"
-        finding = passed(f"{detail}.")
+        verdict = passed(f"{detail}.")
         for gpu in gpus:
             if not any(knowledge.runs(target, gpu, machine.driver_cuda) for target in targets):
                 too_old = all(version(gpu) < version(knowledge.capability_of(target)) for target in targets)
                 cause = "torch-dropped-gpu" if too_old else "torch-too-old-for-gpu"
                 cause = "rocm-target" if probe.build == "rocm" else "jetson-build" if machine.jetson else cause
-                finding = blocker(cause, f"{detail}, none of which runs on {gpu}.", **machine.blanks(gpu))
-        yield finding.about(probe.name, (probe.name,))
+                verdict = blocker(cause, f"{detail}, none of which runs on {gpu}.", **machine.blanks(gpu))
+        yield verdict.about(probe.name, (probe.name,))
 
 
 @rule("framework.operation")
-def operation(machine: Machine) -> Findings:
+def operation(machine: MachineView) -> Verdicts:
     for probe in machine.facts.results.frameworks:
         backend = probe.build if probe.build in ("cuda", "rocm") else None
         has_gpu = machine.has(backend) if backend else machine.expects("cuda") or machine.expects("rocm")
         failure = probe.failure
         if probe.skipped:
-            finding = skipped(probe.skipped)
+            verdict = skipped(probe.skipped)
         elif probe.ran_on == "gpu" and not failure:
-            finding = passed(f"It ran an operation on {listing(probe.devices) or 'the GPU'}, with the right result.")
+            verdict = passed(f"It ran an operation on {listing(probe.devices) or 'the GPU'}, with the right result.")
         elif failure and failure.step in ("start", "import"):
-            finding = _failed(machine, probe, failure).softened(not has_gpu and failure.step == "import")
+            verdict = _failed(machine, probe, failure).as_warning(not has_gpu and failure.step == "import")
         elif not (backend and has_gpu):
-            finding = skipped("It has no GPU to run on." if backend else "It is not built for a GPU.")
+            verdict = skipped("It has no GPU to run on." if backend else "It is not built for a GPU.")
         elif failure or probe.ran_on == "cpu":
-            finding = _failed(machine, probe, failure or Failure("error", "devices", "It fell back to the CPU."))
+            verdict = _failed(machine, probe, failure or Failure("error", "devices", "It fell back to the CPU."))
         else:
             continue
-        yield finding.about(probe.name, (*_chain(backend), probe.name))
+        yield verdict.about(probe.name, (*_chain(backend), probe.name))
 
 
-def _failed(machine: Machine, probe: FrameworkProbe, failure: Failure) -> Finding:
+def _failed(machine: MachineView, probe: FrameworkProbe, failure: Failure) -> Verdict:
     whole = replace(failure, message=f"{failure.message}\n{probe.output}")
-    finding = interpreted(machine, whole, otherwise="framework-failed")
+    verdict = explained(machine, whole, otherwise="framework-failed")
     return replace(
-        finding, detail=" ".join(failure.message.split()), blanks={**finding.blanks, "framework": probe.name}
+        verdict, detail=" ".join(failure.message.split()), blanks={**verdict.blanks, "framework": probe.name}
     )
 
 

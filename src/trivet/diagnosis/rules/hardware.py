@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from trivet.diagnosis import results
 from trivet.diagnosis.catalogue import causes
-from trivet.diagnosis.facts import Gpu, Link
-from trivet.diagnosis.machine import Machine, label
+from trivet.diagnosis.facts import Gpu
+from trivet.diagnosis.machine_view import MachineView, label
+from trivet.diagnosis.results import Link
 from trivet.diagnosis.rules.rule import (
     AMD,
     NVIDIA,
-    Finding,
-    Findings,
+    Verdict,
+    Verdicts,
     blocker,
     fault,
     listing,
@@ -27,8 +27,8 @@ _STOPS_THE_GPU = ("fell-off-bus", "bar-allocation", "power-cable")
 
 
 @rule("hardware.gpu")
-def inventory(machine: Machine) -> Findings:
-    for subject, gpu in _each(machine):
+def inventory(machine: MachineView) -> Verdicts:
+    for subject, gpu in _numbered_gpus(machine):
         notes = [
             gpu.capability and f"compute capability {gpu.capability}",
             gpu.gfx,
@@ -40,8 +40,7 @@ def inventory(machine: Machine) -> Findings:
         kind = f"L4T {soc.l4t or 'unknown'}" if machine.jetson else "it has no CUDA, but may have Vulkan"
         yield passed(f"{soc.model or soc.chip or 'A system on a chip'}: {kind}.").about("soc")
     elif not machine.gpus:
-        probed = (device for probe in machine.facts.results.backends for device in probe.devices)
-        if seen := listing(device.description for device in probed if not device.software):
+        if seen := listing(device.description for device in machine.facts.results.devices if not device.software):
             yield passed(f"{seen}, seen only through the driver.")
         elif machine.facts.gpus is None or machine.has("cuda"):
             yield skipped("The PCI bus can't be read here, and no driver lists a GPU.")
@@ -50,9 +49,9 @@ def inventory(machine: Machine) -> Findings:
 
 
 @rule("hardware.required")
-def required(machine: Machine) -> Findings:
+def required(machine: MachineView) -> Verdicts:
     system = machine.facts.system
-    for backend, vendor, link in (("cuda", "NVIDIA", "nvidia"), ("rocm", "AMD", "amd"), ("vulkan", None, "gpu")):
+    for backend, vendor, component in (("cuda", "NVIDIA", "nvidia"), ("rocm", "AMD", "amd"), ("vulkan", None, "gpu")):
         if backend not in machine.required or machine.has(backend):
             continue
         others = listing(map(label, machine.gpus)) or (machine.facts.soc and machine.facts.soc.model)
@@ -65,32 +64,32 @@ def required(machine: Machine) -> Findings:
         detail = f"{backend} is required, and there is no GPU for it."
         if software := listing(device.description for device in machine.devices(backend)):
             detail += f" {software} runs on the CPU."
-        yield blocker(cause, detail, vendor=vendor, hardware=others).about(backend, (link,))
+        yield blocker(cause, detail, vendor=vendor, hardware=others).about(backend, (component,))
 
 
 @rule("hardware.bus")
-def bus(machine: Machine) -> Findings:
-    for subject, gpu in _each(machine):
+def bus(machine: MachineView) -> Verdicts:
+    for subject, gpu in _numbered_gpus(machine):
         if gpu.lost:
             stops_all = not machine.passed("rocm" if gpu.vendor == "amd" else "cuda")
-            finding = (blocker if stops_all else fault)("fell-off-bus", f"{label(gpu)} no longer answers.")
-            yield finding.about(subject, (gpu.vendor or "gpu",))
+            verdict = (blocker if stops_all else fault)("fell-off-bus", f"{label(gpu)} no longer answers.")
+            yield verdict.about(subject, (gpu.vendor or "gpu",))
 
 
 @rule("hardware.link")
-def link(machine: Machine) -> Findings:
-    probed = (device for probe in machine.facts.results.backends for device in probe.devices)
+def link(machine: MachineView) -> Verdicts:
+    probed = machine.facts.results.devices
     loaded = {device.pci_address: device.link for device in probed if device.link and device.pci_address}
-    for subject, gpu in _each(machine):
+    for subject, gpu in _numbered_gpus(machine):
         busy = gpu.link if (gpu.health.utilization or 0) >= _BUSY_PERCENT else None
-        if finding := _judge_link(loaded.get(gpu.address or "") or busy):
-            yield finding.about(subject)
+        if verdict := _judge_link(loaded.get(gpu.address or "") or busy):
+            yield verdict.about(subject)
         elif gpu.link.generation:
             idle = f"Gen{gpu.link.generation} x{gpu.link.width or '?'} at idle"
             yield skipped(f"{idle}. A link slows down by design, so it is judged only under load.").about(subject)
 
 
-def _judge_link(link: Link | results.Link | None) -> Finding | None:
+def _judge_link(link: Link | None) -> Verdict | None:
     if not (link and link.generation and link.width):
         return None
     detail = f"Gen{link.generation} x{link.width} under load"
@@ -98,12 +97,12 @@ def _judge_link(link: Link | results.Link | None) -> Finding | None:
         return passed(f"{detail}; the most that it could do is unknown.")
     detail += f", of Gen{link.max_generation} x{link.max_width}."
     share = 2.0 ** min(link.generation - link.max_generation, 0) * link.width / link.max_width
-    return passed(detail) if share >= 1 else fault("slow-link", detail).softened(share >= 0.5)
+    return passed(detail) if share >= 1 else fault("slow-link", detail).as_warning(share >= 0.5)
 
 
 @rule("hardware.heat")
-def heat(machine: Machine) -> Findings:
-    for subject, gpu in _each(machine):
+def heat(machine: MachineView) -> Verdicts:
+    for subject, gpu in _numbered_gpus(machine):
         now, limit, throttled = gpu.health.temperature, gpu.health.slowdown_temperature, gpu.health.throttled or ()
         reading = "The temperature is unknown" if now is None else f"{now:.0f} C"
         if "hw_thermal" in throttled or (now and limit and 0 < limit <= now):
@@ -115,8 +114,8 @@ def heat(machine: Machine) -> Findings:
 
 
 @rule("hardware.power")
-def power(machine: Machine) -> Findings:
-    for subject, gpu in _each(machine):
+def power(machine: MachineView) -> Verdicts:
+    for subject, gpu in _numbered_gpus(machine):
         limit, default, throttled = gpu.health.power_limit, gpu.health.default_power_limit, gpu.health.throttled or ()
         if "power_brake" in throttled:
             yield fault("power-brake", "The power brake is on.").about(subject)
@@ -130,8 +129,8 @@ def power(machine: Machine) -> Findings:
 
 
 @rule("hardware.ecc")
-def ecc(machine: Machine) -> Findings:
-    for subject, gpu in _each(machine):
+def ecc(machine: MachineView) -> Verdicts:
+    for subject, gpu in _numbered_gpus(machine):
         health = gpu.health
         counts = f"{health.ecc_uncorrected or 0} uncorrected and {health.ecc_corrected or 0} corrected errors"
         if health.remap_failed or health.remap_pending:
@@ -144,34 +143,34 @@ def ecc(machine: Machine) -> Findings:
 
 
 @rule("hardware.aer")
-def aer(machine: Machine) -> Findings:
-    for subject, gpu in _each(machine):
+def aer(machine: MachineView) -> Verdicts:
+    for subject, gpu in _numbered_gpus(machine):
         bad, corrected = gpu.health.aer_uncorrectable, gpu.health.aer_correctable or 0
         counts = f"{bad or 0} uncorrected and {corrected} corrected PCIe errors since boot."
         if bad or corrected >= _MANY_CORRECTED:
-            yield fault("pcie-errors", counts).softened(not bad or bool(gpu.lost)).about(subject)
+            yield fault("pcie-errors", counts).as_warning(not bad or bool(gpu.lost)).about(subject)
         elif bad is not None:
             yield passed(counts).about(subject)
 
 
 @rule("hardware.log")
-def log(machine: Machine) -> Findings:
+def log(machine: MachineView) -> Verdicts:
     """The log is history. It gives the cause of a driver that is down, and warnings about one that is up."""
     if not (machine.nvidia or machine.amd) or machine.platform != "linux":
         return
     if (lines := machine.facts.kernel.log) is None:
         yield skipped("The kernel's log can't be read here, so Xid errors are unknown. Root can usually read it.")
         return
-    logged: dict[str, Finding] = {}
+    logged: dict[str, Verdict] = {}
     for line in list(dict.fromkeys(lines))[-200:]:
-        for clue in recognise(line, machine)[:1]:
+        for scored in recognise(line, machine)[:1]:
             amd = "amdgpu" in line or "kfd" in line
             down = machine.failed("rocm") and machine.expects("rocm") if amd else machine.facts.nvidia.nvml is False
-            fatal = clue.cause in _STOPS_THE_GPU or (causes()[clue.cause][0] == "driver" and clue.weight >= 9)
-            finding = blocker(clue.cause, line, **clue.blanks).softened(not (down and fatal))
-            logged[clue.cause] = finding.about(clue.cause, AMD if amd else NVIDIA)
+            fatal = scored.cause in _STOPS_THE_GPU or (causes()[scored.cause][0] == "driver" and scored.weight >= 9)
+            verdict = blocker(scored.cause, line, **scored.blanks).as_warning(not (down and fatal))
+            logged[scored.cause] = verdict.about(scored.cause, AMD if amd else NVIDIA)
     yield from logged.values() or [passed("The kernel's log has no Xid or other GPU errors that Trivet knows.")]
 
 
-def _each(machine: Machine) -> Iterator[tuple[str, Gpu]]:
+def _numbered_gpus(machine: MachineView) -> Iterator[tuple[str, Gpu]]:
     return ((str(number), gpu) for number, gpu in enumerate(machine.gpus))

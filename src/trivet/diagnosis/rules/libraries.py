@@ -5,15 +5,15 @@ from pathlib import PurePosixPath
 
 from trivet.diagnosis.facts import Library
 from trivet.diagnosis.knowledge import version
-from trivet.diagnosis.machine import Machine
+from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.results import Failure
-from trivet.diagnosis.rules.rule import CUDA, Findings, blocker, fault, interpreted, passed, rule, warning
+from trivet.diagnosis.rules.rule import CUDA, Verdicts, blocker, explained, fault, passed, rule, warning
 
 _STUB_STATUSES = (34, -1)  # CUDA_ERROR_STUB_LIBRARY, or none that a driver gives.
 
 
 @rule("toolchain.stubs", CUDA)
-def stubs(machine: Machine) -> Findings:
+def stubs(machine: MachineView) -> Verdicts:
     """The stub is called libcuda.so, so it can break some programs while those that ask for libcuda.so.1 work."""
     winners = [machine.library(name) for name in ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")]
     if stub := next((library for library in winners if library and _is_stub(machine, library)), None):
@@ -23,12 +23,12 @@ def stubs(machine: Machine) -> Findings:
             f"The first {stub.name} that the loader finds is the stub, {stub.path}.",
             folder=stub.source == "LD_LIBRARY_PATH" and f"the stubs directory, {folder.parent},",
             variable=stub.source != "system" and stub.source,
-        ).softened(not machine.expects("cuda"))
+        ).as_warning(not machine.expects("cuda"))
     elif machine.has("cuda") and any(winners):
         yield passed("No stub comes before the driver's libraries.")
 
 
-def _is_stub(machine: Machine, library: Library) -> bool:
+def _is_stub(machine: MachineView, library: Library) -> bool:
     """The collector goes by a file's looks. A stub neither works, nor hangs or crashes, nor reports other errors."""
     nvidia, probe = machine.facts.nvidia, machine.probe("cuda")
     if library.kind != "stub":
@@ -41,7 +41,7 @@ def _is_stub(machine: Machine, library: Library) -> bool:
 
 
 @rule("toolchain.compat", CUDA)
-def compat(machine: Machine) -> Findings:
+def compat(machine: MachineView) -> Verdicts:
     libcuda, module = machine.library("libcuda.so.1"), machine.facts.nvidia.module_version
     if not (libcuda and libcuda.kind == "compat" and machine.has("cuda")):
         return
@@ -55,7 +55,7 @@ def compat(machine: Machine) -> Findings:
 
 
 @rule("driver.libraries", CUDA)
-def versions(machine: Machine) -> Findings:
+def versions(machine: MachineView) -> Verdicts:
     if not (machine.has("cuda") and machine.facts.system.os in ("linux", None)):
         return
     nvidia, libcuda = machine.facts.nvidia, machine.library("libcuda.so.1")
@@ -74,17 +74,17 @@ def versions(machine: Machine) -> Findings:
 
 
 @rule("driver.nvml", CUDA)
-def nvml(machine: Machine) -> Findings:
+def nvml(machine: MachineView) -> Verdicts:
     nvidia = machine.facts.nvidia
     if nvidia.nvml:
         yield passed("NVML answers.")
     elif nvidia.nvml_error and machine.has("cuda") and not machine.jetson:
         failure = Failure("error", "start", f"Failed to initialize NVML: {nvidia.nvml_error}")
-        yield interpreted(machine, failure).softened(bool(machine.devices("cuda")))
+        yield explained(machine, failure).as_warning(bool(machine.devices("cuda")))
 
 
 @rule("driver.uvm", CUDA)
-def uvm(machine: Machine) -> Findings:
+def uvm(machine: MachineView) -> Verdicts:
     probe = machine.probe("cuda")
     sees_gpus = probe and probe.failure and probe.failure.status not in (None, 100, 101)
     if machine.native_nvidia and sees_gpus and machine.lacks_node("/dev/nvidia-uvm"):
@@ -92,7 +92,7 @@ def uvm(machine: Machine) -> Findings:
 
 
 @rule("toolchain.shadowing")
-def shadowing(machine: Machine) -> Findings:
+def shadowing(machine: MachineView) -> Verdicts:
     copies = [library for library in machine.facts.libraries or () if library.kind == "normal" and library.version]
     for name, group in groupby(sorted(copies, key=lambda library: library.name), lambda library: library.name):
         first, *others = group

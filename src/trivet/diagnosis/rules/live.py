@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Mapping
 
-from trivet.diagnosis.machine import Machine
+from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.results import BackendProbe, DeviceProbe, Step
 from trivet.diagnosis.rules import vulkan
 from trivet.diagnosis.rules.rule import (
     CUDA,
     ROCM,
     Chain,
-    Finding,
-    Findings,
+    Verdict,
+    Verdicts,
     blocker,
+    explained,
     fault,
-    interpreted,
     listing,
     passed,
     rule,
@@ -26,25 +26,25 @@ _LEAST_OF_LINK, _LEAST_OF_MEMORY, _LEAST_OVERLAP = 0.35, 0.5, 1.2
 
 
 @rule("runtime.start")
-def start(machine: Machine) -> Findings:
+def start(machine: MachineView) -> Verdicts:
     if machine.facts.system.os not in ("linux", None):
         yield skipped("Trivet runs kernels only on Linux.")
     for probe in machine.facts.results.backends:
         name, expected = probe.backend, machine.expects(probe.backend)
         if probe.devices:
-            finding = passed(f"It lists {listing(f'{each.name} ({each.description})' for each in probe.devices)}.")
+            verdict = passed(f"It lists {listing(f'{each.name} ({each.description})' for each in probe.devices)}.")
         elif expected or (probe.failure and probe.failure.kind != "error"):  # Nothing should hang or crash.
-            finding = _not_started(machine, probe).softened(not (expected or machine.has(name)))
+            verdict = _not_started(machine, probe).as_warning(not (expected or machine.has(name)))
         elif probe.failure and "cannot open shared object" not in probe.failure.message:
-            finding = skipped(f"It is not required, and does not start: {probe.failure.message.rstrip('.')}.")
+            verdict = skipped(f"It is not required, and does not start: {probe.failure.message.rstrip('.')}.")
         elif machine.has(name):
-            finding = skipped(f"{name} is not set up here, and is not required.")
+            verdict = skipped(f"{name} is not set up here, and is not required.")
         else:
             continue
-        yield finding.about(name, _chain(machine, name))
+        yield verdict.about(name, _chain(machine, name))
 
 
-def _not_started(machine: Machine, probe: BackendProbe) -> Finding:
+def _not_started(machine: MachineView, probe: BackendProbe) -> Verdict:
     missing, empty = {
         "cuda": ("driver-missing", "no-device"),
         "rocm": ("rocm-missing", "amd-no-device"),
@@ -53,11 +53,11 @@ def _not_started(machine: Machine, probe: BackendProbe) -> Finding:
         return blocker(empty, "It lists no device.")
     if probe.failure.step == "load" and probe.failure.kind == "error":
         return blocker(missing, probe.failure.message)
-    return interpreted(machine, probe.failure, probe.backend)
+    return explained(machine, probe.failure, probe.backend)
 
 
 @rule("runtime.device")
-def devices(machine: Machine) -> Findings:
+def devices(machine: MachineView) -> Verdicts:
     for probe in machine.facts.results.backends:
         chain = _chain(machine, probe.backend)
         if not probe.devices and machine.expects(probe.backend):
@@ -65,38 +65,35 @@ def devices(machine: Machine) -> Findings:
         for device in probe.devices:
             own = (*chain, device.name)
             for step in device.steps:
-                finding = _judge(machine, probe.backend, device, step)
+                verdict = _judge(machine, probe.backend, device, step)
                 # A GPU that ROCm was never meant to serve, such as the integrated one beside a card, is no fault.
                 spare = device.architecture and probe.backend == "rocm" and device.architecture not in machine.gfx
-                finding = finding.softened(device.software or bool(spare and machine.gfx))
+                verdict = verdict.as_warning(device.software or bool(spare and machine.gfx))
                 # Only the first steps are needed by those that follow.
-                link = (
-                    ()
-                    if step.name in _ALWAYS[:3]
-                    else ("nvcc" if step.name == "nvcc" else f"{device.name} {step.name}",)
-                )
-                yield finding.about(_subject(device.name, step.name), (*own, *link))
+                component = "nvcc" if step.name == "nvcc" else f"{device.name} {step.name}"
+                needs = own if step.name in _ALWAYS[:3] else (*own, component)
+                yield verdict.about(_subject(device.name, step.name), needs)
             if any(step.failure for step in device.steps):
                 ran = {step.name for step in device.steps}
                 yield from (_not_run(name, device.name, own) for name in _ALWAYS if name not in ran)
 
 
-def _judge(machine: Machine, backend: str, device: DeviceProbe, step: Step) -> Finding:
+def _judge(machine: MachineView, backend: str, device: DeviceProbe, step: Step) -> Verdict:
     if step.skipped:
         return skipped(step.skipped)
     if step.failure:
         if step.name == "nvcc":
-            return interpreted(machine, step.failure, backend, "nvcc-failed")
-        return interpreted(machine, step.failure, backend)
+            return explained(machine, step.failure, backend, "nvcc-failed")
+        return explained(machine, step.failure, backend)
     return _MEASURED.get(step.name, lambda device: passed("It passed."))(device)
 
 
-def _properties(device: DeviceProbe) -> Finding:
+def _properties(device: DeviceProbe) -> Verdict:
     memory = device.memory_bytes and f"{device.memory_bytes / 2**30:.1f} GiB"
     return passed(f"{listing([device.description, device.architecture, memory, device.software and 'on the CPU'])}.")
 
 
-def _host_bandwidth(device: DeviceProbe) -> Finding:
+def _host_bandwidth(device: DeviceProbe) -> Verdict:
     up, down = device.upload_bytes_per_second or 0, device.download_bytes_per_second or 0
     detail = f"{_rate(up)} to the device and {_rate(down)} back"
     if not (device.link and (most := device.link.bytes_per_second)):
@@ -105,24 +102,24 @@ def _host_bandwidth(device: DeviceProbe) -> Finding:
     return warning("slow-transfers", detail) if min(up, down) < _LEAST_OF_LINK * most else passed(detail)
 
 
-def _device_bandwidth(device: DeviceProbe) -> Finding:
+def _device_bandwidth(device: DeviceProbe) -> Verdict:
     rate, most = device.copy_bytes_per_second or 0, device.memory_bytes_per_second
     detail = f"{_rate(rate)}, read plus written" + (f", of a possible {_rate(most)}." if most else ".")
     return warning("slow-memory", detail) if most and rate < _LEAST_OF_MEMORY * most else passed(detail)
 
 
-def _matmul(device: DeviceProbe) -> Finding:
+def _matmul(device: DeviceProbe) -> Verdict:
     matmul = device.matmul
     return passed(f"{_flops(matmul.flops_per_second)} in {matmul.dtype}: {matmul.method}." if matmul else "It passed.")
 
 
-def _streams(device: DeviceProbe) -> Finding:
+def _streams(device: DeviceProbe) -> Verdict:
     speedup = device.stream_speedup or 0
     detail = f"Four kernels run {speedup:.1f} times as fast side by side as in a row."
     return warning("serial-streams", detail) if speedup < _LEAST_OVERLAP else passed(detail)
 
 
-def _peers(device: DeviceProbe) -> Finding:
+def _peers(device: DeviceProbe) -> Verdict:
     routes = (
         f"{_rate(peer.bytes_per_second or 0)} to {peer.device} {'directly' if peer.direct else 'through the host'}"
         for peer in device.peers
@@ -130,7 +127,7 @@ def _peers(device: DeviceProbe) -> Finding:
     return passed(f"{listing(routes) or 'It has no peers'}.")
 
 
-def _stress(device: DeviceProbe) -> Finding:
+def _stress(device: DeviceProbe) -> Verdict:
     if not (stress := device.stress):
         return passed("It passed.")
     first, last = stress.first_flops_per_second, stress.last_flops_per_second
@@ -146,13 +143,13 @@ def _stress(device: DeviceProbe) -> Finding:
     if stress.wrong_rounds:
         return fault("wrong-results", detail)
     if {"sw_thermal", "hw_thermal"} & set(stress.throttles):
-        return fault("overheating", detail).softened("hw_thermal" not in stress.throttles)
+        return fault("overheating", detail).as_warning("hw_thermal" not in stress.throttles)
     if {"hw_slowdown", "power_brake"} & set(stress.throttles):
         return fault("power-brake", detail)
     return passed(detail)  # Under full load, reaching the power cap is normal.
 
 
-_MEASURED: Mapping[str, Callable[[DeviceProbe], Finding]] = {
+_MEASURED: Mapping[str, Callable[[DeviceProbe], Verdict]] = {
     "properties": _properties,
     "memory": lambda device: passed("Memory was allocated, copied there and back, and checked."),
     "kernel": lambda device: passed("A kernel ran, and gave the right result."),
@@ -166,11 +163,11 @@ _MEASURED: Mapping[str, Callable[[DeviceProbe], Finding]] = {
 }
 
 
-def _chain(machine: Machine, backend: str) -> Chain:
+def _chain(machine: MachineView, backend: str) -> Chain:
     return {"cuda": CUDA, "rocm": ROCM}.get(backend) or vulkan.chain(machine)
 
 
-def _not_run(step: str, device: str, chain: Chain) -> Finding:
+def _not_run(step: str, device: str, chain: Chain) -> Verdict:
     return skipped("An earlier step's failure kept it from running.").about(_subject(device, step), chain)
 
 

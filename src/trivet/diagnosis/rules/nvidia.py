@@ -2,12 +2,12 @@
 
 from trivet.diagnosis import knowledge
 from trivet.diagnosis.knowledge import version
-from trivet.diagnosis.machine import Machine, label
-from trivet.diagnosis.rules.rule import CUDA, NVIDIA, Findings, blocker, listing, passed, rule, skipped
+from trivet.diagnosis.machine_view import MachineView, label
+from trivet.diagnosis.rules.rule import CUDA, NVIDIA, Verdicts, blocker, listing, passed, rule, skipped
 
 
 @rule("driver.wsl", NVIDIA)
-def wsl(machine: Machine) -> Findings:
+def wsl(machine: MachineView) -> Verdicts:
     if not (machine.facts.system.wsl and machine.has("cuda")):
         return
     libcuda = machine.library("libcuda.so.1")
@@ -20,7 +20,7 @@ def wsl(machine: Machine) -> Findings:
 
 
 @rule("driver.container", NVIDIA)
-def container(machine: Machine) -> Findings:
+def container(machine: MachineView) -> Verdicts:
     if not ((kind := machine.facts.system.container) and machine.native_nvidia):
         return
     granted = machine.facts.variables.get("NVIDIA_DRIVER_CAPABILITIES", "all").split(",")
@@ -36,41 +36,41 @@ def container(machine: Machine) -> Findings:
 
 
 @rule("driver.binding", NVIDIA)
-def binding(machine: Machine) -> Findings:
+def binding(machine: MachineView) -> Verdicts:
     if not machine.native_nvidia:
         return
     taken = [gpu for gpu in machine.nvidia if gpu.driver and gpu.driver != "nvidia"]
     if taken:
         cause = "vfio" if "vfio" in str(taken[0].driver) else "other-driver"
         detail = f"{listing(f'{label(gpu)} is bound to {gpu.driver}' for gpu in taken)}."
-        yield blocker(cause, detail, other=taken[0].driver).softened(len(taken) < len(machine.nvidia))
+        yield blocker(cause, detail, other=taken[0].driver).as_warning(len(taken) < len(machine.nvidia))
     elif any(gpu.driver is not None for gpu in machine.nvidia):
         yield passed("Neither nouveau nor vfio holds the GPU.")
 
 
 @rule("driver.generation", NVIDIA)
-def generation(machine: Machine) -> Findings:
+def generation(machine: MachineView) -> Verdicts:
     if not (branch := version(machine.driver)[:1]) or machine.jetson:
         return
     is_open = machine.facts.nvidia.open_module
     for capability in machine.capabilities:
         if not (known := knowledge.generation(capability)):
-            finding = skipped(f"Which drivers support compute capability {capability} is unknown.")
+            verdict = skipped(f"Which drivers support compute capability {capability} is unknown.")
         elif known.last_driver and branch[0] > known.last_driver and not machine.facts.nvidia.nvml:
             detail = f"{known.name} ends with R{known.last_driver}, and the driver is {machine.driver}."
-            finding = blocker("driver-dropped-gpu", detail, branch=f"R{known.last_driver}")
+            verdict = blocker("driver-dropped-gpu", detail, branch=f"R{known.last_driver}")
         elif known.first_driver and branch[0] < known.first_driver and not machine.facts.nvidia.nvml:
             detail = f"{known.name} starts with R{known.first_driver}, and the driver is {machine.driver}."
-            finding = blocker("driver-predates-gpu", detail, branch=f"R{known.first_driver}")
+            verdict = blocker("driver-predates-gpu", detail, branch=f"R{known.first_driver}")
         elif is_open is not None and known.module == ("proprietary" if is_open else "open"):
-            finding = blocker(f"needs-{known.module}-module", f"{known.name} needs the {known.module} kernel module.")
+            verdict = blocker(f"needs-{known.module}-module", f"{known.name} needs the {known.module} kernel module.")
         else:
-            finding = passed(f"Driver {machine.driver} suits {known.name}.")
-        yield finding.about(capability)
+            verdict = passed(f"Driver {machine.driver} suits {known.name}.")
+        yield verdict.about(capability)
 
 
 @rule("driver.dkms", NVIDIA)
-def dkms(machine: Machine) -> Findings:
+def dkms(machine: MachineView) -> Verdicts:
     kernel, running = machine.facts.kernel, machine.facts.system.kernel
     modules = [module for module in kernel.dkms or () if "nvidia" in (module.name or "")]
     if not (machine.native_nvidia and modules and running):
@@ -81,17 +81,17 @@ def dkms(machine: Machine) -> Findings:
     elif "nvidia" not in (kernel.installed or ()):
         headers = " Its headers are not installed." if kernel.headers is False else ""
         detail = f"DKMS has built the module for {listing(built) or 'no kernel'}, and {running} is running.{headers}"
-        yield blocker("module-not-built", detail).softened(bool(_loaded(machine)))
+        yield blocker("module-not-built", detail).as_warning(bool(_loaded(machine)))
 
 
 @rule("driver.blacklist", NVIDIA)
-def blacklist(machine: Machine) -> Findings:
+def blacklist(machine: MachineView) -> Verdicts:
     if machine.native_nvidia and _loaded(machine) is False and "nvidia" in (machine.facts.kernel.blacklisted or ()):
         yield blocker("module-blacklisted", "The module nvidia is blacklisted, and not loaded.", module="nvidia")
 
 
 @rule("driver.secure-boot", NVIDIA)
-def secure_boot(machine: Machine) -> Findings:
+def secure_boot(machine: MachineView) -> Verdicts:
     kernel = machine.facts.kernel
     if not machine.native_nvidia or kernel.secure_boot is None:
         return
@@ -102,7 +102,7 @@ def secure_boot(machine: Machine) -> Findings:
 
 
 @rule("driver.module", NVIDIA)
-def module(machine: Machine) -> Findings:
+def module(machine: MachineView) -> Verdicts:
     if not machine.native_nvidia:
         return
     nvidia, installed = machine.facts.nvidia, machine.facts.kernel.installed
@@ -122,7 +122,7 @@ def module(machine: Machine) -> Findings:
 
 
 @rule("driver.nodes", NVIDIA)
-def nodes(machine: Machine) -> Findings:
+def nodes(machine: MachineView) -> Verdicts:
     """Missing nodes are created on first use, so they count only if that use failed."""
     if machine.facts.nodes is None or not (machine.native_nvidia or machine.jetson):
         return
@@ -138,7 +138,7 @@ def nodes(machine: Machine) -> Findings:
 
 
 @rule("driver.fabric-manager", CUDA)
-def fabric_manager(machine: Machine) -> Findings:
+def fabric_manager(machine: MachineView) -> Verdicts:
     nvidia = machine.facts.nvidia
     states = {gpu.fabric for gpu in machine.nvidia if gpu.fabric}
     installed = nvidia.fabric_manager_version
@@ -152,7 +152,7 @@ def fabric_manager(machine: Machine) -> Findings:
         yield passed("Fabric Manager is up.")
 
 
-def _loaded(machine: Machine) -> bool | None:
+def _loaded(machine: MachineView) -> bool | None:
     facts = machine.facts
     if facts.nvidia.module_version or facts.nvidia.nvml or any(gpu.driver == "nvidia" for gpu in machine.nvidia):
         return True

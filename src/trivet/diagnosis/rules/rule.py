@@ -7,8 +7,8 @@ the last link of its chain, and every later check with that link in its own chai
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from trivet.diagnosis.machine import Machine
-from trivet.diagnosis.report import Status
+from trivet.diagnosis.checklist import Status
+from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.results import Failure
 from trivet.diagnosis.signatures import recognise
 
@@ -21,7 +21,7 @@ ROCM: Chain = ("amd", "rocm")
 
 
 @dataclass(frozen=True)
-class Finding:
+class Verdict:
     status: Status
     detail: str
     cause: str | None = None
@@ -30,54 +30,54 @@ class Finding:
     subject: str = ""  # Which device or framework, where a rule has several.
     chain: Chain | None = None  # In place of the rule's.
 
-    def about(self, subject: str, chain: Chain | None = None) -> "Finding":
+    def about(self, subject: str, chain: Chain | None = None) -> "Verdict":
         return replace(self, subject=subject, chain=chain)
 
-    def softened(self, when: bool = True) -> "Finding":
+    def as_warning(self, when: bool = True) -> "Verdict":
         return replace(self, status="warn", blocks=False) if when and self.status == "fail" else self
 
 
-Findings = Iterable[Finding]
+Verdicts = Iterable[Verdict]
 
 
 @dataclass(frozen=True)
 class Rule:
     id: str  # It starts with its layer.
     chain: Chain
-    apply: Callable[[Machine], Findings]  # It finds nothing where it does not apply.
+    apply: Callable[[MachineView], Verdicts]  # It finds nothing where it does not apply.
 
 
-def rule(name: str, chain: Chain = ()) -> Callable[[Callable[[Machine], Findings]], Rule]:
+def rule(name: str, chain: Chain = ()) -> Callable[[Callable[[MachineView], Verdicts]], Rule]:
     return lambda apply: Rule(name, chain, apply)
 
 
-def passed(detail: str) -> Finding:
-    return Finding("pass", detail)
+def passed(detail: str) -> Verdict:
+    return Verdict("pass", detail)
 
 
-def skipped(detail: str) -> Finding:
-    return Finding("skip", detail)
+def skipped(detail: str) -> Verdict:
+    return Verdict("skip", detail)
 
 
-def warning(cause: str, detail: str, **blanks: object) -> Finding:
-    return Finding("warn", detail, cause, blanks)
+def warning(cause: str, detail: str, **blanks: object) -> Verdict:
+    return Verdict("warn", detail, cause, blanks)
 
 
-def fault(cause: str, detail: str, **blanks: object) -> Finding:
-    return Finding("fail", detail, cause, blanks)
+def fault(cause: str, detail: str, **blanks: object) -> Verdict:
+    return Verdict("fail", detail, cause, blanks)
 
 
-def blocker(cause: str, detail: str, **blanks: object) -> Finding:
-    return Finding("fail", detail, cause, blanks, blocks=True)
+def blocker(cause: str, detail: str, **blanks: object) -> Verdict:
+    return Verdict("fail", detail, cause, blanks, blocks=True)
 
 
-def interpreted(machine: Machine, failure: Failure, backend: str = "", otherwise: str = "unrecognised") -> Finding:
+def explained(machine: MachineView, failure: Failure, backend: str = "", otherwise: str = "unrecognised") -> Verdict:
     """A probe's failure, by the same signatures as a pasted error."""
     detail = " ".join(failure.message.split())
     if failure.kind == "wrong":
         return blocker("wrong-results", detail)
-    if clues := recognise(failure.message, machine, (backend, failure.status)):
-        return blocker(clues[0].cause, detail, **machine.blanks() | dict(clues[0].blanks))
+    if candidates := recognise(failure.message, machine, (backend, failure.status)):
+        return blocker(candidates[0].cause, detail, **machine.blanks() | dict(candidates[0].blanks))
     return blocker("driver-hung" if failure.kind != "error" and backend else otherwise, detail)
 
 

@@ -2,14 +2,14 @@
 
 from trivet.diagnosis import knowledge
 from trivet.diagnosis.knowledge import release, version
-from trivet.diagnosis.machine import Machine
-from trivet.diagnosis.rules.rule import CUDA, Findings, blocker, listing, passed, rule, skipped, warning
+from trivet.diagnosis.machine_view import MachineView
+from trivet.diagnosis.rules.rule import CUDA, Verdicts, blocker, listing, passed, rule, skipped, warning
 
 NVCC = ("nvcc",)
 
 
 @rule("toolchain.toolkits")
-def found(machine: Machine) -> Findings:
+def found(machine: MachineView) -> Verdicts:
     toolkits, winner = machine.facts.toolkits, machine.toolkit
     if not toolkits:
         if toolkits is not None and machine.has("cuda"):
@@ -28,7 +28,7 @@ def found(machine: Machine) -> Findings:
 
 
 @rule("toolchain.driver", (*CUDA, *NVCC))
-def against_driver(machine: Machine) -> Findings:
+def against_driver(machine: MachineView) -> Verdicts:
     if not ((toolkit := machine.toolkit) and (machine.has("cuda") or machine.driver_cuda)):
         return
     cuda, supported = release(toolkit.version) or "unknown", machine.driver_cuda
@@ -44,7 +44,7 @@ def against_driver(machine: Machine) -> Findings:
 
 
 @rule("toolchain.capability", NVCC)
-def against_gpu(machine: Machine) -> Findings:
+def against_gpu(machine: MachineView) -> Verdicts:
     if not (toolkit := machine.toolkit):
         return
     name, known = f"CUDA {release(toolkit.version) or 'unknown'}", knowledge.cuda_release(toolkit.version)
@@ -52,19 +52,19 @@ def against_gpu(machine: Machine) -> Findings:
     for capability in machine.capabilities:
         oldest = min(listed, key=version) if listed else known and known.oldest
         if not oldest or not (listed or knowledge.generation(capability)):
-            finding = skipped(f"Whether {name} targets compute capability {capability} is unknown.")
+            verdict = skipped(f"Whether {name} targets compute capability {capability} is unknown.")
         elif capability in listed if listed else known and known.targets(capability):
-            finding = passed(f"{name} targets compute capability {capability}.")
+            verdict = passed(f"{name} targets compute capability {capability}.")
         else:
             cause = "toolkit-dropped-gpu" if version(capability) < version(oldest) else "toolkit-too-old"
-            finding = blocker(
+            verdict = blocker(
                 cause, f"{name} can't target compute capability {capability}.", **machine.blanks(capability)
             )
-        yield finding.about(capability)
+        yield verdict.about(capability)
 
 
 @rule("toolchain.compiler", NVCC)
-def against_compiler(machine: Machine) -> Findings:
+def against_compiler(machine: MachineView) -> Verdicts:
     toolkit, compiler = machine.toolkit, machine.facts.compiler
     if not toolkit or compiler.name is None:
         return
@@ -72,13 +72,13 @@ def against_compiler(machine: Machine) -> Findings:
     newest = {"gcc": toolkit.max_gcc or (known and known.gcc), "clang": toolkit.max_clang}.get(compiler.name)
     cuda, host = f"CUDA {release(toolkit.version) or 'unknown'}", f"{compiler.name} {compiler.version or 'unknown'}"
     if not compiler.name:
-        finding = blocker("host-compiler-missing", "nvcc has no host compiler.")
+        verdict = blocker("host-compiler-missing", "nvcc has no host compiler.")
     elif not (newest and version(compiler.version)):
-        finding = skipped(f"Whether {cuda} accepts {host} is unknown.")
+        verdict = skipped(f"Whether {cuda} accepts {host} is unknown.")
     elif version(compiler.version)[0] > newest:
         detail = f"{cuda} accepts {compiler.name} up to {newest}, and this is {host}."
         wanted = f"gcc-{newest} and g++-{newest}" if compiler.name == "gcc" else f"clang-{newest}"
-        finding = blocker("host-compiler-too-new", detail, compiler=wanted)
+        verdict = blocker("host-compiler-too-new", detail, compiler=wanted)
     else:
-        finding = passed(f"{cuda} accepts {host}.")
-    yield finding.softened(machine.facts.gpus is not None and not machine.expects("cuda"))
+        verdict = passed(f"{cuda} accepts {host}.")
+    yield verdict.as_warning(machine.facts.gpus is not None and not machine.expects("cuda"))

@@ -1,17 +1,17 @@
 """The Vulkan loader and its drivers. Many a healthy machine has neither, so that is a fault only where required."""
 
-from trivet.diagnosis.machine import Machine
-from trivet.diagnosis.rules.rule import Chain, Findings, blocker, listing, passed, rule, skipped
+from trivet.diagnosis.machine_view import MachineView
+from trivet.diagnosis.rules.rule import Chain, Verdicts, blocker, listing, passed, rule, skipped
 
 
-def chain(machine: Machine) -> Chain:
+def chain(machine: MachineView) -> Chain:
     """Vulkan rests on a maker's kernel module, unless there is another maker's GPU to fall back on."""
     vendors = {gpu.vendor for gpu in machine.gpus if gpu.vendor}
     return (*(vendors if len(vendors) == 1 else ()), "gpu", "vulkan")
 
 
 @rule("driver.vulkan-override", ("vulkan",))
-def override(machine: Machine) -> Findings:
+def override(machine: MachineView) -> Verdicts:
     vulkan = machine.facts.vulkan
     if not (name := vulkan.override) or vulkan.icds is None:
         return
@@ -19,17 +19,17 @@ def override(machine: Machine) -> Findings:
     manifest = next((icd.manifest for icd in vulkan.hidden if icd.found and not icd.software), None)
     usable = [icd for icd in vulkan.icds if icd.library and icd.found is not False]
     if not usable:
-        finding = blocker("vulkan-override", f"{detail}, where there is no driver.", variable=name, manifest=manifest)
-        yield finding.softened(not (machine.has("vulkan") or machine.expects("vulkan")))
+        verdict = blocker("vulkan-override", f"{detail}, where there is no driver.", variable=name, manifest=manifest)
+        yield verdict.as_warning(not (machine.has("vulkan") or machine.expects("vulkan")))
     elif manifest and machine.has("vulkan") and all(icd.software for icd in usable):
-        finding = blocker("vulkan-override", f"{detail}, which runs on the CPU.", variable=name, manifest=manifest)
-        yield finding.softened(not machine.expects("vulkan"))
+        verdict = blocker("vulkan-override", f"{detail}, which runs on the CPU.", variable=name, manifest=manifest)
+        yield verdict.as_warning(not machine.expects("vulkan"))
     else:
         yield passed(f"{detail}.")
 
 
 @rule("driver.vulkan-loader", ("gpu", "vulkan"))
-def loader(machine: Machine) -> Findings:
+def loader(machine: MachineView) -> Verdicts:
     if machine.facts.vulkan.loader:
         yield passed("The Vulkan loader is installed.")
     elif machine.facts.vulkan.loader is False:
@@ -38,7 +38,7 @@ def loader(machine: Machine) -> Findings:
 
 
 @rule("driver.vulkan-drivers")
-def drivers(machine: Machine) -> Findings:
+def drivers(machine: MachineView) -> Verdicts:
     vulkan, system = machine.facts.vulkan, machine.facts.system
     if vulkan.icds is None or not vulkan.loader or not machine.has("vulkan"):
         return
@@ -48,19 +48,19 @@ def drivers(machine: Machine) -> Findings:
     served = any(not device.software for device in machine.devices("vulkan"))
     render = machine.nodes("/dev/dri/renderD")
     if served or (working and not machine.probe("vulkan")):
-        finding = passed(
+        verdict = passed(
             f"Drivers: {listing(manifest.rpartition('/')[2] for manifest in working) or 'one of its own'}."
         )
     elif system.wsl:
-        finding = blocker("wsl-vulkan", "No Vulkan driver serves the GPU.")
+        verdict = blocker("wsl-vulkan", "No Vulkan driver serves the GPU.")
     elif system.container and machine.nvidia and not {"all", "graphics"} & set(granted):
-        finding = blocker("container-capabilities", "NVIDIA_DRIVER_CAPABILITIES does not include graphics.")
+        verdict = blocker("container-capabilities", "NVIDIA_DRIVER_CAPABILITIES does not include graphics.")
     elif broken and not working:
-        finding = blocker("vulkan-broken-icd", f"No library is found for {listing(broken)}.")
+        verdict = blocker("vulkan-broken-icd", f"No library is found for {listing(broken)}.")
     elif any("nvidia" in manifest for manifest in working) and system.container:
-        finding = blocker("vulkan-egl", "NVIDIA's manifest is there, and its driver gives no device.")
+        verdict = blocker("vulkan-egl", "NVIDIA's manifest is there, and its driver gives no device.")
     elif working and not machine.nvidia and render and all(node.usable is False for node in render):
-        finding = blocker("amd-permissions", "This process can't open a render node.", gid=render[0].gid)
+        verdict = blocker("amd-permissions", "This process can't open a render node.", gid=render[0].gid)
     else:
-        finding = blocker("vulkan-no-driver", "No Vulkan driver serves the GPU.")
-    yield finding.softened(not machine.expects("vulkan")).about("", chain(machine))
+        verdict = blocker("vulkan-no-driver", "No Vulkan driver serves the GPU.")
+    yield verdict.as_warning(not machine.expects("vulkan")).about("", chain(machine))

@@ -17,22 +17,22 @@ _UNITS = {"": 1, "KiB": 1 << 10, "kB": 1 << 10, "MiB": 1 << 20}
 
 
 @dataclass(frozen=True)
-class Reading:
+class SensorReading:
     gpu: Gpu
     clock_mhz: int | None
 
 
 class Card(Protocol):
-    def read(self) -> Reading: ...
+    def read(self) -> SensorReading: ...
 
     def processes(self) -> dict[int, int | None]:
         """The bytes that each holds, by its id."""
 
 
-def find_cards(machine: Machine, *, wary: bool = False) -> tuple[list[Card], str | None]:
-    """The cards that can be read; and why NVIDIA's can't, if they can't. `wary` tries NVML in a child first."""
+def find_cards(machine: Machine, *, try_in_child: bool = False) -> tuple[list[Card], str | None]:
+    """The cards that can be read; and why NVIDIA's can't, if they can't. `try_in_child` tries NVML in a child first."""
     amd: list[Card] = [_AmdCard(machine, gpu.address) for gpu in amdgpu.collect(machine) or () if gpu.address]
-    if wary and (driver := nvml.collect(machine)[0]).nvml is False:
+    if try_in_child and (driver := nvml.collect(machine)[0]).nvml is False:
         return amd, f"NVML did not start: {(driver.nvml_error or '').rstrip('.')}."
     try:
         pynvml.nvmlInit()
@@ -49,9 +49,9 @@ class _NvidiaCard:
     index: int
     handle: object
 
-    def read(self) -> Reading:
+    def read(self) -> SensorReading:
         clock = nvml.ask("DeviceGetClockInfo", self.handle, pynvml.NVML_CLOCK_SM)
-        return Reading(pci.within_slot(self.machine, nvml.describe(self.index, self.handle)), clock)
+        return SensorReading(pci.within_slot(self.machine, nvml.describe(self.index, self.handle)), clock)
 
     def processes(self) -> dict[int, int | None]:
         lists = (nvml.ask(f"DeviceGet{kind}RunningProcesses", self.handle) for kind in ("Graphics", "Compute"))
@@ -63,12 +63,12 @@ class _AmdCard:
     machine: Machine
     address: str
 
-    def read(self) -> Reading:
+    def read(self) -> SensorReading:
         machine = self.machine
         gpus = join(pci.collect(machine), amdgpu.collect(machine)) or ()
         hertz = map(machine.number, machine.glob(f"{pci.DEVICES}/{self.address}", "hwmon/*/freq1_input"))
         gpu = next((gpu for gpu in gpus if gpu.address == self.address), Gpu("amd", address=self.address))
-        return Reading(gpu, next((value // 10**6 for value in hertz if value is not None), None))
+        return SensorReading(gpu, next((value // 10**6 for value in hertz if value is not None), None))
 
     def processes(self) -> dict[int, int | None]:
         """ROCm's programs are in KFD's table. Others show in their open files, which only their owner may read."""

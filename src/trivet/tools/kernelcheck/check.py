@@ -9,7 +9,7 @@ from trivet.errors import DeviceError, ToolchainError, UsageError
 from trivet.runtime import DeviceInfo, backends
 from trivet.targets import named
 from trivet.tools.kernelcheck import cubin, gpu
-from trivet.tools.kernelcheck.report import Finding, Report, Run
+from trivet.tools.kernelcheck.report import Finding, KernelReport, Run
 from trivet.tools.kernelcheck.simulation import Dialect, Simulation
 from trivet.tools.kernelcheck.source import Source
 from trivet.tools.kernelcheck.spec import Spec
@@ -19,8 +19,8 @@ _MISSING_HEADER = re.compile(r"(cannot|could not) open source file")
 _HEADERS = "Install the CUDA toolkit, or for CUDA 13: pip install nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl"
 
 
-def check(path: Path, spec: Spec, device: str = "auto", time_limit: float = 10) -> Report:
-    source, found = Source(path), _choose(device)
+def check(path: Path, spec: Spec, device: str = "auto", time_limit: float = 10) -> KernelReport:
+    source, found = Source(path), _choose_device(device)
     target = found.targets[0] if found else named("sm_80")
     with scratch_folder() as folder:
         simulation = Simulation(source, spec, Dialect(cubin.defines(target)), folder, time_limit)
@@ -30,7 +30,7 @@ def check(path: Path, spec: Spec, device: str = "auto", time_limit: float = 10) 
             try:
                 built = cubin.build(source, simulation.unit, simulation.kernel, target, symbols)
             except ToolchainError as error:
-                built = _excuse(error, simulation)
+                built = _why_not_built(error, simulation)
                 if device.startswith("cuda"):
                     raise ToolchainError(f"Can't run it on {device}: {built}") from None
         runs = [simulation.check("simulator")]
@@ -39,11 +39,11 @@ def check(path: Path, spec: Spec, device: str = "auto", time_limit: float = 10) 
         if found and isinstance(built, str):
             runs.append(Run(found.name, gpu.CHECKS, obstacle=Finding("not-run", built)))
         elif found and isinstance(built, cubin.Cubin):
-            runs += gpu.check(simulation, built, found, alone=runs[0].obstacle is not None)
-        return Report(simulation.kernel, runs)
+            runs += gpu.check(simulation, built, found, unsimulated=runs[0].obstacle is not None)
+        return KernelReport(simulation.kernel, runs)
 
 
-def _excuse(error: ToolchainError, simulation: Simulation) -> str:
+def _why_not_built(error: ToolchainError, simulation: Simulation) -> str:
     """Why NVRTC built nothing. If the source is to blame, it raises."""
     source = simulation.source
     if not isinstance(error, ProgramError):
@@ -58,7 +58,7 @@ def _excuse(error: ToolchainError, simulation: Simulation) -> str:
     raise source.rejection(error.log) from None
 
 
-def _choose(name: str) -> DeviceInfo | None:
+def _choose_device(name: str) -> DeviceInfo | None:
     if name == "cpu":
         return None
     if not re.fullmatch(r"auto|cuda(:\d+)?", name):

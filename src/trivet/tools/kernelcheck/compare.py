@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from trivet.tools.kernelcheck.launch import Buffer, Launch
+from trivet.tools.kernelcheck.launch import ArrayArgument, Launch
 from trivet.tools.kernelcheck.report import Finding, Line
 from trivet.tools.kernelcheck.spec import Array, is_blank, is_float
 
@@ -43,7 +43,7 @@ def compare(
                 yield Finding(kind, f"{message} ({mask.sum()} of {mask.size} elements)", line, launch.size)
 
 
-def _describe(kind: str, buffer: Buffer, first: int, found: object) -> str:
+def _describe(kind: str, buffer: ArrayArgument, first: int, found: object) -> str:
     index = np.unravel_index(first, buffer.data.shape or (1,))
     element = f"{buffer.name}[{', '.join(map(str, index))}]"
     if buffer.expected is None:

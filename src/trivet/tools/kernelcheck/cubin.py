@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from trivet.compiler.codegen.nvrtc import Nvrtc
 from trivet.support import libraries
 from trivet.targets import Target
-from trivet.tools.kernelcheck.declarations import Unit, flatten
+from trivet.tools.kernelcheck.declarations import TranslationUnit, flatten
 from trivet.tools.kernelcheck.source import NATIVE, Source, render
 from trivet.tools.kernelcheck.tokens import erase
 
@@ -36,7 +36,7 @@ def defines(target: Target) -> dict[str, int]:
     return {"__CUDACC__": 1, "__NVCC__": 1, "__CUDA_ARCH__": architecture, **versions}
 
 
-def build(source: Source, unit: Unit, kernel: str, target: Target, symbols: Iterable[str] = ()) -> Cubin:
+def build(source: Source, unit: TranslationUnit, kernel: str, target: Target, symbols: Iterable[str] = ()) -> Cubin:
     """`ProgramError` if it does not compile."""
     nvrtc, tokens, symbols = Nvrtc(target), flatten(unit.needed_by([kernel])), sorted(symbols)
     # NVRTC lacks nvcc's extended lambdas, and a lambda in a kernel is the device's anyway.
@@ -56,9 +56,8 @@ def _header_folders(nvrtc: Nvrtc) -> list[str]:
     major = nvrtc.version[0]
     folders = libraries.in_wheels("nvidia", "cuda_runtime/include" if major == 12 else f"cu{major}/include")
     for part in "cudart", "nvcc", "cccl", "curand":
-        with suppress(
-            ImportError, RuntimeError
-        ):  # No pathfinder, or an old one. NVRTC names any header that it misses.
+        # cuda.pathfinder may be missing or old. NVRTC then names any header that it can't find.
+        with suppress(ImportError, RuntimeError):
             from cuda.pathfinder import find_nvidia_header_directory
 
             folders.append(find_nvidia_header_directory(part))

@@ -36,7 +36,7 @@ class Declaration:
         return bool(placed) and _function_name(self.tokens) is None
 
 
-class Unit:
+class TranslationUnit:
     """What a file has for the device."""
 
     def __init__(self, tokens: list[Token]) -> None:
@@ -63,8 +63,8 @@ class Unit:
         """Copies, in the source's order. Without `bodies`, kernels are empty."""
         copies = []
         for each in self.declarations:
-            hollow = each.is_kernel and not bodies
-            tokens = [*each.tokens[: (each.body or 0) + 1], each.tokens[-1]] if hollow else each.tokens
+            empty = each.is_kernel and not bodies
+            tokens = [*each.tokens[: (each.body or 0) + 1], each.tokens[-1]] if empty else each.tokens
             copies.append(replace(each, tokens=[replace(token) for token in tokens]))
         used, kept = {word for name in names for word in re.findall(r"\w+", name)}, set[Declaration]()
         while fresh := [each for each in copies if each not in kept and (not each.names or used & {*each.names})]:

@@ -19,7 +19,7 @@ from trivet.tools.kernelcheck.cubin import Cubin
 from trivet.tools.kernelcheck.launch import Launch
 from trivet.tools.kernelcheck.report import Finding, Run
 from trivet.tools.kernelcheck.simulation import Simulation
-from trivet.tools.kernelcheck.sizes import AWKWARD, LARGE, Ladder
+from trivet.tools.kernelcheck.sizes import AWKWARD, LARGE, SizeSweep
 
 CHECKS = (*compare.KINDS, "crash", "hang")
 
@@ -36,13 +36,13 @@ _FAULTS = {
 Reply = child.Result | DeviceError | None  # None: it never came.
 
 
-def check(simulation: Simulation, cubin: Cubin, device: DeviceInfo, alone: bool = False) -> list[Run]:
+def check(simulation: Simulation, cubin: Cubin, device: DeviceInfo, unsimulated: bool = False) -> list[Run]:
     """A plain run, and one for each of compute-sanitizer's tools. If it is `alone`, the simulator could not finish."""
     run, jobs = Run(f"{device.name} ({device.description})", CHECKS), dict[int, Path]()
-    ladder, index = Ladder(simulation.spec, run, (*AWKWARD, *LARGE)), int(device.name.partition(":")[2])
+    sweep, index = SizeSweep(simulation.spec, run, (*AWKWARD, *LARGE)), int(device.name.partition(":")[2])
     with _worker() as ask:
         began = time.thread_time()
-        for launch in map(simulation.bind, ladder):
+        for launch in map(simulation.bind, sweep):
             spent = time.thread_time() - began
             path = simulation.folder / f"{launch.size}.job"
             path.write_bytes(pickle.dumps(child.Job(index, cubin.binary, cubin.entry, cubin.symbols, launch)))
@@ -54,13 +54,13 @@ def check(simulation: Simulation, cubin: Cubin, device: DeviceInfo, alone: bool 
             if not isinstance(reply, child.Result):
                 break
             # Shorter times are noise, from which no growth can be told.
-            ladder.spent(launch.size, launch.nbytes / _BYTES, max(spent, 0.01) / _SECONDS, reply.timing.seconds)
+            sweep.spent(launch.size, launch.nbytes / _BYTES, max(spent, 0.01) / _SECONDS, reply.timing.seconds)
             began = time.thread_time()
     if run.obstacle or any(each.kind in ("hang", "launch") for each in run.findings):
         return [run]
     if not (program := sanitizer.find()):
         return [run, Run("compute-sanitizer", (), obstacle=Finding("not-run", "it is not installed"))]
-    shared = jobs, simulation.source, simulation.time_limit, alone or bool(fatal)
+    shared = jobs, simulation.source, simulation.time_limit, unsimulated or bool(fatal)
     with ThreadPoolExecutor() as pool:
         tools = ["memcheck"] if fatal else sanitizer.TOOLS
         memcheck, *others = pool.map(lambda tool: sanitizer.check(program, tool, *shared), tools)

@@ -28,7 +28,7 @@ _LIBRARIES = {
     "cub": "hipCUB",
 }
 _LIBRARY = re.compile(rf"({'|'.join(_LIBRARIES)})($|[A-Z_./\d])")
-_NO_TWIN = re.compile(r"cu(da)?[A-Z]\w+|CU(device|context|module|function|result|stream)\w*|CUDA(RT)?_VERSION")
+_NO_COUNTERPART = re.compile(r"cu(da)?[A-Z]\w+|CU(device|context|module|function|result|stream)\w*|CUDA(RT)?_VERSION")
 _NO_INTRINSIC = re.compile(r"__(match|reduce)_\w+_sync|__nanosleep|__dp[24]a\w*|__pipeline_\w+|__st(cg|cs|wb|wt)")
 _NO_HEADER = re.compile(r"cuda[_/].*|cooperative_groups/.*")
 _WARP_CODE = re.compile(r"__(shfl|ballot|any|all|syncwarp|activemask|match|reduce)|warpSize|volatile")
@@ -38,6 +38,7 @@ _LANE_ARITHMETIC = re.compile(
     rf"[%/] 32{_INTEGER}|& (31|0x1[fF]){_INTEGER}|> > 5{_INTEGER}|\b(tid|threadIdx \. x) (<|<=|>=|>) 32{_INTEGER}"
     rf"|\bfor \( [\w ]+= 16{_INTEGER}|\b__shfl\w* \(.*, (16|31){_INTEGER} \)"
 )
+_MASKED_CALL = re.compile(rf"({hipify.MASKED.pattern}) \( (?P<mask>[^,)]+)")
 _FULL_MASK = re.compile(rf"\b0[xX][fF]{{8}}{_INTEGER}")
 _NARROW_MASK = re.compile(
     r"\b(unsigned|int|uint32_t|uint) \w+ = __(ballot|activemask)|__(popc|ffs|clz|brev) \(|\b1[uU]? << \w*(?i:lane)"
@@ -88,7 +89,7 @@ def _of_token(tokens: Sequence[Token], index: int) -> Iterator[tuple[str, str]]:
         yield "architecture", "HIP leaves __CUDA_ARCH__ undefined, so a test of it sees 0"
     elif header and _NO_HEADER.fullmatch(header) and header not in hipify.HEADERS:
         yield "untranslated", f"{header} has no translation"
-    elif (_NO_TWIN.fullmatch(name) or _NO_INTRINSIC.fullmatch(name)) and not hipify.hip_name(name):
+    elif (_NO_COUNTERPART.fullmatch(name) or _NO_INTRINSIC.fullmatch(name)) and not hipify.hip_name(name):
         yield "untranslated", f"{name} has no translation"
 
 
@@ -100,7 +101,5 @@ def _of_line(code: str, uses_warps: bool) -> Iterator[tuple[str, str]]:
         yield "lane-mask", "this mask names 32 lanes. In HIP, every active lane of the 32 or 64 takes part"
     elif uses_warps and _NARROW_MASK.search(code):
         yield "lane-mask", "32 bits can't hold a mask of 64 lanes. Use unsigned long long, __popcll and __ffsll"
-    elif (call := re.search(rf"({hipify.MASKED.pattern}) \( (?P<mask>[^,)]+)", code)) and "full" not in call[
-        "mask"
-    ].lower():
+    elif (call := _MASKED_CALL.search(code)) and "full" not in call["mask"].lower():
         yield "lane-mask", "the mask is dropped. In HIP, every active lane of the 32 or 64 takes part"

@@ -55,7 +55,7 @@ RENAMED = {
     "__trap": "__builtin_trap",
     **dict.fromkeys(("__ldca", "__ldcg", "__ldcs"), "__ldg"),
 }
-_TAKE_A_KERNEL = ("cudaFuncSetAttribute", "cudaFuncSetCacheConfig")
+_TAKE_A_FUNCTION = ("cudaFuncSetAttribute", "cudaFuncSetCacheConfig")
 
 
 def hip_name(name: str) -> str | None:
@@ -75,7 +75,7 @@ def translate(text: str) -> str:
         elif called and token.text == "__activemask":
             token.text, tokens[index + 1].text = "__ballot", "(1"
         else:
-            if called and token.text in _TAKE_A_KERNEL:  # HIP has no template that takes a function.
+            if called and token.text in _TAKE_A_FUNCTION:  # HIP has no template that takes a function.
                 tokens[index + 1].text += "(const void *)"
             token.text = hip_name(token.text) or token.text
     return join(tokens)

@@ -88,9 +88,8 @@ def _watch_shared(statement: Sequence[Token]) -> None:
             erase(statement[index : closing(statement, index + 1) + 1])
     if dynamic:
         for name in _variables(statement):
-            statement[
-                -1
-            ].text += f' static auto *const {name.text} = trivet::dynamic("{name.text}", {name.text}_as_declared);'
+            watched = f'trivet::dynamic("{name.text}", {name.text}_as_declared)'
+            statement[-1].text += f" static auto *const {name.text} = {watched};"
             name.text += "_as_declared"
         for token, following in itertools.pairwise(statement):
             token.text += "1" * (token.text + following.text == "[]")

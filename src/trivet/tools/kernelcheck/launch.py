@@ -20,7 +20,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class ArrayArgument:
     name: str
     data: Array
     expected: Array | None
@@ -33,7 +33,7 @@ class Launch:
     grid: Extent
     block: Extent
     shared: int
-    buffers: list[Buffer]
+    buffers: list[ArrayArgument]
     values: list[int | bytes]  # For each parameter, a buffer's index or the value itself.
     symbols: dict[str, bytes]
     rtol: float | None
@@ -49,7 +49,7 @@ def bind(case: Case, parameters: Sequence[Parameter]) -> Launch:
     if len(case.args) != len(parameters):
         names = ", ".join(parameter.name for parameter in parameters)
         raise UsageError(f"The kernel takes {len(parameters)} arguments ({names}), but `args` has {len(case.args)}.")
-    buffers: list[Buffer] = []
+    buffers: list[ArrayArgument] = []
     values: list[int | bytes] = []
     for index, (given, parameter) in enumerate(zip(case.args, parameters, strict=True)):
         aliases = [other for other, value in enumerate(case.args) if value is given]
@@ -66,7 +66,7 @@ def bind(case: Case, parameters: Sequence[Parameter]) -> Launch:
             expected = next((value for value in named if value is not None), None)
             values.append(len(buffers))
             data = given.astype(given.dtype.newbyteorder("="), order="C")
-            buffers.append(Buffer(parameter.name, data, expected, bool(named) and expected is None))
+            buffers.append(ArrayArgument(parameter.name, data, expected, bool(named) and expected is None))
     if wrong := [index for index in case.expect if not parameters[index].pointer]:
         raise UsageError(f"`expect` names argument {wrong[0]}, which the kernel takes by value. Name an output.")
     return Launch(case.size, case.grid, case.block, case.shared, buffers, values, case.symbols, case.rtol, case.atol)
@@ -83,9 +83,9 @@ def _suits(given: Any, parameter: Parameter) -> bool:
             return given is None
         same_bits = given.dtype.kind in "iu" and given.itemsize == wanted.itemsize and wanted.kind in "iu"
         as_bytes = wanted.itemsize <= 1
-        brain_bits = (parameter.type, given.dtype.name) == ("bfloat16", "uint16")
+        bf16_as_uint16 = (parameter.type, given.dtype.name) == ("bfloat16", "uint16")
         as_parts = given.dtype.kind in "cV" and not is_float(given.dtype)
-        return given.dtype.name == wanted.name or same_bits or as_bytes or brain_bits or as_parts
+        return given.dtype.name == wanted.name or same_bits or as_bytes or bf16_as_uint16 or as_parts
     if _is_aggregate(parameter):
         return isinstance(given, np.ndarray | np.generic) and given.nbytes == parameter.nbytes
     if is_float(wanted):

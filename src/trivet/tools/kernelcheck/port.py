@@ -12,7 +12,7 @@ from trivet.support.files import atomic_write
 from trivet.targets import Target
 from trivet.targets.amd import AMD
 from trivet.tools.kernelcheck import hazards, hipify
-from trivet.tools.kernelcheck.declarations import Unit, flatten
+from trivet.tools.kernelcheck.declarations import TranslationUnit, flatten
 from trivet.tools.kernelcheck.report import Finding, Run
 from trivet.tools.kernelcheck.simulation import Dialect, Simulation
 from trivet.tools.kernelcheck.source import NATIVE, Source, render
@@ -47,8 +47,8 @@ class Port:
     def verdict(self) -> str:
         """Doubts about lanes stand unless a check at both widths has answered them."""
         verdicts = {run.verdict for run in self.runs}
-        standing = [each for each in self.findings if each.kind not in hazards.LANE_KINDS or verdicts != {"passed"}]
-        if standing or "failed" in verdicts or any(build.errors for build in self.builds):
+        unresolved = [each for each in self.findings if each.kind not in hazards.LANE_KINDS or verdicts != {"passed"}]
+        if unresolved or "failed" in verdicts or any(build.errors for build in self.builds):
             return "failed"
         return "incomplete" if "incomplete" in verdicts else "passed"
 
@@ -81,14 +81,13 @@ def _dialect(target: Target) -> Dialect:
 
 def _check(source: Source, target: Target, spec: Spec, time_limit: float) -> Run:
     with scratch_folder() as folder:
-        return Simulation(source, spec, _dialect(target), folder, time_limit).check(
-            f"simulator at {target.subgroup} lanes"
-        )
+        simulation = Simulation(source, spec, _dialect(target), folder, time_limit)
+        return simulation.check(f"simulator at {target.subgroup} lanes")
 
 
 def _build(source: Source, target: Target, spec: Spec | None) -> Build:
     dialect = _dialect(target)
-    unit = Unit(source.preprocess(dialect.defines, spec.kernel if spec else ""))
+    unit = TranslationUnit(source.preprocess(dialect.defines, spec.kernel if spec else ""))
     instances = sorted({*_launched(unit), *([unit.wanted_kernel()] if spec else [])})
     plain = {each.scope + each.names[0] for each in unit.kernels if "template" not in each.head}
     templates = {each.scope + each.names[0] for each in unit.kernels} - plain
@@ -106,7 +105,7 @@ def _build(source: Source, target: Target, spec: Spec | None) -> Build:
     return Build(target.name, target.subgroup, sorted({*plain, *instances}), parsed_only, nbytes, errors)
 
 
-def _launched(unit: Unit) -> set[str]:
+def _launched(unit: TranslationUnit) -> set[str]:
     """The instances of templates that the host launches, where their arguments mean something outside it."""
     known = {name for each in unit.declarations for name in each.names}
     scopes = {each.names[0]: each.scope for each in unit.kernels}

@@ -24,17 +24,8 @@ from trivet.tools.simulator import library
 
 _COMMON = ("-w", "-fno-exceptions", "-fno-strict-aliasing", "-fwrapv", f"-I{NATIVE}", f"-I{library.NATIVE}")
 _KERNEL = (
-    *(
-        "-std=c++17",
-        "-O0",
-        "-gdwarf-4",
-        "-g1",
-        "-fno-pie",
-        "-fno-builtin",
-        "-fno-rtti",
-        "-fno-threadsafe-statics",
-        "-fsigned-char",
-    ),
+    *("-std=c++17", "-O0", "-gdwarf-4", "-g1", "-fsigned-char"),
+    *("-fno-pie", "-fno-builtin", "-fno-rtti", "-fno-threadsafe-statics"),
     *("-Wno-narrowing", "-fno-sanitize=undefined", "-fsanitize=alignment,bounds", "-fsanitize-coverage=trace-pc"),
 )
 _GCC = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "--param=tsan-distinguish-volatile=1")
@@ -48,7 +39,7 @@ _WHOLE_LAUNCH = 60  # How many times a block's time limit a whole launch may tak
 
 
 @dataclass
-class Outcome:
+class SimulationResult:
     findings: list[Finding] = field(default_factory=list)
     results: list[Array] | None = None  # None if the launch was cut short.
     writers: list[Array] = field(default_factory=list)  # For each element of each buffer, a place in the code.
@@ -72,25 +63,25 @@ class HostProgram:
         lines = subprocess.run([self._path, "describe"], capture_output=True, text=True).stdout.splitlines()
         return [(pointer == "1", kind, int(nbytes)) for pointer, kind, nbytes in map(str.split, lines)]
 
-    def run(self, launch: Launch, poison: int, time_limit: float) -> Outcome:
+    def run(self, launch: Launch, poison: int, time_limit: float) -> SimulationResult:
         """Unset shared memory holds `poison`. Each block has `time_limit` seconds of the processor."""
         request = _request(launch, poison, time_limit)
         try:
             done = subprocess.run([self._path], input=request, capture_output=True, timeout=_WHOLE_LAUNCH * time_limit)
         except subprocess.TimeoutExpired:
-            return Outcome([Finding("unmodelled", "a launch this long. Raise --timeout", None, launch.size)])
-        outcome, reply = Outcome(printed=done.stderr.decode(errors="replace")), io.BytesIO(done.stdout)
+            return SimulationResult([Finding("unmodelled", "a launch this long. Raise --timeout", None, launch.size)])
+        outcome, reply = SimulationResult(printed=done.stderr.decode(errors="replace")), io.BytesIO(done.stdout)
         while record := re.fullmatch(r"([a-z-]+)\t(\w+)\t(.*)\n", reply.readline().decode(errors="replace")):
-            kind, place, message = record[1], int(record[2], 16), record[3]
+            kind, address, message = record[1], int(record[2], 16), record[3]
             if kind == "bad-symbol":
                 raise UsageError(f"In the spec's `symbols`, {message}. Check its type and its length.")
             if kind == "done":
-                outcome.work, outcome.results = place, []
+                outcome.work, outcome.results = address, []
                 for buffer in launch.buffers:
                     outcome.results.append(np.frombuffer(reply.read(buffer.data.nbytes), buffer.data.dtype))
                     outcome.writers.append(np.frombuffer(reply.read(4 * buffer.data.size), np.uint32))
             else:
-                outcome.findings.append(Finding(kind, self._with_lines(message), self.line(place), launch.size))
+                outcome.findings.append(Finding(kind, self._with_lines(message), self.line(address), launch.size))
         if done.returncode:
             reason = f"this launch: its process ended with status {done.returncode}, perhaps for want of memory"
             outcome.findings.append(Finding("unmodelled", reason, None, launch.size))
@@ -103,11 +94,11 @@ class HostProgram:
 
         return re.sub(r" on @(\w+)", name, message)
 
-    def _line(self, place: int) -> Line | None:
+    def _line(self, address: int) -> Line | None:
         """The innermost line of the user's, among the calls that were inlined at this place."""
-        if not place or not (tool := shutil.which("addr2line")):
+        if not address or not (tool := shutil.which("addr2line")):
             return None
-        found = subprocess.run([tool, "-i", "-e", self._path, hex(place)], capture_output=True, errors="replace")
+        found = subprocess.run([tool, "-i", "-e", self._path, hex(address)], capture_output=True, errors="replace")
         lines = (self._source.line(file, int(number)) for file, number in re.findall(r"(.*):(\d+)", found.stdout))
         return next(filter(None, lines), None)
 

@@ -55,7 +55,7 @@ class Run:
 
 
 @dataclass
-class Report:
+class KernelReport:
     kernel: str
     runs: list[Run]
 

@@ -33,12 +33,10 @@ _START_SECONDS, _SLOWDOWN = 60, 6
 
 def find() -> str | None:
     homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
-    return shutil.which("compute-sanitizer") or shutil.which(
-        "compute-sanitizer", path=os.pathsep.join(f"{home}/bin" for home in homes)
-    )
+    return shutil.which("compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), *(f"{x}/bin" for x in homes)]))
 
 
-def check(program: str, tool: str, jobs: Mapping[int, Path], source: Source, time_limit: float, narrow: bool) -> Run:
+def check(program: str, tool: str, jobs: Mapping[int, Path], source: Source, time_limit: float, find_size: bool) -> Run:
     """One process takes every size. To learn which is the first to fail takes more, so is done only to `narrow`."""
     sizes = sorted(jobs)
 
@@ -52,7 +50,7 @@ def check(program: str, tool: str, jobs: Mapping[int, Path], source: Source, tim
         run.obstacle = found
         return run
     run.sizes = sizes
-    if found and narrow:
+    if found and find_size:
         first = bisect.bisect_left(range(1, len(sizes)), True, key=lambda count: attempt(count) is not None)
         found = replace(found, size=sizes[first])
     run.findings += filter(None, [found])

@@ -7,11 +7,11 @@ from pathlib import Path
 from trivet.compiler.codegen.programs import ProgramError
 from trivet.errors import ToolchainError, UsageError
 from trivet.tools.kernelcheck import compare, instrument
-from trivet.tools.kernelcheck.declarations import Unit
+from trivet.tools.kernelcheck.declarations import TranslationUnit
 from trivet.tools.kernelcheck.launch import Launch, Parameter, bind
-from trivet.tools.kernelcheck.program import HostProgram, Outcome
+from trivet.tools.kernelcheck.program import HostProgram, SimulationResult
 from trivet.tools.kernelcheck.report import Finding, Run
-from trivet.tools.kernelcheck.sizes import AWKWARD, Ladder
+from trivet.tools.kernelcheck.sizes import AWKWARD, SizeSweep
 from trivet.tools.kernelcheck.source import Source
 from trivet.tools.kernelcheck.spec import Case, Spec
 
@@ -39,7 +39,7 @@ class Simulation:
 
     def __init__(self, source: Source, spec: Spec, dialect: Dialect, folder: Path, time_limit: float) -> None:
         self.source, self.spec, self._dialect, self.folder, self.time_limit = source, spec, dialect, folder, time_limit
-        self.unit = Unit(source.preprocess(dialect.defines, spec.kernel))
+        self.unit = TranslationUnit(source.preprocess(dialect.defines, spec.kernel))
         self.kernel = self.unit.wanted_kernel()
         self.obstacle: Finding | None = None
         self.rejection: str | None = None  # What the host's compiler said against it.
@@ -72,8 +72,8 @@ class Simulation:
 
     def check(self, name: str) -> Run:
         run = Run(name, CHECKS, obstacle=self.obstacle)
-        ladder = Ladder(self.spec, run, AWKWARD)
-        for launch in map(self.bind, ladder):
+        sweep = SizeSweep(self.spec, run, AWKWARD)
+        for launch in map(self.bind, sweep):
             if run.obstacle:  # After one case, so that a spec's mistakes still show.
                 break
             findings, notes, work = self._judge(launch)
@@ -82,12 +82,12 @@ class Simulation:
             run.sizes += [launch.size] * (not run.obstacle)
             if work is None:  # Nothing tells what larger sizes would cost.
                 break
-            ladder.spent(launch.size, work / _WORK, launch.nbytes / _BYTES)
+            sweep.spent(launch.size, work / _WORK, launch.nbytes / _BYTES)
         if run.findings and not self.spec.sizes:
-            self._narrow(run)
+            self._bisect(run)
         return run
 
-    def _narrow(self, run: Run) -> None:
+    def _bisect(self, run: Run) -> None:
         """Bisect between the first size that failed and the one before it."""
         failing, kinds = run.findings[0].size or 0, {each.kind for each in run.findings}
         passing = max((size for size in run.sizes if size < failing), default=failing)
@@ -127,7 +127,7 @@ class Simulation:
                 notes.append(Finding("symbols", f"`{min(missing)}` is all zeros. Set it with `symbols` in the case"))
         return list(found.values()), notes, outcome.work
 
-    def _launch(self, launch: Launch, poison: int) -> tuple[Outcome, dict[str, Finding]]:
+    def _launch(self, launch: Launch, poison: int) -> tuple[SimulationResult, dict[str, Finding]]:
         outcome = self._program.run(launch, poison, self.time_limit)
         findings = list(outcome.findings)
         if outcome.results is not None:

@@ -10,7 +10,7 @@ AWKWARD = (1, 2, 3, 7, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 521
 LARGE = (521, 1025, 2053, 4099, 100_003, 1_048_583, 16_777_259)
 
 
-class Ladder:
+class SizeSweep:
     """The spec's own sizes, or else each default one for as long as its costs promise to be within their budgets."""
 
     def __init__(self, spec: Spec, run: Run, defaults: Sequence[int]) -> None:

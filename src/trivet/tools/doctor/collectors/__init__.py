@@ -8,8 +8,8 @@ from trivet.diagnosis.facts import Facts, Library, Nvidia
 from trivet.tools.doctor.collectors import (
     amdgpu,
     compiler,
-    kernel,
     kernel_log,
+    kernel_modules,
     libraries,
     nodes,
     nvidia,
@@ -48,7 +48,7 @@ def collect(machine: Machine) -> Facts:
     return replace(
         facts,
         nvidia=overlay(answered, nvidia.collect(machine, host, found or ())),
-        kernel=replace(kernel.collect(machine, host), log=kernel_log.collect(machine)),
+        kernel=replace(kernel_modules.collect(machine, host), log=kernel_log.collect(machine)),
         nodes=nodes.collect(machine),
     )
 

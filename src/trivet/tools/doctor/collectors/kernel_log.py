@@ -15,9 +15,8 @@ _BUS_TROUBLE = re.compile(r"\bAER\b|PCIe Bus Error|BAR \d+.*(no space|fail|can't
 
 def collect(machine: Machine) -> tuple[str, ...] | None:
     """None where only root may read the log. A line that repeats is kept once, at its last place."""
-    log = machine.run("dmesg") or machine.run(
-        "journalctl", "--dmesg", "--quiet", "--no-pager", "--output=cat", "-n20000"
-    )
+    journal = "journalctl", "--dmesg", "--quiet", "--no-pager", "--output=cat", "-n20000"
+    log = machine.run("dmesg") or machine.run(*journal)
     if not log.strip():
         return None
     ours = [base_name(hop) for device in pci.devices(machine) for hop in pci.route(machine, device)]

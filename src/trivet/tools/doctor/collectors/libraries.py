@@ -51,12 +51,12 @@ def _candidates(machine: Machine) -> Iterator[tuple[str, str, str]]:
 def kind_of(machine: Machine, name: str, real: str) -> Literal["normal", "stub", "compat", "wsl"]:
     if real.startswith("/usr/lib/wsl/"):
         return "wsl"
-    if "/stubs/" in real or (name.startswith(("libcuda.", "libnvidia-ml.")) and _is_hollow(machine, real)):
+    if "/stubs/" in real or (name.startswith(("libcuda.", "libnvidia-ml.")) and _looks_like_stub(machine, real)):
         return "stub"
     return "compat" if "/compat/" in real or "/cuda-compat/" in real else "normal"
 
 
-def _is_hollow(machine: Machine, path: str) -> bool:
+def _looks_like_stub(machine: Machine, path: str) -> bool:
     """A stub is often copied elsewhere. It is small, and can reach neither the kernel nor another library."""
     data = machine.data(path, _LARGEST_STUB)
     return data.startswith(_ELF) and len(data) < _LARGEST_STUB and b"ioctl" not in data and b"dlopen" not in data

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from trivet.diagnosis.facts import Gpu, Health, Link, Nvidia
+from trivet.diagnosis.facts import Gpu, Health, Nvidia
+from trivet.diagnosis.results import Link
 from trivet.tools.doctor.collectors import pci
 from trivet.tools.doctor.machine import Machine
 from trivet.tools.doctor.probes import child
@@ -20,7 +21,7 @@ _THROTTLES = {0x04: "power_cap", 0x08: "hw_slowdown", 0x20: "sw_thermal", 0x40: 
 
 
 def collect(machine: Machine) -> tuple[Nvidia, list[Gpu] | None]:
-    outcome = child.run(f"{__name__}:_survey", _SECONDS, environment=machine.environment)
+    outcome = child.run(f"{__name__}:_query_all", _SECONDS, environment=machine.environment)
     driver = next((each for each in reversed(outcome.results) if isinstance(each, Nvidia)), Nvidia())
     if failure := outcome.failure:
         reached = failure.step != "start"  # Else it is Python that failed, which says nothing of the driver.
@@ -29,7 +30,7 @@ def collect(machine: Machine) -> tuple[Nvidia, list[Gpu] | None]:
     return driver, [pci.within_slot(machine, each) for each in outcome.results if isinstance(each, Gpu)] or None
 
 
-def _survey(limit: float) -> Iterator[child.Begin | Nvidia | Gpu]:
+def _query_all(limit: float) -> Iterator[child.Begin | Nvidia | Gpu]:
     import pynvml
 
     yield child.Begin("driver", limit)

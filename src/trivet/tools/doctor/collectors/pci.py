@@ -3,7 +3,8 @@
 import re
 from dataclasses import replace
 
-from trivet.diagnosis.facts import Gpu, Health, Link, Vendor
+from trivet.diagnosis.facts import Gpu, Health, Vendor
+from trivet.diagnosis.results import Link
 from trivet.tools.doctor.machine import Machine, base_name, find, integer, parent
 
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")

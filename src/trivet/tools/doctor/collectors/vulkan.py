@@ -49,12 +49,9 @@ def _icds(machine: Machine, manifests: Iterable[str]) -> tuple[Icd, ...]:
         if library is None:
             return Icd(manifest, found=False)
         path = library.replace("\\", "/")
+        found = None if findable is None else library in findable
         if "/" in path:
-            found: bool | None = machine.exists(
-                path if re.match(r"(\w:)?/", path) else f"{parent(manifest) or '.'}/{path}"
-            )
-        else:
-            found = None if findable is None else library in findable
+            found = machine.exists(path if re.match(r"(\w:)?/", path) else f"{parent(manifest) or '.'}/{path}")
         return Icd(manifest, library, found, software=bool(re.search("lvp|swiftshader", base_name(path))))
 
     # Distributions install a second manifest of each driver, for 32-bit programs.

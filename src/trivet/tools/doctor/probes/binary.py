@@ -10,8 +10,8 @@ from trivet.diagnosis.results import BinaryProbe, GpuCode, LoadedLibrary
 from trivet.errors import InputError
 from trivet.tools.doctor.collectors import libraries
 from trivet.tools.doctor.machine import Machine, find
+from trivet.tools.doctor.probes.dynamic_loader import DynamicLoader, Elf, read_elf
 from trivet.tools.doctor.probes.fatbin import gpu_code
-from trivet.tools.doctor.probes.loader import Elf, Loader, read_elf
 
 _DRIVER = "libcuda.so.1"
 _NAMED_FOR_RELEASE = "cudart|nvrtc|nvrtc-builtins|nvJitLink|nvfatbin"  # Their files' versions are the toolkit's.
@@ -28,7 +28,7 @@ def inspect(given: str, machine: Machine) -> BinaryProbe:
     path = _locate(given)
     if not (root := read_elf(path)):
         return _without_libraries(path)
-    loader = Loader(root, machine)
+    loader = DynamicLoader(root, machine)
     loaded = list(loader.walk())
     others = [elf for library, elf in loaded if elf and not _is_for_gpus(library)]
     code = [found for elf in (root, *others) if (found := _code(elf.path, elf.relocatable))]

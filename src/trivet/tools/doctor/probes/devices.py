@@ -19,27 +19,27 @@ STEP_SECONDS = 20.0  # Starting a driver with many cards that were asleep can ta
 
 
 @dataclass(frozen=True)
-class Examiner:
+class DeviceProber:
     environment: Mapping[str, str]
     nvcc: str | None
-    width: int  # How many children may use the devices at once.
+    max_children: int  # How many children may use the devices at once.
 
-    def find(self, backend: str) -> BackendProbe:
+    def list_devices(self, backend: str) -> BackendProbe:
         outcome = self._run("listing:list_devices", backend, DRIVERS[backend])
         if only_software(outcome.results):
-            return BackendProbe(backend, None, (_latest(outcome.results[0], outcome),))
+            return BackendProbe(backend, None, (_final_record(outcome.results[0], outcome),))
         return BackendProbe(backend, outcome.failure, tuple(outcome.results))
 
-    def examine(self, found: BackendProbe) -> BackendProbe:
+    def probe(self, found: BackendProbe) -> BackendProbe:
         if only_software(found.devices):
             return found
         backend, indices = found.backend, range(len(found.devices))
-        with ThreadPoolExecutor(self.width) as pool:
-            runs = [pool.submit(self._run, "steps:examine", backend, index) for index in indices]
-            builds = [pool.submit(self._build, index) for index in indices if backend == "cuda"]
-            devices = [_latest(device, run.result()) for device, run in zip(found.devices, runs, strict=True)]
+        with ThreadPoolExecutor(self.max_children) as pool:
+            runs = [pool.submit(self._run, "steps:run_steps", backend, index) for index in indices]
+            builds = [pool.submit(self._probe_nvcc, index) for index in indices if backend == "cuda"]
+            devices = [_final_record(device, run.result()) for device, run in zip(found.devices, runs, strict=True)]
         if backend != "vulkan":
-            devices = self._connect(backend, devices)
+            devices = self._probe_peers(backend, devices)
         for index, build in enumerate(builds):
             if _works(devices[index]):
                 devices[index] = replace(devices[index], nvcc=self.nvcc, steps=(*devices[index].steps, build.result()))
@@ -59,22 +59,23 @@ class Examiner:
             }
         return [
             replace(
-                each, devices=tuple(_latest(d, runs[d.name].result()) if d.name in runs else d for d in each.devices)
+                each,
+                devices=tuple(_final_record(d, runs[d.name].result()) if d.name in runs else d for d in each.devices),
             )
             for each in backends
         ]
 
-    def _connect(self, backend: str, devices: list[DeviceProbe]) -> list[DeviceProbe]:
+    def _probe_peers(self, backend: str, devices: list[DeviceProbe]) -> list[DeviceProbe]:
         if len(working := list(filter(_works, devices))) < 2:
             return devices
-        outcome = self._run("steps:send_to_peers", backend, working)
+        outcome = self._run("steps:copy_to_peers", backend, working)
         done = {device.name: device for device in outcome.results}
         if outcome.failure:
             sender = working[min(len(done), len(working) - 1)]
-            done[sender.name] = _latest(sender, replace(outcome, results=[]))
+            done[sender.name] = _final_record(sender, replace(outcome, results=[]))
         return [done.get(device.name, device) for device in devices]
 
-    def _build(self, index: int) -> Step:
+    def _probe_nvcc(self, index: int) -> Step:
         if not self.nvcc:
             return Step("nvcc", skipped="There is no nvcc. Only building CUDA programs needs one.")
         outcome = self._run("nvcc:build_and_run", self.nvcc, index)
@@ -92,7 +93,7 @@ def find_nvcc(facts: Facts) -> str | None:
     return shutil.which("nvcc", path=os.pathsep.join([*os.get_exec_path(), *map(str, folders)]))
 
 
-def _latest(device: DeviceProbe, outcome: Outcome[DeviceProbe]) -> DeviceProbe:
+def _final_record(device: DeviceProbe, outcome: Outcome[DeviceProbe]) -> DeviceProbe:
     device = outcome.results[-1] if outcome.results else device
     if failure := outcome.failure:
         return replace(device, steps=(*device.steps, Step(failure.step, failure)))

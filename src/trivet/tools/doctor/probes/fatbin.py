@@ -28,7 +28,7 @@ _TOOLKITS |= {(8, 6): "12.7", (8, 7): "12.8", (8, 8): "12.9"}
 class _Entry(NamedTuple):
     target: str
     ptx_version: tuple[int, int] | None
-    hollow: bool
+    empty: bool
 
 
 def gpu_code(path: str, data: mmap, relocatable: range = range(0)) -> GpuCode | None:
@@ -37,7 +37,7 @@ def gpu_code(path: str, data: mmap, relocatable: range = range(0)) -> GpuCode | 
     spare = [entry for at, entries in found if at in relocatable for entry in entries if entry.ptx_version]
     linked = [entries for at, entries in found if at not in relocatable] or [entries for _, entries in found]
     # nvcc's linker adds one that has no kernels and no PTX, and which no card needs.
-    needed = [entries for entries in linked if not all(entry.hollow for entry in entries)] or linked
+    needed = [entries for entries in linked if not all(entry.empty for entry in entries)] or linked
     sets = [[entry.target for entry in (*entries, *spare)] for entries in needed] + list(_bundles(data))
     distinct = tuple(dict.fromkeys(tuple(sorted(set(targets), key=_order)) for targets in sets if targets))
     newest = max((entry.ptx_version for _, entries in found for entry in entries if entry.ptx_version), default=None)
@@ -62,10 +62,10 @@ def _entries(data: mmap, at: int, end: int) -> Iterator[_Entry]:
             return
         name = f"{number}{'a' if flags & _ARCHITECTURE_ONLY else 'f' if flags & _FAMILY_ONLY else ''}"
         if kind == _PTX:
-            yield _Entry(f"compute_{name}", (major, minor), hollow=False)
+            yield _Entry(f"compute_{name}", (major, minor), empty=False)
         elif kind == _CUBIN:
-            hollow = unpacked < _SMALLEST_KERNEL if packed else data.find(b".text.", start, at) < 0
-            yield _Entry(f"sm_{name}", None, hollow)
+            empty = unpacked < _SMALLEST_KERNEL if packed else data.find(b".text.", start, at) < 0
+            yield _Entry(f"sm_{name}", None, empty)
 
 
 def _bundles(data: mmap) -> Iterator[list[str]]:

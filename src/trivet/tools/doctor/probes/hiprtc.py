@@ -4,7 +4,7 @@ import ctypes
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 
 from trivet.support import libraries
-from trivet.tools.doctor.probes.rig import SkipError
+from trivet.tools.doctor.probes.dut import SkipError
 
 
 def build(source: str, architecture: str) -> bytes:

@@ -15,11 +15,11 @@ def list_devices(backend: str, names: Sequence[str]) -> Iterator[Begin | DeviceP
     except OSError as error:
         raise DeviceError(str(error)) from None
     yield Begin("start")
-    from trivet.tools.doctor.probes.steps import api_of, examine
+    from trivet.tools.doctor.probes.steps import api_of, run_steps
 
     yield from (devices := api_of(backend).devices())
     if only_software(devices):  # There is no card to keep it apart from, so save starting another child.
-        yield from examine(backend, 0)
+        yield from run_steps(backend, 0)
 
 
 def only_software(devices: Sequence[DeviceProbe]) -> bool:

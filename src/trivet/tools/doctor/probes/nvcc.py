@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trivet.diagnosis.results import Failure, Step
-from trivet.tools.doctor.probes import churn, steps
+from trivet.tools.doctor.probes import checksum, steps
 from trivet.tools.doctor.probes.child import Begin
 
 _BUILDING_SECONDS, _RUNNING_SECONDS = 60, 20
@@ -16,20 +16,20 @@ _MESSAGE_CHARACTERS = 800
 _PROGRAM = f"""
 #include <stdio.h>
 #include <stdlib.h>
-{churn.SOURCE}
+{checksum.SOURCE}
 #define CHECK(call) if (cudaError_t status = call) \\
     return printf("%s (error %d): %s\\n", cudaGetErrorName(status), status, cudaGetErrorString(status)), 1
 
 int main(int, char **arguments) {{
-    unsigned words[{churn.THREADS}] = {{0}}, *there;
+    unsigned words[{checksum.THREADS}] = {{0}}, *there;
     CHECK(cudaSetDevice(atoi(arguments[1])));
     CHECK(cudaMalloc(&there, sizeof words));
     CHECK(cudaMemcpy(there, words, sizeof words, cudaMemcpyHostToDevice));
-    {churn.ENTRY}<<<1, {churn.THREADS}>>>(there, 2);
+    {checksum.ENTRY}<<<1, {checksum.THREADS}>>>(there, 2);
     CHECK(cudaGetLastError());
     CHECK(cudaMemcpy(words, there, sizeof words, cudaMemcpyDeviceToHost));
-    for (unsigned i = 0; i < {churn.THREADS}; i++)
-        if (words[i] != i * {churn.FACTOR}u + i) return puts("wrong"), 1;
+    for (unsigned i = 0; i < {checksum.THREADS}; i++)
+        if (words[i] != i * {checksum.FACTOR}u + i) return puts("wrong"), 1;
 }}
 """
 

@@ -8,7 +8,7 @@ from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Copy
 from trivet.targets import Target
 from trivet.targets.vulkan import PLAIN
-from trivet.tools.doctor.probes.churn import ENTRY, FACTOR, THREADS
+from trivet.tools.doctor.probes.checksum import ENTRY, FACTOR, THREADS
 
 
 class Shader(NamedTuple):
@@ -18,7 +18,7 @@ class Shader(NamedTuple):
     threads: int
 
 
-def churn(count: int, rounds: int) -> Shader:
+def checksum(count: int, rounds: int) -> Shader:
     words = Buffer("words", DType.U32, count, "output")
     b = Builder(ENTRY, PLAIN, [words], count // THREADS, THREADS)
     i = b.group * THREADS + b.thread
@@ -27,13 +27,13 @@ def churn(count: int, rounds: int) -> Shader:
     return _built(b)
 
 
-def move(count: int, target: Target) -> Shader:
+def copy(count: int, target: Target) -> Shader:
     """Each thread copies one vector of words."""
-    source, copy = Buffer("source", DType.U32, count, "input"), Buffer("copy", DType.U32, count, "output")
-    lanes, threads = target.vector_bytes // 4, target.max_threads
-    b = Builder("move", target, [source, copy], count // (lanes * threads), threads)
-    start = (b.group * threads + b.thread) * lanes
-    b.emit(Copy(copy[start], source[start], lanes))
+    source, destination = Buffer("source", DType.U32, count, "input"), Buffer("copy", DType.U32, count, "output")
+    vector_width, threads = target.vector_bytes // 4, target.max_threads
+    b = Builder("move", target, [source, destination], count // (vector_width * threads), threads)
+    start = (b.group * threads + b.thread) * vector_width
+    b.emit(Copy(destination[start], source[start], vector_width))
     return _built(b)
 
 

@@ -14,9 +14,9 @@ from trivet.runtime.backends.vulkan.commands import COPIES, Commands
 from trivet.runtime.backends.vulkan.device import VulkanDevice
 from trivet.runtime.backends.vulkan.memory import Heap, Region
 from trivet.runtime.device import Call, Resource, Span
-from trivet.tools.doctor.probes.churn import Words
-from trivet.tools.doctor.probes.products import CompiledProduct
-from trivet.tools.doctor.probes.rig import HOST_BYTES, Place, Product, buffer_bytes
+from trivet.tools.doctor.probes.checksum import Words
+from trivet.tools.doctor.probes.dut import HOST_BYTES, BufferName, CheckedMatmul, buffer_bytes
+from trivet.tools.doctor.probes.matmul import CompiledMatmul
 
 if TYPE_CHECKING:
     from trivet.tools.doctor.probes.shaders import Shader
@@ -38,11 +38,11 @@ class VulkanApi:
             info.name, info.description, info.software, pci_address=adapter.pci_address, memory_bytes=info.memory_bytes
         )
 
-    def open(self, index: int) -> "VulkanRig":
-        return VulkanRig(index)
+    def open(self, index: int) -> "VulkanUnderTest":
+        return VulkanUnderTest(index)
 
 
-class VulkanRig(VulkanDevice):
+class VulkanUnderTest(VulkanDevice):
     def __init__(self, index: int) -> None:
         super().__init__(index, staged=True)
         self.nbytes = min(buffer_bytes(self.info.memory_bytes), _SOFTWARE_BYTES if self.info.software else _MOST_BYTES)
@@ -53,15 +53,15 @@ class VulkanRig(VulkanDevice):
             "second": self._context.hold(lambda owner: self._local.allocate(self.nbytes, owner)),
         }
 
-    def put(self, words: Words) -> None:
+    def write(self, words: Words) -> None:
         self.upload(self._span("first", len(words)), words)
 
-    def get(self, place: Place, count: int) -> Words:
-        self.download(self._span(place, count), words := np.zeros(count, np.uint32))
+    def read(self, buffer: BufferName, count: int) -> Words:
+        self.download(self._span(buffer, count), words := np.zeros(count, np.uint32))
         return words
 
-    def copy(self, source: Place, target: Place) -> float:
-        ends = [self._buffers[place].value.pieces[0] for place in (source, target)]
+    def copy(self, source: BufferName, target: BufferName) -> float:
+        ends = [self._buffers[buffer].value.pieces[0] for buffer in (source, target)]
         nbytes = min(end.nbytes for end in ends)
         with self._context, ExitStack() as owner:
             commands = Commands(self._context, owner)
@@ -73,26 +73,26 @@ class VulkanRig(VulkanDevice):
             commands.execute()
             return _REPEATS * nbytes / (time.perf_counter() - start)
 
-    def move(self) -> float:
+    def copy_on_device(self) -> float:
         """By a kernel. Vulkan's own command goes to a copy engine, which is made for the speed of the bus."""
-        return self.nbytes / self.time(self._moves)
+        return self.nbytes / self.time(self._copy_recording)
 
-    def churn(self, count: int, rounds: int) -> None:
+    def run_checksum(self, count: int, rounds: int) -> None:
         from trivet.tools.doctor.probes import shaders
 
-        self.replay(self._record(shaders.churn(count, rounds), [(self._span("first", count),)]))
+        self.replay(self._record(shaders.checksum(count, rounds), [(self._span("first", count),)]))
 
-    def product(self) -> Product:
-        return CompiledProduct(self)
+    def matmul(self) -> CheckedMatmul:
+        return CompiledMatmul(self)
 
     @functools.cached_property
-    def _moves(self) -> Resource:
+    def _copy_recording(self) -> Resource:
         from trivet.tools.doctor.probes import shaders
 
         count = min(self.nbytes, _BINDING_BYTES) // 4
         starts = range(0, self.nbytes // 4, count)
         launches = [(self._span("first", count, start), self._span("second", count, start)) for start in starts]
-        return self._record(shaders.move(count, self.info.targets[0]), launches)
+        return self._record(shaders.copy(count, self.info.targets[0]), launches)
 
     def _record(self, shader: "Shader", launches: Sequence[tuple[Span, ...]]) -> Resource:
         kernel = self.load(shader.binary, shader.entry)
@@ -100,5 +100,5 @@ class VulkanRig(VulkanDevice):
             [Call(kernel, shader.grid, shader.threads, 0, spans, dependent_launch=False) for spans in launches]
         )
 
-    def _span(self, place: Place, count: int, start: int = 0) -> Span:
-        return Span(self._buffers[place], 4 * start, 4 * count)
+    def _span(self, buffer: BufferName, count: int, start: int = 0) -> Span:
+        return Span(self._buffers[buffer], 4 * start, 4 * count)

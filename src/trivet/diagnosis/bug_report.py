@@ -35,7 +35,7 @@ _DENIAL = re.compile(
 )
 
 
-class _Report:
+class _BugReport:
     def __init__(self, text: str) -> None:
         self.text, self.folded = text, knowledge.fold(text)
 
@@ -56,7 +56,7 @@ def affirmed(text: str) -> str:
 
 
 def read_facts(text: str) -> Facts:
-    report = _Report(affirmed(text))
+    report = _BugReport(affirmed(text))
     variables = _variables(report)
     jetson = report.first("jetson", r"jetpack(?! compose)", r"\d-tegra", r"l4t\b", "agx (?:orin|xavier)")
     secure_boot = report.first(rf"secure[ _-]?boot{_IS}(enabled|on|true|yes|disabled|off|false|no)\b")
@@ -79,7 +79,7 @@ def read_facts(text: str) -> Facts:
     )
 
 
-def _system(report: _Report) -> System:
+def _system(report: _BugReport) -> System:
     wsl = report.first(r"wsl2?\b", "windows subsystem for linux")
     linux = report.first("linux", "ubuntu", "debian", "fedora", "centos", "/usr/", "/home/", r"\.so\b")
     windows = report.first(r"windows(?: ?1[01]|\b)", r"[c-f]:\\", r"\.dll", "wddm")
@@ -94,7 +94,7 @@ def _system(report: _Report) -> System:
     )
 
 
-def _nvidia_gpus(report: _Report) -> list[Gpu]:
+def _nvidia_gpus(report: _BugReport) -> list[Gpu]:
     """Only a tool's numbered list says how many there are."""
     rows = r"\| {1,4}(\d{1,2})  ([a-z][^|\n]{3,40}?) {1,24}(?:on|off|wddm|tcc) {1,3}\|"
     listed = dict(report.every(rows) or report.every(r"gpu (\d{1,2}): ((?:nvidia|tesla|geforce|quadro) [^\n(]{2,40})"))
@@ -111,7 +111,7 @@ def _nvidia_gpus(report: _Report) -> list[Gpu]:
     return gpus or [Gpu("nvidia")] * bool(report.first("geforce", r"nvidia-smi \d", rf"gpu{_IS}nvidia"))
 
 
-def _amd_gpus(report: _Report) -> list[Gpu]:
+def _amd_gpus(report: _BugReport) -> list[Gpu]:
     """A list of a build's targets names GPUs that nobody has."""
     named = knowledge.products("amd", report.text)
     targets = report.every(r"gfx(?<![;,_]gfx)(?:\d{3,4}|9\d[a-f])(?![\w;]|, ?'?gfx)")
@@ -123,7 +123,7 @@ def _amd_gpus(report: _Report) -> list[Gpu]:
     return [Gpu("amd", gfx=gfx) for gfx in found] or [Gpu("amd")] * bool(discrete)
 
 
-def _nvidia(report: _Report) -> Nvidia:
+def _nvidia(report: _BugReport) -> Nvidia:
     loaded = report.first(
         rf"kernel module (?:for \w{{1,10}} {{1,3}}| |has the version ){_DRIVER}", rf"kernel[ _]module{_IS}{_DRIVER}"
     )
@@ -146,7 +146,7 @@ def _nvidia(report: _Report) -> Nvidia:
     )
 
 
-def _toolkits(report: _Report) -> tuple[Toolkit, ...] | None:
+def _toolkits(report: _BugReport) -> tuple[Toolkit, ...] | None:
     found = report.first(
         rf"detected cuda version \({_CUDA}",
         rf"cuda compiler identification is nvidia {_CUDA}",
@@ -159,7 +159,7 @@ def _toolkits(report: _Report) -> tuple[Toolkit, ...] | None:
     return (Toolkit(version=found, on_path=True),) if found else None
 
 
-def _torch(report: _Report) -> tuple[FrameworkProbe, ...]:
+def _torch(report: _BugReport) -> tuple[FrameworkProbe, ...]:
     name = r"torch(?:\.__version__)?"
     release = report.first(
         rf"pytorch version {{0,20}}: {_NUMBER}", rf"{name}{_IS}-? {{0,40}}([12]\.\d{{1,2}}(?:\.\d)?)"
@@ -180,7 +180,7 @@ def _torch(report: _Report) -> tuple[FrameworkProbe, ...]:
     return (FrameworkProbe("torch", "", release, build, cuda, architectures=targets),) if build else ()
 
 
-def _variables(report: _Report) -> dict[str, str]:
+def _variables(report: _BugReport) -> dict[str, str]:
     """Many logs print an unset variable as `NAME:` and nothing, so only `=` or quotes can show an empty one."""
     found = {}
     for name in _VARIABLES:

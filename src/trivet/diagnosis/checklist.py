@@ -30,7 +30,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Report:
+class Checklist:
     checks: tuple[Check, ...]  # In the order of the layers.
     diagnoses: tuple[Diagnosis, ...]  # The root cause of each fault, once. Warnings have none.
 

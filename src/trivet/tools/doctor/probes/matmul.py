@@ -1,17 +1,11 @@
 """Matrix products of small integers, which every device must get exactly right."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from trivet.errors import OutOfMemoryError, ToolchainError
 from trivet.runtime import Device
-from trivet.tools.doctor.probes.rig import SkipError
-
-if TYPE_CHECKING:
-    from trivet.tools.doctor.probes.gpu import GpuRig
+from trivet.tools.doctor.probes.dut import SkipError
+from trivet.tools.doctor.probes.gpu import GpuUnderTest
 
 _ROUNDS = 8192  # Few enough for a sum to stay exact in fp32.
 _CHAINS = 4  # Of independent sums, which keep the unit's pipeline full.
@@ -19,48 +13,48 @@ _THREADS = 256
 _OPERAND_WORDS = 32 * 8  # For each lane: four registers of A, two of B, and two unused.
 
 
-class RegisterProduct:
+class RegisterMatmul:
     """Every warp multiplies the same two tiles over and over. This needs only NVIDIA's driver, and shows what the
     units can do with no memory to wait for. Each launch adds the bits of its sums to a total, so all are checked.
     """
 
-    def __init__(self, rig: GpuRig, capability: int, processors: int) -> None:
-        self._rig, self._launches = rig, 0
-        self._grid = min(8 * processors, rig.nbytes // (32 * _THREADS))
+    def __init__(self, dut: GpuUnderTest, capability: int, processors: int) -> None:
+        self._dut, self._launches = dut, 0
+        self._grid = min(8 * processors, dut.nbytes // (32 * _THREADS))
         self._count = _OPERAND_WORDS + self._grid * _THREADS * 4
-        depth = 16 if capability >= 80 else 8 if capability >= 75 else 0
-        self.dtype = "float16" if depth else "float32"
-        self.method = f"{f'mma.m16n8k{depth}' if depth else 'fma'} on registers"
-        self.flops = self._grid * _THREADS * _ROUNDS * _CHAINS * 4 * 2 * (depth or 1)
-        operands = np.random.default_rng(0).integers(-3, 4, (32, 8, 2) if depth else (32, 8)).astype(self.dtype)
-        sums = _CHAINS * _ROUNDS * _lane_products(operands, depth) + sum(range(_CHAINS))
+        k = 16 if capability >= 80 else 8 if capability >= 75 else 0
+        self.dtype = "float16" if k else "float32"
+        self.method = f"{f'mma.m16n8k{k}' if k else 'fma'} on registers"
+        self.flops = self._grid * _THREADS * _ROUNDS * _CHAINS * 4 * 2 * (k or 1)
+        operands = np.random.default_rng(0).integers(-3, 4, (32, 8, 2) if k else (32, 8)).astype(self.dtype)
+        sums = _CHAINS * _ROUNDS * _lane_products(operands, k) + sum(range(_CHAINS))
         self._bits = sums.astype(np.float32).view(np.uint32).ravel()
         words = np.zeros(self._count, np.uint32)
         words[:_OPERAND_WORDS] = operands.ravel().view(np.uint32)
-        rig.put(words)
-        self._function = rig.function(register_ptx(capability, depth), "multiply")
+        dut.write(words)
+        self._function = dut.function(register_ptx(capability, k), "multiply")
 
     def time(self) -> float:
-        rig = self._rig
+        dut = self._dut
         self._launches += 1
-        return rig.time(lambda: rig.launch(self._function, self._grid, _THREADS, rig.addresses["first"], _ROUNDS))
+        return dut.time(lambda: dut.launch(self._function, self._grid, _THREADS, dut.addresses["first"], _ROUNDS))
 
     def correct(self) -> bool:
         """Since it was last asked."""
-        words = self._rig.get("first", self._count)
+        words = self._dut.read("first", self._count)
         totals = words[_OPERAND_WORDS:].reshape(-1, len(self._bits))
         correct = bool((totals == self._bits * np.uint32(self._launches)).all())
         totals[:], self._launches = 0, 0
-        self._rig.put(words)
+        self._dut.write(words)
         return correct
 
 
-def _lane_products(operands: np.ndarray, depth: int) -> np.ndarray:
+def _lane_products(operands: np.ndarray, k: int) -> np.ndarray:
     """What one instruction adds to the four sums of each lane."""
     values = operands.astype(np.float64)
-    if not depth:
+    if not k:
         return values[:, :4] * values[:, 4:5]
-    halves = depth // 8
+    halves = k // 8
     # Lane 4g + t holds elements 2t + e of each half h of the depth: of A's rows g + 8r, and of B's column g.
     a = values[:, : 2 * halves].reshape(8, 4, halves, 2, 2)
     b = values[:, 4 : 4 + halves].reshape(8, 4, halves, 2)
@@ -68,13 +62,13 @@ def _lane_products(operands: np.ndarray, depth: int) -> np.ndarray:
     return np.asarray(c.reshape(8, 2, 4, 2).transpose(0, 2, 1, 3).reshape(32, 4))  # It gets columns 2t + e.
 
 
-def register_ptx(capability: int, depth: int) -> bytes:
+def register_ptx(capability: int, k: int) -> bytes:
     """`depth` is that of the matrix instruction, or 0 for a card that has none."""
     chains = [[f"c{4 * chain + i}" for i in range(4)] for chain in range(_CHAINS)]
-    if depth:
-        version, operands = ("7.0", "{x0, x1, x2, x3}, {x4, x5}") if depth == 16 else ("6.5", "{x0, x1}, {x4}")
+    if k:
+        version, operands = ("7.0", "{x0, x1, x2, x3}, {x4, x5}") if k == 16 else ("6.5", "{x0, x1}, {x4}")
         sums = ["{" + ", ".join(chain) + "}" for chain in chains]
-        work = [f"mma.sync.aligned.m16n8k{depth}.row.col.f32.f16.f16.f32 {c}, {operands}, {c};" for c in sums]
+        work = [f"mma.sync.aligned.m16n8k{k}.row.col.f32.f16.f16.f32 {c}, {operands}, {c};" for c in sums]
     else:
         version, work = "6.0", [f"fma.rn.f32 {c}, x{i}, x4, {c};" for chain in chains for i, c in enumerate(chain)]
     start = [f"mov.f32 {c}, {number}.0;" for number, chain in enumerate(chains) for c in chain]
@@ -82,7 +76,7 @@ def register_ptx(capability: int, depth: int) -> bytes:
     total = [f"mov.b32 i, c{i}; red.global.add.u32 [place + {4 * (_OPERAND_WORDS + i)}], i;" for i in range(4)]
     return f"""
 .version {version}
-.target sm_{ {16: 80, 8: 75}.get(depth, min(capability, 50)) }
+.target sm_{ {16: 80, 8: 75}.get(k, min(capability, 50)) }
 .address_size 64
 .visible .entry multiply(.param .u64 words, .param .u32 rounds) {{
     .reg .u64 base, place;
@@ -113,7 +107,7 @@ again:
 """.encode()
 
 
-class CompiledProduct:
+class CompiledMatmul:
     """A square matmul from Trivet's own compiler, untuned."""
 
     def __init__(self, device: Device) -> None:
@@ -127,8 +121,8 @@ class CompiledProduct:
         self.method, self.flops = f"Trivet's matmul of size {size}", 2 * size**3
         rng = np.random.default_rng(0)
         x, w = rng.integers(-1, 2, (2, size, size), np.int8)
-        self._sieve = rng.integers(1, 4, size).astype(np.float32)
-        self._sifted = x @ (w @ self._sieve)  # Freivalds' check: it takes no second matmul.
+        self._vector = rng.integers(1, 4, size).astype(np.float32)
+        self._expected = x @ (w @ self._vector)  # Freivalds' check: it takes no second matmul.
         levels = np.array([0, 1, -1], self.dtype)
         self._feeds = {"x": levels[x]}
         kind = f"{'float16' if halves else 'float'}[{size}, {size}]"
@@ -148,4 +142,4 @@ class CompiledProduct:
     def correct(self) -> bool:
         """Of one more run."""
         y = self._executable.run(self._feeds)["y"]
-        return bool(np.array_equal(y.astype(np.float32) @ self._sieve, self._sifted))
+        return bool(np.array_equal(y.astype(np.float32) @ self._vector, self._expected))

@@ -11,7 +11,7 @@ from trivet.diagnosis.results import BackendProbe, DeviceProbe
 
 
 @dataclass(frozen=True)
-class Machine:
+class MachineView:
     facts: Facts
     required: Collection[str] = ()
 

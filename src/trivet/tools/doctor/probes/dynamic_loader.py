@@ -51,7 +51,7 @@ def read_elf(path: str) -> Elf | None:
     return Elf(path, kind, program, tuple(texts.get("needed", ())), soname, rpath, runpath, range(start, start + size))
 
 
-class Loader:
+class DynamicLoader:
     def __init__(self, root: Elf, machine: Machine) -> None:
         self._machine = machine
         self._root = replace(root, path=os.path.realpath(root.path)) if root.program else root  # For its $ORIGIN.
@@ -87,15 +87,15 @@ class Loader:
         return wanted, None
 
     def _candidates(self, name: str, chain: tuple[Elf, ...]) -> Iterator[tuple[str, str]]:
-        asker = chain[0]
+        requester = chain[0]
         if "/" in name:
-            yield "path", self._expand(name, asker)
+            yield "path", self._expand(name, requester)
             return
-        inherited = [elf for elf in chain if elf.runpath is None and asker.runpath is None]  # A RUNPATH voids them.
+        inherited = [elf for elf in chain if elf.runpath is None and requester.runpath is None]  # A RUNPATH voids them.
         lists = [
             *(("RPATH", elf.rpath, elf) for elf in inherited),
             ("LD_LIBRARY_PATH", self._machine.environment.get("LD_LIBRARY_PATH", "").replace(";", ":"), self._root),
-            ("RUNPATH", asker.runpath, asker),
+            ("RUNPATH", requester.runpath, requester),
         ]
         for found_by, folders, owner in lists:
             for folder in folders.split(":") if folders else ():

@@ -11,8 +11,8 @@ from trivet.diagnosis.facts import Facts
 from trivet.diagnosis.results import Results
 from trivet.support.libraries import DRIVERS
 from trivet.tools.doctor.machine import Machine
-from trivet.tools.doctor.probes import frameworks
-from trivet.tools.doctor.probes.devices import Examiner, find_nvcc
+from trivet.tools.doctor.probes import child, frameworks
+from trivet.tools.doctor.probes.devices import DeviceProber, find_nvcc
 
 _MOST_CHILDREN = 16  # For each kind of work.
 _SCRATCH = (
@@ -21,19 +21,26 @@ _SCRATCH = (
 )
 
 
-def survey(facts: Facts, python: str | None, binary: str | None, stress: float) -> Facts:
+def run_probes(facts: Facts, python: str | None = None, binary: str | None = None, stress: float = 0) -> Facts:
+    """Return the facts with their `results` filled in."""
+    return child.interruptibly(lambda: _run_all(facts, python, binary, stress))
+
+
+def _run_all(facts: Facts, python: str | None, binary: str | None, stress: float) -> Facts:
     inspected = None
     if binary is not None:
         from trivet.tools.doctor.probes.binary import inspect
 
         inspected = inspect(binary, Machine())
     gpus = facts.gpus or ()
-    width = 1 if any(gpu.compute_mode == "exclusive" for gpu in gpus) else _MOST_CHILDREN  # One process a card.
-    with _scratch_environment() as environment, ThreadPoolExecutor(width) as pool:
-        examiner = Examiner(environment, find_nvcc(facts), width)
-        listings = [pool.submit(examiner.find, backend) for backend in DRIVERS if facts.system.os in ("linux", None)]
+    max_children = 1 if any(gpu.compute_mode == "exclusive" for gpu in gpus) else _MOST_CHILDREN  # One process a card.
+    with _scratch_environment() as environment, ThreadPoolExecutor(max_children) as pool:
+        prober = DeviceProber(environment, find_nvcc(facts), max_children)
+        listings = [
+            pool.submit(prober.list_devices, backend) for backend in DRIVERS if facts.system.os in ("linux", None)
+        ]
         installed = frameworks.installed(python, environment)
-        runs = [pool.submit(lambda listing: examiner.examine(listing.result()), listing) for listing in listings]
+        runs = [pool.submit(lambda listing: prober.probe(listing.result()), listing) for listing in listings]
         devices = (device for listing in listings for device in listing.result().devices)
         if python or any(gpu.vendor in ("nvidia", "amd") for gpu in gpus) or not all(d.software for d in devices):
             tried = list(pool.map(lambda framework: frameworks.exercise(framework, environment), installed))
@@ -41,7 +48,7 @@ def survey(facts: Facts, python: str | None, binary: str | None, stress: float) 
             tried = [replace(each, skipped="There is no GPU. Give --python to try it anyway.") for each in installed]
         backends = [run.result() for run in runs]
         if stress:
-            backends = examiner.stress(backends, stress)
+            backends = prober.stress(backends, stress)
     return replace(facts, results=Results(tuple(backends), tuple(tried), inspected))
 
 
