@@ -33,6 +33,13 @@ def model(signature, nodes, weights=""):
     return parser.parse_model(f'<ir_version: 10, opset_import: ["" : 20]> {graph}')
 
 
+def with_partial_fingerprints(proto, *sizes):
+    """An artifact for inputs `x` of these rows and 4 columns, as version 3 held it if its check saw no difference."""
+    artifact = api.compile(proto, "cpu", shapes=[dict(x=(rows, 4)) for rows in sizes])
+    artifact.plans = tuple(replace(plan, why_unbatchable="", row_fingerprint="0" * 16) for plan in artifact.plans)
+    return artifact
+
+
 def until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

@@ -5,7 +5,7 @@ import pytest
 
 import trivet
 from tests.helpers.oracle import reference
-from tests.helpers.served import model
+from tests.helpers.served import model, with_partial_fingerprints
 from trivet import api
 from trivet.errors import ArtifactError, DeviceError, InputError, OutOfMemoryError
 from trivet.runtime.artifact import Plan
@@ -149,13 +149,48 @@ def test_a_plan_for_one_row_is_no_reason_to_split_an_item():
     check(batcher_for(MIXING, most=1)[0], MIXING, [dict(x=np.float32([3, 4]))])
 
 
-@pytest.mark.parametrize(
-    "older", [{}, {"why_unbatchable": Plan.why_unbatchable}, {"row_fingerprint": "0123456789abcdef"}]
-)
-def test_an_artifact_is_batched_into_its_own_sizes_if_it_holds_the_proof(older, tmp_path):
+@pytest.mark.parametrize("proved", [True, False])
+def test_an_artifact_is_batched_into_its_own_sizes_if_it_holds_the_proof(proved, tmp_path):
     artifact = trivet.compile(LOOKUP, "cpu", shapes=[dict(i=[1]), dict(i=[4])])
-    artifact.plans = tuple(replace(plan, **older) for plan in artifact.plans)
+    if not proved:
+        artifact.plans = tuple(replace(plan, why_unbatchable=Plan.why_unbatchable) for plan in artifact.plans)
     artifact.save(tmp_path / "m.trivet")
     batcher, sizes = batcher_for(tmp_path / "m.trivet", most=32)
     check(batcher, LOOKUP, [looking_up(1), looking_up(2)])
-    assert sizes == ([1, 1] if older else [4])
+    assert sizes == ([4] if proved else [1, 1])
+
+
+WEIGHTS = "float[2] w = {3, 5}"
+
+
+@pytest.mark.parametrize(
+    ("proto", "x"),
+    [
+        (model("(float[N, 4] x) => (float[N, 4] y)", "y = Softmax(x)"), np.arange(12, dtype=np.float32).reshape(3, 4)),
+        (model("(int64[N, 4] x) => (float[N, 4] y)", "y = Gather(w, x)", WEIGHTS), np.eye(3, 4, dtype=np.int64)),
+    ],
+)
+def test_an_artifact_of_version_3_is_batched_if_its_sizes_agree_in_a_trial(proto, x):
+    batcher, sizes = batcher_for(with_partial_fingerprints(proto, 1, 8), most=32)
+    check(batcher, proto, [dict(x=x), dict(x=x[:1])])
+    check(batcher, proto, [dict(x=x[1:])])
+    assert sizes == [1, 8, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("proto", "compiled", "cause"),
+    [
+        (SQUEEZE, (1, 8), "a trial"),
+        (LEAK, (1, 8), "a trial"),
+        (model("(float[N, 4] x) => (float[N, 4] y)", "n = Neg(x); y = Sqrt(n)"), (1, 8), "a trial"),
+        (LEAK, (8,), "no second batch size"),
+    ],
+)
+def test_an_artifact_of_version_3_is_not_padded_unless_a_trial_shows_that_safe(proto, compiled, cause):
+    batcher, _ = batcher_for(with_partial_fingerprints(proto, *compiled), most=32)
+    x = -np.arange(32, dtype=np.float32).reshape(8, 4)
+    (outcome,) = batcher.run([item := batcher.item(dict(x=x[:3]))])
+    assert isinstance(outcome, ArtifactError)
+    assert cause in item.family.why_unbatchable
+    assert item.family.why_unbatchable.endswith("compile it again")
+    check(batcher, proto, [dict(x=x[:rows]) for rows in compiled])

@@ -17,9 +17,10 @@ import numpy as np
 
 from trivet.errors import ArtifactError, InputError, ModelError, OutOfMemoryError, TrivetError
 from trivet.runtime import Session
-from trivet.runtime.artifact import Artifact, TensorSpec
+from trivet.runtime.artifact import Artifact, Plan, TensorSpec
 from trivet.runtime.buckets import Arrays
 from trivet.runtime.signature import Variant, batched_inputs, bind_shapes, check_feeds
+from trivet.serving.trials import batch_sizes_agree
 
 if TYPE_CHECKING:
     from trivet.compiler.frontend import Model
@@ -27,7 +28,10 @@ if TYPE_CHECKING:
 Outcome = Arrays | TrivetError
 
 _MOST_SHAPES_REMEMBERED = 1024
-_PARTIAL_RECIPE_DIGITS = 16  # Such a digest covers only the ends of each constant.
+_PARTIAL_FINGERPRINT_DIGITS = (
+    16  # Artifacts of version 3 have these. They miss most views, and the inside of constants.
+)
+_SIZE_DEPENDENT = "its results depend on the size of the batch"
 _log = logging.getLogger("trivet")
 
 
@@ -137,17 +141,34 @@ class Batcher:
 
     def prepare(self, family: Family, size: int) -> None:
         """Load the plan for this many rows, and learn from it whether the family's items may share a batch."""
-        variant = family.at(size)
-        plan = self.session.executable(variant.shapes, variant.values).plan
+        plan = self._plan(family, size)
         family.fingerprint = family.fingerprint or plan.row_fingerprint
-        if plan.why_unbatchable or plan.row_fingerprint != family.fingerprint:
-            self.refuse(family, plan.why_unbatchable or "its results depend on the size of the batch")
-        elif len(plan.row_fingerprint) == _PARTIAL_RECIPE_DIGITS and not self._fixed:
-            self.refuse(family, "its artifact predates the full check of batch sizes, so compile it again")
+        cause = plan.why_unbatchable or ("" if plan.row_fingerprint == family.fingerprint else _SIZE_DEPENDENT)
+        partial = len(plan.row_fingerprint) == _PARTIAL_FINGERPRINT_DIGITS
+        if partial and not (cause or family.why_unbatchable or self._fixed):
+            cause = self._why_trial_fails(family, plan, size)
+        if cause:
+            self.refuse(family, cause)
         with self._lock:  # It may have been forgotten while it had no plan.
             self._families[family.key], family.sizes = family, sorted({*family.sizes, size})
         if not any(each <= family.most for each in family.sizes):  # An artifact has nothing smaller.
             family.most = size
+
+    def _why_trial_fails(self, family: Family, plan: Plan, size: int) -> str:
+        """Make up for a partial fingerprint: compare the plan's results with those of the smallest other plan."""
+        predates = "its artifact predates the full check of batch sizes"
+        if not (other := next((each for each in self.ladder(family) if each != size), 0)):
+            return f"{predates}, and has no second batch size to compare with, so compile it again"
+        if self._plan(family, other).row_fingerprint != plan.row_fingerprint:
+            return _SIZE_DEPENDENT
+        small, large = sorted((other, size))
+        if batch_sizes_agree(self.session, plan, family.variant, family.batched, (small, large)):
+            return ""
+        return f"{predates}, and a trial did not show that batches of {small} and {large} agree, so compile it again"
+
+    def _plan(self, family: Family, size: int) -> Plan:
+        variant = family.at(size)
+        return self.session.executable(variant.shapes, variant.values).plan
 
     def refuse(self, family: Family, why_unbatchable: str) -> None:
         """Run the family's items alone from now on."""

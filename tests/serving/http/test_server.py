@@ -26,6 +26,7 @@ from tests.helpers.served import (
     outputs_of,
     until,
     while_compiling,
+    with_partial_fingerprints,
 )
 from trivet.cli import main
 from trivet.errors import DeviceError, UsageError
@@ -89,6 +90,13 @@ def test_a_model_that_squeezes_its_batch_away_gives_each_request_its_own_shape()
             waiting = [server.queue(body_of(x=ramp(1, 1) + each)) for each in (1, 2)]
         assert [values(finish()) for finish in (first, *waiting)] == [0, 1, 2]
         assert values(server.post(body_of(x=ramp(5, 1)))) == [0, 1, 2, 3, 4]
+
+
+def test_an_artifact_of_version_3_answers_any_number_of_rows():
+    proto = model("(float[N, 4] x) => (float[N, 4] y)", "y = Softmax(x)")
+    with Running(with_partial_fingerprints(proto, 1, 8)) as server:
+        for x in ramp(3, 4), ramp(11, 4):
+            assert_right(proto, x, server.post(body_of(x=x)))
 
 
 def test_a_long_request_takes_turns_with_others():

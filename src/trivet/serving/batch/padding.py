@@ -13,6 +13,7 @@ from trivet.runtime import Session
 from trivet.runtime.artifact import Artifact
 from trivet.runtime.buckets import Buckets, pad
 from trivet.serving.batch.job import Job
+from trivet.serving.trials import agree
 
 if TYPE_CHECKING:
     from trivet.compiler.frontend import Model
@@ -80,14 +81,10 @@ def _trial(job: Job, buckets: Buckets, short: int, long: int) -> tuple[Feeds, Fe
 
 def _agree(session: Session, job: Job, exact: Feeds, padded: Feeds) -> bool:
     expected, actual = session.run(exact | job.values), session.run(padded | job.values)
-    halves = job.precision or any("float16" in spec.dtype for spec in session.outputs)
-    for name, array in expected.items():
-        if actual[name].ndim != array.ndim:
-            return False
-        wanted, found = (x.astype(np.float64) for x in (array, actual[name][tuple(map(slice, array.shape))]))
-        if not np.allclose(found, wanted, rtol=0, atol=(3e-2 if halves else 1e-3) * np.abs(wanted).max(initial=0)):
-            return False
-    return True
+    if any(actual[name].ndim != array.ndim for name, array in expected.items()):
+        return False
+    trimmed = {name: actual[name][(*map(slice, array.shape), ...)] for name, array in expected.items()}
+    return agree(expected, trimmed, session.executable(_shapes(padded), job.values).plan)
 
 
 def _shapes(feeds: Feeds) -> dict[str, tuple[int, ...]]:

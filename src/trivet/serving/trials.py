@@ -1,0 +1,61 @@
+"""Trial runs, for what the compiler has not proved: that two ways of running an input give the same result."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trivet.errors import InputError, OutOfMemoryError
+from trivet.runtime import Session
+from trivet.runtime.artifact import Plan
+from trivet.runtime.buckets import Arrays
+from trivet.runtime.signature import Variant
+from trivet.support.extras import numpy_type
+
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2  # As a share of an output's largest magnitude.
+
+
+def agree(expected: Arrays, actual: Arrays, plan: Plan) -> bool:
+    """Whether the outputs have equal shapes, and values that differ only by the rounding of the plan's precision."""
+    half = plan.precision or any("float16" in spec.dtype for spec in plan.outputs)
+    for name, array in expected.items():
+        wanted, found = array.astype(np.float64), actual[name].astype(np.float64)
+        tolerance = (_HALF_TOLERANCE if half else _TOLERANCE) * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        if found.shape != wanted.shape or not np.allclose(found, wanted, rtol=0, atol=tolerance):
+            return False
+    return True
+
+
+def batch_sizes_agree(
+    session: Session, plan: Plan, one_row: Variant, batched: Sequence[str], sizes: Sequence[int]
+) -> bool:
+    """Whether two batch sizes give a row the same result, when each is filled with copies of that row.
+
+    A row that the model refuses, or for which it gives NaN, shows nothing. If all rows are such, the answer is no.
+    """
+    for row in _trial_rows(plan, one_row):
+        try:
+            first, second = (session.run(row | {name: row[name].repeat(n, axis=0) for name in batched}) for n in sizes)
+        except (InputError, OutOfMemoryError):
+            continue
+        if any(array.shape[:1] != (sizes[0],) for array in first.values()):
+            return False
+        if not any(np.isnan(array).any() for array in first.values()):
+            return agree({name: array[:1].repeat(sizes[1], axis=0) for name, array in first.items()}, second, plan)
+    return False
+
+
+def _trial_rows(plan: Plan, one_row: Variant) -> Iterator[Arrays]:
+    """First a row of distinct values. Then the same with integers of 0 and 1, since they may index a short table."""
+    for small_integers in False, True:
+        rng, row = np.random.default_rng(0), {}
+        for spec in plan.inputs:
+            shape = one_row.shapes[spec.name]
+            count = math.prod(shape)
+            values = 1 + rng.permutation(count)
+            if "float" in spec.dtype:
+                values = values / (count + 1)
+            elif small_integers or spec.dtype == "bool":
+                values %= 2
+            row[spec.name] = values.astype(numpy_type(spec.dtype)).reshape(shape)
+        yield row | dict(one_row.values)
