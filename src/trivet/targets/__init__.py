@@ -7,9 +7,9 @@ from trivet.targets.cpu import host_targets, portable_cpu
 from trivet.targets.nvidia import NVIDIA, cuda_targets
 from trivet.targets.target import Target
 from trivet.targets.tensor_map import TensorMap
-from trivet.targets.units import LaneLayout, Layouts, MatrixUnit
+from trivet.targets.units import LaneLayout, MatrixUnit
 
-__all__ = ["LaneLayout", "Layouts", "MatrixUnit", "Target", "TensorMap", "cuda_targets", "host_targets", "named"]
+__all__ = ["LaneLayout", "MatrixUnit", "Target", "TensorMap", "cuda_targets", "host_targets", "named"]
 
 
 def named(name: str) -> Target:

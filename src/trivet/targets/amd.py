@@ -1,20 +1,21 @@
 """AMD's architectures: CDNA from the MI200 on, in wavefronts of 64, and RDNA, in wavefronts of 32."""
 
 from trivet.targets.target import Target
-from trivet.targets.units import Digit, LaneLayout, Layouts, MatrixUnit, element, fma, in_bfloat16, lane
+from trivet.targets.units import Digit, FragmentLayouts, LaneLayout, MatrixUnit, element, fma, in_bfloat16, lane
 
 
-def _unit(name: str, lanes: int, depth: tuple[Digit, ...], rows: tuple[Digit, ...]) -> MatrixUnit:
-    """Each run of 16 lanes spans the rows of A and B, and the columns of C. Families differ in the other axis."""
-    operand = LaneLayout((lane(16),), depth)
-    return MatrixUnit(name, 16, 16, 16, lanes, "float16", Layouts(operand, operand, LaneLayout(rows, (lane(16),))))
+def _unit(name: str, lanes: int, k: tuple[Digit, ...], m: tuple[Digit, ...]) -> MatrixUnit:
+    """Lane l holds row l % 16 of A and B, and that column of C. Families differ in A's and B's `k`, and C's `m`."""
+    operand = LaneLayout((lane(16),), k)
+    layouts = FragmentLayouts(operand, operand, LaneLayout(m, (lane(16),)))
+    return MatrixUnit(name, 16, 16, 16, lanes, "float16", layouts)
 
 
-MFMA = _unit("mfma", 64, depth=(lane(4, 16), element(4)), rows=(lane(4, 16), element(4)))
-WMMA_RDNA3 = _unit("wmma_rdna3", 32, depth=(element(16),), rows=(element(8), lane(2, 16)))  # Both halves hold A and B.
-WMMA_RDNA4 = _unit("wmma_rdna4", 32, depth=(lane(2, 16), element(8)), rows=(lane(2, 16), element(8)))
+MFMA = _unit("mfma", 64, k=(lane(4, 16), element(4)), m=(lane(4, 16), element(4)))
+WMMA_RDNA3 = _unit("wmma_rdna3", 32, k=(element(16),), m=(element(8), lane(2, 16)))  # Each half-wave holds all A and B.
+WMMA_RDNA4 = _unit("wmma_rdna4", 32, k=(lane(2, 16), element(8)), m=(lane(2, 16), element(8)))
 
-# Each family's unit, and the compute units of a typical part of each of its processors.
+# Each family's matrix unit, and for each of its architectures the compute units of a typical GPU.
 _FAMILIES: list[tuple[MatrixUnit | None, dict[str, int]]] = [
     (MFMA, {"gfx90a": 104, "gfx942": 304, "gfx950": 256}),
     (None, {"gfx1010": 40, "gfx1012": 22}),
@@ -35,7 +36,7 @@ def _architecture(name: str, unit: MatrixUnit | None, processors: int) -> Target
         max_threads=1024,
         shared_bytes=(160 if name == "gfx950" else 64) * 1024,
         vector_bytes=16,
-        registers=224,  # Of 256, or 512 on CDNA: addresses take more here than templates allow for.
+        registers=224,  # Fewer than the 256 (512 on CDNA), since addresses take more than the templates expect.
         processors=processors,
         units=(unit, in_bfloat16(unit), fma(lanes)) if unit else (fma(lanes),),
     )
@@ -47,7 +48,8 @@ AMD = {name: _architecture(name, unit, count) for unit, family in _FAMILIES for 
 def rocm_targets(architecture: str) -> tuple[Target, ...]:
     """The targets whose code objects run on a device that calls itself, say, "gfx90a:sramecc+:xnack-".
 
-    A code object runs only on the very processor that it names. Ours name no feature, so suit each either way.
+    A code object runs only on the exact architecture that it names. Trivet's leave the features `sramecc` and `xnack`
+    unspecified, so they run with either setting.
     """
     processor = architecture.partition(":")[0]
     return (AMD[processor],) if processor in AMD else ()

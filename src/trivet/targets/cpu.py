@@ -45,5 +45,5 @@ def host_targets() -> tuple[Target, ...]:
 
 
 def portable_cpu() -> Target:
-    """What `cpu` means in an artifact: this machine's best short of AVX-512, which many others lack."""
+    """What `cpu` means in an artifact: this machine's best level below AVX-512, which many machines lack."""
     return next(target for target in host_targets() if not target.isa.endswith("-v4"))

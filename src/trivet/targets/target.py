@@ -8,26 +8,26 @@ from trivet.targets.units import MatrixUnit
 @dataclass(frozen=True)
 class Target:
     name: str
-    backend: str  # Which code writer and runtime serve it: "cuda", "rocm", "vulkan" or "cpu".
+    backend: str  # Which printer and runtime serve it: "cuda", "rocm", "vulkan" or "cpu".
     isa: str  # What its binaries need: "sm_90", "linux-x86-64-v3".
-    subgroup: int  # Threads that run in step.
+    subgroup: int  # The threads of a warp or wavefront.
     max_threads: int  # In one workgroup.
     shared_bytes: int  # For one workgroup.
     vector_bytes: int  # The widest access of one thread.
     registers: int  # Of one thread: vectors on a CPU, else 32-bit words.
-    processors: int  # Multiprocessors or cores of a typical part; default schedules aim to fill them.
+    processors: int  # The multiprocessors or cores of a typical device, which default schedules aim to fill.
     units: tuple[MatrixUnit, ...]  # Best first.
-    sharers: int = 1  # How many workgroups with all the shared memory that they may have fit on one processor.
-    async_copy: bool = False  # Global memory can be copied to shared memory in the background.
-    dependent_launch: bool = False  # A kernel can start before the previous one ends.
-    warpgroups: bool = False  # It has clusters, a copy engine, and a matrix unit that reads shared memory.
-    lockstep: bool = True  # False: a subgroup is only a name for adjacent threads, which meet through shared memory.
+    sharers: int = 1  # How many workgroups that each use all of `shared_bytes` fit on one multiprocessor.
+    async_copy: bool = False  # It has `cp.async`.
+    dependent_launch: bool = False  # A kernel can start before the previous one ends (programmatic dependent launch).
+    warpgroups: bool = False  # It has clusters, mbarriers, TMA and `wgmma`, as Hopper does.
+    lockstep: bool = True  # It has subgroup barriers and shuffles. If not, they are emulated in shared memory.
     binding_bytes: int | None = None  # The most that one argument can span. A larger buffer is several arguments.
     allocation_bytes: int | None = None  # No argument may straddle a multiple of this in the arena.
 
     @property
     def is_cpu(self) -> bool:
-        """There a workgroup is one thread."""
+        """On a CPU a workgroup is one thread."""
         return self.max_threads == 1
 
     def pages(self, nbytes: int) -> list[tuple[int, int]]:

@@ -19,7 +19,7 @@ _I = TypeVar("_I", bound=_Integer)
 
 
 class Digit(NamedTuple):
-    """One digit of a coordinate: `source // step % size`."""
+    """One digit of a mixed-radix coordinate: `source // step % size`. It is like a mode of a CuTe layout."""
 
     source: Literal["lane", "element"]
     step: int
@@ -63,7 +63,7 @@ class LaneLayout:
 
 
 @dataclass(frozen=True)
-class Layouts:
+class FragmentLayouts:
     """The fragments of `C[m, n] += A[m, k] * B[n, k]`."""
 
     a: LaneLayout
@@ -82,7 +82,7 @@ class Layouts:
 
     @functools.cached_property
     def chained(self) -> bool:
-        """Whether a row of fragments of C, lane by lane and in order, is also a row of fragments of A."""
+        """Whether C has the layout of A, so that one MMA's accumulators can be the next one's operand in registers."""
         per_c, (_, width) = self.c.elements, self.c.shape
         lanes = math.prod(self.c.shape) // per_c
         places = ((lane, e, self.c.locate(lane, e % per_c)) for lane in range(lanes) for e in range(self.a.elements))
@@ -104,9 +104,9 @@ class MatrixUnit:
     k: int
     lanes: int
     operand: str | None = None  # None: any arithmetic type.
-    layouts: Layouts | None = None
+    layouts: FragmentLayouts | None = None
     instruction: bool = True  # False: each lane multiplies its own elements with scalar arithmetic.
-    ldmatrix: bool = False  # Operands arrive as whole 8 x 8 blocks (`ldmatrix`).
+    ldmatrix: bool = False  # Its operands are loaded from shared memory by `ldmatrix`.
 
     def __post_init__(self) -> None:
         if self.layouts is None:
@@ -114,8 +114,8 @@ class MatrixUnit:
         a, b, c = self.layouts.a, self.layouts.b, self.layouts.c
         if (a.shape, b.shape, c.shape) != ((self.m, self.k), (self.n, self.k), (self.m, self.n)):
             raise ValueError(f"{self.name}: the lane layouts do not have the unit's shape")
-        cells = {c.locate(lane, element) for lane in range(self.lanes) for element in range(c.elements)}
-        if not len(cells) == self.m * self.n == self.lanes * c.elements:
+        owned = {c.locate(lane, element) for lane in range(self.lanes) for element in range(c.elements)}
+        if not len(owned) == self.m * self.n == self.lanes * c.elements:
             raise ValueError(f"{self.name}: each accumulator must belong to exactly one lane")
         run = self.layouts.run
         if c.column != (lane(self.layouts.across), element(run))[: 1 + (run > 1)]:
@@ -125,8 +125,8 @@ class MatrixUnit:
 def fma(lanes: int) -> MatrixUnit:
     """Scalar multiply-adds seen as a unit: each lane owns one output and takes four steps of K at a time."""
     across = min(lanes, 8 if lanes > 16 else 4)
-    row, column, depth = (lane(lanes // across, across),), (lane(across),), (element(4),)
-    layouts = Layouts(LaneLayout(row, depth), LaneLayout(column, depth), LaneLayout(row, column))
+    row, column, k = (lane(lanes // across, across),), (lane(across),), (element(4),)
+    layouts = FragmentLayouts(LaneLayout(row, k), LaneLayout(column, k), LaneLayout(row, column))
     return MatrixUnit("fma", lanes // across, across, 4, lanes, layouts=layouts, instruction=False)
 
 
@@ -136,13 +136,13 @@ def vector_fma(width: int) -> MatrixUnit:
 
 
 def in_bfloat16(unit: MatrixUnit) -> MatrixUnit:
-    """The twin of an fp16 unit, which lays its fragments out alike."""
+    """The bf16 version of an fp16 unit. It has the same layouts."""
     return replace(unit, name=f"{unit.name}_bf16", operand="bfloat16")
 
 
 def _mma_sync(k: int) -> MatrixUnit:
     quad_row, pair = lane(8, 4), (lane(4), element(2))
-    layouts = Layouts(
+    layouts = FragmentLayouts(
         a=LaneLayout((element(2, 2), quad_row), (element(k // 8, 4), *pair)),
         b=LaneLayout((quad_row,), (element(k // 8, 2), *pair)),
         c=LaneLayout((element(2, 2), quad_row), pair),

@@ -37,12 +37,12 @@ PLAIN = Target(
 
 
 def can_use(subgroup: int, shape: tuple[int, int, int]) -> bool:
-    """Whether the templates can deal a cooperative matrix of this shape out to a subgroup's lanes."""
+    """Whether the templates can divide the elements of a cooperative matrix of this shape among a subgroup's lanes."""
     return all(size in (8, 16, 32) for size in shape) and subgroup <= shape[0] * shape[1] <= 256
 
 
 def profile(subgroup: int, shared_kib: int, shape: tuple[int, int, int] | None = None) -> Target:
-    """Those with more than 32 KiB of shared memory are for desktop GPUs, and take their large bindings for granted."""
+    """A profile with more than 32 KiB of shared memory is for desktop GPUs, and assumes their large bindings."""
     name = f"vulkan-wave{subgroup}-{shared_kib}k" + (f"-{'x'.join(map(str, shape))}" if shape else "")
     cooperative = (MatrixUnit("cooperative", *shape, subgroup, "float16"),) if shape else ()
     desktop = shared_kib > 32

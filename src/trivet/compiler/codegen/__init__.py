@@ -9,27 +9,33 @@ from trivet.compiler.codegen.hip import HipPrinter
 from trivet.compiler.codegen.hip_clang import HipClang
 from trivet.compiler.codegen.hopper import HopperPrinter
 from trivet.compiler.codegen.nvrtc import Nvrtc
-from trivet.compiler.codegen.spirv import Assembler, SpirvWriter
-from trivet.compiler.codegen.toolchain import Toolchain
+from trivet.compiler.codegen.spirv import Assembler, SpirvPrinter
 from trivet.compiler.ir.kernel import Kernel
 from trivet.targets import Target
 
-__all__ = ["Toolchain", "source_for", "toolchain_for"]
 
-
-class Writer(Protocol):
+class Printer(Protocol):
     def source(self) -> str: ...
 
 
+class Toolchain(Protocol):
+    @property
+    def identity(self) -> str:
+        """Its name, version and options: two toolchains with one identity build the same binaries."""
+
+    def build(self, source: str, target: Target) -> bytes:
+        """Compile one kernel. Safe to call from several threads at once."""
+
+
 class Language(NamedTuple):
-    printer: Callable[[Kernel, Target], Writer]
+    printer: Callable[[Kernel, Target], Printer]
     toolchain: Callable[[Target], Toolchain]
 
 
 LANGUAGES = {
     "cuda": Language(HopperPrinter, Nvrtc),
     "rocm": Language(HipPrinter, lambda target: HipClang()),
-    "vulkan": Language(SpirvWriter, lambda target: Assembler()),
+    "vulkan": Language(SpirvPrinter, lambda target: Assembler()),
     "cpu": Language(CPrinter, lambda target: HostCompiler()),
 }
 """By `Target.backend`."""

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from trivet.compiler.codegen.c_family import Printer, bfloat_helpers
+from trivet.compiler.codegen.c_family import CFamilyPrinter, bfloat_helpers
 from trivet.compiler.ir import F32, F64, Buffer, DType, apply, mathlib
 from trivet.compiler.ir.kernel import ClearFragment, For, Mma, MoveFragment, Statement
 
@@ -32,7 +32,7 @@ _HELPERS = {
 }
 
 
-class CPrinter(Printer):
+class CPrinter(CFamilyPrinter):
     """The entry point is `void name(void *const *arguments, long long group, void *shared)`."""
 
     helpers = _HELPERS

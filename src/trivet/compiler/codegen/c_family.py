@@ -1,4 +1,4 @@
-"""The printer that every C-like language shares. It only spells: a dialect adds its names and its instructions."""
+"""The printer that every C-like language shares. It does no lowering. A dialect adds its names and instructions."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from trivet.compiler.codegen.values import Values
+from trivet.compiler.codegen.cse import ValueTable
 from trivet.compiler.ir import BOOL, F32, INDEX, TRUE, Apply, Buffer, Const, DType, Expr, Load, Sum, Var, rewrite, walk
-from trivet.compiler.ir.kernel import Copy, For, If, Kernel, Let, Statement, Store, expressions, index_reach, statements
+from trivet.compiler.ir.kernel import Copy, For, If, Kernel, Let, Statement, Store, max_index_magnitude
 from trivet.targets import Target
 
 _TYPES = {
@@ -53,7 +53,7 @@ _SUFFIXES = {DType.I64: "ll", DType.U32: "u", DType.U64: "ull"}
 
 
 def bfloat_helpers(inline: str) -> dict[str, str]:
-    """A bfloat16 is a float's upper bits, so any chip can convert one. Whatever only moves halves takes either kind."""
+    """A bfloat16 is a float's upper bits, so any chip can convert one. It is a `half` to helpers that only move it."""
     return {
         "bfloat": "typedef half bfloat;",
         "bfloat_to_float": f"{inline} float bfloat_to_float(bfloat x) {{ return bits_to_float((unsigned)x << 16); }}",
@@ -65,7 +65,7 @@ def bfloat_helpers(inline: str) -> dict[str, str]:
     }
 
 
-class Printer(ABC):
+class CFamilyPrinter(ABC):
     """Prints one kernel."""
 
     helpers: ClassVar[Mapping[str, str]]
@@ -76,15 +76,15 @@ class Printer(ABC):
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
-        roots = {root for statement in statements(kernel.body) for root in expressions(statement)}
+        roots = set(kernel.expressions())
         self._expanded = {root: rewrite(root, self._expand) for root in roots} if self.expansions else {}
         roots = {self._expanded.get(root, root) for root in roots}
         nodes = walk(roots)
-        self.index_type = "long long" if target.is_cpu or index_reach(kernel) >= 2**31 - 1 else "int"
+        self.index_type = "long long" if target.is_cpu or max_index_magnitude(kernel) >= 2**31 - 1 else "int"
         self._uses = Counter(itertools.chain(roots, *map(_printed_operands, nodes)))
         self._used = {node.buffer for node in nodes if isinstance(node, Load)}
-        self._names: Values[str] = Values()
-        self._serials = itertools.count()
+        self._names: ValueTable[str] = ValueTable()
+        self._ids = itertools.count()
         self._definitions: dict[str, str] = {}
         self._lines: list[str] = []
         self._indent = 0
@@ -111,7 +111,7 @@ class Printer(ABC):
 
     @abstractmethod
     def declaration(self, buffer: Buffer) -> str:
-        """Of a private array."""
+        """The declaration of a private array."""
 
     @abstractmethod
     def loop_hint(self, loop: For) -> str | None: ...
@@ -129,7 +129,7 @@ class Printer(ABC):
 
     @abstractmethod
     def instruction(self, statement: Statement) -> None:
-        """Print a statement that plain C has no words for."""
+        """Print a statement that has no equivalent in plain C."""
 
     # What a dialect may call.
 
@@ -146,7 +146,7 @@ class Printer(ABC):
         self.line("}")
 
     def use(self, name: str, definition: str | None = None) -> str:
-        """See that a helper is defined, and give its name."""
+        """Have a helper defined, after the helpers that it mentions, and return its name."""
         if name not in self._definitions:
             definition = definition or self.helpers[name]
             for other in self.helpers:
@@ -165,19 +165,19 @@ class Printer(ABC):
         self.line(f"const {self._value_type(var.dtype)} {var.name} = {value};")
 
     def text(self, root: Expr) -> str:
-        """An expression. Parts that are used again are first given names, on lines of their own."""
+        """The text of an expression. Its common subexpressions are first assigned to names, on lines of their own."""
         root = self._expanded.get(root, root)
         texts: dict[Expr, str] = {}
         for node in walk([root], lambda node: node not in self._names):
             if node in self._names:
                 texts[node] = self._names[node]
                 continue
-            texts[node] = self._spell(node, [texts[arg] for arg in node.args])
+            texts[node] = self._print_node(node, [texts[arg] for arg in node.args])
             if node.args and self._uses[node] > 1:
-                self._names[node] = name = f"t{next(self._serials)}"
-                self.line(f"const {self._value_type(node.dtype)} {name} = {_bare(texts[node])};")
+                self._names[node] = name = f"t{next(self._ids)}"
+                self.line(f"const {self._value_type(node.dtype)} {name} = {_unbracketed(texts[node])};")
                 texts[node] = name
-        return _bare(texts[root])
+        return _unbracketed(texts[root])
 
     def place(self, place: Load) -> str:
         """The element that a load names, without its guard."""
@@ -204,11 +204,11 @@ class Printer(ABC):
                     self.loop(statement)
                 case _:
                     self.instruction(statement)
-                    self._names.forget()
+                    self._names.invalidate()
 
     def _assign(self, place: Load, left: str, right: str) -> None:
         self.line(f"{'' if place.guard is TRUE else f'if ({self.guard(place)}) '}{left} = {right};")
-        self._names.forget(place.buffer)
+        self._names.invalidate(place.buffer)
 
     def _copy(self, place: Load, source: Load, vector: str) -> None:
         value = f"*(const {vector} *)&{self.place(source)}"
@@ -237,7 +237,7 @@ class Printer(ABC):
     def _value_type(self, dtype: DType) -> str:
         return "int" if dtype is BOOL else self.type(dtype)
 
-    def _spell(self, node: Expr, args: list[str]) -> str:
+    def _print_node(self, node: Expr, args: list[str]) -> str:
         match node:
             case Var(name):
                 return name
@@ -247,17 +247,16 @@ class Printer(ABC):
                 terms = [a if c == 1 else f"{c} * {a}" for a, c in zip(args, node.coefficients, strict=True)]
                 return f"({' + '.join(terms + [str(node.constant)] * bool(node.constant))})".replace("+ -", "- ")
             case Load(buffer):
-                element = f"{buffer.name}[{_bare(args[0])}]"
+                element = f"{buffer.name}[{_unbracketed(args[0])}]"
                 return element if node.guard is TRUE else f"({args[1]} ? {element} : ({self.type(node.dtype)})0)"
             case Apply("cast", (operand,)):
                 return self._cast(args[0], operand.dtype, node.dtype)
             case Apply("bitcast", (operand,)):  # Between integers, a conversion keeps the bits.
-                text = f"{self.use('bits_to_int')}({_bare(args[0])})" if operand.dtype is F32 else args[0]
+                text = f"{self.use('bits_to_int')}({_unbracketed(args[0])})" if operand.dtype is F32 else args[0]
                 if node.dtype is F32:
-                    return f"{self.use('bits_to_float')}({_bare(text)})"
-                return (
-                    text if (operand.dtype, node.dtype) == (F32, DType.I32) else self._cast(text, DType.I32, node.dtype)
-                )
+                    return f"{self.use('bits_to_float')}({_unbracketed(text)})"
+                already_int = (operand.dtype, node.dtype) == (F32, DType.I32)
+                return text if already_int else self._cast(text, DType.I32, node.dtype)
         assert isinstance(node, Apply)
         text = self.primitive(node, args)
         promoted = node.dtype.itemsize < 4 and node.dtype is not BOOL  # C computes these as int.
@@ -285,7 +284,9 @@ class Printer(ABC):
                 return f"({a} < 0 ? -{a} : {a})"
             case op if op in _INFIX and not (op == "rem" and node.dtype.is_float):
                 return f"({a} {_INFIX[op]} {b})"
-        return f"{self.function(_LIBRARY_NAMES.get(node.op, node.op), node.dtype)}({', '.join(map(_bare, args))})"
+        return (
+            f"{self.function(_LIBRARY_NAMES.get(node.op, node.op), node.dtype)}({', '.join(map(_unbracketed, args))})"
+        )
 
     def conversion(self, old: DType, new: DType) -> str:
         """The helper that widens a half to a float, or rounds a float to one."""
@@ -293,10 +294,10 @@ class Printer(ABC):
 
     def _cast(self, text: str, old: DType, new: DType) -> str:
         if old.is_half:
-            text = f"{self.conversion(old, F32)}({_bare(text)})"
+            text = f"{self.conversion(old, F32)}({_unbracketed(text)})"
             return text if new is F32 else self._cast(text, F32, new)
         if new.is_half:
-            return f"{self.conversion(F32, new)}({_bare(text)})"
+            return f"{self.conversion(F32, new)}({_unbracketed(text)})"
         return f"(({self.type(new)}){text})"
 
     def _literal(self, node: Const) -> str:
@@ -305,7 +306,7 @@ class Printer(ABC):
             return f"(({self.type(dtype)}){int(np.array(value, dtype.numpy).view(np.uint16)):#x})"
         if not math.isfinite(value):
             return self._cast(f"{self.use('bits_to_float')}({np.float32(value).view(np.int32)})", F32, dtype)
-        if value == dtype.limits[0] < -(2**15):  # Its magnitude is no literal of this type.
+        if value == dtype.limits[0] < -(2**15):  # C negates a positive literal, which would overflow this type.
             return f"({value + 1}{_SUFFIXES.get(dtype, '')} - 1)"
         text = f"{np.float32(value)!s}f" if dtype is F32 else f"{value!r}{_SUFFIXES.get(dtype, '')}"
         return f"({text})" if text.startswith("-") else text
@@ -317,6 +318,6 @@ def _printed_operands(node: Expr) -> tuple[Expr, ...]:
     return node.args * 2 if twice else node.args
 
 
-def _bare(text: str) -> str:
-    """An expression without its outer brackets. `_spell` starts with a bracket only if it ends with its partner."""
+def _unbracketed(text: str) -> str:
+    """An expression without its outer brackets. If a node's text starts with a bracket, its last one matches it."""
     return text[1:-1] if text.startswith("(") else text

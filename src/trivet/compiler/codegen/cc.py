@@ -22,7 +22,7 @@ _INSTALL = "Install GCC 12 or Clang 15 or newer, or the extra `trivet[zig]`; the
 
 
 def compiler_command() -> list[str]:
-    """The words that start this machine's C compiler: CC, cc, gcc, clang or Zig's, whichever is found first."""
+    """The command of this machine's C compiler: CC, cc, gcc, clang or Zig's, whichever is found first."""
     if chosen := os.environ.get("CC", "").strip():
         try:
             return shlex.split(chosen)
@@ -65,7 +65,7 @@ class HostCompiler:
         level = target.isa.removeprefix(f"{sys.platform}-")
         x86 = level.startswith("x86-64")
         options = [f"-mprefer-vector-width={8 * target.vector_bytes}"] if x86 else []
-        if self._zig:  # Left alone, it would use every feature of this very processor, and embed paths for a debugger.
+        if self._zig:  # By default Zig uses every feature of the host's processor, and embeds debugging paths.
             return [*options, f"-mcpu={level.replace('-', '_') if x86 else 'baseline'}", "-s"]
         if x86:
             options.append(f"-march={level}")

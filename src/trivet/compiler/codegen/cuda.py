@@ -4,79 +4,59 @@ from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import bfloat_helpers
 from trivet.compiler.codegen.gpu import GpuPrinter
-from trivet.compiler.codegen.ptx import HALVES, INLINE, bind, effect, shared, vector, words
+from trivet.compiler.codegen.ptx import (
+    HALF_TYPES,
+    INLINE,
+    bind,
+    bind_pairs,
+    pure_asm,
+    shared_address,
+    vector,
+    volatile_asm,
+)
 from trivet.compiler.ir import BF16, F32, F64, Apply, DType, mathlib
 from trivet.compiler.ir import kernel as k
 from trivet.targets import MatrixUnit
 
 _SMALL_WEIGHT_BYTES = 64 << 10
-"""Copies of weights this small go through the L1 cache. Else every workgroup would queue for a few lines of L2."""
-
-
-def _unary(name: str, result: str, operand: str, instruction: str) -> str:
-    out, into = ("f" if kind == "float" else "h" for kind in (result, operand))
-    return (
-        f"{INLINE} {result} {name}({operand} x) "
-        f'{{ {result} y; asm("{instruction} %0, %1;" : "={out}"(y) : "{into}"(x)); return y; }}'
-    )
-
-
-def _extreme(name: str) -> str:
-    """The greater or lesser of two floats, or NaN if either is one."""
-    return (
-        f"{INLINE} float {name}_nan(float a, float b) "
-        f'{{ float y; asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }}'
-    )
+"""Copies of weights this small go through the L1 cache. Otherwise all workgroups contend for a few lines of L2."""
 
 
 _HELPERS = {
-    "max_nan": _extreme("max"),
-    "min_nan": _extreme("min"),
+    "max_nan": pure_asm("max_nan", "max.NaN.f32", "float", a="float", b="float"),
+    "min_nan": pure_asm("min_nan", "min.NaN.f32", "float", a="float", b="float"),
     "half": "typedef unsigned short half;",
     "bits_to_float": f"{INLINE} float bits_to_float(int x) {{ return __int_as_float(x); }}",
     "bits_to_int": f"{INLINE} int bits_to_int(float x) {{ return __float_as_int(x); }}",
-    "half_to_float": _unary("half_to_float", "float", "half", "cvt.f32.f16"),
-    "float_to_half": _unary("float_to_half", "half", "float", "cvt.rn.f16.f32"),
+    "half_to_float": pure_asm("half_to_float", "cvt.f32.f16", "float", x="half"),
+    "float_to_half": pure_asm("float_to_half", "cvt.rn.f16.f32", "half", x="float"),
     **bfloat_helpers(INLINE),
-    "cvt_to_bfloat": _unary("cvt_to_bfloat", "bfloat", "float", "cvt.rn.bf16.f32"),
-    "fast_exp2": _unary("fast_exp2", "float", "float", "ex2.approx.ftz.f32"),
-    "fast_rcp": _unary("fast_rcp", "float", "float", "rcp.approx.ftz.f32"),
+    "cvt_bf16_f32": pure_asm("cvt_bf16_f32", "cvt.rn.bf16.f32", "bfloat", x="float"),
+    "fast_exp2": pure_asm("fast_exp2", "ex2.approx.ftz.f32", "float", x="float"),
+    "fast_rcp": pure_asm("fast_rcp", "rcp.approx.ftz.f32", "float", x="float"),
 }
 
 
-def _mma(unit: MatrixUnit) -> str:
-    assert unit.layouts is not None
-    a, b, c = unit.layouts.a.elements // 2, unit.layouts.b.elements // 2, unit.layouts.c.elements
-    sums = bind("+f", (f"c[{i}]" for i in range(c)))
-    half = HALVES[DType(unit.operand)]
-    return f"""\
-{INLINE} void {unit.name}(float *c, half *a, half *b) {{
-  asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.f32.{half}.{half}.f32 "
-      "{vector(0, c)}, {vector(c, a)}, {vector(c + a, b)}, {vector(0, c)};"
-      : {sums}
-      : {words("r", "a", a)}, {words("r", "b", b)});
-}}"""
-
-
-def _load_blocks(name: str, count: int, *, transposed: bool) -> str:
+def _ldmatrix(name: str, count: int, *, transposed: bool) -> str:
     opcode = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
     instruction = f"{opcode} {vector(0, count)}, [%{count}];"
-    return effect(name, "half *to, const half *row", instruction, f'"r"({shared("row")})', words("=r", "to", count))
+    inputs, outputs = bind("r", [shared_address("row")]), bind_pairs("=r", "to", count)
+    return volatile_asm(name, "half *to, const half *row", instruction, inputs, outputs)
 
 
-def _copy_async(name: str, nbytes: int, *, cached: bool) -> str:
-    """Where `wanted` is false it reads nothing, and writes zeros."""
-    return effect(
+def _cp_async(name: str, nbytes: int, *, cached: bool) -> str:
+    """Where `valid` is false it reads nothing, and writes zeros."""
+    return volatile_asm(
         name,
-        "void *to, const void *from, bool wanted",
+        "void *to, const void *from, bool valid",
         f"cp.async.{'ca' if cached or nbytes < 16 else 'cg'}.shared.global [%0], [%1], {nbytes}, %2;",
-        f'"r"({shared("to")}), "l"(from), "r"(wanted ? {nbytes} : 0)',
+        f'"r"({shared_address("to")}), "l"(from), "r"(valid ? {nbytes} : 0)',
     )
 
 
 class CudaPrinter(GpuPrinter):
     helpers = _HELPERS
-    spellings: ClassVar = {
+    syntax: ClassVar = {
         "kernel": "__global__ void __launch_bounds__({})",
         "group": "blockIdx.x",
         "thread": "threadIdx.x",
@@ -86,7 +66,7 @@ class CudaPrinter(GpuPrinter):
         "subgroup_barrier": "__syncwarp()",
         "shuffle": "__shfl_xor_sync(~0u, {}, {})",
         "fence": "__threadfence()",
-        "ticket": "atomicInc({}, {})",
+        "atomic_inc": "atomicInc({}, {})",
     }
 
     def prologue(self) -> None:
@@ -95,33 +75,42 @@ class CudaPrinter(GpuPrinter):
             self.ptx("griddepcontrol.launch_dependents")
 
     def primitive(self, node: Apply, args: list[str]) -> str:
-        if node.dtype is F32 and self.target.async_copy:  # Both came with sm_80.
+        if node.dtype is F32 and self.target.async_copy:  # `max.NaN` needs sm_80, as `cp.async` does.
             match node:
                 case Apply("max" | "min" as name):
                     return f"{self.use(f'{name}_nan')}({', '.join(args)})"
                 case Apply("select", (condition, b, Apply("max" | "min", (_, same)))) if same is b:
-                    if condition is mathlib.is_nan(b):
+                    if condition is mathlib.is_nan(b):  # `max.NaN` already returns a NaN in either operand.
                         return args[2]
         return super().primitive(node, args)
 
     def conversion(self, old: DType, new: DType) -> str:
-        if new is BF16 and self.target.unit_for(BF16.value).instruction:  # The instruction came with the unit.
-            return self.use("cvt_to_bfloat")
+        if new is BF16 and self.target.unit_for(BF16.value).instruction:  # `cvt` has bf16 where `mma` does.
+            return self.use("cvt_bf16_f32")
         return super().conversion(old, new)
 
     def library_function(self, name: str, dtype: DType) -> str:
         return name if dtype is F64 else f"{name}f"
 
-    def multiply_add(self, unit: MatrixUnit) -> str:
-        return _mma(unit)
+    def mma_helper(self, unit: MatrixUnit) -> str:
+        assert unit.layouts is not None
+        a, b, c = unit.layouts.a.elements // 2, unit.layouts.b.elements // 2, unit.layouts.c.elements
+        half = HALF_TYPES[DType(unit.operand)]
+        return f"""\
+{INLINE} void {unit.name}(float *c, half *a, half *b) {{
+  asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.f32.{half}.{half}.f32 "
+      "{vector(0, c)}, {vector(c, a)}, {vector(c + a, b)}, {vector(0, c)};"
+      : {bind("+f", (f"c[{i}]" for i in range(c)))}
+      : {bind_pairs("r", "a", a)}, {bind_pairs("r", "b", b)});
+}}"""
 
     def instruction(self, statement: k.Statement) -> None:
         match statement:
             case k.Copy(place, source, count):
                 nbytes = count * place.dtype.itemsize
                 cached = source.buffer.space == "weight" and source.buffer.nbytes <= _SMALL_WEIGHT_BYTES
-                name = f"copy_async{nbytes}{'_cached' * cached}"
-                self.use(name, _copy_async(name, nbytes, cached=cached))
+                name = f"cp_async{nbytes}{'_ca' * cached}"
+                self.use(name, _cp_async(name, nbytes, cached=cached))
                 self.call(name, place, source, self.guard(source))
             case k.CpAsyncCommit():
                 self.ptx("cp.async.commit_group")
@@ -130,8 +119,8 @@ class CudaPrinter(GpuPrinter):
             case k.GridDependencyWait():
                 self.ptx("griddepcontrol.wait")
             case k.Ldmatrix(place, source, count, transposed):
-                name = f"load_blocks{count}{'_transposed' * transposed}"
-                self.use(name, _load_blocks(name, count, transposed=transposed))
+                name = f"ldmatrix_x{count}{'_trans' * transposed}"
+                self.use(name, _ldmatrix(name, count, transposed=transposed))
                 self.call(name, place, source)
             case _:
                 super().instruction(statement)

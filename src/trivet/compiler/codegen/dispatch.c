@@ -18,7 +18,7 @@ struct trivet_progress {
 
 int sched_yield(void);
 
-/* Run adjacent workgroups until none is unclaimed. The runs shrink, so that the threads finish together. */
+/* Claim and run chunks of workgroups until none is left. The chunks shrink, so that the threads finish together. */
 static void trivet_work(const struct trivet_launch *launch, struct trivet_progress *progress, trivet_int threads,
                         void *shared) {
     trivet_int left, done = 0;

@@ -3,30 +3,30 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-from trivet.compiler.codegen.c_family import Printer
+from trivet.compiler.codegen.c_family import CFamilyPrinter
 from trivet.compiler.ir import F32, Buffer, DType, Load
 from trivet.compiler.ir import kernel as k
 from trivet.targets import MatrixUnit
 from trivet.targets.tensor_map import SWIZZLE_BYTES
 
 
-class GpuPrinter(Printer):
-    spellings: ClassVar[dict[str, str]]
-    """The dialect's words, in which `{}` stands for an operand. Its helpers must include `fast_exp2` and `fast_rcp`."""
+class GpuPrinter(CFamilyPrinter):
+    syntax: ClassVar[dict[str, str]]
+    """A format string for each construct. A dialect's `helpers` must also include `fast_exp2` and `fast_rcp`."""
 
     @abstractmethod
     def library_function(self, name: str, dtype: DType) -> str:
         """The name of a function of C's mathematics library."""
 
     @abstractmethod
-    def multiply_add(self, unit: MatrixUnit) -> str:
+    def mma_helper(self, unit: MatrixUnit) -> str:
         """The definition of `void name(float *c, half *a, half *b)`, named as the unit is."""
 
-    def spell(self, word: str, *operands: object) -> str:
-        """One of `spellings`, with the helper that it calls, if any."""
-        text = self.spellings[word].format(*operands)
+    def render(self, construct: str, *operands: object) -> str:
+        """The text of a construct in `syntax`. If it calls a helper, that is defined."""
+        text = self.syntax[construct].format(*operands)
         for name in self.helpers:
-            if self.spellings[word].startswith(name):
+            if self.syntax[construct].startswith(name):
                 self.use(name)
         return text
 
@@ -34,7 +34,7 @@ class GpuPrinter(Printer):
         return f'extern "C" {self.attributes()} {self.kernel.name}({", ".join(self.parameters())})'
 
     def attributes(self) -> str:
-        return self.spell("kernel", self.kernel.thread.extent)
+        return self.render("kernel", self.kernel.thread.extent)
 
     def parameters(self) -> list[str]:
         # No `__restrict__`: it would let loads move ahead of the wait for the previous kernel.
@@ -46,11 +46,11 @@ class GpuPrinter(Printer):
         self.line(f"{function}({', '.join(texts)});")
 
     def prologue(self) -> None:
-        self.define(self.kernel.group, self.spell("group"))
-        self.define(self.kernel.thread, self.spell("thread"))
+        self.define(self.kernel.group, self.render("group"))
+        self.define(self.kernel.thread, self.render("thread"))
         if self.kernel.shared:
             alignment = SWIZZLE_BYTES if self.kernel.maps else 16
-            self.line(f"extern {self.spell('shared', alignment)} unsigned char shared[];")
+            self.line(f"extern {self.render('shared', alignment)} unsigned char shared[];")
 
     def declaration(self, buffer: Buffer) -> str:
         return f"alignas(16) {self.type(buffer.dtype)} {buffer.name}[{buffer.size}];"
@@ -61,7 +61,7 @@ class GpuPrinter(Printer):
     def vector_type(self, nbytes: int) -> str:
         if nbytes <= 4:
             return self.type(DType(f"uint{8 * nbytes}"))
-        return self.use(f"Bytes{nbytes}", self.spell("vector", nbytes, ", ".join("xyzw"[: nbytes // 4])))
+        return self.use(f"Bytes{nbytes}", self.render("vector", nbytes, ", ".join("xyzw"[: nbytes // 4])))
 
     def zero_vector(self, vector: str) -> str:
         return f"{vector}{{}}" if vector.startswith("Bytes") else "0"
@@ -74,15 +74,15 @@ class GpuPrinter(Printer):
     def instruction(self, statement: k.Statement) -> None:
         match statement:
             case k.Barrier(scope):
-                self.line(f"{self.spell(f'{scope}_barrier')};")
+                self.line(f"{self.render(f'{scope}_barrier')};")
             case k.Shuffle(var, value, mask):
                 carried = self.type(var.dtype) if var.dtype.itemsize >= 4 else "int"
-                self.define(var, self.spell("shuffle", f"({carried})({self.text(value)})", mask))
+                self.define(var, self.render("shuffle", f"({carried})({self.text(value)})", mask))
             case k.Fence():
-                self.line(f"{self.spell('fence')};")
+                self.line(f"{self.render('fence')};")
             case k.AtomicIncrement(var, counter):
-                self.define(var, self.spell("ticket", f"(unsigned *)&{self.place(counter)}", f"{var.hi}u"))
+                self.define(var, self.render("atomic_inc", f"(unsigned *)&{self.place(counter)}", f"{var.hi}u"))
             case k.Mma(unit, c, a, b):
-                self.call(self.use(unit.name, self.multiply_add(unit)), c, a, b)
+                self.call(self.use(unit.name, self.mma_helper(unit)), c, a, b)
             case _:
                 raise NotImplementedError(statement)

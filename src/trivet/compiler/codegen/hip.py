@@ -32,12 +32,12 @@ _HELPERS = {
     "fast_rcp": f"{_INLINE} float fast_rcp(float x) {{ return __builtin_amdgcn_rcpf(x); }}",
     "sync_workgroup": _barrier("sync_workgroup", "workgroup", "__builtin_amdgcn_s_barrier"),
     "sync_wavefront": _barrier("sync_wavefront", "wavefront", "__builtin_amdgcn_wave_barrier"),
-    "pin": f"""\
-template <class T, int count> {_INLINE} void pin(T (&values)[count]) {{
+    "fence_operands": f"""\
+template <class T, int count> {_INLINE} void fence_operands(T (&values)[count]) {{
   #pragma unroll
   for (int i = 0; i < count; ++i) asm volatile("" :: "v"(values[i]));
 }}""",
-    # A swizzle needs no register for an address, but stays within 32 lanes.
+    # `ds_swizzle` needs no register for an address, but stays within 32 lanes.
     "shuffle_xor": f"""\
 template <int mask, class T> {_INLINE} T shuffle_xor(T value) {{
   int words[sizeof(T) / 4];
@@ -59,11 +59,11 @@ _MULTIPLY_ADD = {
     in_bfloat16(amd.WMMA_RDNA3): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32({})",
     in_bfloat16(amd.WMMA_RDNA4): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12({})",
 }
-_IN_FP64 = ("fabs", "floor", "ceil", "rint", "sqrt", "fmod")
+_FP64_BUILTINS = ("fabs", "floor", "ceil", "rint", "sqrt", "fmod")
 
 
 def _accumulator(statement: k.Statement) -> Buffer | None:
-    """The array of whole registers that a statement updates, if any."""
+    """The private array of 32- or 64-bit values that a statement accumulates into, if any."""
     match statement:
         case k.Mma(_, c):
             return c.buffer
@@ -74,9 +74,9 @@ def _accumulator(statement: k.Statement) -> Buffer | None:
 
 class HipPrinter(GpuPrinter):
     helpers = _HELPERS
-    # Clang would use the hardware's approximations of these, which are rough, and wrong for a negative base.
+    # Clang would use the hardware's approximations of these, which are imprecise, and wrong for a negative base.
     expansions: ClassVar = {("pow", F32): elementary.power, ("sin", F32): elementary.sin, ("cos", F32): elementary.cos}
-    spellings: ClassVar = {
+    syntax: ClassVar = {
         "kernel": "__attribute__((global, amdgpu_flat_work_group_size({0}, {0}))) void",
         "group": "__builtin_amdgcn_workgroup_id_x()",
         "thread": "__builtin_amdgcn_workitem_id_x()",
@@ -87,16 +87,16 @@ class HipPrinter(GpuPrinter):
         "shuffle": "shuffle_xor<{1}>({0})",
         # The agent is the whole GPU. Where it has several L2 caches, this writes back and invalidates the workgroup's.
         "fence": '__builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent")',
-        "ticket": '__builtin_amdgcn_atomic_inc32({}, {}, __ATOMIC_RELAXED, "agent")',
+        "atomic_inc": '__builtin_amdgcn_atomic_inc32({}, {}, __ATOMIC_RELAXED, "agent")',
     }
 
     _unrolling = False
 
     def loop(self, loop: k.For) -> None:
-        """Sums are pinned where a nest of unrolled loops ends.
+        """Print a loop. After a nest of unrolled loops, an empty `asm` forces its accumulators to be computed.
 
-        LLVM would move arithmetic down past any branch to where it is needed, but leave its loads of shared memory
-        behind. Every operand of a tile would then be live at once, and spill.
+        Otherwise LLVM sinks the arithmetic past later branches to its uses, but leaves the loads of shared memory
+        where they are. Every operand of a tile is then live at once, and registers spill.
         """
         if self._unrolling or loop.kind == "serial":
             super().loop(loop)
@@ -105,10 +105,10 @@ class HipPrinter(GpuPrinter):
         super().loop(loop)
         self._unrolling = False
         for buffer in dict.fromkeys(filter(None, map(_accumulator, k.statements(loop.body)))):
-            self.line(f"{self.use('pin')}({buffer.name});")
+            self.line(f"{self.use('fence_operands')}({buffer.name});")
 
     def library_function(self, name: str, dtype: DType) -> str:
-        if dtype is F64 and name not in _IN_FP64:
+        if dtype is F64 and name not in _FP64_BUILTINS:
             raise UnsupportedError(
                 f"The model needs `{name}` in float64, which Trivet "
                 f"can't compile for {self.target.name} without AMD's device library. "
@@ -116,7 +116,7 @@ class HipPrinter(GpuPrinter):
             )
         return f"__builtin_{name}{'' if dtype is F64 else 'f'}"
 
-    def multiply_add(self, unit: MatrixUnit) -> str:
+    def mma_helper(self, unit: MatrixUnit) -> str:
         assert unit.layouts is not None
         element = "_Float16" if unit.operand == "float16" else "short"  # Clang takes a bfloat16 as its bits.
         return f"""\

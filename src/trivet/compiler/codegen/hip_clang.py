@@ -12,10 +12,10 @@ _OPTIONS = (
     *("-std=c++17", "-O3", "-fno-strict-aliasing"),
     "-mcode-object-version=5",  # The newest that ROCm 6.0 loads.
     "-mcumode",  # On RDNA a workgroup stays in one compute unit, as it does on CDNA.
-    "-cuid=0",  # Or a symbol's name would change from one build to the next.
+    "-cuid=0",  # Without this, a symbol's name changes from one build to the next.
     *("-S", "-Xclang", "-emit-obj"),  # An object, without the bundling that -c would add.
 )
-_OLDEST_MAJOR = 22  # Its `fmod` is exact.
+_OLDEST_MAJOR = 22  # The oldest Clang that Trivet accepts. Its `fmod` is exact.
 _INSTALL = "Run: pip install --upgrade ziglang."
 
 
@@ -35,7 +35,7 @@ class HipClang:
         return " ".join((self._version, *_OPTIONS))
 
     def build(self, source: str, target: Target, options: Sequence[str] = (), complete: bool = True) -> bytes:
-        """Unless it is `complete`, it may call functions that another library defines."""
+        """If `complete` is false, the source may call functions that it does not define."""
         with scratch_folder() as folder:
             (folder / "kernel.hip").write_text(source)
             options = [*_OPTIONS, *options, f"--offload-arch={target.isa}"]

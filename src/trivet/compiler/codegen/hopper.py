@@ -1,97 +1,97 @@
-"""CUDA for a chip with warpgroups: the statements of `ir/warpgroups.py` as TMA, `wgmma` and `mbarrier`."""
+"""The CUDA printer with the statements of `ir/warpgroups.py` added. Every NVIDIA target is printed by it."""
 
 from trivet.compiler.codegen.cuda import CudaPrinter
-from trivet.compiler.codegen.ptx import HALVES, INLINE, bind, effect, shared, vector, words
+from trivet.compiler.codegen.ptx import HALF_TYPES, INLINE, bind, bind_pairs, shared_address, vector, volatile_asm
 from trivet.compiler.ir import ZERO, Load
 from trivet.compiler.ir import kernel as k
 from trivet.compiler.ir import warpgroups as w
 
-_SIGNAL = "unsigned long long *signal"
-_AT_SIGNAL = f'"r"({shared("signal")})'
+_MBAR = "unsigned long long *mbar"
+_MBAR_OPERAND = f'"r"({shared_address("mbar")})'
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
-def _await_signal(name: str, order: str) -> str:
+def _mbarrier_wait(order: str) -> tuple[str, str, str]:
     loop = f"{{ .reg .pred p; again: mbarrier.try_wait.parity{order}.shared.b64 p, [%0], %1; @!p bra again; }}"
-    return effect(name, f"{_SIGNAL}, int parity", loop, f'{_AT_SIGNAL}, "r"(parity)')
+    return f"{_MBAR}, int parity", loop, f'{_MBAR_OPERAND}, "r"(parity)'
 
 
+_WRAPPERS = {  # The parameters, instruction and inputs of each function.
+    "mbarrier_init": (f"{_MBAR}, int count", "mbarrier.init.shared.b64 [%0], %1;", f'{_MBAR_OPERAND}, "r"(count)'),
+    "arrive": (_MBAR, "mbarrier.arrive.shared.b64 _, [%0];", _MBAR_OPERAND),
+    "arrive_in_cluster": (
+        f"{_MBAR}, int rank",
+        "mbarrier.arrive.shared::cluster.b64 _, [%0];",
+        '"r"(map_shared_rank(mbar, rank))',
+    ),
+    "arrive_expect_tx": (
+        f"{_MBAR}, int bytes",
+        "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;",
+        f'{_MBAR_OPERAND}, "r"(bytes)',
+    ),
+    "mbarrier_wait": _mbarrier_wait(""),
+    "mbarrier_wait_cluster": _mbarrier_wait(".acquire.cluster"),
+    "prefetch_tensormap": ("const TensorMap &map", "prefetch.tensormap [%0];", '"l"(&map)'),
+}
 _HELPERS = {
     "TensorMap": "struct alignas(64) TensorMap { unsigned long long opaque[16]; };",
-    "in_member": f"""\
-{INLINE} unsigned in_member(void *pointer, int member) {{
+    "map_shared_rank": f"""\
+{INLINE} unsigned map_shared_rank(void *pointer, int rank) {{
   unsigned address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"({shared("pointer")}), "r"(member));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"({shared_address("pointer")}), "r"(rank));
   return address;
 }}""",
-    "init_signal": effect(
-        "init_signal", f"{_SIGNAL}, int count", "mbarrier.init.shared.b64 [%0], %1;", f'{_AT_SIGNAL}, "r"(count)'
-    ),
-    "arrive": effect("arrive", _SIGNAL, "mbarrier.arrive.shared.b64 _, [%0];", _AT_SIGNAL),
-    "arrive_at": effect(
-        "arrive_at",
-        f"{_SIGNAL}, int member",
-        "mbarrier.arrive.shared::cluster.b64 _, [%0];",
-        '"r"(in_member(signal, member))',
-    ),
-    "announce": effect(
-        "announce",
-        f"{_SIGNAL}, int bytes",
-        "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;",
-        f'{_AT_SIGNAL}, "r"(bytes)',
-    ),
-    "await_signal": _await_signal("await_signal", ""),
-    "await_sent": _await_signal("await_sent", ".acquire.cluster"),
-    "prefetch_map": effect("prefetch_map", "const TensorMap &map", "prefetch.tensormap [%0];", '"l"(&map)'),
-    "pin": f"""\
-template <int N> {INLINE} void pin(float (&sums)[N]) {{
+    **{name: volatile_asm(name, *parts) for name, parts in _WRAPPERS.items()},
+    "fence_operands": f"""\
+template <int N> {INLINE} void fence_operands(float (&accumulators)[N]) {{
 #pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(accumulators[i]) :: "memory");
 }}""",
 }
 
 
-def _copy_box(name: str, rank: int, taps: int, members: int) -> str:
-    corner, tap = [f"c{i}" for i in range(rank)], [f"t{i}" for i in range(taps)]
-    shorts = [f"(unsigned short){value}" for value in tap + [str(2**members - 1)] * (members > 1)]
-    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{'.im2col' * bool(taps)}.mbarrier::complete_tx::bytes"
-    operands = f"[%0], [%1, {vector(3, rank)}], [%2]" + f", {vector(3 + rank, taps)}" * bool(taps)
-    if members > 1:
-        opcode, operands = f"{opcode}.multicast::cluster", f"{operands}, %{3 + rank + taps}"
-    inputs = f'"r"({shared("to")})', '"l"(&map)', _AT_SIGNAL, bind("r", corner), bind("h", shorts)
-    parameters = ", ".join(["half *to", _SIGNAL, "const TensorMap &map", *(f"int {value}" for value in corner + tap)])
-    return effect(name, parameters, f"{opcode} {operands};", ", ".join(filter(None, inputs)))
+def _tma_load(name: str, axes: int, im2col_axes: int, multicast: int) -> str:
+    coordinates, offsets = [f"c{i}" for i in range(axes)], [f"t{i}" for i in range(im2col_axes)]
+    shorts = [f"(unsigned short){value}" for value in offsets + [str(2**multicast - 1)] * (multicast > 1)]
+    mode = ".im2col" * bool(offsets)
+    opcode = f"cp.async.bulk.tensor.{axes}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
+    operands = f"[%0], [%1, {vector(3, axes)}], [%2]" + f", {vector(3 + axes, im2col_axes)}" * bool(offsets)
+    if multicast > 1:
+        opcode, operands = f"{opcode}.multicast::cluster", f"{operands}, %{3 + axes + im2col_axes}"
+    inputs = f'"r"({shared_address("to")})', '"l"(&map)', _MBAR_OPERAND, bind("r", coordinates), bind("h", shorts)
+    parameters = ", ".join(["half *to", _MBAR, "const TensorMap &map", *(f"int {x}" for x in coordinates + offsets)])
+    return volatile_asm(name, parameters, f"{opcode} {operands};", ", ".join(filter(None, inputs)))
 
 
-def _send(name: str, count: int) -> str:
+def _st_async(name: str, count: int) -> str:
     opcode = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v{count}.f32"
-    places = bind("r", ["in_member(to, member)", "in_member(signal, member)"])
+    addresses = bind("r", ["map_shared_rank(to, rank)", "map_shared_rank(mbar, rank)"])
     values = bind("f", (f"from[{i}]" for i in range(count)))
-    parameters = f"float *to, {_SIGNAL}, const float *from, int member"
-    return effect(name, parameters, f"{opcode} [%0], {vector(2, count)}, [%1];", f"{places}, {values}")
+    parameters = f"float *to, {_MBAR}, const float *from, int rank"
+    return volatile_asm(name, parameters, f"{opcode} [%0], {vector(2, count)}, [%1];", f"{addresses}, {values}")
 
 
-def _describe(name: str, line_bytes: int) -> str:
-    """The descriptor of an operand: its address, the distance between groups of 8 lines, and its swizzle.
+def _matrix_descriptor(name: str, swizzle_bytes: int) -> str:
+    """The descriptor of a shared operand of `wgmma`: its address, the stride between groups of 8 rows, and its swizzle.
 
-    Addresses and distances count in 16 bytes, as does `offset`.
+    The address, the stride and `offset` are in units of 16 bytes.
     """
-    upper = _SWIZZLE_MODES[line_bytes] << 30 | 8 * line_bytes // 16
+    upper = _SWIZZLE_MODES[swizzle_bytes] << 30 | 8 * swizzle_bytes // 16
     return f"""\
 {INLINE} unsigned long long {name}(const half *tiles, unsigned offset) {{
-  return {upper:#x}ull << 32 | (({shared("tiles")} & 0x3ffff) / 16 + 0x10000 + offset);
+  return {upper:#x}ull << 32 | (({shared_address("tiles")} & 0x3ffff) / 16 + 0x10000 + offset);
 }}"""
 
 
-def _multiply(name: str, columns: int, half: str, *, held: bool, transposed: bool) -> str:
-    """After the operands: add to the sums, negate neither operand, and whether to transpose each shared one."""
-    count = columns // 2
-    if held:
-        parameter, inputs, operands = "half *a", words("r", "a", 4), f"{vector(count, 4)}, %{count + 4}, 1, 1, 1"
+def _wgmma(name: str, n: int, half: str, *, a_in_registers: bool, transposed: bool) -> str:
+    """The immediates say to accumulate, to negate neither operand, and whether to transpose each shared operand."""
+    count = n // 2
+    if a_in_registers:
+        parameter, inputs, operands = "half *a", bind_pairs("r", "a", 4), f"{vector(count, 4)}, %{count + 4}, 1, 1, 1"
     else:
         parameter, inputs, operands = "unsigned long long a", '"l"(a)', f"%{count}, %{count + 1}, 1, 1, 1, 0"
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{half}.{half}"
-    return effect(
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{half}.{half}"
+    return volatile_asm(
         name,
         f"float *c, {parameter}, unsigned long long b",
         f"{opcode} {vector(0, count)}, {operands}, {int(transposed)};",
@@ -108,7 +108,7 @@ class HopperPrinter(CudaPrinter):
         if not kernel.occupancy:
             return super().attributes()
         cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" * (kernel.cluster > 1)
-        return self.spell("kernel", f"{kernel.thread.extent}, {kernel.occupancy}") + cluster
+        return self.render("kernel", f"{kernel.thread.extent}, {kernel.occupancy}") + cluster
 
     def parameters(self) -> list[str]:
         maps = [f"const __grid_constant__ {self.use('TensorMap')} map{i}" for i in range(len(self.kernel.maps))]
@@ -126,43 +126,46 @@ class HopperPrinter(CudaPrinter):
                 self.ptx("barrier.cluster.arrive.relaxed")
                 self.ptx("barrier.cluster.wait")
             case w.MbarrierInit(mbarrier, arrivals):
-                self.call(self.use("init_signal"), mbarrier, arrivals)
+                self.call(self.use("mbarrier_init"), mbarrier, arrivals)
             case w.MbarrierInitFence():
                 self.ptx("fence.mbarrier_init.release.cluster")
-            case w.MbarrierArrive(mbarrier, nbytes, member):
-                if member is not None:
-                    self.call(self.use("arrive_at"), mbarrier, self.text(member))
+            case w.MbarrierArrive(mbarrier, nbytes, rank):
+                if rank is not None:
+                    self.call(self.use("arrive_in_cluster"), mbarrier, self.text(rank))
                 elif nbytes is ZERO:
                     self.call(self.use("arrive"), mbarrier)
                 else:
-                    self.call(self.use("announce"), mbarrier, self.text(nbytes))
-            case w.MbarrierWait(mbarrier, phase, sent):
-                self.call(self.use("await_sent" if sent else "await_signal"), mbarrier, self.text(phase % 2))
+                    self.call(self.use("arrive_expect_tx"), mbarrier, self.text(nbytes))
+            case w.MbarrierWait(mbarrier, phase, cluster_scope):
+                self.call(self.use("mbarrier_wait" + "_cluster" * cluster_scope), mbarrier, self.text(phase % 2))
             case w.PrefetchTensorMap(number):
-                self.call(self.use("prefetch_map"), f"map{number}")
-            case w.TmaLoad(place, mbarrier, number, corner, tap, members):
-                name = f"copy_{'windows' if tap else 'box'}{len(corner)}{f'_to{members}' * (members > 1)}"
-                self.use(name, _copy_box(name, len(corner), len(tap), members))
-                self.call(name, place, mbarrier, f"map{number}", *map(self.text, corner + tap))
-            case w.StoreAsync(place, mbarrier, source, count, member):
-                name = self.use(f"send{count}", _send(f"send{count}", count))
-                self.call(name, place, mbarrier, source, self.text(member))
+                self.call(self.use("prefetch_tensormap"), f"map{number}")
+            case w.TmaLoad(place, mbarrier, number, coordinates, offsets, multicast):
+                suffix = "_im2col" * bool(offsets) + f"_multicast{multicast}" * (multicast > 1)
+                name = f"tma_load_{len(coordinates)}d{suffix}"
+                self.use(name, _tma_load(name, len(coordinates), len(offsets), multicast))
+                self.call(name, place, mbarrier, f"map{number}", *map(self.text, coordinates + offsets))
+            case w.StoreAsync(place, mbarrier, source, count, rank):
+                name = f"st_async_v{count}"
+                self.call(self.use(name, _st_async(name, count)), place, mbarrier, source, self.text(rank))
             case w.WgmmaFence():
                 self.ptx("wgmma.fence.sync.aligned")
-            case w.Wgmma(c, a, b, columns, line_bytes, transposed):
-                held = a.buffer.space == "private"
-                name = f"wgmma{columns}{'_held' * held}{'_transposed' * transposed}"
-                self.use(name, _multiply(name, columns, HALVES[b.dtype], held=held, transposed=transposed))
-                self.call(name, c, a if held else self._descriptor(a, line_bytes), self._descriptor(b, line_bytes))
+            case w.Wgmma(c, a, b, n, swizzle_bytes, transposed):
+                private = a.buffer.space == "private"
+                name = f"wgmma_n{n}_{'rs' if private else 'ss'}{'_trans' * transposed}"
+                self.use(name, _wgmma(name, n, HALF_TYPES[b.dtype], a_in_registers=private, transposed=transposed))
+                left = a if private else self._descriptor(a, swizzle_bytes)
+                self.call(name, c, left, self._descriptor(b, swizzle_bytes))
             case w.WgmmaCommit():
                 self.ptx("wgmma.commit_group.sync.aligned")
             case w.WgmmaWait(pending):
                 self.ptx(f"wgmma.wait_group.sync.aligned {pending}")
-            case w.FenceOperands(floats):
-                self.call(self.use("pin"), floats.name)
+            case w.FenceOperands(accumulators):
+                self.call(self.use("fence_operands"), accumulators.name)
             case _:
                 super().instruction(statement)
 
-    def _descriptor(self, corner: Load, line_bytes: int) -> str:
-        name = self.use(f"describe{line_bytes}", _describe(f"describe{line_bytes}", line_bytes))
-        return f"{name}({corner.buffer.name}, {self.text(corner.index // 8)})"
+    def _descriptor(self, tile: Load, swizzle_bytes: int) -> str:
+        name = f"matrix_descriptor_sw{swizzle_bytes}"
+        self.use(name, _matrix_descriptor(name, swizzle_bytes))
+        return f"{name}({tile.buffer.name}, {self.text(tile.index // 8)})"

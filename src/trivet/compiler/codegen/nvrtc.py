@@ -15,7 +15,7 @@ from trivet.support import libraries
 from trivet.targets import Target, named
 
 _OPTIONS = ("-std=c++17",)
-_RUINED = "Performance Loss"  # ptxas only remarks that it has made a background product wait.
+_SERIALIZED_WGMMA = "Performance Loss"  # When ptxas makes `wgmma` synchronous, it only says so in its log.
 _WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc<14"}  # By major version.
 
 _log = logging.getLogger("trivet")
@@ -23,12 +23,12 @@ _log = logging.getLogger("trivet")
 
 class Nvrtc:
     def __init__(self, target: Target | None = None) -> None:
-        """The best copy that is installed and knows the target, which by default is the oldest."""
+        """Load the best installed NVRTC that can compile for `target`, which by default is the oldest one."""
         isa, found = (target or named("sm_75")).isa, {}
-        majors, why = _majors(isa)
+        majors, why = _usable_majors(isa)
         for major in majors:
-            for self.path in _copies(major):
-                self.version, self._architectures = self._describe()
+            for self.path in _library_paths(major):
+                self.version, self._architectures = self._query_version()
                 found[self.version[0]] = self._name
                 if self.version[0] == major and isa in self._architectures:
                     return
@@ -55,12 +55,12 @@ class Nvrtc:
     def build_naming(
         self, source: str, target: Target, names: Sequence[str], extra: Sequence[str]
     ) -> tuple[bytes, list[bytes]]:
-        """With `extra` options. Also the symbol of each of `names`, which are C++ such as `&reduce<float>`."""
+        """Build with `extra` options, and also return the mangled symbol of each name, such as `&reduce<float>`."""
         if target.isa not in self._architectures:
             raise ToolchainError(
                 f"{self._name} can't compile for {target.isa}, only for {', '.join(self._architectures)}."
             )
-        architecture = target.isa + "a" * target.warpgroups  # Only with that suffix may it use them.
+        architecture = target.isa + "a" * target.warpgroups  # `wgmma` and `setmaxnreg` need sm_90a.
         options = [option.encode() for option in (f"-arch={architecture}", *_OPTIONS, *extra)]
         program = c_void_p()
         self._call("nvrtcCreateProgram", byref(program), source.encode(), b"kernel.cu", 0, None, None)
@@ -71,17 +71,17 @@ class Nvrtc:
             log = self._fetch("ProgramLog", program).rstrip(b"\0\n").decode(errors="replace")
             if status:
                 raise ProgramError(
-                    f"{self._name} failed on a kernel for {target.isa} with {self._explain(status)}. "
+                    f"{self._name} failed on a kernel for {target.isa} with {self._error_name(status)}. "
                     "Please report it, with the model.",
                     log,
                 )
-            if _RUINED in log:
+            if _SERIALIZED_WGMMA in log:
                 _log.warning("%s built a kernel that is right but slow. Please report it.\n%s", self._name, log[:500])
             return self._fetch("CUBIN", program), [self._symbol(program, name) for name in names]
         finally:
             self._call("nvrtcDestroyProgram", byref(program))
 
-    def _describe(self) -> tuple[tuple[int, int], list[str]]:
+    def _query_version(self) -> tuple[tuple[int, int], list[str]]:
         major, minor, count = c_int(), c_int(), c_int()
         self._call("nvrtcVersion", byref(major), byref(minor))
         if major.value in _WHEELS:
@@ -103,16 +103,17 @@ class Nvrtc:
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, name)(*arguments):
-            raise ToolchainError(f"{name} failed with {self._explain(status)}. Reinstall {self.path}.")
+            raise ToolchainError(f"{name} failed with {self._error_name(status)}. Reinstall {self.path}.")
 
-    def _explain(self, status: int) -> str:
+    def _error_name(self, status: int) -> str:
         return ctypes.string_at(self._library.nvrtcGetErrorString(status)).decode()
 
 
-def _majors(isa: str) -> tuple[list[int], str]:
-    """The major versions that would do, best first; and what narrows the choice, as words for a message.
+def _usable_majors(isa: str) -> tuple[list[int], str]:
+    """The major versions of NVRTC that can be used, best first, and a phrase for messages that says why.
 
-    A driver loads no cubin of a later major version than its own. With no driver to suit, the oldest runs on most.
+    A driver can't load a cubin of a later major version than its own. If there is no driver that can load any, the
+    oldest is best, because its cubins run on the most machines.
     """
     if chosen := os.environ.get("TRIVET_NVRTC"):
         if chosen not in map(str, _WHEELS):
@@ -129,15 +130,15 @@ def _majors(isa: str) -> tuple[list[int], str]:
 
 
 def _driver_major() -> int:
-    """Of the CUDA that this machine's driver is for, or 0. Asking does not start the driver."""
+    """The major version of CUDA that this machine's driver supports, or 0. This does not initialise the driver."""
     version = c_int()
     with suppress(OSError):
         libraries.load(libraries.DRIVERS["cuda"]).cuDriverGetVersion(byref(version))
     return version.value // 1000
 
 
-def _copies(major: int) -> Iterator[str]:
-    """That version's wheel; then the one copy that NVIDIA's own search finds, whatever its version."""
+def _library_paths(major: int) -> Iterator[str]:
+    """The library in that version's wheel, and then the one that `cuda.pathfinder` finds, whatever its version."""
     yield from libraries.in_wheels("nvidia", f"*/lib/libnvrtc.so.{major}")
     with suppress(ImportError, OSError, RuntimeError):
         from cuda.pathfinder import load_nvidia_dynamic_lib

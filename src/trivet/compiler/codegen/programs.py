@@ -1,4 +1,4 @@
-"""Running the compilers that are programs of their own."""
+"""Running a compiler or linker as a child process."""
 
 import contextlib
 import importlib.util
@@ -17,7 +17,7 @@ from trivet.support.files import cache_folder
 
 
 class ProgramError(ToolchainError):
-    """A compiler rejected its input. `log` is all that it said."""
+    """A compiler rejected its input. `log` is its whole error output."""
 
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(f"{message}\n{log[:2000]}".rstrip())
@@ -76,7 +76,7 @@ def _environment(scratch: Path) -> dict[str, str]:
     zigs = os.environ.get("ZIG_GLOBAL_CACHE_DIR") or platformdirs.user_cache_dir("zig")
     shared = next(filter(_writable, [Path(zigs).absolute(), cache_folder().absolute() / "zig"]), scratch)
     return os.environ | {
-        "ZIG_GLOBAL_CACHE_DIR": str(shared),  # Its own libraries, which take seconds to build.
+        "ZIG_GLOBAL_CACHE_DIR": str(shared),  # It holds Zig's run-time libraries, which take seconds to build.
         "ZIG_LOCAL_CACHE_DIR": str(scratch),
         "CCACHE_DISABLE": "1",
     }

@@ -1,33 +1,44 @@
-"""Inline PTX. Each instruction that CUDA C++ has no word for is a small function round one `asm` statement."""
+"""Inline PTX. An instruction that CUDA C++ has no intrinsic for becomes a small function around one `asm` statement."""
 
 from collections.abc import Iterable
 
 from trivet.compiler.ir import BF16, F16
 
 INLINE = "static __device__ __forceinline__"
-HALVES = {F16: "f16", BF16: "bf16"}
+HALF_TYPES = {F16: "f16", BF16: "bf16"}
 
 
-def shared(pointer: str) -> str:
+def shared_address(pointer: str) -> str:
     """The 32-bit address of a pointer into shared memory."""
     return f"(unsigned)__cvta_generic_to_shared({pointer})"
 
 
 def vector(first: int, count: int) -> str:
-    """Operands in braces."""
+    """A vector operand, such as `{%2, %3}`."""
     return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
 
 
 def bind(constraint: str, values: Iterable[str]) -> str:
+    """A list of `asm` operands with one constraint, such as `"r"(a), "r"(b)`."""
     return ", ".join(f'"{constraint}"({value})' for value in values)
 
 
-def words(constraint: str, array: str, count: int) -> str:
-    """Bind pairs of halves to 32-bit operands."""
-    return bind(constraint, (f"((unsigned *){array})[{i}]" for i in range(count)))
+def bind_pairs(constraint: str, halves: str, count: int) -> str:
+    """Bind an array of halves to `count` 32-bit operands."""
+    return bind(constraint, (f"((unsigned *){halves})[{i}]" for i in range(count)))
 
 
-def effect(name: str, parameters: str, instruction: str, inputs: str, outputs: str = "") -> str:
+def pure_asm(name: str, opcode: str, result: str, **parameters: str) -> str:
+    """A function for an instruction on floats and halves. `parameters` gives the C type of each operand by name."""
+    constraints = {"float": "f", "half": "h", "bfloat": "h"}
+    signature = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
+    inputs = ", ".join(bind(constraints[kind], [parameter]) for parameter, kind in parameters.items())
+    operands = ", ".join(f"%{i}" for i in range(1 + len(parameters)))
+    asm = f'asm("{opcode} {operands};" : "={constraints[result]}"(y) : {inputs});'
+    return f"{INLINE} {result} {name}({signature}) {{ {result} y; {asm} return y; }}"
+
+
+def volatile_asm(name: str, parameters: str, instruction: str, inputs: str, outputs: str = "") -> str:
     """A function for an instruction that must stay in order with accesses to memory."""
     return f"""\
 {INLINE} void {name}({parameters}) {{

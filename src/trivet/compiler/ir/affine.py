@@ -15,7 +15,7 @@ from trivet.compiler.ir.expr import FALSE, TRUE, Apply, Const, Expr, Sum
 
 Terms = dict[Expr, int]
 
-_remembered = functools.lru_cache(maxsize=1 << 13)  # A kernel asks the same few questions over and over.
+_memoized = functools.lru_cache(maxsize=1 << 13)  # A kernel simplifies the same few indices many times.
 
 
 def terms_of(x: Expr) -> tuple[Terms, int]:
@@ -36,7 +36,7 @@ def combine(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
         for atom, coefficient in inner.items():
             terms[atom] = terms.get(atom, 0) + coefficient * factor
     terms = {atom: terms[atom] for atom in sorted(terms, key=lambda atom: atom.order) if terms[atom]}
-    if correction := _rejoined_digits(terms):
+    if correction := _merge_div_mod(terms):
         return combine([*terms.items(), *correction], constant)
     if not terms:
         return Const(constant)
@@ -45,8 +45,8 @@ def combine(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     return Sum(tuple(terms), tuple(terms.values()), constant)
 
 
-def _rejoined_digits(terms: Terms) -> list[tuple[Expr, int]]:
-    """Parts that add up to zero, and that replace two adjacent digits of a number in `terms` with one.
+def _merge_div_mod(terms: Terms) -> list[tuple[Expr, int]]:
+    """Terms that add up to zero, and that merge a remainder in `terms` with its quotient when they are added.
 
     x % c + c * (x // c) is x, and x % c + c * (x // c % d) is x % (c * d).
     """
@@ -65,7 +65,7 @@ def _rejoined_digits(terms: Terms) -> list[tuple[Expr, int]]:
     return []
 
 
-@_remembered
+@_memoized
 def _split(x: Expr, divisor: int) -> tuple[Expr, Expr]:
     """`x` as `divisor * whole + rest`, where the least value of `rest` is in `range(divisor)`."""
     terms, constant = terms_of(x)
@@ -84,7 +84,7 @@ def _factor(x: Expr, multiple: int) -> tuple[int, Expr, Expr] | None:
     return None
 
 
-@_remembered
+@_memoized
 def floordiv(x: Expr, divisor: int) -> Expr:
     whole, rest = _split(x, divisor)
     return whole if rest.hi < divisor else combine([(whole, 1), (_divide_rest(rest, divisor), 1)])
@@ -102,7 +102,7 @@ def _divide_rest(x: Expr, divisor: int) -> Expr:
     return Apply("floordiv", (x, Const(divisor)), INDEX, (x.lo // divisor, x.hi // divisor))
 
 
-@_remembered
+@_memoized
 def mod(x: Expr, divisor: int) -> Expr:
     _, x = _split(x, divisor)
     if x.hi < divisor:
@@ -116,9 +116,9 @@ def mod(x: Expr, divisor: int) -> Expr:
     return Apply("mod", (x, Const(divisor)), INDEX, (0, divisor - 1))
 
 
-@_remembered
+@_memoized
 def is_negative(x: Expr) -> Expr:
-    """`x < 0`, without the terms that are too small to matter."""
+    """`x < 0`, without the terms that are too small to change the sign."""
     if x.hi < 0 or x.lo >= 0:
         return TRUE if x.hi < 0 else FALSE
     if factored := _factor(x, 0):

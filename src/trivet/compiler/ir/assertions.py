@@ -1,7 +1,7 @@
 """Lowering `Assert` expressions to conditional stores of fault words.
 
-Until then an assertion travels inside the value that it is about, so it fuses wherever that value does, and no template
-knows of it.
+Before this pass an assertion is part of the value that it checks, so it fuses wherever that value does, and no template
+has to handle it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import replace
 from trivet.compiler.ir.dtypes import BOOL, I32
 from trivet.compiler.ir.expr import Apply, Assert, Buffer, Const, Expr, Load
 from trivet.compiler.ir.indexing import all_of
-from trivet.compiler.ir.kernel import For, If, Kernel, Statement, Store, expressions, statements
+from trivet.compiler.ir.kernel import For, If, Kernel, Statement, Store, expressions
 from trivet.compiler.ir.traverse import rewrite, walk
 
 
@@ -24,17 +24,17 @@ def assertions_in(*roots: Expr) -> list[Assert]:
 
 def lower_assertions(kernel: Kernel) -> Kernel:
     """The kernel without assertions. If it had any, its last parameter is now a fault word for each site."""
-    found = assertions_in(*(root for statement in statements(kernel.body) for root in expressions(statement)))
+    found = assertions_in(*kernel.expressions())
     if not found:
         return kernel
-    lowering = _Lowering(Buffer("faults", I32, 1 + max(node.site for node in found), "faults"))
+    lowering = _AssertionLowering(Buffer("faults", I32, 1 + max(node.site for node in found), "faults"))
     body = tuple(lowering.block(kernel.body))
     parameters, private = (*kernel.parameters, lowering.words), (*kernel.private, *lowering.flags)
     return replace(kernel, parameters=parameters, private=private, body=body)
 
 
-class _Lowering:
-    """Unrolled code is a kernel's hottest. There assertions only set flags, and one store follows the whole nest."""
+class _AssertionLowering:
+    """Unrolled loops are a kernel's hottest code, so their assertions only set flags, which are reported afterwards."""
 
     def __init__(self, words: Buffer) -> None:
         self.words = words
@@ -57,7 +57,7 @@ class _Lowering:
 
     def _statement(self, statement: Statement) -> Iterator[Statement]:
         for node in assertions_in(*expressions(statement)):
-            yield self._report(node, _stripped(node.violated))
+            yield self._report(node, _strip_assertions(node.violated))
         yield _without_assertions(statement)
 
     def _unrolled_nest(self, loop: For) -> Iterator[Statement]:
@@ -70,12 +70,12 @@ class _Lowering:
             yield Store(Load(self.words, Const(site), flag.to(BOOL)), evidence)
 
     def _vector_loop(self, loop: For) -> Iterator[Statement]:
-        """Each lane has a flag of its own, so the turns stay independent and free of branches."""
+        """Each lane has a flag of its own, so that the iterations stay independent and free of branches."""
         body: list[Statement] = []
         reports: list[Statement] = []
         for statement in loop.body:
             for node in assertions_in(*expressions(statement)):
-                terms = _conjuncts(_stripped(node.violated))
+                terms = _conjuncts(_strip_assertions(node.violated))
                 if not isinstance(node.evidence, Const):
                     body.append(self._report(node, all_of(terms)))
                     continue
@@ -89,7 +89,7 @@ class _Lowering:
 
     def _report(self, node: Assert, condition: Expr) -> Store:
         if self._pending is None or not isinstance(node.evidence, Const):
-            return Store(Load(self.words, Const(node.site), condition), _stripped(node.evidence))
+            return Store(Load(self.words, Const(node.site), condition), _strip_assertions(node.evidence))
         if (key := (node.site, node.evidence)) not in self._pending:
             self._pending[key] = self._new_flags(1)[0]
         return Store(self._pending[key], self._pending[key] | condition.to(I32))
@@ -99,14 +99,14 @@ class _Lowering:
         return self.flags[-1]
 
 
-def _stripped(root: Expr) -> Expr:
+def _strip_assertions(root: Expr) -> Expr:
     return rewrite(root, lambda node: node.value if isinstance(node, Assert) else node)
 
 
 def _without_assertions(statement: Statement) -> Statement:
     if not assertions_in(*expressions(statement)):
         return statement
-    fields = {name: _stripped(field) for name, field in vars(statement).items() if isinstance(field, Expr)}
+    fields = {name: _strip_assertions(field) for name, field in vars(statement).items() if isinstance(field, Expr)}
     return replace(statement, **fields)  # type: ignore[arg-type]
 
 

@@ -41,8 +41,8 @@ class Builder:
         self._private: list[Buffer] = []
         self._shared: dict[Buffer, int] = {}
         self._shared_bytes = 0
-        self._mailboxes: dict[DType, Buffer] = {}
-        self._serials = itertools.count(2)
+        self._shuffle_buffers: dict[DType, Buffer] = {}
+        self._ids = itertools.count(2)
         self._blocks: list[list[Statement]] = [[]]
 
     def finish(self) -> Kernel:
@@ -55,28 +55,28 @@ class Builder:
 
     def var(self, name: str, extent: int | None = None, dtype: DType = INDEX) -> Var:
         """A fresh variable, for a loop or a statement to define later."""
-        serial = next(self._serials)
-        return Var(f"{name}{serial}", extent, dtype, depth=serial)
+        number = next(self._ids)
+        return Var(f"{name}{number}", extent, dtype, depth=number)
 
     def private(
         self, name: str, dtype: DType, size: int, fragment: tuple[MatrixUnit, Literal["a", "b", "c"]] | None = None
     ) -> Buffer:
-        self._private.append(Buffer(f"{name}{next(self._serials)}", dtype, size, "private", fragment))
+        self._private.append(Buffer(f"{name}{next(self._ids)}", dtype, size, "private", fragment))
         return self._private[-1]
 
     def shared(self, name: str, dtype: DType, size: int, alignment: int = SHARED_ALIGNMENT) -> Buffer:
-        buffer = Buffer(f"{name}{next(self._serials)}", dtype, size, "shared")
+        buffer = Buffer(f"{name}{next(self._ids)}", dtype, size, "shared")
         self._shared[buffer] = start = round_up(self._shared_bytes, alignment)
         self._shared_bytes = start + round_up(buffer.nbytes, SHARED_ALIGNMENT)
         return buffer
 
     def scratch(self, space: Literal["workspace", "counters"], dtype: DType, size: int) -> Buffer:
         """Global memory that the plan must provide for this kernel's own use."""
-        self._parameters.append(Buffer(f"{space}{next(self._serials)}", dtype, size, space))
+        self._parameters.append(Buffer(f"{space}{next(self._ids)}", dtype, size, space))
         return self._parameters[-1]
 
     def tensor_map(self, description: TensorMap) -> int:
-        """Have the launch pass a tensor map, and give its number."""
+        """Add a tensor map to the kernel's parameters, and return its index."""
         self.maps.append(description)
         return len(self.maps) - 1
 
@@ -106,18 +106,18 @@ class Builder:
             self.emit(Barrier(scope if self.target.lockstep else "workgroup"))
 
     def shuffle(self, value: Expr, mask: int) -> Expr:
-        """The value of the lane whose number differs in the one bit of `mask`. The whole workgroup must ask."""
+        """The `value` of lane `lane ^ mask`, where `mask` is one bit. Every thread of the workgroup must take part."""
         if self.target.lockstep:
             var = self.var("other", dtype=value.dtype)
             self.emit(Shuffle(var, value, mask))
             return var
-        if value.dtype not in self._mailboxes:
-            self._mailboxes[value.dtype] = self.shared("mailbox", value.dtype, self.threads)
-        mailbox = self._mailboxes[value.dtype]
+        if value.dtype not in self._shuffle_buffers:
+            self._shuffle_buffers[value.dtype] = self.shared("exchange", value.dtype, self.threads)
+        exchange = self._shuffle_buffers[value.dtype]
         self.barrier()
-        self.store(mailbox[self.thread], value)
+        self.store(exchange[self.thread], value)
         self.barrier()
-        return self.let("other", mailbox[self.thread + mask - self.thread // mask % 2 * 2 * mask])
+        return self.let("other", exchange[self.thread + mask - self.thread // mask % 2 * 2 * mask])
 
     def grid_dependency_wait(self) -> None:
         if self.target.dependent_launch:
@@ -140,7 +140,7 @@ class Builder:
         return self._loop(extent, "serial")
 
     def counted(self, count: Expr) -> Iterator[Expr]:
-        """A serial loop whose number of turns may be known only when the kernel runs."""
+        """A serial loop whose trip count may be known only when the kernel runs."""
         return self.serial(count.lo) if count.lo == count.hi else self._loop(count.hi, "serial", count)
 
     def unrolled(self, extent: int | Var) -> Iterator[Expr]:
@@ -160,7 +160,7 @@ class Builder:
     def _loop(
         self, extent: int | Var, kind: Literal["serial", "unrolled", "vector"], count: Expr | None = None
     ) -> Iterator[Expr]:
-        """Yield the counter once, while the loop's body is open. A variable may serve several loops in turn."""
+        """Yield the counter once, while the loop's body is open. Several loops may share one variable."""
         if isinstance(extent, int) and extent <= 1 and count is None:
             yield from [ZERO] * extent
             return

@@ -14,7 +14,7 @@ from trivet.support.extras import numpy_type
 class DType(Enum):
     """A scalar type, named as NumPy names it.
 
-    `INDEX` is the unbounded integer of address arithmetic; a code writer narrows it as far as its bounds allow.
+    `INDEX` is the unbounded integer of address arithmetic; a printer narrows it as far as its bounds allow.
     """
 
     BOOL = "bool"
@@ -66,5 +66,5 @@ class DType(Enum):
         return self.name
 
 
-BOOL, I32, I64, INDEX = DType.BOOL, DType.I32, DType.I64, DType.INDEX
+BOOL, I32, I64, U32, INDEX = DType.BOOL, DType.I32, DType.I64, DType.U32, DType.INDEX
 F16, BF16, F32, F64 = DType.F16, DType.BF16, DType.F32, DType.F64

@@ -1,4 +1,4 @@
-"""Division, `log`, `pow`, `sin` and `cos` in fp32, with C's special cases, for targets where they are missing or rough.
+"""Division, `log`, `pow`, `sin` and `cos` in fp32, with C's special cases, where a target's are missing or imprecise.
 
 Nothing here needs fused multiply-add or a 64-bit type. A driver may reassociate floating-point arithmetic, so each
 step that must be exact either is done in integers or has its result pass through them.
@@ -6,7 +6,7 @@ step that must be exact either is done in integers or has its result pass throug
 
 import math
 
-from trivet.compiler.ir.dtypes import F32, I32, DType
+from trivet.compiler.ir.dtypes import F32, I32, U32
 from trivet.compiler.ir.expr import Const, Expr
 from trivet.compiler.ir.mathlib import polynomial, power_of_two
 from trivet.compiler.ir.simplify import apply, bitcast, clamp, minimum, select
@@ -23,13 +23,15 @@ _TURNS_PER_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A5
 
 
 def divide(a: Expr, b: Expr) -> Expr:
-    """A rough quotient, corrected by its remainder. Else one that lies near a tie would be quantised the wrong way."""
-    rough = a / b
-    (q, q_tail), (d, d_tail) = ((_leading(x, 12), _settled(x - _leading(x, 12))) for x in (rough, b))
-    remainder = _settled(_settled(_settled(a - q * d) - q * d_tail) - q_tail * d) - q_tail * d_tail
-    correction = _settled(remainder / b)
-    in_range = (minimum(minimum(abs(a), abs(b)), abs(rough)) > 2**-90) & (abs(correction) < abs(rough) * 2**-20)
-    return select(in_range, q + _settled(q_tail + correction), rough)
+    """The target's quotient, corrected by its remainder. Otherwise one near a tie could be quantised the wrong way."""
+    approximate = a / b
+    (q, q_tail), (d, d_tail) = ((_truncate(x, 12), _opaque(x - _truncate(x, 12))) for x in (approximate, b))
+    remainder = _opaque(_opaque(_opaque(a - q * d) - q * d_tail) - q_tail * d) - q_tail * d_tail
+    correction = _opaque(remainder / b)
+    in_range = (minimum(minimum(abs(a), abs(b)), abs(approximate)) > 2**-90) & (
+        abs(correction) < abs(approximate) * 2**-20
+    )
+    return select(in_range, q + _opaque(q_tail + correction), approximate)
 
 
 def log(x: Expr) -> Expr:
@@ -47,11 +49,11 @@ def power(a: Expr, b: Expr) -> Expr:
     finite = (base > 0) & (base < _INFINITY)
     exponent, mantissa = _decompose(a)
     head, tail = _log2(mantissa)
-    bounded = clamp(b, -1e30, 1e30)  # As good as infinite, and its products are numbers.
+    bounded = clamp(b, -1e30, 1e30)  # It acts as infinity does, but zero times it is not NaN.
     estimate = bounded * (exponent + head + tail)
     # b log2|a| needs more digits than fp32 has, so it stays a sum, of two exact products and a small one.
-    b_head = _leading(bounded, 11)
-    rest = _settled(bounded - b_head) * (exponent + head) + bounded * tail
+    b_head = _truncate(bounded, 11)
+    rest = _opaque(bounded - b_head) * (exponent + head) + bounded * tail
     result = _exp2_of_sum(b_head * exponent, b_head * head, rest)
     limit = select((base > _ONE).equals(_is_negative(b)), Const(0, F32), math.inf)
     result = select(finite & (abs(estimate) < 160), result, limit)
@@ -84,14 +86,14 @@ def _is_negative(x: Expr) -> Expr:
     return bitcast(x, I32) < 0
 
 
-def _leading(x: Expr, bits: int) -> Expr:
-    """`x` cut to its first significant bits. Two numbers with 24 bits between them have an exact product."""
+def _truncate(x: Expr, bits: int) -> Expr:
+    """`x` cut to its first significant bits. The product of two numbers that have 24 bits in all is exact."""
     return bitcast(bitcast(x, I32) & -(1 << 24 - bits), F32)
 
 
-def _settled(difference: Expr) -> Expr:
-    """A difference that cancelled, in a form that no optimiser can merge with the arithmetic around it."""
-    return _leading(difference, 23)
+def _opaque(difference: Expr) -> Expr:
+    """A difference whose leading bits cancelled, passed through integers so that no optimiser can reassociate it."""
+    return _truncate(difference, 23)
 
 
 def _decompose(x: Expr) -> tuple[Expr, Expr]:
@@ -109,22 +111,22 @@ def _atanh_excess(s: Expr) -> Expr:
 
 
 def _log2(m: Expr) -> tuple[Expr, Expr]:
-    """log2 of a mantissa to about 28 bits, as the sum of a number with 13 and a small one."""
-    f = _settled(m - 1)
+    """log2 of a mantissa to about 28 bits, as the sum of a head of 13 bits and a small tail."""
+    f = _opaque(m - 1)
     s = f / (m + 1)
-    s_head, m_head = _leading(s, 8), _leading(m, 12)
-    s_tail = (_settled(f - s_head * (m_head + 1)) - s_head * _settled(m - m_head)) / (m + 1)
+    s_head, m_head = _truncate(s, 8), _truncate(m, 12)
+    s_tail = (_opaque(f - s_head * (m_head + 1)) - s_head * _opaque(m - m_head)) / (m + 1)
     scale, scale_head = 2 / math.log(2), 23 / 8
-    return _leading(s_head * scale_head, 13), s_head * (scale - scale_head) + scale * (s_tail + _atanh_excess(s))
+    return _truncate(s_head * scale_head, 13), s_head * (scale - scale_head) + scale * (s_tail + _atanh_excess(s))
 
 
 def _exp2_of_sum(*terms: Expr) -> Expr:
-    """2 to the power of a sum within ±160, whose whole and fractional parts are added apart."""
+    """2 to the power of a sum within ±160, whose whole and fractional parts are summed separately."""
     fraction: Expr = Const(0, F32)
     exponent: Expr = Const(0, I32)
     for term in terms:
         whole = apply("round", term)
-        fraction += _settled(term - whole)
+        fraction += _opaque(term - whole)
         exponent += select(abs(whole) < 1000, whole, 0).to(I32)
     exponent = clamp(exponent, -200, 200)
     half = apply("shr", exponent, 1)  # Two steps reach the subnormal numbers and infinity.
@@ -132,19 +134,19 @@ def _exp2_of_sum(*terms: Expr) -> Expr:
     return bitcast(scaled, F32) * power_of_two(exponent - half)
 
 
-def _phase(x: Expr) -> Expr:
-    """|x| modulo a turn, in units of 2^-32 turns, for |x| of 2^-9 or more.
+def _reduce_angle(x: Expr) -> Expr:
+    """Payne-Hanek range reduction: |x| modulo a turn, in units of 2^-32 turns, for |x| of 2^-9 or more.
 
     |x| is an integer times a power of two. That power only chooses which 64 digits of 1 / (2 pi) matter: earlier ones
     add whole turns, and later ones too little.
     """
-    bits = bitcast(_magnitude(x), DType.U32)
+    bits = bitcast(_magnitude(x), U32)
     integer = bits & 0x7FFFFF | 0x800000
     position = apply("shr", bits, 23) - 118
     word, shift = apply("shr", position, 5), position & 31
 
     def digits(offset: int) -> Expr:
-        found: Expr = Const(_TURNS_PER_RADIAN[offset], DType.U32)
+        found: Expr = Const(_TURNS_PER_RADIAN[offset], U32)
         for i in range(1, 5):
             found = select(word.equals(i), _TURNS_PER_RADIAN[offset + i], found)
         return found
@@ -152,13 +154,13 @@ def _phase(x: Expr) -> Expr:
     high, low = (
         apply("shl", digits(i), shift) | apply("shr", apply("shr", digits(i + 1), 1), 31 - shift) for i in (0, 1)
     )
-    return integer * high + (integer.to(F32) * low.to(F32) * 2**-32).to(DType.U32)
+    return integer * high + (integer.to(F32) * low.to(F32) * 2**-32).to(U32)
 
 
 def _shifted_sine(x: Expr, quarters: int) -> Expr:
     """The sine of |x| plus some quarter turns."""
     small = abs(x) < math.pi / 4
-    phase = select(small, 0, _phase(x))
+    phase = select(small, 0, _reduce_angle(x))
     quadrant = apply("shr", phase + (1 << 29), 30) + quarters
     r = select(small, abs(x), bitcast(apply("shl", phase, 2), I32).to(F32) * (2 * math.pi / 2**34))
     result = select((quadrant & 1).equals(0), r * polynomial(r * r, _SIN), polynomial(r * r, _COS))

@@ -36,8 +36,8 @@ class Expr:
     lo: int  # Inclusive bounds, for an integer.
     hi: int
     free: frozenset[Var]
-    label: str  # With its class, type and arguments, this tells it from every other.
-    order: tuple[int, int]  # Sorts outer variables first, and is the same in every process.
+    label: str  # With the class, type and arguments, this is the key that the expression is interned by.
+    order: tuple[int, int]  # A sort key that puts outer variables first. It is the same in every process.
 
     @classmethod
     def _intern(
@@ -243,8 +243,8 @@ class Assert(Expr):
 class Buffer:
     """A flat array. Its `space` says where it lives and, in global memory, who may write it.
 
-    `weight` never changes, `input` was written by earlier kernels, and `output` is written by this one. `workspace` is
-    this launch's alone, as are `counters`, which it finds zero and leaves so, and `faults`, which only the host reads.
+    `weight` never changes, `input` was written by earlier kernels, and `output` is written by this one. `workspace` and
+    `counters` belong to this launch, which finds the counters zero and must leave them so. The host reads `faults`.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Between coordinates and flat positions."""
+"""Conversions between coordinates and flat positions."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ def flatten(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
 
 
 def unflatten(position: Expr, shape: Sequence[int]) -> Index:
-    """The coordinates of a row-major position. One past the end has no meaning, and its user must guard it."""
+    """The coordinates of a row-major position. The caller must guard against a position past the end."""
     index: list[Expr] = []
     for axis, size in enumerate(shape):
         digit = position // math.prod(shape[axis + 1 :])

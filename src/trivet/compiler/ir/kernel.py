@@ -1,35 +1,42 @@
-"""The statements of a kernel. A `Load` that a statement writes to names a place, and its guard is the write's."""
+"""A kernel and its statements.
+
+A statement's `place` is where it writes. It is given as a `Load`, and nothing is written where its guard is false.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from trivet.compiler.ir.dtypes import INDEX
 from trivet.compiler.ir.expr import Buffer, Expr, Load, Sum, Var
 from trivet.compiler.ir.traverse import walk
-from trivet.compiler.ir.warpgroups import WarpgroupStatement
 from trivet.targets import MatrixUnit, TensorMap
 
 
 @dataclass(frozen=True)
-class Let:
+class Statement:
+    """The statements that only Hopper has are in `warpgroups.py`."""
+
+
+@dataclass(frozen=True)
+class Let(Statement):
     var: Var
     value: Expr
 
 
 @dataclass(frozen=True)
-class Store:
+class Store(Statement):
     place: Load
     value: Expr
 
 
 @dataclass(frozen=True)
-class Copy:
+class Copy(Statement):
     """Move `count` adjacent elements in one access. A false guard on `source` gives zeros.
 
-    A copy in the `background` goes from global to shared memory, and lands once `CpAsyncWait` says so.
+    A `background` copy is a `cp.async` from global to shared memory. It is complete only after a `CpAsyncWait`.
     """
 
     place: Load
@@ -39,8 +46,8 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class For:
-    """A loop. An `unrolled` one may index private arrays; the turns of a `vector` one are independent as well."""
+class For(Statement):
+    """A loop. An `unrolled` one may index private arrays. A `vector` one also has independent iterations."""
 
     var: Var
     extent: Expr
@@ -49,21 +56,21 @@ class For:
 
 
 @dataclass(frozen=True)
-class If:
+class If(Statement):
     condition: Expr
     body: list[Statement] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Barrier:
-    """Wait for the other threads of the scope. Within a workgroup, also see what they wrote to shared memory."""
+class Barrier(Statement):
+    """Wait for the other threads of the scope. Within a workgroup, it also orders accesses to shared memory."""
 
     scope: Literal["cluster", "workgroup", "subgroup"] = "workgroup"
 
 
 @dataclass(frozen=True)
-class Shuffle:
-    """Set `var` to the `value` of the lane whose number differs from this one's by the bits of `mask`."""
+class Shuffle(Statement):
+    """A butterfly shuffle: set `var` to the `value` of lane `lane ^ mask`."""
 
     var: Var
     value: Expr
@@ -71,38 +78,38 @@ class Shuffle:
 
 
 @dataclass(frozen=True)
-class CpAsyncCommit:
-    """Close a batch of background copies."""
+class CpAsyncCommit(Statement):
+    """Close a group of `cp.async` copies."""
 
 
 @dataclass(frozen=True)
-class CpAsyncWait:
-    """Wait until at most `pending` of this thread's batches are still in flight."""
+class CpAsyncWait(Statement):
+    """Wait until at most `pending` of this thread's groups of `cp.async` copies are still in flight."""
 
     pending: int
 
 
 @dataclass(frozen=True)
-class GridDependencyWait:
-    """Wait for earlier kernels. Until then, a kernel touches nothing in global memory but weights."""
+class GridDependencyWait(Statement):
+    """`griddepcontrol.wait`: wait for earlier kernels. Before it, the only global memory to be touched is weights."""
 
 
 @dataclass(frozen=True)
-class Fence:
+class Fence(Statement):
     """Order this thread's accesses to global memory, as other workgroups see them."""
 
 
 @dataclass(frozen=True)
-class AtomicIncrement:
-    """Atomically set `var` to a counter's value and advance it; after `var.extent` tickets it is zero again."""
+class AtomicIncrement(Statement):
+    """`atomicInc`: set `var` to a counter's value and add one to the counter, which wraps to zero at `var.extent`."""
 
     var: Var
     counter: Load
 
 
 @dataclass(frozen=True)
-class Ldmatrix:
-    """The subgroup loads `count` blocks of 8 x 8 halves. Lane `8 * i + j` gives the address of row j of block i."""
+class Ldmatrix(Statement):
+    """The subgroup loads `count` 8 x 8 matrices of halves. Lane `8 * i + j` gives the address of row j of matrix i."""
 
     place: Load
     source: Load
@@ -111,10 +118,10 @@ class Ldmatrix:
 
 
 @dataclass(frozen=True)
-class MoveFragment:
-    """Load an opaque fragment from shared memory or store it there. `stride` parts the rows of A, B[n, k] or C.
+class MoveFragment(Statement):
+    """Load an opaque fragment from shared memory, or store it there.
 
-    If `transposed`, rows are adjacent and `stride` parts the columns.
+    `stride` is the distance between the rows of A, B[n, k] or C or, if `transposed`, between their columns.
     """
 
     place: Load
@@ -124,39 +131,18 @@ class MoveFragment:
 
 
 @dataclass(frozen=True)
-class ClearFragment:
+class ClearFragment(Statement):
     place: Load
 
 
 @dataclass(frozen=True)
-class Mma:
-    """`c += a * b` on a unit. Each operand is an opaque fragment, or the first of this lane's elements."""
+class Mma(Statement):
+    """`c += a * b` on a matrix unit. Each operand is an opaque fragment, or the first of this lane's elements."""
 
     unit: MatrixUnit
     c: Load
     a: Load
     b: Load
-
-
-Statement: TypeAlias = (
-    Let
-    | Store
-    | Copy
-    | For
-    | If
-    | Barrier
-    | Shuffle
-    | CpAsyncCommit
-    | CpAsyncWait
-    | GridDependencyWait
-    | Fence
-    | AtomicIncrement
-    | Ldmatrix
-    | MoveFragment
-    | ClearFragment
-    | Mma
-    | WarpgroupStatement
-)
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -175,7 +161,7 @@ def expressions(statement: Statement) -> list[Expr]:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A body that each thread of each workgroup runs. `group` and `thread` number them; their extents count them."""
+    """A body that each thread of each workgroup runs. The extents of `group` and `thread` give the launch's size."""
 
     name: str
     group: Var
@@ -186,18 +172,21 @@ class Kernel:
     shared_bytes: int
     body: tuple[Statement, ...]
     maps: tuple[TensorMap, ...] = ()  # It takes these after its parameters.
-    cluster: int = 1  # This many adjacent workgroups run together, and can reach each other's shared memory.
-    occupancy: int | None = None  # This many must fit on a processor at once.
+    cluster: int = 1  # This many adjacent workgroups run together, and can access each other's shared memory.
+    occupancy: int | None = None  # This many workgroups must fit on a multiprocessor at once.
+
+    def expressions(self) -> list[Expr]:
+        """The expressions that its statements hold."""
+        return [root for statement in statements(self.body) for root in expressions(statement)]
 
 
-def index_reach(kernel: Kernel) -> int:
+def max_index_magnitude(kernel: Kernel) -> int:
     """The largest magnitude of any index in a kernel, or of any partial sum of one."""
 
-    def reach(node: Expr) -> int:
+    def magnitude(node: Expr) -> int:
         if isinstance(node, Sum):
             terms = zip(node.args, node.coefficients, strict=True)
-            return abs(node.constant) + sum(abs(coefficient) * reach(atom) for atom, coefficient in terms)
+            return abs(node.constant) + sum(abs(coefficient) * magnitude(atom) for atom, coefficient in terms)
         return max(-node.lo, node.hi)
 
-    nodes = walk(root for statement in statements(kernel.body) for root in expressions(statement))
-    return max((reach(node) for node in nodes if node.dtype is INDEX), default=0)
+    return max((magnitude(node) for node in walk(kernel.expressions()) if node.dtype is INDEX), default=0)

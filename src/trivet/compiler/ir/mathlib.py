@@ -1,7 +1,8 @@
 """Special functions, written once in the IR so that every target computes them alike and a CPU can vectorise them.
 
-The common ones have a polynomial for fp32, a weighted minimax fit over the range named beside it. The others, and
-fp64, take as many terms of a power series as the type needs. A driver may reassociate, so none relies on a rounding.
+In fp32 the common ones use a polynomial, which is a weighted minimax fit over the range named beside it. The others,
+and all in fp64, take as many terms of a power series as the type needs. A driver may reassociate floating-point
+arithmetic, so none of those that a GPU runs relies on how an intermediate result rounds.
 """
 
 import itertools
@@ -40,7 +41,7 @@ def _series(x: Expr, coefficient: Callable[[int], float], radius: float) -> Expr
     return polynomial(x, [coefficient(n) for n in terms])
 
 
-def _odd(x: Expr, magnitude: Expr) -> Expr:
+def _odd_extension(x: Expr, magnitude: Expr) -> Expr:
     """An odd function of `x`, from its value at |x|."""
     return select(x < 0, -magnitude, select(x > 0, magnitude, x))
 
@@ -60,7 +61,7 @@ def least(a: Expr, b: Expr) -> Expr:
 
 
 def fast_exp(x: Expr) -> Expr:
-    """e^x with a relative error of about |x| units in the last place: right for a term of a sum that includes 1."""
+    """e^x with a relative error of about |x| units in the last place, which is enough in a sum that includes 1."""
     return apply("exp2", x * LOG2_E) if x.dtype is F32 else apply("exp", x)
 
 
@@ -83,7 +84,7 @@ def erf(x: Expr) -> Expr:
     if x.dtype is not F32:
         a = minimum(abs(x), 6)
         growth = _series(a * a, lambda n: 2**n / math.prod(range(1, 2 * n + 2, 2)), 36)
-        return _odd(x, minimum(2 / math.sqrt(math.pi) * a * apply("exp", -a * a) * growth, 1))
+        return _odd_extension(x, minimum(2 / math.sqrt(math.pi) * a * apply("exp", -a * a) * growth, 1))
     far = 1 - apply("exp2", polynomial(minimum(abs(x), 4), _LOG_ERFC))
     return select(abs(x) < 1, x * polynomial(x * x, _ERF), select(x < 0, -far, far))
 
@@ -119,7 +120,7 @@ def _half_exp(x: Expr) -> Expr:
 
 def sinh(x: Expr) -> Expr:
     near, half = x * _series(x * x, lambda n: 1 / math.factorial(2 * n + 1), 1), _half_exp(abs(x))
-    return select(abs(x) < 1, near, _odd(x, half - 0.25 / half))
+    return select(abs(x) < 1, near, _odd_extension(x, half - 0.25 / half))
 
 
 def cosh(x: Expr) -> Expr:
@@ -127,21 +128,21 @@ def cosh(x: Expr) -> Expr:
     return half + 0.25 / half
 
 
-def _unless_vast(x: Expr, logarithm: Expr) -> Expr:
+def _log_2x_if_large(x: Expr, logarithm: Expr) -> Expr:
     """asinh and acosh both tend to log 2x, which needs no square that could overflow."""
     return select(x > 2**28, apply("log", x) + math.log(2), logarithm)
 
 
 def asinh(x: Expr) -> Expr:
-    return _odd(x, _unless_vast(abs(x), log1p(abs(x) + x * x / (1 + apply("sqrt", 1 + x * x)))))
+    return _odd_extension(x, _log_2x_if_large(abs(x), log1p(abs(x) + x * x / (1 + apply("sqrt", 1 + x * x)))))
 
 
 def acosh(x: Expr) -> Expr:
-    return select(x < 1, math.nan, _unless_vast(x, log1p(x - 1 + apply("sqrt", (x - 1) * (x + 1)))))
+    return select(x < 1, math.nan, _log_2x_if_large(x, log1p(x - 1 + apply("sqrt", (x - 1) * (x + 1)))))
 
 
 def atanh(x: Expr) -> Expr:
-    return _odd(x, log1p(2 * abs(x) / (1 - abs(x))) / 2)
+    return _odd_extension(x, log1p(2 * abs(x) / (1 - abs(x))) / 2)
 
 
 def _angle(rise: Expr, run: Expr) -> Expr:
@@ -154,11 +155,11 @@ def _angle(rise: Expr, run: Expr) -> Expr:
 
 
 def atan(x: Expr) -> Expr:
-    return _odd(x, _angle(abs(x), Const(1, x.dtype)))
+    return _odd_extension(x, _angle(abs(x), Const(1, x.dtype)))
 
 
 def asin(x: Expr) -> Expr:
-    return select(abs(x) > 1, math.nan, _odd(x, _angle(abs(x), apply("sqrt", (1 - x) * (1 + x)))))
+    return select(abs(x) > 1, math.nan, _odd_extension(x, _angle(abs(x), apply("sqrt", (1 - x) * (1 + x)))))
 
 
 def acos(x: Expr) -> Expr:
@@ -170,7 +171,7 @@ def power_of_two(exponent: Expr) -> Expr:
     return bitcast(apply("shl", exponent + 127, 23), F32)
 
 
-def _nearest(x: Expr) -> tuple[Expr, Expr]:
+def _round_to_nearest(x: Expr) -> tuple[Expr, Expr]:
     """The integer nearest a small fp32, as fp32 and as int32. Adding 1.5 * 2^23 leaves it in the low bits."""
     magic = Const(1.5 * 2**23, F32)
     return (x + magic) - magic, bitcast(x + magic, I32) - bitcast(magic, I32)
@@ -179,14 +180,14 @@ def _nearest(x: Expr) -> tuple[Expr, Expr]:
 def portable_exp2(x: Expr) -> Expr:
     """The `exp2` primitive, for a target without one."""
     x = clamp(x, -127, 128)
-    whole, exponent = _nearest(x)
+    whole, exponent = _round_to_nearest(x)
     return polynomial(x - whole, _EXP2) * power_of_two(exponent)
 
 
 def portable_exp(x: Expr) -> Expr:
     """The `exp` primitive, for a target without one. ln 2 is taken in two parts, so that the remainder is exact."""
     x = clamp(x, -104, 89)
-    whole, exponent = _nearest(x * LOG2_E)
+    whole, exponent = _round_to_nearest(x * LOG2_E)
     coarse = 355 / 512
     remainder = x - whole * coarse - whole * (math.log(2) - coarse)
     half = select(x < 0, Const(-64, I32), 64)  # Two factors reach the subnormal numbers and the largest ones.

@@ -1,4 +1,4 @@
-"""What each primitive means, in NumPy. Constant folding computes with it, and code writers must agree with it."""
+"""What each primitive means, in NumPy. Constant folding computes with it, and printers must agree with it."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The constructors of expressions, which fold constants, track bounds and drop what changes nothing."""
+"""The constructors of expressions, which fold constants, track bounds and remove identity operations."""
 
 from __future__ import annotations
 

@@ -84,7 +84,7 @@ def substitute(root: Expr, replacements: Mapping[Var, Expr] | Mapping[Expr, Expr
 
 
 def stride(index: Expr, along: Var) -> int | None:
-    """How far the first step of a variable moves an index; None if it has no second value or the data decides."""
+    """How far an index moves as `along` goes from 0 to 1. None if its extent is 1, or if the step depends on data."""
     start = substitute(index, dict.fromkeys(index.free - {along}, ZERO))
     step = substitute(start, {along: Const(1)}) - substitute(start, {along: ZERO})
     return step.lo if isinstance(step, Const) and along.extent > 1 else None
@@ -113,7 +113,7 @@ def masked(value: Expr, condition: Expr, fill: float = 0) -> Expr:
     while isinstance(core, Apply) and core.op == "cast":
         core = core.args[0]
     if fill == 0 and isinstance(core, Load) and core.buffer.read_only:
-        return value  # Still a plain load, which a background copy can serve.
+        return value  # Still a plain load, which `cp.async` can perform.
     return select(condition, value, fill)
 
 

@@ -1,59 +1,55 @@
-"""The statements of a chip with warpgroups, as Hopper is.
+"""The statements that Hopper adds: mbarriers, TMA, `wgmma`, and what warp specialisation needs.
 
-There, a copy engine moves boxes of an array into shared memory, and four subgroups together multiply them where they
-lie. Both work in the background, and say that they are done through *signals*: elements of a shared array of uint64.
-A signal goes through numbered phases. One ends when all its arrivals are in, and all the bytes that they announced.
+The tensor memory accelerator (TMA) copies a box of a tensor into shared memory, and a warpgroup of four subgroups
+multiplies tiles straight from there. Both are asynchronous. A copy reports its completion to an mbarrier, which is an
+element of a shared array of uint64. An mbarrier goes through numbered phases, and a phase is complete when all its
+arrivals have been made and all the bytes that they expect have been written.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from trivet.compiler.ir.expr import ZERO, Buffer, Expr, Load, Var
 from trivet.compiler.ir.indexing import Index
-
-# ---- Roles ----
+from trivet.compiler.ir.kernel import Statement
 
 
 @dataclass(frozen=True)
-class Uniform:
-    """`Let`, for an index that all lanes agree on. What follows from it can then be computed once for all of them."""
+class Uniform(Statement):
+    """A `Let` of an index that is equal in all lanes, which lets ptxas compute with it once for the whole subgroup."""
 
     var: Var
     value: Expr
 
 
 @dataclass(frozen=True)
-class SetMaxRegisters:
-    """Each thread of the warpgroup gives up registers, or waits for `more`, until it has `count`."""
+class SetMaxRegisters(Statement):
+    """`setmaxnreg`: each thread of the warpgroup releases registers, or waits for `more`, until it has `count`."""
 
     count: int
     more: bool
 
 
 @dataclass(frozen=True)
-class Exit:
+class Exit(Statement):
     """End this thread."""
 
 
-# ---- Signals ----
-
-
 @dataclass(frozen=True)
-class MbarrierInit:
+class MbarrierInit(Statement):
     mbarrier: Load
     arrivals: int
 
 
 @dataclass(frozen=True)
-class MbarrierInitFence:
-    """Show the signals that this thread has set up to the copy engine and, after a barrier, to the cluster."""
+class MbarrierInitFence(Statement):
+    """Make the mbarriers that this thread has initialised visible to TMA and, after a barrier, to the cluster."""
 
 
 @dataclass(frozen=True)
-class MbarrierArrive:
-    """Arrive at a signal and announce `nbytes`; or arrive at the same signal of a `member` of the cluster."""
+class MbarrierArrive(Statement):
+    """Arrive and expect `nbytes` more (`expect_tx`), or arrive at the same mbarrier in the cluster's rank `member`."""
 
     mbarrier: Load
     nbytes: Expr = ZERO
@@ -61,105 +57,80 @@ class MbarrierArrive:
 
 
 @dataclass(frozen=True)
-class MbarrierWait:
-    """Wait for the end of a phase. Only its parity counts, so on a new signal the wait for phase -1 is over."""
+class MbarrierWait(Statement):
+    """Wait until a phase is complete. Only its parity counts, so on a new mbarrier a wait for phase -1 returns."""
 
     mbarrier: Load
     phase: Expr
-    sent: bool = False  # What it stands for came by `StoreAsync`.
-
-
-# ---- Copies ----
+    sent: bool = False  # The data came by `StoreAsync`, so the wait must acquire at cluster scope.
 
 
 @dataclass(frozen=True)
-class PrefetchTensorMap:
+class PrefetchTensorMap(Statement):
     map: int
 
 
 @dataclass(frozen=True)
-class TmaLoad:
-    """Start to copy the box at `corner` of one of the kernel's tensor maps. A map of windows also takes a `tap`.
+class TmaLoad(Statement):
+    """`cp.async.bulk.tensor`: start to copy the box at `coordinates` of one of the kernel's tensor maps.
 
-    It lands at the same place, and counts towards the same signal, in each of the cluster's first `members`, if
-    there are several.
+    It is written to the same place, and counted by the same mbarrier, in the cluster's first `multicast` workgroups.
     """
 
     place: Load
     mbarrier: Load
     map: int
-    corner: Index
-    tap: Index = ()
-    members: int = 1
+    coordinates: Index
+    im2col_offsets: Index = ()  # The filter tap, for an im2col map.
+    multicast: int = 1
 
 
 @dataclass(frozen=True)
-class StoreAsync:
-    """Start to copy `count` floats from registers to the shared memory of a `member`, towards its `mbarrier`."""
+class StoreAsync(Statement):
+    """`st.async`: start to copy `count` floats from registers to the shared memory and mbarrier of another `rank`."""
 
     place: Load
     mbarrier: Load
     source: Load
     count: int
-    member: Expr
-
-
-# ---- Products ----
+    rank: Expr
 
 
 @dataclass(frozen=True)
-class WgmmaFence:
-    """Open a batch of `Wgmma`. Until it has been awaited, nothing else may touch its sums."""
+class WgmmaFence(Statement):
+    """Start a group of `Wgmma`. Nothing else may touch their accumulators until the group has been waited for."""
 
 
 @dataclass(frozen=True)
-class Wgmma:
-    """The warpgroup starts `c += a * b`, for 16 of the depth of 64 rows of `a` and of `columns` rows of `b`.
+class Wgmma(Statement):
+    """The warpgroup starts `c += a * b`, with M = 64, N = `n` and K = 16.
 
-    A row is a line of a shared tile, or for a `transposed` `b` a place in each line. `a` may instead be registers.
+    The operands are shared tiles, swizzled over rows of `swizzle_bytes`, except that `a` may be in registers. Both
+    are K-major, unless `b` is `transposed`.
     """
 
     c: Load
     a: Load
     b: Load
-    columns: int
-    line_bytes: int
+    n: int
+    swizzle_bytes: int
     transposed: bool
 
 
 @dataclass(frozen=True)
-class WgmmaCommit:
-    """Close a batch."""
+class WgmmaCommit(Statement):
+    """Close a group of `Wgmma`."""
 
 
 @dataclass(frozen=True)
-class WgmmaWait:
-    """Wait until at most `pending` batches are still in flight."""
+class WgmmaWait(Statement):
+    """Wait until at most `pending` groups are still in flight."""
 
     pending: int
 
 
 @dataclass(frozen=True)
-class FenceOperands:
-    """Keep the native compiler, which takes a product to be done once it starts, from moving work on these floats."""
+class FenceOperands(Statement):
+    """Keep the native compiler from moving accesses to accumulators past here. It takes `wgmma` to be synchronous."""
 
-    floats: Buffer
-
-
-WarpgroupStatement: TypeAlias = (
-    Uniform
-    | SetMaxRegisters
-    | Exit
-    | MbarrierInit
-    | MbarrierInitFence
-    | MbarrierArrive
-    | MbarrierWait
-    | PrefetchTensorMap
-    | TmaLoad
-    | StoreAsync
-    | WgmmaFence
-    | Wgmma
-    | WgmmaCommit
-    | WgmmaWait
-    | FenceOperands
-)
+    accumulators: Buffer

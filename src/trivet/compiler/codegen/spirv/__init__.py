@@ -1,6 +1,6 @@
-"""SPIR-V for Vulkan, written directly: a kernel is lowered to 32-bit words, spelt as assembly, and assembled here."""
+"""SPIR-V for Vulkan, written directly: a kernel is legalised to 32-bit types, printed and assembled."""
 
 from trivet.compiler.codegen.spirv.assembler import Assembler
-from trivet.compiler.codegen.spirv.writer import SpirvWriter
+from trivet.compiler.codegen.spirv.printer import SpirvPrinter
 
-__all__ = ["Assembler", "SpirvWriter"]
+__all__ = ["Assembler", "SpirvPrinter"]

@@ -1,8 +1,7 @@
 """The SPIR-V instructions for each primitive, on 32-bit operands and on doubles."""
 
-from trivet.compiler.codegen.spirv.module import Id, Module
-from trivet.compiler.codegen.spirv.wide import U32
-from trivet.compiler.ir import BOOL, F32, F64, Apply, DType, Sum
+from trivet.compiler.codegen.spirv.module import Id, ModuleBuilder
+from trivet.compiler.ir import BOOL, F32, F64, U32, Apply, DType, Sum
 
 GLSL = "%glsl"
 
@@ -30,72 +29,70 @@ def _instruction(op: str, dtype: DType) -> str:
     return _INSTRUCTIONS[op].split()[{F32: 0, F64: 0, U32: 2, BOOL: 3}.get(dtype, 1)]
 
 
-def affine(module: Module, node: Sum, args: list[Id]) -> Id:
+def affine(module: ModuleBuilder, node: Sum, args: list[Id]) -> Id:
     """Outer variables come first, so that a loop can hoist their part."""
     kind = module.type(node.dtype)
     terms = [
-        a if c == 1 else module.get("IMul", kind, a, module.constant(c))
+        a if c == 1 else module.op("IMul", kind, a, module.constant(c))
         for a, c in zip(args, node.coefficients, strict=True)
     ]
     total, *rest = terms + [module.constant(node.constant)] * bool(node.constant)
     for term in rest:
-        total = module.get("IAdd", kind, total, term)
+        total = module.op("IAdd", kind, total, term)
     return total
 
 
-def primitive(module: Module, node: Apply, args: list[Id]) -> Id:
+def primitive(module: ModuleBuilder, node: Apply, args: list[Id]) -> Id:
     kind, dtype, a, b = module.type(node.dtype), node.args[-1].dtype, args[0], args[-1]
 
-    def get(op: str, *operands: Id) -> Id:
-        return module.get(_instruction(op, dtype), module.type(BOOL) if op == "lt" else kind, *operands)
+    def typed(op: str, *operands: Id) -> Id:
+        return module.op(_instruction(op, dtype), module.type(BOOL) if op == "lt" else kind, *operands)
 
     def extended(name: str, operand: Id, result: Id = kind) -> Id:
-        return module.get("ExtInst", result, GLSL, name, operand)
+        return module.op("ExtInst", result, GLSL, name, operand)
 
     match node.op:
         case "eq" if dtype.is_float and a == b:  # A driver may take x == x for true.
-            return module.get("LogicalNot", kind, module.get("IsNan", kind, a))
-        case "floordiv" | "mod":  # Never of a negative number, and unsigned division is the cheaper.
+            return module.op("LogicalNot", kind, module.op("IsNan", kind, a))
+        case "floordiv" | "mod":  # The dividend is never negative, and unsigned division is cheaper.
             unsigned = module.type(U32)
-            operands = module.get("Bitcast", unsigned, a), module.constant(node.args[1].lo, U32)
-            return module.get("Bitcast", kind, module.get("UMod" if node.op == "mod" else "UDiv", unsigned, *operands))
+            operands = module.op("Bitcast", unsigned, a), module.constant(node.args[1].lo, U32)
+            return module.op("Bitcast", kind, module.op("UMod" if node.op == "mod" else "UDiv", unsigned, *operands))
         case "rem" if dtype.is_float:  # Vulkan's formula gives NaN for an infinite divisor.
-            return module.get(
-                "Select", kind, get("lt", extended("FAbs", a), extended("FAbs", b)), a, module.get("FRem", kind, a, b)
-            )
+            smaller = typed("lt", extended("FAbs", a), extended("FAbs", b))
+            return module.op("Select", kind, smaller, a, module.op("FRem", kind, a, b))
         case "rem":  # Vulkan leaves OpSRem undefined for negative operands.
-            return get("sub", a, get("mul", get("div", a, b), b))
+            return typed("sub", a, typed("mul", typed("div", a, b), b))
         case "max" | "min":
-            chosen = module.get("Select", kind, get("lt", a, b) if node.op == "max" else get("lt", b, a), b, a)
+            chosen = module.op("Select", kind, typed("lt", a, b) if node.op == "max" else typed("lt", b, a), b, a)
             if not dtype.is_float:
                 return chosen
             # A driver may turn that selection into an instruction that drops a NaN.
-            return module.get("Select", kind, module.get("IsNan", module.type(BOOL), a), a, chosen)
+            return module.op("Select", kind, module.op("IsNan", module.type(BOOL), a), a, chosen)
         case "abs":
             return a if dtype is U32 else extended("FAbs" if dtype.is_float else "SAbs", a)
         case "select":
-            return module.get("Select", kind, *args)
+            return module.op("Select", kind, *args)
         case "cast" if dtype is BOOL:
             one, zero = (module.constant(float(n) if node.dtype.is_float else n, node.dtype) for n in (1, 0))
-            return module.get("Select", kind, a, one, zero)
+            return module.op("Select", kind, a, one, zero)
         case "cast" if dtype.is_float and node.dtype.is_float:
-            return module.get("FConvert", kind, a)
+            return module.op("FConvert", kind, a)
         case "cast" if dtype.is_float or node.dtype.is_float:
             old, new = ({F32: "F", F64: "F", U32: "U"}.get(each, "S") for each in (dtype, node.dtype))
-            return module.get(f"Convert{old}To{new}", kind, a)
+            return module.op(f"Convert{old}To{new}", kind, a)
         case "cast" | "bitcast":
-            return a if module.type(dtype) == kind else module.get("Bitcast", kind, a)
+            return a if module.type(dtype) == kind else module.op("Bitcast", kind, a)
         case "pack_half":
-            return extended(
-                "PackHalf2x16", module.get("CompositeConstruct", module.type(F32, 2), a, module.constant(0.0, F32))
-            )
+            pair = module.op("CompositeConstruct", module.type(F32, 2), a, module.constant(0.0, F32))
+            return extended("PackHalf2x16", pair)
         case "unpack_half":
-            return module.get("CompositeExtract", kind, extended("UnpackHalf2x16", a, module.type(F32, 2)), 0)
+            return module.op("CompositeExtract", kind, extended("UnpackHalf2x16", a, module.type(F32, 2)), 0)
         case "pack_double":
             return module.double(a, b)
         case "low_word" | "high_word":
-            words = module.get("Bitcast", module.type(U32, 2), a)
-            return module.get("CompositeExtract", kind, words, int(node.op == "high_word"))
+            words = module.op("Bitcast", module.type(U32, 2), a)
+            return module.op("CompositeExtract", kind, words, int(node.op == "high_word"))
         case op if op in _EXTENDED:
             return extended(_EXTENDED[op], a)
-    return module.get(_instruction(node.op, dtype), kind, *args)
+    return module.op(_instruction(node.op, dtype), kind, *args)

@@ -1,4 +1,4 @@
-"""An assembler for the part of SPIR-V's assembly language that the writer speaks. `spirv-as` reads the same text."""
+"""An assembler for the part of SPIR-V's assembly language that the printer emits. `spirv-as` reads the same text."""
 
 import re
 import struct

@@ -4,35 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import struct
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from trivet.compiler.ir import BOOL, F16, F32, F64, I32, INDEX, DType
+from trivet.compiler.ir import BOOL, F16, F32, F64, I32, INDEX, U32, DType
 
 Id: TypeAlias = str
 
+_NON_FINITE = {"inf": "0x1p+128", "-inf": "-0x1p+128", "nan": "0x1.8p+128"}
+"""How SPIR-V's assembly language writes these floats."""
 _SCALARS = {
     BOOL: ("bool", "OpTypeBool"),
     INDEX: ("int", "OpTypeInt 32 1"),
     I32: ("int", "OpTypeInt 32 1"),
-    DType.U32: ("uint", "OpTypeInt 32 0"),
+    U32: ("uint", "OpTypeInt 32 0"),
     F16: ("half", "OpTypeFloat 16"),
     F32: ("float", "OpTypeFloat 32"),
     F64: ("double", "OpTypeFloat 64"),
 }
 
 
-class Module:
+class ModuleBuilder:
     def __init__(self) -> None:
         self.capabilities: dict[str, None] = {"Shader": None}
         self.decorations: list[str] = []
         self._globals: dict[Id, str] = {}
         self._locals: list[str] = []
         self._code: list[str] = []
-        self._serials = itertools.count(1)
-        self.block: Id = "%entry"  # The one that code is being added to.
+        self._ids = itertools.count(1)
+        self.block: Id = "%entry"  # The basic block that code is being added to.
 
     def text(self, preamble: list[str], entry: Id) -> str:
         """`preamble` is all that comes between the capabilities and the decorations."""
@@ -77,14 +78,9 @@ class Module:
         if dtype is BOOL:
             return self.declare(str(bool(value)).lower(), f"OpConstant{bool(value)} {kind}")
         if dtype is F64:  # From its bits, since the assembler has no literal of two words.
-            return self.double(
-                *(self.constant(word, DType.U32) for word in struct.unpack("2I", struct.pack("d", value)))
-            )
-        literal = (
-            repr(value)
-            if math.isfinite(value)
-            else {"inf": "0x1p+128", "-inf": "-0x1p+128"}.get(repr(value), "0x1.8p+128")
-        )
+            low, high = struct.unpack("2I", struct.pack("d", value))
+            return self.double(self.constant(low, U32), self.constant(high, U32))
+        literal = _NON_FINITE.get(repr(value), repr(value))
         name = repr(value).replace("-", "m").replace("+", "").replace(".", "_")
         return self.declare(f"{kind[1:]}_{name}", f"OpConstant {kind} {literal}")
 
@@ -101,18 +97,20 @@ class Module:
     # Code.
 
     def fresh(self) -> Id:
-        return f"%t{next(self._serials)}"
+        return f"%t{next(self._ids)}"
 
-    def do(self, op: str, *operands: object) -> None:
+    def emit(self, op: str, *operands: object) -> None:
+        """Add an instruction that has no result."""
         self._code.append(" ".join([f"Op{op}", *map(str, operands)]))
 
-    def get(self, op: str, kind: Id, *operands: object, result: Id | None = None) -> Id:
+    def op(self, op: str, kind: Id, *operands: object, result: Id | None = None) -> Id:
+        """Add an instruction whose result has the type `kind`, and return the result."""
         result = result or self.fresh()
         self._code.append(" ".join([f"{result} = Op{op}", kind, *map(str, operands)]))
         return result
 
     def double(self, low: Id, high: Id) -> Id:
-        return self.get("Bitcast", self.type(F64), self.get("CompositeConstruct", self.type(DType.U32, 2), low, high))
+        return self.op("Bitcast", self.type(F64), self.op("CompositeConstruct", self.type(U32, 2), low, high))
 
     def _start(self, block: Id) -> None:
         self._code.append(f"{block} = OpLabel")
@@ -121,28 +119,28 @@ class Module:
     @contextlib.contextmanager
     def when(self, condition: Id) -> Iterator[None]:
         then, after = self.fresh(), self.fresh()
-        self.do("SelectionMerge", after, "None")
-        self.do("BranchConditional", condition, then, after)
+        self.emit("SelectionMerge", after, "None")
+        self.emit("BranchConditional", condition, then, after)
         self._start(then)
         yield
-        self.do("Branch", after)
+        self.emit("Branch", after)
         self._start(after)
 
     @contextlib.contextmanager
     def loop(self, extent: Id, control: str) -> Iterator[Id]:
-        """Count from zero, giving the counter."""
+        """A loop over `range(extent)`. It yields the counter."""
         header, body, advance, after, following = (self.fresh() for _ in range(5))
         index, before = self.type(INDEX), self.block
-        self.do("Branch", header)
+        self.emit("Branch", header)
         self._start(header)
-        counter = self.get("Phi", index, self.constant(0), before, following, advance)
-        more = self.get("SLessThan", self.type(BOOL), counter, extent)
-        self.do("LoopMerge", after, advance, control)
-        self.do("BranchConditional", more, body, after)
+        counter = self.op("Phi", index, self.constant(0), before, following, advance)
+        more = self.op("SLessThan", self.type(BOOL), counter, extent)
+        self.emit("LoopMerge", after, advance, control)
+        self.emit("BranchConditional", more, body, after)
         self._start(body)
         yield counter
-        self.do("Branch", advance)
+        self.emit("Branch", advance)
         self._start(advance)
-        self.get("IAdd", index, counter, self.constant(1), result=following)
-        self.do("Branch", header)
+        self.op("IAdd", index, counter, self.constant(1), result=following)
+        self.emit("Branch", header)
         self._start(after)

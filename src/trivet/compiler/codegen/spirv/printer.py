@@ -1,17 +1,16 @@
-"""Spells a kernel as SPIR-V assembly. docs/artifact.md gives the conventions that a runtime relies on."""
+"""Prints a kernel as SPIR-V assembly. docs/artifact.md gives the conventions that a runtime relies on."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from trivet.compiler.codegen.cse import ValueTable
 from trivet.compiler.codegen.spirv import arithmetic
-from trivet.compiler.codegen.spirv.memory import SUBGROUP, WORKGROUP, Access, Memory
-from trivet.compiler.codegen.spirv.module import Id, Module
-from trivet.compiler.codegen.spirv.wide import U32
-from trivet.compiler.codegen.spirv.words import StoreBits, to_words
-from trivet.compiler.codegen.values import Values
-from trivet.compiler.ir import BOOL, FALSE, INDEX, TRUE, Apply, Const, Expr, Load, Sum, Var, walk
+from trivet.compiler.codegen.spirv.buffers import SUBGROUP, WORKGROUP, AccessChain, BufferVariables
+from trivet.compiler.codegen.spirv.legalize import StoreBits, legalize
+from trivet.compiler.codegen.spirv.module import Id, ModuleBuilder
+from trivet.compiler.ir import BOOL, FALSE, INDEX, TRUE, U32, Apply, Const, Expr, Load, Sum, Var, walk
 from trivet.compiler.ir import kernel as k
 from trivet.errors import UnsupportedError
 from trivet.targets import Target
@@ -21,17 +20,17 @@ _ACQUIRE_RELEASE, _BUFFER_MEMORY, _SHARED_MEMORY = 0x8, 0x40, 0x100
 _FRAGMENT_USES = {"a": 0, "b": 1, "c": 2}
 
 
-class SpirvWriter:
+class SpirvPrinter:
     def __init__(self, kernel: k.Kernel, target: Target) -> None:
-        if k.index_reach(kernel) >= 2**30:  # With room to count in words.
+        if k.max_index_magnitude(kernel) >= 2**30:  # An index doubles when it counts the words of 64-bit values.
             raise UnsupportedError("On Vulkan a tensor can have at most 2^30 elements. Use smaller inputs.")
-        self._kernel, self._target = to_words(kernel), target
+        self._kernel, self._target = legalize(kernel), target
         self._cooperative = any(buffer.fragment for buffer in kernel.private)
         in_subgroups = (isinstance(s, k.Shuffle) or s == k.Barrier("subgroup") for s in k.statements(kernel.body))
         self._subgroups = self._cooperative or any(in_subgroups)
-        self._module = Module()
-        self._memory = Memory(self._module, self._kernel, target, vulkan_model=self._cooperative)
-        self._values: Values[Id] = Values()
+        self._module = ModuleBuilder()
+        self._buffers = BufferVariables(self._module, self._kernel, target, vulkan_model=self._cooperative)
+        self._values: ValueTable[Id] = ValueTable()
         self._built_ins: list[Id] = []
         self._fragments: dict[Load, Id] = {}
 
@@ -57,28 +56,28 @@ class SpirvWriter:
 
     @contextlib.contextmanager
     def _workgroup(self) -> Iterator[None]:
-        """Number the thread and its workgroup, and open a block that only the wanted workgroups enter."""
+        """Define the indices of the thread and its workgroup, and open a block that surplus workgroups skip."""
         module, group, index = self._module, self._kernel.group, self._module.type(INDEX)
 
         def built_in(name: str, count: int = 1) -> Id:
             kind = module.type(INDEX, count)
             self._built_ins.append(module.variable(name, "Input", kind, f"BuiltIn {name}"))
-            return module.get("Load", kind, self._built_ins[-1])
+            return module.op("Load", kind, self._built_ins[-1])
 
         def join(high: Id, base: int, low: Id) -> Id:
-            return module.get("IAdd", index, module.get("IMul", index, high, module.constant(base)), low)
+            return module.op("IAdd", index, module.op("IMul", index, high, module.constant(base)), low)
 
         if self._subgroups:  # Vulkan does not promise that subgroups are runs of the local index.
             thread = join(built_in("SubgroupId"), self._target.subgroup, built_in("SubgroupLocalInvocationId"))
         else:
             thread = built_in("LocalInvocationIndex")
         position = built_in("WorkgroupId", 3)
-        number, y = (module.get("CompositeExtract", index, position, axis) for axis in (0, 1))
+        number, y = (module.op("CompositeExtract", index, position, axis) for axis in (0, 1))
         with contextlib.ExitStack() as blocks:
             if group.extent > GRID_WIDTH:
                 number = join(y, GRID_WIDTH, number)
-                wanted = module.get("SLessThan", module.type(BOOL), number, module.constant(group.extent))
-                blocks.enter_context(module.when(wanted))
+                in_grid = module.op("SLessThan", module.type(BOOL), number, module.constant(group.extent))
+                blocks.enter_context(module.when(in_grid))
             self._values[self._kernel.thread], self._values[group] = thread, number
             yield
 
@@ -99,7 +98,7 @@ class SpirvWriter:
             case k.Copy(place, source, count):
                 words = self._read(source, count)
                 if place.dtype is not source.dtype:
-                    words = [module.get("Bitcast", module.type(place.dtype), word) for word in words]
+                    words = [module.op("Bitcast", module.type(place.dtype), word) for word in words]
                 self._write(place, words)
             case k.If(condition, body):
                 with self._when(condition), self._values.scope():
@@ -109,35 +108,32 @@ class SpirvWriter:
                     self._statements(body)
             case k.Barrier(scope):
                 within = constant(WORKGROUP if scope == "workgroup" else SUBGROUP)
-                hands_in = any(buffer.space == "workspace" for buffer in self._kernel.parameters)
-                semantics = _ACQUIRE_RELEASE | _SHARED_MEMORY | _BUFFER_MEMORY * (hands_in and scope == "workgroup")
-                module.do("ControlBarrier", within, within, constant(semantics))
-                self._values.forget()
-            case k.Fence():
-                module.do(
-                    "MemoryBarrier", constant(self._memory.device_scope), constant(_ACQUIRE_RELEASE | _BUFFER_MEMORY)
+                has_workspace = any(buffer.space == "workspace" for buffer in self._kernel.parameters)
+                semantics = (
+                    _ACQUIRE_RELEASE | _SHARED_MEMORY | _BUFFER_MEMORY * (has_workspace and scope == "workgroup")
                 )
+                module.emit("ControlBarrier", within, within, constant(semantics))
+                self._values.invalidate()
+            case k.Fence():
+                semantics = _ACQUIRE_RELEASE | _BUFFER_MEMORY
+                module.emit("MemoryBarrier", constant(self._buffers.device_scope), constant(semantics))
             case k.Shuffle(var, value, mask):
                 module.capabilities["GroupNonUniformShuffle"] = None
                 operands = constant(SUBGROUP), self._value(value), constant(mask, U32)
-                self._values[var] = module.get("GroupNonUniformShuffleXor", module.type(var.dtype), *operands)
+                self._values[var] = module.op("GroupNonUniformShuffleXor", module.type(var.dtype), *operands)
             case k.AtomicIncrement(var, counter):
-                self._values[var] = module.get(
-                    "Bitcast", module.type(INDEX), self._atomic("AtomicIAdd", counter, constant(1, U32))
-                )
+                old = self._atomic("AtomicIAdd", counter, constant(1, U32))
+                self._values[var] = module.op("Bitcast", module.type(INDEX), old)
                 with self._when(var.equals(var.hi)):
                     self._atomic("AtomicAnd", counter, constant(0, U32))
             case k.ClearFragment(place):
                 kind, variable = self._fragment(place)
-                module.do(
-                    "Store",
-                    variable,
-                    module.declare("no_sum", f"OpConstantComposite {kind} {constant(0.0, place.dtype)}"),
-                )
+                zeros = module.declare("zero_matrix", f"OpConstantComposite {kind} {constant(0.0, place.dtype)}")
+                module.emit("Store", variable, zeros)
             case k.Mma(_, c, a, b):
-                fragments = (module.get("Load", *self._fragment(x)) for x in (a, b, c))
+                fragments = (module.op("Load", *self._fragment(x)) for x in (a, b, c))
                 kind, variable = self._fragment(c)
-                module.do("Store", variable, module.get("CooperativeMatrixMulAddKHR", kind, *fragments))
+                module.emit("Store", variable, module.op("CooperativeMatrixMulAddKHR", kind, *fragments))
             case k.MoveFragment():
                 self._move_fragment(statement)
             case _:
@@ -159,7 +155,7 @@ class SpirvWriter:
             self._values[var] = counter
             yield
 
-    # Values and memory.
+    # ValueTable and memory.
 
     def _value(self, root: Expr) -> Id:
         module, values = self._module, self._values
@@ -177,55 +173,51 @@ class SpirvWriter:
                     values[node] = arithmetic.primitive(module, node, [values[arg] for arg in node.args])
         return values[root]
 
-    def _pieces(self, place: Load, count: int) -> Iterator[tuple[int, list[Access]]]:
-        """For each part of `count` words that moves together, its size and the accesses that may serve it."""
-        grain = self._memory.grain(place.buffer, count)
-        for start in range(0, count, grain):
-            accesses = self._memory.accesses(Load(place.buffer, place.index + start, place.guard), grain)
-            yield grain, [access for access in accesses if access.guard is not FALSE]
+    def _split_access(self, place: Load, count: int) -> Iterator[tuple[int, list[AccessChain]]]:
+        """Split `count` words into vectors. Yield each one's width, and its access in each binding it may lie in."""
+        width = self._buffers.width(place.buffer, count)
+        for start in range(0, count, width):
+            accesses = self._buffers.accesses(Load(place.buffer, place.index + start, place.guard), width)
+            yield width, [access for access in accesses if access.guard is not FALSE]
 
     def _read(self, place: Load, count: int) -> list[Id]:
-        """A guard is a branch. A selection after the load would stall a thread that has other work to get on with."""
+        """A guard becomes a branch. A select after the load would stall the thread until the load had returned."""
         module, words = self._module, []
-        for grain, accesses in self._pieces(place, count):
-            value = module.zero(module.type(place.dtype, grain))
+        for width, accesses in self._split_access(place, count):
+            value = module.zero(module.type(place.dtype, width))
             for access in accesses:
                 index, _, skipped = self._value(access.index), self._value(access.guard), (value, module.block)
                 with self._when(access.guard):
-                    value = module.get(
-                        "Load",
-                        access.kind,
-                        self._memory.pointer(access, index),
-                        *self._memory.ordering(access, writing=False),
-                    )
+                    pointer = self._buffers.pointer(access, index)
+                    operands = self._buffers.memory_operands(access, writing=False)
+                    value = module.op("Load", access.kind, pointer, *operands)
                     taken = value, module.block
                 if access.guard is not TRUE:
-                    value = module.get("Phi", access.kind, *taken, *skipped)
+                    value = module.op("Phi", access.kind, *taken, *skipped)
             word = module.type(place.dtype)
-            words += [module.get("CompositeExtract", word, value, i) for i in range(grain)] if grain > 1 else [value]
+            words += [module.op("CompositeExtract", word, value, i) for i in range(width)] if width > 1 else [value]
         return words
 
     def _write(self, place: Load, words: list[Id]) -> None:
         module, remaining = self._module, iter(words)
-        for grain, accesses in self._pieces(place, len(words)):
-            part = [next(remaining) for _ in range(grain)]
-            value = module.get("CompositeConstruct", module.type(place.dtype, grain), *part) if grain > 1 else part[0]
+        for width, accesses in self._split_access(place, len(words)):
+            part = [next(remaining) for _ in range(width)]
+            value = module.op("CompositeConstruct", module.type(place.dtype, width), *part) if width > 1 else part[0]
             for access in accesses:
                 with self._when(access.guard):
-                    pointer = self._memory.pointer(access, self._value(access.index))
-                    module.do("Store", pointer, value, *self._memory.ordering(access, writing=True))
-        self._values.forget(place.buffer)
+                    pointer = self._buffers.pointer(access, self._value(access.index))
+                    module.emit("Store", pointer, value, *self._buffers.memory_operands(access, writing=True))
+        self._values.invalidate(place.buffer)
 
     def _atomic(self, op: str, place: Load, operand: Id) -> Id:
-        """A relaxed update of one word. The old value is of use only if `place` has no guard and one binding."""
+        """A relaxed update of one word. The old value is valid only if `place` has no guard and one binding."""
         module = self._module
-        for access in self._memory.accesses(place, 1):
-            scope, relaxed = module.constant(access.scope or self._memory.device_scope), module.constant(0)
+        for access in self._buffers.accesses(place, 1):
+            scope, relaxed = module.constant(access.scope or self._buffers.device_scope), module.constant(0)
             with self._when(access.guard):
-                old = module.get(
-                    op, access.kind, self._memory.pointer(access, self._value(access.index)), scope, relaxed, operand
-                )
-        self._values.forget(place.buffer)
+                pointer = self._buffers.pointer(access, self._value(access.index))
+                old = module.op(op, access.kind, pointer, scope, relaxed, operand)
+        self._values.invalidate(place.buffer)
         return old
 
     # Cooperative matrices.
@@ -245,13 +237,13 @@ class SpirvWriter:
         module, loading = self._module, move.place.buffer.fragment is not None
         fragment, tile = (move.place, move.source) if loading else (move.source, move.place)
         kind, variable = self._fragment(fragment)
-        (access,) = self._memory.accesses(tile, self._memory.grain(tile.buffer, 4))
-        pointer = self._memory.pointer(access, self._value(access.index))
+        (access,) = self._buffers.accesses(tile, self._buffers.width(tile.buffer, 4))
+        pointer = self._buffers.pointer(access, self._value(access.index))
         column_major = move.transposed != (kind == "%matrix_b")  # SPIR-V's B is k by n, where the IR's is n by k.
         layout = module.constant(int(column_major)), module.constant(move.stride // access.count)
-        ordering = self._memory.ordering(access, writing=not loading)
+        ordering = self._buffers.memory_operands(access, writing=not loading)
         if loading:
-            module.do("Store", variable, module.get("CooperativeMatrixLoadKHR", kind, pointer, *layout, *ordering))
+            module.emit("Store", variable, module.op("CooperativeMatrixLoadKHR", kind, pointer, *layout, *ordering))
         else:
-            module.do("CooperativeMatrixStoreKHR", pointer, module.get("Load", kind, variable), *layout, *ordering)
-            self._values.forget(tile.buffer)
+            module.emit("CooperativeMatrixStoreKHR", pointer, module.op("Load", kind, variable), *layout, *ordering)
+            self._values.invalidate(tile.buffer)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from trivet.compiler.ir import BOOL, F32, F64, I32, Const, DType, Expr, apply, select
+from trivet.compiler.ir import BOOL, F32, F64, I32, U32, Const, DType, Expr, apply, select
 
-U32 = DType.U32
 _ZERO = Const(0, U32)
 
 
-class Wide(NamedTuple):
+class Int64(NamedTuple):
     low: Expr
     high: Expr
 
 
-def constant(value: int) -> Wide:
-    return Wide(Const(value & 0xFFFFFFFF, U32), Const(value >> 32 & 0xFFFFFFFF, U32))
+def constant(value: int) -> Int64:
+    return Int64(Const(value & 0xFFFFFFFF, U32), Const(value >> 32 & 0xFFFFFFFF, U32))
 
 
 def _shl(x: Expr, bits: int) -> Expr:
@@ -27,67 +26,67 @@ def _shr(x: Expr, bits: int) -> Expr:
     return apply("shr", x, bits)
 
 
-def _choose(condition: Expr, a: Wide, b: Wide) -> Wide:
-    return Wide(select(condition, a.low, b.low), select(condition, a.high, b.high))
+def _choose(condition: Expr, a: Int64, b: Int64) -> Int64:
+    return Int64(select(condition, a.low, b.low), select(condition, a.high, b.high))
 
 
-def _add(a: Wide, b: Wide) -> Wide:
+def _add(a: Int64, b: Int64) -> Int64:
     low = a.low + b.low
-    return Wide(low, a.high + b.high + (low < a.low).to(U32))
+    return Int64(low, a.high + b.high + (low < a.low).to(U32))
 
 
-def _subtract(a: Wide, b: Wide) -> Wide:
-    return Wide(a.low - b.low, a.high - b.high - (a.low < b.low).to(U32))
+def _subtract(a: Int64, b: Int64) -> Int64:
+    return Int64(a.low - b.low, a.high - b.high - (a.low < b.low).to(U32))
 
 
-def _multiply(a: Wide, b: Wide) -> Wide:
+def _multiply(a: Int64, b: Int64) -> Int64:
     (a0, a1), (b0, b1) = ((x & 0xFFFF, _shr(x, 16)) for x in (a.low, b.low))
     first = a1 * b0 + _shr(a0 * b0, 16)
     second = a0 * b1 + (first & 0xFFFF)
     carry = a1 * b1 + _shr(first, 16) + _shr(second, 16)
-    return Wide(a.low * b.low, carry + a.low * b.high + a.high * b.low)
+    return Int64(a.low * b.low, carry + a.low * b.high + a.high * b.low)
 
 
-def _less(a: Wide, b: Wide, *, signed: bool) -> Expr:
+def _less(a: Int64, b: Int64, *, signed: bool) -> Expr:
     top = I32 if signed else U32
     return select(a.high.equals(b.high), a.low < b.low, a.high.to(top) < b.high.to(top))
 
 
-def _is_negative(x: Wide, *, signed: bool) -> Expr:
+def _is_negative(x: Int64, *, signed: bool) -> Expr:
     return _less(x, constant(0), signed=signed)
 
 
-def _negate_if(condition: Expr, x: Wide) -> Wide:
+def _negate_if(condition: Expr, x: Int64) -> Int64:
     return _choose(condition, _subtract(constant(0), x), x)
 
 
-def _divide(a: Wide, b: Wide, *, signed: bool) -> tuple[Wide, Wide]:
+def _divide(a: Int64, b: Int64, *, signed: bool) -> tuple[Int64, Int64]:
     """The quotient and remainder, as C has them, by long division."""
     a_negative, b_negative = _is_negative(a, signed=signed), _is_negative(b, signed=signed)
     quotient, divisor, remainder = _negate_if(a_negative, a), _negate_if(b_negative, b), constant(0)
     for _ in range(64):  # The dividend's bits leave `quotient` at the top as the quotient's enter at the bottom.
-        remainder = Wide(
+        remainder = Int64(
             _shl(remainder.low, 1) | _shr(quotient.high, 31), _shl(remainder.high, 1) | _shr(remainder.low, 31)
         )
         fits = ~_less(remainder, divisor, signed=False)
         remainder = _choose(fits, _subtract(remainder, divisor), remainder)
-        quotient = Wide(_shl(quotient.low, 1) | fits.to(U32), _shl(quotient.high, 1) | _shr(quotient.low, 31))
+        quotient = Int64(_shl(quotient.low, 1) | fits.to(U32), _shl(quotient.high, 1) | _shr(quotient.low, 31))
     return _negate_if(apply("xor", a_negative, b_negative), quotient), _negate_if(a_negative, remainder)
 
 
-def _shift(a: Wide, bits: Expr, *, left: bool, signed: bool) -> Wide:
-    """By fewer than 64 bits. Those that cross between the words move in two steps, as none may be of 32."""
+def _shift(a: Int64, bits: Expr, *, left: bool, signed: bool) -> Int64:
+    """Shift by less than 64. Bits that cross between words move in two steps, since a shift by 32 is undefined."""
     within, far = bits & 31, bits > 31
     if left:
         low, crossing = apply("shl", a.low, within), apply("shr", _shr(a.low, 1), 31 - within)
-        return _choose(far, Wide(_ZERO, low), Wide(low, apply("shl", a.high, within) | crossing))
+        return _choose(far, Int64(_ZERO, low), Int64(low, apply("shl", a.high, within) | crossing))
     top = a.high.to(I32) if signed else a.high
     high, crossing = apply("shr", top, within.to(top.dtype)).to(U32), apply("shl", _shl(a.high, 1), 31 - within)
     sign = _shr(top, 31).to(U32) if signed else _ZERO
-    return _choose(far, Wide(high, sign), Wide(apply("shr", a.low, within) | crossing, high))
+    return _choose(far, Int64(high, sign), Int64(apply("shr", a.low, within) | crossing, high))
 
 
-def primitive(op: str, operands: list[Wide], *, signed: bool) -> tuple[Expr, ...]:
+def primitive(op: str, operands: list[Int64], *, signed: bool) -> tuple[Expr, ...]:
     a, b = operands[0], operands[-1]
     match op:
         case "add" | "sub" | "mul":
@@ -111,15 +110,15 @@ def primitive(op: str, operands: list[Wide], *, signed: bool) -> tuple[Expr, ...
     raise NotImplementedError(op)
 
 
-def extend(x: Expr) -> Wide:
+def extend(x: Expr) -> Int64:
     """A narrower integer, a truth value or a float as a 64-bit integer."""
     if x.dtype.is_float:
         high = apply("floor", abs(x) * 2.0**-32)
-        return _negate_if(x < 0, Wide((abs(x) - high * 2.0**32).to(U32), high.to(U32)))
-    return Wide(x.to(U32), _shr(x.to(I32), 31).to(U32) if x.lo < 0 else _ZERO)
+        return _negate_if(x < 0, Int64((abs(x) - high * 2.0**32).to(U32), high.to(U32)))
+    return Int64(x.to(U32), _shr(x.to(I32), 31).to(U32) if x.lo < 0 else _ZERO)
 
 
-def to_float(x: Wide, dtype: DType, *, signed: bool) -> Expr:
+def to_float(x: Int64, dtype: DType, *, signed: bool) -> Expr:
     negative = _is_negative(x, signed=signed)
     low, high = _negate_if(negative, x)
     magnitude = high.to(F64) * 2.0**32 + low.to(F64) if dtype is F64 else _to_single(low, high)
@@ -127,7 +126,7 @@ def to_float(x: Wide, dtype: DType, *, signed: bool) -> Expr:
 
 
 def _to_single(low: Expr, high: Expr) -> Expr:
-    """Two parts that each convert exactly, so that only their sum rounds. Bits below those can only break a tie."""
+    """Sum two parts that convert exactly, so that there is one rounding. Lower bits are kept as a sticky bit."""
     upper, lower = _shl(high, 8) | _shr(low, 24), low & 0xFFFFFF
     small = upper.to(F32) * 2.0**24 + lower.to(F32)
     upper, lower = _shr(high, 8), _shl(high & 0xFF, 16) | _shr(low, 16) | (low & 0xFFFF).to(BOOL).to(U32)

@@ -1,4 +1,4 @@
-"""Lower a kernel to 32-bit words, the only size that every Vulkan device can store and compute with.
+"""Type legalisation: lower a kernel to 32-bit words, the one size that every Vulkan device can store and compute with.
 
 Each buffer becomes an array of words. A 64-bit integer becomes two. A smaller number is widened while it is computed
 with, and shares a word with its neighbours in memory; a half is only its bits until it is converted. A double is two
@@ -14,34 +14,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trivet.compiler.codegen.spirv import wide
-from trivet.compiler.codegen.spirv.wide import U32, Wide
-from trivet.compiler.ir import (
-    BF16,
-    BOOL,
-    F16,
-    F32,
-    F64,
-    I32,
-    INDEX,
-    Apply,
-    Buffer,
-    Const,
-    DType,
-    Expr,
-    Load,
-    Var,
-    apply,
-    bitcast,
-    ceil_div,
-    elementary,
-    rewrite,
-    select,
-    walk,
-)
+from trivet.compiler.codegen.spirv import int64
+from trivet.compiler.codegen.spirv.int64 import Int64
+from trivet.compiler.ir import ceil_div, elementary
 from trivet.compiler.ir import kernel as k
+from trivet.compiler.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, INDEX, U32, DType
+from trivet.compiler.ir.expr import Apply, Buffer, Const, Expr, Load, Var
 from trivet.compiler.ir.mathlib import is_nan
-from trivet.compiler.ir.traverse import rebuild
+from trivet.compiler.ir.simplify import apply, bitcast, select
+from trivet.compiler.ir.traverse import rebuild, rewrite, walk
 from trivet.errors import UnsupportedError
 
 _Words = tuple[Expr, ...]
@@ -53,7 +34,7 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "cos": elementary.cos,
     "rcp": lambda x: 1 / x,
 }
-"""Vulkan leaves its own versions of the first four too loose, or undefined for some operands."""
+"""Vulkan leaves its own versions of the first four too imprecise, or undefined for some operands."""
 _ONLY_IN_FP32 = ("exp", "exp2", "log", "pow", "sin", "cos")
 
 
@@ -64,13 +45,13 @@ class StoreBits(k.Store):
     mask: Expr
 
 
-def to_words(kernel: k.Kernel) -> k.Kernel:
+def legalize(kernel: k.Kernel) -> k.Kernel:
     return replace(
         kernel,
         parameters=tuple(map(_in_words, kernel.parameters)),
         private=tuple(map(_in_words, kernel.private)),
         shared={_in_words(buffer): offset for buffer, offset in kernel.shared.items()},
-        body=tuple(_Lowering().statements(kernel.body)),
+        body=tuple(_TypeLegalizer().statements(kernel.body)),
     )
 
 
@@ -81,24 +62,24 @@ def _in_words(buffer: Buffer) -> Buffer:
 
 
 def _register_type(dtype: DType) -> DType:
-    """What holds a value of this type, or each half of it."""
+    """The type of the register that holds a value of this type, or each word of a 64-bit integer."""
     return dtype if dtype in (BOOL, INDEX, I32, F32, F64) else I32 if dtype in (DType.I8, DType.I16) else U32
 
 
-def _is_wide(dtype: DType) -> bool:
+def _is_int64(dtype: DType) -> bool:
     return dtype in (DType.I64, DType.U64)
 
 
-def _wrapped(x: Expr, dtype: DType) -> Expr:
-    """A word cut down to the range of a narrower type."""
+def _wrap(x: Expr, dtype: DType) -> Expr:
+    """Wrap a word around to the range of a narrower type, by sign or zero extension."""
     spare = 32 - 8 * dtype.itemsize
     if spare <= 0 or dtype is BOOL:
         return x
     return apply("shr", apply("shl", x, spare), spare) if x.dtype is I32 else x & (0xFFFFFFFF >> spare)
 
 
-def _as(word: Expr, dtype: DType) -> Expr:
-    """The same bits, or the same truth, as another register type."""
+def _reinterpret(word: Expr, dtype: DType) -> Expr:
+    """The same bits as another register type. A boolean converts to or from 0 and 1."""
     return bitcast(word, dtype) if word.dtype is not dtype and F32 in (word.dtype, dtype) else word.to(dtype)
 
 
@@ -114,10 +95,10 @@ def _to_bfloat(x: Expr) -> Expr:
     return select(is_nan(x), 0x7FFF, apply("shr", bits + 0x7FFF + (apply("shr", bits, 16) & 1), 16))
 
 
-class _Lowering:
+class _TypeLegalizer:
     def __init__(self) -> None:
         self._done: dict[Expr, _Words] = {}
-        self._serials = itertools.count()
+        self._ids = itertools.count()
 
     def statements(self, body: Sequence[k.Statement]) -> Iterator[k.Statement]:
         for statement in body:
@@ -150,7 +131,7 @@ class _Lowering:
         return Load(_in_words(access.buffer), index * access.dtype.itemsize // 4, guard)
 
     def _shift(self, access: Load) -> Expr:
-        """Where in its word a small element starts."""
+        """The bit at which an 8- or 16-bit element starts in its word."""
         (index,) = self._words(access.index)
         return (index * access.dtype.itemsize % 4 * 8).to(U32)
 
@@ -160,11 +141,11 @@ class _Lowering:
             words = Apply("low_word", words, U32), Apply("high_word", words, U32)
         if place.dtype.itemsize >= 4:
             if len(words) > 1:  # The second word may be computed from the first one's old value.
-                names = [Var(f"stored{next(self._serials)}", dtype=U32) for _ in words]
+                names = [Var(f"stored{next(self._ids)}", dtype=U32) for _ in words]
                 yield from map(k.Let, names, words)
                 words = tuple(names)
             for i, word in enumerate(words):
-                yield k.Store(Load(first.buffer, first.index + i, first.guard), _as(word, first.dtype))
+                yield k.Store(Load(first.buffer, first.index + i, first.guard), _reinterpret(word, first.dtype))
             return
         mask = apply("shl", Const(256**place.dtype.itemsize - 1, U32), self._shift(place))
         bits = apply("shl", words[0].to(U32), self._shift(place)) & mask
@@ -174,7 +155,7 @@ class _Lowering:
     def _variables(var: Var) -> list[Var]:
         if var.dtype is INDEX:
             return [var]
-        suffixes = ("_low", "_high") if _is_wide(var.dtype) else ("",)
+        suffixes = ("_low", "_high") if _is_int64(var.dtype) else ("",)
         return [Var(var.name + suffix, dtype=_register_type(var.dtype), depth=var.depth) for suffix in suffixes]
 
     def _words(self, root: Expr) -> _Words:
@@ -191,30 +172,30 @@ class _Lowering:
         match node:
             case Var():
                 return tuple(self._variables(node))
-            case Const(value) if _is_wide(node.dtype):
-                return wide.constant(int(value))
+            case Const(value) if _is_int64(node.dtype):
+                return int64.constant(int(value))
             case Const(value) if node.dtype.is_half:
                 return (Const(int(np.array(value, node.dtype.numpy).view(np.uint16)), register),)
             case Const(value):
                 return (Const(value, register),)
             case Load():
                 first = self._first_word(node)
-                if _is_wide(node.dtype) or node.dtype is F64:
+                if _is_int64(node.dtype) or node.dtype is F64:
                     pair = first, Load(first.buffer, first.index + 1, first.guard)
                     return (Apply("pack_double", pair, F64),) if node.dtype is F64 else pair
                 if node.dtype.itemsize == 4:
-                    return (_as(first, register),)
+                    return (_reinterpret(first, register),)
                 word = apply("shr", first, self._shift(node))
-                return ((word & 0xFF).to(BOOL) if node.dtype is BOOL else _wrapped(word.to(register), node.dtype),)
+                return ((word & 0xFF).to(BOOL) if node.dtype is BOOL else _wrap(word.to(register), node.dtype),)
             case Apply("cast", (operand,)):
                 return _cast(node, operand.dtype, args[0])
             case Apply("select"):
                 return tuple(map(functools.partial(select, *args[0]), *args[1:]))
-            case Apply(op, (operand, *_)) if _is_wide(operand.dtype):
-                return wide.primitive(op, [Wide(*words) for words in args], signed=operand.dtype is DType.I64)
+            case Apply(op, (operand, *_)) if _is_int64(operand.dtype):
+                return int64.primitive(op, [Int64(*words) for words in args], signed=operand.dtype is DType.I64)
             case Apply("max" | "min" as op) if node.dtype is BOOL:
                 return (apply("or" if op == "max" else "and", *args[0], *args[1]),)
-        return (_wrapped(rebuild(node, tuple(word for (word,) in args)), node.dtype),)
+        return (_wrap(rebuild(node, tuple(word for (word,) in args)), node.dtype),)
 
 
 def _expand(node: Expr) -> Expr:
@@ -232,18 +213,18 @@ def _expand(node: Expr) -> Expr:
 
 def _cast(node: Expr, old: DType, words: _Words) -> _Words:
     new = node.dtype
-    if _is_wide(old):
-        if _is_wide(new):
+    if _is_int64(old):
+        if _is_int64(new):
             return words
-        x = wide.to_float(Wide(*words), new, signed=old is DType.I64) if new.is_float else words[0]
+        x = int64.to_float(Int64(*words), new, signed=old is DType.I64) if new.is_float else words[0]
     elif old is BF16:
         x = bitcast(apply("shl", words[0], 16), F32)
     else:
         x = Apply("unpack_half", words, F32) if old is F16 else words[0]
-    if _is_wide(new):
-        return wide.extend(x)
+    if _is_int64(new):
+        return int64.extend(x)
     if new.is_half:
         return ((_to_half if new is F16 else _to_bfloat)(x.to(F32)),)
     if new is INDEX:  # Keep the bounds, which were proved before the value was split into words.
         return (Apply("cast", (x,), INDEX, (node.lo, node.hi)),)
-    return (_wrapped(x.to(_register_type(new)), new),)
+    return (_wrap(x.to(_register_type(new)), new),)

@@ -1,4 +1,4 @@
-"""Common subexpressions: which expressions a code writer already has a name for, and for how long that holds."""
+"""Common subexpression elimination: the expressions that a printer has named, and how long each name stays valid."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from trivet.compiler.ir import Buffer, Expr, Load, walk
 Name = TypeVar("Name")
 
 
-class Values(Generic[Name]):
+class ValueTable(Generic[Name]):
     def __init__(self) -> None:
         self._scopes: list[list[Expr]] = [[]]
         self._names: dict[Expr, Name] = {}
-        self._readers: dict[Buffer, list[Expr]] = {}  # The named expressions that a write to each buffer outdates.
+        self._readers: dict[Buffer, list[Expr]] = {}  # The named expressions that read each buffer.
         self._reads: dict[Expr, frozenset[Buffer]] = {}
 
     def __contains__(self, node: Expr) -> bool:
@@ -32,7 +32,7 @@ class Values(Generic[Name]):
         for buffer in self._reads[node]:
             self._readers.setdefault(buffer, []).append(node)
 
-    def forget(self, written: Buffer | None = None) -> None:
+    def invalidate(self, written: Buffer | None = None) -> None:
         """Drop the names that a write to one buffer, or to any, may have put out of date."""
         for buffer in list(self._readers) if written is None else [written]:
             for node in self._readers.pop(buffer, []):
@@ -40,9 +40,9 @@ class Values(Generic[Name]):
 
     @contextlib.contextmanager
     def scope(self, *, repeats: bool = False) -> Iterator[None]:
-        """A block, whose names end with it. If it `repeats`, its later writes come before its earlier reads too."""
+        """A block, whose names end with it. A loop `repeats`: its writes can precede reads that are printed earlier."""
         if repeats:
-            self.forget()
+            self.invalidate()
         self._scopes.append([])
         yield
         for node in self._scopes.pop():
