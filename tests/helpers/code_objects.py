@@ -1,4 +1,4 @@
-"""What an AMD code object says of its kernel, in the note that ROCm itself reads."""
+"""The metadata of an AMD code object's kernel, from the ELF note that ROCm itself reads."""
 
 import io
 
@@ -21,10 +21,7 @@ def kernel(code):
 
 
 def spills(code):
-    """Each kind of spill that the kernel has, with its count. Private memory also holds arrays that left registers."""
+    """Each kind of spill that the kernel has, with its count. Arrays kept out of registers count as private memory."""
     fields = kernel(code)
-    return {
-        name: fields[name]
-        for name in ("private_segment_fixed_size", "vgpr_spill_count", "sgpr_spill_count")
-        if fields[name]
-    }
+    kinds = "private_segment_fixed_size", "vgpr_spill_count", "sgpr_spill_count"
+    return {name: fields[name] for name in kinds if fields[name]}

@@ -1,6 +1,6 @@
 """Cooperative matrices as desktop GPUs have them, in subgroups of 32 and 64 lanes. lavapipe has only 8.
 
-The targets are Vulkan's profiles, but the source is CUDA's, with the matrix unit spelt in plain C++ for the simulator.
+The targets are Vulkan's profiles, but the source is CUDA for the simulator, with the matrix unit in plain C++.
 """
 
 from dataclasses import replace
@@ -24,20 +24,20 @@ class _Printer(CudaPrinter):
         match statement:
             case Mma(unit, c, a, b):
                 product = f"{self.place(c)}[r][c] += {self.place(a)}[r][k] * {self.place(b)}[c][k]"
-                self._each_cell(f"for (int k = 0; k < {unit.k}; k++) {product}")
+                self._each_element(f"for (int k = 0; k < {unit.k}; k++) {product}")
             case ClearFragment(place):
-                self._each_cell(f"{self.place(place)}[r][c] = 0")
+                self._each_element(f"{self.place(place)}[r][c] = 0")
             case MoveFragment(place, source, stride, transposed):
-                cell = f"[c * {stride} + r]" if transposed else f"[r * {stride} + c]"
+                element = f"[c * {stride} + r]" if transposed else f"[r * {stride} + c]"
                 if place.buffer.fragment:
                     widen = self.use("half_to_float")
-                    self._each_cell(f"{self.place(place)}[r][c] = {widen}((&{self.place(source)}){cell})")
+                    self._each_element(f"{self.place(place)}[r][c] = {widen}((&{self.place(source)}){element})")
                 else:
-                    self._each_cell(f"(&{self.place(place)}){cell} = {self.place(source)}[r][c]")
+                    self._each_element(f"(&{self.place(place)}){element} = {self.place(source)}[r][c]")
             case _:
                 super().instruction(statement)
 
-    def _each_cell(self, statement):
+    def _each_element(self, statement):
         lanes, size = self.target.subgroup, self.target.units[0].m
         loops = f"for (int r = 0; r < {size}; r++) for (int c = 0; c < {size}; c++)"
         self.line(f"if (threadIdx.x % {lanes} == {lanes - 1}) {loops} {statement};")

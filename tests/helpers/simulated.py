@@ -5,19 +5,23 @@ import functools
 import numpy as np
 
 from trivet.compiler.codegen.nvrtc import Nvrtc
-from trivet.runtime.device import Span
+from trivet.runtime.device import Call, Span
 from trivet.targets import named
 from trivet.tools.simulator import Simulator
 
 TARGET = named("sm_90")
-
 DEVICE = Simulator(TARGET)
 
 
 @functools.cache
-def load(source):
-    Nvrtc().build(source, TARGET)  # Whatever is simulated here is real CUDA.
+def load(source, check_with_nvrtc=True):
+    if check_with_nvrtc:  # This shows that the simulated source is real CUDA.
+        Nvrtc().build(source, TARGET)
     return DEVICE.load(DEVICE.build(source, TARGET), "subject")
+
+
+def launch(kernel, *spans, grid=1, threads=64, shared=1024, dependent_launch=False, maps=(), device=DEVICE):
+    device.replay(device.record([Call(kernel, grid, threads, shared, spans, dependent_launch, tuple(maps))]))
 
 
 def upload(array):

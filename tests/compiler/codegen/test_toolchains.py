@@ -146,7 +146,7 @@ def test_nvrtc_errors():
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Leaves it a driver for one major version of CUDA, or none, and only the wheels of NVRTC that are named."""
+    """A function that gives the machine a driver for one version of CUDA, or none, and the named wheels of NVRTC."""
     wheels = {major: libraries.in_wheels("nvidia", f"*/lib/libnvrtc.so.{major}") for major in (12, 13)}
 
     def answer(driver, version):
@@ -175,16 +175,15 @@ def machine(monkeypatch):
         (None, (12, 13), "sm_90", 12),
         (None, (13,), "sm_90", 13),
         (11040, (12, 13), "sm_80", 12),
-        (12080, (12, 13), "sm_110", 13),  # Which can only be for another machine.
+        (12080, (12, 13), "sm_110", 13),  # This driver can't load it, so it must be for another machine.
     ],
 )
 def test_nvrtc_suits_the_driver_and_the_target(machine, driver, installed, target, major):
     machine(driver, *installed)
     nvrtc = pickle.loads(pickle.dumps(toolchain_for(named(target))))
     assert nvrtc.identity.startswith(f"NVRTC {major}.")
-    assert (
-        nvrtc.build(CUDA_SOURCE % 2, named(target))[8] == {12: 7, 13: 8}[major]
-    )  # The cubin's version of the ELF ABI.
+    elf_abi_version = nvrtc.build(CUDA_SOURCE % 2, named(target))[8]
+    assert elf_abi_version == {12: 7, 13: 8}[major]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.helpers.simulated import DEVICE, TARGET, download, load, upload
+from tests.helpers.simulated import DEVICE, TARGET, download, launch, load, upload
 from trivet.errors import DeviceError, OutOfMemoryError, ToolchainError
 from trivet.runtime.device import Call, Span
 from trivet.tools.simulator import SimulationError, Simulator
@@ -37,15 +37,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) subject({parameters}) {{
 }}"""
 
 
-def launch(source, *spans, grid=1, threads=64, shared=1024, dependent_launch=False, device=DEVICE):
-    device.replay(device.record([Call(load(source), grid, threads, shared, spans, dependent_launch)]))
-
-
 def run(source, *inputs, size=64, dtype=np.float32, **options):
     """Launch on the inputs and one fresh output, and return that."""
     nbytes = size * np.dtype(dtype).itemsize
     out = Span(DEVICE.allocate(nbytes), 0, nbytes)
-    launch(source, *map(upload, inputs), out, **options)
+    launch(load(source), *map(upload, inputs), out, **options)
     return download(out, dtype)
 
 
@@ -64,7 +60,7 @@ def test_fresh_memory_is_poison_and_unwritten_bytes_stay():
     source = kernel("if (t == 0) out[blockIdx.x] = tile[0]; __syncthreads(); if (t == 0) tile[0] = 1;")
     assert np.isnan(run(source, ramp(), grid=2)).all()
     out = upload(ramp())
-    launch(source, upload(ramp()), out, grid=2)
+    launch(load(source), upload(ramp()), out, grid=2)
     np.testing.assert_array_equal(download(out), [np.nan, np.nan, *range(2, 64)])
 
 
@@ -106,7 +102,7 @@ def test_last_workgroup_to_arrive_sums_and_resets_the_counter():
         "const float *in, float *partial, unsigned *counter, float *out",
     )
     counter, out = upload(np.uint32([0])), upload(ramp())
-    launch(source, upload(ramp(192)), upload(-ramp(192)), counter, out, grid=3)
+    launch(load(source), upload(ramp(192)), upload(-ramp(192)), counter, out, grid=3)
     np.testing.assert_array_equal(download(out), ramp(192).reshape(3, 64).sum(0))
     assert download(counter, np.uint32) == 0
 
@@ -248,7 +244,7 @@ def test_refilling_a_stage_that_is_still_read_is_a_race():
         multiply(matmul(MMA_K16, barrier=""))
 
 
-def test_async_copies_fill_with_zeros_and_land_only_once_committed():
+def test_cp_async_fills_with_zeros_and_completes_only_once_committed():
     source = kernel(
         """copy16(tile, in, 8);
         copy16(tile + 4, in + 100001, 0);
@@ -265,7 +261,7 @@ def test_async_copies_fill_with_zeros_and_land_only_once_committed():
     np.testing.assert_array_equal(actual, [1, 2, 0, 0, 0, 0, 0, 0, 1, 2, 2, np.nan, np.nan])
 
 
-def test_an_overlapping_launch_must_wait_in_every_thread():
+def test_a_dependent_launch_must_wait_in_every_thread():
     source = kernel(
         """asm volatile("griddepcontrol.launch_dependents;");
         if (t < in[0]) asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -343,7 +339,7 @@ def test_planted_fault(name):
         pytest.xfail("This host's processor or compiler does not trap it.")
     out = upload(ramp())
     with pytest.raises(SimulationError, match=f"^Kernel subject: .*{FAULTS[name][1]}"):
-        launch(FAULTY, upload(ramp()), out, upload(np.int32([list(FAULTS).index(name)])), grid=2)
+        launch(load(FAULTY), upload(ramp()), out, upload(np.int32([list(FAULTS).index(name)])), grid=2)
     np.testing.assert_array_equal(download(out), ramp())
     np.testing.assert_array_equal(run(REVERSE, ramp()), ramp()[::-1])
 
@@ -373,7 +369,7 @@ def strided(source, destination, *at):
     """Run on two ranges of one arena of 256 floats, and return the arena."""
     arena = upload(ramp(256))
     spans = [Span(arena.memory, 4 * part.start, 4 * len(part)) for part in (source, destination)]
-    launch(STRIDED, *spans, upload(np.int32(at)))
+    launch(load(STRIDED), *spans, upload(np.int32(at)))
     return download(arena)
 
 
@@ -468,8 +464,8 @@ def test_host_threads_take_turns():
     np.testing.assert_array_equal(results, np.arange(8).repeat(6400).reshape(8, -1))
 
 
-def test_zig_serves_where_there_is_no_system_compiler(tmp_path):
-    script = """import test_simulator as tests
+def test_zig_builds_it_where_there_is_no_system_compiler(tmp_path):
+    script = f"""import {__name__} as tests
 tests.test_pipelined_matmul(tests.MMA_K16)
 for name in filter(tests.detectable, tests.FAULTS): tests.test_planted_fault(name)
 print(tests.DEVICE.identity)"""

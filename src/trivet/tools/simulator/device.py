@@ -22,11 +22,11 @@ _MAX_CLUSTER = 8
 
 
 @dataclass
-class _Recording:
-    calls: list[tuple[library.Kernel, Call]]
+class _RecordedCalls:
+    calls: list[tuple[library.LoadedKernel, Call]]
 
     def release(self) -> None:
-        """It holds nothing of the device's."""
+        """It owns no resource."""
 
 
 class Simulator:
@@ -59,13 +59,13 @@ class Simulator:
         _bytes(array, span)[:] = view(span)
 
     def load(self, binary: bytes, entry: str) -> Resource:
-        return library.Kernel(binary, entry)
+        return library.LoadedKernel(binary, entry)
 
     def record(self, calls: Sequence[Call]) -> Resource:
-        return _Recording([(self._checked_kernel(call), call) for call in calls])
+        return _RecordedCalls([(self._checked_kernel(call), call) for call in calls])
 
     def replay(self, recording: Resource) -> None:
-        assert isinstance(recording, _Recording)
+        assert isinstance(recording, _RecordedCalls)
         for kernel, call in recording.calls:
             simulate(kernel, call, self._target.subgroup, self._time_limit)
 
@@ -76,12 +76,12 @@ class Simulator:
         return time.perf_counter() - start
 
     def close(self) -> None:
-        """Every resource stands alone, so there is nothing to give back."""
+        """Each resource is released on its own, so the device holds nothing."""
 
-    def _checked_kernel(self, call: Call) -> library.Kernel:
-        """Refuse what a driver would, and a wrong number of arguments."""
+    def _checked_kernel(self, call: Call) -> library.LoadedKernel:
+        """Refuse a launch that a driver would refuse, or that has the wrong number of arguments."""
         kernel = call.kernel
-        assert isinstance(kernel, library.Kernel)
+        assert isinstance(kernel, library.LoadedKernel)
         count, maps, cluster = len(kernel.descriptor.access), kernel.descriptor.maps, kernel.descriptor.cluster
         for what, value, least, most in (
             ("arguments", len(call.arguments), count, count),
@@ -97,8 +97,8 @@ class Simulator:
         if call.grid % cluster:
             raise SimulationError(kernel.name, f"the launch's {call.grid} workgroups don't make clusters of {cluster}")
         for index, tensor_map in enumerate(call.maps):
-            if flaw := next(tensor_maps.flaws(tensor_map, call.arguments), None):
-                raise SimulationError(kernel.name, f"tensor map {index} {flaw}")
+            if violation := next(tensor_maps.violations(tensor_map, call.arguments), None):
+                raise SimulationError(kernel.name, f"tensor map {index} {violation}")
         for span in call.arguments:
             view(span)
         return kernel

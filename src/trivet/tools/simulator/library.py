@@ -39,21 +39,22 @@ _KERNEL_OPTIONS = (
 )
 
 
-class Descriptor(ctypes.Structure):
+# These three mirror structs of `native/fibers.h` and `native/fibers.cpp`.
+class KernelDescriptor(ctypes.Structure):
     _fields_ = (
         ("thread", c_void_p),
         ("access", c_char_p),
-        *((name, c_uint) for name in ("maps", "max_threads", "min_resident", "cluster")),
+        *((name, c_uint) for name in ("maps", "max_threads", "min_blocks", "cluster")),
     )
 
 
-class Launch(ctypes.Structure):
+class LaunchParams(ctypes.Structure):
     _fields_ = (
-        ("kernel", POINTER(Descriptor)),
+        ("kernel", POINTER(KernelDescriptor)),
         ("arguments", POINTER(c_void_p)),
         ("shared", POINTER(c_void_p)),
         *((name, c_uint) for name in ("shared_bytes", "grid", "threads", "subgroup")),
-        ("overlaps", c_bool),
+        ("dependent_launch", c_bool),
         ("backwards", c_bool),
     )
 
@@ -62,9 +63,7 @@ class Fault(ctypes.Structure):
     _fields_ = (("text", c_char * 2000), ("address", c_size_t), ("bad_access", c_bool))
 
 
-class Kernel:
-    """A loaded kernel."""
-
+class LoadedKernel:
     def __init__(self, binary: bytes, entry: str) -> None:
         scheduler()  # The kernel's library leaves the scheduler's symbols undefined.
         self.name = entry
@@ -74,10 +73,10 @@ class Kernel:
             raise DeviceError(f"The binary holds no simulated kernel {entry!r}. Build it with Simulator.build.")
 
     @property
-    def descriptor(self) -> Descriptor:
+    def descriptor(self) -> KernelDescriptor:
         if self._library is None:
             raise DeviceError(f"The kernel {self.name} is used after its release.")
-        return Descriptor.in_dll(self._library, descriptor(self.name))
+        return KernelDescriptor.in_dll(self._library, descriptor(self.name))
 
     def release(self) -> None:
         if self._library is not None:
@@ -110,7 +109,7 @@ def scheduler() -> ctypes.CDLL:
 def _scheduler() -> ctypes.CDLL:
     source = "".join(f'#include "{file.name}"\n' for file in sorted(NATIVE.glob("*.cpp")))
     library = _load(_compile(source, _SCHEDULER_OPTIONS), ctypes.RTLD_GLOBAL)
-    library.trivet_run.argtypes, library.trivet_run.restype = (POINTER(Launch), POINTER(Fault)), c_bool
+    library.trivet_run.argtypes, library.trivet_run.restype = (POINTER(LaunchParams), POINTER(Fault)), c_bool
     library.trivet_map.argtypes, library.trivet_map.restype = (c_size_t, c_size_t), c_void_p
     library.trivet_unmap.argtypes, library.trivet_unmap.restype = (c_void_p, c_size_t, c_size_t), None
     library.trivet_make_read_only.argtypes = (c_void_p, c_size_t)

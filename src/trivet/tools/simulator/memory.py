@@ -42,29 +42,29 @@ def view(span: Span) -> Bytes:
 
 
 @dataclass
-class Region:
+class AliasSet:
     """The union of arguments that overlap. They share one copy, so that they alias as they would on a device."""
 
     span: Span
     arguments: dict[int, Span] = field(default_factory=dict)
 
 
-def regions(arguments: Sequence[Span]) -> list[Region]:
-    found: list[Region] = []
+def alias_sets(arguments: Sequence[Span]) -> list[AliasSet]:
+    found: list[AliasSet] = []
     for index, span in sorted(enumerate(arguments), key=lambda item: (id(item[1].memory), item[1].offset)):
         last = found[-1].span if found else None
         if last and last.memory is span.memory and span.offset < last.offset + last.nbytes:
             found[-1].span = Span(last.memory, last.offset, max(last.nbytes, span.offset + span.nbytes - last.offset))
         else:
-            found.append(Region(span))
+            found.append(AliasSet(span))
         found[-1].arguments[index] = span
     return found
 
 
-class Guarded:
+class GuardedPages:
     """`nbytes` of poison in pages of their own, between guards that trap.
 
-    Only one end can touch a guard, and only as nearly as alignment allows. The gaps are poison too.
+    The data lies against the first guard or, if `at_end`, the last, as closely as alignment allows. Gaps are poison.
     """
 
     def __init__(self, nbytes: int, offset: int, at_end: bool) -> None:

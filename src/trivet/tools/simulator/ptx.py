@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from trivet.errors import ToolchainError
 
-_COUNTED = "mbarrier::complete_tx::bytes"
-_WIDENERS = {"f16": "::trivet::from_half", "bf16": "::trivet::from_bfloat"}
+_COMPLETE_TX = "mbarrier::complete_tx::bytes"
+_TO_FLOAT = {"f16": "::trivet::from_half", "bf16": "::trivet::from_bfloat"}
 
 
 def _vector(kind: str, count: int) -> str:
@@ -19,58 +19,57 @@ def _vector(kind: str, count: int) -> str:
 # For each opcode, its model and a pattern for its operands. A letter is a register of that constraint, in upper case
 # if it is written, and `n` is a constant.
 _MODELS = {
-    "cvt.f32.f16": ("widen", "F,h"),
-    "cvt.rn.f16.f32": ("narrow", "H,f"),
-    "cvt.rn.bf16.f32": ("narrow_to_bfloat", "H,f"),
-    "cvt.rn.f16x2.f32": ("narrow_pair", "R,f,f"),
-    "ex2.approx.ftz.f32": ("exp2_ftz", "F,f"),
-    "max.NaN.f32": ("greatest", "F,f,f"),
-    "min.NaN.f32": ("least", "F,f,f"),
-    "rcp.approx.ftz.f32": ("reciprocal_ftz", "F,f"),
+    "cvt.f32.f16": ("cvt_f32_f16", "F,h"),
+    "cvt.rn.f16.f32": ("cvt_f16_f32", "H,f"),
+    "cvt.rn.bf16.f32": ("cvt_bf16_f32", "H,f"),
+    "cvt.rn.f16x2.f32": ("cvt_f16x2_f32", "R,f,f"),
+    "ex2.approx.ftz.f32": ("ex2_ftz", "F,f"),
+    "max.NaN.f32": ("max_nan", "F,f,f"),
+    "min.NaN.f32": ("min_nan", "F,f,f"),
+    "rcp.approx.ftz.f32": ("rcp_ftz", "F,f"),
     "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": ("mma", "{F,F,F,F},{r,r},r,{f,f,f,f}"),
     **{
         f"mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32": ("mma", "{F,F,F,F},{r,r,r,r},{r,r},{f,f,f,f}")
-        for half in _WIDENERS
+        for half in _TO_FLOAT
     },
     **{
-        f"ldmatrix.sync.aligned.m8n8.x{count}{order}.shared.b16": (model, f"{_vector('R', count)},[r]")
+        f"ldmatrix.sync.aligned.m8n8.x{count}{order}.shared.b16": ("ldmatrix", f"{_vector('R', count)},[r]")
         for count in (1, 2, 4)
-        for order, model in (("", "ldmatrix"), (".trans", "ldmatrix_trans"))
+        for order in ("", ".trans")
     },
     **{
-        f"cp.async.{level}.shared.global{hint}": ("copy_async", "[r],[l],n(,r)?")
+        f"cp.async.{level}.shared.global{hint}": ("cp_async", "[r],[l],n(,r)?")
         for level in ("ca", "cg")
         for hint in ("", ".L2::128B")
     },
-    "cp.async.commit_group": ("commit_group", ""),
-    "cp.async.wait_group": ("wait_group", "n"),
+    "cp.async.commit_group": ("cp_async_commit_group", ""),
+    "cp.async.wait_group": ("cp_async_wait_group", "n"),
     "prefetch.global.L2": ("prefetch", "[l]"),
-    "griddepcontrol.launch_dependents": ("launch_dependents", ""),
-    "griddepcontrol.wait": ("wait_for_prerequisites", ""),
-    "mapa.shared::cluster.u32": ("map_to_rank", "R,r,r"),
+    "griddepcontrol.launch_dependents": ("griddepcontrol_launch_dependents", ""),
+    "griddepcontrol.wait": ("griddepcontrol_wait", ""),
+    "mapa.shared::cluster.u32": ("mapa", "R,r,r"),
     "barrier.cluster.arrive.relaxed": ("cluster_arrive", ""),
     "barrier.cluster.wait": ("cluster_wait", ""),
-    "mbarrier.init.shared.b64": ("barrier_init", "[r],r"),
-    "fence.mbarrier_init.release.cluster": ("publish_barriers", ""),
-    "mbarrier.arrive.shared.b64": ("arrive", "_,[r]"),
-    "mbarrier.arrive.expect_tx.shared.b64": ("arrive", "_,[r],r"),
-    "mbarrier.arrive.shared::cluster.b64": ("arrive_in_cluster", "_,[r]"),
+    "mbarrier.init.shared.b64": ("mbarrier_init", "[r],r"),
+    "fence.mbarrier_init.release.cluster": ("fence_mbarrier_init", ""),
+    "mbarrier.arrive.shared.b64": ("mbarrier_arrive", "_,[r]"),
+    "mbarrier.arrive.expect_tx.shared.b64": ("mbarrier_arrive", "_,[r],r"),
+    "mbarrier.arrive.shared::cluster.b64": ("mbarrier_arrive_cluster", "_,[r]"),
+    "mbarrier.try_wait.parity.shared.b64": ("mbarrier_wait", "[r],r"),
+    "mbarrier.try_wait.parity.acquire.cluster.shared.b64": ("mbarrier_wait", "[r],r"),
     **{
-        f"mbarrier.try_wait.parity{order}.shared.b64": ("wait_for_phase", "[r],r") for order in ("", ".acquire.cluster")
-    },
-    **{
-        f"st.async.weak.shared::cluster.{_COUNTED}.v{count}.f32": ("store_async", f"[r],{_vector('f', count)},[r]")
+        f"st.async.weak.shared::cluster.{_COMPLETE_TX}.v{count}.f32": ("st_async", f"[r],{_vector('f', count)},[r]")
         for count in (2, 4)
     },
-    "prefetch.tensormap": ("prefetch_map", "[l]"),
+    "prefetch.tensormap": ("prefetch_tensormap", "[l]"),
     **{
-        f"cp.async.bulk.tensor.{axes}d.shared::cluster.global{'.im2col' * windows}.{_COUNTED}"
+        f"cp.async.bulk.tensor.{axes}d.shared::cluster.global{'.im2col' * im2col}.{_COMPLETE_TX}"
         + ".multicast::cluster" * multicast: (
-            f"copy_tensor<{axes}, {windows}, {multicast}>",
-            f"[r],[l,{_vector('r', axes)}],[r]" + f",{_vector('h', axes - 2)}" * windows + ",h" * multicast,
+            f"cp_async_bulk_tensor<{axes}, {im2col}, {multicast}>",
+            f"[r],[l,{_vector('r', axes)}],[r]" + f",{_vector('h', axes - 2)}" * im2col + ",h" * multicast,
         )
-        for windows in (0, 1)
-        for axes in range(2 + windows, 6)
+        for im2col in (0, 1)
+        for axes in range(2 + im2col, 6)
         for multicast in (0, 1)
     },
     "wgmma.fence.sync.aligned": ("wgmma_fence", ""),
@@ -82,10 +81,10 @@ _MODELS = {
             f"{_vector('F', n // 2)},(l,l,n|{_vector('r', 4)},l),n,n,n,n",
         )
         for n in range(8, 257, 8)
-        for half in _WIDENERS
+        for half in _TO_FLOAT
     },
-    "setmaxnreg.dec.sync.aligned.u32": ("release_registers", "n"),
-    "setmaxnreg.inc.sync.aligned.u32": ("claim_registers", "n"),
+    "setmaxnreg.dec.sync.aligned.u32": ("setmaxnreg_dec", "n"),
+    "setmaxnreg.inc.sync.aligned.u32": ("setmaxnreg_inc", "n"),
 }
 
 _STRING = r'"(?:\\.|[^"\\])*"'
@@ -93,7 +92,7 @@ _STATEMENT = re.compile(
     rf"\b(?:asm|__asm__)\s*(?:volatile|__volatile__)?\s*\(((?:\s*{_STRING})+)((?:{_STRING}|[^;\"])*)\)\s*;"
 )
 _INTEGER = r"-?(?:0x[0-9a-fA-F]+|\d+)"
-# The loop that retries until a barrier's phase is complete. Its model blocks, so it has no predicate.
+# The loop that retries until an mbarrier's phase is complete. Its model blocks, so it has no predicate.
 _RETRY = re.compile(r"\{\s*\.reg\s+\.pred\s+(\w+);\s*(\w+):\s*(\S+)\s+\1,([^;]*);\s*@!\1\s+bra\s+\2;\s*\}")
 
 
@@ -106,7 +105,7 @@ class _Binding(NamedTuple):
 
 
 def replace_asm(source: str) -> str:
-    """`source`, which has no comments, with every line where it was."""
+    """Replace the `asm` statements of a source that has no comments. Every line keeps its number."""
 
     def replace(statement: re.Match[str]) -> str:
         text = "".join(literal[1:-1] for literal in re.findall(_STRING, statement[1]))
@@ -141,7 +140,7 @@ def _bindings(lists: str) -> list[_Binding]:
 
 def _call(text: str, bindings: list[_Binding]) -> str:
     if not text:
-        return ";"  # It only restrains the compiler.
+        return ";"  # An empty statement only constrains the optimiser.
     if retry := _RETRY.fullmatch(text):
         text = f"{retry[3]} {retry[4]}"
     if ";" in text:
@@ -156,8 +155,10 @@ def _call(text: str, bindings: list[_Binding]) -> str:
         raise ValueError(f"its operands have the form `{form}`, and should have `{expected}`")
     if model == "wgmma":
         arguments = _wgmma_arguments(arguments, form.count("F"))
+    if model == "ldmatrix":
+        arguments = [str(".trans" in opcode).lower(), arguments[-1], *arguments[:-1]]
     if model in ("mma", "wgmma"):
-        arguments.insert(0, _WIDENERS[opcode.split(".")[-2]])
+        arguments.insert(0, _TO_FLOAT[opcode.split(".")[-2]])
     site = f'TRIVET_SITE("{opcode}")'
     return f"::trivet::ptx::{model}({', '.join([site, *arguments])});"
 
@@ -180,10 +181,10 @@ def _operands(text: str, bindings: list[_Binding], writes: bool) -> tuple[str, l
 
 def _wgmma_arguments(arguments: list[str], count: int) -> list[str]:
     """The model takes its many accumulators as an array, then A as a descriptor or as four words, and then B."""
-    sums, (*rest, transposed) = arguments[:count], arguments[count:]
+    accumulators, (*rest, transposed) = arguments[:count], arguments[count:]
     operands, immediates = (rest[:2], rest[2:]) if len(rest) == 6 else (rest[:5], [*rest[5:], "0"])
-    array = sums[0].removeprefix("(").removesuffix("[0])")
-    if sums != [f"({array}[{index}])" for index in range(len(sums))]:
+    array = accumulators[0].removeprefix("(").removesuffix("[0])")
+    if accumulators != [f"({array}[{index}])" for index in range(len(accumulators))]:
         raise ValueError("its accumulators should be `c[0]`, `c[1]` and so on, of one array")
     if immediates != ["1", "1", "1", "0"]:
         raise ValueError("it has a model only for the immediates `1, 1, 1`, and for an A that is not transposed")

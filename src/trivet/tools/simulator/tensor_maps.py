@@ -1,4 +1,4 @@
-"""The driver's part in a tensor map: it refuses some, and encodes the rest for the copy engine."""
+"""A model of the driver's `cuTensorMapEncodeTiled` and `cuTensorMapEncodeIm2col`: their checks and their result."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +21,7 @@ def encode(tensor_map: TensorMap, argument_address: int) -> Bytes:
     return np.array(words, np.int64).view(np.uint8)
 
 
-def flaws(tensor_map: TensorMap, arguments: Sequence[Span]) -> Iterator[str]:
+def violations(tensor_map: TensorMap, arguments: Sequence[Span]) -> Iterator[str]:
     """What is wrong with a map. Each check relies on those before it, so take only the first."""
     m, axes = tensor_map, len(tensor_map.shape)
     least = 3 if m.steps else 2
@@ -43,7 +43,7 @@ def flaws(tensor_map: TensorMap, arguments: Sequence[Span]) -> Iterator[str]:
     if any(stride % 16 for stride in m.strides):
         yield f"has strides {m.strides}, where each must be a multiple of 16 bytes"
     if 2 * m.box[0] not in (32, 64, 128):
-        yield f"has lines of {2 * m.box[0]} bytes, and a swizzle takes 32, 64 or 128"
+        yield f"has rows of {2 * m.box[0]} bytes, and a swizzle takes 32, 64 or 128"
     if any(low >= size + high for low, size, high in zip(m.lower, m.shape[1:], m.upper, strict=False)):
         yield f"has no windows between its corners {m.lower} and {m.upper}"
     if not 0 <= m.argument < len(arguments):

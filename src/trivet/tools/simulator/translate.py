@@ -1,4 +1,4 @@
-"""Turns a CUDA or HIP kernel into host C++. Headers supply nearly all; only what no macro can do is rewritten."""
+"""Turns a CUDA or HIP kernel into host C++. Macros in headers do most of it, and this rewrites the rest."""
 
 import itertools
 import re
@@ -9,7 +9,7 @@ from trivet.tools.simulator.ptx import replace_asm
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _SHARED = re.compile(r"extern +__shared__ +(?:__align__\(\d+\) +)?([\w ]+?) +(\w+)\[\];")
 _KERNEL = re.compile(
-    r"__global__\s+void\s+(?:__launch_bounds__\(\s*(?P<bound>\d+)\s*(?:,\s*(?P<resident>\d+)\s*)?\)\s*)?"
+    r"__global__\s+void\s+(?:__launch_bounds__\(\s*(?P<bound>\d+)\s*(?:,\s*(?P<min_blocks>\d+)\s*)?\)\s*)?"
     r"(?:__cluster_dims__\(\s*(?P<cluster>\d+)\s*,\s*1\s*,\s*1\s*\)\s*)?(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)"
 )
 _MAP = re.compile(r"const\s+__grid_constant__\s+(\w+)\s+")
@@ -27,7 +27,7 @@ _FROM_HIP = {
 
 
 def descriptor(entry: str) -> str:
-    """The symbol of a kernel's `trivet::Kernel`."""
+    """The symbol of a kernel's `trivet::KernelDescriptor`."""
     return f"trivet_kernel_{entry}"
 
 
@@ -60,7 +60,7 @@ def _export(source: str) -> str:
     access = "".join("r" if "const" in pointer.partition("*")[0].split() else "w" for pointer in pointers)
     casts = [""] * len(pointers) + [f"*(const {kind} *)" for kind in maps]
     arguments = ", ".join(f"{cast}trivet::Pointer{{trivet_arguments[{index}]}}" for index, cast in enumerate(casts))
-    limits = f"{kernel['bound'] or 'trivet::MAX_THREADS'}, {kernel['resident'] or 1}, {kernel['cluster'] or 1}"
+    limits = f"{kernel['bound'] or 'trivet::MAX_THREADS'}, {kernel['min_blocks'] or 1}, {kernel['cluster'] or 1}"
     return f"""
 static void trivet_thread(void *const *trivet_arguments) {{
   trivet::ptx::begin_thread();
@@ -68,5 +68,5 @@ static void trivet_thread(void *const *trivet_arguments) {{
   trivet::ptx::end_thread();
 }}
 extern "C" __attribute__((visibility("default")))
-const trivet::Kernel {descriptor(name)} = {{trivet_thread, "{access}", {len(maps)}, {limits}}};
+const trivet::KernelDescriptor {descriptor(name)} = {{trivet_thread, "{access}", {len(maps)}, {limits}}};
 """

@@ -8,26 +8,26 @@ namespace {
 
 // Lane l holds row l % 16 of A, and column l % 16 of B and of C. `g` is l / 16, and `i` numbers the lane's elements.
 struct Cdna {
-  static constexpr int LANES = 64, OPERANDS = 4, SUMS = 4;
+  static constexpr int LANES = 64, OPERANDS = 4, ACCUMULATORS = 4;
   static int k(int g, int i) { return 4 * g + i; }
   static int row(int g, int i) { return 4 * g + i; }
 };
 
 struct Rdna3 {
-  static constexpr int LANES = 32, OPERANDS = 16, SUMS = 8;
+  static constexpr int LANES = 32, OPERANDS = 16, ACCUMULATORS = 8;
   static int k(int, int i) { return i; }
   static int row(int g, int i) { return 2 * i + g; }
 };
 
 struct Rdna4 {
-  static constexpr int LANES = 32, OPERANDS = 8, SUMS = 8;
+  static constexpr int LANES = 32, OPERANDS = 8, ACCUMULATORS = 8;
   static int k(int g, int i) { return 8 * g + i; }
   static int row(int g, int i) { return 8 * g + i; }
 };
 
 struct Registers {
   Site site;
-  Widen widen;
+  ToFloat to_float;
   const unsigned short *a, *b;
   float *c;
 };
@@ -36,30 +36,30 @@ template <class Family> void multiply(void *const *operands, unsigned) {
   auto of_lane = [&](int lane) -> Registers & { return *static_cast<Registers *>(operands[lane]); };
   float a[16][16], b[16][16], product[16][16] = {};
   for (int lane = 0; lane < Family::LANES; ++lane) {
-    const Registers &held = of_lane(lane), &twin = of_lane(lane % 16);
-    if (Family::OPERANDS == 16 && (memcmp(held.a, twin.a, 32) || memcmp(held.b, twin.b, 32)))
-      fault("ran %s with operands that differ between lanes %d and %d", held.site, lane % 16, lane);
+    const Registers &own = of_lane(lane), &first_half = of_lane(lane % 16);
+    if (Family::OPERANDS == 16 && (memcmp(own.a, first_half.a, 32) || memcmp(own.b, first_half.b, 32)))
+      fault("ran %s with operands that differ between lanes %d and %d", own.site, lane % 16, lane);
     for (int i = 0; i < Family::OPERANDS; ++i) {
-      a[lane % 16][Family::k(lane / 16, i)] = held.widen(held.a[i]);
-      b[Family::k(lane / 16, i)][lane % 16] = held.widen(held.b[i]);
+      a[lane % 16][Family::k(lane / 16, i)] = own.to_float(own.a[i]);
+      b[Family::k(lane / 16, i)][lane % 16] = own.to_float(own.b[i]);
     }
   }
   for (int m = 0; m < 16; ++m)
     for (int k = 0; k < 16; ++k)
       for (int n = 0; n < 16; ++n) product[m][n] += a[m][k] * b[k][n];
   for (int lane = 0; lane < Family::LANES; ++lane)
-    for (int i = 0; i < Family::SUMS; ++i) of_lane(lane).c[i] += product[Family::row(lane / 16, i)][lane % 16];
+    for (int i = 0; i < Family::ACCUMULATORS; ++i) of_lane(lane).c[i] += product[Family::row(lane / 16, i)][lane % 16];
 }
 
-template <class Family> void accumulate(Site site, Widen widen, const void *a, const void *b, float *c) {
+template <class Family> void accumulate(Site site, ToFloat to_float, const void *a, const void *b, float *c) {
   if (lanes_present() != Family::LANES)
     fault("ran %s on %u lanes, where it takes %d", site, lanes_present(), Family::LANES);
-  Registers held = {site, widen, static_cast<const unsigned short *>(a), static_cast<const unsigned short *>(b), c};
-  meet_subgroup(site, multiply<Family>, &held);
+  Registers own = {site, to_float, static_cast<const unsigned short *>(a), static_cast<const unsigned short *>(b), c};
+  converge_subgroup(site, multiply<Family>, &own);
 }
 
 enum Scope { NONE, WAVEFRONT, WORKGROUP };
-Scope released;  // By the running thread. It goes from its fence to its barrier before any other runs.
+Scope released;  // By the running thread. No other thread runs between a thread's fence and its barrier.
 
 void require_release(Scope scope, Site site) {
   const Scope found = released;
@@ -69,16 +69,16 @@ void require_release(Scope scope, Site site) {
 
 }  // namespace
 
-void mfma(Site site, Widen widen, const void *a, const void *b, float *c) {
-  accumulate<Cdna>(site, widen, a, b, c);
+void mfma(Site site, ToFloat to_float, const void *a, const void *b, float *c) {
+  accumulate<Cdna>(site, to_float, a, b, c);
 }
 
-void wmma_rdna3(Site site, Widen widen, const void *a, const void *b, float *c) {
-  accumulate<Rdna3>(site, widen, a, b, c);
+void wmma_rdna3(Site site, ToFloat to_float, const void *a, const void *b, float *c) {
+  accumulate<Rdna3>(site, to_float, a, b, c);
 }
 
-void wmma_rdna4(Site site, Widen widen, const void *a, const void *b, float *c) {
-  accumulate<Rdna4>(site, widen, a, b, c);
+void wmma_rdna4(Site site, ToFloat to_float, const void *a, const void *b, float *c) {
+  accumulate<Rdna4>(site, to_float, a, b, c);
 }
 
 // The pattern holds three masks of five bits, for and, or and xor. They act within each group of 32 lanes.
@@ -96,12 +96,12 @@ void fence(int order, const char *scope) {
 
 void s_barrier(Site site) {
   require_release(WORKGROUP, site);
-  meet_workgroup(site);
+  workgroup_barrier(site);
 }
 
 void wave_barrier(Site site) {
   require_release(WAVEFRONT, site);
-  meet_subgroup(site);
+  converge_subgroup(site);
 }
 
 }  // namespace trivet::amdgcn

@@ -1,4 +1,4 @@
-// The workgroups of a cluster: their windows of shared memory, and the barrier that they all meet at.
+// The workgroups of a cluster: their windows of shared memory, and barrier.cluster.
 #include <stdio.h>
 
 #include "models.h"
@@ -6,7 +6,7 @@
 namespace trivet::ptx {
 namespace {
 
-struct Cluster : Awaited {  // `changes` numbers the barrier's phases.
+struct Cluster : WaitObject {  // `changes` numbers the barrier's phases.
   unsigned arrived;         // Of the threads that have not ended.
   unsigned ended, ended_in[MAX_CLUSTER];
 
@@ -16,7 +16,7 @@ struct Cluster : Awaited {  // `changes` numbers the barrier's phases.
     if (!missing()) arrived = 0, ++changes;
   }
 
-  static void describe(const Awaited &cluster, char *text, unsigned size) {
+  static void describe(const WaitObject &cluster, char *text, unsigned size) {
     snprintf(text, size, "%u more threads of the cluster", static_cast<const Cluster &>(cluster).missing());
   }
 };
@@ -26,8 +26,8 @@ struct Arrival {
   unsigned phase;
 };
 
-Fresh<Cluster> this_cluster;
-Fresh<Arrival> cluster_arrivals[MAX_CLUSTER * MAX_THREADS];
+PerCluster<Cluster> this_cluster;
+PerCluster<Arrival> cluster_arrivals[MAX_CLUSTER * MAX_THREADS];
 
 Arrival &own_arrival() { return cluster_arrivals[thread_in_cluster()].get(); }
 
@@ -38,12 +38,12 @@ void require_rank(Site site, unsigned other) {
 
 }  // namespace
 
-Shared own_shared(Site site, unsigned address, unsigned bytes, unsigned alignment) {
+SharedLocation own_shared(Site site, unsigned address, unsigned bytes, unsigned alignment) {
   if (address / SHARED_WINDOW != rank) fault("gave %s an address outside its own workgroup's shared memory", site);
   return cluster_shared(site, address, bytes, alignment);
 }
 
-Shared cluster_shared(Site site, unsigned address, unsigned bytes, unsigned alignment) {
+SharedLocation cluster_shared(Site site, unsigned address, unsigned bytes, unsigned alignment) {
   const unsigned owner = address / SHARED_WINDOW;
   const int offset = static_cast<int>(address % SHARED_WINDOW - SHARED_BASE);
   require_rank(site, owner);
@@ -57,9 +57,9 @@ Shared cluster_shared(Site site, unsigned address, unsigned bytes, unsigned alig
   return {owner, static_cast<unsigned>(offset)};
 }
 
-void map_to_rank(Site site, unsigned &d, unsigned address, unsigned its_rank) {
-  require_rank(site, its_rank);
-  d = its_rank * SHARED_WINDOW + address % SHARED_WINDOW;
+void mapa(Site site, unsigned &d, unsigned address, unsigned target_rank) {
+  require_rank(site, target_rank);
+  d = target_rank * SHARED_WINDOW + address % SHARED_WINDOW;
 }
 
 void cluster_arrive(Site site) {
@@ -73,7 +73,7 @@ void cluster_arrive(Site site) {
 void cluster_wait(Site site) {
   Cluster &cluster = this_cluster.get();
   if (!own_arrival().made) fault("reached %s without a barrier.cluster.arrive", site);
-  if (own_arrival().phase == cluster.changes) await_change(site, cluster, Cluster::describe);
+  if (own_arrival().phase == cluster.changes) wait_for_change(site, cluster, Cluster::describe);
   own_arrival().made = false;
 }
 

@@ -15,8 +15,8 @@
 #define threadIdx (::trivet::thread_index)
 #define blockIdx (::trivet::workgroup_index)
 
-#define __syncthreads() ::trivet::meet_workgroup(TRIVET_SITE("__syncthreads"))
-#define __syncwarp(...) ::trivet::meet_subgroup(TRIVET_SITE("__syncwarp"))
+#define __syncthreads() ::trivet::workgroup_barrier(TRIVET_SITE("__syncthreads"))
+#define __syncwarp(...) ::trivet::converge_subgroup(TRIVET_SITE("__syncwarp"))
 #define __shfl_sync(mask, ...) ::trivet::shuffle_value(TRIVET_SITE("__shfl_sync"), __VA_ARGS__)
 #define __shfl_xor_sync(mask, ...) ::trivet::shuffle_xor(TRIVET_SITE("__shfl_xor_sync"), __VA_ARGS__)
 

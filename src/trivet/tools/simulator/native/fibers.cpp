@@ -1,6 +1,6 @@
-// The scheduler. A subgroup runs alone from one workgroup barrier to the next, and a lane alone from one subgroup
-// instruction to the next: the most that hardware could let one run ahead, so that a missing barrier shows.
-// Likewise a workgroup gives way to the next of its cluster only when none of its threads can go on.
+// The scheduler, which runs each thread as a fiber. It lets threads get as far apart as hardware may, so that a
+// missing barrier shows: a subgroup runs alone from one workgroup barrier to the next, a lane runs alone from one
+// subgroup instruction to the next, and a workgroup yields to the next of its cluster only when all its threads block.
 #include "fibers.h"
 
 #include <pthread.h>
@@ -14,7 +14,7 @@
 
 namespace trivet {
 
-Launch launch;
+LaunchParams launch;
 Index thread_index, workgroup_index;
 unsigned rank;
 unsigned long long clusters_started;
@@ -39,7 +39,7 @@ struct Fiber {
   State state;
   Site site;               // Where it waits.
   Collective collective;   // If it is AT_SUBGROUP.
-  const Awaited *awaited;  // These three, if it is WAITING.
+  const WaitObject *awaited;  // These three, if it is WAITING.
   unsigned changes_seen;
   Describe describe;
 
@@ -54,13 +54,13 @@ void *scheduler;  // Its stack pointer, while a fiber runs.
 unsigned first_lane;              // The first thread of the running subgroup.
 unsigned long long lanes_to_run;  // A bit for each of its lanes that has yet to take its turn.
 
-Awaited standstill;  // It changes when no thread can run.
-bool lingering;
+WaitObject idle;  // It changes when no thread can run.
+bool has_idle_waiters;
 
 Fault *outcome;
 sigjmp_buf escape;
 
-// Going straight to the next lane, not through the scheduler, keeps returns predictable.
+// Switching straight to the next lane, not through the scheduler, lets the host's CPU predict the returns.
 void switch_to_next_lane(void **from) {
   if (!lanes_to_run) return switch_stack(from, scheduler);
   const unsigned lane = launch.backwards ? 63 - __builtin_clzll(lanes_to_run) : __builtin_ctzll(lanes_to_run);
@@ -88,7 +88,7 @@ void require_same_site(unsigned thread, unsigned other) {
         fibers[other].site);
 }
 
-// Run for as long as it needs no other subgroup. Returns whether anything ran, as run_workgroup does.
+// Run a subgroup until it must wait for another. Returns whether anything ran, as run_workgroup does.
 bool run_subgroup(unsigned first) {
   thread_index.x = first_lane = first;
   const unsigned lanes = lanes_present();
@@ -110,8 +110,8 @@ bool run_subgroup(unsigned first) {
   }
 }
 
-// Release the threads if all have reached a barrier. Where subgroups have roles, as they do in a kernel that takes
-// tensor maps, some may have ended.
+// Release the threads if all have reached a barrier. A kernel that takes tensor maps is warp-specialised, so some of
+// its threads may have ended.
 bool pass_workgroup_barrier() {
   const Fiber *arrived = nullptr;
   for (unsigned thread = 0; thread < launch.threads; ++thread) {
@@ -139,8 +139,8 @@ bool run_workgroup() {
   }
 }
 
-void enter_workgroup(unsigned cluster, unsigned its_rank) {
-  rank = its_rank;
+void enter_workgroup(unsigned cluster, unsigned target_rank) {
+  rank = target_rank;
   workgroup_index.x = cluster * launch.kernel->cluster + rank;
   fibers = cluster_fibers[rank];
 }
@@ -150,13 +150,13 @@ void start_workgroup() {
   for (unsigned thread = 0; thread < launch.threads; ++thread) {
     Fiber &fiber = fibers[thread];
     if (!fiber.stack && !(fiber.stack = trivet_map(STACK_BYTES, STACK_GUARD))) fault("found no memory for its stack");
-    // Staggered, or every lane's frame would compete for the same cache sets.
+    // The stacks are staggered, so that the lanes' frames don't compete for the same cache sets.
     fiber.stack_pointer = fresh_stack(fiber.stack + STACK_BYTES - thread % 32 * 128, run_fiber);
     fiber.state = READY;
   }
 }
 
-// Nothing can run. If any thread has yet to end, list each run of neighbours that wait for the same thing.
+// Nothing can run. If any thread has yet to end, report each range of threads that wait for the same thing.
 void require_no_deadlock(unsigned cluster) {
   char list[sizeof Fault::text], what[200];
   size_t used = 0;
@@ -183,7 +183,7 @@ void require_no_deadlock(unsigned cluster) {
 void run_cluster(unsigned cluster) {
   const unsigned size = launch.kernel->cluster;
   ++clusters_started;
-  lingering = false;
+  has_idle_waiters = false;
   for (unsigned step = 0; step < size; ++step) enter_workgroup(cluster, step), start_workgroup();
   while (true) {
     bool moved = false;
@@ -192,9 +192,9 @@ void run_cluster(unsigned cluster) {
       moved |= run_workgroup();
     }
     if (moved) continue;
-    if (!lingering) return require_no_deadlock(cluster);
-    lingering = false;
-    ++standstill.changes;
+    if (!has_idle_waiters) return require_no_deadlock(cluster);
+    has_idle_waiters = false;
+    ++idle.changes;
   }
 }
 
@@ -206,7 +206,7 @@ volatile sig_atomic_t running;
 
 void on_signal(int number, siginfo_t *info, void *) {
   if (!running || !pthread_equal(pthread_self(), host_thread)) {
-    // Not the kernel's doing. The instruction will fault again, into the handler that it would have had.
+    // The kernel did not cause it. Restore the previous handler, which runs when the instruction faults again.
     if (number != SIGURG) sigaction(number, &previous_actions[number], nullptr);
     return;
   }
@@ -221,12 +221,12 @@ void on_signal(int number, siginfo_t *info, void *) {
   fault("accessed");
 }
 
-// While one lives, a signal that the kernel causes ends the launch and not the process.
-class Traps {
+// While this object exists, a signal that the kernel causes ends the launch and not the process.
+class SignalHandlers {
   stack_t previous_stack;
 
  public:
-  Traps() {
+  SignalHandlers() {
     static char memory[256 << 10];
     stack_t stack = {};
     stack.ss_sp = memory;
@@ -239,7 +239,7 @@ class Traps {
     for (int number : SIGNALS) sigaction(number, &action, &previous_actions[number]);
   }
 
-  ~Traps() {
+  ~SignalHandlers() {
     for (int number : SIGNALS) sigaction(number, &previous_actions[number], nullptr);
     sigaltstack(&previous_stack, nullptr);
   }
@@ -259,15 +259,15 @@ void exchange(void *const *lane_operands, unsigned lanes) {
 
 }  // namespace
 
-void meet_workgroup(Site site) { pause_at(site, AT_WORKGROUP); }
+void workgroup_barrier(Site site) { pause_at(site, AT_WORKGROUP); }
 
-void meet_subgroup(Site site, Collective collective, void *lane_operands) {
+void converge_subgroup(Site site, Collective collective, void *lane_operands) {
   fibers[thread_index.x].collective = collective;
   operands[rank][thread_index.x] = lane_operands;
   pause_at(site, AT_SUBGROUP);
 }
 
-void await_change(Site site, const Awaited &awaited, Describe describe) {
+void wait_for_change(Site site, const WaitObject &awaited, Describe describe) {
   Fiber &fiber = fibers[thread_index.x];
   fiber.awaited = &awaited;
   fiber.changes_seen = awaited.changes;
@@ -275,9 +275,9 @@ void await_change(Site site, const Awaited &awaited, Describe describe) {
   pause_at(site, WAITING);
 }
 
-void linger(Site site) {
-  lingering = true;
-  await_change(site, standstill, nullptr);
+void yield_until_idle(Site site) {
+  has_idle_waiters = true;
+  wait_for_change(site, idle, nullptr);
 }
 
 unsigned lanes_present() {
@@ -287,9 +287,9 @@ unsigned lanes_present() {
 
 unsigned long long shuffle(Site site, unsigned long long bits, unsigned source_lane) {
   if (source_lane >= lanes_present()) fault("read lane %u, which does not exist, in %s", source_lane, site);
-  Shuffle held = {bits, 0, source_lane};
-  meet_subgroup(site, exchange, &held);
-  return held.taken;
+  Shuffle own = {bits, 0, source_lane};
+  converge_subgroup(site, exchange, &own);
+  return own.taken;
 }
 
 void fault(const char *format, ...) {
@@ -304,10 +304,10 @@ void fault(const char *format, ...) {
 }
 
 // Whether the launch ran to its end. The state above is global, so the caller runs one at a time.
-extern "C" bool trivet_run(const Launch *request, Fault *report) {
+extern "C" bool trivet_run(const LaunchParams *request, Fault *report) {
   launch = *request;
   outcome = report;
-  Traps traps;
+  SignalHandlers handlers;
   if (sigsetjmp(escape, 1)) return false;
   running = true;
   const unsigned clusters = launch.grid / launch.kernel->cluster;

@@ -1,22 +1,22 @@
-// What a simulated thread sees of the scheduler. It names no vendor, and includes nothing: every kernel includes it.
+// What a simulated thread sees of the scheduler. Every kernel includes this file, so it includes nothing.
 #pragma once
 
 namespace trivet {
 
-// What a kernel's library exports. Mirrored in library.py, as is Launch.
-struct Kernel {
+// What a kernel's library exports. Mirrored in library.py, as is LaunchParams.
+struct KernelDescriptor {
   void (*thread)(void *const *arguments);
   const char *access;  // 'r' or 'w' for each pointer.
   unsigned maps;       // How many tensor maps follow the pointers.
-  unsigned max_threads, min_resident, cluster;
+  unsigned max_threads, min_blocks, cluster;
 };
 
-struct Launch {
-  const Kernel *kernel;
+struct LaunchParams {
+  const KernelDescriptor *kernel;
   void *const *arguments;
   unsigned char *const *shared;  // For each workgroup of a cluster.
   unsigned shared_bytes, grid, threads, subgroup;
-  bool overlaps;
+  bool dependent_launch;
   bool backwards;  // Run the last workgroup, subgroup and lane first.
 };
 
@@ -27,15 +27,15 @@ struct Index {
 constexpr unsigned MAX_THREADS = 1024, MAX_CLUSTER = 8;
 constexpr unsigned char POISON = 0xFF;  // A NaN in every floating-point type.
 
-extern Launch launch;
+extern LaunchParams launch;
 extern Index thread_index, workgroup_index;
 extern unsigned rank;  // Of the running workgroup, in its cluster.
 
 inline unsigned thread_in_cluster() { return rank * launch.threads + thread_index.x; }
 
-// The state of a model, which starts afresh with each cluster.
+// State that is reset to zero when each cluster starts.
 extern unsigned long long clusters_started;
-template <class T> class Fresh {
+template <class T> class PerCluster {
   T value;
   unsigned long long cluster;
 
@@ -52,24 +52,24 @@ using Site = const char *;
 #define TRIVET_SITE_AT(name, line) name " on line " TRIVET_QUOTE(line)
 #define TRIVET_SITE(name) TRIVET_SITE_AT(name, __LINE__)
 
-// An instruction of a whole subgroup. It runs once, on what each lane brought.
+// An instruction of a whole subgroup. It runs once, when all lanes have arrived, and gets each lane's operands.
 using Collective = void (*)(void *const *operands, unsigned lanes);
 
-void meet_workgroup(Site site);
-void meet_subgroup(Site site, Collective collective = nullptr, void *operands = nullptr);
+void workgroup_barrier(Site site);
+void converge_subgroup(Site site, Collective collective = nullptr, void *operands = nullptr);
 
-// What threads may wait for, other than each other. Whoever changes it adds to `changes`.
-struct Awaited {
+// Something that threads can block on, such as an mbarrier. Code that changes it increments `changes`, to wake them.
+struct WaitObject {
   unsigned changes;
 };
 
-// Writes what a thread waits for, should that prove to be a deadlock.
-using Describe = void (*)(const Awaited &, char *text, unsigned size);
+// Writes what a thread is waiting for, for the report of a deadlock.
+using Describe = void (*)(const WaitObject &, char *text, unsigned size);
 
-void await_change(Site site, const Awaited &awaited, Describe describe);
+void wait_for_change(Site site, const WaitObject &awaited, Describe describe);
 
-// Let the rest of the cluster run for as long as it can. Work that may take any time finishes after this.
-void linger(Site site);
+// Let the rest of the cluster run until it blocks. Asynchronous work that finishes after this is as late as it can be.
+void yield_until_idle(Site site);
 
 // How many lanes this thread's subgroup has. A workgroup's last subgroup may be short.
 unsigned lanes_present();

@@ -15,9 +15,9 @@ struct Float16 {
   operator float() const { return from_half(bits); }
 };
 
-template <class Model, class Operand, class Sums>
-Sums multiply_add(Model model, Site site, Widen widen, Operand a, Operand b, Sums c) {
-  model(site, widen, &a, &b, reinterpret_cast<float *>(&c));
+template <class Model, class Operand, class Accumulators>
+Accumulators multiply_add(Model model, Site site, ToFloat to_float, Operand a, Operand b, Accumulators c) {
+  model(site, to_float, &a, &b, reinterpret_cast<float *>(&c));
   return c;
 }
 

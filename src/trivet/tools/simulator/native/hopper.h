@@ -6,47 +6,49 @@
 namespace trivet::ptx {
 
 // cluster.cpp
-void map_to_rank(Site, unsigned &d, unsigned address, unsigned its_rank);
+void mapa(Site, unsigned &d, unsigned address, unsigned target_rank);
 void cluster_arrive(Site);
 void cluster_wait(Site);
 
 // mbarrier.cpp
-void barrier_init(Site, unsigned barrier, unsigned arrivals);
-void publish_barriers(Site);
-void arrive(Site, unsigned barrier, unsigned expected_bytes = 0);
-void arrive_in_cluster(Site, unsigned barrier);
-void wait_for_phase(Site, unsigned barrier, unsigned parity);
-void store_async(Site, unsigned to, float a, float b, unsigned barrier);
-void store_async(Site, unsigned to, float a, float b, float c, float d, unsigned barrier);
+void mbarrier_init(Site, unsigned barrier, unsigned arrivals);
+void fence_mbarrier_init(Site);
+void mbarrier_arrive(Site, unsigned barrier, unsigned expected_bytes = 0);
+void mbarrier_arrive_cluster(Site, unsigned barrier);
+void mbarrier_wait(Site, unsigned barrier, unsigned parity);
+void st_async(Site, unsigned to, float a, float b, unsigned barrier);
+void st_async(Site, unsigned to, float a, float b, float c, float d, unsigned barrier);
 
 // tma.cpp
-struct TensorCopy {
+struct TmaLoad {
   unsigned to;
   Address map;
   int axes;
-  const int *corner;
+  const int *coordinates;
   unsigned barrier;
-  const int *tap, *ranks;  // Null unless it slides windows, and unless it is a multicast.
+  const int *offsets;   // Null unless the mode is im2col.
+  const int *cta_mask;  // Null unless it is a multicast.
 };
 
-void start_copy(Site, const TensorCopy &);
-void prefetch_map(Site, Address map);
+void start_tma_load(Site, const TmaLoad &);
+void prefetch_tensormap(Site, Address map);
 
-template <int axes, int windows, int multicast, class... Operands>
-void copy_tensor(Site site, unsigned to, Address map, Operands... operands) {
+template <int axes, int im2col, int multicast, class... Operands>
+void cp_async_bulk_tensor(Site site, unsigned to, Address map, Operands... operands) {
   const int rest[] = {static_cast<int>(operands)...};
-  const int *tap = windows ? rest + axes + 1 : nullptr, *ranks = multicast ? rest + sizeof...(operands) - 1 : nullptr;
-  start_copy(site, {to, map, axes, rest, static_cast<unsigned>(rest[axes]), tap, ranks});
+  const int *offsets = im2col ? rest + axes + 1 : nullptr;
+  const int *cta_mask = multicast ? rest + sizeof...(operands) - 1 : nullptr;
+  start_tma_load(site, {to, map, axes, rest, static_cast<unsigned>(rest[axes]), offsets, cta_mask});
 }
 
 // warpgroup.cpp
 void wgmma_fence(Site);
-void wgmma(Site, Widen, float *sums, unsigned columns, Address a, Address b, bool transposed);
-void wgmma(Site, Widen, float *sums, unsigned columns, unsigned a0, unsigned a1, unsigned a2, unsigned a3, Address b,
-           bool transposed);
+void wgmma(Site, ToFloat, float *accumulators, unsigned n, Address a, Address b, bool transposed);
+void wgmma(Site, ToFloat, float *accumulators, unsigned n, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+           Address b, bool transposed);
 void wgmma_commit(Site);
-void wgmma_wait(Site, unsigned may_remain);
-void release_registers(Site, unsigned count);
-void claim_registers(Site, unsigned count);
+void wgmma_wait(Site, unsigned pending);
+void setmaxnreg_dec(Site, unsigned count);
+void setmaxnreg_inc(Site, unsigned count);
 
 }  // namespace trivet::ptx

@@ -3,7 +3,7 @@
 
 namespace trivet {
 
-using Widen = float (*)(unsigned short);  // How a matrix instruction reads its operands.
+using ToFloat = float (*)(unsigned short);  // How a matrix instruction reads its operands.
 
 float from_half(unsigned short half);
 unsigned short to_half(float value);  // Rounds to nearest, ties to even.

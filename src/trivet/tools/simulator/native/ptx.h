@@ -13,41 +13,39 @@ constexpr unsigned SHARED_WINDOW = 1 << 24;
 
 using Address = unsigned long long;
 
-// These bracket every thread.
+// These run before and after every thread.
 void begin_thread();
 void end_thread();
 
-void widen(Site, float &d, unsigned short a);
-void narrow(Site, unsigned short &d, float a);
-inline void narrow_to_bfloat(Site, unsigned short &d, float a) { d = to_bfloat(a); }
-void narrow_pair(Site, unsigned &d, float upper, float lower);
-void exp2_ftz(Site, float &d, float a);
-void reciprocal_ftz(Site, float &d, float a);
-inline void greatest(Site, float &d, float a, float b) { d = a < b || b != b ? b : a; }
-inline void least(Site, float &d, float a, float b) { d = b < a || b != b ? b : a; }
+inline void cvt_f32_f16(Site, float &d, unsigned short a) { d = from_half(a); }
+inline void cvt_f16_f32(Site, unsigned short &d, float a) { d = to_half(a); }
+inline void cvt_bf16_f32(Site, unsigned short &d, float a) { d = to_bfloat(a); }
+inline void cvt_f16x2_f32(Site, unsigned &d, float a, float b) { d = unsigned{to_half(a)} << 16 | to_half(b); }
+inline void ex2_ftz(Site, float &d, float a) { d = flush_to_zero(__builtin_exp2f(a)); }
+inline void rcp_ftz(Site, float &d, float a) { d = flush_to_zero(1 / flush_to_zero(a)); }
+inline void max_nan(Site, float &d, float a, float b) { d = a < b || b != b ? b : a; }
+inline void min_nan(Site, float &d, float a, float b) { d = b < a || b != b ? b : a; }
 
 // m16n8k8, then m16n8k16.
-void mma(Site, Widen, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0,
+void mma(Site, ToFloat, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0,
          float c0, float c1, float c2, float c3);
-void mma(Site, Widen, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+void mma(Site, ToFloat, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
          unsigned b0, unsigned b1, float c0, float c1, float c2, float c3);
 
-void ldmatrix(Site, unsigned &d0, unsigned row);
-void ldmatrix(Site, unsigned &d0, unsigned &d1, unsigned row);
-void ldmatrix(Site, unsigned &d0, unsigned &d1, unsigned &d2, unsigned &d3, unsigned row);
-void ldmatrix_trans(Site, unsigned &d0, unsigned row);
-void ldmatrix_trans(Site, unsigned &d0, unsigned &d1, unsigned row);
-void ldmatrix_trans(Site, unsigned &d0, unsigned &d1, unsigned &d2, unsigned &d3, unsigned row);
-
-void copy_async(Site, unsigned to, Address from, unsigned bytes, unsigned from_bytes);
-inline void copy_async(Site site, unsigned to, Address from, unsigned bytes) {
-  copy_async(site, to, from, bytes, bytes);
+// The destinations come last here, since there may be one, two or four.
+void load_matrices(Site, bool transposed, unsigned row, int count, unsigned *const *destinations);
+template <class... Registers> void ldmatrix(Site site, bool transposed, unsigned row, Registers &...registers) {
+  unsigned *const destinations[] = {&registers...};
+  load_matrices(site, transposed, row, sizeof...(registers), destinations);
 }
-void commit_group(Site);
-void wait_group(Site, unsigned may_remain);
 
-void wait_for_prerequisites(Site);
-inline void launch_dependents(Site) {}
+void cp_async(Site, unsigned to, Address from, unsigned bytes, unsigned from_bytes);
+inline void cp_async(Site site, unsigned to, Address from, unsigned bytes) { cp_async(site, to, from, bytes, bytes); }
+void cp_async_commit_group(Site);
+void cp_async_wait_group(Site, unsigned pending);
+
+void griddepcontrol_wait(Site);
+inline void griddepcontrol_launch_dependents(Site) {}
 inline void prefetch(Site, Address) {}
 
 }  // namespace trivet::ptx
