@@ -107,7 +107,7 @@ def _without_assertions(statement: Statement) -> Statement:
     if not assertions_in(*expressions(statement)):
         return statement
     fields = {name: _strip_assertions(field) for name, field in vars(statement).items() if isinstance(field, Expr)}
-    return replace(statement, **fields)  # type: ignore[arg-type]
+    return replace(statement, **fields)
 
 
 def _conjuncts(condition: Expr) -> list[Expr]:

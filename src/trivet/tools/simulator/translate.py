@@ -14,7 +14,7 @@ _KERNEL = re.compile(
 )
 _MAP = re.compile(r"const\s+__grid_constant__\s+(\w+)\s+")
 
-# Header-free HIP spells out the attributes for which CUDA has keywords. Its vectors of halves become vectors of bits.
+# Header-free HIP writes out the attributes for which CUDA has keywords. Its vectors of halves become vectors of bits.
 _FROM_HIP = {
     r"__attribute__\(\(global, amdgpu_flat_work_group_size\(\d+, (\d+)\)\)\) void": (
         r"__global__ void __launch_bounds__(\1)"

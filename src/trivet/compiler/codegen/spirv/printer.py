@@ -155,7 +155,7 @@ class SpirvPrinter:
             self._values[var] = counter
             yield
 
-    # ValueTable and memory.
+    # Values and memory.
 
     def _value(self, root: Expr) -> Id:
         module, values = self._module, self._values
