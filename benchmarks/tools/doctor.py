@@ -72,7 +72,7 @@ def doctor(*options: object, **variables: str) -> DoctorRun:
 class Benchmark:
     def __init__(self, folder: Path, scratch: Path) -> None:
         self._folder, self._scratch = folder, scratch
-        self._bare = scratch / "bare"  # An interpreter without frameworks, which keeps most visits short.
+        self._bare = scratch / "bare"  # An interpreter without frameworks, which keeps most runs short.
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", self._bare], check=False)
 
     def healthy(self) -> bool:
@@ -88,7 +88,7 @@ class Benchmark:
         return not result.status and result.seconds < MOST_SECONDS and abs(ratio - 1) < MOST_DIFFERENCE
 
     def faults(self) -> bool:
-        """Side by side, as only their diagnoses matter."""
+        """Induce each fault for one process. The runs are concurrent, as only their diagnoses matter."""
         cases = {
             "empty CUDA_VISIBLE_DEVICES": lambda: doctor(CUDA_VISIBLE_DEVICES=""),
             "out-of-range CUDA_VISIBLE_DEVICES": lambda: self._without_frameworks(CUDA_VISIBLE_DEVICES="99"),
@@ -108,7 +108,7 @@ class Benchmark:
         return [len(result.report["diagnoses"]) for result in results.values()] == [1] * len(cases)
 
     def stress(self) -> bool:
-        """The monitor watches meanwhile."""
+        """Run `--stress` while `trivet monitor` samples the GPU."""
         with tempfile.TemporaryFile("w+") as lines:
             with subprocess.Popen([*TRIVET, "monitor", "--json", "--interval", "0.5"], stdout=lines) as monitor:
                 try:

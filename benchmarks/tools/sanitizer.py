@@ -37,7 +37,7 @@ class Variant:
     new: str = ""
 
     def write(self, folder):
-        """Its source and its spec."""
+        """Copy the examples to `folder`, plant the fault, and return the paths of the source and the spec."""
         shutil.copytree(EXAMPLES, folder, dirs_exist_ok=True)
         path = folder / f"{self.example}.cu"
         assert self.old in path.read_text()
@@ -109,7 +109,7 @@ def row(*columns):
 
 
 def hang():
-    """`check` keeps a kernel that hangs off the GPU, so this goes round it, to show that the time limit ends one."""
+    """Show that the time limit ends a kernel that hangs a GPU. It bypasses `check`, which would not launch one."""
     device = backends.BACKENDS["cuda"].devices()[0]
     with tempfile.TemporaryDirectory() as name:
         path, spec = HANG.write(Path(name))

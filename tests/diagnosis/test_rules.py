@@ -82,7 +82,7 @@ EMPTY = Facts(system=HEALTHY.system, gpus=(), nodes=(), libraries=(), toolkits=(
 
 
 def changed(facts=HEALTHY, **changes):
-    """A dictionary changes some fields of a part."""
+    """The facts with some fields replaced. A dictionary as a value replaces only some fields of that record."""
     parts = {
         name: replace(getattr(facts, name), **new)
         for name, new in changes.items()

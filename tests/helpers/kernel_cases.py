@@ -31,7 +31,7 @@ def case(n, rng):
 
 
 def kernel(body, before=""):
-    """The body is on line 3."""
+    """A kernel's source, with `body` on line 3."""
     head = "__global__ void k(const float *in, float *out, int n) {"
     return f"{before}{head}\n  int t = threadIdx.x, i = blockIdx.x * 64 + t;\n  {body}\n}}\n"
 

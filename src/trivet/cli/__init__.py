@@ -16,7 +16,7 @@ _COMMANDS = "run compile inspect verify bench serve batch devices monitor doctor
 
 
 def _application(arguments: Sequence[str]) -> typer.Typer:
-    """With only the command that is asked for, if one is: the others' imports would take half a second."""
+    """Build the app with only the command that was named, if any. Importing the others would take half a second."""
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(invoke_without_command=True)(_root)
     names = _COMMANDS.split()

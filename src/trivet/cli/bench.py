@@ -62,7 +62,7 @@ def bench(
         on_device = [executable.time(feeds) for _ in range(runs)]
         each_kernel = np.median([executable.time_launches(feeds) for _ in range(_KERNEL_ROUNDS)], axis=0)
         info, plan = session.device, executable.plan
-    ceilings = _ceilings(info, plan)  # Now that the model's memory is free.
+    ceilings = _ceilings(info, plan)  # Measured last, when the model's memory has been freed.
     report: dict[str, Any] = {
         "device": info.name,
         "target": plan.target,

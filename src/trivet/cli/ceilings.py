@@ -1,4 +1,4 @@
-"""How fast a device can multiply and move data, as Trivet's own kernels find it."""
+"""A device's roofline ceilings: its matmul throughput and memory bandwidth, measured with Trivet's own kernels."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("trivet")
 _MATMUL_SIZES = 256, 512, 1024, 2048, 4096
 _MATMUL_SECONDS = 0.1  # The most that one run should take.
-_PIECE_BYTES = 128 << 20  # Every device binds this much as one argument.
+_PIECE_BYTES = 128 << 20  # Every device can bind a buffer of this size as one argument.
 _MOST_PIECES = 4
 _MEMORY_FOR_A_PIECE = 4 << 30
 _RUNS = 3
@@ -37,7 +37,7 @@ class Ceilings:
     copy_bytes: int
 
     def bound(self, launch: Launch) -> tuple[Literal["compute", "memory"], float]:
-        """Which ceiling holds a kernel back more, and the seconds that it would take at that one."""
+        """Whether a kernel is bound by compute or by memory, and the seconds that it would take at that ceiling."""
         computing, moving = launch.flops / self.flops_per_second, launch.traffic_bytes / self.bytes_per_second
         return ("compute", computing) if computing > moving else ("memory", moving)
 

@@ -1,4 +1,4 @@
-"""The doctor's report, for a terminal and as a sign-off in Markdown."""
+"""Prints the doctor's checklist, for a terminal or as a sign-off in Markdown."""
 
 import re
 from collections import Counter
@@ -21,7 +21,7 @@ def print_terminal(facts: Facts, report: Checklist) -> None:
     console.width = max(console.width, _NARROWEST)
 
     def show(head: Text, indent: int, *paragraphs: Text) -> None:
-        """The paragraphs wrap in a column. A head that would reach into it gets a line of its own."""
+        """Wrap the paragraphs in a column at `indent`. A heading too long for that gets a line of its own."""
         if head.cell_len + 2 > indent:
             console.print(head, soft_wrap=True)
             head = Text()
@@ -67,7 +67,7 @@ def print_markdown(facts: Facts, report: Checklist) -> None:
 
 
 def _escaped(text: str) -> str:
-    """Text that Markdown shows as it is, apart from `code`, in which nothing has a meaning."""
+    """Escape text for Markdown. Spans of `code` are left alone, as nothing in them is markup."""
     special = r"(?<!`)`[^`]+`(?!`)|([\\`*_\[\]<>&~$])"
     return re.sub(special, lambda found: f"\\{found[1]}" if found[1] else found[0], plain(text))
 
@@ -81,7 +81,7 @@ def _verdict(report: Checklist) -> str:
 
 
 def _configuration(facts: Facts) -> list[tuple[str, str]]:
-    """What the result holds for."""
+    """The GPUs, drivers, toolkits and system that were checked, as labels and values."""
     system, nvidia = facts.system, facts.nvidia
     gpus = [_gpu(gpu) for gpu in facts.gpus or ()]
     if facts.soc:

@@ -29,7 +29,7 @@ def flat(array: NDArray[Any]) -> list[Any]:
 
 
 def plain(text: object) -> str:
-    """Text in any script as it is, but with escapes for newlines and for whatever else would steer a terminal."""
+    """Escape newlines and whatever else would control a terminal. Letters of any script are left as they are."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: repr(found[0])[1:-1], str(text))
 
 
@@ -48,7 +48,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def console() -> Console:
-    """Text stays text, and only a terminal's width wraps it."""
+    """A console that interprets no markup, and wraps lines only on a terminal."""
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
 
 
@@ -60,7 +60,7 @@ def size(nbytes: int) -> str:
 
 
 def describe_plan(plan: Plan) -> str:
-    """One line: what it is for, and what it takes."""
+    """One line with a plan's target, precision, inputs, launch count and arena size."""
     from trivet.runtime.signature import Variant, format_shape  # Not every command needs the runtime.
 
     variant = Variant.of(plan)

@@ -25,7 +25,7 @@ def explain(
     from trivet import diagnosis
 
     text, _ = webencodings.decode(_read(file), "utf-8", "replace")  # The messages that matter are in ASCII.
-    if re.match(r'\s*\{\s*"format":\s*"trivet-facts"', text):  # Its probes' errors are not all faults.
+    if re.match(r'\s*\{\s*"format":\s*"trivet-facts"', text):  # Not every error in such a file is a fault.
         raise UsageError("These are facts that the doctor saved. Judge them with `trivet doctor --from FILE`.")
     diagnoses = diagnosis.explain(text)
     if as_json:

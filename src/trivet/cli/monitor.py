@@ -87,7 +87,7 @@ def _card_json(machine: Machine, card: Card) -> dict[str, Any]:
 
 
 def _show(samples: Iterator[dict[str, Any]], console: Console) -> None:
-    """A terminal redraws one page, and a file gets them all."""
+    """On a terminal, redraw one table in place. Elsewhere, print every sample."""
     if not console.is_terminal:
         for sample in samples:
             console.print(_page(sample), "")

@@ -34,7 +34,7 @@ def parse_variants(options: Sequence[str] | None) -> list[Shapes]:
 
 
 def parse_values(specs: Sequence[TensorSpec], options: Sequence[str] | None) -> list[Values]:
-    """The same for `--value`."""
+    """One set of values for each time that an input's `--value` is repeated, as `parse_variants` does for shapes."""
     return _sets("--value", [_value(specs, option) for option in options or ()])
 
 
@@ -65,9 +65,9 @@ def fits(plan: Plan, known: Shapes, values: Values | None = None) -> bool:
 
 
 def narrow(model: Model | Artifact, known: Shapes) -> tuple[TensorSpec, ...]:
-    """The inputs with the `known` shapes. In the others, a named axis takes the size that it has in those.
+    """The model's inputs, with the `known` shapes filled in and the named axes that those decide.
 
-    An artifact's first plan that fits gives all, unless it has buckets.
+    For an artifact without buckets, these are the inputs of its first plan that fits.
     """
     for name in known:
         find_input(model.inputs, name)
@@ -82,7 +82,7 @@ def narrow(model: Model | Artifact, known: Shapes) -> tuple[TensorSpec, ...]:
 
 
 def implied(model: Model | Artifact, known: Shapes) -> Shapes:
-    """`known`, and the shape of each other input that it leaves in no doubt."""
+    """`known`, plus the shape of every other input that it fully determines."""
     return {
         spec.name: cast(tuple[int, ...], spec.shape)
         for spec in narrow(model, known)
@@ -91,7 +91,7 @@ def implied(model: Model | Artifact, known: Shapes) -> Shapes:
 
 
 def complete(model: Model | Artifact, known: Shapes, leave: Sequence[str] = ()) -> Shapes:
-    """A checked shape for every input but those to `leave`. What `known` leaves open becomes 1, with a notice."""
+    """A checked shape for each input that is not in `leave`. An undecided dimension becomes 1, with a notice."""
     specs = [spec for spec in narrow(model, known) if spec.name not in leave and spec.shape != ANY_RANK]
     shapes = {spec.name: tuple(size if isinstance(size, int) else 1 for size in spec.shape) for spec in specs}
     shapes = bind_shapes([spec for spec in model.inputs if spec.name not in leave], shapes)
@@ -110,7 +110,7 @@ def _sizes(flag: str, option: str, example: str) -> tuple[str, tuple[int, ...]]:
 
 
 def _value(specs: Sequence[TensorSpec], option: str) -> tuple[str, NDArray[Any]]:
-    """The numbers are flat, and take the input's shape."""
+    """Parse one `--value`. Its numbers are a flat list, which is reshaped to the input's shape."""
     name, _, text = option.rpartition("=")
     try:
         numbers = json.loads(f"[{text.lower()}]" if name else "")

@@ -11,7 +11,7 @@ _TRACK = {"pid": 1, "tid": 1}
 
 
 def write_trace(path: Path, device: str, kernels: Sequence[Mapping[str, Any]]) -> None:
-    """Lay the kernels of a report end to end."""
+    """Write the kernels of a `bench` report as consecutive slices on one track."""
     titles = {"process_name": device, "thread_name": "Kernels in launch order, each timed alone"}
     events: list[dict[str, Any]] = [{"ph": "M", "name": key, "args": {"name": text}} for key, text in titles.items()]
     start = 0  # In whole nanoseconds, as Perfetto counts: it drops a slice that rounding has made overlap the last.

@@ -40,7 +40,7 @@ class _BugReport:
         self.text, self.folded = text, knowledge.fold(text)
 
     def first(self, *patterns: str) -> str | None:
-        """The group of the first pattern that fits, or all that fits if it has none."""
+        """The group of the first pattern that matches, or its whole match if it has no group."""
         for pattern in patterns:
             if found := re.search(pattern, self.folded):
                 return self.text[slice(*found.span(found.lastindex or 0))]
@@ -51,7 +51,7 @@ class _BugReport:
 
 
 def affirmed(text: str) -> str:
-    """Without the mentions that deny a thing, such as "Docker: no" and "MIG is disabled"."""
+    """Remove the mentions that deny something, such as "Docker: no" and "MIG is disabled"."""
     return _DENIAL.sub(" ", text)
 
 
@@ -95,7 +95,7 @@ def _system(report: _BugReport) -> System:
 
 
 def _nvidia_gpus(report: _BugReport) -> list[Gpu]:
-    """Only a tool's numbered list says how many there are."""
+    """The NVIDIA GPUs in a report. Their number is known only from a tool's numbered list."""
     rows = r"\| {1,4}(\d{1,2})  ([a-z][^|\n]{3,40}?) {1,24}(?:on|off|wddm|tcc) {1,3}\|"
     listed = dict(report.every(rows) or report.every(r"gpu (\d{1,2}): ((?:nvidia|tesla|geforce|quadro) [^\n(]{2,40})"))
     named = [Gpu("nvidia", name, capability=found) for name, found in knowledge.products("nvidia", report.text)]
@@ -112,7 +112,7 @@ def _nvidia_gpus(report: _BugReport) -> list[Gpu]:
 
 
 def _amd_gpus(report: _BugReport) -> list[Gpu]:
-    """A list of a build's targets names GPUs that nobody has."""
+    """The AMD GPUs in a report. A list of gfx targets is ignored, as it describes a build and not the machine."""
     named = knowledge.products("amd", report.text)
     targets = report.every(r"gfx(?<![;,_]gfx)(?:\d{3,4}|9\d[a-f])(?![\w;]|, ?'?gfx)")
     stated = report.every(r"(?:name: {1,40}|gpu arch ?: |gpu_type=)(gfx[\da-f]{3,4})\b")

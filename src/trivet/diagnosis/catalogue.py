@@ -17,7 +17,7 @@ def causes() -> Mapping[str, tuple[Layer, Mapping[str, str]]]:
 
 
 def diagnose(key: str, evidence: str = "", values: Mapping[str, object] | None = None) -> Diagnosis:
-    """The cause, with what is known of this case in its blanks."""
+    """Look up a cause, and fill the blanks in its text from `values`."""
     layer, entry = causes()[key]
 
     def fill(text: str) -> str:

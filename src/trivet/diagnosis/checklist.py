@@ -26,7 +26,7 @@ class Check:
     layer: Layer
     status: Status
     detail: str
-    fix: str = ""  # Of a fault or a warning.
+    fix: str = ""  # Only a fault or a warning has one.
 
 
 @dataclass(frozen=True)

@@ -46,12 +46,12 @@ class Health:
     power: float | None = None  # Watts
     power_limit: float | None = None
     default_power_limit: float | None = None
-    # Of "power_cap", "hw_slowdown", "sw_thermal", "hw_thermal" and "power_brake". Idling is not among them.
+    # Any of "power_cap", "hw_slowdown", "sw_thermal", "hw_thermal" and "power_brake". Idling is not listed.
     throttled: tuple[str, ...] | None = None
     ecc: bool | None = None
     ecc_corrected: int | None = None  # Since the driver loaded
     ecc_uncorrected: int | None = None
-    remap_pending: bool | None = None  # Bad memory waits for a reset to be retired
+    remap_pending: bool | None = None  # Bad memory will be retired at the next reset
     remap_failed: bool | None = None
     aer_correctable: int | None = None  # PCIe errors since boot
     aer_uncorrectable: int | None = None
@@ -66,7 +66,7 @@ class Gpu:
     address: str | None = None  # "0000:01:00.0"
     pci_id: str | None = None  # "10de:2335"
     driver: str | None = None  # The kernel driver bound to it; "" if none is
-    index: int | None = None  # Its place in NVML's or KFD's list. A container may see a GPU on the bus and lack it here
+    index: int | None = None  # Its index in NVML or KFD. None for a GPU that a container sees but was not given
     capability: str | None = None  # "9.0"
     gfx: str | None = None  # "gfx1031"
     memory: int | None = None  # Bytes
@@ -89,7 +89,7 @@ class Nvidia:
     library_version: str | None = None  # Of the user-space libraries
     cuda_version: str | None = None  # The newest CUDA that the driver fully supports: "13.0"
     nvml: bool | None = None  # Whether NVML started
-    # Why not, as nvidia-smi words it ("Driver/library version mismatch"), or how it hung or crashed.
+    # Why NVML failed, in nvidia-smi's words ("Driver/library version mismatch"), or how it hung or crashed.
     nvml_error: str | None = None
     nvswitches: int | None = None
     fabric_manager_version: str | None = None  # "" if it is not installed
@@ -100,7 +100,7 @@ class Nvidia:
 class DkmsModule:
     name: str | None = None  # "nvidia", "amdgpu"
     version: str | None = None
-    kernels: tuple[str, ...] = ()  # Those that it is built for
+    kernels: tuple[str, ...] = ()  # The kernel versions that it is built for
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Kernel:
     secure_boot: bool | None = None
     headers: bool | None = None  # Whether this kernel's headers are installed
     dkms: tuple[DkmsModule, ...] | None = None
-    log: tuple[str, ...] | None = None  # Lines about GPUs (Xid, AER, refused modules), oldest first. Often root's alone
+    log: tuple[str, ...] | None = None  # Lines about GPUs (Xid, AER, refused modules), oldest first. Often needs root
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Node:
     gid: int | None = None
     group: str | None = None  # "" if the group has no name here, as often in a container
     member: bool | None = None  # Whether this process is in that group
-    driver: str | None = None  # Of a render node: "amdgpu"
+    driver: str | None = None  # The kernel driver of a render node: "amdgpu"
 
 
 @dataclass(frozen=True)
@@ -166,8 +166,8 @@ class Toolkit:
 
     path: str | None = None
     version: str | None = None  # "12.4"
-    on_path: bool | None = None  # Its nvcc or hipcc is the one that wins on PATH
-    # What its own files say, which beats any table. CUDA: nvcc's "sm_90". ROCm: rocBLAS's "gfx1030".
+    on_path: bool | None = None  # Its nvcc or hipcc is the first on PATH
+    # The targets that its files list, which override Trivet's tables: nvcc's "sm_90", or rocBLAS's "gfx1030".
     targets: tuple[str, ...] | None = None
     max_gcc: int | None = None
     max_clang: int | None = None
@@ -197,5 +197,5 @@ class Facts:
     toolkits: tuple[Toolkit, ...] | None = None  # The one on PATH comes first
     rocm: tuple[Toolkit, ...] | None = None
     compiler: Compiler = Compiler()
-    variables: Mapping[str, str] = field(default_factory=dict)  # Those that are set and bear on GPUs
+    variables: Mapping[str, str] = field(default_factory=dict)  # The variables that are set and affect GPUs
     results: Results = field(default_factory=Results)

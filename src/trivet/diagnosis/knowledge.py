@@ -1,4 +1,4 @@
-"""What runs with what, from the dated files in data/. None means that they don't say."""
+"""Compatibility of drivers, toolkits and GPUs, from the dated files in data/. None means that they don't say."""
 
 import functools
 import re
@@ -19,13 +19,13 @@ def table(name: str) -> Mapping[str, Any]:
 
 
 def version(text: str | None) -> Version:
-    """The numbers that it starts with; none if it is not a version."""
+    """Parse the version at the start of `text`. The result is empty if there is none."""
     found = re.match(r"\d{1,9}(?:\.\d{1,9}){0,3}", text or "")
     return tuple(map(int, found[0].split("."))) if found else ()
 
 
 def release(text: str | None) -> str:
-    """Its major and minor version: 12.4 for 12.4.131."""
+    """The major and minor version: 12.4 for 12.4.131."""
     return ".".join(map(str, version(text)[:2]))
 
 
@@ -52,7 +52,7 @@ def cuda_release(text: str | None) -> CudaRelease | None:
 
 
 def toolkits_for(capability: str) -> list[str]:
-    """The releases whose nvcc targets it, oldest first."""
+    """The CUDA releases whose nvcc targets this compute capability, oldest first."""
     return [known.name for known in cuda_releases() if known.targets(capability)] if generation(capability) else []
 
 
@@ -96,7 +96,7 @@ def products(vendor: str, text: str) -> list[tuple[str, str]]:
     for architecture, names in table(vendor)["products"].items():
         for name in names:
             for match in re.finditer(rf"{name}(?:ti|xtx?)?(?![a-z\d]|\.\d)", lower):
-                # Not the end of a word, an address, a path or a hash.
+                # Skip a match that is the tail of a word, an address, a path or a hash.
                 if match.start() not in taken and not re.match(r"[\w/:.=]", lower[match.start() - 1 : match.start()]):
                     taken.update(range(*match.span()))
                     found.setdefault(architecture, text[match.start() : match.end()])
@@ -105,7 +105,7 @@ def products(vendor: str, text: str) -> list[tuple[str, str]]:
 
 
 def fold(text: str) -> str:
-    """In lower case, with every character in its place, which `str.lower` does not promise."""
+    """Lower the case and keep every character at its index, which `str.lower` does not guarantee."""
     return text.encode("ascii", "replace").lower().decode()
 
 
@@ -144,5 +144,5 @@ def integrated(gfx: str | None) -> bool:
 
 
 def relative(gfx: str) -> Mapping[str, str]:
-    """The `target` that this one can pass for, and the `override` that makes it; empty if there is none."""
+    """The `target` whose code this GPU can run, and the `override` (HSA_OVERRIDE_GFX_VERSION) for it. May be empty."""
     return dict(table("amd")["relatives"].get(gfx[:-1], {}))

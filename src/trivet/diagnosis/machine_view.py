@@ -1,4 +1,4 @@
-"""The questions that many rules ask of the facts."""
+"""A view of the facts that answers the questions which many rules ask."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ class MachineView:
 
     @cached_property
     def gpus(self) -> tuple[Gpu, ...]:
-        """Without the display chips of servers and virtual machines, and with what their names imply."""
+        """The GPUs, less BMCs and virtual displays. A missing architecture is inferred from the product name."""
         return tuple(_identified(gpu) for gpu in self.facts.gpus or () if gpu.vendor != "other")
 
     @property
@@ -40,7 +40,7 @@ class MachineView:
 
     @property
     def platform(self) -> str:
-        """Whose driver it is."""
+        """The operating system that runs the GPU's driver. Under WSL that is Windows."""
         return "windows" if self.facts.system.wsl else self.facts.system.os or "linux"
 
     def has(self, backend: str) -> bool:
@@ -53,7 +53,7 @@ class MachineView:
         return bool(self.amd if backend == "rocm" else self.gpus or self.facts.soc or self.has("cuda"))
 
     def expects(self, backend: str) -> bool:
-        """Whether it is a fault if this back end fails. Most machines with AMD's graphics never meant to run ROCm."""
+        """Whether a failure of this back end is a fault. Most machines with AMD graphics are not meant to run ROCm."""
         meant = backend == "cuda" or (backend == "rocm" and bool(self.facts.rocm))
         return backend in self.required or (meant and self.has(backend))
 
@@ -64,7 +64,7 @@ class MachineView:
         return probe.devices if (probe := self.probe(backend)) else ()
 
     def failed(self, backend: str) -> bool:
-        """Whether it was tried, and gave no device."""
+        """Whether the back end was probed, and listed no device."""
         return self.probe(backend) is not None and not self.devices(backend)
 
     def passed(self, backend: str, name: str = "kernel") -> bool:
@@ -92,17 +92,17 @@ class MachineView:
         return self.facts.nvidia.cuda_version or knowledge.cuda_of_driver(self.driver)
 
     def too_old_for(self, cuda: str | None) -> bool:
-        """Whether the driver is of an earlier major version than a release that we know."""
+        """Whether the driver's major CUDA version is below that of `cuda`. False for an unknown release."""
         known = knowledge.driver_floor(cuda or "", self.platform)
         return bool(known and version(self.driver_cuda)) and version(cuda)[0] > version(self.driver_cuda)[0]
 
     @property
     def toolkit(self) -> Toolkit | None:
-        """The one that a build would use."""
+        """The CUDA toolkit on PATH, which a build would use."""
         return next((toolkit for toolkit in self.facts.toolkits or () if toolkit.on_path), None)
 
     def library(self, name: str) -> Library | None:
-        """The copy that wins."""
+        """The copy of a library that the dynamic loader finds first."""
         return next((library for library in self.facts.libraries or () if library.name == name), None)
 
     def nodes(self, *prefixes: str) -> list[Node]:
@@ -112,7 +112,7 @@ class MachineView:
         return self.facts.nodes is not None and not self.nodes(prefix)
 
     def blanks(self, architecture: str | None = None, cuda: str | None = None) -> dict[str, str | None]:
-        """What makes a fix concrete, for code of this CUDA release on a GPU of this architecture."""
+        """Values for the blanks in a cause's text, for code of this CUDA release on a GPU of this architecture."""
         if not architecture and len(only := self.capabilities or self.gfx) == 1:
             architecture = only[0]
         blanks = {"supported": self.driver_cuda and f"CUDA {self.driver_cuda}"}

@@ -1,4 +1,4 @@
-"""Ranking the causes of a report: its messages say what might be wrong, and the rules say which its facts bear out."""
+"""Ranks the causes of a bug report. Its messages suggest causes, and the rules check those against its facts."""
 
 import html
 import re
@@ -14,10 +14,10 @@ from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.signatures import MessageText, ScoredCause, guess, recognise
 
 _MOST = 4
-_LEAST_SHARE = 0.45  # Of the likeliest cause's score.
+_LEAST_SHARE = 0.45  # A cause is shown only if it has this share of the top score.
 _FAULT_ALONE, _FAULT_BONUS, _WARNING_BONUS = 7.5, 4.0, 2.0
 _ESCAPES = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033)\[[\d;]{0,20}[a-zA-Z]|\\(?=[\"'])")
-_NEWLINES = re.compile(r"(?<!\\)(?:\\r)?\\n(?!v(?:cc|cuda|ml|rtc)\w{0,20}\.)")  # Escaped ones, but not in bin\nvcc.exe.
+_NEWLINES = re.compile(r"(?<!\\)(?:\\r)?\\n(?!v(?:cc|cuda|ml|rtc)\w{0,20}\.)")  # Escaped newlines, not bin\nvcc.
 
 
 def explain(text: str) -> list[Diagnosis]:
@@ -27,7 +27,7 @@ def explain(text: str) -> list[Diagnosis]:
     candidates = {scored.cause: scored for scored in recognise(text, machine)}
     evidence = {cause: f"It says {_quoted(scored)}." for cause, scored in candidates.items()}
     about_gpus = MessageText(text).find(knowledge.table("circumstances")["gpu"]["says"])
-    # The local toolkit is nothing to a wheel, which brings its own CUDA, or to an error of the driver.
+    # The local toolkit does not matter to a wheel, which brings its own CUDA, or to an error of the driver.
     layers = {causes()[cause][0] for cause in candidates}
     toolkit_unused = machine.facts.results.frameworks or (layers and not layers & {"toolchain", "framework"})
     for _, verdict in rules.verdicts(machine):
@@ -56,7 +56,7 @@ def explain_status(backend: str, message: str, status: int) -> Diagnosis:
 
 
 def _cleaned(text: str) -> str:
-    """As it was first printed: without colours, JSON's, HTML's and URLs' escapes, quoting or repeated lines."""
+    """Undo what pasting added: NULs, colours, the escapes of JSON, HTML and URLs, quote marks and repeated lines."""
     text = _ESCAPES.sub("", text.replace("\0", ""))
     text = html.unescape(re.sub(r"&#(?=\w{9})", "", text)).replace("\xa0", " ").replace("\t", " ")
     lines = _NEWLINES.sub("\n", unquote(text) if "%20" in text else text).splitlines()

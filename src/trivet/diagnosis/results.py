@@ -17,7 +17,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Step:
-    """It passed, unless it has a failure or a reason for being skipped."""
+    """One probe step. It passed, unless it has a failure or a reason for being skipped."""
 
     name: str
     failure: Failure | None = None
@@ -83,11 +83,11 @@ class DeviceProbe:
     download_bytes_per_second: float | None = None
     link: Link | None = None
     copy_bytes_per_second: float | None = None  # Within the device: read plus written.
-    memory_bytes_per_second: float | None = None  # What the memory's clock and bus could give.
+    memory_bytes_per_second: float | None = None  # The peak, from the memory's clock and bus width.
     matmul: MatmulRate | None = None
-    stream_speedup: float | None = None  # Of four small kernels side by side over the same in a row: from 1 to 4.
+    stream_speedup: float | None = None  # The speedup of four small kernels on four streams: from 1 to 4.
     peers: tuple[Peer, ...] = ()
-    nvcc: str | None = None  # The one that the step "nvcc" used.
+    nvcc: str | None = None  # The nvcc that the step "nvcc" used.
     stress: Stress | None = None
 
 
@@ -134,9 +134,9 @@ class LoadedLibrary:
 
 @dataclass(frozen=True)
 class GpuCode:
-    """The device code in one file. Each set is that of some of its kernels, which run only where that set covers.
+    """The device code in one file. Each target set belongs to some of its kernels, and says where those can run.
 
-    A program may well keep some kernels for one kind of card, and never call them on another.
+    A program may keep some kernels for one kind of card, and never call them on another.
     """
 
     path: str
@@ -147,7 +147,7 @@ class GpuCode:
 @dataclass(frozen=True)
 class BinaryProbe:
     path: str
-    libraries: tuple[LoadedLibrary, ...] = ()  # Those of CUDA and ROCm, and any other that is missing.
+    libraries: tuple[LoadedLibrary, ...] = ()  # CUDA's and ROCm's libraries, and any other that is missing.
     code: tuple[GpuCode, ...] = ()  # Its own first, then that of the libraries that it loads, apart from NVIDIA's.
 
 

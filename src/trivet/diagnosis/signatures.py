@@ -23,8 +23,8 @@ _SPECIAL = re.compile(r"(\{\w+(?:=[^{}]+)?\}|<[^<>]*\|[^<>]*>|\*)")
 _QUOTES = re.compile('["`\u2018\u2019\u201c\u201d]')
 _SEPARATORS = " _':*-"
 _SQUEEZE = str.maketrans("", "", _SEPARATORS)
-_LEAST_SQUEEZED = 16  # Letters. Fewer could be the ends of unrelated words.
-_NAMED = 9  # The weight of a cause that its message names. No circumstance rules that out.
+_LEAST_SQUEEZED = 16  # In letters. A shorter match could span the ends of unrelated words.
+_NAMED = 9  # The weight of a cause that the message names outright. No circumstance rules such a cause out.
 _LIKELY = 2  # How far a likely cause's weight may be below the greatest.
 _FAILED_WITH = r"[ :]{0,2}(?:error|err|failure|failed|returned|result)(?: with)?(?::? error)?(?: code)?[ :=(#]{0,3}"
 _STATUSES = {  # A call or a library, and the number of its error.
@@ -33,7 +33,7 @@ _STATUSES = {  # A call or a library, and the number of its error.
     "rocm": rf"hip(?<![a-z]hip)[a-z]{{0,24}}(?:\(\))?(?: runtime)?{_FAILED_WITH}",
     "vulkan": rf"vk[a-z]{{5,30}}(?:\(\))?{_FAILED_WITH}(?=-)",
 }
-_STATEMENT_END = re.compile(r"""\n|(?<=[a-z)])\. |["'], ["']""")  # Of a line, a sentence or a value in JSON.
+_STATEMENT_END = re.compile(r"""\n|(?<=[a-z)])\. |["'], ["']""")  # Ends a line, a sentence or a JSON value.
 _FAILURE = re.compile(
     r"(?:error|exception)(?: ?[:(]| [a-z]{0,3}\d)|(?:cuda|hip) ?error|fail(?:ed|s|ure)|fatal|crash(?:es|ed)"
     r"|can ?not|can't|could ?n[o']t|unable to|unsupported|incompatible|no such file|(?:is|are) missing"
@@ -45,13 +45,13 @@ _FAILURE = re.compile(
 class ScoredCause:
     cause: str
     weight: float
-    score: float  # The weight, less the doubt that the message leaves. Causes are ranked by it.
+    score: float  # The weight, lowered if the message fits other causes too. Causes are ranked by it.
     quotes: tuple[str, ...]
     blanks: Mapping[str, str]
 
 
 class MessageText:
-    """A text as one line, since terminals and trackers wrap messages anywhere."""
+    """Text to search for phrases. It is joined into one line, as terminals and trackers wrap messages anywhere."""
 
     def __init__(self, text: str) -> None:
         text = re.sub(r"\n[^\n]{0,80}?NVRM: +(?=[a-z]|NVIDIA |System )", " ", text)  # The kernel repeats its prefix.
@@ -60,10 +60,10 @@ class MessageText:
         self._text = f" {' '.join(words)} "
         self._folded = knowledge.fold(self._text).replace("barracuda", "barra????")  # Phrases may start inside a word.
         self._squeezed = self._folded.translate(_SQUEEZE)
-        self._words = " ".join(set(self._folded.split()))  # Far shorter than a long log.
+        self._words = " ".join(set(self._folded.split()))  # Far quicker to search than a long log.
 
     def find(self, phrases: Iterable[str]) -> _Match | None:
-        """The words that fit the first phrase to be found, and its blanks."""
+        """Find the first phrase that occurs. Return the matching text and the values of its blanks."""
         for phrase in phrases:
             possible = all(word in self._words for word in _words(phrase))
             if found := (possible and _match(phrase, self._folded)) or self._match_respelled(phrase):
@@ -72,14 +72,14 @@ class MessageText:
         return None
 
     def _match_respelled(self, phrase: str) -> re.Match[str] | None:
-        """A long phrase with other separators: cudaErrorNoDevice for CUDA_ERROR_NO_DEVICE, or wrapped inside a word."""
+        """Match a long phrase despite other separators or a line break: cudaErrorNoDevice for CUDA_ERROR_NO_DEVICE."""
         if (squeezed := _squeezed(phrase)) and (found := _match(squeezed, self._squeezed)):
             letters = f"[{_SEPARATORS}]{{0,4}}".join(map(re.escape, found[0]))
             return re.search(rf"{letters}(?![a-z\d_])", self._folded) if len(found[0]) >= _LEAST_SQUEEZED else None
         return None
 
     def statuses(self) -> dict[tuple[str, int], str]:
-        """Errors that are given only by number."""
+        """Find the errors that are given only by number, keyed by back end and number."""
         return {
             (backend, int(found[1])): self._text[slice(*found.span())]
             for backend, before in _STATUSES.items()
@@ -109,7 +109,7 @@ def recognise(message: str, machine: MachineView, status: tuple[str, int | None]
 
 
 def guess(message: str, machine: MachineView) -> list[ScoredCause]:
-    """For a message that is not recognised: the usual causes of its symptom, or else of the part that failed."""
+    """Guess for an unrecognised message: the usual causes of its symptom, or else of the component that failed."""
     holding, families = _circumstances(message, machine), knowledge.table("guesses")["signature"]
     failing = " | ".join(each for each in _STATEMENT_END.split(message) if _FAILURE.search(each.lower()))
     for key, text in ("says", MessageText(message)), ("names", MessageText(failing)):
@@ -120,7 +120,7 @@ def guess(message: str, machine: MachineView) -> list[ScoredCause]:
 
 
 def _circumstances(message: str, machine: MachineView) -> dict[str, tuple[str, ...]]:
-    """Those that hold, each with the words that show it."""
+    """The circumstances that hold, each with the words of the message that show it."""
     text, facts, capabilities = MessageText(affirmed(message)), machine.facts, list(map(version, machine.capabilities))
     known = {
         "wsl": facts.system.wsl,
@@ -157,7 +157,7 @@ def _weights(signature: Mapping[str, Any], holding: Collection[str]) -> dict[str
 
 
 def _rank(matches: list[tuple[dict[str, float], _Match]], holding: Mapping[str, tuple[str, ...]]) -> list[ScoredCause]:
-    """The causes of the messages and those that the circumstances suggest, without those that they rule out."""
+    """Rank the messages' causes. The circumstances add some causes and rule out others."""
     entries = {name: entry for name, entry in knowledge.table("circumstances").items() if name in holding}
     excluded = {cause for entry in entries.values() for cause in entry.get("rules_out", ())}
     greatest = max((weight for weights, _ in matches for weight in weights.values()), default=0)
@@ -170,7 +170,7 @@ def _rank(matches: list[tuple[dict[str, float], _Match]], holding: Mapping[str, 
         if symptom := next((likely[cause] for cause in entry.get("after", ()) if cause in likely), None):
             left = {cause: weight for cause, weight in entry["suggests"].items() if cause not in excluded}
             candidates += _score(left, (symptom, *holding[name]), {})
-    if not candidates:  # A message is surer than the circumstances that contradict it.
+    if not candidates:  # If the circumstances rule out every cause, trust the messages instead.
         candidates = [scored for weights, (quote, blanks) in matches for scored in _score(weights, (quote,), blanks)]
     by_cause: dict[str, list[ScoredCause]] = {}
     for scored in sorted(candidates, key=lambda scored: -scored.score):
@@ -179,14 +179,14 @@ def _rank(matches: list[tuple[dict[str, float], _Match]], holding: Mapping[str, 
 
 
 def _score(weights: Mapping[str, float], quotes: tuple[str, ...], blanks: Mapping[str, str]) -> list[ScoredCause]:
-    """A message that fits many causes says less for each. Weights are in bits, so two equal rivals cost one."""
+    """Score one message's causes. Weights are log2 odds, so two equally likely causes each lose one point."""
     greatest = max(weights.values(), default=0)
     doubt = math.log2(sum(2 ** (weight - greatest) for weight in weights.values()) or 1)
     return [ScoredCause(cause, weight, weight - doubt, quotes, blanks) for cause, weight in weights.items()]
 
 
 def _combined(best: ScoredCause, *others: ScoredCause) -> ScoredCause:
-    """Several messages that agree count for a little more than the best of them."""
+    """Merge the scores of one cause. Several messages that agree count a little more than the best of them."""
     blanks = {name: word for scored in [*others, best] for name, word in scored.blanks.items()}
     return replace(best, score=best.score + sum(scored.score for scored in others[:2]) / 10, blanks=blanks)
 
@@ -198,19 +198,19 @@ def _match(phrase: str, text: str) -> re.Match[str] | None:
 
 @functools.cache
 def _squeezed(phrase: str) -> str | None:
-    """None for a phrase that needs its separators: to end a blank, to measure a gap or to end its last word."""
+    """The phrase without separators, or None if it needs them to end a blank, measure a gap or end a word."""
     return None if "{" in phrase or "*" in phrase or phrase[-1] in _SEPARATORS else phrase.translate(_SQUEEZE)
 
 
 @functools.cache
 def _words(phrase: str) -> list[str]:
-    """Those that any text which fits has, whole or inside longer ones."""
+    """The literal words of a phrase. Any text that matches it contains them all."""
     return _SPECIAL.sub(" ", phrase.lower()).split()
 
 
 @functools.cache
 def _anchors(phrase: str) -> list[list[str]]:
-    """Words of which the text must have one from each list. Looking for them first saves running most patterns."""
+    """Lists of words: a matching text has one from each. Checking these first avoids running most patterns."""
     parts = _SPECIAL.split(re.sub(r"\{\w+=([^{}]+)\}", r"\1*", phrase.lower()))
     choices = [part[1:-1].split("|") for part in parts[1::2] if part[0] == "<"]
     return sorted([*([part] for part in parts[::2]), *choices], key=lambda words: -min(map(len, words)))
@@ -218,7 +218,7 @@ def _anchors(phrase: str) -> list[list[str]]:
 
 @functools.cache
 def _pattern(phrase: str) -> re.Pattern[str]:
-    return re.compile(_translate(phrase.lower()) + r"(?!(?<=\d)\d)")  # A number at its end is whole.
+    return re.compile(_translate(phrase.lower()) + r"(?!(?<=\d)\d)")  # A final number must not continue.
 
 
 def _translate(phrase: str) -> str:

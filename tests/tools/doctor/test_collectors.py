@@ -20,7 +20,7 @@ ask_nvml = nvml.collect
 
 @pytest.fixture(autouse=True)
 def _no_nvml(monkeypatch):
-    """It would be this machine's own."""
+    """Keep the real machine's NVML out of the fake machines' facts."""
     monkeypatch.setattr(nvml, "collect", lambda machine: (Nvidia(), None))
 
 
@@ -310,7 +310,7 @@ def test_no_damage_to_a_file_stops_the_collectors(tmp_path, make):
             path.write_bytes(rng.choice([data, data[:cut] + rng.choice(noise) + data[cut:], rng.choice(noise)]))
         facts = facts_of(tree)
         saved.save(facts, tmp_path / "facts.json", tree.machine())
-        assert len(saved.load(tmp_path / "facts.json").gpus) == len(facts.gpus)  # Which checks every type.
+        assert len(saved.load(tmp_path / "facts.json").gpus) == len(facts.gpus)  # Loading checks every type.
     for path in files:
         path.unlink()
         rng.choice([Path.mkdir, os.mkfifo, lambda path: path.symlink_to(path.name)])(path)

@@ -71,7 +71,7 @@ def script(path, body):
 
 
 def fake_nvcc(folder, program="exit 0"):
-    """It insists on the mock's architecture, and builds a script."""
+    """An nvcc that accepts only the mock's architecture, and whose output is a shell script."""
     script(folder / "program", program)
     return script(folder / "nvcc", f'test "$2" = arch=compute_90,code=sm_90 && cp "{folder}/program" "$5"')
 

@@ -37,7 +37,7 @@ def gather_feeds(
     # Arrays come first, since images and text adapt to the sizes that arrays fix.
     for name, path in sorted(files, key=lambda file: kind_of(file[1].name) != "array"):
         specs = shapes.narrow(model, known)
-        if kind_of(path.name) == "text":  # It supplies positions only where nothing else does.
+        if kind_of(path.name) == "text":  # Text supplies positions only if no other file does.
             specs = tuple(spec for spec in specs if not (spec.name in feeds and "position" in spec.name))
         for key, array in read_file(name, path, specs, model.inputs, preprocessing).feeds.items():
             if key in feeds:
@@ -59,7 +59,7 @@ def gather_feeds(
 
 
 def _split(option: str, specs: Sequence[TensorSpec]) -> tuple[str | None, Path]:
-    """Part NAME=FILE. Both may hold "=", so the model's names decide."""
+    """Split NAME=FILE. Either part may contain "=", so the model's input names decide where."""
     name = max((spec.name for spec in specs if option.startswith(f"{spec.name}=")), key=len, default=None)
     path = Path(option if name is None else option[len(name) + 1 :]).expanduser()
     if not path.is_file():

@@ -1,4 +1,4 @@
-"""Stand-ins for the inputs that no file gives."""
+"""Seeded values for the inputs that no file gives."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The rules, in the order in which causes lead to effects, and how their findings become a report."""
+"""The rules, ordered from causes to effects, and how their verdicts become a checklist."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,7 +30,7 @@ RULES = tuple(
 
 
 def verdicts(machine: MachineView) -> Iterator[tuple[str, Verdict]]:
-    """Each check's name and outcome. What a probe has seen working outranks what a rule infers."""
+    """Yield each check's name and verdict. A fault becomes a warning if a probe saw that component working."""
     working = _working(machine)
     broken: dict[str, str] = {}
     for rule in RULES:

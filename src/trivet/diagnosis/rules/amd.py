@@ -63,7 +63,7 @@ def override(machine: MachineView) -> Verdicts:
 
 @rule("toolchain.gfx", ROCM)
 def target(machine: MachineView) -> Verdicts:
-    """Kernels built here may run where ROCm's prebuilt libraries don't."""
+    """Check the GPU against ROCm's prebuilt libraries. Kernels that are compiled locally may run even so."""
     for rocm in (machine.facts.rocm or ())[:1]:
         targets, name = rocm.targets or knowledge.rocm_targets(rocm.version), f"ROCm {rocm.version or ''}".strip()
         for gfx in machine.gfx:
@@ -71,7 +71,7 @@ def target(machine: MachineView) -> Verdicts:
                 verdict = skipped(f"Which GPUs {name} supports is unknown.")
             elif any(knowledge.runs(target, _overridden_gfx(machine) or gfx) for target in targets):
                 verdict = passed(f"{name} supports {_overridden_gfx(machine) or gfx}.")
-            else:  # A release's list of supported GPUs is shorter than that of the GPUs that it has code for.
+            else:  # A release has code for more GPUs than it lists, so a miss in the list is only a warning.
                 detail = f"{name} has libraries for {listing(targets)}, and the GPU is {gfx}."
                 verdict = blocker("rocm-target", detail, **machine.blanks(gfx)).as_warning(not rocm.targets)
             yield verdict.about(gfx)

@@ -1,4 +1,4 @@
-"""A program that was read, not run: its libraries and its GPU code against this machine."""
+"""`--binary`: a program's libraries and GPU code, checked against this machine."""
 
 from pathlib import PurePosixPath
 

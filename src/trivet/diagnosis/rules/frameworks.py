@@ -36,7 +36,7 @@ def _judge_build(machine: MachineView, probe: FrameworkProbe) -> Verdict:
     here = [backend for backend in ("cuda", "rocm") if machine.has(backend) and machine.expects(backend)]
     if probe.build == "cpu" and here and probe.name in ("torch", "jax", "onnxruntime"):
         cause = "jetson-build" if machine.jetson else f"{probe.name}-cpu-build"
-        # The others' plain packages are for the CPU, and often come with something else.
+        # JAX's and ONNX Runtime's default packages are CPU-only, and often installed only as a dependency.
         return blocker(cause, f"{detail}.").as_warning(probe.name != "torch")
     if probe.build in ("cuda", "rocm") and here and not machine.has(probe.build):
         return blocker("framework-other-vendor", f"{detail}.")

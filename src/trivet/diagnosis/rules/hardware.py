@@ -1,4 +1,4 @@
-"""Whether there is a GPU, and whether it is well."""
+"""Whether there is a GPU, and whether it is healthy."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ from trivet.diagnosis.rules.rule import (
 from trivet.diagnosis.signatures import recognise
 
 _BUSY_PERCENT = 80
-_MANY_CORRECTED = 1000  # A few corrected errors are what correction is for.
+_MANY_CORRECTED = 1000  # A few corrected errors are normal.
 _STOPS_THE_GPU = ("fell-off-bus", "bar-allocation", "power-cable")
 
 
@@ -119,7 +119,7 @@ def power(machine: MachineView) -> Verdicts:
         limit, default, throttled = gpu.health.power_limit, gpu.health.default_power_limit, gpu.health.throttled or ()
         if "power_brake" in throttled:
             yield fault("power-brake", "The power brake is on.").about(subject)
-        elif "hw_slowdown" in throttled and "hw_thermal" not in throttled:  # It also shows as clocks change.
+        elif "hw_slowdown" in throttled and "hw_thermal" not in throttled:  # It also flickers as clocks change.
             yield warning("power-brake", "The hardware is slowing it down.").about(subject)
         elif limit and default and limit < 0.9 * default:
             detail = f"It is limited to {limit:.0f} W of {default:.0f} W."
@@ -155,7 +155,7 @@ def aer(machine: MachineView) -> Verdicts:
 
 @rule("hardware.log")
 def log(machine: MachineView) -> Verdicts:
-    """The log is history. It gives the cause of a driver that is down, and warnings about one that is up."""
+    """The log holds past events, so an entry is a fault only if the driver is down now. Otherwise it is a warning."""
     if not (machine.nvidia or machine.amd) or machine.platform != "linux":
         return
     if (lines := machine.facts.kernel.log) is None:

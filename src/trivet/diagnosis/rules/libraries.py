@@ -9,7 +9,7 @@ from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.results import Failure
 from trivet.diagnosis.rules.rule import CUDA, Verdicts, blocker, explained, fault, passed, rule, warning
 
-_STUB_STATUSES = (34, -1)  # CUDA_ERROR_STUB_LIBRARY, or none that a driver gives.
+_STUB_STATUSES = (34, -1)  # CUDA_ERROR_STUB_LIBRARY, and a value that no real driver returns.
 
 
 @rule("toolchain.stubs", CUDA)
@@ -29,7 +29,7 @@ def stubs(machine: MachineView) -> Verdicts:
 
 
 def _is_stub(machine: MachineView, library: Library) -> bool:
-    """The collector goes by a file's looks. A stub neither works, nor hangs or crashes, nor reports other errors."""
+    """Confirm the collector's guess by behaviour: a real stub never works, hangs, crashes or gives another error."""
     nvidia, probe = machine.facts.nvidia, machine.probe("cuda")
     if library.kind != "stub":
         return False

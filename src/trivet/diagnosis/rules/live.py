@@ -66,10 +66,10 @@ def devices(machine: MachineView) -> Verdicts:
             own = (*chain, device.name)
             for step in device.steps:
                 verdict = _judge(machine, probe.backend, device, step)
-                # A GPU that ROCm was never meant to serve, such as the integrated one beside a card, is no fault.
+                # A failure is only a warning on a GPU that ROCm need not serve, such as an iGPU beside a card.
                 spare = device.architecture and probe.backend == "rocm" and device.architecture not in machine.gfx
                 verdict = verdict.as_warning(device.software or bool(spare and machine.gfx))
-                # Only the first steps are needed by those that follow.
+                # Only a failure in the first three steps blocks the later ones.
                 component = "nvcc" if step.name == "nvcc" else f"{device.name} {step.name}"
                 needs = own if step.name in _ALWAYS[:3] else (*own, component)
                 yield verdict.about(_subject(device.name, step.name), needs)

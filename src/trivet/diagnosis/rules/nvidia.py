@@ -1,4 +1,4 @@
-"""NVIDIA's kernel module, and the way to it from a container or WSL."""
+"""NVIDIA's kernel module, and access to it from a container or WSL."""
 
 from trivet.diagnosis import knowledge
 from trivet.diagnosis.knowledge import version
@@ -123,7 +123,7 @@ def module(machine: MachineView) -> Verdicts:
 
 @rule("driver.nodes", NVIDIA)
 def nodes(machine: MachineView) -> Verdicts:
-    """Missing nodes are created on first use, so they count only if that use failed."""
+    """Device nodes are created on first use, so a missing one is a fault only if CUDA failed to start."""
     if machine.facts.nodes is None or not (machine.native_nvidia or machine.jetson):
         return
     present = machine.nodes("/dev/nvidia", "/dev/nvmap", "/dev/nvhost-gpu", "/dev/nvgpu")

@@ -1,7 +1,7 @@
-"""What a rule is, and what it may find.
+"""Rules, and the verdicts that they give.
 
-Each rule belongs to a chain of things that depend on each other, such as ("nvidia", "cuda", "nvcc"). A blocker breaks
-the last link of its chain, and every later check with that link in its own chain is skipped.
+Each rule has a chain of components in which each depends on those before it, such as ("nvidia", "cuda", "nvcc"). A
+blocker marks the last component of its chain as broken. Every later check that needs that component is skipped.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -27,8 +27,8 @@ class Verdict:
     cause: str | None = None
     blanks: Mapping[str, object] = field(default_factory=dict)
     blocks: bool = False
-    subject: str = ""  # Which device or framework, where a rule has several.
-    chain: Chain | None = None  # In place of the rule's.
+    subject: str = ""  # The device or framework that it is about, where a rule checks several.
+    chain: Chain | None = None  # If given, it replaces the rule's chain.
 
     def about(self, subject: str, chain: Chain | None = None) -> "Verdict":
         return replace(self, subject=subject, chain=chain)
@@ -44,7 +44,7 @@ Verdicts = Iterable[Verdict]
 class Rule:
     id: str  # It starts with its layer.
     chain: Chain
-    apply: Callable[[MachineView], Verdicts]  # It finds nothing where it does not apply.
+    apply: Callable[[MachineView], Verdicts]  # It yields nothing where the rule does not apply.
 
 
 def rule(name: str, chain: Chain = ()) -> Callable[[Callable[[MachineView], Verdicts]], Rule]:
@@ -72,7 +72,7 @@ def blocker(cause: str, detail: str, **blanks: object) -> Verdict:
 
 
 def explained(machine: MachineView, failure: Failure, backend: str = "", otherwise: str = "unrecognised") -> Verdict:
-    """A probe's failure, by the same signatures as a pasted error."""
+    """Find the cause of a probe's failure, with the signatures that `trivet explain` uses."""
     detail = " ".join(failure.message.split())
     if failure.kind == "wrong":
         return blocker("wrong-results", detail)

@@ -1,11 +1,11 @@
-"""The Vulkan loader and its drivers. Many a healthy machine has neither, so that is a fault only where required."""
+"""The Vulkan loader and its drivers. Many healthy machines have neither, so that is a fault only where required."""
 
 from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.rules.rule import Chain, Verdicts, blocker, listing, passed, rule, skipped
 
 
 def chain(machine: MachineView) -> Chain:
-    """Vulkan rests on a maker's kernel module, unless there is another maker's GPU to fall back on."""
+    """Vulkan depends on the vendor's kernel module, unless there is another vendor's GPU to fall back on."""
     vendors = {gpu.vendor for gpu in machine.gpus if gpu.vendor}
     return (*(vendors if len(vendors) == 1 else ()), "gpu", "vulkan")
 

@@ -1,1 +1,1 @@
-"""Finding out about this machine: collectors that only read it, and probes that run on its GPUs."""
+"""`trivet doctor`: collectors that only read this machine, and probes that run on its GPUs."""

@@ -1,4 +1,4 @@
-"""The one way in which collectors see a machine, so that a test can stand a folder in for it."""
+"""The collectors' only access to a machine's files and programs, so that a test can substitute a folder."""
 
 import fnmatch
 import os
@@ -20,7 +20,7 @@ _UNREADABLE = (OSError, ValueError)  # A path from a garbled file can hold a nul
 
 @dataclass(frozen=True)
 class Machine:
-    """Paths are text, as the machine itself would spell them. What can't be read is empty or None, never an error."""
+    """Paths are strings, as the machine spells them. What can't be read comes back empty or None, and never raises."""
 
     root: str = ""  # The folder that stands for "/".
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
@@ -51,11 +51,11 @@ class Machine:
         return self.stat(path) is not None
 
     def usable(self, path: str) -> bool:
-        """Asks the kernel, which also knows of access lists and control groups."""
+        """Whether this process may read and write it. The kernel's answer takes ACLs and cgroups into account."""
         return os.access(self._at(path), os.R_OK | os.W_OK)
 
     def names(self, folder: str) -> list[str]:
-        """Those in a folder, with numbers in their own order."""
+        """The names in a folder, in natural order: nvidia2 comes before nvidia10."""
         with suppress(*_UNREADABLE):
             return sorted((entry.name for entry in self._at(folder).iterdir()), key=_natural)
         return []
@@ -68,7 +68,7 @@ class Machine:
         return paths
 
     def resolve(self, path: str) -> str:
-        """With links followed."""
+        """The path with its symlinks followed."""
         with suppress(*_UNREADABLE):
             return Path(os.path.realpath(self._at(path))).as_posix().removeprefix(self.root)
         return path
@@ -118,7 +118,7 @@ def find(pattern: str, text: str) -> str | None:
 
 
 def integer(text: str | None) -> int | None:
-    """Decimal, or hexadecimal as sysfs writes it."""
+    """Parse a decimal number, or a hexadecimal one as sysfs writes it."""
     if text and re.fullmatch(r"-?[0-9]{1,19}|0x[0-9a-fA-F]{1,15}", text):
         return int(text, 16 if "x" in text else 10)
     return None

@@ -1,4 +1,4 @@
-"""The load on each GPU: the collectors' readings, taken again and again, with clocks and processes."""
+"""`trivet monitor`: repeated readings of each GPU's sensors, clock and processes."""
 
 import re
 from collections import Counter
@@ -26,11 +26,11 @@ class Card(Protocol):
     def read(self) -> SensorReading: ...
 
     def processes(self) -> dict[int, int | None]:
-        """The bytes that each holds, by its id."""
+        """The bytes of GPU memory that each process holds, by its PID."""
 
 
 def find_cards(machine: Machine, *, try_in_child: bool = False) -> tuple[list[Card], str | None]:
-    """The cards that can be read; and why NVIDIA's can't, if they can't. `try_in_child` tries NVML in a child first."""
+    """Return the readable cards, and NVML's error if it failed. `try_in_child` guards against a crash in NVML."""
     amd: list[Card] = [_AmdCard(machine, gpu.address) for gpu in amdgpu.collect(machine) or () if gpu.address]
     if try_in_child and (driver := nvml.collect(machine)[0]).nvml is False:
         return amd, f"NVML did not start: {(driver.nvml_error or '').rstrip('.')}."
@@ -71,7 +71,7 @@ class _AmdCard:
         return SensorReading(gpu, next((value // 10**6 for value in hertz if value is not None), None))
 
     def processes(self) -> dict[int, int | None]:
-        """ROCm's programs are in KFD's table. Others show in their open files, which only their owner may read."""
+        """KFD lists ROCm's processes. Graphics clients show in /proc/PID/fdinfo, which only their owner may read."""
         return {pid: nbytes for used in (self._drawing(), self._computing()) for pid, nbytes in used.items() if nbytes}
 
     def _computing(self) -> Counter[int]:
@@ -84,7 +84,7 @@ class _AmdCard:
 
     def _drawing(self) -> Counter[int]:
         machine = self.machine
-        clients: dict[str | None, Counter[int]] = {}  # Several descriptors may lead to one.
+        clients: dict[str | None, Counter[int]] = {}  # Several file descriptors may share one client.
         for path in machine.glob("/proc", "[0-9]*/fd/*"):
             if machine.resolve(path).startswith("/dev/dri/"):
                 info = machine.text(path.replace("/fd/", "/fdinfo/"))

@@ -1,4 +1,4 @@
-"""Taking out of the facts whatever would identify a person or a machine."""
+"""Removes from the facts whatever would identify a person or a machine."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ from trivet.diagnosis.facts import Facts, Gpu, Soc
 from trivet.tools.doctor.machine import Machine, base_name
 
 _PATTERNS = {
-    r"\b(GPU|MIG)(-[0-9a-fA-F]+)+(?![\w-])": r"\1-<uuid>",  # CUDA takes any prefix of one.
+    r"\b(GPU|MIG)(-[0-9a-fA-F]+)+(?![\w-])": r"\1-<uuid>",  # CUDA also accepts a prefix of a UUID.
     r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![0-9a-f])[0-9a-f]{32,}": "<uuid>",
     r"(?i)\b(serial([ _]?(number|no\.?))?|unique_id|PDI)([\"' ]*[:=][\"' ]*| (?=\w*\d))[\w-]+": r"\1\4<serial>",
     r"(?<![\w.+-])[\w.+-]+@(?!(CXXABI|GLIBC|lib))[A-Za-z][\w.-]*": "<user>@<host>",  # But not a symbol's version
@@ -25,7 +25,7 @@ _COMMON = """
     vulkan render video python torch jax lib bin usr opt dev local stubs compat wsl driver device kernel memory error
 """
 
-# What the hardware or Trivet itself named. A host that is called "h100" must not cost the GPU its name.
+# Fields that only the hardware or Trivet fills in. They are left alone, so a host called "h100" keeps its GPU's name.
 _IMPERSONAL = frozenset(
     """
     System.os System.release System.machine System.container Kernel.modules Kernel.installed Kernel.blacklisted
@@ -71,7 +71,7 @@ def _map_texts(change: Callable[[str], str], value: Any) -> Any:
 
 
 def _users(machine: Machine) -> list[str]:
-    """This user, and the machine's other people, whose folders can be on a search path."""
+    """The names of this user and of the machine's other users, whose folders can be on a search path."""
     named = [machine.environment.get(variable, "") for variable in ("USER", "LOGNAME", "USERNAME", "SUDO_USER")]
     homes = [machine.environment.get(variable, "") for variable in ("HOME", "USERPROFILE")]
     people = re.findall(r"^([^:\n]+):[^:\n]*:\d{4,}:", machine.text("/etc/passwd"), re.MULTILINE)

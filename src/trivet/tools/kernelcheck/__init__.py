@@ -1,1 +1,1 @@
-"""Checks a hand-written CUDA kernel against a NumPy answer, and carries it to HIP."""
+"""Checks a hand-written CUDA kernel against a NumPy answer, and ports it to HIP."""

@@ -25,7 +25,7 @@ def check(path: Path, spec: Spec, device: str = "auto", time_limit: float = 10) 
     with scratch_folder() as folder:
         simulation = Simulation(source, spec, Dialect(cubin.defines(target)), folder, time_limit)
         built: cubin.Cubin | str = "it was not built"
-        if found or simulation.rejection:  # NVRTC tells a mistake in the source from a gap in the simulator.
+        if found or simulation.rejection:  # NVRTC shows whether the source or the simulator is at fault.
             symbols = simulation.bind(spec.first_case()).symbols
             try:
                 built = cubin.build(source, simulation.unit, simulation.kernel, target, symbols)
@@ -44,7 +44,7 @@ def check(path: Path, spec: Spec, device: str = "auto", time_limit: float = 10) 
 
 
 def _why_not_built(error: ToolchainError, simulation: Simulation) -> str:
-    """Why NVRTC built nothing. If the source is to blame, it raises."""
+    """Say why NVRTC could not build the kernel. Raise instead if the source itself is wrong."""
     source = simulation.source
     if not isinstance(error, ProgramError):
         if simulation.rejection:

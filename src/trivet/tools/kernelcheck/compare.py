@@ -1,4 +1,4 @@
-"""What a launch left in its arrays, against what the spec expects."""
+"""Compares the arrays after a launch with what the spec expects."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,9 +12,9 @@ from trivet.tools.kernelcheck.spec import Array, is_blank, is_float
 
 KINDS = ("wrong-value", "unwritten-output", "changed-input")
 
-_BASE = {"float64": 1e-12, "float32": 2e-5}  # Room for fast intrinsics. Narrower types get two of their own steps.
+_BASE = {"float64": 1e-12, "float32": 2e-5}  # Allows for fast intrinsics. Narrower types get twice their epsilon.
 _finfo: Callable[[Any], Any] = ml_dtypes.finfo
-_FEW = 32  # So few results say nothing of how large the terms that cancelled in them were.
+_FEW = 32  # With fewer results, their size says nothing about the size of the terms that cancelled in them.
 
 
 def compare(
@@ -74,7 +74,7 @@ def _differs(found: Array, expected: Array, launch: Launch) -> Array:
 
 
 def _tolerances(expected: Array, dtype: np.dtype[np.generic], launch: Launch) -> tuple[float, float]:
-    """Of the coarsest type in the launch, widened as a sum's error grows: with the root of its number of terms."""
+    """Default rtol and atol. They follow the launch's coarsest type, and grow with the square root of the terms."""
     floats = [buffer.data for buffer in launch.buffers if is_float(buffer.data.dtype)]
     own = _finfo(dtype)
     coarsest = max([own, *(_finfo(array.dtype) for array in floats)], key=lambda info: float(info.eps))
@@ -89,7 +89,7 @@ def _tolerances(expected: Array, dtype: np.dtype[np.generic], launch: Launch) ->
 
 
 def _typical(array: Array) -> float:
-    """A median, so that a few vast values hide nothing."""
+    """The median magnitude. Unlike a mean, it is not inflated by a few huge values."""
     magnitudes = np.abs(array).astype(np.float64)
     magnitudes = magnitudes[(magnitudes > 0) & (magnitudes < 1e30)]
     return float(np.median(magnitudes)) if magnitudes.size else 0.0

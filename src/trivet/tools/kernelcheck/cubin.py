@@ -27,7 +27,7 @@ _ASSERT = """#ifndef assert
 class Cubin:
     binary: bytes
     entry: bytes
-    symbols: dict[str, bytes]  # By the names that the spec gives them.
+    symbols: dict[str, bytes]  # Mangled names, by the names that the spec uses.
 
 
 def defines(target: Target) -> dict[str, int]:
@@ -37,12 +37,12 @@ def defines(target: Target) -> dict[str, int]:
 
 
 def build(source: Source, unit: TranslationUnit, kernel: str, target: Target, symbols: Iterable[str] = ()) -> Cubin:
-    """`ProgramError` if it does not compile."""
+    """Raises `ProgramError` if the kernel does not compile."""
     nvrtc, tokens, symbols = Nvrtc(target), flatten(unit.needed_by([kernel])), sorted(symbols)
     # NVRTC lacks nvcc's extended lambdas, and a lambda in a kernel is the device's anyway.
     erase([mark for before, mark in itertools.pairwise(tokens) if (before.text, mark.text) == ("]", "__device__")])
     code, headers = render(tokens), sorted(filter(_DEVICE_HEADERS.fullmatch, source.system_headers))
-    if "cub/cub.cuh" in headers:  # The whole of it needs the host.
+    if "cub/cub.cuh" in headers:  # The umbrella header needs host code, which NVRTC can't compile.
         headers = [*(header for header in headers if header != "cub/cub.cuh"), *_PARTS_OF_CUB]
     headers += ["cuda_fp16.h"] * bool(re.search(r"\b(__)?half2?\b", code) and "cuda_fp16.h" not in headers)
     text = "\n".join([*(f"#include <{header}>" for header in headers), '#include "standard.h"', _ASSERT, code])
@@ -52,7 +52,7 @@ def build(source: Source, unit: TranslationUnit, kernel: str, target: Target, sy
 
 
 def _header_folders(nvrtc: Nvrtc) -> list[str]:
-    """With wheels of two versions of CUDA, those of this compiler's version come first."""
+    """The folders of CUDA's headers. If several versions are installed, NVRTC's own comes first."""
     major = nvrtc.version[0]
     folders = libraries.in_wheels("nvidia", "cuda_runtime/include" if major == 12 else f"cu{major}/include")
     for part in "cudart", "nvcc", "cccl", "curand":

@@ -1,4 +1,4 @@
-"""Cuts preprocessed source into declarations, and keeps those that a kernel needs. Host code never meets a compiler."""
+"""Splits preprocessed source into declarations, and keeps those that a kernel needs. Host code is never compiled."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,8 +18,8 @@ _VARIABLES = {"const", "__constant__", "__shared__", "__managed__"}
 class Declaration:
     tokens: list[Token]
     scope: str  # Such as "outer::inner::".
-    names: Sequence[str] = ()  # None at all: it is always kept, as are an operator and a namespace's braces.
-    body: int | None = None  # Where a function's opens.
+    names: Sequence[str] = ()  # If empty, it is always kept, as an operator and a namespace's braces are.
+    body: int | None = None  # The index of a function's opening brace.
 
     @property
     def head(self) -> set[str]:
@@ -37,7 +37,7 @@ class Declaration:
 
 
 class TranslationUnit:
-    """What a file has for the device."""
+    """The device-side declarations of a source file."""
 
     def __init__(self, tokens: list[Token]) -> None:
         end = max(index for index, token in enumerate(tokens) if token.text == ROOT)
@@ -60,7 +60,7 @@ class TranslationUnit:
         return names[0] + bracket + rest
 
     def needed_by(self, names: Iterable[str], bodies: bool = True) -> list[Declaration]:
-        """Copies, in the source's order. Without `bodies`, kernels are empty."""
+        """Copies of the declarations that `names` need, in source order. Without `bodies`, kernels are emptied."""
         copies = []
         for each in self.declarations:
             empty = each.is_kernel and not bodies
@@ -95,7 +95,7 @@ def declarators(tokens: Sequence[Token]) -> list[Token]:
 def _mentions(tokens: Sequence[Token]) -> Iterator[str]:
     for token in tokens:
         yield token.text
-        if token.kind == "directive":  # The preprocessor leaves macros in `#pragma unroll`. Their names start with #.
+        if token.kind == "directive":  # Macros survive in `#pragma unroll`. A macro's name here starts with #.
             yield from (mark + word for word in re.findall(r"\w+", token.text) for mark in ("", "#"))
 
 
@@ -122,15 +122,15 @@ def _split(tokens: list[Token], scope: str) -> Iterator[Declaration]:
             else:
                 continue
             start = end + 1
-    if any(token.text == "__global__" for token in tokens[start:]):  # Unfinished: the compiler will say how.
+    if any(token.text == "__global__" for token in tokens[start:]):  # Incomplete: let the compiler report it.
         yield Declaration(tokens[start:], scope)
 
 
 def _declaration(tokens: list[Token], scope: str, body: int | None) -> Iterator[Declaration]:
-    """Nothing, if it is the host's."""
+    """Yield the declaration, unless it is host code."""
     found = Declaration(tokens, scope, body=body)
     head, function = found.head, _function_name(tokens[:body])
-    if words(tokens[:2]) == "using namespace":  # Its namespace may be of a header that is left out.
+    if words(tokens[:2]) == "using namespace":  # The namespace may come from a header that is left out.
         tokens[0].text = f"namespace {words(tokens[2:-1])} {{}} using" if not scope else "using"
     elif function is not None and not head & {"typedef", "using"}:
         found.names = [function] * bool(function)
@@ -161,7 +161,7 @@ def _drop_host_methods(tokens: list[Token]) -> None:
 
 
 def _function_name(head: Sequence[Token]) -> str | None:
-    """Empty for an operator, and None if this is no function."""
+    """The name of the function that `head` declares: "" for an operator, and None if it is not a function."""
     name = None
     for index in outermost(head, templates=True):
         token = head[index]

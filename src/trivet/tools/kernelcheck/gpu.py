@@ -23,7 +23,7 @@ from trivet.tools.kernelcheck.sizes import AWKWARD, LARGE, SizeSweep
 
 CHECKS = (*compare.KINDS, "crash", "hang")
 
-_BYTES, _SECONDS = 256 << 20, 4  # The budgets for one default size. The time is mostly the spec's.
+_BYTES, _SECONDS = 256 << 20, 4  # The budgets for one default size. Most of the time is spent in the spec.
 _SANITIZED_BYTES = 2 << 20
 _START_SECONDS = 30
 _FAULTS = {
@@ -33,11 +33,11 @@ _FAULTS = {
     **dict.fromkeys((710, 714, 715, 717, 718, 719), "crash"),
 }
 
-Reply = child.Result | DeviceError | None  # None: it never came.
+Reply = child.Result | DeviceError | None  # None means that the time limit passed.
 
 
 def check(simulation: Simulation, cubin: Cubin, device: DeviceInfo, unsimulated: bool = False) -> list[Run]:
-    """A plain run, and one for each of compute-sanitizer's tools. If it is `alone`, the simulator could not finish."""
+    """A plain run, then one under each compute-sanitizer tool. `unsimulated` says the simulator could not finish."""
     run, jobs = Run(f"{device.name} ({device.description})", CHECKS), dict[int, Path]()
     sweep, index = SizeSweep(simulation.spec, run, (*AWKWARD, *LARGE)), int(device.name.partition(":")[2])
     with _worker() as ask:
@@ -46,14 +46,14 @@ def check(simulation: Simulation, cubin: Cubin, device: DeviceInfo, unsimulated:
             spent = time.thread_time() - began
             path = simulation.folder / f"{launch.size}.job"
             path.write_bytes(pickle.dumps(child.Job(index, cubin.binary, cubin.entry, cubin.symbols, launch)))
-            # It launches at least twice, and copies.
+            # The limit allows for two launches and for copying the arrays.
             reply = ask(path, 2 * simulation.time_limit + launch.nbytes / 1e8 + _START_SECONDS * (not run.sizes))
             fatal = _judge(run, launch, reply)
             if fatal or not jobs or launch.nbytes <= _SANITIZED_BYTES or simulation.spec.sizes:
                 jobs[launch.size] = path
             if not isinstance(reply, child.Result):
                 break
-            # Shorter times are noise, from which no growth can be told.
+            # Times under 10 ms are noise, and would mislead the forecast.
             sweep.spent(launch.size, launch.nbytes / _BYTES, max(spent, 0.01) / _SECONDS, reply.timing.seconds)
             began = time.thread_time()
     if run.obstacle or any(each.kind in ("hang", "launch") for each in run.findings):
@@ -81,7 +81,7 @@ def _judge(run: Run, launch: Launch, reply: Reply) -> Finding | None:
     elif reply is None:
         findings = [Finding("hang", "it was still running at the time limit", None, launch.size)]
     else:
-        cause = re.split(r"\. ", str(reply))[0]  # The remedy that follows is meant for a model.
+        cause = re.split(r"\. ", str(reply))[0]  # The rest of the message is advice about models.
         refused = re.search("cuLaunchKernel|cuFuncSetAttribute", cause) and "INVALID_VALUE" in cause
         if not (kind := "launch" if refused else _FAULTS.get(getattr(reply, "status", 0))):
             run.obstacle = Finding("not-run", str(reply), None, launch.size)

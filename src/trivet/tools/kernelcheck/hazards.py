@@ -11,7 +11,7 @@ from trivet.tools.kernelcheck.source import File, included
 from trivet.tools.kernelcheck.tokens import Token, tokenize, words
 
 LANE_KINDS = ("warp-size", "lane-mask")
-"""These may do no harm, which a check at 64 lanes can show."""
+"""These kinds may be harmless, which a check at 64 lanes can show."""
 
 _LIBRARIES = {
     "cublas": "hipBLAS",
@@ -46,7 +46,7 @@ _NARROW_MASK = re.compile(
 
 
 def find(files: Sequence[File]) -> list[Finding]:
-    """Of each kind, one for a line at most."""
+    """Find the porting hazards, at most one of each kind on a line."""
     tokenized = [tokenize(file.text) for file in files]
     everything = [token for tokens in tokenized for token in tokens]
     uses_warps = any(_WARP_CODE.match(token.text) for token in everything)

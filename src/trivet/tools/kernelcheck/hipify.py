@@ -16,9 +16,9 @@ HEADERS = {
     "vector_types.h": "hip/hip_vector_types.h",
 }
 MASKED = re.compile(r"__(shfl(_up|_down|_xor)?|ballot|any|all)_sync|__syncwarp")
-"""These lose their masks. HIP's forms act on whichever lanes are active, and need no recent ROCm."""
+"""Warp intrinsics whose mask is dropped. HIP's forms act on the active lanes, and work on older ROCm too."""
 
-# What follows `cuda` in the names that HIP has too, after `hip`.
+# The names that translate by replacing the prefix `cuda` with `hip`, without that prefix.
 _SAME = re.compile(
     r"""Success|Error_t|Error(InvalidValue|InvalidDevice|InvalidConfiguration|NoDevice|NotReady|IllegalAddress|Unknown)
     |Get(LastError|ErrorString|ErrorName|Device|DeviceCount|DeviceProperties|SymbolAddress|SymbolSize)|PeekAtLastError
@@ -82,7 +82,7 @@ def translate(text: str) -> str:
 
 
 def single_file(source: Source) -> str:
-    """The local headers go where they are first included, since they are translated too."""
+    """Join the translated files into one. Each local header is inlined where it is first included."""
     seen = {0}
 
     def expand(number: int) -> str:

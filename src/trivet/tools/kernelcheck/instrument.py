@@ -1,4 +1,4 @@
-"""Turns a kernel into host C++ whose memory is watched. Headers supply all that macros can."""
+"""Rewrites a kernel as host C++ whose memory accesses are checked. The rest is done by macros in native/."""
 
 import itertools
 import re
@@ -32,7 +32,7 @@ def unmodelled(declarations: Sequence[Declaration]) -> tuple[str, Token] | None:
 
 
 def host_unit(declarations: Sequence[Declaration], kernel: str) -> str:
-    """It edits the declarations."""
+    """The host translation unit for a kernel. It modifies the declarations' tokens in place."""
     for each in declarations:
         if each.is_kernel:
             _mark_kernel(each)
@@ -55,7 +55,7 @@ void trivet::describe_parameters() {{ trivet::describe_all(&::{kernel}); }}
 
 
 def parameter_names(kernel: Declaration) -> list[str]:
-    """Empty for a parameter that has none."""
+    """The names of a kernel's parameters. An unnamed one gives ""."""
     head = kernel.tokens[: kernel.body]
     start = [index for index in outermost(head, templates=True) if head[index].text == "("][-1]
     ends = [declarators([*each, Token("mark", ";", 0, "")]) for each in arguments(head, start) if each]
@@ -84,7 +84,7 @@ def _watch_shared(statement: Sequence[Token]) -> None:
     dynamic = any(token.text == "extern" for token in statement)
     erase([token for token in statement if token.text in ("__shared__", "__device__", "extern", "static")])
     for index, token in enumerate(statement):
-        if token.text == "alignas":  # C++ allows it nowhere after `static`, and the runtime aligns all.
+        if token.text == "alignas":  # It can't follow `static`, and the runtime aligns every variable anyway.
             erase(statement[index : closing(statement, index + 1) + 1])
     if dynamic:
         for name in _variables(statement):
@@ -99,7 +99,7 @@ def _watch_shared(statement: Sequence[Token]) -> None:
 
 
 def _watch(statement: Sequence[Token], space: str) -> None:
-    """Each name becomes a reference to memory of the runtime's."""
+    """Turn each declared variable into a reference to memory that the runtime checks."""
     for name in _variables(statement):
         watched = f'trivet::watched(trivet::{space}, "{name.text}", {name.text}_as_declared)'
         statement[-1].text += f" static auto &{name.text} = {watched};"
@@ -107,7 +107,7 @@ def _watch(statement: Sequence[Token], space: str) -> None:
 
 
 def _replace_asm(tokens: list[Token], start: int) -> None:
-    """It stops the launch only if it is reached. An empty one merely guides the optimiser."""
+    """Make an `asm` stop the launch if it is reached. An empty one is only a compiler barrier, so it is dropped."""
     opening = next((index for index in range(start, len(tokens)) if tokens[index].text == "("), start)
     statement = tokens[start : closing(tokens, opening) + 1]
     empty = re.match(r'\( "" [:)]', words(tokens[opening : opening + 3]))

@@ -1,4 +1,4 @@
-"""A case's arguments, checked against the kernel's parameters and laid out as it takes them."""
+"""Binds a case's arguments to the kernel's parameters: checks their types, and lays them out for the launch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from trivet.tools.kernelcheck.spec import Array, Case, Extent, is_float
 class Parameter:
     name: str
     pointer: bool
-    type: str  # NumPy's name for it, or for what it points to. A struct is "void".
+    type: str  # The NumPy name of its type, or of the type that it points to. A struct is "void".
     nbytes: int
 
 

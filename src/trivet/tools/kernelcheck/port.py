@@ -31,8 +31,8 @@ class Build:
     target: str
     lanes: int
     kernels: list[str]
-    parsed_only: list[str]  # Templates for which nothing gives arguments.
-    nbytes: int  # Of the code object.
+    parsed_only: list[str]  # Templates that nothing instantiates.
+    nbytes: int  # The size of the code object.
     errors: list[str]
 
 
@@ -45,7 +45,7 @@ class Port:
 
     @property
     def verdict(self) -> str:
-        """Doubts about lanes stand unless a check at both widths has answered them."""
+        """A finding about lanes fails the port, unless the kernel passed its checks at both widths."""
         verdicts = {run.verdict for run in self.runs}
         unresolved = [each for each in self.findings if each.kind not in hazards.LANE_KINDS or verdicts != {"passed"}]
         if unresolved or "failed" in verdicts or any(build.errors for build in self.builds):
@@ -106,7 +106,7 @@ def _build(source: Source, target: Target, spec: Spec | None) -> Build:
 
 
 def _launched(unit: TranslationUnit) -> set[str]:
-    """The instances of templates that the host launches, where their arguments mean something outside it."""
+    """The template instances that host code launches, if their arguments are also valid outside that code."""
     known = {name for each in unit.declarations for name in each.names}
     scopes = {each.names[0]: each.scope for each in unit.kernels}
     found, tokens = set(), unit.tokens

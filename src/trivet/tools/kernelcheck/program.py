@@ -30,26 +30,26 @@ _KERNEL = (
 )
 _GCC = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "--param=tsan-distinguish-volatile=1")
 _CLANG = (
-    *("-Xclang", "-fsanitize=thread"),  # Behind Zig's back, or it would insist on its own runtime.
+    *("-Xclang", "-fsanitize=thread"),  # Through -Xclang, or Zig would link its own TSan runtime.
     *("-mllvm", "-tsan-instrument-func-entry-exit=0", "-mllvm", "-tsan-distinguish-volatile"),
     *("-mllvm", "-tsan-instrument-read-before-write"),
 )
 _POISON_LOCALS = "-ftrivial-auto-var-init=pattern"  # GCC has it from version 12.
-_WHOLE_LAUNCH = 60  # How many times a block's time limit a whole launch may take.
+_WHOLE_LAUNCH = 60  # A whole launch may take this many times a block's time limit.
 
 
 @dataclass
 class SimulationResult:
     findings: list[Finding] = field(default_factory=list)
     results: list[Array] | None = None  # None if the launch was cut short.
-    writers: list[Array] = field(default_factory=list)  # For each element of each buffer, a place in the code.
+    writers: list[Array] = field(default_factory=list)  # For each element, the code address that last wrote it.
     work: int | None = None
     printed: str = ""
 
 
 class HostProgram:
     def __init__(self, unit: str, defines: list[str], source: Source, folder: Path) -> None:
-        """`ProgramError` if it does not compile."""
+        """Raises `ProgramError` if the kernel does not compile."""
         self._source, self._path = source, folder / "kernel"
         self.line = functools.cache(self._line)
         compiler = library.compiler()
@@ -64,7 +64,7 @@ class HostProgram:
         return [(pointer == "1", kind, int(nbytes)) for pointer, kind, nbytes in map(str.split, lines)]
 
     def run(self, launch: Launch, poison: int, time_limit: float) -> SimulationResult:
-        """Unset shared memory holds `poison`. Each block has `time_limit` seconds of the processor."""
+        """Run one launch. Unset shared memory holds `poison`, and each block gets `time_limit` seconds of CPU time."""
         request = _request(launch, poison, time_limit)
         try:
             done = subprocess.run([self._path], input=request, capture_output=True, timeout=_WHOLE_LAUNCH * time_limit)
@@ -95,7 +95,7 @@ class HostProgram:
         return re.sub(r" on @(\w+)", name, message)
 
     def _line(self, address: int) -> Line | None:
-        """The innermost line of the user's, among the calls that were inlined at this place."""
+        """The innermost line of the user's source among the calls that were inlined at this code address."""
         if not address or not (tool := shutil.which("addr2line")):
             return None
         found = subprocess.run([tool, "-i", "-e", self._path, hex(address)], capture_output=True, errors="replace")
@@ -140,6 +140,6 @@ def _build_runtime(compiler: Program) -> bytes:
     with scratch_folder() as folder:
         try:
             compiler.run([*_COMMON, "-std=c++20", "-O2", "-c", str(NATIVE / "runtime.cpp"), "-o", "runtime.o"], folder)
-        except ProgramError as error:  # No fault of the kernel's.
+        except ProgramError as error:  # Trivet's own runtime failed to build, so the kernel is not to blame.
             raise ToolchainError(str(error)) from None
         return (folder / "runtime.o").read_bytes()

@@ -37,8 +37,8 @@ class Run:
 
     name: str
     checks: tuple[str, ...]  # The kinds of finding that it looks for.
-    sizes: list[int] = field(default_factory=list)  # Those that it ran.
-    findings: list[Finding] = field(default_factory=list)  # Of each kind, the one at the smallest size.
+    sizes: list[int] = field(default_factory=list)  # The sizes that it ran.
+    findings: list[Finding] = field(default_factory=list)  # For each kind, the finding at the smallest size.
     notes: list[Finding] = field(default_factory=list)  # Worth knowing, but no failure.
     obstacle: Finding | None = None  # Why it could not run, or could not finish.
     timing: Timing | None = None
@@ -61,7 +61,7 @@ class KernelReport:
 
     @property
     def verdict(self) -> str:
-        """A kernel passes only if the simulator, or else every run on the GPU, saw it through."""
+        """A kernel passes if no run failed, and either the simulator or every run on the GPU finished."""
         simulator, *others = (run.verdict for run in self.runs)
         if "failed" in (simulator, *others):
             return "failed"

@@ -37,7 +37,7 @@ def find() -> str | None:
 
 
 def check(program: str, tool: str, jobs: Mapping[int, Path], source: Source, time_limit: float, find_size: bool) -> Run:
-    """One process takes every size. To learn which is the first to fail takes more, so is done only to `narrow`."""
+    """Run a tool on all sizes in one process. With `find_size`, bisect for the first size that fails."""
     sizes = sorted(jobs)
 
     def attempt(count: int) -> Finding | None:
@@ -58,7 +58,7 @@ def check(program: str, tool: str, jobs: Mapping[int, Path], source: Source, tim
 
 
 def read(tool: str, status: int | None, output: str, source: Source) -> Finding | None:
-    """None only if the tool ran to its end and found nothing."""
+    """Parse a tool's output. The result is None only if the tool finished and found nothing."""
     if headline := re.search(_HEADLINES[tool], output):
         rest = output[headline.start() :]
         place = re.search(r"(trivet_file_\d+):(\d+)", rest)
@@ -74,7 +74,7 @@ def read(tool: str, status: int | None, output: str, source: Source) -> Finding 
 
 
 def _output(command: list[str], seconds: float) -> tuple[int | None, str]:
-    """No status, if it had to be stopped. The tool and its target are a process group, and end together."""
+    """The status and output of a command. On a timeout its whole process group is killed, and the status is None."""
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
     ) as process:

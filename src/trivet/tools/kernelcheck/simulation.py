@@ -19,7 +19,7 @@ CHECKS = (*compare.KINDS, "out-of-bounds", "misaligned", "race", "unset-read", "
 
 _POISONS = (0xFF, 0x7B, 0xFB, 0x00)  # As floats: a NaN, a vast number of each sign, and zero.
 _WORK, _BYTES = 1.5e9, 16 << 20  # The budgets for one default size.
-_MAX_BYTES = 128 << 20  # Watching an array takes up to 16 times its size.
+_MAX_BYTES = 128 << 20  # The shadow memory for an array takes up to 16 times its size.
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,19 @@ class Dialect:
 
     @property
     def options(self) -> list[str]:
-        """For native/device.h."""
+        """The macros that configure native/device.h."""
         return [f"-DTRIVET_LANES={self.lanes}", *["-DTRIVET_HIP"] * self.hip]
 
 
 class Simulation:
-    """A kernel that can't be simulated still gives its parameters, which a run on a GPU needs."""
+    """A kernel built for the simulator. If it can't be simulated, this still gives its parameters for a GPU run."""
 
     def __init__(self, source: Source, spec: Spec, dialect: Dialect, folder: Path, time_limit: float) -> None:
         self.source, self.spec, self._dialect, self.folder, self.time_limit = source, spec, dialect, folder, time_limit
         self.unit = TranslationUnit(source.preprocess(dialect.defines, spec.kernel))
         self.kernel = self.unit.wanted_kernel()
         self.obstacle: Finding | None = None
-        self.rejection: str | None = None  # What the host's compiler said against it.
+        self.rejection: str | None = None  # The host compiler's log, if it rejected the kernel.
         self._needed = self.unit.needed_by([self.kernel])
         if found := instrument.unmodelled(self._needed):
             self.obstacle = _unmodelled(Finding("", found[0], source.line(found[1].file, found[1].line)))
@@ -56,7 +56,7 @@ class Simulation:
             try:
                 self._program = self._build(bodies=False)
             except ProgramError as error:
-                if found:  # Even its parameters are beyond the simulator.
+                if found:  # The simulator can't even compile its parameters.
                     raise ToolchainError(f"{self.kernel} was NOT checked: {self.obstacle.message}.") from None
                 raise source.rejection(error.log) from None
         self._parameters = self._describe()
@@ -74,13 +74,13 @@ class Simulation:
         run = Run(name, CHECKS, obstacle=self.obstacle)
         sweep = SizeSweep(self.spec, run, AWKWARD)
         for launch in map(self.bind, sweep):
-            if run.obstacle:  # After one case, so that a spec's mistakes still show.
+            if run.obstacle:  # One case is bound first, so that mistakes in the spec are still reported.
                 break
             findings, notes, work = self._judge(launch)
             run.obstacle = next((_unmodelled(each) for each in findings if each.kind == "unmodelled"), None)
             run.add([each for each in findings if each.kind != "unmodelled"], notes)
             run.sizes += [launch.size] * (not run.obstacle)
-            if work is None:  # Nothing tells what larger sizes would cost.
+            if work is None:  # The launch was cut short, so the cost of larger sizes can't be forecast.
                 break
             sweep.spent(launch.size, work / _WORK, launch.nbytes / _BYTES)
         if run.findings and not self.spec.sizes:
@@ -102,7 +102,7 @@ class Simulation:
             run.add([*found, *later], [])
 
     def _judge(self, launch: Launch) -> tuple[list[Finding], list[Finding], int | None]:
-        """Its findings, its notes, and its work unless it was cut short."""
+        """Simulate a launch. Return its findings, its notes and its work, which is None if it was cut short."""
         if launch.nbytes > _MAX_BYTES:
             return [Finding("unmodelled", f"arrays of more than {_MAX_BYTES >> 20} MiB", None, launch.size)], [], None
         outcome, found = self._launch(launch, _POISONS[0])
@@ -115,7 +115,7 @@ class Simulation:
             if all(self._launch(launch, poison)[1].keys() <= harmless for poison in _POISONS[1:]):
                 unset = found.pop("unset-read")
                 notes.append(replace(unset, message=f"{unset.message}, but no result depends on it"))
-        if early and "unset-read" in found:  # The others most likely need what it would have set.
+        if early and "unset-read" in found:  # The thread that returned probably left that memory unset.
             found = {"divergent-barrier": replace(early, kind="divergent-barrier"), **found}
         elif early:
             notes.append(replace(early, message=f"{early.message}, which GPUs since Volta allow"))

@@ -1,4 +1,4 @@
-"""Which sizes to try. What n costs is the spec's affair: it may be a vector's length or a matrix's side."""
+"""Chooses the sizes to try. Their costs are measured, as n may be a vector's length or a matrix's side."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ LARGE = (521, 1025, 2053, 4099, 100_003, 1_048_583, 16_777_259)
 
 
 class SizeSweep:
-    """The spec's own sizes, or else each default one for as long as its costs promise to be within their budgets."""
+    """Yields the spec's own sizes, or else the default ones until the forecast cost of the next exceeds a budget."""
 
     def __init__(self, spec: Spec, run: Run, defaults: Sequence[int]) -> None:
         self._spec, self._run, self._defaults = spec, run, defaults
@@ -32,11 +32,11 @@ class SizeSweep:
             yield case
 
     def spent(self, size: int, *shares: float) -> None:
-        """Note how much of each budget for one size this size took."""
+        """Record the fraction of each budget that this size used."""
         self._shares[size] = shares
 
     def _forecast(self, size: int) -> float:
-        """Each cost is taken to grow as the power of n that it last did."""
+        """The largest fraction of a budget that `size` would use, if each cost keeps growing as the same power of n."""
         last = max(self._shares, default=0)
         earlier = max((known for known in self._shares if 2 * known <= last), default=0)
         if not earlier:

@@ -16,7 +16,7 @@ from trivet.tools.simulator.library import compiler
 
 NATIVE = Path(__file__).absolute().with_name("native")
 ROOT = "trivet_root"
-"""After this name, the preprocessed source ends with the kernel that is wanted."""
+"""A marker at the end of the preprocessed source. The spec's kernel name follows it, with macros expanded."""
 
 _MAX_BYTES = 2 << 20
 _ALIAS = re.compile(r"(?:[^\s:\"']*/)?trivet_file_(\d+)")
@@ -31,7 +31,7 @@ class File:
 
 
 class Source:
-    """Compilers know each file by an alias, so that no name of the user's is ever parsed."""
+    """A file and its local headers. Compilers see each under an alias, so their logs never hold a user's file name."""
 
     def __init__(self, path: Path) -> None:
         self.files: list[File] = []
@@ -39,7 +39,7 @@ class Source:
         self._add(path)
 
     def preprocess(self, defines: Mapping[str, int], kernel: str = "") -> list[Token]:
-        """Without the system's headers. A directive that survives is one token."""
+        """Preprocess without the system's headers. Each directive that survives becomes one token."""
         with scratch_folder() as folder:
             for number, file in enumerate(self.files):
                 tokens = tokenize(file.text)
@@ -59,7 +59,7 @@ class Source:
         return tokens
 
     def line(self, file: str, number: int) -> Line | None:
-        """None if `file` is not an alias."""
+        """The source line that a compiler's location refers to, or None if `file` is not one of the aliases."""
         if not (match := _ALIAS.search(file)):
             return None
         found = self.files[int(match[1])]
@@ -98,7 +98,7 @@ def included(token: Token) -> str | None:
 
 
 def read_text(path: Path) -> str:
-    """Bytes that are not UTF-8, as in an old comment, survive as surrogates."""
+    """Read a source file. Bytes that are not UTF-8, as in an old comment, are kept as surrogate escapes."""
     with path.open("rb") as file:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
@@ -113,7 +113,7 @@ def read_text(path: Path) -> str:
 
 
 def render(tokens: list[Token]) -> str:
-    """Preprocessed tokens as text in which each keeps its line."""
+    """Print preprocessed tokens, with `#line` directives that keep each at its original line."""
     parts = []
     for (file, line), group in itertools.groupby(tokens, lambda token: (token.file, token.line)):
         parts.append(f'#line {line} "{file}"\n')

@@ -48,7 +48,7 @@ class Spec:
         self.path = path
         text, module = read_text(path), types.ModuleType("trivet_spec")
         module.__file__, self._names = str(path), vars(module)
-        sys.modules[module.__name__] = module  # Dataclasses look for it there.
+        sys.modules[module.__name__] = module  # A dataclass in the spec looks its module up there.
         with self._running("on loading"):
             exec(compile(text, str(path), "exec", dont_inherit=True), self._names)
         kernel, sizes = self._names.get("kernel"), self._names.get("sizes")
@@ -65,7 +65,7 @@ class Spec:
             raise UsageError(f"In {path}, `sizes` must list whole numbers, as in sizes = [1, 33, 1000].")
 
     def case(self, size: int) -> Case:
-        """The same each time."""
+        """The case of this size. Its random numbers are seeded, so it is the same each time."""
         with self._running(f"at n = {size}"):
             given = self._names["case"](size, np.random.default_rng(size))
         try:
@@ -112,7 +112,7 @@ class Spec:
 
     @contextlib.contextmanager
     def _running(self, when: str) -> Iterator[None]:
-        """The spec sees the modules beside it, and an `np.empty` that can't hold the right answer by luck."""
+        """Run the spec's code. It can import modules beside it, and `np.empty` is poisoned so it can't pass by luck."""
         try:
             with (
                 mock.patch.multiple(np, empty=_poisoning(np.empty), empty_like=_poisoning(np.empty_like)),
@@ -136,7 +136,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def is_blank(array: Array) -> bool:
-    """Whether it is as `np.empty` made it."""
+    """Whether the array still holds the poison that `np.empty` filled it with."""
     return array.itemsize * array.size > 2 and bool((array.reshape(-1).view(np.uint8) == _poison(array.dtype)).all())
 
 

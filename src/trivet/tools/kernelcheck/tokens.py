@@ -23,7 +23,7 @@ class Token:
     kind: str
     text: str
     line: int
-    before: str  # Blanks and comments.
+    before: str  # The whitespace and comments before it.
     file: str = ""
 
 
@@ -45,7 +45,7 @@ def join(tokens: Sequence[Token]) -> str:
 
 
 def words(tokens: Sequence[Token]) -> str:
-    """The code alone, on one line."""
+    """The tokens on one line, without comments."""
     return " ".join(token.text for token in tokens)
 
 
@@ -64,7 +64,7 @@ def closing(tokens: Sequence[Token], start: int) -> int:
 
 
 def unmatched(tokens: Sequence[Token]) -> Token | None:
-    """A bracket that has no partner."""
+    """Find a bracket that has no partner."""
     opened: list[Token] = []
     for token in tokens:
         if token.text in _CLOSERS:
@@ -77,7 +77,7 @@ def unmatched(tokens: Sequence[Token]) -> Token | None:
 
 
 def outermost(tokens: Sequence[Token], start: int = 0, templates: bool = False) -> Iterator[int]:
-    """The indices of what is in no bracket, and of the opening brackets. With `templates`, so is `<` before any `=`."""
+    """The indices of top-level tokens and opening brackets. With `templates`, a `<` before any `=` is a bracket."""
     index = start
     while index < len(tokens):
         yield index
@@ -87,13 +87,13 @@ def outermost(tokens: Sequence[Token], start: int = 0, templates: bool = False) 
 
 
 def arguments(tokens: Sequence[Token], start: int) -> list[Sequence[Token]]:
-    """Those of the call whose parenthesis is at `start`. Each but the last ends in its comma."""
+    """The arguments of the call whose parenthesis is at `start`. Each but the last ends in its comma."""
     inner = tokens[start + 1 : closing(tokens, start)]
     cuts = [index + 1 for index in outermost(inner) if inner[index].text == ","]
     return [inner[first:last] for first, last in zip([0, *cuts], [*cuts, len(inner)], strict=True)]
 
 
 def erase(tokens: Sequence[Token]) -> None:
-    """Comments stay, and so does each line's number."""
+    """Blank out the tokens, keeping comments and line numbers."""
     for token in tokens:
         token.text, token.before = "", token.before if token.before.strip(" ") else ""

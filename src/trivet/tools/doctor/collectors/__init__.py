@@ -1,4 +1,4 @@
-"""Gathering the facts, one module for each subject. Collectors only read, and judge nothing."""
+"""The collectors gather the facts, one module for each subject. They only read; the rules do the judging."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ from trivet.tools.doctor.machine import Machine
 
 def collect(machine: Machine) -> Facts:
     host, found = system.collect(machine), libraries.collect(machine)
-    # Before the rest, since starting NVML can load the module and create the nodes.
+    # NVML comes first, because starting it can load the kernel module and create the device nodes.
     answered, managed = nvml.collect(machine) if _may_have_nvml(machine, found) else (Nvidia(), None)
     cuda = toolkits.cuda(machine)
     facts = Facts(
@@ -54,7 +54,7 @@ def collect(machine: Machine) -> Facts:
 
 
 def _may_have_nvml(machine: Machine, found: Sequence[Library] | None) -> bool:
-    """Asking costs a process, which most machines can be spared."""
+    """Querying NVML takes a child process, so it is skipped where there is no sign of an NVIDIA GPU or driver."""
     if machine.os == "windows" or any(library.name == "libnvidia-ml.so.1" for library in found or ()):
         return True
     return any(gpu.vendor == "nvidia" for gpu in pci.collect(machine) or ())

@@ -17,7 +17,7 @@ def collect(machine: Machine) -> list[Gpu] | None:
 
 
 def _compute_nodes(machine: Machine) -> list[str]:
-    """Processors are nodes too. Those of GPUs that a container was not given can't be read."""
+    """The properties of KFD's GPU nodes. CPUs are nodes too, and a container can read only the GPUs it was given."""
     nodes = map(machine.text, machine.glob(_NODES, "*/properties"))
     return [properties for properties in nodes if _property(properties, "simd_count") > 0]
 
@@ -27,7 +27,7 @@ def _property(properties: str, name: str) -> int:
 
 
 def address_of(properties: str) -> str:
-    """A partition's number stands where the function would."""
+    """The PCI address of a KFD node. The function bits hold a partition's number, so they are dropped."""
     place = _property(properties, "location_id")
     return f"{_property(properties, 'domain'):04x}:{place >> 8:02x}:{place >> 3 & 0x1F:02x}.0"
 
@@ -57,7 +57,7 @@ def _health(machine: Machine, device: str) -> Health:
         paths = (path for name in names for path in machine.glob(device, f"hwmon/hwmon*/{name}"))
         return next((value / scale for value in map(machine.number, paths) if value is not None), None)
 
-    # The edge's sensor, or the hot spot's on the cards that have no other.
+    # Use the edge temperature, or the hotspot's on cards that have no edge sensor.
     thermometer = "temp1" if sensor(1, "temp1_input") is not None else "temp2"
     errors = machine.text(f"{device}/ras/umc_err_count")
     return Health(

@@ -23,7 +23,7 @@ def _path(machine: Machine, toolkits: Sequence[Toolkit]) -> str | None:
     name = "cl" if machine.os == "windows" else "gcc"
     flags = " ".join(machine.environment.get(f"NVCC_{end}_FLAGS", "") for end in ("APPEND", "PREPEND"))
     chosen = (find(_CCBIN, flags) or machine.environment.get("NVCC_CCBIN", "")).strip('"').replace("\\", "/")
-    if "/" in chosen:  # The program, or its folder
+    if "/" in chosen:  # It names the program or its folder.
         return machine.program(chosen, name) or (chosen if machine.data(chosen, 1) else None)
     beside = [f"{toolkit.path}/bin" for toolkit in toolkits[:1]]  # nvcc looks there first.
     return next(iter(machine.programs(chosen or name, *beside)), None)

@@ -25,7 +25,7 @@ def collect(machine: Machine, system: System) -> Kernel:
         modules=_for_gpus(loaded) if loaded else None,
         parameters=tuple(filter(_PARAMETER.match, booted)) if booted else None,
     )
-    if system.container or system.wsl:  # The files here are not those that the kernel was booted with.
+    if system.container or system.wsl:  # The files in here do not belong to the running kernel.
         return kernel
     modules = f"/lib/modules/{machine.kernel}"
     listed = machine.text(f"{modules}/modules.dep") + "\n" + machine.text(f"{modules}/modules.builtin")
@@ -41,13 +41,13 @@ def collect(machine: Machine, system: System) -> Kernel:
 
 
 def _for_gpus(names: Iterable[str]) -> tuple[str, ...]:
-    """As `lsmod` spells them. Debian's files have names such as nvidia-current-uvm."""
+    """The GPU modules among `names`, as `lsmod` spells them. Debian's files have names such as nvidia-current-uvm."""
     plain = (re.sub(r"_(current|open|tesla|legacy|\d{3}(xx)?)", "", name.replace("-", "_")) for name in names)
     return tuple(sorted(set(filter(_MODULE.fullmatch, plain))))
 
 
 def _blacklisted(machine: Machine, booted: list[str]) -> list[str]:
-    # Of files with one name, modprobe reads only the first.
+    # If several folders have a file of the same name, modprobe reads only the first.
     files = {base_name(path): path for folder in _MODPROBE_FOLDERS[::-1] for path in machine.glob(folder, "*.conf")}
     names: list[str] = []
     for words in (line.split() for path in files.values() for line in machine.text(path).splitlines()):
@@ -74,7 +74,7 @@ def _secure_boot(machine: Machine) -> bool | None:
 
 
 def _dkms(machine: Machine) -> tuple[DkmsModule, ...]:
-    """From its tree of builds, since `dkms status` is slow and often needs root."""
+    """Read DKMS's build tree, because `dkms status` is slow and often needs root."""
     modules = []
     for pattern in ("nvidia*/[0-9]*", "amdgpu/[0-9]*"):
         for folder in machine.glob("/var/lib/dkms", pattern):

@@ -1,4 +1,4 @@
-"""Every copy of the GPU libraries that Linux's dynamic loader can find, in its order. None is loaded."""
+"""Every copy of the GPU libraries that Linux's dynamic loader can find, in search order. None of them is loaded."""
 
 import re
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def search(machine: Machine, wanted: re.Pattern[str]) -> Iterator[tuple[str, str
 
 def _candidates(machine: Machine) -> Iterator[tuple[str, str, str]]:
     for path in re.findall(r"[^:\s]+", machine.environment.get("LD_PRELOAD", "")):
-        # A preloaded library answers to the name inside it, whatever its file is called.
+        # A preloaded library is matched by its soname, whatever its file is called.
         name = re.sub(r"^(libcuda|libnvidia-ml)\.so.*", r"\1.so.1", base_name(path))
         yield re.sub(r"(\.so\.\d+)[\d.]*$", r"\1", name), path, "LD_PRELOAD"
     if listed := machine.environment.get("LD_LIBRARY_PATH"):
@@ -57,6 +57,6 @@ def kind_of(machine: Machine, name: str, real: str) -> Literal["normal", "stub",
 
 
 def _looks_like_stub(machine: Machine, path: str) -> bool:
-    """A stub is often copied elsewhere. It is small, and can reach neither the kernel nor another library."""
+    """Recognise a stub that was copied out of `stubs/`: it is small, and calls neither `ioctl` nor `dlopen`."""
     data = machine.data(path, _LARGEST_STUB)
     return data.startswith(_ELF) and len(data) < _LARGEST_STUB and b"ioctl" not in data and b"dlopen" not in data

@@ -1,4 +1,4 @@
-"""Putting together what several sources say of one thing."""
+"""Merges the records that several sources give of the same thing."""
 
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
@@ -13,7 +13,7 @@ Record = TypeVar("Record", bound="DataclassInstance")
 
 
 def overlay(under: Record, over: Record) -> Record:
-    """`under`, with whatever `over` knows in its place."""
+    """A copy of `under` in which each field is replaced by that of `over`, unless that is None."""
     known: dict[str, Any] = {}
     for name in (field.name for field in fields(over)):
         value: Any = getattr(over, name)
@@ -23,7 +23,7 @@ def overlay(under: Record, over: Record) -> Record:
 
 
 def join(*sources: Sequence[Gpu] | None) -> tuple[Gpu, ...] | None:
-    """One record for each GPU, in which later sources win. A source that could not look is None."""
+    """Merge the sources into one record for each GPU. Later sources win, and an unreadable source is None."""
     if all(source is None for source in sources):
         return None
     gpus: list[Gpu] = []
@@ -32,7 +32,7 @@ def join(*sources: Sequence[Gpu] | None) -> tuple[Gpu, ...] | None:
         for gpu in source:
             if gpu.address:
                 places = [i for i, other in enumerate(gpus) if other.address == gpu.address]
-            else:  # A lost GPU can't tell its address. It is one that its source has not accounted for.
+            else:  # A lost GPU has no address, so match it with a GPU that this source does not otherwise list.
                 unclaimed = (i for i, other in enumerate(gpus) if other.index is None and other.vendor == gpu.vendor)
                 places = sorted(
                     (i for i in unclaimed if gpus[i].address not in addresses), key=lambda i: not gpus[i].lost

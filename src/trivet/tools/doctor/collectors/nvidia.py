@@ -1,4 +1,4 @@
-"""What files say of NVIDIA's driver. They still answer when it is too broken for NVML to start."""
+"""NVIDIA's driver, as /proc and sysfs describe it. These work even when the driver is too broken for NVML."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _FABRIC_MANAGER = "nv-fabricmanager"
 def collect(machine: Machine, system: System, libraries: Sequence[Library]) -> Nvidia:
     banner = find(r"^NVRM version: (.*)", machine.text("/proc/driver/nvidia/version"))
     switches = pci.count_nvswitches(machine)
-    managed = switches and not system.container  # It runs on the host.
+    managed = switches and not system.container  # Fabric Manager runs on the host, out of a container's sight.
     return Nvidia(
         module_version=find(_VERSION, banner or machine.text("/sys/module/nvidia/version")),
         open_module="Open Kernel Module" in banner if banner else None,
@@ -36,7 +36,7 @@ def gpus(machine: Machine) -> list[Gpu] | None:
 
 
 def _library_version(libraries: Sequence[Library]) -> str | None:
-    """NVML's comes first, as cuda-compat brings a libcuda of another version on purpose."""
+    """Prefer NVML's version, because cuda-compat deliberately installs a libcuda of another version."""
     for name in ("libnvidia-ml.so.1", "libcuda.so.1"):
         for library in libraries:
             if (library.name, library.kind) == (name, "normal") and re.fullmatch(_VERSION, library.version or ""):
@@ -53,4 +53,4 @@ def _is_running(machine: Machine, program: str) -> bool | None:
     if not machine.text("/proc/1/comm"):  # Other users' processes are hidden.
         return None
     processes = filter(str.isdigit, machine.names("/proc"))
-    return any(machine.text(f"/proc/{process}/comm") == program[:15] for process in processes)  # Linux cuts it short.
+    return any(machine.text(f"/proc/{process}/comm") == program[:15] for process in processes)  # `comm` has 15 bytes.

@@ -1,4 +1,4 @@
-"""What NVIDIA's management library says. It is asked in a child process, as a broken driver can hang or crash it."""
+"""Queries NVML, NVIDIA's management library. It runs in a child process, as a broken driver can hang or crash it."""
 
 import ctypes
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from trivet.tools.doctor.collectors import pci
 from trivet.tools.doctor.machine import Machine
 from trivet.tools.doctor.probes import child
 
-_SECONDS = 20.0  # Without persistence mode, starting wakes each GPU, which takes seconds.
+_SECONDS = 20.0  # Without persistence mode, nvmlInit wakes each GPU, which takes seconds.
 _WORDINGS = {17: "GPU access blocked by the operating system", 18: "Driver/library version mismatch"}  # nvidia-smi's
 _NO_PERMISSION, _LOST, _UNKNOWN = 4, 15, 999
 _MEMORY_V2 = 0x02000028  # Unlike the first version, it does not count what the driver reserves as used.
@@ -24,7 +24,7 @@ def collect(machine: Machine) -> tuple[Nvidia, list[Gpu] | None]:
     outcome = child.run(f"{__name__}:_query_all", _SECONDS, environment=machine.environment)
     driver = next((each for each in reversed(outcome.results) if isinstance(each, Nvidia)), Nvidia())
     if failure := outcome.failure:
-        reached = failure.step != "start"  # Else it is Python that failed, which says nothing of the driver.
+        reached = failure.step != "start"  # A failure at "start" is Python's, and says nothing about the driver.
         wording = {"timeout": "It hung. ", "crash": "It crashed. "}.get(failure.kind, "") + failure.message
         driver = replace(driver, nvml=False if reached else None, nvml_error=wording)
     return driver, [pci.within_slot(machine, each) for each in outcome.results if isinstance(each, Gpu)] or None
@@ -54,17 +54,17 @@ def _query_all(limit: float) -> Iterator[child.Begin | Nvidia | Gpu]:
         except pynvml.NVMLError as error:
             if error.value in (_LOST, _UNKNOWN):
                 yield Gpu("nvidia", index=index, lost=True)
-            elif error.value != _NO_PERMISSION:  # That GPU is another job's.
+            elif error.value != _NO_PERMISSION:  # A GPU that is denied belongs to another job.
                 yield replace(driver, nvml_error=f"GPU {index}: {error}")
 
 
 def ask(name: str, *arguments: object) -> Any:
-    """None if this card, this driver or this release of the binding has no answer."""
+    """Call an NVML function. Return None if the card, the driver or this version of pynvml lacks it."""
     import pynvml
 
     try:
         return getattr(pynvml, f"nvml{name}")(*arguments)
-    except Exception:  # For a function that the driver lacks, releases of the binding raise different things.
+    except Exception:  # Versions of pynvml raise different errors for a function that the driver lacks.
         return None
 
 
@@ -107,17 +107,17 @@ def _health(handle: object) -> Health:
 
     rates, reasons = ask("DeviceGetUtilizationRates", handle), ask("DeviceGetCurrentClocksThrottleReasons", handle)
     ecc, rows = ask("DeviceGetEccMode", handle), ask("DeviceGetRemappedRows", handle)
-    pending = rows[2] if rows else ask("DeviceGetRetiredPagesPendingStatus", handle)  # Before Ampere, it is pages.
+    pending = rows[2] if rows else ask("DeviceGetRetiredPagesPendingStatus", handle)  # Pages, before Ampere
     return Health(
         utilization=rates and rates.gpu,
-        temperature=ask("DeviceGetTemperature", handle, 0),  # The die's
+        temperature=ask("DeviceGetTemperature", handle, 0),  # NVML_TEMPERATURE_GPU
         slowdown_temperature=ask("DeviceGetTemperatureThreshold", handle, 1) or None,
         power=watts("PowerUsage"),
         power_limit=watts("EnforcedPowerLimit"),
         default_power_limit=watts("PowerManagementDefaultLimit"),
         throttled=None if reasons is None else tuple(name for bit, name in _THROTTLES.items() if reasons & bit),
         ecc=ecc and bool(ecc[0]),
-        ecc_corrected=ask("DeviceGetTotalEccErrors", handle, 0, 0),  # The kind, and then "since the driver loaded"
+        ecc_corrected=ask("DeviceGetTotalEccErrors", handle, 0, 0),  # Corrected errors, volatile counter
         ecc_uncorrected=ask("DeviceGetTotalEccErrors", handle, 1, 0),
         remap_pending=None if pending is None else bool(pending),
         remap_failed=rows and bool(rows[3]),

@@ -12,10 +12,10 @@ DEVICES = "/sys/bus/pci/devices"
 
 _NVIDIA, _AMD = 0x10DE, 0x1002
 _VENDORS: dict[int, Vendor] = {_NVIDIA: "nvidia", _AMD: "amd", 0x8086: "intel"}
-# Servers' management chips, and the screens of virtual machines, show a console and compute nothing.
+# Vendors of BMCs and of virtual displays, whose devices show a console and can't compute.
 _CONSOLES = {0x1013, 0x102B, 0x1234, 0x1414, 0x15AD, 0x19E5, 0x1A03, 0x1AF4, 0x1B36, 0x1D0F, 0x80EE}
 _DISPLAY, _BRIDGE, _ACCELERATOR = 0x03, 0x06, 0x12
-_FIRST_NVSWITCH = 0x1AC0  # NVIDIA's bridges before it are parts of chipsets.
+_FIRST_NVSWITCH = 0x1AC0  # NVIDIA's bridges with lower device IDs are parts of chipsets.
 _GENERATIONS = {"2.5": 1, "5": 2, "8": 3, "16": 4, "32": 5, "64": 6}  # By GT/s
 _NAME_LISTS = ("/usr/share/misc/pci.ids", "/usr/share/hwdata/pci.ids", "/usr/share/pci.ids")
 
@@ -25,7 +25,7 @@ def collect(machine: Machine) -> list[Gpu] | None:
 
 
 def devices(machine: Machine) -> list[str]:
-    """The folders of the GPUs."""
+    """The sysfs folder of each GPU."""
 
     def is_gpu(device: str) -> bool:
         vendor, kind = machine.number(f"{device}/vendor"), _class(machine, device) >> 8
@@ -45,7 +45,7 @@ def route(machine: Machine, device: str) -> list[str]:
 
 
 def within_slot(machine: Machine, gpu: Gpu) -> Gpu:
-    """NVML can give the card's best link, whatever its slot. A slot that is already exceeded is a virtual one."""
+    """Cap NVML's maximum link by the slot's. A slot that the current link exceeds is virtual, and is ignored."""
 
     def best(now: int | None, card: int | None, slot: int | None) -> int | None:
         return slot if card and slot and (now or 0) <= slot < card else card
@@ -70,14 +70,14 @@ def _all(machine: Machine) -> list[str]:
 
 
 def _class(machine: Machine, device: str) -> int:
-    """Its class and subclass."""
+    """A device's PCI class and subclass."""
     return (machine.number(f"{device}/class") or 0) >> 8
 
 
 def _gpu(machine: Machine, device: str) -> Gpu:
     vendor, model = machine.number(f"{device}/vendor"), machine.number(f"{device}/device")
     fatal, other = (_errors(machine, device, kind) for kind in ("fatal", "nonfatal"))
-    # A card that has left the bus reads as ones. Its vendor won't do, which a virtual function also gives as ones.
+    # A card that fell off the bus reads as all ones. The vendor ID can't show this: an SR-IOV function's is all ones.
     revision_and_class = machine.data(f"{device}/config", 12)[8:]
     return Gpu(
         vendor=_VENDORS.get(vendor, "other") if vendor else None,
@@ -105,7 +105,7 @@ def _errors(machine: Machine, device: str, kind: str) -> int | None:
 
 
 def _link(machine: Machine, device: str) -> Link:
-    """The slowest hop on the way to the processor. Recent AMD cards have a switch inside, so the first says nothing."""
+    """The slowest link between the GPU and the CPU. Recent AMD cards have an internal switch, so all hops count."""
     hops = route(machine, device)
 
     def generation(which: str) -> int | None:

@@ -10,7 +10,7 @@ def collect(machine: Machine) -> Soc | None:
     if machine.os == "darwin" and machine.architecture == "arm64":
         return Soc(machine.run("sysctl", "-n", "machdep.cpu.brand_string").strip() or None, "apple,silicon")
     model, compatible = (_property(machine, name) for name in ("model", "compatible"))
-    # The list runs from the board to the chip. Containers hide the tree, but not a Jetson's release file.
+    # `compatible` lists the board first and the chip last. Containers hide the tree, but not a Jetson's release file.
     chips = [name for name in compatible.split("\0") if "," in name and not name.startswith("linux,")]
     release = machine.text("/etc/nv_tegra_release")
     major, revision = find(r"^# R(\d+)", release), find(r"REVISION: ([\d.]+)", release)

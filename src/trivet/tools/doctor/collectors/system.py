@@ -4,7 +4,7 @@ from trivet.diagnosis.facts import System
 from trivet.tools.doctor.machine import Machine, find, integer
 
 _MARKERS = {"/run/.containerenv": "podman", "/.dockerenv": "docker", "/.singularity.d": "apptainer"}
-_GVISOR = "#1 SMP Sun Jan 10 15:06:54 PST 2016"  # The build that its imitation of a kernel always reports.
+_GVISOR = "#1 SMP Sun Jan 10 15:06:54 PST 2016"  # The kernel build that gVisor always reports.
 
 
 def collect(machine: Machine) -> System:

@@ -43,7 +43,7 @@ def _named(machine: Machine, variables: Iterable[str]) -> list[str]:
 
 
 def _folder(machine: Machine, program: str) -> str:
-    """Where a program really lies. An nvcc on PATH is often a script or a cache that calls the real one."""
+    """The folder of the real program. An nvcc on PATH is often a wrapper script or ccache."""
     folder = parent(machine.resolve(program))
     if base_name(program) != "nvcc" or machine.exists(f"{folder}/nvcc.profile"):
         return folder

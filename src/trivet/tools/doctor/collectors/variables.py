@@ -1,4 +1,4 @@
-"""The environment variables that bear on GPUs. They are named one by one, since a prefix would catch keys too."""
+"""The environment variables that affect GPUs. Each is named in full, since a prefix could match an API key."""
 
 from trivet.tools.doctor.machine import Machine
 

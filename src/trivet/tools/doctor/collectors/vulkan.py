@@ -23,7 +23,7 @@ def collect(machine: Machine, found: Sequence[Library] | None) -> Vulkan:
 
 
 def _named_manifests(machine: Machine, variable: str) -> list[str]:
-    """An entry is a manifest or a folder of them. One that leads nowhere is kept, so that it can be reported."""
+    """The manifests that a variable names, directly or by folder. A missing one is kept, so that it is reported."""
     return [path for entry in machine.folders(variable) for path in machine.glob(entry, "*.json") or [entry]]
 
 

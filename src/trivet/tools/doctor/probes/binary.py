@@ -14,7 +14,7 @@ from trivet.tools.doctor.probes.dynamic_loader import DynamicLoader, Elf, read_e
 from trivet.tools.doctor.probes.fatbin import gpu_code
 
 _DRIVER = "libcuda.so.1"
-_NAMED_FOR_RELEASE = "cudart|nvrtc|nvrtc-builtins|nvJitLink|nvfatbin"  # Their files' versions are the toolkit's.
+_NAMED_FOR_RELEASE = "cudart|nvrtc|nvrtc-builtins|nvJitLink|nvfatbin"  # Their files carry the toolkit's version.
 _NAMED_FOR_MAJOR = r"cublas|cublasLt|nvblas|npp\w+|nvjpeg|cupti"
 _NAMED_OTHERWISE = r"cufftw?|curand|cusolver\w*|cusparse|cufile|nvToolsExt"
 _VENDORS = re.compile(
@@ -50,7 +50,7 @@ def _locate(given: str) -> str:
 
 
 def _without_libraries(path: str) -> BinaryProbe:
-    """An archive, a bare fat binary or a Windows program still has GPU code to judge."""
+    """Inspect a file that is not ELF. An archive, a bare fat binary or a Windows program can hold GPU code."""
     with Path(path).open("rb") as file:
         start = file.read(4)
     if Path(path).stat().st_size and start != b"\x7fELF" and (code := _code(path)):
@@ -79,7 +79,7 @@ def _described(library: LoadedLibrary, elf: Elf | None, machine: Machine) -> Loa
 
 
 def _toolkit(path: str, found: bool) -> str | None:
-    """From the file's name as far as that tells, and else from its folder's."""
+    """The CUDA release that a library belongs to, from its file name or, failing that, from its folder's name."""
     name, folder = Path(path).name, find(r"/cu(?:da-)?(1\d(?:\.\d+)?)/", path)
     if found and (release := find(rf"lib(?:{_NAMED_FOR_RELEASE})\.so\.(\d+\.\d+)\.\d", name)):
         return release

@@ -1,4 +1,4 @@
-"""The kernel whose result is checked, in a form for each API (Vulkan's is in `shaders.py`). None needs an extra.
+"""The checksum kernel, as PTX and as CUDA or HIP source. Vulkan's is in `shaders.py`. None needs an optional package.
 
 The thread of word `i` repeats `x = x * FACTOR + i`, modulo 2**32. One wrong bit anywhere stays in the result.
 """
@@ -12,7 +12,7 @@ ENTRY = "churn"
 THREADS = 128
 FACTOR = 1664525
 
-# Each takes the words, and the number of rounds. This one is both CUDA and HIP.
+# Both forms take a pointer to the words and the number of rounds. This source compiles as CUDA and as HIP.
 SOURCE = f"""
 extern "C" __global__ void {ENTRY}(unsigned *words, unsigned rounds) {{
     unsigned i = blockIdx.x * {THREADS} + threadIdx.x, x = words[i];
@@ -23,7 +23,7 @@ extern "C" __global__ void {ENTRY}(unsigned *words, unsigned rounds) {{
 
 
 def ptx(capability: int) -> bytes:
-    """For a driver of any age to compile."""
+    """The kernel in an old version of PTX, so that any driver can compile it."""
     return f"""
 .version 6.0
 .target sm_{min(capability, 50)}
@@ -53,7 +53,7 @@ again:
 
 
 def expected(words: Words, rounds: int) -> Words:
-    """In closed form, as a geometric series."""
+    """The kernel's result, computed in closed form as a geometric series."""
     power = pow(FACTOR, rounds, (FACTOR - 1) << 32)
     series = (power - 1) // (FACTOR - 1)
     return words * np.uint32(power % 2**32) + np.arange(len(words), dtype=np.uint32) * np.uint32(series)

@@ -1,4 +1,4 @@
-"""Layer 4 as the parent sees it: which children run when, and how their findings join."""
+"""The parent's side of the device probes: it starts the child processes and merges their results."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from trivet.tools.doctor.probes import child
 from trivet.tools.doctor.probes.child import Outcome
 from trivet.tools.doctor.probes.listing import only_software
 
-STEP_SECONDS = 20.0  # Starting a driver with many cards that were asleep can take ten.
+STEP_SECONDS = 20.0  # Starting a driver can take ten seconds when it has many idle cards to wake.
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class DeviceProber:
         return replace(found, devices=tuple(devices))
 
     def stress(self, backends: Sequence[BackendProbe], seconds: float) -> list[BackendProbe]:
-        """All cards at once, as a power supply would meet them, and each through only its best API."""
+        """Load all cards at once, which also tests the power supply. Each card is loaded through one API only."""
         working = [(each.backend, device) for each in backends for device in each.devices if _works(device)]
         chosen = [(backend, device) for backend, device in working if not device.software] or working
         native = {device.pci_address for backend, device in chosen if backend != "vulkan" and device.matmul}
-        unknown = {None} if native else set()  # Without an address it is most likely one of them.
+        unknown = {None} if native else set()  # A Vulkan device with no address is probably one of those cards.
         with ThreadPoolExecutor(len(chosen) + 1) as pool:
             runs = {
                 device.name: pool.submit(self._run, "steps:stress", backend, device, seconds)
@@ -83,12 +83,12 @@ class DeviceProber:
         return step
 
     def _run(self, work: str, *arguments: object) -> Outcome[Any]:
-        environment = {**self.environment, "OPENBLAS_NUM_THREADS": "1"}  # NumPy's threads would spin as they start.
+        environment = {**self.environment, "OPENBLAS_NUM_THREADS": "1"}  # NumPy's threads would busy-wait.
         return child.run(f"{__package__}.{work}", *arguments, limit=STEP_SECONDS, environment=environment)
 
 
 def find_nvcc(facts: Facts) -> str | None:
-    """The one on PATH, or else that of the first toolkit."""
+    """The nvcc on PATH, or else that of the first toolkit."""
     folders = [Path(toolkit.path, "bin").expanduser() for toolkit in facts.toolkits or () if toolkit.path]
     return shutil.which("nvcc", path=os.pathsep.join([*os.get_exec_path(), *map(str, folders)]))
 
@@ -101,5 +101,5 @@ def _final_record(device: DeviceProbe, outcome: Outcome[DeviceProbe]) -> DeviceP
 
 
 def _works(device: DeviceProbe) -> bool:
-    """Neither a broken toolkit nor a broken path to a peer keeps the device itself from working."""
+    """Whether the device itself works. A failure of nvcc or of a peer-to-peer copy does not count against it."""
     return not any(step.failure for step in device.steps if step.name not in ("nvcc", "peers"))

@@ -1,4 +1,4 @@
-"""What the steps need of a device, whatever its API."""
+"""The device under test (DUT): what the probe steps need of a device, whatever its API."""
 
 from typing import Literal, Protocol
 
@@ -8,7 +8,7 @@ from trivet.diagnosis.results import DeviceProbe
 from trivet.tools.doctor.probes.checksum import Words
 
 BufferName = Literal["host", "first", "second"]
-"""A rig's three buffers: pinned memory, and two on the device."""
+"""The three test buffers: one in pinned host memory, and two on the device."""
 
 HOST_BYTES = 64 << 20
 _DEVICE_BYTES = 1 << 30  # Far larger than any cache.
@@ -16,7 +16,7 @@ _CHECKED_BYTES = 16 << 20
 
 
 class SkipError(Exception):
-    """A step can't be made, through no fault of the machine's."""
+    """A step can't run, for a reason that is not a fault of the machine."""
 
 
 class WrongResultError(Exception):
@@ -24,43 +24,43 @@ class WrongResultError(Exception):
 
 
 class CheckedMatmul(Protocol):
-    """A multiplication of matrices whose result is known."""
+    """A matmul whose right result is known."""
 
     flops: int
     dtype: str
     method: str
 
     def time(self) -> float:
-        """Run it once, and give the device's seconds."""
+        """Run it once, and return the seconds that it took on the device."""
 
     def correct(self) -> bool: ...
 
 
 class DeviceUnderTest(Protocol):
-    """Making one opens the device and allocates its buffers."""
+    """An open device with its test buffers."""
 
-    nbytes: int  # Of each buffer on the device.
+    nbytes: int  # The size of each buffer on the device.
 
     def write(self, words: Words) -> None:
-        """To the start of the first buffer."""
+        """Upload words to the start of the first buffer."""
 
     def read(self, buffer: BufferName, count: int) -> Words: ...
 
     def copy(self, source: BufferName, target: BufferName) -> float:
-        """Copy as much as fits, and give the bytes a second."""
+        """Copy as much as fits in both buffers, and return the bytes per second."""
 
     def copy_on_device(self) -> float:
-        """The same from the first buffer to the second, as fast as the device's memory allows."""
+        """Copy the first buffer to the second at full memory bandwidth, and return the bytes per second."""
 
     def run_checksum(self, count: int, rounds: int) -> None:
-        """Run the kernel on the first buffer."""
+        """Run the checksum kernel on the first `count` words of the first buffer."""
 
     def matmul(self) -> CheckedMatmul: ...
 
 
 class ComputeApi(Protocol):
     def devices(self) -> list[DeviceProbe]:
-        """Only their names, and whether they are software, so that one broken card does not hide the rest."""
+        """List the devices without querying them, so that one broken card does not hide the rest."""
 
     def describe(self, index: int) -> DeviceProbe: ...
 
@@ -68,7 +68,7 @@ class ComputeApi(Protocol):
 
 
 def buffer_bytes(memory_bytes: int) -> int:
-    """A power of two that leaves most of the memory to others."""
+    """The size for a test buffer: a power of two that leaves most of the memory to other programs."""
     return min(1 << max(memory_bytes // 8, 1 << 20).bit_length() - 1, _DEVICE_BYTES)
 
 

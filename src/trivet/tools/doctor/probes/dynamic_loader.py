@@ -1,4 +1,4 @@
-"""What glibc's dynamic loader would load for a file, worked out by reading. `ldd` would run the file's own loader."""
+"""Finds what glibc's dynamic loader would load for a file, by reading it. `ldd` could run the file's own code."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from trivet.tools.doctor.machine import Machine
 @dataclass(frozen=True)
 class Elf:
     path: str
-    kind: tuple[int, str]  # Its width and its processor, which a library must share.
+    kind: tuple[int, str]  # The ELF class and machine. A library must have the same as its program.
     program: bool
     needed: tuple[str, ...]
     soname: str | None
     rpath: str | None
     runpath: str | None
-    relocatable: range  # The bytes of its relocatable GPU code.
+    relocatable: range  # The byte range of its relocatable GPU code.
 
 
 def read_elf(path: str) -> Elf | None:
@@ -54,14 +54,14 @@ def read_elf(path: str) -> Elf | None:
 class DynamicLoader:
     def __init__(self, root: Elf, machine: Machine) -> None:
         self._machine = machine
-        self._root = replace(root, path=os.path.realpath(root.path)) if root.program else root  # For its $ORIGIN.
+        self._root = replace(root, path=os.path.realpath(root.path)) if root.program else root  # $ORIGIN follows links.
         self._system: dict[str, list[str]] = {}
         for name, path, source in libraries.search(machine, re.compile(".+")):
             if source == "system":
                 self._system.setdefault(name, []).append(path)
 
     def walk(self) -> Iterator[tuple[LoadedLibrary, Elf | None]]:
-        """Each library once, breadth first, as the loader goes."""
+        """Yield each needed library once, breadth first, in the order in which ld.so loads them."""
         root = self._root
         preloads = re.findall(r"[^:\s]+", self._machine.environment.get("LD_PRELOAD", ""))
         queue = deque[tuple[str, tuple[Elf, ...]]]((name, (root,)) for name in (*preloads, *root.needed))
@@ -71,7 +71,7 @@ class DynamicLoader:
             if name in known:
                 continue
             library, elf = self.find(name, chain)
-            if name in preloads and not elf:  # The loader only warns.
+            if name in preloads and not elf:  # ld.so only warns about a missing preload.
                 continue
             known |= {name, elf.soname if elf else None}
             if elf:
@@ -79,7 +79,7 @@ class DynamicLoader:
             yield replace(library, found_by="LD_PRELOAD") if name in preloads else library, elf
 
     def find(self, name: str, chain: tuple[Elf, ...]) -> tuple[LoadedLibrary, Elf | None]:
-        """`chain` runs from the file that asks to the program."""
+        """Search for a library. `chain` starts with the file that needs it and ends with the program."""
         wanted = LoadedLibrary(name, Path(chain[0].path).name)
         for found_by, path in self._candidates(name, chain):
             if (elf := read_elf(path)) and elf.kind == self._root.kind:
@@ -91,7 +91,8 @@ class DynamicLoader:
         if "/" in name:
             yield "path", self._expand(name, requester)
             return
-        inherited = [elf for elf in chain if elf.runpath is None and requester.runpath is None]  # A RUNPATH voids them.
+        # A file that has a RUNPATH uses no RPATH: neither its own nor an inherited one.
+        inherited = [elf for elf in chain if elf.runpath is None and requester.runpath is None]
         lists = [
             *(("RPATH", elf.rpath, elf) for elf in inherited),
             ("LD_LIBRARY_PATH", self._machine.environment.get("LD_LIBRARY_PATH", "").replace(";", ":"), self._root),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from trivet.diagnosis.results import GpuCode
 
-_MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # With the version and the header's size. The content's size follows.
+_MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # The magic, version and header size. The content's size follows.
 _ENTRY = struct.Struct("<H2xIQI4xHHI8xQ8xQ")
 _PTX, _CUBIN = 1, 2
 _ARCHITECTURE_ONLY, _FAMILY_ONLY = 1 << 20, 1 << 21
@@ -20,7 +20,7 @@ _SMALLEST_KERNEL = 2048  # A cubin with no code is smaller.
 _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 _MOST_BUNDLED, _LONGEST_NAME = 256, 256
 
-_TOOLKIT_MAJORS = {7: 11, 8: 12, 9: 13}  # By PTX's major version. The minor is the toolkit's, except for these:
+_TOOLKIT_MAJORS = {7: 11, 8: 12, 9: 13}  # By PTX's major version. The minor versions agree, except for these:
 _TOOLKITS = {(6, 0): "9.0", (6, 1): "9.1", (6, 2): "9.2", (6, 3): "10.0", (6, 4): "10.1", (6, 5): "10.2"}
 _TOOLKITS |= {(8, 6): "12.7", (8, 7): "12.8", (8, 8): "12.9"}
 
@@ -32,11 +32,11 @@ class _Entry(NamedTuple):
 
 
 def gpu_code(path: str, data: mmap, relocatable: range = range(0)) -> GpuCode | None:
-    """`relocatable` is where a linked file keeps its inputs, whose PTX the driver can link again for a newer card."""
+    """`relocatable` is the byte range of relocatable device code, whose PTX the driver can relink for a newer card."""
     found = list(_fat_binaries(data))
     spare = [entry for at, entries in found if at in relocatable for entry in entries if entry.ptx_version]
     linked = [entries for at, entries in found if at not in relocatable] or [entries for _, entries in found]
-    # nvcc's linker adds one that has no kernels and no PTX, and which no card needs.
+    # nvcc's linker adds a fat binary with no kernels and no PTX. No card needs it, so it is left out.
     needed = [entries for entries in linked if not all(entry.empty for entry in entries)] or linked
     sets = [[entry.target for entry in (*entries, *spare)] for entries in needed] + list(_bundles(data))
     distinct = tuple(dict.fromkeys(tuple(sorted(set(targets), key=_order)) for targets in sets if targets))
@@ -69,7 +69,7 @@ def _entries(data: mmap, at: int, end: int) -> Iterator[_Entry]:
 
 
 def _bundles(data: mmap) -> Iterator[list[str]]:
-    """After a count, each entry has an offset, a size, and a name with its length."""
+    """The gfx targets of each bundle. A bundle is a count, then each entry's offset, size, name length and name."""
 
     def number(at: int) -> int:
         return int.from_bytes(data[at : at + 8], "little")

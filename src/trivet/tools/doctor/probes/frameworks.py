@@ -12,19 +12,19 @@ from trivet.diagnosis.results import Failure, FrameworkProbe
 from trivet.errors import UsageError
 from trivet.tools.doctor.probes import child
 
-STEP_SECONDS = 60.0  # A first import from a slow disk, or compiling PTX for a new card.
+STEP_SECONDS = 60.0  # Allows for a first import from a slow disk, or for compiling PTX for a new card.
 
 _GUEST = Path(__file__).with_name("guest.py")
 _OUTPUT_CHARACTERS = 2000
 _SETTINGS = {
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Or JAX takes three quarters of the card's memory.
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Otherwise JAX takes three quarters of the card's memory.
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     "ORT_DISABLE_TELEMETRY": "1",
 }
 
 
 def installed(python: str | None, environment: Mapping[str, str]) -> list[FrameworkProbe]:
-    """What the packages' metadata says. Nothing is imported."""
+    """List the installed frameworks from their packages' metadata, without importing them."""
     interpreter = sys.executable if python is None else _find(python)
     outcome = child.run_script(interpreter, _GUEST, limit=STEP_SECONDS, environment=environment)
     if outcome.failure:
@@ -45,7 +45,7 @@ def exercise(framework: FrameworkProbe, environment: Mapping[str, str]) -> Frame
 
 
 def _find(python: str) -> str:
-    """A path, a name on PATH, or an environment's folder. Links stay, since a venv's interpreter is one."""
+    """Find the interpreter by path, name or environment folder. Symlinks are kept, as a venv's interpreter is one."""
     given = os.path.expanduser(python)  # noqa: PTH111 (`Path` would drop a leading "./")
     if python and (found := shutil.which(given) or shutil.which(f"{given}/bin/python")):
         return found

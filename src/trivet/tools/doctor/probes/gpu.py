@@ -1,4 +1,4 @@
-"""CUDA and ROCm, straight through the driver, so that a card that Trivet has no target for is checked too."""
+"""A CUDA or ROCm device under test. It calls the driver directly, so Trivet needs no target for the card."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from trivet.tools.doctor.probes.checksum import Words
 from trivet.tools.doctor.probes.dut import HOST_BYTES, BufferName, CheckedMatmul, buffer_bytes, compare, pattern
 
 _STREAMS = 4
-_STREAM_ROUNDS = 1_000_003  # Milliseconds of work, beside which a launch is nothing.
+_STREAM_ROUNDS = 1_000_003  # This takes milliseconds, so the cost of a launch is negligible.
 
 
 class GpuUnderTest(ABC):
-    """It frees nothing, since its process ends with it."""
+    """A device with its test buffers. They are never freed, because the process ends when the test does."""
 
     def __init__(self, driver: Driver, index: int, architecture: str) -> None:
         self._driver, self._index, self._architecture = driver, index, architecture
@@ -68,7 +68,7 @@ class GpuUnderTest(ABC):
     def matmul(self) -> CheckedMatmul: ...
 
     def stream_speedup(self) -> float:
-        """Each kernel is one workgroup, so any card has room for all at once."""
+        """How much faster kernels run on four streams than on one. Each is one block, so any card fits them all."""
         words, flags = pattern(self)[: _STREAMS * checksum.THREADS], self._driver.vendor.constants.stream_non_blocking
 
         def run(streams: list[int | None]) -> float:
@@ -94,7 +94,7 @@ class GpuUnderTest(ABC):
         return direct
 
     def copy_to_peer(self, peer: GpuUnderTest) -> float:
-        """`copy`, from this first buffer to a peer's second."""
+        """Copy this device's first buffer to the peer's second, and return the bytes per second."""
         nbytes = min(self._host_bytes, peer.nbytes)
         ends = peer.addresses["second"], peer._handle, self.addresses["first"], self._handle
         return nbytes / self._time_warm(lambda: self._call("peer_copy", *ends, nbytes, self._stream))
@@ -118,13 +118,13 @@ class GpuUnderTest(ABC):
         return max(float(self._get("event_elapsed", start, end)) / 1e3, 1e-9)
 
     def _time_warm(self, queue: Callable[[], None]) -> float:
-        """The first of two hides the host's time in queueing the second."""
+        """Queue the work twice and time the second run. The first keeps the GPU busy while the host queues it."""
         queue()
         return self.time(queue)
 
     @functools.cached_property
     def _checksum(self) -> int:
-        self._image = self._build_checksum()  # HIP does not promise to copy it.
+        self._image = self._build_checksum()  # It is kept alive, as HIP may not copy the code object.
         return self.function(self._image, checksum.ENTRY)
 
     @abstractmethod

@@ -16,7 +16,7 @@ from trivet.tools.doctor.probes.gpu import GpuUnderTest
 from trivet.tools.doctor.probes.matmul import CompiledMatmul, RegisterMatmul
 
 PROCESSORS, MEMORY_KHZ, MEMORY_BITS, MAJOR, MINOR = 16, 36, 37, 75, 76
-"""Of `CUdevice_attribute`."""
+"""Values of `CUdevice_attribute`."""
 
 
 def _extended(vendor: Vendor, **symbols: str) -> Vendor:
@@ -71,7 +71,7 @@ class GpuApi:
             pci_address=text("pci_address").lower(),
             memory_bytes=driver.get("device_memory", device),
         )
-        if self._vendor.backend == "rocm":  # Its memory's clock does not say how many bits move in a cycle.
+        if self._vendor.backend == "rocm":  # Its peak bandwidth can't be derived from the memory clock.
             driver.call("device_properties", properties := rocm.Properties(), device)
             return replace(found, architecture=properties.architecture.decode(errors="replace").partition(":")[0])
         major, minor, khz, bits = (

@@ -29,7 +29,7 @@ _MODEL = (
 
 
 def work(name: str | None = None) -> Iterator[str | dict[str, Any]]:
-    """Without a name, the frameworks that are installed."""
+    """Test the named framework or, without a name, list the frameworks that are installed."""
     if name:
         yield "import"
         yield from {"torch": _torch, "jax": _jax, "onnxruntime": _onnxruntime}[name]()
@@ -62,13 +62,13 @@ def _torch() -> Iterator[str | dict[str, Any]]:
         # The public list is empty when no GPU is usable, which is when it matters.
         yield {"architectures": tuple(torch.cuda.get_arch_list() or (torch._C._cuda_getArchFlags() or "").split())}
         if not torch.cuda.is_available():
-            yield {"ran_on": "cpu"}  # As any program does that asks `is_available`.
-        torch.cuda.init()  # It raises the reason.
+            yield {"ran_on": "cpu"}  # A program that checks `is_available` would fall back to the CPU.
+        torch.cuda.init()  # If no GPU is usable, this raises an error that says why.
         places = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         yield {"devices": tuple(map(torch.cuda.get_device_name, places))}
     yield "operation"
     for place in places:
-        x = torch.ones(_SIZE, _SIZE, device=place)  # The wheel's own kernels, and then its BLAS.
+        x = torch.ones(_SIZE, _SIZE, device=place)  # The sum tests PyTorch's kernels, and the matmul its BLAS.
         if ((x + x) @ x).cpu().tolist() != [[2 * _SIZE] * _SIZE] * _SIZE:
             yield {"correct": False}
     yield {"ran_on": "cpu" if kind == "cpu" else "gpu"}

@@ -1,4 +1,4 @@
-"""The compiler that comes with ROCm's runtime. Unlike NVIDIA's driver, HIP loads nothing but machine code."""
+"""Compiling with ROCm's HIPRTC. HIP has nothing like PTX, and loads only machine code."""
 
 import ctypes
 from ctypes import byref, c_char_p, c_size_t, c_void_p

@@ -1,4 +1,4 @@
-"""Finding a back end's devices. Most libraries are missing, which is found before anything slow is imported."""
+"""Listing a back end's devices. Its library is often missing, so that is checked before any slow import."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +18,7 @@ def list_devices(backend: str, names: Sequence[str]) -> Iterator[Begin | DeviceP
     from trivet.tools.doctor.probes.steps import api_of, run_steps
 
     yield from (devices := api_of(backend).devices())
-    if only_software(devices):  # There is no card to keep it apart from, so save starting another child.
+    if only_software(devices):  # With no real card to isolate, test it here and save starting another child.
         yield from run_steps(backend, 0)
 
 

@@ -1,4 +1,4 @@
-"""Matrix products of small integers, which every device must get exactly right."""
+"""Matmuls of small integers, which every device must get exactly right."""
 
 import numpy as np
 
@@ -8,14 +8,14 @@ from trivet.tools.doctor.probes.dut import SkipError
 from trivet.tools.doctor.probes.gpu import GpuUnderTest
 
 _ROUNDS = 8192  # Few enough for a sum to stay exact in fp32.
-_CHAINS = 4  # Of independent sums, which keep the unit's pipeline full.
+_CHAINS = 4  # Independent accumulators, which keep the tensor core's pipeline full.
 _THREADS = 256
 _OPERAND_WORDS = 32 * 8  # For each lane: four registers of A, two of B, and two unused.
 
 
 class RegisterMatmul:
-    """Every warp multiplies the same two tiles over and over. This needs only NVIDIA's driver, and shows what the
-    units can do with no memory to wait for. Each launch adds the bits of its sums to a total, so all are checked.
+    """Measures peak MMA throughput: every warp multiplies the same two fragments repeatedly, with no memory traffic. It
+    needs only NVIDIA's driver. Each launch adds the bits of its accumulators to a total, so all are checked.
     """
 
     def __init__(self, dut: GpuUnderTest, capability: int, processors: int) -> None:
@@ -40,7 +40,7 @@ class RegisterMatmul:
         return dut.time(lambda: dut.launch(self._function, self._grid, _THREADS, dut.addresses["first"], _ROUNDS))
 
     def correct(self) -> bool:
-        """Since it was last asked."""
+        """Whether every launch since the last call gave the right result."""
         words = self._dut.read("first", self._count)
         totals = words[_OPERAND_WORDS:].reshape(-1, len(self._bits))
         correct = bool((totals == self._bits * np.uint32(self._launches)).all())
@@ -50,20 +50,20 @@ class RegisterMatmul:
 
 
 def _lane_products(operands: np.ndarray, k: int) -> np.ndarray:
-    """What one instruction adds to the four sums of each lane."""
+    """What one instruction adds to each lane's four accumulators."""
     values = operands.astype(np.float64)
     if not k:
         return values[:, :4] * values[:, 4:5]
     halves = k // 8
-    # Lane 4g + t holds elements 2t + e of each half h of the depth: of A's rows g + 8r, and of B's column g.
+    # Lane 4g + t holds, for each half h of K, elements 2t + e of A's rows g + 8r and of B's column g.
     a = values[:, : 2 * halves].reshape(8, 4, halves, 2, 2)
     b = values[:, 4 : 4 + halves].reshape(8, 4, halves, 2)
     c = np.einsum("gthre,nthe->grn", a, b)
-    return np.asarray(c.reshape(8, 2, 4, 2).transpose(0, 2, 1, 3).reshape(32, 4))  # It gets columns 2t + e.
+    return np.asarray(c.reshape(8, 2, 4, 2).transpose(0, 2, 1, 3).reshape(32, 4))  # A lane gets columns 2t + e.
 
 
 def register_ptx(capability: int, k: int) -> bytes:
-    """`depth` is that of the matrix instruction, or 0 for a card that has none."""
+    """`k` is the K of the `mma` instruction, or 0 for a card without tensor cores."""
     chains = [[f"c{4 * chain + i}" for i in range(4)] for chain in range(_CHAINS)]
     if k:
         version, operands = ("7.0", "{x0, x1, x2, x3}, {x4, x5}") if k == 16 else ("6.5", "{x0, x1}, {x4}")
@@ -122,7 +122,7 @@ class CompiledMatmul:
         rng = np.random.default_rng(0)
         x, w = rng.integers(-1, 2, (2, size, size), np.int8)
         self._vector = rng.integers(1, 4, size).astype(np.float32)
-        self._expected = x @ (w @ self._vector)  # Freivalds' check: it takes no second matmul.
+        self._expected = x @ (w @ self._vector)  # Freivalds' check, which needs no reference matmul.
         levels = np.array([0, 1, -1], self.dtype)
         self._feeds = {"x": levels[x]}
         kind = f"{'float16' if halves else 'float'}[{size}, {size}]"
@@ -140,6 +140,6 @@ class CompiledMatmul:
         return self._executable.time()
 
     def correct(self) -> bool:
-        """Of one more run."""
+        """Run it once more, and check the result."""
         y = self._executable.run(self._feeds)["y"]
         return bool(np.array_equal(y.astype(np.float32) @ self._vector, self._expected))

@@ -1,4 +1,4 @@
-"""The user's own nvcc, building a program that runs the checked kernel through the CUDA runtime."""
+"""Tests the user's nvcc by building a program that runs the checksum kernel through the CUDA runtime."""
 
 import re
 import subprocess
@@ -36,7 +36,7 @@ int main(int, char **arguments) {{
 
 def build_and_run(nvcc: str, index: int) -> Iterator[Begin | Step]:
     """The program holds only machine code for this card, so a toolkit newer than the driver needs no PTX compiled."""
-    yield Begin("nvcc", _BUILDING_SECONDS + 2 * _RUNNING_SECONDS)  # The inner limits come first, and kill the program.
+    yield Begin("nvcc", _BUILDING_SECONDS + 2 * _RUNNING_SECONDS)  # Longer than the two limits of `_run`.
     architecture = steps.api_of("cuda").describe(index).architecture or ""
     target = f"arch={architecture.replace('sm', 'compute')},code={architecture}"
     try:

@@ -1,4 +1,4 @@
-"""All the probes, side by side where they can be."""
+"""Runs all the probes, concurrently where they can be."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from trivet.tools.doctor.machine import Machine
 from trivet.tools.doctor.probes import child, frameworks
 from trivet.tools.doctor.probes.devices import DeviceProber, find_nvcc
 
-_MOST_CHILDREN = 16  # For each kind of work.
+_MOST_CHILDREN = 16  # The limit for each kind of probe.
 _SCRATCH = (
     *("TMPDIR", "XDG_CACHE_HOME", "TRIVET_CACHE", "CUDA_CACHE_PATH", "__GL_SHADER_DISK_CACHE_PATH"),
     *("MESA_SHADER_CACHE_DIR", "AMD_COMGR_CACHE_DIR", "MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR"),
@@ -33,7 +33,7 @@ def _run_all(facts: Facts, python: str | None, binary: str | None, stress: float
 
         inspected = inspect(binary, Machine())
     gpus = facts.gpus or ()
-    max_children = 1 if any(gpu.compute_mode == "exclusive" for gpu in gpus) else _MOST_CHILDREN  # One process a card.
+    max_children = 1 if any(gpu.compute_mode == "exclusive" for gpu in gpus) else _MOST_CHILDREN  # One process per GPU.
     with _scratch_environment() as environment, ThreadPoolExecutor(max_children) as pool:
         prober = DeviceProber(environment, find_nvcc(facts), max_children)
         listings = [
@@ -54,7 +54,7 @@ def _run_all(facts: Facts, python: str | None, binary: str | None, stress: float
 
 @contextlib.contextmanager
 def _scratch_environment() -> Iterator[dict[str, str]]:
-    """Drivers, compilers and frameworks all keep caches. Here they go to a folder that is then removed."""
+    """An environment that sends the caches of drivers, compilers and frameworks to a temporary folder."""
     with contextlib.ExitStack() as cleanup:
         try:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trivet-", ignore_cleanup_errors=True))

@@ -29,13 +29,13 @@ def card_at(address: str | None) -> Card | None:
 
 @contextlib.contextmanager
 def sampling(card: Card | None, seconds: float = 0) -> Iterator[list[SensorReading]]:
-    """A list that fills while the block runs, which is for about `seconds`."""
+    """Sample the card in a thread while the block runs. `seconds` is the block's expected duration."""
     readings: list[SensorReading] = []
     done, interval = threading.Event(), max(seconds / _MOST_READINGS, _LEAST_INTERVAL)
 
     def sample() -> None:
         while card and not (readings and done.is_set()):
-            done.wait(interval)  # When the work ends, the card has had no time to idle.
+            done.wait(interval)  # The last sample comes right as the work ends, before the card idles.
             readings.append(card.read())
 
     thread = threading.Thread(target=sample, daemon=True)
@@ -48,7 +48,7 @@ def sampling(card: Card | None, seconds: float = 0) -> Iterator[list[SensorReadi
 
 
 def best_link(readings: Sequence[SensorReading]) -> Link | None:
-    """A link takes a moment to wake."""
+    """The fastest PCIe link that was seen. An idle link takes a moment to return to full speed."""
     links = (reading.gpu.link for reading in readings)
     best = max(links, key=lambda link: (link.width or 0) << link.generation if link.generation else 0, default=Link())
     if not (best.generation and best.width):

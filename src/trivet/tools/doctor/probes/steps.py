@@ -1,4 +1,4 @@
-"""The work of the children that touch a device. Each yields the device's record anew whenever it has learnt more."""
+"""The probe steps, which run in child processes. Each generator yields the device's record whenever it grows."""
 
 import itertools
 import time
@@ -13,7 +13,7 @@ from trivet.tools.doctor.probes.dut import ComputeApi, DeviceUnderTest, SkipErro
 from trivet.tools.doctor.probes.vulkan import VulkanApi
 
 _MEASURING_SECONDS = 0.15  # Enough for an idle card to raise its clocks. The fastest run counts.
-_ROUND_SECONDS = 0.25  # Of stress, between two checks.
+_ROUND_SECONDS = 0.25  # How long the stress test runs between two checks of its results.
 _COMPILING_SECONDS = 60.0
 _KERNEL_WORDS, _KERNEL_ROUNDS = 1 << 18, 16
 
@@ -24,7 +24,7 @@ def api_of(backend: str) -> ComputeApi:
 
 
 def run_steps(backend: str, index: int) -> Iterator[Begin | DeviceProbe]:
-    """Every step that needs only this device, until one fails."""
+    """Run each step that needs only this device, and stop at the first that fails."""
     api = api_of(backend)
     yield Begin("properties")
     yield (device := replace(api.describe(index), steps=(Step("properties"),)))
@@ -47,7 +47,7 @@ def run_steps(backend: str, index: int) -> Iterator[Begin | DeviceProbe]:
 
 
 def run_step(device: DeviceProbe, name: str, step: Callable[..., dict[str, Any]], *arguments: object) -> DeviceProbe:
-    """The record with a step's measurements and its outcome. Any other error ends the child, which reports it."""
+    """Run a step and add its result to the record. An unexpected error ends the child, which reports it."""
     try:
         return replace(device, **step(*arguments), steps=(*device.steps, Step(name)))
     except SkipError as reason:
@@ -57,12 +57,12 @@ def run_step(device: DeviceProbe, name: str, step: Callable[..., dict[str, Any]]
 
 
 def copy_to_peers(backend: str, devices: Sequence[DeviceProbe]) -> Iterator[Begin | DeviceProbe]:
-    """Each device's record in turn, once it has copied to all the others."""
+    """Copy from each device to all the others, and yield its record."""
     api, duts = api_of(backend), dict[str, gpu.GpuUnderTest]()
     for device in devices:
         yield Begin("peers")
         duts[device.name] = cast(gpu.GpuUnderTest, api.open(index_of(device)))
-    seeds = itertools.count(1)  # What an earlier copy left must not pass for this one.
+    seeds = itertools.count(1)  # Each copy gets new data, so that stale data can't pass the check.
 
     def send(source: gpu.GpuUnderTest) -> dict[str, Any]:
         peers = []
@@ -80,7 +80,7 @@ def copy_to_peers(backend: str, devices: Sequence[DeviceProbe]) -> Iterator[Begi
 
 
 def stress(backend: str, device: DeviceProbe, seconds: float) -> Iterator[Begin | DeviceProbe]:
-    """Rounds of matmuls and of copies within the device, each checked."""
+    """Run rounds of matmuls and device copies for `seconds`, and check the results of each round."""
     yield Begin("stress", _COMPILING_SECONDS)
     api = api_of(backend)
     dut, copier = api.open(index_of(device)), api.open(index_of(device))
@@ -93,7 +93,7 @@ def stress(backend: str, device: DeviceProbe, seconds: float) -> Iterator[Begin 
     with sensors.sampling(sensors.card_at(device.pci_address), seconds) as readings:
         start = time.monotonic()
         while not rates or time.monotonic() - start < seconds:
-            yield Begin("stress")  # Each round has the usual limit.
+            yield Begin("stress")  # This restarts the time limit for each round.
             times = _repeat(matmul.time, min(seconds, _ROUND_SECONDS))
             rates.append(matmul.flops * len(times) / sum(times))
             copier.write(words := ~words)

@@ -1,4 +1,4 @@
-"""Vulkan, through Trivet's own device."""
+"""A Vulkan device under test, built on the runtime's `VulkanDevice`."""
 
 import functools
 import time
@@ -21,9 +21,9 @@ from trivet.tools.doctor.probes.matmul import CompiledMatmul
 if TYPE_CHECKING:
     from trivet.tools.doctor.probes.shaders import Shader
 
-_REPEATS = 4  # The host's clock times a submission, so it must be long.
+_REPEATS = 4  # Submissions are timed on the host, so each must be long.
 _MOST_BYTES = 512 << 20
-_BINDING_BYTES = 128 << 20  # Every device binds this much as one argument.
+_BINDING_BYTES = 128 << 20  # Vulkan's guaranteed minimum for maxStorageBufferRange.
 _SOFTWARE_BYTES = 4 << 20
 
 
@@ -74,7 +74,7 @@ class VulkanUnderTest(VulkanDevice):
             return _REPEATS * nbytes / (time.perf_counter() - start)
 
     def copy_on_device(self) -> float:
-        """By a kernel. Vulkan's own command goes to a copy engine, which is made for the speed of the bus."""
+        """Use a kernel, because vkCmdCopyBuffer goes to a copy engine that is only as fast as PCIe needs."""
         return self.nbytes / self.time(self._copy_recording)
 
     def run_checksum(self, count: int, rounds: int) -> None:

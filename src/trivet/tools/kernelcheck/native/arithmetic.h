@@ -45,7 +45,7 @@ TRIVET_LIBRARY long long llrintf(float), llroundf(float), llrint(double), llroun
 }
 TRIVET_FN float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
-// Of two numbers, a NaN loses.
+// If one of two numbers is NaN, the result is the other.
 template <class A, class B> TRIVET_FN constexpr auto min(A a, B b) -> decltype(a + b) {
   return a < b || b != b ? decltype(a + b)(a) : decltype(a + b)(b);
 }

@@ -44,9 +44,9 @@ template <unsigned N, class Parent = void> struct thread_block_tile {
   TRIVET_TILE_SHUFFLE(shfl) TRIVET_TILE_SHUFFLE(shfl_up) TRIVET_TILE_SHUFFLE(shfl_down) TRIVET_TILE_SHUFFLE(shfl_xor)
 };
 
-// Any of the others, chosen at run time.
+// A handle to any of the other groups, chosen at run time.
 struct thread_group {
-  trivet::Bits lanes;  // None, if it is the whole block.
+  trivet::Bits lanes;  // Zero if the group is the whole block.
 
   TRIVET_FN explicit thread_group(trivet::Bits lanes) : lanes(lanes) {}
   TRIVET_FN thread_group(thread_block) : lanes(0) {}

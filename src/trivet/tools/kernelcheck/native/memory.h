@@ -7,37 +7,38 @@
 
 namespace trivet {
 
-// A volatile access to global memory is how blocks signal, so it does not race with other signals.
+// Blocks signal each other by volatile accesses to global memory, so two such accesses do not race.
 enum Kind : unsigned char { NONE, READ, WRITE, SIGNAL_READ, SIGNAL_WRITE, ATOMIC };
 const char *const VERBS[] = {"", "reads", "writes", "reads", "writes", "updates"};
 
-// The places of reads that lead to a compare-and-swap, a minimum or a maximum, to which a stale value does no harm.
+// The code addresses of reads that feed a compare-and-swap, a minimum or a maximum. A stale value is harmless there.
 struct {
-  Place places[64];
+  CodeAddress pcs[64];
   unsigned count;
 
-  bool has(Place wanted) const {
+  bool has(CodeAddress wanted) const {
     for (unsigned index = 0; index < count; ++index)
-      if (places[index] == wanted) return true;
+      if (pcs[index] == wanted) return true;
     return false;
   }
-  void add(Place fresh) {
-    if (!has(fresh) && count < 64) places[count++] = fresh;
+  void add(CodeAddress fresh) {
+    if (!has(fresh) && count < 64) pcs[count++] = fresh;
   }
 } peeks;
 
 struct Access {
   unsigned block, time;
-  Place place;
+  CodeAddress pc;
   unsigned short thread;
   Kind kind;
 
-  // Whether every GPU finishes it before what the running thread does now.
+  // Whether this access happens before the running thread's current one on every GPU.
   bool precedes() const {
     if (!kind) return true;
     if (block == trivet::block) {
-      if (thread == trivet::thread || time < block_met_at) return true;
-      const unsigned as_warp = warp_met_at[thread / LANES], as_lanes = threads[trivet::thread].met_at[thread % LANES];
+      if (thread == trivet::thread || time < block_synced_at) return true;
+      const unsigned as_warp = warp_synced_at[thread / LANES];
+      const unsigned as_lanes = threads[trivet::thread].synced_at[thread % LANES];
       if (distance() == 0 && (time < as_warp || time < as_lanes)) return true;
     }
     // Lenient: it does not ask whether the atomic that came after the fence was at the same address.
@@ -53,12 +54,12 @@ struct Access {
     const bool signals =
         kind >= SIGNAL_READ && other >= SIGNAL_READ && !(kind == SIGNAL_WRITE && other == SIGNAL_WRITE);
     if (signals || precedes()) return false;
-    return !(kind == READ && other == ATOMIC && peeks.has(place)) &&
-           !(kind == ATOMIC && other == READ && peeks.has(trivet::place));
+    return !(kind == READ && other == ATOMIC && peeks.has(pc)) &&
+           !(kind == ATOMIC && other == READ && peeks.has(trivet::pc));
   }
 };
 
-// The latest access, and of those that are not ordered before it, the one that is hardest to order.
+// A location's history: the latest access, and the hardest to order of those that do not happen before it.
 struct History {
   Access last, other;
 
@@ -72,11 +73,11 @@ struct History {
   }
 };
 
-struct Cell {
+struct Shadow {
   History writes, reads;
 };
 
-// Each region lies alone in the middle of a slot so wide that no 32-bit index reaches another.
+// Each region lies in the middle of its own range of addresses, so wide that no 32-bit index reaches another region.
 constexpr size_t FIRST_SLOT = 1ul << 44, SLOT = 1ul << 37, MAX_REGIONS = 256;
 
 struct Region {
@@ -85,17 +86,17 @@ struct Region {
   unsigned char *data;
   size_t bytes;
   unsigned item, grain;  // A cell stands for 2^grain bytes.
-  Cell *cells;
+  Shadow *cells;
 
   void make_cells() {
-    if (!(cells = static_cast<Cell *>(calloc((bytes >> grain) + 1, sizeof(Cell))))) unmodelled("arrays this large");
+    if (!(cells = static_cast<Shadow *>(calloc((bytes >> grain) + 1, sizeof(Shadow))))) unmodelled("arrays this large");
   }
 
   void refine() {
-    Cell *const coarse = cells;
+    Shadow *const coarse = cells;
     --grain, make_cells();
     for (size_t index = 0; index <= bytes >> grain; ++index)
-      if (const Cell &cell = coarse[index / 2]; cell.writes.last.kind || cell.reads.last.kind) cells[index] = cell;
+      if (const Shadow &cell = coarse[index / 2]; cell.writes.last.kind || cell.reads.last.kind) cells[index] = cell;
     free(coarse);
   }
 
@@ -119,7 +120,7 @@ Region &add_region(Space space, const char *name, size_t bytes, unsigned item) {
   return regions[region_count++] = {name, space, data, bytes, item};
 }
 
-// Null for the thread's own variables.
+// The region that holds an address, or null for the thread's own variables.
 Region *region_at(const void *address) {
   const size_t slot = (reinterpret_cast<size_t>(address) - FIRST_SLOT) / SLOT;
   return slot < region_count ? regions + slot : nullptr;
@@ -129,30 +130,30 @@ void report_race(const Region &region, long offset, Kind kind, const Access &ear
   const char *const remedies[] = {"no __syncwarp() or __syncthreads() between them", "no __syncthreads() between them",
                                   "nothing to order the two blocks"};
   REPORT_ONCE("race", "%s %s, which %s %s on @%x, with %s", VERBS[kind], region.element(offset).letters,
-              who(earlier.thread, earlier.block).letters, VERBS[earlier.kind], earlier.place,
+              who(earlier.thread, earlier.block).letters, VERBS[earlier.kind], earlier.pc,
               remedies[earlier.distance()]);
 }
 
-// Two threads may store the same value. A hook comes before its store, so the verdict waits for the thread's next.
+// Two threads may store the same value. A hook runs before its store, so the value is compared at the next hook.
 struct {
   const Region *region;
   long offset;
   unsigned bytes;
   unsigned char before[64];
   Access earlier;
-  Place place;
+  CodeAddress pc;
 } overwrite;
 
-void judge_overwrite() {
+void check_overwrite() {
   if (!overwrite.region) return;
   if (memcmp(overwrite.region->data + overwrite.offset, overwrite.before, overwrite.bytes)) {
-    const Place latest = place;
-    place = overwrite.place, report_race(*overwrite.region, overwrite.offset, WRITE, overwrite.earlier), place = latest;
+    const CodeAddress latest = pc;
+    pc = overwrite.pc, report_race(*overwrite.region, overwrite.offset, WRITE, overwrite.earlier), pc = latest;
   }
   overwrite.region = nullptr;
 }
 
-// Threads that only read signals that do not change are waiting for each other.
+// Threads that keep polling values which never change are waiting for each other.
 Bits idle_polls;
 const void *polled;
 
@@ -162,8 +163,8 @@ void poll(const void *address) {
   if (++idle_polls % 64 == 0) give_way();
 }
 
-void access(const void *address, size_t bytes, Kind kind, Place at) {
-  place = at;
+void access(const void *address, size_t bytes, Kind kind, CodeAddress at) {
+  pc = at;
   Region *const region = region_at(address);
   if (!region) return;
   const long offset = static_cast<const unsigned char *>(address) - region->data;
@@ -173,7 +174,7 @@ void access(const void *address, size_t bytes, Kind kind, Place at) {
         region->bytes / region->item);
   }
   const bool reading = kind == READ || kind == SIGNAL_READ;
-  if (!reading) judge_overwrite();
+  if (!reading) check_overwrite();
   if (kind != SIGNAL_READ && kind != ATOMIC) idle_polls = 0;
   if (region->space && kind != ATOMIC) kind = reading ? READ : WRITE;
   if (kind == SIGNAL_READ || kind == ATOMIC) acquired_at = ++now;
@@ -182,7 +183,7 @@ void access(const void *address, size_t bytes, Kind kind, Place at) {
   const Access current = {block, now, at, static_cast<unsigned short>(thread), kind};
   bool set = !region->space;
   for (long byte = offset; size_t(byte) < offset + bytes; byte += 1 << region->grain, work += 8) {
-    Cell &cell = region->cells[byte >> region->grain];
+    Shadow &cell = region->cells[byte >> region->grain];
     set |= cell.writes.last.kind;
     const Access *earlier = cell.writes.conflict(kind);
     if (earlier && !reading && kind != ATOMIC && earlier->kind != ATOMIC && bytes <= sizeof overwrite.before) {
@@ -191,7 +192,7 @@ void access(const void *address, size_t bytes, Kind kind, Place at) {
     } else if (earlier || (!reading && (earlier = cell.reads.conflict(kind)))) {
       report_race(*region, byte, kind, *earlier);
     }
-    if (reading && cell.reads.last.is_own()) threads[thread].reread = cell.reads.last.place;
+    if (reading && cell.reads.last.is_own()) threads[thread].reread = cell.reads.last.pc;
     (reading ? cell.reads : cell.writes).add(current);
   }
   if (!set && (reading || kind == ATOMIC))
@@ -206,14 +207,14 @@ void require_aligned(const void *address, size_t alignment) {
 }
 
 void before_atomic(void *address, unsigned bytes, bool compares) {
-  place = CALLER;
+  pc = CALLER;
   require_aligned(address, bytes);
   poll(address);
   const Region *region = region_at(address);
   const size_t offset = region ? static_cast<unsigned char *>(address) - region->data : 0;
   if (compares && region && offset < region->bytes) {
     const Access &read = region->cells[offset >> region->grain].reads.last;
-    if (read.is_own() && read.time >= block_met_at) peeks.add(read.place), peeks.add(threads[thread].reread);
+    if (read.is_own() && read.time >= block_synced_at) peeks.add(read.pc), peeks.add(threads[thread].reread);
   }
   access(address, bytes, ATOMIC, CALLER);
 }
@@ -247,7 +248,7 @@ void *__tsan_memcpy(void *to, const void *from, size_t bytes) {
 }
 void __tsan_init() {}
 void __tsan_vptr_update(void *, void *) {}
-void __sanitizer_cov_trace_pc() { place = CALLER, ++work; }
+void __sanitizer_cov_trace_pc() { pc = CALLER, ++work; }
 
 struct Location {
   const char *file;
@@ -266,11 +267,11 @@ struct Subscript : Location {
 };
 
 void __ubsan_handle_type_mismatch_v1(const Mismatch *check, void *address) {
-  place = CALLER;
+  pc = CALLER;
   require_aligned(address, 1ul << check->log_alignment);
 }
 void __ubsan_handle_out_of_bounds(const Subscript *check, size_t index) {
-  place = CALLER;
+  pc = CALLER;
   REPORT_ONCE("bad-index", "uses the index %d in an array of type %s", int(index), check->array->letters);
 }
 }

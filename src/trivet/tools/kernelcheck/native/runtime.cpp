@@ -1,4 +1,4 @@
-// Runs one launch, a block at a time with a fiber for each thread. simulation.py is the other end of its pipes.
+// Runs one launch, a block at a time with a fiber for each thread. program.py is the other end of its pipes.
 #include <signal.h>
 #include <sys/time.h>
 
@@ -17,9 +17,9 @@ Region *dynamic_shared;
 volatile sig_atomic_t finished_a_block;
 
 void pause(State state) {
-  judge_overwrite();
+  check_overwrite();
   Thread &own = threads[thread];
-  own.state = state, own.place = place, work += 8;
+  own.state = state, own.pc = pc, work += 8;
   switch_stack(&own.stack_pointer, scheduler);
 }
 
@@ -28,18 +28,18 @@ void run_fiber() {
   pause(ENDED);
 }
 
-Bits meet(State state, Place at, Bits mask, Bits given, int source) {
+Bits meet(State state, CodeAddress at, Bits mask, Bits given, int source) {
   Thread &own = threads[thread];
-  place = at, own.mask = mask, own.given = given, own.source = source, own.returned = 0;
+  pc = at, own.mask = mask, own.given = given, own.source = source, own.returned = 0;
   if (mask && !(mask >> thread % LANES & 1))
     STOP("divergent-barrier", "is not in the mask 0x%llx that it passes", mask);
   pause(state);
   return own.taken;
 }
 
-[[noreturn]] void give_up(Place at, const char *what) { printf("unmodelled\t%x\t%s\n", at, what), exit(0); }
+[[noreturn]] void give_up(CodeAddress at, const char *what) { printf("unmodelled\t%x\t%s\n", at, what), exit(0); }
 
-void blame(const Thread &culprit) { thread = &culprit - threads, place = culprit.place; }
+void blame(const Thread &culprit) { thread = &culprit - threads, pc = culprit.pc; }
 
 #define EACH_LANE(lane, mask) \
   for (Bits left = mask, lane; left && (lane = __builtin_ctzll(left), true); left &= left - 1)
@@ -48,11 +48,11 @@ void perform(Thread *warp, Bits group, Bits alive) {
   Bits votes = 0;
   EACH_LANE(lane, group) votes |= Bits(warp[lane].given != 0) << lane;
   ++now;
-  if (group == alive) warp_met_at[(warp - threads) / LANES] = now;
+  if (group == alive) warp_synced_at[(warp - threads) / LANES] = now;
   EACH_LANE(lane, group) {
     Thread &own = warp[lane];
     own.state = READY;
-    if (group != alive) EACH_LANE(other, group) own.met_at[other] = now;
+    if (group != alive) EACH_LANE(other, group) own.synced_at[other] = now;
     if (own.source < 0) own.taken = votes;
     else if (group >> own.source & 1) own.taken = warp[own.source].given;
     else {
@@ -62,7 +62,7 @@ void perform(Thread *warp, Bits group, Bits alive) {
   }
 }
 
-// Perform an instruction that all of its lanes have reached. Lanes with no mask rejoin at the earliest in the code.
+// Perform a warp instruction that all its lanes have reached. Lanes with no mask reconverge at the lowest address.
 bool advance_warp(Thread *warp, unsigned lanes) {
   Bits alive = 0, waiting = 0, ready = 0;
   for (unsigned lane = 0; lane < lanes; ++lane) {
@@ -74,8 +74,8 @@ bool advance_warp(Thread *warp, unsigned lanes) {
   EACH_LANE(lane, waiting) {
     const Thread &own = warp[lane];
     if (own.mask == ACTIVE) {
-      if (!earliest || own.place < earliest->place) earliest = &own, group = 0;
-      group |= Bits(own.place == earliest->place) << lane;
+      if (!earliest || own.pc < earliest->pc) earliest = &own, group = 0;
+      group |= Bits(own.pc == earliest->pc) << lane;
     } else if (!(own.mask & alive & ~waiting)) {
       bool agreed = true;
       EACH_LANE(other, own.mask & alive)
@@ -86,7 +86,7 @@ bool advance_warp(Thread *warp, unsigned lanes) {
   return group && !ready && (perform(warp, group, alive), true);
 }
 
-// No thread can run. Returns whether they pass a barrier, or have all ended.
+// Called when no thread can run. Returns whether the threads pass a barrier or have all ended.
 bool pass_barrier() {
   Thread *const end = threads + block_threads, *first = nullptr;
   int votes = 0;
@@ -99,30 +99,30 @@ bool pass_barrier() {
   blame(*first);
   for (Thread *own = threads; own < end; ++own) {
     if (own->state == AT_BLOCK) {
-      if (own->place != place)
-        STOP("divergent-barrier", "waits here, while %s waits on @%x", who(own - threads).letters, own->place);
+      if (own->pc != pc)
+        STOP("divergent-barrier", "waits here, while %s waits on @%x", who(own - threads).letters, own->pc);
       own->state = READY, own->taken = votes;
     } else if (own->returned) {
-      thread = own - threads, place = own->returned;
-      REPORT_ONCE("early-return", "returns, and misses the barrier on @%x", first->place);
+      thread = own - threads, pc = own->returned;
+      REPORT_ONCE("early-return", "returns, and misses the barrier on @%x", first->pc);
       blame(*first);
     } else {
       STOP("divergent-barrier", "waits at a barrier that %s goes round", who(own - threads).letters);
     }
   }
-  block_met_at = ++now;
+  block_synced_at = ++now;
   return true;
 }
 
 void clear_shared(Region &region) {
   memset(region.data, poison, region.bytes);
-  memset(region.cells, 0, ((region.bytes >> region.grain) + 1) * sizeof(Cell));
+  memset(region.cells, 0, ((region.bytes >> region.grain) + 1) * sizeof(Shadow));
   work += region.bytes / 4;
 }
 
 // Returns false if its threads are stuck, polling memory that none of them changes.
 bool run_block() {
-  blockIdx = unravel(block, gridDim), block_met_at = ++now, idle_polls = acquired_at = 0;
+  blockIdx = unravel(block, gridDim), block_synced_at = ++now, idle_polls = acquired_at = 0;
   for (Region *region = regions; region < regions + region_count; ++region)
     if (region->space) clear_shared(*region);
   for (thread = 0; thread < block_threads; ++thread) {
@@ -149,27 +149,27 @@ bool run_block() {
   }
 }
 
-// A block that is stuck hangs, unless a later one, which a GPU might run beside it, changes what it polls.
+// A stuck block is a hang, unless a later block, which a GPU might run concurrently, changes what it polls.
 void run_grid() {
   const unsigned blocks = gridDim.x * gridDim.y * gridDim.z;
   published_at = static_cast<unsigned *>(calloc(blocks, sizeof(unsigned)));
-  struct { const char *address; char value; Place place; unsigned thread, block; } stuck = {};
+  struct { const char *address; char value; CodeAddress pc; unsigned thread, block; } stuck = {};
   for (block = 0; block < blocks; ++block) {
     finished_a_block = block > 0;
     if (!run_block() && !stuck.address) {
       const char *address = static_cast<const char *>(polled);
-      stuck = {address, *address, place, thread, block};
+      stuck = {address, *address, pc, thread, block};
       if (region_at(address)->space) break;
     } else if (stuck.address) {
       const Region *region = region_at(stuck.address);
       const Access &write = region->cells[(stuck.address - (char *)region->data) >> region->grain].writes.last;
-      if (write.kind && write.block == block && (*stuck.address != stuck.value || write.place != stuck.place))
-        give_up(stuck.place, "a block that waits for a later block");
+      if (write.kind && write.block == block && (*stuck.address != stuck.value || write.pc != stuck.pc))
+        give_up(stuck.pc, "a block that waits for a later block");
     }
   }
   if (!stuck.address) return;
   const Region *region = region_at(stuck.address);
-  place = stuck.place, thread = stuck.thread, block = stuck.block;
+  pc = stuck.pc, thread = stuck.thread, block = stuck.block;
   STOP("hang", "waits for a change to %s that never comes",
       region->element(stuck.address - (char *)region->data).letters);
 }
@@ -208,7 +208,7 @@ Bits word() {
   return receive(&value, sizeof value), value;
 }
 
-// With its length before it. The result is aligned for any parameter, and ends in a zero.
+// Read a length and that many bytes. The result is aligned for any parameter, and ends in a zero.
 char *blob(size_t *length = nullptr) {
   const size_t bytes = word();
   char *data = static_cast<char *>(aligned_alloc(256, bytes / 256 * 256 + 256));
@@ -251,18 +251,18 @@ void *watch(Space space, const char *name, const volatile void *initial, Bits by
   region.allocate();
   if (space == GLOBAL) return memcpy(region.data, const_cast<const void *>(initial), bytes);
   static size_t total;
-  if (place = CALLER; (total += bytes) > STATIC_SHARED_LIMIT)
+  if (pc = CALLER; (total += bytes) > STATIC_SHARED_LIMIT)
     STOP("launch", "has %zu bytes of static shared memory, where a GPU allows %u", total, STATIC_SHARED_LIMIT);
   return clear_shared(region), region.data;
 }
 
 void limit_threads(unsigned most, unsigned, unsigned) {
-  if (place = CALLER; block_threads > most)
+  if (pc = CALLER; block_threads > most)
     STOP("launch", "is one of %u, where __launch_bounds__ allows %u", block_threads, most);
 }
 
 void describe(bool pointer, const char *type, unsigned bytes) { printf("%d %s %u\n", pointer, type, bytes); }
-void assertion_failed(const char *condition) { place = CALLER, STOP("assertion", "fails the assertion %s", condition); }
+void assertion_failed(const char *condition) { pc = CALLER, STOP("assertion", "fails the assertion %s", condition); }
 void unmodelled(const char *what) { give_up(CALLER, what); }
 
 int print(const char *pattern, ...) {
@@ -306,6 +306,6 @@ int main(int count, char **) {
   for (const Region *buffer = buffers; buffer < buffers_end; ++buffer) {  // Its data, and who wrote each element last.
     fwrite(buffer->data, 1, buffer->bytes, stdout);
     for (size_t byte = 0; byte < buffer->bytes; byte += buffer->item)
-      fwrite_unlocked(&buffer->cells[byte >> buffer->grain].writes.last.place, sizeof(Place), 1, stdout);
+      fwrite_unlocked(&buffer->cells[byte >> buffer->grain].writes.last.pc, sizeof(CodeAddress), 1, stdout);
   }
 }

@@ -15,8 +15,8 @@ namespace trivet {
 
 constexpr unsigned MAX_THREADS = 1024;
 
-using Place = unsigned;  // An address in the kernel's code. The program is not position independent.
-#define CALLER Place(reinterpret_cast<size_t>(__builtin_return_address(0)) - 1)
+using CodeAddress = unsigned;  // An address in the kernel's code. The program is not position independent.
+#define CALLER CodeAddress(reinterpret_cast<size_t>(__builtin_return_address(0)) - 1)
 
 enum State { READY, AT_WARP, AT_BLOCK, ENDED };
 
@@ -25,22 +25,22 @@ struct Thread {
   char *stack;
   void *stack_pointer;
   State state;
-  Place place;             // Where it waits.
+  CodeAddress pc;           // Where it waits.
   Bits mask, given, taken;  // Of the warp's instruction or the barrier at which it waits.
-  int source;              // The lane that a shuffle reads, or -1 for a vote.
-  Place returned;          // Its `return` statement, if it ended by one.
-  Place reread;         // Of its latest read of something that it then read again.
-  unsigned met_at[64];  // When it last met each lane of its warp, apart from the others.
+  int source;               // The lane that a shuffle reads, or -1 for a vote.
+  CodeAddress returned;     // Its `return` statement, if it ended by one.
+  CodeAddress reread;       // The address of its latest repeated read, which may be a polling loop.
+  unsigned synced_at[64];   // When it last synchronised with each lane, in a group smaller than the warp.
 };
 
 Thread threads[MAX_THREADS];
 unsigned thread, block, block_threads;  // The running thread, and its block.
-Place place;                            // The latest that it has passed.
+CodeAddress pc;                         // The last code address that it passed.
 unsigned char poison;                   // What unset memory holds.
 Bits work;                              // A measure of the launch's cost that does not depend on the machine's load.
 
-// Time moves on whenever threads meet, fence or use an atomic.
-unsigned now = 1, block_met_at, warp_met_at[MAX_THREADS / 32], acquired_at;
+// A logical clock, which advances whenever threads synchronise, fence or use an atomic.
+unsigned now = 1, block_synced_at, warp_synced_at[MAX_THREADS / 32], acquired_at;
 unsigned *published_at, fenced_at;  // By each block to the grid, and by this block to itself.
 
 struct Text {
@@ -70,9 +70,9 @@ Text who(unsigned its_thread = thread, unsigned its_block = block) {
   return format("thread %s of block %s", in_block.letters, in_grid.letters);
 }
 
-// One line for simulation.py. In the text, @ and a hexadecimal place stand for a line of the source.
+// Print one line for program.py. In the text, @ and a hexadecimal code address stand for a line of the source.
 #define REPORT(kind, pattern, ...) \
-  printf("%s\t%x\t%s " pattern "\n", kind, place, who().letters __VA_OPT__(,) __VA_ARGS__)
+  printf("%s\t%x\t%s " pattern "\n", kind, pc, who().letters __VA_OPT__(,) __VA_ARGS__)
 #define REPORT_ONCE(...) for (static bool said; !said; said = true) REPORT(__VA_ARGS__)
 #define STOP(...) (REPORT(__VA_ARGS__), fflush(stdout), _exit(0))
 
