@@ -11,11 +11,11 @@ from trivet.diagnosis import judge, knowledge, rules
 from trivet.diagnosis import results as live
 from trivet.diagnosis.catalogue import causes
 from trivet.diagnosis.facts import (
-    Compiler,
     DkmsModule,
     Facts,
     Gpu,
     Health,
+    HostCompiler,
     Icd,
     Kernel,
     Library,
@@ -67,7 +67,7 @@ HEALTHY = Facts(
     libraries=(LIBCUDA,),
     vulkan=Vulkan(True, (ICD,)),
     toolkits=(Toolkit("/usr/local/cuda-12.8", "12.8", True),),
-    compiler=Compiler("gcc", "13.3.0"),
+    compiler=HostCompiler("gcc", "13.3.0"),
     results=Results((BackendProbe("cuda", devices=(DEVICE,)),), (TORCH,)),
 )
 RADEON = Facts(
@@ -148,10 +148,10 @@ NO_LIBRARY = Results(
 )
 UNTRIED = Results()
 
-WELL = {
+FAULTLESS = {
     "with an idle link": changed(results=UNTRIED),
     "probed": HEALTHY,
-    "without a toolkit": changed(toolkits=(), compiler=Compiler("")),
+    "without a toolkit": changed(toolkits=(), compiler=HostCompiler("")),
     "with a newer minor toolkit": changed(toolkits=toolkit("12.9"), results=UNTRIED),
     "with an older major toolkit": changed(toolkits=toolkit("11.8"), compiler={"version": "11.4"}, results=UNTRIED),
     "with an unknown toolkit": changed(toolkits=toolkit("19.4"), results=UNTRIED),
@@ -200,7 +200,7 @@ FAULTS = [
     ("hardware.aer", "pcie-errors", health(aer_uncorrectable=1)),
     ("hardware.log", "fell-off-bus", unloaded(log=("NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus.",))),
     ("driver.wsl", "wsl-no-gpu", down(system=WSL)),
-    ("driver.wsl", "wsl-linux-driver", down(facts=WELL["WSL2"], libraries=(LIBCUDA, FROM_WINDOWS))),
+    ("driver.wsl", "wsl-linux-driver", down(facts=FAULTLESS["WSL2"], libraries=(LIBCUDA, FROM_WINDOWS))),
     ("driver.container", "container-no-gpu", down(system=DOCKER, nodes=(), libraries=())),
     ("driver.container", "container-lost-gpu", down(system=DOCKER, nodes=(Node("/dev/nvidiactl", False, 0o666),))),
     (
@@ -263,7 +263,7 @@ FAULTS = [
         changed(gpus=card(capability="3.7"), nvidia=Nvidia(), results=UNTRIED),
     ),
     ("toolchain.compiler", "host-compiler-too-new", failing("nvcc", compiler={"version": "15.1"})),
-    ("toolchain.compiler", "host-compiler-missing", failing("nvcc", compiler=Compiler(""))),
+    ("toolchain.compiler", "host-compiler-missing", failing("nvcc", compiler=HostCompiler(""))),
     ("runtime.mode", "device-busy", down(46, gpus=card(compute_mode="prohibited"))),
     ("runtime.mode", "mig", down(gpus=card(mig=True))),
     ("runtime.start", "fabric-manager", down(802)),
@@ -307,10 +307,10 @@ FAULTS = [
 
 # These are faults only where the back end is required.
 REQUIRED = [
-    ("hardware.required", "no-gpu", WELL["no GPU"], "cuda"),
-    ("hardware.required", "not-nvidia", WELL["an RK3588"], "cuda"),
+    ("hardware.required", "no-gpu", FAULTLESS["no GPU"], "cuda"),
+    ("hardware.required", "not-nvidia", FAULTLESS["an RK3588"], "cuda"),
     ("toolchain.rocm", "rocm-missing", changed(RADEON, rocm=(), results=NO_LIBRARY), "rocm"),
-    ("driver.vulkan-loader", "vulkan-loader", WELL["Intel"], "vulkan"),
+    ("driver.vulkan-loader", "vulkan-loader", FAULTLESS["Intel"], "vulkan"),
     (
         "driver.vulkan-drivers",
         "vulkan-no-driver",
@@ -349,22 +349,22 @@ WARNINGS = [
 ]
 
 
-def having(report, status):
+def checks_with(report, status):
     return [check.id.partition(":")[0] for check in report.checks if check.status == status]
 
 
-@pytest.mark.parametrize("name", WELL)
+@pytest.mark.parametrize("name", FAULTLESS)
 def test_a_healthy_machine(name):
-    report = judge(WELL[name])
+    report = judge(FAULTLESS[name])
     assert report.healthy
-    assert having(report, "fail") + having(report, "warn") == []
+    assert checks_with(report, "fail") + checks_with(report, "warn") == []
     assert len({check.id for check in report.checks}) == len(report.checks) > 0
 
 
 @pytest.mark.parametrize(("check", "cause", "facts"), FAULTS, ids=[f"{check}-{cause}" for check, cause, _ in FAULTS])
 def test_a_fault_is_the_one_root_cause(check, cause, facts):
     report = judge(facts)
-    assert ([diagnosis.id for diagnosis in report.diagnoses], having(report, "fail")) == ([cause], [check])
+    assert ([diagnosis.id for diagnosis in report.diagnoses], checks_with(report, "fail")) == ([cause], [check])
     assert [each.fix for each in report.checks if each.status == "fail"] == [report.diagnoses[0].fix]
 
 
@@ -372,13 +372,13 @@ def test_a_fault_is_the_one_root_cause(check, cause, facts):
 def test_a_required_back_end(check, cause, facts, backend):
     assert judge(facts).healthy
     report = judge(facts, [backend])
-    assert ([diagnosis.id for diagnosis in report.diagnoses], having(report, "fail")) == ([cause], [check])
+    assert ([diagnosis.id for diagnosis in report.diagnoses], checks_with(report, "fail")) == ([cause], [check])
 
 
 @pytest.mark.parametrize(("check", "facts"), WARNINGS, ids=[check for check, _ in WARNINGS])
 def test_a_warning_is_no_fault(check, facts):
     report = judge(facts)
-    assert (report.healthy, having(report, "warn")) == (True, [check])
+    assert (report.healthy, checks_with(report, "warn")) == (True, [check])
 
 
 def test_every_rule_has_a_case_that_fires_it():
@@ -427,7 +427,7 @@ def test_independent_faults_are_all_reported():
 
 
 def test_a_version_that_is_not_in_the_data_is_unknown():
-    checks = judge(WELL["with an unknown toolkit"]).checks
+    checks = judge(FAULTLESS["with an unknown toolkit"]).checks
     unknown = {check.id for check in checks if check.status == "skip" and "unknown" in check.detail}
     assert unknown == {"toolchain.driver", "toolchain.capability:9.0", "toolchain.compiler"}
 

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from trivet.diagnosis import knowledge
-from trivet.diagnosis.facts import Compiler, Facts, Gpu, Kernel, Library, Nvidia, Soc, System, Toolkit
+from trivet.diagnosis.facts import Facts, Gpu, HostCompiler, Kernel, Library, Nvidia, Soc, System, Toolkit
 from trivet.diagnosis.results import FrameworkProbe, Results
 
 _IS = r"""["'`*]{0,3}(?:[ _]version)?["'`*]{0,3} {0,40}(?:[:=|]{1,2}|is)? {0,4}["'`*]{0,3} ?v?"""
@@ -73,7 +73,7 @@ def read_facts(text: str) -> Facts:
         libraries=_libraries(variables),
         toolkits=_toolkits(report),
         rocm=(Toolkit(version=rocm),) if rocm else None,
-        compiler=Compiler("gcc", gcc) if gcc and not report.first("ccbin", "cudahostcxx") else Compiler(),
+        compiler=HostCompiler("gcc", gcc) if gcc and not report.first("ccbin", "cudahostcxx") else HostCompiler(),
         variables=variables,
         results=Results(frameworks=_torch(report)),
     )

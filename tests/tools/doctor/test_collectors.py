@@ -9,7 +9,7 @@ import pytest
 
 from tests.helpers import mocks
 from tests.helpers.fake_machines import DRIVER, KERNEL, LIB, STUB, Tree, geforce, radeon, ubuntu
-from trivet.diagnosis.facts import Compiler, DkmsModule, Gpu, Health, Icd, Kernel, Nvidia, Soc, System, Toolkit
+from trivet.diagnosis.facts import DkmsModule, Gpu, Health, HostCompiler, Icd, Kernel, Nvidia, Soc, System, Toolkit
 from trivet.diagnosis.results import Link
 from trivet.tools.doctor import saved
 from trivet.tools.doctor.collectors import collect, nvml
@@ -49,7 +49,7 @@ def test_a_geforce_and_its_driver(tmp_path):
     assert facts.kernel == Kernel(modules, modules, ("nouveau",), (), False, True, (built,), log=None)
     assert [node.path for node in facts.nodes] == ["/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia-uvm"]
     assert facts.vulkan.icds == (Icd("/usr/share/vulkan/icd.d/nvidia_icd.json", "libGLX_nvidia.so.0", True, False),)
-    assert facts.compiler == Compiler("gcc", "13.2.0", "/usr/bin/gcc")
+    assert facts.compiler == HostCompiler("gcc", "13.2.0", "/usr/bin/gcc")
 
 
 def test_the_open_module_under_newer_libraries(tmp_path):
@@ -269,10 +269,10 @@ def test_the_compiler_is_the_one_that_nvcc_takes(tmp_path):
     tree.toolkit("/opt/cuda", "12.4")
     tree.program("/opt/cuda/bin/gcc", {"": "gcc (GCC) 12.3.1 20240508 (Red Hat 12.3.1-4)"})
     tree.program("/usr/bin/clang++", {"": "Ubuntu clang version 17.0.6 (9ubuntu1)"})
-    assert facts_of(tree).compiler == Compiler("gcc", "12.3.1", "/opt/cuda/bin/gcc")
-    assert facts_of(tree, NVCC_CCBIN="clang++").compiler == Compiler("clang", "17.0.6", "/usr/bin/clang++")
+    assert facts_of(tree).compiler == HostCompiler("gcc", "12.3.1", "/opt/cuda/bin/gcc")
+    assert facts_of(tree, NVCC_CCBIN="clang++").compiler == HostCompiler("clang", "17.0.6", "/usr/bin/clang++")
     assert facts_of(tree, NVCC_CCBIN="clang++", NVCC_PREPEND_FLAGS="-O2 -ccbin /usr/bin").compiler.version == "13.2.0"
-    assert facts_of(tree, NVCC_CCBIN="/gone/g++").compiler == Compiler("")
+    assert facts_of(tree, NVCC_CCBIN="/gone/g++").compiler == HostCompiler("")
 
 
 def test_variables_are_taken_by_name(tmp_path):
@@ -282,7 +282,7 @@ def test_variables_are_taken_by_name(tmp_path):
     assert facts.variables == {"CUDA_VISIBLE_DEVICES": "", "HSA_OVERRIDE_GFX_VERSION": "10.3.0"}
 
 
-def test_windows_and_macos_leave_what_is_linuxs_unknown(tmp_path):
+def test_linux_only_facts_are_unknown_on_windows_and_macos(tmp_path):
     tree, home = Tree(tmp_path), "/Programs/NVIDIA GPU Computing Toolkit/CUDA/v12.6"
     tree.program(f"{home}/bin/nvcc.exe", {"--version": "Cuda compilation tools, release 12.6, V12.6.20"})
     tree.program("/VC/cl.exe", {"": "Microsoft (R) C/C++ Optimizing Compiler Version 19.38.33130 for x64"})
@@ -356,7 +356,7 @@ def test_nvml_adds_to_what_the_bus_says(tmp_path, monkeypatch, mock_nvml):
     ("fault", "words", "gpus"),
     [("mismatch", "Driver/library version mismatch", 0), ("crash", "It crashed", 1), ("hang", "It hung", 0)],
 )
-def test_a_broken_nvml_is_a_fact(monkeypatch, mock_nvml, fault, words, gpus):
+def test_a_broken_nvml_is_recorded(monkeypatch, mock_nvml, fault, words, gpus):
     if fault == "hang":
         monkeypatch.setattr(nvml, "_SECONDS", 0.3)
     driver, found = ask_nvml(Machine(environment=mock_nvml(fault)))

@@ -93,7 +93,7 @@ def test_cuda_home_counts_through_a_link(doctor, tmp_path):
     assert re.search(r"warn +toolchain.toolkits .*CUDA_HOME", printed)
 
 
-def test_the_three_forms_carry_the_same(doctor, tmp_path):
+def test_json_terminal_and_markdown_show_the_same_checks(doctor, tmp_path):
     _upgrade_libraries(tree := geforce(tmp_path))
     tree.toolkit("/usr/local/cuda", "12.4")
     as_json, terminal, markdown = (doctor(tree.machine(), *form) for form in (["--json"], [], ["--markdown"]))
@@ -127,7 +127,7 @@ def rendered(markdown):
     return "".join(token.content for token in tokens(markdown))
 
 
-def test_a_machines_words_stay_text(doctor):
+def test_a_gpus_name_is_never_read_as_markup(doctor):
     name = "[bold]x[/] <img src=x> ![a](b) *c* _d_ ~~e~~ | \\| &amp; ``<b>` \x1b[2J\n# f"
     facts = Facts(gpus=(Gpu("intel", name),))
     shown = name.replace("\x1b", r"\x1b").replace("\n", r"\n")

@@ -1,6 +1,6 @@
 """The doctor against a real H200, in a container in a virtual machine.
 
-h200/healthy.json is a file of version 1 that `--save` wrote there, and h200/faults.json has what changed in it under
+In tests/fixtures/h200, healthy.json is what `--save` wrote there, and faults.json has what changed in it under
 each induced fault. Its kernel's name and some folders were made ordinary. The raw answers below are from the same
 machine, with made-up identifiers.
 """
@@ -95,7 +95,7 @@ def test_an_induced_fault_is_named_once(capsys, tmp_path, fault, cause):
     assert [check["status"] for check in report["checks"]].count("fail") == 1
 
 
-def test_the_collectors_make_those_facts_of_its_raw_answers(tmp_path, monkeypatch):
+def test_the_collectors_reproduce_the_saved_facts_from_raw_files(tmp_path, monkeypatch):
     tree = Tree(tmp_path / "root").write(FILES)
     tree.pci("0000:00:00.0", 0x8086, 0x0D57, 0x060000)
     tree.pci("0000:00:01.0", 0x1AF4, 0x1042, 0x018000, "virtio-pci")

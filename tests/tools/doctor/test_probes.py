@@ -17,8 +17,9 @@ from trivet.runtime import Executable
 from trivet.runtime.backends.gpu.rocm import ROCM
 from trivet.support.libraries import DRIVERS
 from trivet.targets.vulkan import PLAIN, profile
-from trivet.tools.doctor.probes import child, gpu_apis, matmul, nvcc, shaders, steps
-from trivet.tools.doctor.probes.child import Begin
+from trivet.tools.doctor import child
+from trivet.tools.doctor.child import Begin
+from trivet.tools.doctor.probes import gpu_apis, matmul, nvcc, shaders, steps
 from trivet.tools.doctor.probes.devices import DeviceProber
 from trivet.tools.doctor.probes.runner import run_probes
 
@@ -96,7 +97,7 @@ def test_a_child_that_fails_names_its_step_and_keeps_what_came_before(tmp_path, 
 
 
 @pytest.mark.parametrize(("capability", "dtype", "k"), [(61, "float32", 1), (75, "float16", 8), (90, "float16", 16)])
-def test_a_rate_is_work_over_the_devices_time(cuda, capability, dtype, k):
+def test_rates_come_from_the_devices_timer(cuda, capability, dtype, k):
     cuda(capability=capability)
     device = records(steps.run_steps("cuda", 0))[-1]
     assert outcomes(device) == dict.fromkeys(STEPS, "pass")
@@ -125,7 +126,7 @@ def test_an_interrupt_kills_the_children(tmp_path, number, status):
     (tmp_path / "w.py").write_text(work)
     parent = """
 import signal, sys
-from trivet.tools.doctor.probes import child
+from trivet.tools.doctor import child
 signal.signal(signal.SIGINT, signal.default_int_handler)
 child.interruptibly(lambda: print(child.run_script(sys.executable, sys.argv[1], limit=60)))"""
     done = python("-c", parent, tmp_path / "w.py")
@@ -154,7 +155,7 @@ def test_each_card_copies_to_each_other(cuda, fault, outcome):
         assert (first.peers, second.peers) == ((Peer("cuda:1", True, rate),), (Peer("cuda:0", False, rate),))
 
 
-def test_a_crash_between_peers_is_the_senders(drivers):
+def test_a_crash_in_a_peer_copy_is_charged_to_the_sender(drivers):
     pair = [DeviceProbe("cuda:0"), DeviceProbe("cuda:1")]
     found = prober(drivers, MOCK_FAULT="peer crash", MOCK_DEVICES="2")._probe_peers("cuda", pair)
     assert list(map(outcomes, found)) == [{"peers": "crash"}, {}]

@@ -55,7 +55,7 @@ def link(path, *options, **sections):
     return path
 
 
-def look(path, **variables):
+def inspected(path, **variables):
     return inspect(str(path), Machine(environment=variables))
 
 
@@ -81,7 +81,7 @@ def test_the_search_agrees_with_the_loader(tree, name, folders):
     path, folders = tree / f"bin/{name}.so", folders.replace("{}", str(tree))
     listed = subprocess.check_output(["ldd", path], env=os.environ | {"LD_LIBRARY_PATH": folders}, text=True)
     theirs = re.search(r"libcudart.so.12 => (not found|.*(?= \())", listed)[1]
-    ours = look(path, LD_LIBRARY_PATH=folders).libraries[0]
+    ours = inspected(path, LD_LIBRARY_PATH=folders).libraries[0]
     assert (ours.name, ours.needed_by) == ("libcudart.so.12", "libhelper.so")
     assert ours.path == (None if theirs == "not found" else os.path.realpath(theirs))
     assert ours.toolkit == ("12" if not ours.path else "12.8" if "other" in Path(ours.path).parts else "12.4")
@@ -91,7 +91,7 @@ def test_two_toolkits_a_stub_and_a_librarys_code(tree, tmp_path):
     link(tmp_path / "stubs/libcuda.so.1")
     blas = link(tmp_path / "libcublas.so.11", "-Wl,-soname,libcublas.so.11", **{".nv_fatbin": fat(cubin(35))})
     program = link(tmp_path / "mixed.so", blas, tree / "own/libhelper.so")
-    found = look(program, LD_LIBRARY_PATH=f"{tmp_path}:{tmp_path}/stubs:{tree}/own")
+    found = inspected(program, LD_LIBRARY_PATH=f"{tmp_path}:{tmp_path}/stubs:{tree}/own")
     assert [(each.name, each.toolkit, each.stub) for each in found.libraries] == [
         ("libcublas.so.11", "11", False),
         ("libcudart.so.12", "12.4", False),
@@ -104,7 +104,7 @@ def test_a_library_for_another_processor_is_passed_over(tree, tmp_path):
     foreign = bytearray((tree / "own/libcudart.so.12").read_bytes())
     foreign[18:20] = struct.pack("<H", 21)
     (tmp_path / "libcudart.so.12").write_bytes(foreign)
-    found = look(tree / "own/libhelper.so", LD_LIBRARY_PATH=f"{tmp_path}:{tree}/other")
+    found = inspected(tree / "own/libhelper.so", LD_LIBRARY_PATH=f"{tmp_path}:{tree}/other")
     assert found.libraries[0].toolkit == "12.8"
 
 
@@ -130,23 +130,23 @@ def test_a_library_for_another_processor_is_passed_over(tree, tmp_path):
 )
 def test_targets(tmp_path, content, sets, toolkit):
     (tmp_path / "kernels.a").write_bytes(b"!<arch>\n" + content)
-    (code,) = look(tmp_path / "kernels.a").code
+    (code,) = inspected(tmp_path / "kernels.a").code
     assert (list(map(" ".join, code.target_sets)), code.ptx_toolkit) == (sets, toolkit)
 
 
 def test_relocatable_ptx_covers_newer_cards(tmp_path):
     sections = {".nv_fatbin": fat(cubin(80)), "__nv_relfatbin": fat(cubin(80), ptx(80))}
-    assert look(link(tmp_path / "linked.so", **sections)).code[0].target_sets == (("sm_80", "compute_80"),)
+    assert inspected(link(tmp_path / "linked.so", **sections)).code[0].target_sets == (("sm_80", "compute_80"),)
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [(b"", "no ELF"), (b"#!/bin/sh", "a script"), (b"\x7fELF\2\1", "damaged"), (None, "not a file")],
 )
-def test_what_is_no_program_is_refused(tmp_path, content, words):
+def test_a_file_that_is_not_a_program_is_refused(tmp_path, content, words):
     os.mkfifo(tmp_path / "x") if content is None else (tmp_path / "x").write_bytes(content)
     with pytest.raises(InputError, match=words):
-        look(tmp_path / "x")
+        inspected(tmp_path / "x")
 
 
 def test_damage_is_read_or_refused(tree, tmp_path, monkeypatch):
@@ -157,7 +157,7 @@ def test_damage_is_read_or_refused(tree, tmp_path, monkeypatch):
         damaged[rng.choice(np.flatnonzero(whole), 4)] = rng.integers(0, 256, 4)
         damaged.tofile(tmp_path / "x")
         try:
-            read += bool(look(tmp_path / "x").path)
+            read += bool(inspected(tmp_path / "x").path)
         except InputError:
             continue
     assert 0 < read < 50

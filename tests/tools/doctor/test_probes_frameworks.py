@@ -91,7 +91,7 @@ def test_listing_imports_nothing(environment):
 
 
 @pytest.mark.parametrize("python", ["", "/absent/python", "/", "true"])
-def test_what_is_no_interpreter_is_refused(python):
+def test_a_path_that_is_not_an_interpreter_is_refused(python):
     with pytest.raises(UsageError, match="--python"):
         frameworks.installed(python, os.environ)
 

@@ -114,7 +114,7 @@ SUBTLE = {
 
 
 @pytest.mark.parametrize(("body", "kind", "words"), SUBTLE.values(), ids=SUBTLE)
-def test_subtle_faults_are_placed(simulate, body, kind, words):
+def test_subtle_faults_are_found_at_their_line(simulate, body, kind, words):
     status, run = simulate(kernel(body), spec(), *sizes(1), "--timeout", 0.2 if kind == "hang" else 10)
     found = by_kind(run["findings"])[kind]
     assert (status, found["size"], found["line"]["number"], found["line"]["text"]) == (1, 1, 3, body)

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from trivet.diagnosis.facts import Compiler, Toolkit
+from trivet.diagnosis.facts import HostCompiler, Toolkit
 from trivet.tools.doctor.machine import Machine, find
 
 _CCBIN = r"""(?:-ccbin|--compiler-bindir)[= ]+("[^"]+"|\S+)"""
 _BANNERS = {"clang": r"clang version (\d[\d.]*)", "msvc": r"C/C\+\+ .*? (\d+\.\d[\d.]*)", "gcc": r"\) (\d+\.\d[\d.]*)"}
 
 
-def collect(machine: Machine, toolkits: Sequence[Toolkit]) -> Compiler:
+def collect(machine: Machine, toolkits: Sequence[Toolkit]) -> HostCompiler:
     if not (path := _path(machine, toolkits)):
-        return Compiler("")
+        return HostCompiler("")
     banner = machine.run(path) if machine.os == "windows" else machine.run(path, "--version")
     for name, pattern in _BANNERS.items():
         if version := find(pattern, banner):
-            return Compiler(name, version, path)
-    return Compiler(path=path)
+            return HostCompiler(name, version, path)
+    return HostCompiler(path=path)
 
 
 def _path(machine: Machine, toolkits: Sequence[Toolkit]) -> str | None:

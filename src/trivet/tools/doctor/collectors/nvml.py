@@ -7,9 +7,9 @@ from typing import Any
 
 from trivet.diagnosis.facts import Gpu, Health, Nvidia
 from trivet.diagnosis.results import Link
+from trivet.tools.doctor import child
 from trivet.tools.doctor.collectors import pci
 from trivet.tools.doctor.machine import Machine
-from trivet.tools.doctor.probes import child
 
 _SECONDS = 20.0  # Without persistence mode, nvmlInit wakes each GPU, which takes seconds.
 _WORDINGS = {17: "GPU access blocked by the operating system", 18: "Driver/library version mismatch"}  # nvidia-smi's

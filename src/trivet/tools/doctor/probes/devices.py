@@ -11,8 +11,8 @@ from typing import Any
 from trivet.diagnosis.facts import Facts
 from trivet.diagnosis.results import BackendProbe, DeviceProbe, Step
 from trivet.support.libraries import DRIVERS
-from trivet.tools.doctor.probes import child
-from trivet.tools.doctor.probes.child import Outcome
+from trivet.tools.doctor import child
+from trivet.tools.doctor.child import Outcome
 from trivet.tools.doctor.probes.listing import only_software
 
 STEP_SECONDS = 20.0  # Starting a driver can take ten seconds when it has many idle cards to wake.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trivet.diagnosis.results import Failure, FrameworkProbe
 from trivet.errors import UsageError
-from trivet.tools.doctor.probes import child
+from trivet.tools.doctor import child
 
 STEP_SECONDS = 60.0  # Allows for a first import from a slow disk, or for compiling PTX for a new card.
 

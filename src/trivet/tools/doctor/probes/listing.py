@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from trivet.diagnosis.results import DeviceProbe
 from trivet.errors import DeviceError
 from trivet.support import libraries
-from trivet.tools.doctor.probes.child import Begin
+from trivet.tools.doctor.child import Begin
 
 
 def list_devices(backend: str, names: Sequence[str]) -> Iterator[Begin | DeviceProbe]:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trivet.diagnosis.results import Failure, Step
+from trivet.tools.doctor.child import Begin
 from trivet.tools.doctor.probes import checksum, steps
-from trivet.tools.doctor.probes.child import Begin
 
 _BUILDING_SECONDS, _RUNNING_SECONDS = 60, 20
 _MESSAGE_CHARACTERS = 800

@@ -10,8 +10,9 @@ from dataclasses import replace
 from trivet.diagnosis.facts import Facts
 from trivet.diagnosis.results import Results
 from trivet.support.libraries import DRIVERS
+from trivet.tools.doctor import child
 from trivet.tools.doctor.machine import Machine
-from trivet.tools.doctor.probes import child, frameworks
+from trivet.tools.doctor.probes import frameworks
 from trivet.tools.doctor.probes.devices import DeviceProber, find_nvcc
 
 _MOST_CHILDREN = 16  # The limit for each kind of probe.

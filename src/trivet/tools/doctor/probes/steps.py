@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, cast
 
 from trivet.diagnosis.results import DeviceProbe, Failure, MatmulRate, Peer, Step, Stress
+from trivet.tools.doctor.child import Begin
 from trivet.tools.doctor.probes import checksum, gpu, gpu_apis, sensors
-from trivet.tools.doctor.probes.child import Begin
 from trivet.tools.doctor.probes.dut import ComputeApi, DeviceUnderTest, SkipError, WrongResultError, compare, pattern
 from trivet.tools.doctor.probes.vulkan import VulkanApi
 

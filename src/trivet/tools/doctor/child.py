@@ -21,7 +21,7 @@ from trivet.diagnosis.results import Failure
 from trivet.support.channel import Channel
 from trivet.support.processes import EXIT_SECONDS, Child, ChildEndedError, kill_children
 from trivet.support.threads import in_daemon_thread
-from trivet.tools.doctor.probes import wire
+from trivet.tools.doctor import wire
 
 T = TypeVar("T")
 
