@@ -61,7 +61,7 @@ class Framework:
     """Another user of the mock GPU, with a stream of its own. The GPU's memory is really the host's."""
 
     def __init__(self, backend, index=0):
-        self.place = dlpack.KINDS[backend], index
+        self.device = dlpack.DEVICE_TYPES[backend], index
         self._driver = Driver(backends.BACKENDS[backend].vendor)
         self._context = Context(self._driver, self._driver.get("device_get", 0))
         self._queued = []  # The arrays that its stream refers to.
@@ -74,10 +74,10 @@ class Framework:
         """Queue a copy of a tensor, and let go of it. The array is filled once the stream has run."""
         capsule = tensor.__dlpack__(stream=self._context.stream, max_version=(1, 0))
         found = dlpack.tensor_in(capsule)
-        assert (found.kind, found.index) == tensor.__dlpack_device__() == self.place
+        assert (found.device_type, found.device_id) == tensor.__dlpack_device__() == self.device
         return self._copy(found.data, np.empty(tensor.shape, tensor.dtype))
 
-    def hold_back(self, stream):
+    def make_wait(self, stream):
         with self._context:
             event = self._context.create("event_create", 0, destroy="event_destroy").value
             self._driver.call("event_record", event, self._context.stream)
@@ -104,8 +104,8 @@ class Tensor:
     array: np.ndarray
 
     def __dlpack_device__(self):
-        return self.framework.place
+        return self.framework.device
 
     def __dlpack__(self, stream):
-        self.framework.hold_back(stream)
+        self.framework.make_wait(stream)
         return self.array.__dlpack__()

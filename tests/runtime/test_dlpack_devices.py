@@ -18,7 +18,7 @@ class Torch:
     def __init__(torch):
         class Tensor(SimpleNamespace):
             def __dlpack_device__(self):
-                return dlpack.KINDS["cuda"], self.index
+                return dlpack.DEVICE_TYPES["cuda"], self.index
 
             def __dlpack__(self, stream):
                 if self.index != torch.current:

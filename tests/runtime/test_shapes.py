@@ -14,7 +14,7 @@ from tests.helpers.small_models import assert_matches_onnxruntime, command, dens
 from trivet import api
 from trivet.errors import ArtifactError, InputError, UsageError
 from trivet.runtime import Executable, open_device
-from trivet.runtime.session import MOST_PLANS
+from trivet.runtime.session import MAX_LOADED_PLANS
 from trivet.targets import named
 
 pytestmark = pytest.mark.usefixtures("compilations")
@@ -174,7 +174,7 @@ def test_hundreds_of_shapes_hold_a_bounded_number_of_resources():
         np.testing.assert_array_equal(session.run({"x": ramp(n)})["y"], 3 * ramp(n)[::-1])
         session.run({"x": ramp(1)})
         live.append(device.live())
-    assert max(live) == max(live[: MOST_PLANS + 1])
+    assert max(live) == max(live[: MAX_LOADED_PLANS + 1])
     assert len(asked) == 299  # The shape that stayed in use was never evicted.
     session.close()
     assert device.live() == 0

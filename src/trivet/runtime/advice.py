@@ -1,10 +1,10 @@
-"""What to say about a device's error. The catalogue of causes is loaded only once there is an error."""
+"""The cause and remedy of a device's error. The catalogue of causes is loaded only once there is an error."""
 
 from trivet.errors import DeviceError
 
 
-class MissingError(DeviceError):
-    """What is missing, and its cause in the catalogue. Most machines lack some driver, and never show this error."""
+class MissingDriverError(DeviceError):
+    """Takes a message and a cause's id. It is usually caught unseen, so the remedy is looked up only when shown."""
 
     def __str__(self) -> str:
         what, cause = self.args

@@ -25,8 +25,8 @@ class Buckets:
             raise UsageError(f"Buckets are a dict such as {{'length': [32, 64, 128]}}, but got {sizes!r}.")
         self._inputs, self._deciding = inputs, deciding
         self._symbols = dict.fromkeys(_symbols(spec for spec in inputs if spec.name not in deciding))
-        self._trims: dict[str, list[tuple[int, str]]] = {}  # For each output, its padded axes and their symbols.
-        self.sizes = {axis: self._checked(axis, each) for axis, each in sizes.items()}
+        self._padded_axes: dict[str, list[tuple[int, str]]] = {}  # For each output, its padded axes and their symbols.
+        self.sizes = {axis: self._valid_sizes(axis, each) for axis, each in sizes.items()}
         if shared := self.sizes.keys() & _symbols(spec for spec in inputs if spec.name in deciding):
             raise UsageError(
                 f"The axis {min(shared)!r} belongs to an input that decides a shape, so it can't be padded."
@@ -47,22 +47,22 @@ class Buckets:
             }
 
     def learn(self, outputs: Sequence[TensorSpec], plans: Sequence[Plan]) -> None:
-        """See which axes of the outputs grow with a bucket. Exporters often give them names of their own."""
+        """Find the output axes that need trimming by comparing the plans, since exporters often rename output axes."""
         groups: dict[object, list[Plan]] = {}
         for plan in plans:
-            others = [
+            unpadded = [
                 size
                 for spec, bound in zip(self._inputs, plan.inputs, strict=True)
                 for symbol, size in itertools.zip_longest(spec.shape, bound.shape)
                 if symbol not in self.sizes
             ]
-            groups.setdefault((plan.isa, plan.values, *others), []).append(plan)
+            groups.setdefault((plan.isa, plan.values, *unpadded), []).append(plan)
         for group in groups.values():
             sizes = [self.measure({spec.name: tuple(map(int, spec.shape)) for spec in plan.inputs}) for plan in group]
             for index, spec in enumerate(outputs):
                 axes = zip(*(plan.outputs[index].shape for plan in group), strict=False)
-                followed = [self._followed(spec, axis, found, sizes) for axis, found in enumerate(axes)]
-                self._trims[spec.name] = [(axis, symbol) for axis, symbol in enumerate(followed) if symbol]
+                symbols = [self._padded_symbol(spec, axis, found, sizes) for axis, found in enumerate(axes)]
+                self._padded_axes[spec.name] = [(axis, symbol) for axis, symbol in enumerate(symbols) if symbol]
 
     def measure(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """The size of each padded axis in these shapes."""
@@ -80,18 +80,18 @@ class Buckets:
         return {spec.name: _resized(spec, shapes[spec.name], sizes) for spec in self._inputs}
 
     def trim(self, results: Arrays, given: Shapes) -> Arrays:
-        """The results of a padded run, as they are for the `given` shapes."""
+        """Cut the padding off the results of a run whose inputs had the `given` shapes."""
         sizes, trimmed = self.measure(given), {}
         for name, array in results.items():
             window = [slice(None)] * array.ndim
-            for axis, symbol in self._trims[name]:
+            for axis, symbol in self._padded_axes[name]:
                 if array.shape[axis] != self._bucket(symbol, sizes[symbol]):
                     raise _untrimmable(name, axis)
                 window[axis] = slice(sizes[symbol])
             trimmed[name] = np.asarray(array[tuple(window)], order="C")
         return trimmed
 
-    def _checked(self, axis: str, sizes: Sequence[int]) -> tuple[int, ...]:
+    def _valid_sizes(self, axis: str, sizes: Sequence[int]) -> tuple[int, ...]:
         if axis not in self._symbols:
             known = ", ".join(map(repr, self._symbols)) or "none"
             raise UsageError(f"No input has an axis named {axis!r}, so it can't have buckets. The named axes: {known}.")
@@ -109,7 +109,7 @@ class Buckets:
             "Shorten the input, or add a larger bucket."
         )
 
-    def _followed(
+    def _padded_symbol(
         self, output: TensorSpec, axis: int, found: Sequence[int | str], sizes: Sequence[Mapping[str, int]]
     ) -> str | None:
         """The symbol whose size this axis has in every plan, or None if padding leaves it alone."""
@@ -141,7 +141,7 @@ def _ones(spec: TensorSpec) -> tuple[int, ...]:
 
 
 def _resized(spec: TensorSpec, shape: Sequence[int], sizes: Mapping[Any, int]) -> tuple[int, ...]:
-    """A shape of the wrong rank is left for `bind` to report."""
+    """Replace the sizes of these symbols. A shape of the wrong rank is left for `bind` to report."""
     return tuple(map(sizes.get, spec.shape, shape) if len(shape) == len(spec.shape) else shape)
 
 

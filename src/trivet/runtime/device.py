@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -19,7 +20,7 @@ class DeviceInfo:
     backend: str
     description: str
     memory_bytes: int
-    targets: tuple[Target, ...]  # Whose binaries it runs, best first.
+    targets: tuple[Target, ...]  # The targets whose binaries it runs, best first.
     problem: str | None = None  # Why it can't be used, with the remedy.
     software: bool = False  # A GPU's API, emulated on the CPU. "auto" never takes it.
 
@@ -28,10 +29,10 @@ class DeviceInfo:
 
 
 class Resource(Protocol):
-    """Memory, a loaded kernel or a recording: opaque to all but the device that made it."""
+    """Memory, a loaded kernel or a recording. Only the device that made it knows what is inside."""
 
     def release(self) -> None:
-        """Give it back. Doing so twice is harmless."""
+        """Free it. Doing so twice is harmless."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class Span:
     memory: Resource
     offset: int
     nbytes: int
+
+    def host_address(self, array: NDArray[Any]) -> int:
+        """The address of an array that this span is copied to or from."""
+        if array.nbytes != self.nbytes or not array.flags.c_contiguous:
+            raise ValueError(f"Expected a contiguous array of {self.nbytes} bytes.")
+        return array.ctypes.data
 
 
 @dataclass(frozen=True)
@@ -54,11 +61,11 @@ class Call:
     arguments: tuple[Span, ...]
     dependent_launch: bool
     maps: tuple[TensorMap, ...] = ()
-    depends_on: tuple[int, ...] | None = None  # None: the call before it.
+    depends_on: tuple[int, ...] | None = None  # None means the previous call.
 
 
 class Device(Protocol):
-    """Work happens in the order that it is asked for. Only `download` and `time` are sure to wait for it."""
+    """Work runs in order, as on a stream. Only `download` and `time` are sure to wait for it."""
 
     @property
     def info(self) -> DeviceInfo: ...
@@ -76,7 +83,8 @@ class Device(Protocol):
 
     def load(self, binary: bytes, entry: str) -> Resource: ...
 
-    def record(self, calls: Sequence[Call]) -> Resource: ...
+    def record(self, calls: Sequence[Call]) -> Resource:
+        """A *recording* of the calls: a CUDA or HIP graph, a Vulkan command buffer, or a CPU's table of launches."""
 
     def replay(self, recording: Resource) -> None: ...
 
@@ -86,20 +94,21 @@ class Device(Protocol):
     def close(self) -> None: ...
 
 
-class RoundTrip(Resource, Protocol):
-    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
-        """Upload each input, replay, and download into each output."""
+RoundTrip = Callable[[Sequence[NDArray[Any]], Sequence[NDArray[Any]]], None]
+"""Uploads the first arrays, replays a recording, and downloads into the second arrays."""
 
 
 @runtime_checkable
-class RecordsTrips(Protocol):
-    """A device on which a whole run is faster as one piece of work than as its steps."""
+class RecordsRoundTrips(Protocol):
+    """A device that runs a round trip faster as one submission than as separate calls. It lasts as long as `owner`."""
 
-    def record_trip(self, inputs: Sequence[Span], recording: Resource, outputs: Sequence[Span]) -> RoundTrip: ...
+    def record_round_trip(
+        self, inputs: Sequence[Span], recording: Resource, outputs: Sequence[Span], owner: ExitStack
+    ) -> RoundTrip: ...
 
 
 @runtime_checkable
 class FinishesKernels(Protocol):
-    """A device whose driver compiles a kernel further when it is first recorded, and can do many at once."""
+    """A device whose driver compiles a kernel further when it is first recorded, and can compile many in parallel."""
 
     def finish_kernels(self, kernels: Sequence[Resource]) -> None: ...

@@ -1,7 +1,7 @@
 """DLPack's capsules, read and made through ctypes.
 
 No deleter here is written in Python. A ctypes callback loses an exception that is in flight, and crashes once the
-interpreter has ended; both are ordinary moments for a tensor to die.
+interpreter has ended. Tensors are routinely freed at both of those moments.
 """
 
 from __future__ import annotations
@@ -19,73 +19,71 @@ from numpy.typing import NDArray
 
 from trivet.errors import InputError
 
-Place = tuple[int, int]
-"""A kind of device, and its index."""
+DLDevice = tuple[int, int]
+"""A device type and a device id."""
 
-KINDS = {"cuda": 2, "rocm": 10}
-_HOST_KINDS = (1, 3, 11)  # Ordinary memory, and the pinned memory of CUDA and ROCm.
+DEVICE_TYPES = {"cuda": 2, "rocm": 10}
+_HOST_DEVICE_TYPES = (1, 3, 11)  # Ordinary memory, and the pinned memory of CUDA and ROCm.
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _BFLOAT = 4
 _VERSIONED_OFFSET = 32  # A versioned capsule has its version, manager, deleter and flags before the tensor.
 
-_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_capsule_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 
 
-class _Tensor(ctypes.Structure):
-    """`DLTensor`."""
-
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", c_uint64),
-        ("kind", c_int32),
-        ("index", c_int32),
-        ("rank", c_int32),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
         ("code", c_uint8),
         ("bits", c_uint8),
         ("lanes", c_uint16),
         ("shape", POINTER(c_int64)),
         ("strides", POINTER(c_int64)),
-        ("offset", c_uint64),
+        ("byte_offset", c_uint64),
     )
 
 
 @dataclass(frozen=True)
-class Foreign:
+class DeviceInput:
     """An input that is not in the host's memory."""
 
     name: str
     source: Any
-    place: Place
+    device: DLDevice
 
-    def borrow(self, stream: int) -> View:
-        """Its memory. The producer makes `stream` wait for the work that fills it."""
+    def borrow(self, stream: int) -> BorrowedTensor:
+        """Get its memory without a copy. The producer makes `stream` wait for the work that fills it."""
         try:
             with self._made_current():
                 capsule = self.source.__dlpack__(stream=stream)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise _unexportable(self.name, error) from error
         tensor = tensor_in(capsule)
-        shape, dense = tuple(tensor.shape[: tensor.rank]), 1
-        for axis in reversed(range(tensor.rank if tensor.strides and 0 not in shape else 0)):
+        shape, dense = tuple(tensor.shape[: tensor.ndim]), 1
+        for axis in reversed(range(tensor.ndim if tensor.strides and 0 not in shape else 0)):
             if shape[axis] > 1 and tensor.strides[axis] != dense:
                 raise InputError(f"Input {self.name!r} is not contiguous. Make it so, as `.contiguous()` does.")
             dense *= shape[axis]
         dtype = _TYPE_NAMES.get(tensor.code, f"DLPack type {tensor.code}:") + str(tensor.bits)
         dtype += f"x{tensor.lanes}" if tensor.lanes != 1 else ""
-        return View(tensor.data + tensor.offset, shape, "bool" if dtype == "bool8" else dtype, capsule)
+        return BorrowedTensor(tensor.data + tensor.byte_offset, shape, "bool" if dtype == "bool8" else dtype, capsule)
 
     def _made_current(self) -> AbstractContextManager[Any]:
         """PyTorch exports only from its current device, after the work on that device's current stream.
 
-        It may remember a device apart from the driver's, so making the context current would not do.
+        It may track its current device apart from the driver, so making the context current is not enough.
         """
         torch = sys.modules.get("torch")
-        return torch.cuda.device(self.place[1]) if torch and isinstance(self.source, torch.Tensor) else nullcontext()
+        return torch.cuda.device(self.device[1]) if torch and isinstance(self.source, torch.Tensor) else nullcontext()
 
 
 @dataclass(frozen=True)
-class View:
-    """A dense tensor on a GPU. The capsule is never consumed, so its producer's own destructor ends the loan."""
+class BorrowedTensor:
+    """A dense tensor on a GPU. The capsule is never consumed, so its destructor releases the producer's tensor."""
 
     address: int
     shape: tuple[int, ...]
@@ -93,11 +91,13 @@ class View:
     capsule: object
 
 
-def receive(name: str, source: Any) -> NDArray[Any] | Foreign:
-    """What an object with `__dlpack__` holds."""
+def receive(name: str, source: Any) -> NDArray[Any] | DeviceInput:
+    """Take an object with `__dlpack__` as an array if it is on the host, and otherwise as a `DeviceInput`."""
     try:
         kind, index = source.__dlpack_device__()
-        return np.from_dlpack(source) if kind in _HOST_KINDS else Foreign(name, source, (int(kind), int(index)))
+        return (
+            np.from_dlpack(source) if kind in _HOST_DEVICE_TYPES else DeviceInput(name, source, (int(kind), int(index)))
+        )
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise _unexportable(name, error) from error
 
@@ -107,27 +107,27 @@ def lend(
     address: int,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
-    place: Place,
+    device: DLDevice,
     version: tuple[int, int] | None,
 ) -> Any:
-    """A capsule that keeps `owner` alive. NumPy makes it, and its deleter, from an array that nothing reads."""
-    brain = dtype.name == "bfloat16"  # NumPy does not export this type.
-    interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": "<f2" if brain else dtype.str}
+    """A capsule that keeps `owner` alive. NumPy makes it and its deleter, from an array that is never read."""
+    bfloat = dtype.name == "bfloat16"  # NumPy does not export this type.
+    interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": "<f2" if bfloat else dtype.str}
     capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).__dlpack__(max_version=version)
     tensor = tensor_in(capsule)
-    tensor.kind, tensor.index = place
-    tensor.code = _BFLOAT if brain else tensor.code
+    tensor.device_type, tensor.device_id = device
+    tensor.code = _BFLOAT if bfloat else tensor.code
     return capsule
 
 
-def tensor_in(capsule: object) -> _Tensor:
-    name = _name(capsule)
-    return _Tensor.from_address(_pointer(capsule, name) + _VERSIONED_OFFSET * (name == b"dltensor_versioned"))
+def tensor_in(capsule: object) -> DLTensor:
+    name = _capsule_name(capsule)
+    return DLTensor.from_address(_capsule_pointer(capsule, name) + _VERSIONED_OFFSET * (name == b"dltensor_versioned"))
 
 
-def describe(place: Place) -> str:
-    names = {kind: name for name, kind in KINDS.items()}
-    return f"{names[place[0]]}:{place[1]}" if place[0] in names else f"a device of DLPack's kind {place[0]}"
+def describe(device: DLDevice) -> str:
+    names = {kind: name for name, kind in DEVICE_TYPES.items()}
+    return f"{names[device[0]]}:{device[1]}" if device[0] in names else f"a device of DLPack's kind {device[0]}"
 
 
 def _unexportable(name: str, error: Exception) -> InputError:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,39 +15,15 @@ from numpy.typing import NDArray
 from trivet.errors import UsageError
 from trivet.runtime import host
 from trivet.runtime.artifact import Artifact, Plan, TensorSpec, tensor_bytes
-from trivet.runtime.backends.gpu.exchange import Exchange
-from trivet.runtime.backends.gpu.results import DeviceTensor
-from trivet.runtime.device import Call, Device, RecordsTrips, Resource, RoundTrip, Span
-from trivet.runtime.faults import FaultWords
-from trivet.runtime.indices import check_indices
+from trivet.runtime.backends.gpu.interop import DeviceTensor, DlpackInterop
+from trivet.runtime.device import Call, Device, RecordsRoundTrips, Resource, RoundTrip, Span
+from trivet.runtime.faults import FaultWords, check_indices
 from trivet.runtime.pool import Pool
 from trivet.runtime.signature import check_feeds, check_variant
 from trivet.support.extras import numpy_type
 
-_TIMING_SECONDS = 1e-3  # A launch is repeated for about this long, so that the cost of starting a replay fades.
-_MOST_REPEATS = 50
-
-_R = TypeVar("_R", bound=Resource)
-
-
-@dataclass(frozen=True)
-class _Stepwise:
-    """A round trip on any device."""
-
-    device: Device
-    inputs: Sequence[Span]
-    recording: Resource
-    outputs: Sequence[Span]
-
-    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
-        for span, array in zip(self.inputs, inputs, strict=True):
-            self.device.upload(span, array)
-        self.device.replay(self.recording)
-        for span, array in zip(self.outputs, outputs, strict=True):
-            self.device.download(span, array)
-
-    def release(self) -> None:
-        """It owns nothing."""
+_TIMING_SECONDS = 1e-3  # A launch is repeated for about this long, to amortise the cost of starting a replay.
+_MAX_REPEATS = 50
 
 
 class Executable:
@@ -55,7 +32,7 @@ class Executable:
     def __init__(self, device: Device, artifact: Artifact, plan: Plan, pool: Pool | None = None) -> None:
         self.plan = plan
         self._device = device
-        self._results = [(spec.name, tuple(map(int, spec.shape)), numpy_type(spec.dtype)) for spec in plan.outputs]
+        self._output_types = [(spec.name, tuple(map(int, spec.shape)), numpy_type(spec.dtype)) for spec in plan.outputs]
         self._resources = ExitStack()
         self._finalizer = weakref.finalize(self, self._resources.close)
         self._finalizer.atexit = False  # Another thread may still be running it.
@@ -68,11 +45,7 @@ class Executable:
             self.faults = FaultWords(device, plan, self._zeros(plan.fault_bytes)) if plan.assertions else None
             self._calls = self._load(artifact, pool)
             self._recording = self._own(device.record(self._calls))
-            downloads = [self.faults.span] if self.faults else []
-            steps = list(self._inputs.values()), self._recording, [*downloads, *self._outputs.values()]
-            self._trip: RoundTrip = self._own(
-                device.record_trip(*steps) if isinstance(device, RecordsTrips) else _Stepwise(device, *steps)
-            )
+            self._round_trip = self._record_round_trip()
         except BaseException:
             self.close()
             raise
@@ -93,50 +66,51 @@ class Executable:
     def run_unchecked(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """`run`, for contiguous arrays that are known to have the plan's names, types and shapes."""
         self._require_open()
-        for indices in self.plan.indices:
-            check_indices(indices, arrays[indices.name])
-        results = {name: host.empty(shape, dtype) for name, shape, dtype in self._results}
+        for bounds in self.plan.indices:
+            check_indices(bounds, arrays[bounds.name])
+        results = {name: host.empty(shape, dtype) for name, shape, dtype in self._output_types}
         inputs = [arrays[name] for name in self._inputs]
         if self.faults:
             self.faults.arm()
-            self._trip.run(inputs, [self.faults.words, *results.values()])
+            self._round_trip(inputs, [self.faults.words, *results.values()])
             self.faults.raise_first()
         else:
-            self._trip.run(inputs, list(results.values()))
+            self._round_trip(inputs, list(results.values()))
         return results
 
     def run_on_gpu(
-        self, exchange: Exchange, tensors: Mapping[str, Any], earlier: FaultWords | None
+        self, interop: DlpackInterop, tensors: Mapping[str, Any], pending: FaultWords | None
     ) -> dict[str, DeviceTensor]:
-        """`run_unchecked`, where some inputs are views of the GPU's memory, and the results stay there.
+        """`run_unchecked`, for inputs of which some are on the GPU. The results stay there.
 
-        It doesn't wait for its kernels, so the caller must check its `faults` later. It fetches an `earlier` run's.
+        It doesn't wait for its kernels, so the caller must check `faults` later. It does download `pending`, the
+        fault words of the previous run.
         """
         self._require_open()
-        for indices in self.plan.indices:
-            if isinstance(array := tensors[indices.name], np.ndarray):  # To look at the others would stall the GPU.
-                check_indices(indices, array)
+        for bounds in self.plan.indices:
+            if isinstance(array := tensors[bounds.name], np.ndarray):  # Reading a GPU tensor would stall the GPU.
+                check_indices(bounds, array)
         inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
-        outputs = [(self._outputs[name], shape, dtype) for name, shape, dtype in self._results]
-        if self.faults and self.faults is not earlier:
+        outputs = [(self._outputs[name], shape, dtype) for name, shape, dtype in self._output_types]
+        if self.faults and self.faults is not pending:
             self.faults.arm()
-        return dict(zip(self._outputs, exchange.run(inputs, self._recording, outputs, earlier), strict=True))
+        return dict(zip(self._outputs, interop.run(inputs, self._recording, outputs, pending), strict=True))
 
     def time(self, last: Mapping[str, Any] | None = None) -> float:
         """The device's seconds for one replay on the last inputs, or on zeros before there were any.
 
-        Inputs that lie in the arena did not survive their run. Give them as `last`, unless their values don't matter.
+        A run overwrites inputs that lie in the arena. Give them again as `last`, if their values matter.
         """
-        self._restore(last)
+        self._prepare_timing(last)
         return self._device.time(self._recording)
 
     def time_launches(self, last: Mapping[str, Any] | None = None) -> list[float]:
-        """The seconds of each launch by itself, with warm caches. They run in order, on what the earlier ones left."""
-        self._restore(last)
+        """The seconds of each launch by itself, with warm caches. Each reads what the earlier ones wrote."""
+        self._prepare_timing(last)
         seconds = []
         for call in self._calls:
             once = self._fastest([call], replays=1)
-            repeats = min(int(_TIMING_SECONDS / max(once, 1e-9)) + 1, _MOST_REPEATS)
+            repeats = min(int(_TIMING_SECONDS / max(once, 1e-9)) + 1, _MAX_REPEATS)
             seconds.append(self._fastest([call] * repeats, replays=2) / repeats)
         return seconds
 
@@ -167,6 +141,13 @@ class Executable:
             calls.append(Call(kernel, *size, spans, launch.dependent_launch, launch.maps, launch.depends_on))
         return calls
 
+    def _record_round_trip(self) -> RoundTrip:
+        faults = [self.faults.span] if self.faults else []
+        inputs, outputs = list(self._inputs.values()), [*faults, *self._outputs.values()]
+        if isinstance(self._device, RecordsRoundTrips):
+            return self._device.record_round_trip(inputs, self._recording, outputs, self._resources)
+        return functools.partial(_round_trip_in_steps, self._device, inputs, self._recording, outputs)
+
     def _place(
         self, specs: Sequence[TensorSpec], offsets: Sequence[int | None], allocate: Callable[[int], Span]
     ) -> dict[str, Span]:
@@ -175,7 +156,7 @@ class Executable:
             for spec, offset in zip(specs, offsets or [None] * len(specs), strict=True)
         }
 
-    def _restore(self, feeds: Mapping[str, Any] | None) -> None:
+    def _prepare_timing(self, feeds: Mapping[str, Any] | None) -> None:
         self._require_open()
         if self.faults:
             self.faults.stale = True  # Nobody checks a timed replay.
@@ -191,7 +172,7 @@ class Executable:
         self._device.fill(span, 0)
         return span
 
-    def _own(self, resource: _R) -> _R:
+    def _own(self, resource: Resource) -> Resource:
         self._resources.callback(resource.release)
         return resource
 
@@ -205,3 +186,18 @@ class Executable:
     def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise UsageError("This executable is closed. Load the model again.")
+
+
+def _round_trip_in_steps(
+    device: Device,
+    inputs: Sequence[Span],
+    recording: Resource,
+    outputs: Sequence[Span],
+    sources: Sequence[NDArray[Any]],
+    targets: Sequence[NDArray[Any]],
+) -> None:
+    for span, array in zip(inputs, sources, strict=True):
+        device.upload(span, array)
+    device.replay(recording)
+    for span, array in zip(outputs, targets, strict=True):
+        device.download(span, array)

@@ -1,18 +1,20 @@
 """The fault words of a plan. A kernel can't raise, so it sets a word, and the host raises."""
 
 import shlex
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trivet.errors import Fp16OverflowError, InputError
-from trivet.runtime.artifact import Assertion, Plan
+from trivet.runtime.artifact import Assertion, IndexBounds, Plan
 from trivet.runtime.device import Device, Span
 
 _SATURATED = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 
 
 class FaultWords:
-    """`span` has them on the device, where they start as zeros, and `words` is the host's copy."""
+    """`span` holds the words on the device, where they start as zeros. `words` is the host's copy."""
 
     def __init__(self, device: Device, plan: Plan, span: Span) -> None:
         self._device, self.assertions, self.span = device, plan.assertions, span
@@ -20,26 +22,40 @@ class FaultWords:
         self.stale = False  # The device's words may have been set by a run that nobody checked.
 
     def arm(self) -> None:
-        """Call this before a run. Words stay zero from one sound run to the next, so it rarely has work to do."""
+        """Call this before a run. A run without faults leaves the words zero, so they rarely need clearing."""
         if self.stale:
             self._device.fill(self.span, 0)
         self.stale = True
 
-    def check(self) -> None:
-        """Wait for the device, and then `raise_first`."""
+    def download(self) -> None:
+        """Wait for the device, and update the host's copy."""
         self._device.download(self.span, self.words)
-        self.raise_first()
 
     def raise_first(self) -> None:
-        """Raise for the earliest assertion that the host's copy shows to have failed. It may have caused the others."""
+        """Raise for the earliest failed assertion in the host's copy, since it may have caused the later ones."""
         self.stale = bool(np.count_nonzero(self.words))
         if not self.stale:
             return
         failed = {each: int(self.words[each.word]) for each in self.assertions if self.words[each.word]}
-        for first, evidence in failed.items():
+        for first, word in failed.items():
             if first.kind == "index":
-                raise _out_of_range(first, evidence)
+                raise _out_of_range(first, word)
             raise _overflow(first, tuple(dict.fromkeys(node for each in failed for node in each.keep_fp32)))
+
+
+def check_indices(bounds: IndexBounds, array: NDArray[Any]) -> None:
+    """Check an input on the host, for a plan from a version 3 file, whose kernels only clamp a wrong index."""
+    # The usual case takes one pass: viewed as unsigned, a negative index is larger than any size.
+    if array.view(f"u{array.itemsize}").max(initial=0) < min(*bounds.sizes, 1 << 8 * array.itemsize - 1):
+        return
+    for axis, size in enumerate(bounds.sizes):
+        column, least = array.reshape(-1)[axis :: len(bounds.sizes)], -size if bounds.from_end else 0
+        if (wrong := np.flatnonzero((column < least) | (column >= size))).size:
+            place = np.unravel_index(axis + wrong[0] * len(bounds.sizes), array.shape)
+            raise InputError(
+                f"Input {bounds.name!r} holds the index {column[wrong[0]]} at {list(map(int, place))}, but the model "
+                f"takes only {least} to {size - 1} there. If these are tokens, check that the tokenizer is the model's."
+            )
 
 
 def keep_fp32_flags(nodes: tuple[str, ...]) -> str:

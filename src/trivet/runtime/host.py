@@ -21,7 +21,7 @@ def processor_name() -> str:
 
 
 def count_display_cards(vendor_id: int) -> int:
-    """How many GPUs of one maker are on the PCI bus, whether or not a driver serves them."""
+    """How many GPUs of one vendor are on the PCI bus, whether or not a driver serves them."""
     return sum(
         _text(slot / "vendor") == f"{vendor_id:#06x}" and _text(slot / "class").startswith("0x03")
         for slot in _SYS.glob("bus/pci/devices/*")
@@ -54,7 +54,7 @@ def free_memory() -> int:
 
 
 def require_memory(nbytes: int) -> None:
-    """Refuse what an allocator would promise, and the system would later kill the process for using."""
+    """Raise if the memory isn't free. Linux would overcommit, and kill the process once it touched the pages."""
     if nbytes >= 1 << 20 and nbytes > (free := free_memory()):
         raise out_of_memory("This machine", nbytes, free)
 
@@ -98,7 +98,7 @@ def _field(path: Path, name: str) -> str:
 
 
 def _text(path: Path) -> str:
-    """The contents of a file that only some systems have."""
+    """The contents of a file, or "" on a system that lacks it."""
     try:
         return path.read_text().strip()
     except OSError:

@@ -10,19 +10,19 @@ from trivet.runtime.signature import Variant
 
 
 def missing_plan(artifact: Artifact, device: DeviceInfo) -> str | None:
-    """Why the device can run none of the artifact's plans, if so: an objection for `open_device`."""
+    """Why the device can run none of the artifact's plans, or None if it can run one."""
     return None if runnable(artifact, device) else _explain(artifact, device, Variant({}))
 
 
 def plans_for(artifact: Artifact, device: DeviceInfo, variant: Variant) -> list[Plan]:
-    """One or more, best first."""
+    """The plans of this variant that the device can run, best first. Raises ArtifactError if there are none."""
     if plans := [plan for plan in runnable(artifact, device) if Variant.of(plan).key == variant.key]:
         return plans
     raise ArtifactError(_explain(artifact, device, variant))
 
 
 def runnable(artifact: Artifact, device: DeviceInfo) -> list[Plan]:
-    """Best first."""
+    """The plans that the device can run, best first."""
     return [plan for target in device.targets for plan in artifact.plans if plan.isa == target.isa]
 
 

@@ -14,16 +14,16 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class Pool:
-    """Each resource is on the device once, until the last `owner` that asked for it closes.
+    """Each resource is on the device once. It is freed when the last `owner` that asked for it closes.
 
     The executables that share a pool must take turns, since they share an arena.
     """
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._weights: _Counted[str] = _Counted()
-        self._kernels: _Counted[tuple[str, str]] = _Counted()
-        self._arenas: _Counted[int] = _Counted()
+        self._weights: _RefCounted[str] = _RefCounted()
+        self._kernels: _RefCounted[tuple[str, str]] = _RefCounted()
+        self._arenas: _RefCounted[int] = _RefCounted()
 
     @property
     def resident(self) -> Container[str]:
@@ -48,12 +48,12 @@ class Pool:
         return self._kernels.acquire((key, entry), lambda: self._device.load(artifact.binaries[key], entry), owner)
 
     def arena(self, nbytes: int, owner: ExitStack) -> Resource:
-        """The largest that there is, if that will do, so that the smaller ones fall out of use."""
+        """Reuse the largest arena if it is large enough, so that smaller ones are freed as their plans close."""
         size = max([nbytes, *self._arenas.held])
         return self._arenas.acquire(size, lambda: self._device.allocate(size), owner)
 
 
-class _Counted(Generic[_Key]):
+class _RefCounted(Generic[_Key]):
     def __init__(self) -> None:
         self.held: dict[_Key, Resource] = {}
         self._users: Counter[_Key] = Counter()

@@ -9,33 +9,33 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from trivet.errors import ArtifactError, DeviceError, Fp16OverflowError, InputError, OutOfMemoryError, UsageError
 from trivet.runtime.artifact import Artifact, Plan, TensorSpec
 from trivet.runtime.backends.gpu.device import GpuDevice
-from trivet.runtime.backends.gpu.exchange import Exchange
 from trivet.runtime.buckets import Buckets, pad
 from trivet.runtime.device import Device
-from trivet.runtime.dlpack import Foreign, describe
+from trivet.runtime.dlpack import DeviceInput, describe
 from trivet.runtime.executable import Executable
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.plans import missing_plan, plans_for
 from trivet.runtime.pool import Pool
 from trivet.runtime.signature import Shapes, Values, Variant, bind, bind_shapes, check_feeds, wrong_type
 
-Provider = Callable[[Variant, Container[str]], tuple[Artifact, Sequence[Plan]]]
-"""Gives a variant's plans, best first. Their artifact may lack the weights with the given keys, which are resident."""
+PlanSource = Callable[[Variant, Container[str]], tuple[Artifact, Sequence[Plan]]]
+"""Takes a variant and the keys of the weights on the device. Gives its plans, best first, in an artifact that may
+lack those weights."""
 
-Widener = Callable[[Fp16OverflowError, Mapping[str, NDArray[Any]] | None, Pool], None]
-"""Makes the provider's later plans avoid an overflow, given the inputs that caused it if they are still there."""
+OverflowHandler = Callable[[Fp16OverflowError, Mapping[str, NDArray[Any]] | None, Pool], None]
+"""Makes the source's later plans avoid an overflow, or raises it. It gets the inputs, unless they were on the GPU."""
 
 _log = logging.getLogger("trivet")
 
-MOST_PLANS = 32
-"""How many plans stay loaded, beyond the buckets'. The least recently used goes first."""
+MAX_LOADED_PLANS = 32
+"""How many plans stay loaded, apart from those kept for good. The least recently used is evicted first."""
 
 
 class Session:
@@ -46,9 +46,9 @@ class Session:
         device: Device,
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec],
-        provide: Provider,
+        provide: PlanSource,
         deciding: Sequence[str] = (),
-        widen: Widener | None = None,
+        on_overflow: OverflowHandler | None = None,
     ) -> None:
         """`provide` is asked for each set of input shapes and of `deciding` inputs' values that is not loaded."""
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
@@ -56,11 +56,11 @@ class Session:
         self._deciding = tuple(spec.name for spec in inputs if spec.name in deciding)
         self._buckets: Buckets | None = None
         self._lock = threading.RLock()
-        self._kept: dict[object, Executable] = {}  # The buckets' plans, by `Variant.key`.
+        self._kept: dict[object, Executable] = {}  # Plans that are never evicted, by `Variant.key`.
         self._recent: OrderedDict[object, Executable] = OrderedDict()
-        self._open: tuple[Device, Pool, Provider] | None = device, Pool(device), provide
-        self._widen = widen
-        self._unchecked: FaultWords | None = None  # Of the last run, if it was on GPU tensors and nothing has waited.
+        self._open: tuple[Device, Pool, PlanSource] | None = device, Pool(device), provide
+        self._on_overflow = on_overflow
+        self._pending_faults: FaultWords | None = None  # Of a run on GPU tensors that nothing has waited for.
         self._process = os.getpid()
         _sessions.add(self)
 
@@ -84,16 +84,17 @@ class Session:
         arrays = check_feeds(self.inputs, feeds)
         with self._lock:
             self._require_open()
-            if Foreign in map(type, arrays.values()):
+            if DeviceInput in map(type, arrays.values()):
                 return self._run_on_gpu(arrays)
             return self._run_padded(arrays, self._buckets) if self._buckets else self._run_on_host(arrays)
 
     def synchronize(self) -> None:
         """Wait for the last run on GPU tensors, and raise any error that its kernels found."""
         with self._lock:
-            if self._unchecked:
+            if self._pending_faults:
                 self._require_open()
-                self._settle(self._unchecked.check)
+                self._pending_faults.download()
+                self._raise_pending(self._pending_faults)
 
     def executable(self, shapes: Mapping[str, Sequence[int]], values: Values | None = None) -> Executable:
         """The loaded plan for these shapes and deciding values. The session may close it to make room for another."""
@@ -101,18 +102,19 @@ class Session:
         if self._buckets:
             variant = Variant(self._buckets.round_up(variant.shapes), variant.values)
         with self._lock:
-            return self._loaded(variant.key) or self._admit(variant)
+            self._require_open()
+            return self._loaded(variant.key) or self._load_and_evict(variant)
 
     def keep(self, variant: Variant) -> Executable:
         """Load the plan of this variant for good."""
         with self._lock:
             executable = self.executable(variant.shapes, variant.values)
-            if variant.key not in self._kept:
-                self._kept[variant.key] = self._recent.pop(variant.key)
+            key = Variant.of(executable.plan).key  # Buckets may have rounded the shapes up.
+            self._kept[key] = self._recent.pop(key, executable)
             return executable
 
     def pinned(self, array: NDArray[Any]) -> AbstractContextManager[None]:
-        """Meanwhile, CUDA and ROCm read inputs that lie within this array without first copying them on the host."""
+        """Page-lock an array for the block, so that CUDA and ROCm upload inputs within it without a staging copy."""
         device, _, _ = self._require_open()
         return device.pinned(array) if isinstance(device, GpuDevice) else nullcontext()
 
@@ -125,18 +127,16 @@ class Session:
             self._buckets = buckets
 
     def close(self) -> None:
-        """Free the model's memory, and let go of the device, which closes once nothing else refers to it."""
+        """Free the model's memory. The device closes once nothing else refers to it."""
         with self._lock:
             if self._inherited:
                 return
             try:
-                self._widen = None
+                self._on_overflow = None
                 self.synchronize()
             finally:
-                for executables in self._recent, self._kept:
-                    while executables:
-                        executables.popitem()[1].close()
-                self._open = None
+                self._unload()
+                self._open = self._pending_faults = None
 
     def __enter__(self) -> Self:
         return self
@@ -145,39 +145,35 @@ class Session:
         self.close()
 
     def _run_on_host(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        if self._unchecked:
+        if self._pending_faults:
             self.synchronize()
         while True:
             try:
                 return self._executable_for(arrays).run_unchecked(arrays)
             except Fp16OverflowError as overflow:
-                if not self._widen:
-                    raise
-                self._avoid(overflow, arrays, self._widen)
+                self._recompile(overflow, arrays)
 
-    def _avoid(self, overflow: Fp16OverflowError, arrays: Mapping[str, Any] | None, widen: Widener) -> None:
-        """Replace the plans with ones in which the nodes that overflowed stay fp32."""
+    def _recompile(self, overflow: Fp16OverflowError, arrays: Mapping[str, Any] | None) -> None:
+        """Replace the plans with ones in which the nodes that overflowed stay fp32, or else raise the overflow."""
+        if not self._on_overflow:
+            raise overflow
         _, pool, _ = self._require_open()
-        widen(overflow, arrays, pool)
-        outdated, kept = [*self._recent.values(), *self._kept.values()], list(self._kept.values())
-        self._recent.clear()
-        self._kept.clear()
-        for executable in outdated:
-            executable.close()
-        for executable in kept:
-            self.keep(Variant.of(executable.plan))
+        self._on_overflow(overflow, arrays, pool)
+        kept = [Variant.of(executable.plan) for executable in self._kept.values()]
+        self._unload()
+        for variant in kept:
+            self.keep(variant)
 
-    def _settle(self, check: Callable[[], None]) -> None:
-        """Raise for the last run on GPU tensors, whose results the caller has already."""
-        self._unchecked = None
+    def _raise_pending(self, faults: FaultWords) -> None:
+        """Raise for the last run on GPU tensors, whose fault words have been downloaded."""
+        self._pending_faults = None
         try:
-            check()
+            faults.raise_first()
         except InputError as error:
-            message = f"The results of the last run on GPU tensors are wrong. {error}"
-            if isinstance(error, Fp16OverflowError) and self._widen:
-                self._avoid(error, None, self._widen)
-                message += " This session now keeps those in fp32, so run it again."
-            error.args = (message,)
+            error.args = (f"The results of the last run on GPU tensors are wrong. {error}",)
+            if isinstance(error, Fp16OverflowError):
+                self._recompile(error, None)
+                error.args = (f"{error} This session now keeps those in fp32, so run it again.",)
             raise
 
     def _run_padded(self, arrays: Mapping[str, Any], buckets: Buckets) -> dict[str, Any]:
@@ -187,31 +183,33 @@ class Session:
 
     def _run_on_gpu(self, tensors: dict[str, Any]) -> dict[str, Any]:
         device, _, _ = self._require_open()
-        exchange = device.exchange if isinstance(device, GpuDevice) else None
+        interop = device.interop if isinstance(device, GpuDevice) else None
         for spec in self.inputs:
-            if isinstance(tensor := tensors[spec.name], Foreign):
-                if not exchange or tensor.place != exchange.place:
+            if isinstance(tensor := tensors[spec.name], DeviceInput):
+                if not interop or tensor.device != interop.device:
                     raise InputError(
-                        f"Input {spec.name!r} is on {describe(tensor.place)}, and this session on {self.device}. "
+                        f"Input {spec.name!r} is on {describe(tensor.device)}, and this session on {self.device}. "
                         "Give it as a NumPy array, or load the model on the CUDA or ROCm device that holds it."
                     )
                 if spec.name in self._deciding:
                     raise InputError(f"Input {spec.name!r} decides a shape or a branch. Give it as a NumPy array.")
-                tensors[spec.name] = view = tensor.borrow(exchange.stream)
-                if view.dtype != spec.dtype:
-                    raise wrong_type(spec, view.dtype)
+                tensors[spec.name] = borrowed = tensor.borrow(interop.stream)
+                if borrowed.dtype != spec.dtype:
+                    raise wrong_type(spec, borrowed.dtype)
+        assert interop
         if self._buckets and self._buckets.round_up(_shapes(tensors)) != _shapes(tensors):
             raise InputError(f"Tensors on a GPU are not padded. Pad them to a bucket first: {self._buckets.sizes}.")
         executable = self._executable_for(tensors)
-        earlier = self._unchecked
-        results = executable.run_on_gpu(cast(Exchange, exchange), tensors, earlier)
-        if earlier:
-            self._settle(earlier.raise_first)
-        self._unchecked = executable.faults
+        results = executable.run_on_gpu(interop, tensors, self._pending_faults)
+        if self._pending_faults:
+            self._raise_pending(self._pending_faults)
+        self._pending_faults = executable.faults
         return results
 
     def _executable_for(self, arrays: Mapping[str, Any]) -> Executable:
-        key: tuple[object, ...] = tuple([array.shape for array in arrays.values()])  # `Variant.key`, in less time.
+        key: tuple[object, ...] = tuple(
+            [array.shape for array in arrays.values()]
+        )  # This is `Variant.key`, but faster.
         for name in self._deciding:
             key += (arrays[name].tobytes(),)
         return self._loaded(key) or self.executable(_shapes(arrays), {name: arrays[name] for name in self._deciding})
@@ -221,9 +219,9 @@ class Session:
             self._recent.move_to_end(key)
         return executable or self._kept.get(key)
 
-    def _admit(self, variant: Variant) -> Executable:
-        """Load before evicting, so that the weights stay on the device; unless there is no room."""
-        self.synchronize()  # Its plan may be the one to go.
+    def _load_and_evict(self, variant: Variant) -> Executable:
+        """Evict after loading, so that shared weights stay on the device. If memory is full, evict first."""
+        self.synchronize()  # The plan with pending faults may be evicted.
         try:
             executable = self._load(variant)
         except OutOfMemoryError:
@@ -232,7 +230,7 @@ class Session:
             self._evict(0)
             executable = self._load(variant)
         self._recent[variant.key] = executable
-        self._evict(MOST_PLANS)
+        self._evict(MAX_LOADED_PLANS)
         return executable
 
     def _load(self, variant: Variant) -> Executable:
@@ -252,7 +250,12 @@ class Session:
         while len(self._recent) > room:
             self._recent.popitem(last=False)[1].close()
 
-    def _require_open(self) -> tuple[Device, Pool, Provider]:
+    def _unload(self) -> None:
+        self._evict(0)
+        while self._kept:
+            self._kept.popitem()[1].close()
+
+    def _require_open(self) -> tuple[Device, Pool, PlanSource]:
         if self._open is None:
             raise UsageError("This session is closed. Load the model again.")
         if self._inherited:
@@ -264,6 +267,7 @@ class Session:
 
     @property
     def _inherited(self) -> bool:
+        """Whether this process is a forked child, which can't use its parent's GPU."""
         return self.device.backend != "cpu" and self._process != os.getpid()
 
 

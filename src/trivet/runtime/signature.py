@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from trivet.errors import InputError
 from trivet.runtime import dlpack
-from trivet.runtime.artifact import Plan, TensorSpec, Value
+from trivet.runtime.artifact import DecidingValue, Plan, TensorSpec
 from trivet.runtime.artifact.symbols import ANY_RANK, is_named
 from trivet.support.extras import numpy_type
 
@@ -34,9 +34,9 @@ class Variant:
         return cls(shapes, {name: array.reshape(shapes[name]) for name, array in flat.items()})
 
     @property
-    def recorded(self) -> tuple[Value, ...]:
-        """The values as a plan holds them."""
-        return tuple(Value(name, array.tobytes().hex()) for name, array in self.values.items())
+    def recorded(self) -> tuple[DecidingValue, ...]:
+        """The values in the form that a plan stores."""
+        return tuple(DecidingValue(name, array.tobytes().hex()) for name, array in self.values.items())
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -84,7 +84,7 @@ def undecided(name: str) -> InputError:
 
 
 def convert(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
-    """Numbers as a new array of the input's type. Only floating-point numbers may be rounded."""
+    """Convert numbers to a new array of the input's type. Only floating-point numbers may be rounded."""
     dtype = numpy_type(spec.dtype)
     try:
         given = np.asarray(value)
@@ -120,7 +120,7 @@ def bind_shapes(specs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]
 
 
 def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """Every input, in the model's order, as a contiguous array of the right type or, if it is on a GPU, a `Foreign`.
+    """Every input, in the model's order, as a contiguous array of the right type or as a `DeviceInput`.
 
     Shapes are left to the caller.
     """
@@ -141,7 +141,7 @@ def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[s
                     f"Convert it with `numpy.asarray(value, {spec.dtype!r})`."
                 )
             arrays[spec.name] = value = dlpack.receive(spec.name, value)
-            if isinstance(value, dlpack.Foreign):
+            if isinstance(value, dlpack.DeviceInput):
                 continue
         dtype = numpy_type(spec.dtype)
         if value.dtype != dtype and value.dtype.name != spec.dtype:  # The second allows either byte order.
@@ -153,7 +153,7 @@ def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[s
 def check_variant(plan: Plan, arrays: Mapping[str, NDArray[Any]]) -> None:
     """Refuse inputs that the plan was not compiled for."""
     for spec in plan.inputs:
-        if isinstance(arrays[spec.name], dlpack.Foreign):
+        if isinstance(arrays[spec.name], dlpack.DeviceInput):
             raise InputError(f"Input {spec.name!r} is on a GPU. Give it to `Session.run`.")
         if arrays[spec.name].shape != spec.shape:
             raise wrong_shape(spec, arrays[spec.name].shape)

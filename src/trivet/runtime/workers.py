@@ -1,4 +1,4 @@
-"""Threads that help their caller. No caller depends on them: it does whatever they leave."""
+"""A pool of helper threads. A caller never waits for one to start: it does any work that they have not taken."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from collections.abc import Callable, Sequence
 from trivet.runtime import host
 
 _PART_BYTES = 512 << 10  # A smaller copy ends before another thread could wake.
-_MOST_COPIERS = 4
+_MAX_COPY_THREADS = 4
 
 
 def offer(tasks: Sequence[Callable[[], None]]) -> None:
-    """Each may run late, or never."""
+    """Queue tasks for the helpers. Each may run late, or never."""
     _pool().offer(tasks)
 
 
 def copy(target: int, source: int, nbytes: int) -> None:
-    """`memmove` between two buffers. One core can't fill the memory bus, least of all while it faults pages in."""
-    threads = min(nbytes // _PART_BYTES, _MOST_COPIERS, _cores())
+    """A parallel `memmove`. One core can't saturate the memory bus, especially while it takes page faults."""
+    threads = min(nbytes // _PART_BYTES, _MAX_COPY_THREADS, _cores())
     if threads < 2:
         ctypes.memmove(target, source, nbytes)
         return
@@ -48,7 +48,7 @@ def copy(target: int, source: int, nbytes: int) -> None:
                 pass
 
 
-class _Pool:
+class _ThreadPool:
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -71,5 +71,5 @@ class _Pool:
 
 
 _cores = functools.cache(host.cores)
-_pool = functools.cache(_Pool)
+_pool = functools.cache(_ThreadPool)
 os.register_at_fork(after_in_child=_pool.cache_clear)  # Threads don't survive a fork.

@@ -1,5 +1,6 @@
 """The CUDA device, against the mock driver in mock_cuda.c."""
 
+import contextlib
 import ctypes
 import dataclasses
 import itertools
@@ -123,14 +124,14 @@ def test_a_graph_has_the_edges_of_its_calls(mock, seed, backwards):
     assert mock["overlaps"] == sum({*call.arguments[:2]} != {start} for call in calls if call.grid)
 
 
-def test_a_trip_with_many_large_and_small_tensors(mock):
+def test_a_round_trip_with_many_large_and_small_tensors(mock):
     device, rng = open_device("cuda"), np.random.default_rng(0)
     sizes = [3, STAGING_BYTES + 1001, 0, 7, 1, 300, 5 << 20, 2]
     spans = [Span(device.allocate(size), 0, size) for size in sizes]
-    trip = device.record_trip(spans, device.record([]), spans)
+    round_trip = device.record_round_trip(spans, device.record([]), spans, contextlib.ExitStack())
     for _ in range(2):
         arrays = [np.frombuffer(rng.bytes(size), np.uint8) for size in sizes]
-        trip.run(arrays, results := [np.empty_like(array) for array in arrays])
+        round_trip(arrays, results := [np.empty_like(array) for array in arrays])
         assert all(map(np.array_equal, results, arrays))
     assert mock["pinned_bytes"] == STAGING_BYTES
 

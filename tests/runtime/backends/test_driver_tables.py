@@ -19,10 +19,10 @@ from trivet.runtime.backends.gpu.rocm import ROCM, Properties
 CUDA_FACTS = {
     "CU_STREAM_NON_BLOCKING": CUDA.constants.stream_non_blocking,
     "CU_STREAM_CAPTURE_MODE_RELAXED": CUDA.constants.capture_relaxed,
-    "CU_STREAM_SET_CAPTURE_DEPENDENCIES": CUDA.constants.capture_replace,
-    "CU_EVENT_DISABLE_TIMING": CUDA.constants.event_untimed,
+    "CU_STREAM_SET_CAPTURE_DEPENDENCIES": CUDA.constants.capture_set_flag,
+    "CU_EVENT_DISABLE_TIMING": CUDA.constants.event_disable_timing,
     "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": CUDA.constants.function_shared_limit,
-    "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION": CUDA.constants.launch_overlap,
+    "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION": CUDA.constants.programmatic_serialization,
     "CUDA_ERROR_OUT_OF_MEMORY": CUDA.constants.out_of_memory,
     "sizeof(CUlaunchAttribute)": ctypes.sizeof(LaunchAttribute),
     "offsetof(CUlaunchAttribute, value)": LaunchAttribute.value.offset,
@@ -31,8 +31,8 @@ CUDA_FACTS = {
 HIP_FACTS = {
     "hipStreamNonBlocking": ROCM.constants.stream_non_blocking,
     "hipStreamCaptureModeRelaxed": ROCM.constants.capture_relaxed,
-    "hipStreamSetCaptureDependencies": ROCM.constants.capture_replace,
-    "hipEventDisableTiming": ROCM.constants.event_untimed,
+    "hipStreamSetCaptureDependencies": ROCM.constants.capture_set_flag,
+    "hipEventDisableTiming": ROCM.constants.event_disable_timing,
     "hipErrorOutOfMemory": ROCM.constants.out_of_memory,
     "alignof(hipDeviceProp_t)": ctypes.alignment(Properties),
     "offsetof(hipDeviceProp_t, gcnArchName)": Properties.architecture.offset,
@@ -56,7 +56,7 @@ def check_hip(facts, signatures=None):
 
 def test_cuda():
     """Of a function's older versions, the headers keep only the types."""
-    older = {"capture_info": "cuStreamGetCaptureInfo", "capture_depend": "cuStreamUpdateCaptureDependencies"}
+    older = {"capture_info": "cuStreamGetCaptureInfo", "capture_set_dependencies": "cuStreamUpdateCaptureDependencies"}
     symbols = {**CUDA.symbols, **{key: f"PFN_{name}_v11030()" for key, name in older.items()}}
     check("cudaTypedefs.h", mocks.cuda_options(), replace(CUDA, symbols=symbols), CUDA_FACTS)
 

@@ -41,7 +41,7 @@ def device(request):
 @pytest.fixture
 def spy(monkeypatch):
     """Counts the calls that reach the driver, and answers those in `spy.failures` with that status instead."""
-    calls, look_up = Counter(), instance.Api.__getattr__
+    calls, look_up = Counter(), instance.DispatchTable.__getattr__
     calls.failures = {}
 
     def watched(api, name):
@@ -56,7 +56,7 @@ def spy(monkeypatch):
         vars(api).pop(name)
         return call
 
-    monkeypatch.setattr(instance.Api, "__getattr__", watched)
+    monkeypatch.setattr(instance.DispatchTable, "__getattr__", watched)
     return calls
 
 
@@ -187,7 +187,7 @@ def test_barriers_stand_only_at_hazards(spy, steps, barriers):
 
 
 def test_the_validation_layer_finds_a_planted_race(monkeypatch):
-    monkeypatch.setattr(commands, "_conflict", lambda first, second: False)
+    monkeypatch.setattr(commands, "_hazard", lambda first, second: False)
     artifact = adder(4)
     with pytest.raises(AssertionError, match="SYNC-HAZARD-READ-AFTER-WRITE"), validated(), lavapipe() as device:
         Executable(device, artifact, artifact.plans[0]).run({"x": words(4)})

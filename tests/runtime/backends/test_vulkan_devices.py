@@ -15,7 +15,7 @@ from trivet.cli.devices import devices as show_devices
 from trivet.errors import DeviceError
 from trivet.runtime import backends, host, open_device
 from trivet.runtime.backends.vulkan import adapter, instance, vk
-from trivet.runtime.backends.vulkan.memory import CACHED, COHERENT, LOCAL, VISIBLE, choose_types
+from trivet.runtime.backends.vulkan.memory import CACHED, COHERENT, LOCAL, VISIBLE, choose_memory_types
 
 F16, F32 = vk.COMPONENT_TYPE_FLOAT16_KHR, vk.COMPONENT_TYPE_FLOAT32_KHR
 MAPPED = VISIBLE | COHERENT
@@ -161,14 +161,14 @@ def test_the_profiles_that_a_card_runs(install, card, expected):
 )
 def test_the_memory_that_a_card_uses(install, card, expected):
     install(card)
-    assert choose_types(adapter.adapters()[0], allowed=-1, staged=False) == expected
+    assert choose_memory_types(adapter.adapters()[0], allowed=-1, staged=False) == expected
 
 
 def test_a_device_without_memory_of_its_own_uses_the_hosts(install, capsys):
     install(replace(PHONE, heaps_gib=(2, 8), own_heap=None, memory_types=((MAPPED, 1), (MAPPED | CACHED, 1))))
     show_devices()
     assert "8.0 GiB" in capsys.readouterr().out
-    assert choose_types(adapter.adapters()[0], allowed=-1, staged=False) == (1, 1, True)
+    assert choose_memory_types(adapter.adapters()[0], allowed=-1, staged=False) == (1, 1, True)
 
 
 def test_devices_come_best_first_and_auto_takes_the_first(install):

@@ -10,9 +10,9 @@ import pytest
 from tests.helpers import native
 from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import FP16_ERROR, FP32_ERROR, Case
-from trivet.runtime.backends.vulkan import kernel
+from trivet.runtime.backends.vulkan import pipeline
 from trivet.runtime.backends.vulkan.adapter import Adapter
-from trivet.runtime.backends.vulkan.spirv import Module
+from trivet.runtime.backends.vulkan.spirv import ShaderModule
 
 SPECIAL = np.float32([-np.inf, -2, -0.0, 0, 3, np.inf, np.nan])
 
@@ -75,16 +75,16 @@ def careless(assembly):
 @pytest.fixture
 def loaded(monkeypatch):
     """The assembly of each module that a driver gets. One that asks for nothing is then treated carelessly."""
-    modules, keep = [], kernel.keep_infinities
+    modules, keep = [], pipeline.keep_infinities
 
     def keep_and_spoil(module, preserved):
         keep(module, preserved)
         native.check_spirv(bytes(module))
         modules.append(assembly := subprocess.check_output([native.program("spirv-dis")], input=bytes(module)).decode())
         if not preserved:
-            vars(module).update(vars(Module(native.assemble_spirv(careless(assembly)))))
+            vars(module).update(vars(ShaderModule(native.assemble_spirv(careless(assembly)))))
 
-    monkeypatch.setattr(kernel, "keep_infinities", keep_and_spoil)
+    monkeypatch.setattr(pipeline, "keep_infinities", keep_and_spoil)
     return modules
 
 

@@ -2,17 +2,26 @@
 
 from trivet.runtime.artifact.artifact import Artifact
 from trivet.runtime.artifact.manifest import tensor_bytes
-from trivet.runtime.artifact.plan import ALIGNMENT, Argument, Assertion, Indices, Launch, Plan, TensorSpec, Value
+from trivet.runtime.artifact.plan import (
+    ALIGNMENT,
+    Argument,
+    Assertion,
+    DecidingValue,
+    IndexBounds,
+    Launch,
+    Plan,
+    TensorSpec,
+)
 
 __all__ = [
     "ALIGNMENT",
     "Argument",
     "Artifact",
     "Assertion",
-    "Indices",
+    "DecidingValue",
+    "IndexBounds",
     "Launch",
     "Plan",
     "TensorSpec",
-    "Value",
     "tensor_bytes",
 ]

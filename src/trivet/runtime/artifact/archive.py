@@ -1,6 +1,6 @@
-"""A reproducible, uncompressed zip, in which no byte can change unnoticed.
+"""A reproducible, uncompressed zip, in which every byte is covered by a checksum.
 
-The manifest holds the checksums of the other members. The zip's comment, the *seal*, is the checksum of all the rest:
+The manifest holds the checksums of the other members. The zip's comment is the *file checksum*, which covers the rest:
 the manifest, the headers and the directory. So each byte is hashed once.
 """
 
@@ -17,7 +17,7 @@ MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 
 _NAMES = re.compile(rf"{re.escape(MANIFEST)}|{re.escape(WEIGHTS)}|(binaries|sources)/[0-9a-f]{{64}}")
-_SEAL_BYTES = 64
+_CHECKSUM_BYTES = 64
 _HEADER = struct.Struct("<26xHH")  # A member's header ends with the lengths of its name and of its extra field.
 _PADDING = struct.pack("<HHH53x", 0xD935, 55, 128)  # An extra field that starts the weights at byte 128.
 
@@ -32,20 +32,20 @@ def checksum(pieces: Iterable[bytes | memoryview]) -> str:
 def write(file: BinaryIO, members: Mapping[str, Sequence[bytes | memoryview]]) -> None:
     """Write the members in order to an empty file, which must also be readable."""
     with zipfile.ZipFile(file, "w") as archive:
-        archive.comment = bytes(_SEAL_BYTES)
+        archive.comment = bytes(_CHECKSUM_BYTES)
         for name, pieces in members.items():
             info = zipfile.ZipInfo(name)
             info.create_system, info.external_attr = 3, 0o100644 << 16  # An ordinary Unix file, whoever writes it.
             info.extra = _PADDING if name == WEIGHTS else b""
             with archive.open(info, "w", force_zip64=name == WEIGHTS) as member:
                 member.writelines(pieces)
-    seal = _seal(file, _locate(file))
-    file.seek(-_SEAL_BYTES, os.SEEK_END)
-    file.write(seal)
+    comment = _file_checksum(file, _locate(file))
+    file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+    file.write(comment)
 
 
-def starts_like_one(file: BinaryIO) -> bool:
-    """Whether the file was an artifact before it lost its end."""
+def starts_like_artifact(file: BinaryIO) -> bool:
+    """Whether its first member is an artifact's. That tells a truncated artifact from a foreign file."""
     return _read(file, _HEADER.size, len(WEIGHTS)) == WEIGHTS.encode()
 
 
@@ -56,11 +56,11 @@ class Archive:
         self._file = file
         self._extents = _locate(file)
         self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._seal = self._mapped[-_SEAL_BYTES:]
+        self._comment = self._mapped[-_CHECKSUM_BYTES:]
 
     def overwritten(self) -> bool:
-        """Whether the file was rewritten in place, after which its members are wrong, or a crash to read."""
-        return self._mapped.size() != len(self._mapped) or self._mapped[-_SEAL_BYTES:] != self._seal
+        """Whether the file was rewritten in place, after which reading its members gives wrong data or crashes."""
+        return self._mapped.size() != len(self._mapped) or self._mapped[-_CHECKSUM_BYTES:] != self._comment
 
     def read(self, name: str) -> memoryview:
         if name not in self._extents:
@@ -69,7 +69,7 @@ class Archive:
         return memoryview(self._mapped)[extent.start : extent.stop]
 
     def read_verified(self, checksums: Mapping[str, str]) -> dict[str, memoryview]:
-        """Every member but the manifest, once the whole file has proved intact."""
+        """Every member but the manifest, after the whole file has passed its checksums."""
         if unlisted := self._extents.keys() - checksums.keys() - {MANIFEST}:
             raise ValueError(f"its member {min(unlisted)!r} is not in the manifest")
         if odd := [name for name in self._extents if not _NAMES.fullmatch(name)]:
@@ -78,7 +78,7 @@ class Archive:
         for name, data in members.items():
             if checksum([data]) != checksums[name]:
                 raise ValueError(f"its member {name!r} fails its checksum")
-        if _seal(self._file, self._extents) != self._seal:
+        if _file_checksum(self._file, self._extents) != self._comment:
             raise ValueError("its manifest or its zip headers fail their checksum")
         return members
 
@@ -108,11 +108,11 @@ def _locate(file: BinaryIO) -> dict[str, range]:
     return extents
 
 
-def _seal(file: BinaryIO, extents: Mapping[str, range]) -> bytes:
+def _file_checksum(file: BinaryIO, extents: Mapping[str, range]) -> bytes:
     """The checksum of what the manifest's checksums leave out."""
     covered = [extent for name, extent in extents.items() if name != MANIFEST]
     starts = [0, *(extent.stop for extent in covered)]
-    stops = [*(extent.start for extent in covered), file.seek(0, os.SEEK_END) - _SEAL_BYTES]
+    stops = [*(extent.start for extent in covered), file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES]
     return checksum(
         _read(file, start, max(stop - start, 0)) for start, stop in zip(starts, stops, strict=True)
     ).encode()

@@ -1,4 +1,4 @@
-"""A compiled model in memory, and its way to and from a file."""
+"""A compiled model in memory, and how it is saved and opened."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Artifact:
     def open(cls, path: str | os.PathLike[str], *, whole: bool = True) -> Artifact:
         """Read a `.trivet` file and verify all of it. The weights stay in the file, mapped into memory.
 
-        The cache keeps large weights apart, so its files are not `whole`.
+        Without `whole`, weights may be missing: the cache stores large ones in files of their own.
         """
         try:
             if Path(path).exists() and not Path(path).is_file():  # Opening a pipe might never end.
@@ -111,7 +111,7 @@ class Artifact:
 
 
 class _MappedWeights(Mapping[str, NDArray[Any]]):
-    """A session may want these long after it opened the file, so each use makes sure that they are still there."""
+    """A session may read these long after it opened the file, so each read checks that the file is unchanged."""
 
     def __init__(self, arrays: dict[str, NDArray[Any]], zipped: archive.Archive, path: str | os.PathLike[str]) -> None:
         self._arrays, self._archive, self._path = arrays, zipped, path
@@ -129,14 +129,14 @@ class _MappedWeights(Mapping[str, NDArray[Any]]):
 
 
 def _open_archive(file: BinaryIO, path: str | os.PathLike[str]) -> tuple[archive.Archive, Manifest]:
-    """Tell foreign and newer files from damaged ones, which raise ValueError."""
+    """Raise ArtifactError for a foreign file or another version, and ValueError for a damaged file."""
     try:
         zipped = archive.Archive(file)
         document = json.loads(bytes(zipped.read(MANIFEST)))
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError("its manifest does not name the format")
     except ValueError as error:
-        if not archive.starts_like_one(file):
+        if not archive.starts_like_artifact(file):
             raise ArtifactError(
                 f"{path} is not a Trivet artifact, or was repacked. Build one with `trivet compile`."
             ) from error

@@ -24,7 +24,7 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Value:
+class DecidingValue:
     """The contents of an input that decides a shape or a branch, and so is compiled into a plan."""
 
     name: str
@@ -32,8 +32,8 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Indices:
-    """An integer input whose elements, in turn, are positions along axes of these sizes.
+class IndexBounds:
+    """An integer input that holds indices. Element i indexes an axis of size `sizes[i % len(sizes)]`.
 
     Only plans from files of version 3 have these. Their kernels assert nothing, so the host checks the input.
     """
@@ -81,11 +81,9 @@ class Launch:
     shared_bytes: int
     arguments: tuple[Argument, ...]
     maps: tuple[TensorMap, ...]  # The kernel takes these after its pointers.
-    depends_on: tuple[
-        int, ...
-    ]  # The earlier launches that it must wait for. It may run beside any that they don't imply.
-    dependent_launch: bool  # It may start before those end, and does its own waiting.
-    # The rest only describes it.
+    depends_on: tuple[int, ...]  # The earlier launches that it waits for. Other launches may run at the same time.
+    dependent_launch: bool  # Programmatic dependent launch: it may start before those end, and waits for them itself.
+    # The remaining fields are only shown to the user.
     template: str
     summary: str  # Its sizes, such as "3136x64x576".
     ops: tuple[str, ...]  # The model's operations that were fused into it.
@@ -105,16 +103,16 @@ class Plan:
     outputs: tuple[TensorSpec, ...]
     launches: tuple[Launch, ...]
     arena_bytes: int
-    live_bytes: int  # The most that is alive in the arena at once: no packing could use less.
+    live_bytes: int  # The peak size of the live tensors, which is a lower bound for the arena.
     counter_bytes: int
-    values: tuple[Value, ...] = ()  # In the order of the inputs.
+    values: tuple[DecidingValue, ...] = ()  # In the order of the inputs.
     keep_fp32: tuple[str, ...] = ()  # The nodes that `precision` leaves alone.
     assertions: tuple[Assertion, ...] = ()  # In the order of their launches.
-    indices: tuple[Indices, ...] = ()
+    indices: tuple[IndexBounds, ...] = ()
     output_offsets: tuple[int, ...] = ()  # Where each output lies in the arena, unless they have memory of their own.
     input_offsets: tuple[int | None, ...] = ()  # The same for the inputs. One that no kernel reads has None.
-    why_unbatchable: str = "its inputs have no batch axis in common"  # Empty if they are proved so.
-    row_fingerprint: str = ""  # Plans for other batch sizes have the same one if they treat a row alike.
+    why_unbatchable: str = "its inputs have no batch axis in common"  # Empty if rows are proved independent.
+    row_fingerprint: str = ""  # Equal in plans for different batch sizes that compute a row in the same way.
 
     @property
     def fault_bytes(self) -> int:

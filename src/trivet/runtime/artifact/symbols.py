@@ -1,4 +1,4 @@
-"""What a model's signature has in place of the sizes that it leaves open."""
+"""The symbolic dimensions in a model's signature."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeGuard

@@ -30,7 +30,7 @@ def weight_key(array: NDArray[Any]) -> str:
 
 
 def encode(weights: Mapping[str, NDArray[Any]]) -> list[memoryview]:
-    """The file in pieces. The format allows no gaps, so the widest types go first, which keeps all aligned."""
+    """The file in pieces. The format allows no padding, so the widest types go first to keep every tensor aligned."""
     header, pieces, end = {}, [], 0
     for key, array in sorted(weights.items(), key=lambda item: (-item[1].itemsize, item[0])):
         start, end = end, end + array.nbytes

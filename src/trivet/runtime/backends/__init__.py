@@ -16,14 +16,14 @@ from trivet.runtime.device import Device, DeviceInfo
 _log = logging.getLogger("trivet")
 
 
-class Backend(Protocol):
+class DeviceBackend(Protocol):
     def devices(self) -> list[DeviceInfo]:
         """Every device that exists, usable or not, in the order of their indices."""
 
     def open(self, index: int) -> Device: ...
 
 
-BACKENDS: dict[str, Backend] = {
+BACKENDS: dict[str, DeviceBackend] = {
     "cuda": GpuBackend(CUDA),
     "rocm": GpuBackend(ROCM),
     "vulkan": VulkanBackend(),
@@ -40,10 +40,10 @@ def devices() -> list[DeviceInfo]:
 def open_device(
     name: str | Device = "auto", objection: Callable[[DeviceInfo], str | None] = lambda info: None
 ) -> Device:
-    """The named device or, for "auto", the best that works and against which `objection` gives no reason.
+    """Open the named device. For "auto", open the best one that works and for which `objection` returns no reason.
 
-    The CPU is the last resort, whatever the objection to it: using it is what raises that error. A device that is
-    open already passes through.
+    "auto" falls back to the CPU without asking `objection`: if the CPU won't do either, using it raises the error.
+    A device that is already open is returned as it is.
     """
     if not isinstance(name, str):
         return name if hasattr(name, "info") else _open_named(repr(name))
@@ -63,7 +63,7 @@ def open_device(
 
 
 def find_devices() -> Iterator[DeviceInfo]:
-    """A back end's driver starts only when its turn comes."""
+    """It is lazy, so that a back end's driver is not initialised if an earlier back end serves."""
     return (info for backend in BACKENDS.values() for info in backend.devices())
 
 

@@ -1,4 +1,4 @@
-"""The CPU as a device. The scheduling loop is `trivet_dispatch`, which travels in every binary."""
+"""The CPU as a device. The scheduling loop is `trivet_dispatch`, which every binary exports."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ class CpuDevice:
 
     def allocate(self, nbytes: int) -> Resource:
         memory = _aligned(nbytes)
-        memory[::_PAGE_BYTES] = 0  # Only pages that were written count against the next allocation.
-        return _Held(memory)
+        memory[::_PAGE_BYTES] = 0  # Touch each page, so that the next check of free memory counts it.
+        return _CpuResource(memory)
 
     def fill(self, span: Span, byte: int) -> None:
         _view(span).fill(byte)
@@ -59,13 +59,13 @@ class CpuDevice:
         array.reshape(-1).view(np.uint8)[:] = _view(span)
 
     def load(self, binary: bytes, entry: str) -> Resource:
-        return _Held(_Kernel(binary, entry))
+        return _CpuResource(_SharedLibrary(binary, entry))
 
     def record(self, calls: Sequence[Call]) -> Resource:
-        return _Held(_Recording(calls, self._threads))
+        return _CpuResource(_LaunchTable(calls, self._threads))
 
     def replay(self, recording: Resource) -> None:
-        cast("_Held[_Recording]", recording).value.run()
+        cast("_CpuResource[_LaunchTable]", recording).value.run()
 
     def time(self, recording: Resource) -> float:
         start = time.perf_counter()
@@ -73,11 +73,11 @@ class CpuDevice:
         return time.perf_counter() - start
 
     def close(self) -> None:
-        """There is nothing to give back: all devices share the workers."""
+        """There is nothing to free: all devices share the workers."""
 
 
-class _Held(Generic[T]):
-    """A resource that is one reference. What it refers to lives on while a late worker still uses it."""
+class _CpuResource(Generic[T]):
+    """Releasing drops one reference, so the value stays alive while a late worker still uses it."""
 
     def __init__(self, value: T) -> None:
         self.value = value
@@ -86,7 +86,7 @@ class _Held(Generic[T]):
         vars(self).clear()
 
 
-class _Kernel:
+class _SharedLibrary:
     """A shared library, which is unloaded along with this object."""
 
     def __init__(self, binary: bytes, entry: str) -> None:
@@ -105,11 +105,11 @@ class _Kernel:
             ) from error
 
 
-class _Recording:
+class _LaunchTable:
     """The `struct trivet_launch` of each call, and everything that those point to."""
 
     def __init__(self, calls: Sequence[Call], threads: int) -> None:
-        self._kernels = [cast("_Held[_Kernel]", call.kernel).value for call in calls]
+        self._kernels = [cast("_CpuResource[_SharedLibrary]", call.kernel).value for call in calls]
         self._views = [[_view(span) for span in call.arguments] for call in calls]
         self._arguments = [np.array([view.ctypes.data for view in views], np.uintp) for views in self._views]
         rows = zip(self._kernels, self._arguments, calls, strict=True)
@@ -120,7 +120,7 @@ class _Recording:
     def run(self) -> None:
         if not self._kernels:
             return
-        progress = _aligned(_PROGRESS_BYTES * len(self._kernels))  # Fresh, since a late worker may read the last.
+        progress = _aligned(_PROGRESS_BYTES * len(self._kernels))  # A late worker may still read the last run's.
         progress.fill(0)
         own, *others = (functools.partial(self._dispatch, progress, shared) for shared in self._shared)
         workers.offer(others)
@@ -145,4 +145,4 @@ def _aligned(nbytes: int) -> NDArray[np.uint8]:
 
 
 def _view(span: Span) -> NDArray[np.uint8]:
-    return cast("_Held[NDArray[np.uint8]]", span.memory).value[span.offset : span.offset + span.nbytes]
+    return cast("_CpuResource[NDArray[np.uint8]]", span.memory).value[span.offset : span.offset + span.nbytes]

@@ -1,4 +1,4 @@
-"""Turning calls into a graph, with an edge wherever one follows another."""
+"""Stream capture of calls into a graph, with an edge for each dependency."""
 
 import contextlib
 import ctypes
@@ -13,26 +13,32 @@ from trivet.runtime.backends.gpu.driver import Driver, DriverError
 from trivet.runtime.device import Call
 
 CAPTURING = threading.Lock()
-"""Held during a capture, which a wait for the whole GPU would spoil from any thread."""
+"""Held during a capture. Synchronising the context from any thread would invalidate the capture."""
 
 
 def capture(driver: Driver, context: Context, calls: Sequence[Call], launch: Callable[[Call, bool], None]) -> Handle:
-    """`launch(call, overlaps)` queues a call on the context's stream. The context must be current.
+    """`launch(call, dependent_launch)` queues a call on the context's stream. The context must be current.
 
-    A capturing stream makes each launch follow the last. Only where the plan says otherwise are its dependencies set.
+    During a capture each launch depends on the previous one. Its dependencies are set only where the plan differs.
     """
     stream, edges = context.stream, _edges(calls, chain=driver.version < driver.vendor.branch_version)
     order = list(_depth_first(edges))
     sinks = edges.keys() - set().union(*edges.values())
     wanted = [*(edges[index] for index in order), sinks]  # A capture must end with every branch joined.
-    given = [set(), *({index} for index in order)]
-    named = set().union(*(needs for needs, has in zip(wanted, given, strict=True) if needs != has))
+    implicit = [set(), *({index} for index in order)]
+    referenced = set().union(*(needs for needs, has in zip(wanted, implicit, strict=True) if needs != has))
     nodes: dict[int, int] = {}
 
-    def depend(step: int) -> None:
-        if wanted[step] != given[step]:
+    def set_dependencies(step: int) -> None:
+        if wanted[step] != implicit[step]:
             earlier = (c_void_p * len(wanted[step]))(*(nodes[index] for index in sorted(wanted[step])))
-            driver.call("capture_depend", stream, earlier, len(earlier), driver.vendor.constants.capture_replace)
+            driver.call(
+                "capture_set_dependencies",
+                stream,
+                earlier,
+                len(earlier),
+                driver.vendor.constants.capture_set_flag,
+            )
 
     def end() -> Handle:
         graph = c_void_p()
@@ -42,13 +48,13 @@ def capture(driver: Driver, context: Context, calls: Sequence[Call], launch: Cal
     driver.call("capture_begin", stream, driver.vendor.constants.capture_relaxed)
     try:
         for step, index in enumerate(order):
-            depend(step)
+            set_dependencies(step)
             launch(calls[index], calls[index].dependent_launch and bool(edges[index]))
-            if index in named:
+            if index in referenced:
                 latest = POINTER(c_void_p)()
                 driver.call("capture_info", stream, c_int(), None, None, ctypes.byref(latest), c_size_t())
                 nodes[index] = latest[0]
-        depend(len(order))
+        set_dependencies(len(order))
     except BaseException:
         with contextlib.suppress(DriverError):  # The first error says more.
             end().release()
@@ -57,7 +63,7 @@ def capture(driver: Driver, context: Context, calls: Sequence[Call], launch: Cal
 
 
 def _edges(calls: Sequence[Call], *, chain: bool) -> dict[int, set[int]]:
-    """What each call follows. One with an empty grid is left out, and hands on what it follows."""
+    """The dependencies of each call. A call with an empty grid is left out, and its dependents inherit its own."""
     edges: dict[int, set[int]] = {}
     for index, call in enumerate(calls):
         depends_on = range(index)[-1:] if chain or call.depends_on is None else call.depends_on
@@ -66,7 +72,7 @@ def _edges(calls: Sequence[Call], *, chain: bool) -> dict[int, set[int]]:
 
 
 def _depth_first(edges: Mapping[int, set[int]]) -> Iterator[int]:
-    """An order that keeps each chain together, so that it is captured just as it would be alone."""
+    """A topological order that keeps each chain together, so that most launches depend on the previous one."""
     sorter = graphlib.TopologicalSorter(edges)
     sorter.prepare()
     ready: list[int] = []

@@ -18,12 +18,12 @@ _log = logging.getLogger("trivet")
 
 @dataclass(eq=False)
 class Handle:
-    """Something of the driver's, and the function that destroys it."""
+    """An object of the driver's, and the name of the function that destroys it."""
 
     context: Context
     value: int
     destroy: str
-    needs: object = None  # Memory that the driver may read until then.
+    keep_alive: object = None  # Host memory that the driver may read until the object is destroyed.
 
     def release(self) -> None:
         self.context.discard(self)
@@ -36,18 +36,18 @@ def address(span: Span) -> int:
 class Context:
     """`with context:` admits one thread, makes the context current, and afterwards restores the one that was.
 
-    The garbage collector can release a handle at any moment, even in the midst of a capture, which freeing would spoil.
+    The garbage collector can release a handle at any moment, even during a capture, which freeing would invalidate.
     So a handle that is released while the context is in use is destroyed when that use ends.
     """
 
     def __init__(self, driver: Driver, device: int) -> None:
         self._driver, self._device = driver, device
         self._lock = threading.Lock()
-        self._live: dict[Handle, None] = {}  # In the order of their making.
+        self._live: dict[Handle, None] = {}  # In the order of creation.
         self._discarded: deque[Handle] = deque()
         self._retained = "context_retain" in driver.vendor.symbols  # If not, the device's number is its context.
         self._context: int | None = driver.get("context_retain", device) if self._retained else device
-        self._outer: int | None = None
+        self._previous: int | None = None
         self.stream: int | None = None
         try:
             with self:
@@ -61,7 +61,7 @@ class Context:
         try:
             if self._context is None:
                 raise UsageError("This device is closed. Open it again.")
-            self._switch()
+            self._make_current()
         except BaseException:
             self._lock.release()
             raise
@@ -97,12 +97,12 @@ class Context:
                     self._try(self._driver.call, "context_release", self._device)
                 self._context = None
 
-    def _switch(self) -> None:
-        self._outer = self._driver.get("context_get")
+    def _make_current(self) -> None:
+        self._previous = self._driver.get("context_get")
         self._driver.call("context_set", self._context)
 
     def _restore(self) -> None:
-        self._driver.call("context_set", self._outer)
+        self._driver.call("context_set", self._previous)
 
     def _collect(self) -> None:
         while self._discarded and self._lock.acquire(blocking=False):
@@ -119,7 +119,7 @@ class Context:
                 self._clean_up(("stream_synchronize", self.stream), (handle.destroy, handle.value))
 
     def _clean_up(self, *calls: tuple[str, int | None]) -> None:
-        if self._try(self._switch):
+        if self._try(self._make_current):
             for name, argument in calls:
                 self._try(self._driver.call, name, argument)
             self._try(self._restore)

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, cast
@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from trivet.errors import DeviceError
 from trivet.runtime import dlpack, host
 from trivet.runtime.backends.gpu import tensor_maps
+from trivet.runtime.backends.gpu.allocator import CachingAllocator
 from trivet.runtime.backends.gpu.capture import CAPTURING, capture
 from trivet.runtime.backends.gpu.context import Context, Handle, address
 from trivet.runtime.backends.gpu.driver import Driver, DriverError, LaunchAttribute, LaunchConfig, Vendor
-from trivet.runtime.backends.gpu.exchange import Exchange
-from trivet.runtime.backends.gpu.results import Results
-from trivet.runtime.backends.gpu.staging import Staging
+from trivet.runtime.backends.gpu.interop import DlpackInterop
+from trivet.runtime.backends.gpu.staging import StagingBuffer
 from trivet.runtime.device import Call, DeviceInfo, Resource, RoundTrip, Span
 
 _DEFAULT_SHARED_LIMIT = 48 << 10
@@ -51,7 +51,7 @@ class GpuBackend:
 
 
 @dataclass
-class _Kernel:
+class _Function:
     module: Handle
     function: int
     shared_limit: int = _DEFAULT_SHARED_LIMIT
@@ -60,29 +60,8 @@ class _Kernel:
         self.module.release()
 
 
-@dataclass(frozen=True)
-class _Trip:
-    """Enters the context once, and queues the copies of several outputs before it waits for the first."""
-
-    context: Context
-    staging: Staging
-    pinned: Collection[range]
-    inputs: Sequence[Span]
-    replay: Callable[[], None]
-    outputs: Sequence[Span]
-
-    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
-        with self.context:
-            self.staging.upload(self.inputs, inputs, self.pinned)
-            self.replay()
-            self.staging.download(self.outputs, outputs)
-
-    def release(self) -> None:
-        """It owns nothing."""
-
-
 class GpuDevice:
-    """Queues all work on one stream, and copies through one block of pinned memory."""
+    """Queues all work on one stream, and copies through one staging buffer."""
 
     def __init__(self, driver: Driver, index: int) -> None:
         self.info = _describe(driver, index)
@@ -90,7 +69,7 @@ class GpuDevice:
             raise DeviceError(f"Can't use {self.info.name} ({self.info.description}). {self.info.problem}")
         self._driver, self._index = driver, index
         self._constants = driver.vendor.constants
-        with self._needing():
+        with self._allocating():
             self._context = context = Context(driver, driver.get("device_get", index))
         self._stream = context.stream
         self._pinned: list[range] = []
@@ -99,16 +78,16 @@ class GpuDevice:
         self._finalizer = weakref.finalize(self, self._closing.close)
         self._finalizer.atexit = False  # Another thread may still be using it.
         try:
-            with context, self._needing():
-                self._staging = Staging(driver, context)
+            with context, self._allocating():
+                self._staging = StagingBuffer(driver, context)
                 self._events = [context.create("event_create", 0, destroy="event_destroy").value for _ in range(2)]
         except BaseException:
             self.close()
             raise
 
     def allocate(self, nbytes: int) -> Resource:
-        with self._context, self._needing(nbytes):
-            size = min(max(nbytes, 1), 1 << 62)  # The driver refuses 0, and ctypes would wrap a vast size round.
+        with self._context, self._allocating(nbytes):
+            size = min(max(nbytes, 1), 1 << 62)  # The driver refuses 0, and ctypes would truncate a huge size.
             return self._context.create("memory_allocate", size, destroy="memory_free")
 
     def fill(self, span: Span, byte: int) -> None:
@@ -125,57 +104,67 @@ class GpuDevice:
             self._staging.download([span], [array])
 
     def load(self, binary: bytes, entry: str) -> Resource:
-        with self._context, self._needing():
+        with self._context, self._allocating():
             module = self._context.create("module_load", binary, destroy="module_unload")
-            module.needs = binary  # HIP does not promise to copy it.
+            module.keep_alive = binary  # HIP does not promise to copy it.
             try:
-                return _Kernel(module, self._driver.get("function_get", module.value, entry.encode()))
+                return _Function(module, self._driver.get("function_get", module.value, entry.encode()))
             except BaseException:
                 module.release()
                 raise
 
     def record(self, calls: Sequence[Call]) -> Resource:
-        with self._context, self._needing():
+        with self._context, self._allocating():
             limit = self._constants.function_shared_limit
             for call in calls:
-                kernel = cast(_Kernel, call.kernel)
+                kernel = cast(_Function, call.kernel)
                 if limit is not None and call.shared_bytes > kernel.shared_limit:
                     self._driver.call("function_set", kernel.function, limit, call.shared_bytes)
                     kernel.shared_limit = call.shared_bytes
             with CAPTURING:
                 graph = capture(self._driver, self._context, calls, self._launch)
             try:
-                return self._context.create("replay_create", graph.value, 0, destroy="replay_destroy")
+                return self._context.create("graph_instantiate", graph.value, 0, destroy="graph_exec_destroy")
             finally:
                 graph.release()
 
     def replay(self, recording: Resource) -> None:
         with self._context:
-            self._driver.call("replay_launch", cast(Handle, recording).value, self._stream)
+            self._driver.call("graph_launch", cast(Handle, recording).value, self._stream)
 
     def time(self, recording: Resource) -> float:
         call, stream, (start, end) = self._driver.call, self._stream, self._events
-        replay = cast(Handle, recording).value
+        graph = cast(Handle, recording).value
         with self._context:
-            call("replay_upload", replay, stream)  # Or the first launch would include it.
+            call("graph_upload", graph, stream)  # Otherwise the first launch's time would include the upload.
             call("event_record", start, stream)
-            call("replay_launch", replay, stream)
+            call("graph_launch", graph, stream)
             call("event_record", end, stream)
             self._staging.synchronize()
             return float(self._driver.get("event_elapsed", start, end)) / 1e3
 
-    def record_trip(self, inputs: Sequence[Span], recording: Resource, outputs: Sequence[Span]) -> RoundTrip:
-        replay = functools.partial(self._driver.call, "replay_launch", cast(Handle, recording).value, self._stream)
-        return _Trip(self._context, self._staging, self._pinned, inputs, replay, outputs)
+    def record_round_trip(
+        self, inputs: Sequence[Span], recording: Resource, outputs: Sequence[Span], owner: contextlib.ExitStack
+    ) -> RoundTrip:
+        """It enters the context once, and queues the copies of several outputs before it waits for the first."""
+
+        def run(sources: Sequence[NDArray[Any]], targets: Sequence[NDArray[Any]]) -> None:
+            with self._context:
+                self._staging.upload(inputs, sources, self._pinned)
+                self._driver.call("graph_launch", graph, self._stream)
+                self._staging.download(outputs, targets)
+
+        graph = cast(Handle, recording).value
+        return run
 
     @contextlib.contextmanager
     def pinned(self, array: NDArray[Any]) -> Iterator[None]:
-        """Meanwhile, trips read inputs that lie within this contiguous array from where they are."""
+        """Page-lock a contiguous array for the block. Round trips then upload inputs within it without staging them."""
         addresses = range(array.ctypes.data, array.ctypes.data + array.nbytes)
         with self._context:
-            self._driver.call("pin", addresses.start, len(addresses), 0)
-            handle = self._context.own(addresses.start, "unpin")
-            handle.needs = array
+            self._driver.call("host_register", addresses.start, len(addresses), 0)
+            handle = self._context.own(addresses.start, "host_unregister")
+            handle.keep_alive = array
             self._pinned.append(addresses)
         try:
             yield
@@ -184,32 +173,32 @@ class GpuDevice:
             handle.release()
 
     @functools.cached_property
-    def exchange(self) -> Exchange:
-        place = dlpack.KINDS[self.info.backend], self._index
-        results = Results(self._driver, self._driver.get("device_get", self._index), place)
-        self._closing.callback(results.close)
-        return Exchange(self._driver, self._context, self._staging, results)
+    def interop(self) -> DlpackInterop:
+        dl_device = dlpack.DEVICE_TYPES[self.info.backend], self._index
+        allocator = CachingAllocator(self._driver, self._driver.get("device_get", self._index), dl_device)
+        self._closing.callback(allocator.close)
+        return DlpackInterop(self._driver, self._context, self._staging, allocator)
 
     def close(self) -> None:
         """Free all that was made on this device, except results that are still in use."""
         self._finalizer()
 
     def _launch(self, call: Call, dependent_launch: bool) -> None:
-        function, grid, block = cast(_Kernel, call.kernel).function, (call.grid, 1, 1), (call.threads, 1, 1)
+        function, grid, block = cast(_Function, call.kernel).function, (call.grid, 1, 1), (call.threads, 1, 1)
         addresses = [c_uint64(address(span)) for span in call.arguments]
         maps = [tensor_maps.encode(self._driver, each, addresses[each.argument].value) for each in call.maps]
         pointers = [*map(ctypes.addressof, addresses), *map(ctypes.addressof, maps)]
         parameters = (c_void_p * len(pointers))(*pointers)
-        since = self._driver.vendor.overlap_version
+        since = self._driver.vendor.dependent_launch_version
         if dependent_launch and since is not None and self._driver.version >= since:
-            overlap = LaunchAttribute(id=self._constants.launch_overlap, value=(1,))
-            config = LaunchConfig(grid, block, call.shared_bytes, self._stream, ctypes.pointer(overlap), 1)
-            self._driver.call("launch_configured", config, function, parameters, None)
+            attribute = LaunchAttribute(id=self._constants.programmatic_serialization, value=(1,))
+            config = LaunchConfig(grid, block, call.shared_bytes, self._stream, ctypes.pointer(attribute), 1)
+            self._driver.call("launch_ex", config, function, parameters, None)
         else:
             self._driver.call("launch", function, *grid, *block, call.shared_bytes, self._stream, parameters, None)
 
     @contextlib.contextmanager
-    def _needing(self, nbytes: int | None = None) -> Iterator[None]:
+    def _allocating(self, nbytes: int | None = None) -> Iterator[None]:
         """Turn the driver's out of memory into Trivet's, with figures if the size of the request is known."""
         try:
             yield

@@ -51,8 +51,8 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
     "memory_free": (_ADDRESS,),
     "pinned_allocate": (POINTER(c_void_p), c_size_t, c_uint),
     "pinned_free": (c_void_p,),
-    "pin": (c_void_p, c_size_t, c_uint),
-    "unpin": (c_void_p,),
+    "host_register": (c_void_p, c_size_t, c_uint),
+    "host_unregister": (c_void_p,),
     "fill": (_ADDRESS, c_ubyte, c_size_t, _HANDLE),
     "upload": (_ADDRESS, c_void_p, c_size_t, _HANDLE),
     "download": (c_void_p, _ADDRESS, c_size_t, _HANDLE),
@@ -66,7 +66,7 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
     "function_get": (POINTER(_HANDLE), _HANDLE, c_char_p),
     "function_set": (_HANDLE, c_int, c_int),
     "launch": (_HANDLE, *[c_uint] * 7, _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
-    "launch_configured": (POINTER(LaunchConfig), _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
+    "launch_ex": (POINTER(LaunchConfig), _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
     "capture_begin": (_HANDLE, c_int),
     "capture_info": (
         _HANDLE,
@@ -76,13 +76,13 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
         POINTER(_HANDLES),
         POINTER(c_size_t),
     ),
-    "capture_depend": (_HANDLE, _HANDLES, c_size_t, c_uint),
+    "capture_set_dependencies": (_HANDLE, _HANDLES, c_size_t, c_uint),
     "capture_end": (_HANDLE, POINTER(_HANDLE)),
     "graph_destroy": (_HANDLE,),
-    "replay_create": (POINTER(_HANDLE), _HANDLE, c_uint64),
-    "replay_upload": (_HANDLE, _HANDLE),
-    "replay_launch": (_HANDLE, _HANDLE),
-    "replay_destroy": (_HANDLE,),
+    "graph_instantiate": (POINTER(_HANDLE), _HANDLE, c_uint64),
+    "graph_upload": (_HANDLE, _HANDLE),
+    "graph_launch": (_HANDLE, _HANDLE),
+    "graph_exec_destroy": (_HANDLE,),
     "event_create": (POINTER(_HANDLE), c_uint),
     "event_destroy": (_HANDLE,),
     "event_record": (_HANDLE, _HANDLE),
@@ -93,14 +93,14 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
-class Constants:
+class DriverConstants:
     stream_non_blocking: int
     capture_relaxed: int
-    capture_replace: int
-    event_untimed: int
+    capture_set_flag: int
+    event_disable_timing: int
     out_of_memory: int
     function_shared_limit: int | None = None  # None: a kernel has all of shared memory without asking.
-    launch_overlap: int | None = None
+    programmatic_serialization: int | None = None
 
 
 @dataclass(frozen=True)
@@ -113,15 +113,15 @@ class Vendor:
     libraries: tuple[str, ...]  # Best first.
     symbols: Mapping[str, str]  # By the keys of `signatures`.
     signatures: Mapping[str, tuple[Any, ...]]
-    constants: Constants
+    constants: DriverConstants
     oldest_version: int
-    missing: str  # The cause, in the catalogue, whose remedy is to install it.
+    missing: str  # The id of the cause, in the catalogue, for a missing driver.
     targets: Callable[["Driver", int], tuple[Target, ...]]  # Of a device. Raises DeviceError if there are none.
-    overlap_version: int | None = None  # The first whose graphs keep the overlap of two launches.
+    dependent_launch_version: int | None = None  # The first whose graphs keep programmatic dependent launch.
     branch_version: int = 0  # The first that keeps every edge of a graph with branches.
 
     def extended(self, symbols: Mapping[str, str], signatures: Mapping[str, tuple[Any, ...]]) -> Self:
-        """With more functions than the runtime calls."""
+        """A copy with more functions, for tools that call more than the runtime does."""
         return replace(self, symbols={**self.symbols, **symbols}, signatures={**self.signatures, **signatures})
 
 
@@ -141,7 +141,7 @@ class Driver:
         try:
             self._library = libraries.load(vendor.libraries)
         except OSError as error:
-            raise advice.MissingError(f"The {vendor.name} driver is missing ({error})", vendor.missing) from None
+            raise advice.MissingDriverError(f"The {vendor.name} driver is missing ({error})", vendor.missing) from None
         self._function = functools.cache(self._bind)
         self.version: int = self.get("version")
         self.call("init", 0)

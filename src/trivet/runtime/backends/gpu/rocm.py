@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, c_char, c_int, c_uint64
 
 from trivet.errors import DeviceError
-from trivet.runtime.backends.gpu.driver import SIGNATURES, Constants, Driver, Vendor
+from trivet.runtime.backends.gpu.driver import SIGNATURES, Driver, DriverConstants, Vendor
 from trivet.support.libraries import DRIVERS
 from trivet.targets import Target
 from trivet.targets.amd import AMD, rocm_targets
@@ -47,8 +47,8 @@ ROCM = Vendor(
         "memory_free": "hipFree",
         "pinned_allocate": "hipHostMalloc",
         "pinned_free": "hipHostFree",
-        "pin": "hipHostRegister",
-        "unpin": "hipHostUnregister",
+        "host_register": "hipHostRegister",
+        "host_unregister": "hipHostUnregister",
         "fill": "hipMemsetD8Async",
         "upload": "hipMemcpyHtoDAsync",
         "download": "hipMemcpyDtoHAsync",
@@ -63,13 +63,13 @@ ROCM = Vendor(
         "launch": "hipModuleLaunchKernel",
         "capture_begin": "hipStreamBeginCapture",
         "capture_info": "hipStreamGetCaptureInfo_v2",
-        "capture_depend": "hipStreamUpdateCaptureDependencies",
+        "capture_set_dependencies": "hipStreamUpdateCaptureDependencies",
         "capture_end": "hipStreamEndCapture",
         "graph_destroy": "hipGraphDestroy",
-        "replay_create": "hipGraphInstantiateWithFlags",
-        "replay_upload": "hipGraphUpload",
-        "replay_launch": "hipGraphLaunch",
-        "replay_destroy": "hipGraphExecDestroy",
+        "graph_instantiate": "hipGraphInstantiateWithFlags",
+        "graph_upload": "hipGraphUpload",
+        "graph_launch": "hipGraphLaunch",
+        "graph_exec_destroy": "hipGraphExecDestroy",
         "event_create": "hipEventCreateWithFlags",
         "event_destroy": "hipEventDestroy",
         "event_record": "hipEventRecord",
@@ -83,11 +83,11 @@ ROCM = Vendor(
         "context_get": (POINTER(c_int),),
         "context_set": (c_int,),
     },
-    constants=Constants(
+    constants=DriverConstants(
         stream_non_blocking=1,  # hipStreamNonBlocking
         capture_relaxed=2,  # hipStreamCaptureModeRelaxed
-        capture_replace=1,  # hipStreamSetCaptureDependencies
-        event_untimed=2,  # hipEventDisableTiming
+        capture_set_flag=1,  # hipStreamSetCaptureDependencies
+        event_disable_timing=2,  # hipEventDisableTiming
         out_of_memory=2,  # hipErrorOutOfMemory
     ),
     oldest_version=60_000_000,

@@ -1,4 +1,4 @@
-"""Copies between arrays and a GPU, through one block of pinned memory."""
+"""Copies between arrays and a GPU, through one buffer of pinned host memory."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -13,22 +13,24 @@ from trivet.runtime.device import Span
 
 STAGING_BYTES = 16 << 20
 _SLOTS = 4
-_PIECE_BYTES = STAGING_BYTES // _SLOTS  # One piece crosses the bus while the host copies another.
+_SLOT_BYTES = STAGING_BYTES // _SLOTS  # One chunk crosses the bus while the host copies another.
 
 
-class Staging:
-    """The context must be current for all that it does."""
+class StagingBuffer:
+    """The context must be current for every method."""
 
     def __init__(self, driver: Driver, context: Context) -> None:
         self._call, self._stream = driver.call, context.stream
-        self._block = context.create("pinned_allocate", STAGING_BYTES, 0, destroy="pinned_free").value
-        untimed = driver.vendor.constants.event_untimed
-        self._arrivals = [context.create("event_create", untimed, destroy="event_destroy").value for _ in range(_SLOTS)]
-        self._used = 0  # The bytes at the start of the block that queued copies may still touch.
+        self._address = context.create("pinned_allocate", STAGING_BYTES, 0, destroy="pinned_free").value
+        flags = driver.vendor.constants.event_disable_timing
+        self._slot_events = [
+            context.create("event_create", flags, destroy="event_destroy").value for _ in range(_SLOTS)
+        ]
+        self._used = 0  # The bytes at the start of the buffer that queued copies may still touch.
 
     def upload(self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]], pinned: Collection[range] = ()) -> None:
-        """What lies at `pinned` addresses is read in place, so it must not change before the stream gets there."""
-        for target, source, nbytes in _pieces(spans, arrays):
+        """Arrays at `pinned` addresses are not staged, so they must not change until the stream has copied them."""
+        for target, source, nbytes in _chunks(spans, arrays):
             if pinned and any(source in each and source + nbytes <= each.stop for each in pinned):
                 self._call("upload", target, source, nbytes, self._stream)
                 continue
@@ -36,8 +38,8 @@ class Staging:
             workers.copy(staged, source, nbytes)
             self._call("upload", target, staged, nbytes, self._stream)
 
-    def download_behind(self, span: Span, array: NDArray[Any], wait: Callable[[], None]) -> None:
-        """Queue a download, and call `wait`, which may queue more work but must wait for all that came before it."""
+    def download_async(self, span: Span, array: NDArray[Any], wait: Callable[[], None]) -> None:
+        """Queue a download, then call `wait`. That may queue more work, but must wait for the download."""
         if span.nbytes > STAGING_BYTES:
             self.download([span], [array])
             return wait()
@@ -47,31 +49,31 @@ class Staging:
         return workers.copy(array.ctypes.data, staged, span.nbytes)
 
     def download(self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]]) -> None:
-        """Pieces take the slots in turn. All are free, since the stream runs these copies after the queued uploads."""
-        pieces = _pieces(spans, arrays)
-        last = len(pieces) - 1
+        """Chunks use the slots as a ring. All slots are free, since the stream runs any queued uploads first."""
+        chunks = _chunks(spans, arrays)
+        last = len(chunks) - 1
 
         def request(index: int) -> None:
-            (source, _, nbytes), slot = pieces[index], index % _SLOTS
+            (source, _, nbytes), slot = chunks[index], index % _SLOTS
             self._used = STAGING_BYTES
-            self._call("download", self._block + slot * _PIECE_BYTES, source, nbytes, self._stream)
+            self._call("download", self._address + slot * _SLOT_BYTES, source, nbytes, self._stream)
             if index < last:
-                self._call("event_record", self._arrivals[slot], self._stream)
+                self._call("event_record", self._slot_events[slot], self._stream)
 
-        for index in range(min(_SLOTS, len(pieces))):
+        for index in range(min(_SLOTS, len(chunks))):
             request(index)
-        for index, (_, target, nbytes) in enumerate(pieces):
+        for index, (_, target, nbytes) in enumerate(chunks):
             slot = index % _SLOTS
             if index < last:
-                self._call("event_synchronize", self._arrivals[slot])
+                self._call("event_synchronize", self._slot_events[slot])
             else:
                 self.synchronize()
-            workers.copy(target, self._block + slot * _PIECE_BYTES, nbytes)
+            workers.copy(target, self._address + slot * _SLOT_BYTES, nbytes)
             if index + _SLOTS <= last:
                 request(index + _SLOTS)
 
     def synchronize(self) -> None:
-        """Wait for the stream, which frees the block."""
+        """Wait for the stream, which frees the buffer."""
         self._call("stream_synchronize", self._stream)
         self._used = 0
 
@@ -80,16 +82,14 @@ class Staging:
             self.synchronize()
         start = self._used
         self._used += nbytes + -nbytes % ALIGNMENT
-        return self._block + start
+        return self._address + start
 
 
-def _pieces(spans: Sequence[Span], arrays: Sequence[NDArray[Any]]) -> list[tuple[int, int, int]]:
-    """The device's address, the host's, and the size of each part of the copies."""
-    pieces = []
+def _chunks(spans: Sequence[Span], arrays: Sequence[NDArray[Any]]) -> list[tuple[int, int, int]]:
+    """The device address, host address and size of each chunk of the copies."""
+    chunks = []
     for span, array in zip(spans, arrays, strict=True):
-        if array.nbytes != span.nbytes or not array.flags.c_contiguous:
-            raise ValueError(f"Expected a contiguous array of {span.nbytes} bytes.")
-        there, here = address(span), array.ctypes.data
-        for offset in range(0, span.nbytes, _PIECE_BYTES):
-            pieces.append((there + offset, here + offset, min(_PIECE_BYTES, span.nbytes - offset)))
-    return pieces
+        on_device, on_host = address(span), span.host_address(array)
+        for offset in range(0, span.nbytes, _SLOT_BYTES):
+            chunks.append((on_device + offset, on_host + offset, min(_SLOT_BYTES, span.nbytes - offset)))
+    return chunks

@@ -1,4 +1,4 @@
-"""Having NVIDIA's driver encode a tensor map. The numbers are those of `cuda.h`."""
+"""Encoding a `CUtensorMap` through NVIDIA's driver. The numbers are those of `cuda.h`."""
 
 import ctypes
 from ctypes import c_char, c_int, c_uint32, c_uint64
@@ -9,11 +9,11 @@ from trivet.targets import TensorMap
 
 MAP_BYTES = 128  # It is aligned to its size.
 FLOAT16, NO_INTERLEAVE, PROMOTE_128_BYTES, ZERO_FILL = 6, 0, 2, 0
-SWIZZLES = {16: 1, 32: 2, 64: 3}  # By the halves in a line.
+SWIZZLES = {16: 1, 32: 2, 64: 3}  # By the number of fp16 elements in the box's inner dimension.
 
 
 def encode(driver: Driver, tensor_map: TensorMap, argument: int) -> ctypes.Array[c_char]:
-    """What a kernel takes by value. `argument` is the address of the argument that the map lies in."""
+    """The bytes that a kernel takes by value. `argument` is the address of the argument that the map lies in."""
     storage = ctypes.create_string_buffer(2 * MAP_BYTES)
     encoded = (c_char * MAP_BYTES).from_buffer(storage, -ctypes.addressof(storage) % MAP_BYTES)
     rank, box = len(tensor_map.shape), tensor_map.box
@@ -22,9 +22,9 @@ def encode(driver: Driver, tensor_map: TensorMap, argument: int) -> ctypes.Array
     options = NO_INTERLEAVE, SWIZZLES[box[0]], PROMOTE_128_BYTES, ZERO_FILL
     if tensor_map.steps:
         corners = _array(c_int, *tensor_map.lower), _array(c_int, *tensor_map.upper)
-        driver.call("map_windows", *tensor, *corners, *box, _array(c_uint32, 1, *tensor_map.steps, 1), *options)
+        driver.call("tensor_map_im2col", *tensor, *corners, *box, _array(c_uint32, 1, *tensor_map.steps, 1), *options)
     else:
-        driver.call("map_tiles", *tensor, _array(c_uint32, *box), _array(c_uint32, *[1] * rank), *options)
+        driver.call("tensor_map_tiled", *tensor, _array(c_uint32, *box), _array(c_uint32, *[1] * rank), *options)
     return encoded
 
 

@@ -1,4 +1,4 @@
-"""A physical device: what it has, and so which profiles it runs."""
+"""A physical device: its features and limits, and the profiles that they allow."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ctypes import c_void_p
 from typing import Any
 
 from trivet.runtime.backends.vulkan import vk
-from trivet.runtime.backends.vulkan.instance import VERSION, Instance, chain, listed, shared_instance
+from trivet.runtime.backends.vulkan.instance import VERSION, Instance, chain, enumerate_all, shared_instance
 from trivet.runtime.device import DeviceInfo
 from trivet.targets import Target, vulkan
 
@@ -19,13 +19,13 @@ _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _COOPERATIVE: dict[str, tuple[Any, list[str]]] = {  # The extensions, each with the features of it that are needed.
     "VK_KHR_cooperative_matrix": (vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, ["cooperativeMatrix"]),
     "VK_KHR_shader_float16_int8": (vk.PhysicalDeviceShaderFloat16Int8Features, ["shaderFloat16"]),
-    # Once the memory model is on, even the other profiles' modules need the second for their atomics.
+    # With the memory model enabled, every module that has atomics needs its device scope.
     "VK_KHR_vulkan_memory_model": (
         vk.PhysicalDeviceVulkanMemoryModelFeatures,
         ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],
     ),
 }
-_KINDS = (  # Best first.
+_DEVICE_TYPES = (  # Best first.
     vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
     vk.PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
     vk.PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU,
@@ -38,9 +38,9 @@ _SHUFFLES = vk.SUBGROUP_FEATURE_BASIC_BIT | vk.SUBGROUP_FEATURE_SHUFFLE_BIT
 def adapters() -> list[Adapter]:
     """In the order of their indices: best first."""
     instance = shared_instance()
-    handles = listed(c_void_p, instance.api.vkEnumeratePhysicalDevices, instance.handle)
+    handles = enumerate_all(c_void_p, instance.api.vkEnumeratePhysicalDevices, instance.handle)
     found = [Adapter(instance, handle) for handle in handles]
-    return sorted(found, key=lambda adapter: (not adapter.targets, _KINDS.index(adapter.properties.deviceType)))
+    return sorted(found, key=lambda adapter: (not adapter.targets, _DEVICE_TYPES.index(adapter.properties.deviceType)))
 
 
 class Adapter:
@@ -51,17 +51,19 @@ class Adapter:
         self.api.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
         self.limits = self.properties.limits
         self.software = self.properties.deviceType == vk.PHYSICAL_DEVICE_TYPE_CPU
-        self.families = listed(vk.QueueFamilyProperties, self.api.vkGetPhysicalDeviceQueueFamilyProperties, handle)
-        extensions = listed(vk.ExtensionProperties, self.api.vkEnumerateDeviceExtensionProperties, handle, None)
+        self.families = enumerate_all(
+            vk.QueueFamilyProperties, self.api.vkGetPhysicalDeviceQueueFamilyProperties, handle
+        )
+        extensions = enumerate_all(vk.ExtensionProperties, self.api.vkEnumerateDeviceExtensionProperties, handle, None)
         self._extensions = {extension.extensionName.decode() for extension in extensions}
-        self.full_subgroups = False  # Whether a pipeline can insist on them,
-        self.sized_subgroups = False  # and on their width.
+        self.full_subgroups = False  # Whether a pipeline can require full subgroups.
+        self.sized_subgroups = False  # Whether it can also require their width.
         usable = self.properties.apiVersion >= VERSION and self.family is not None
         self.targets = self._targets() if usable else ()
 
     @property
     def family(self) -> int | None:
-        """The queue family to use: one with a clock and, so as not to hold up the desktop, without graphics."""
+        """The best queue family has timestamps, and has no graphics so that it won't stall the desktop."""
         ranks = {
             index: (not family.timestampValidBits, family.queueFlags & vk.QUEUE_GRAPHICS_BIT)
             for index, family in enumerate(self.families)
@@ -70,7 +72,7 @@ class Adapter:
         return min(ranks, key=ranks.__getitem__, default=None)
 
     @property
-    def clock_bits(self) -> int:
+    def timestamp_bits(self) -> int:
         return 0 if self.family is None else int(self.families[self.family].timestampValidBits)
 
     @property
@@ -80,7 +82,7 @@ class Adapter:
 
     @functools.cached_property
     def preserved_widths(self) -> list[int]:
-        """Of the floats whose infinities, NaNs and signed zeros a module can ask to keep."""
+        """The float widths for which a module can ask for `SignedZeroInfNanPreserve`."""
         if _FLOAT_CONTROLS not in self._extensions:
             return []
         controls = self._properties(vk.PhysicalDeviceFloatControlsProperties)
@@ -111,8 +113,8 @@ class Adapter:
         return features
 
     def _targets(self) -> tuple[Target, ...]:
-        widths = self._widths()
-        choices = itertools.product([*self._shapes(), None], vulkan.SHARED_KIB, widths)
+        widths = self._subgroup_widths()
+        choices = itertools.product([*self._matrix_shapes(), None], vulkan.SHARED_KIB, widths)
         profiles = [
             vulkan.profile(width, shared_kib, shape)
             for shape, shared_kib, width in choices
@@ -129,7 +131,7 @@ class Adapter:
             and target.binding_bytes <= limits.maxStorageBufferRange
         )
 
-    def _widths(self) -> dict[int, float]:
+    def _subgroup_widths(self) -> dict[int, float]:
         """The subgroup widths that a kernel can count on, the native one first, each with its largest workgroup."""
         subgroups = self._properties(vk.PhysicalDeviceSubgroupProperties)
         if not subgroups.supportedStages & vk.SHADER_STAGE_COMPUTE_BIT or _SHUFFLES & ~subgroups.supportedOperations:
@@ -150,11 +152,11 @@ class Adapter:
             if control.minSubgroupSize <= width <= control.maxSubgroupSize
         }
 
-    def _shapes(self) -> list[tuple[int, int, int]]:
-        """Those of fp16 cooperative matrices that accumulate in fp32, the largest and squarest first."""
+    def _matrix_shapes(self) -> list[tuple[int, int, int]]:
+        """The shapes of fp16 cooperative matrices that accumulate in fp32, the largest and squarest first."""
         shapes = dict.fromkeys(
             (found.MSize, found.NSize, found.KSize)
-            for found in self._matrices()
+            for found in self._cooperative_matrices()
             if found.AType == found.BType == vk.COMPONENT_TYPE_FLOAT16_KHR
             and found.CType == found.ResultType == vk.COMPONENT_TYPE_FLOAT32_KHR
             and found.scope == vk.SCOPE_SUBGROUP_KHR
@@ -162,7 +164,7 @@ class Adapter:
         )
         return sorted(shapes, key=lambda shape: (-math.prod(shape), max(shape) / min(shape)))
 
-    def _matrices(self) -> Iterator[Any]:
+    def _cooperative_matrices(self) -> Iterator[Any]:
         if self.full_subgroups and all(
             name in self._extensions and getattr(self._features(kind), flag)
             for name, (kind, flags) in _COOPERATIVE.items()
@@ -171,7 +173,7 @@ class Adapter:
             stages = self._properties(vk.PhysicalDeviceCooperativeMatrixPropertiesKHR).cooperativeMatrixSupportedStages
             if stages & vk.SHADER_STAGE_COMPUTE_BIT:
                 command = self.api.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR
-                yield from listed(vk.CooperativeMatrixPropertiesKHR, command, self.handle)
+                yield from enumerate_all(vk.CooperativeMatrixPropertiesKHR, command, self.handle)
 
     def _properties(self, kind: Any) -> Any:
         self.api.vkGetPhysicalDeviceProperties2(self.handle, chain(vk.PhysicalDeviceProperties2(), found := kind()))

@@ -1,4 +1,4 @@
-"""Command buffers, and kernels bound to their arguments with a barrier wherever one needs another's work."""
+"""Command buffers, and dispatches with their descriptor sets. A barrier stands only where there is a hazard."""
 
 from __future__ import annotations
 
@@ -10,34 +10,36 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trivet.runtime.backends.vulkan import vk
-from trivet.runtime.backends.vulkan.context import Context
+from trivet.runtime.backends.vulkan.context import VulkanContext
 from trivet.runtime.backends.vulkan.instance import array
-from trivet.runtime.backends.vulkan.kernel import Kernel
 from trivet.runtime.backends.vulkan.memory import Region
+from trivet.runtime.backends.vulkan.pipeline import ComputePipeline
 from trivet.targets.vulkan import GRID_WIDTH
 
 
-class Stage(NamedTuple):
+class PipelineStage(NamedTuple):
     bit: int
     reads: int
     writes: int
 
 
-KERNELS = Stage(vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.ACCESS_SHADER_READ_BIT, vk.ACCESS_SHADER_WRITE_BIT)
-COPIES = Stage(vk.PIPELINE_STAGE_TRANSFER_BIT, vk.ACCESS_TRANSFER_READ_BIT, vk.ACCESS_TRANSFER_WRITE_BIT)
-HOST = Stage(vk.PIPELINE_STAGE_HOST_BIT, vk.ACCESS_HOST_READ_BIT, vk.ACCESS_HOST_WRITE_BIT)
+COMPUTE = PipelineStage(vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.ACCESS_SHADER_READ_BIT, vk.ACCESS_SHADER_WRITE_BIT)
+COPIES = PipelineStage(vk.PIPELINE_STAGE_TRANSFER_BIT, vk.ACCESS_TRANSFER_READ_BIT, vk.ACCESS_TRANSFER_WRITE_BIT)
+HOST = PipelineStage(vk.PIPELINE_STAGE_HOST_BIT, vk.ACCESS_HOST_READ_BIT, vk.ACCESS_HOST_WRITE_BIT)
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    kernel: Kernel
+    pipeline: ComputePipeline
     grid: int
     arguments: dict[int, Region]  # By binding.
     descriptors: int
 
 
-def bind(context: Context, calls: Sequence[tuple[Kernel, int, dict[int, Region]]], owner: ExitStack) -> list[Dispatch]:
-    """Give each kernel, grid and arguments a descriptor set."""
+def bind(
+    context: VulkanContext, calls: Sequence[tuple[ComputePipeline, int, dict[int, Region]]], owner: ExitStack
+) -> list[Dispatch]:
+    """Make a dispatch, with a descriptor set of its own, from each pipeline, grid and arguments."""
     if not calls:
         return []
     api, storage = context.api, vk.DESCRIPTOR_TYPE_STORAGE_BUFFER
@@ -46,7 +48,7 @@ def bind(context: Context, calls: Sequence[tuple[Kernel, int, dict[int, Region]]
     request = vk.DescriptorSetAllocateInfo(
         descriptorPool=context.create(owner, api.vkCreateDescriptorPool, api.vkDestroyDescriptorPool, info),
         descriptorSetCount=len(calls),
-        pSetLayouts=array(c_uint64, [kernel.set_layout for kernel, _, _ in calls]),
+        pSetLayouts=array(c_uint64, [pipeline.set_layout for pipeline, _, _ in calls]),
     )
     sets = (c_uint64 * len(calls))()
     api.vkAllocateDescriptorSets(context.device, request, sets)
@@ -67,21 +69,21 @@ def bind(context: Context, calls: Sequence[tuple[Kernel, int, dict[int, Region]]
 
 
 def waves(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
-    """Split them, in order, into runs within which none writes what another reads or writes."""
+    """Split them, in order, into waves that need no barrier inside: none writes what another reads or writes."""
     found: list[list[Dispatch]] = []
     for dispatch in dispatches:
-        if found and not any(_conflict(earlier, dispatch) for earlier in found[-1]):
+        if found and not any(_hazard(earlier, dispatch) for earlier in found[-1]):
             found[-1].append(dispatch)
         else:
             found.append([dispatch])
     return found
 
 
-def _conflict(first: Dispatch, second: Dispatch) -> bool:
+def _hazard(first: Dispatch, second: Dispatch) -> bool:
     return any(
         writer.arguments[binding].overlaps(region)
         for writer, other in ((first, second), (second, first))
-        for binding in writer.kernel.interface.written
+        for binding in writer.pipeline.interface.written
         for region in other.arguments.values()
     )
 
@@ -89,7 +91,7 @@ def _conflict(first: Dispatch, second: Dispatch) -> bool:
 class Commands:
     """A command buffer: written once, within `writing`, and executed any number of times."""
 
-    def __init__(self, context: Context, owner: ExitStack) -> None:
+    def __init__(self, context: VulkanContext, owner: ExitStack) -> None:
         self._context, self._api, self.handle = context, context.api, c_void_p()
         info = vk.CommandBufferAllocateInfo(commandPool=context.command_pool, commandBufferCount=1)
         self._api.vkAllocateCommandBuffers(context.device, info, self.handle)
@@ -98,16 +100,16 @@ class Commands:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Its fence orders it before the next submission, but only a barrier shows its results to the host."""
+        """It ends with a barrier, since waiting on the fence does not make the device's writes visible to the host."""
         self._api.vkBeginCommandBuffer(self.handle, vk.CommandBufferBeginInfo())
         yield
-        self.barrier(Stage(KERNELS.bit | COPIES.bit, 0, KERNELS.writes | COPIES.writes), HOST)
+        self.barrier(PipelineStage(COMPUTE.bit | COPIES.bit, 0, COMPUTE.writes | COPIES.writes), HOST)
         self._api.vkEndCommandBuffer(self.handle)
 
     def execute(self) -> None:
         self._context.execute(self._submission)
 
-    def barrier(self, before: Stage, after: Stage) -> None:
+    def barrier(self, before: PipelineStage, after: PipelineStage) -> None:
         barrier = vk.MemoryBarrier(srcAccessMask=before.writes, dstAccessMask=after.reads | after.writes)
         self._api.vkCmdPipelineBarrier(self.handle, before.bit, after.bit, 0, 1, barrier, 0, None, 0, None)
 
@@ -123,9 +125,9 @@ class Commands:
         api, point = self._api, vk.PIPELINE_BIND_POINT_COMPUTE
         for index, wave in enumerate(waves):
             if index:
-                self.barrier(KERNELS, KERNELS)
+                self.barrier(COMPUTE, COMPUTE)
             for dispatch in wave:
-                kernel, descriptors = dispatch.kernel, c_uint64(dispatch.descriptors)
-                api.vkCmdBindPipeline(self.handle, point, kernel.pipeline)
-                api.vkCmdBindDescriptorSets(self.handle, point, kernel.layout, 0, 1, descriptors, 0, None)
+                pipeline, descriptors = dispatch.pipeline, c_uint64(dispatch.descriptors)
+                api.vkCmdBindPipeline(self.handle, point, pipeline.handle)
+                api.vkCmdBindDescriptorSets(self.handle, point, pipeline.layout, 0, 1, descriptors, 0, None)
                 api.vkCmdDispatch(self.handle, min(dispatch.grid, GRID_WIDTH), -(-dispatch.grid // GRID_WIDTH), 1)

@@ -17,61 +17,61 @@ from typing import Any, Generic, TypeVar
 from trivet.errors import DeviceError, UsageError
 from trivet.runtime.backends.vulkan import vk
 from trivet.runtime.backends.vulkan.adapter import Adapter
-from trivet.runtime.backends.vulkan.instance import Api, DeviceLostError, chain, strings
+from trivet.runtime.backends.vulkan.instance import DeviceLostError, DispatchTable, chain, strings
 from trivet.targets import Target
 
 _POLLING_SECONDS = 0.01  # Sleeping on a fence adds tens of microseconds, which only short work would notice.
-_NAP_NANOSECONDS = 100_000_000  # Between naps, Python can take a signal.
+_WAIT_NANOSECONDS = 100_000_000  # Between waits, Python can handle a signal.
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Held(Generic[T]):
-    """Something that lasts until it is released or its context closes."""
+class VulkanResource(Generic[T]):
+    """A group of Vulkan objects that lasts until it is released or its context closes."""
 
-    context: Context
+    context: VulkanContext
     value: T
 
     def release(self) -> None:
         self.context.discard(self)
 
 
-class Context:
-    """`with context:` admits one thread. The queue is idle whenever none is inside, so anything can then be destroyed.
+class VulkanContext:
+    """`with context:` admits one thread. While no thread is inside, the queue is idle and anything can be destroyed.
 
-    The garbage collector can release a resource at any moment. If the context is in use, that waits until the use ends.
+    The garbage collector can release a resource at any moment. If the context is in use, it is destroyed afterwards.
     """
 
     def __init__(self, adapter: Adapter, targets: Sequence[Target]) -> None:
         self.adapter, self.targets = adapter, targets
         self._process = os.getpid()
         self._lock = threading.Lock()
-        self._live: dict[Held[Any], ExitStack] = {}  # In the order of their making.
-        self._discarded: deque[Held[Any]] = deque()
-        self._refusal: Callable[[], Exception] | None = None
+        self._live: dict[VulkanResource[Any], ExitStack] = {}  # In the order of creation.
+        self._discarded: deque[VulkanResource[Any]] = deque()
+        self._error: Callable[[], Exception] | None = None  # Set once the device is closed or lost.
         self._polling_seconds = 0 if adapter.software else _POLLING_SECONDS  # A software driver needs the core.
         self.device, self._queue = _create_device(adapter, targets), c_void_p()
-        self.api = api = Api(functools.partial(adapter.api.vkGetDeviceProcAddr, self.device))
+        self.api = api = DispatchTable(functools.partial(adapter.api.vkGetDeviceProcAddr, self.device))
         with ExitStack() as owner:
             owner.callback(api.vkDestroyDevice, self.device, None)
             api.vkGetDeviceQueue(self.device, adapter.family, 0, self._queue)
             self._fence = c_uint64(self.create(owner, api.vkCreateFence, api.vkDestroyFence, vk.FenceCreateInfo()))
             pool = vk.CommandPoolCreateInfo(queueFamilyIndex=adapter.family)
             self.command_pool = self.create(owner, api.vkCreateCommandPool, api.vkDestroyCommandPool, pool)
-            self.owner = owner.pop_all()  # Of what lasts until the context closes.
+            self.owner = owner.pop_all()  # It owns what lasts until the context closes.
 
     def __enter__(self) -> None:
         if os.getpid() != self._process:
             raise DeviceError("Vulkan does not survive a fork. Start worker processes with the method 'spawn'.")
         self._lock.acquire()
-        if self._refusal:
+        if self._error:
             self._lock.release()
-            raise self._refusal()
+            raise self._error()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, DeviceLostError):
-            self._refusal = functools.partial(DeviceLostError, str(error))
+            self._error = functools.partial(DeviceLostError, str(error))
         self._lock.release()
         self._collect()
 
@@ -82,12 +82,12 @@ class Context:
         owner.callback(destroy, self.device, handle, None)
         return handle.value
 
-    def hold(self, make: Callable[[ExitStack], T]) -> Held[T]:
-        """Enter, and make something of the objects that `make` gives to its owner."""
+    def hold(self, make: Callable[[ExitStack], T]) -> VulkanResource[T]:
+        """Call `make` inside the context. The objects that it adds to its owner live as long as the resource."""
         owner = ExitStack()
         with self:
             try:
-                held = Held(self, make(owner))
+                held = VulkanResource(self, make(owner))
             except BaseException:
                 owner.close()
                 raise
@@ -100,23 +100,23 @@ class Context:
         try:
             api.vkResetFences(device, 1, fence)
             api.vkQueueSubmit(self._queue, 1, submission, fence)
-            patience = time.perf_counter() + self._polling_seconds
+            poll_until = time.perf_counter() + self._polling_seconds
             while api.vkGetFenceStatus(device, fence) == vk.NOT_READY:
-                if time.perf_counter() > patience:
-                    api.vkWaitForFences(device, 1, fence, True, _NAP_NANOSECONDS)
+                if time.perf_counter() > poll_until:
+                    api.vkWaitForFences(device, 1, fence, True, _WAIT_NANOSECONDS)
         except BaseException:  # Even after Ctrl-C, no work may outlive its memory.
             with contextlib.suppress(DeviceError):
                 api.vkQueueWaitIdle(self._queue)
             raise
 
-    def discard(self, held: Held[Any]) -> None:
+    def discard(self, held: VulkanResource[Any]) -> None:
         self._discarded.append(held)
         self._collect()
 
     def close(self) -> None:
         if os.getpid() == self._process:
             with self._lock:
-                self._refusal = functools.partial(UsageError, "This device is closed. Open it again.")
+                self._error = functools.partial(UsageError, "This device is closed. Open it again.")
                 while self._live:
                     self._live.popitem()[1].close()
                 self.owner.close()

@@ -19,10 +19,10 @@ LOADERS = libraries.DRIVERS["vulkan"]
 
 
 class DeviceLostError(DeviceError):
-    """The driver has given up on a device, and on everything that was made on it."""
+    """`VK_ERROR_DEVICE_LOST`: the device and everything that was made on it are unusable."""
 
 
-class Api:
+class DispatchTable:
     """The commands of an instance or a device, each looked up on first use. A failure is an exception."""
 
     def __init__(self, lookup: Callable[[bytes], int | None]) -> None:
@@ -52,8 +52,8 @@ class Instance:
             ppEnabledExtensionNames=strings(extensions),
         )
         self.handle = c_void_p()
-        Api(functools.partial(lookup, None)).vkCreateInstance(info, None, self.handle)
-        self.api = Api(functools.partial(lookup, self.handle))
+        DispatchTable(functools.partial(lookup, None)).vkCreateInstance(info, None, self.handle)
+        self.api = DispatchTable(functools.partial(lookup, self.handle))
 
 
 @functools.cache
@@ -73,13 +73,13 @@ def strings(names: Sequence[str]) -> Any:
 
 
 def chain(first: Any, *others: Any) -> Any:
-    """`first`, extended by the other structures, which it keeps alive."""
+    """Link the other structures into the `pNext` chain of `first`, which keeps them alive."""
     if others:
         first.pNext = ctypes.cast(ctypes.pointer(chain(*others)), c_void_p)
     return first
 
 
-def listed(kind: Any, command: Callable[..., Any], *arguments: object) -> list[Any]:
+def enumerate_all(kind: Any, command: Callable[..., Any], *arguments: object) -> list[Any]:
     """The results of a command that is called once for their number, and again to fill them in."""
     count = c_uint32()
     command(*arguments, count, None)
@@ -92,7 +92,7 @@ def _loader() -> ctypes.CDLL:
     try:
         return libraries.load(LOADERS)
     except OSError:
-        raise advice.MissingError(f"The Vulkan loader, {LOADERS[0]}, is missing", "vulkan-loader") from None
+        raise advice.MissingDriverError(f"The Vulkan loader, {LOADERS[0]}, is missing", "vulkan-loader") from None
 
 
 def _check(name: str, status: Any, *call: object) -> Any:
@@ -109,5 +109,5 @@ def _check(name: str, status: Any, *call: object) -> Any:
                 f"The Vulkan device was lost ({cause}). {advice.explanation('vulkan', cause, status)}"
             )
         case vk.ERROR_INCOMPATIBLE_DRIVER:
-            raise advice.MissingError(f"There is no driver for Vulkan 1.1 ({cause})", "vulkan-no-driver")
+            raise advice.MissingDriverError(f"There is no driver for Vulkan 1.1 ({cause})", "vulkan-no-driver")
     raise DeviceError(f"{cause}. {advice.explanation('vulkan', cause, status)}")

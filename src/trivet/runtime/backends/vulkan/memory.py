@@ -1,4 +1,4 @@
-"""Memory in few, large blocks, since a driver may allow only 4,096 allocations."""
+"""Suballocation from a few large blocks, since a driver may allow only 4,096 allocations."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trivet.runtime import host
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.backends.vulkan import vk
 from trivet.runtime.backends.vulkan.adapter import Adapter
-from trivet.runtime.backends.vulkan.context import Context
+from trivet.runtime.backends.vulkan.context import VulkanContext
 
 _SMALLEST_BLOCK, _LARGEST_SHARED_BLOCK = 4 << 20, 64 << 20
 _USAGE = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT
@@ -25,16 +25,16 @@ CACHED = vk.MEMORY_PROPERTY_HOST_CACHED_BIT
 
 
 def padded(nbytes: int, unit: int) -> int:
-    """Whole units, and at least one: Vulkan has no empty ranges."""
+    """Round up to whole units, and to at least one, since Vulkan has no empty ranges."""
     return max(nbytes + -nbytes % unit, unit)
 
 
-class Block:
-    """One allocation of the driver's, the buffer that covers it, and its gaps."""
+class MemoryBlock:
+    """One `VkDeviceMemory`, the buffer that covers it, and its free ranges."""
 
-    def __init__(self, context: Context, memory_type: int, nbytes: int, mapped: bool) -> None:
+    def __init__(self, context: VulkanContext, memory_type: int, nbytes: int, mapped: bool) -> None:
         self.nbytes = nbytes
-        self._gaps = [(0, nbytes)]  # The start and end of each, in order.
+        self._free_ranges = [(0, nbytes)]  # The start and end of each, in order.
         api, device, address = context.api, context.device, c_void_p()
         with ExitStack() as owner:
             self.buffer, needs = _create_buffer(context, nbytes, owner)
@@ -48,29 +48,29 @@ class Block:
 
     @property
     def empty(self) -> bool:
-        return self._gaps == [(0, self.nbytes)]
+        return self._free_ranges == [(0, self.nbytes)]
 
     def take(self, nbytes: int) -> Region | None:
-        for index, (start, end) in enumerate(self._gaps):
+        for index, (start, end) in enumerate(self._free_ranges):
             if start + nbytes <= end:
-                self._gaps[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
+                self._free_ranges[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
                 return Region(self, start, nbytes)
         return None
 
-    def give_back(self, start: int, end: int) -> None:
-        index = bisect.bisect(self._gaps, (start, end))
-        if index < len(self._gaps) and self._gaps[index][0] == end:
-            end = self._gaps.pop(index)[1]
-        if index and self._gaps[index - 1][1] == start:
+    def free(self, start: int, end: int) -> None:
+        index = bisect.bisect(self._free_ranges, (start, end))
+        if index < len(self._free_ranges) and self._free_ranges[index][0] == end:
+            end = self._free_ranges.pop(index)[1]
+        if index and self._free_ranges[index - 1][1] == start:
             index -= 1
-            start = self._gaps.pop(index)[0]
-        self._gaps.insert(index, (start, end))
+            start = self._free_ranges.pop(index)[0]
+        self._free_ranges.insert(index, (start, end))
 
 
 class Region(NamedTuple):
     """A range of bytes in one block."""
 
-    block: Block
+    block: MemoryBlock
     offset: int
     nbytes: int
 
@@ -104,12 +104,12 @@ class Allocation:
 class Heap:
     """The blocks of one type of memory. Each new one is as large as all before it, up to a limit."""
 
-    def __init__(self, context: Context, memory_type: int, piece_bytes: int, mapped: bool) -> None:
+    def __init__(self, context: VulkanContext, memory_type: int, piece_bytes: int, mapped: bool) -> None:
         self._context, self._type, self._piece_bytes, self._mapped = context, memory_type, piece_bytes, mapped
         memory = context.adapter.memory
         self.flags: int = memory.memoryTypes[memory_type].propertyFlags
         self._capacity: int = memory.memoryHeaps[memory.memoryTypes[memory_type].heapIndex].size
-        self._blocks: list[Block] = []
+        self._blocks: list[MemoryBlock] = []
         context.owner.callback(self._trim, 0)
 
     def allocate(self, nbytes: int, owner: ExitStack) -> Allocation:
@@ -128,24 +128,24 @@ class Heap:
     def _take(self, nbytes: int, owner: ExitStack) -> Region:
         while not (region := next(filter(None, (block.take(nbytes) for block in self._blocks)), None)):
             self._grow(nbytes)
-        owner.callback(self._give_back, region)
+        owner.callback(self._free, region)
         return region
 
     def _grow(self, nbytes: int) -> None:
         self._trim(0)
         held = sum(block.nbytes for block in self._blocks)
-        if held + nbytes > self._capacity:  # Some drivers would go on into slow memory, or promise what isn't there.
+        if held + nbytes > self._capacity:  # Some drivers would spill into slow memory, or overcommit.
             raise OutOfMemoryError
-        roomy = min(max(held, _SMALLEST_BLOCK), _LARGEST_SHARED_BLOCK, self._piece_bytes)
-        self._blocks.append(Block(self._context, self._type, max(nbytes, roomy), self._mapped))
+        preferred = min(max(held, _SMALLEST_BLOCK), _LARGEST_SHARED_BLOCK, self._piece_bytes)
+        self._blocks.append(MemoryBlock(self._context, self._type, max(nbytes, preferred), self._mapped))
 
-    def _give_back(self, region: Region) -> None:
-        region.block.give_back(region.offset, region.end)
+    def _free(self, region: Region) -> None:
+        region.block.free(region.offset, region.end)
         if region.block.empty:
             self._trim(_LARGEST_SHARED_BLOCK)
 
     def _trim(self, spare_bytes: int) -> None:
-        """Free the empty blocks, but for the largest of at most `spare_bytes`: the next transfer will want one."""
+        """Free the empty blocks, except the largest of at most `spare_bytes`, which the next transfer will reuse."""
         empty = [block for block in self._blocks if block.empty]
         spare = max((b for b in empty if b.nbytes <= spare_bytes), key=lambda block: block.nbytes, default=None)
         for block in empty:
@@ -154,27 +154,29 @@ class Heap:
                 block.destroy()
 
 
-def heaps(context: Context, piece_bytes: int, staged: bool) -> tuple[Heap, Heap | None, Heap | None]:
-    """The device's own memory; and what uploads and downloads pass through, unless the host reaches that memory well.
+def heaps(context: VulkanContext, piece_bytes: int, staged: bool) -> tuple[Heap, Heap | None, Heap | None]:
+    """The device-local heap, and the staging heaps for uploads and for downloads.
 
-    The host reads uncached memory many times more slowly than it writes it.
+    Unified memory needs no staging. If it is uncached, downloads are still staged, since the host reads it slowly.
     """
     with ExitStack() as owner:
         allowed = _create_buffer(context, ALIGNMENT, owner)[1].memoryTypeBits
-    own, visible, unified = choose_types(context.adapter, allowed, staged)
+    own, visible, unified = choose_memory_types(context.adapter, allowed, staged)
     local, staging = Heap(context, own, piece_bytes, mapped=unified), Heap(context, visible, piece_bytes, mapped=True)
     return local, None if unified else staging, None if unified and local.flags & CACHED else staging
 
 
-def choose_types(adapter: Adapter, allowed: int, staged: bool) -> tuple[int, int, bool]:
-    """The types for the device's own memory and for staging, and whether the host is to map the first."""
+def choose_memory_types(adapter: Adapter, allowed: int, staged: bool) -> tuple[int, int, bool]:
+    """The memory types for device-local memory and for staging, and whether the host maps the first."""
     memory = adapter.memory
     types = {index: memory.memoryTypes[index] for index in range(memory.memoryTypeCount) if allowed >> index & 1}
 
-    def choose(*wishes: int) -> int:
-        """For the first wish that can be met, the type in the largest heap. Vulkan lists the plainest types first."""
-        meeting = ([index for index, kind in types.items() if not wish & ~kind.propertyFlags] for wish in wishes)
-        return max(next(filter(None, meeting)), key=lambda index: memory.memoryHeaps[types[index].heapIndex].size)
+    def choose(*preferences: int) -> int:
+        """The type with the first of these sets of flags that any has: in the largest heap, and then the plainest."""
+        matching = (
+            [index for index, kind in types.items() if not flags & ~kind.propertyFlags] for flags in preferences
+        )
+        return max(next(filter(None, matching)), key=lambda index: memory.memoryHeaps[types[index].heapIndex].size)
 
     local = LOCAL if any(kind.propertyFlags & LOCAL for kind in types.values()) else 0  # Some have only the host's.
     direct = local | VISIBLE | COHERENT
@@ -183,13 +185,13 @@ def choose_types(adapter: Adapter, allowed: int, staged: bool) -> tuple[int, int
         not staged
         and adapter.properties.deviceType != vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
         and types[mappable].propertyFlags & direct == direct
-        and types[mappable].heapIndex == types[own].heapIndex  # Not a small window on it.
+        and types[mappable].heapIndex == types[own].heapIndex  # Not a small BAR aperture.
     )
     staging = choose(VISIBLE | CACHED | COHERENT, VISIBLE | CACHED, VISIBLE)
     return mappable if unified else own, staging, unified
 
 
-def _create_buffer(context: Context, nbytes: int, owner: ExitStack) -> tuple[int, vk.MemoryRequirements]:
+def _create_buffer(context: VulkanContext, nbytes: int, owner: ExitStack) -> tuple[int, vk.MemoryRequirements]:
     api, needs = context.api, vk.MemoryRequirements()
     info = vk.BufferCreateInfo(size=nbytes, usage=_USAGE)
     buffer = context.create(owner, api.vkCreateBuffer, api.vkDestroyBuffer, info)

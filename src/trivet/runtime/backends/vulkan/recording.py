@@ -1,4 +1,4 @@
-"""What is recorded once and replayed: kernels between two timestamps, and kernels between their copies in and out."""
+"""The command buffers that are recorded once and replayed: one for timing, and one for a round trip."""
 
 import ctypes
 import time
@@ -9,53 +9,59 @@ from typing import Any
 
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.backends.vulkan import vk
-from trivet.runtime.backends.vulkan.commands import COPIES, KERNELS, Commands, Dispatch, waves
-from trivet.runtime.backends.vulkan.context import Context
+from trivet.runtime.backends.vulkan.commands import COMPUTE, COPIES, Commands, Dispatch, waves
+from trivet.runtime.backends.vulkan.context import VulkanContext
 from trivet.runtime.backends.vulkan.memory import COHERENT, Heap, Region, padded
 
 
-class Recording:
-    def __init__(self, context: Context, dispatches: Sequence[Dispatch], owner: ExitStack) -> None:
+class TimedRecording:
+    """Dispatches between two timestamps."""
+
+    def __init__(self, context: VulkanContext, dispatches: Sequence[Dispatch], owner: ExitStack) -> None:
         self._context, api = context, context.api
-        self._clock_bits = context.adapter.clock_bits
+        self._timestamp_bits = context.adapter.timestamp_bits
         info = vk.QueryPoolCreateInfo(queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=2)
         self._queries = context.create(owner, api.vkCreateQueryPool, api.vkDestroyQueryPool, info)
         self.waves = waves(dispatches)
         self.commands = Commands(context, owner)
         with self.commands.writing():
             api.vkCmdResetQueryPool(self.commands.handle, self._queries, 0, 2)
-            self._stamp(0)
+            self._write_timestamp(0)
             self.commands.dispatch(self.waves)
-            self._stamp(1)
+            self._write_timestamp(1)
 
     def time(self) -> float:
         """By the device's clock, or by the host's on the rare device that has none."""
         context, start = self._context, time.perf_counter()
         self.commands.execute()
-        if not self._clock_bits:
+        if not self._timestamp_bits:
             return time.perf_counter() - start
         ticks, flags = (c_uint64 * 2)(), vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
         context.api.vkGetQueryPoolResults(context.device, self._queries, 0, 2, 16, ticks, 8, flags)
-        elapsed = max((ticks[1] - ticks[0]) % (1 << self._clock_bits), 1)
+        elapsed = max((ticks[1] - ticks[0]) % (1 << self._timestamp_bits), 1)
         return float(elapsed * context.adapter.limits.timestampPeriod * 1e-9)
 
-    def _stamp(self, index: int) -> None:
-        if self._clock_bits:
+    def _write_timestamp(self, index: int) -> None:
+        if self._timestamp_bits:
             stage = vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
             self._context.api.vkCmdWriteTimestamp(self.commands.handle, stage, self._queries, index)
 
 
-class Window:
-    """Where the host writes or reads some of a device's memory: in a twin in `staging`, or without that, in place."""
+class HostMapping:
+    """The host's access to some device memory: through a staging buffer or, with no `staging` heap, directly."""
 
-    def __init__(self, context: Context, regions: Sequence[Region], staging: Heap | None, owner: ExitStack) -> None:
+    def __init__(
+        self, context: VulkanContext, regions: Sequence[Region], staging: Heap | None, owner: ExitStack
+    ) -> None:
         self._context = context
-        self.twins = [(staging.allocate(r.nbytes, owner).regions(0, r.nbytes)[0], r) for r in regions if staging]
-        visible = [twin for twin, _ in self.twins] or regions
+        self.staged_pairs = [(staging.allocate(r.nbytes, owner).regions(0, r.nbytes)[0], r) for r in regions if staging]
+        visible = [staged for staged, _ in self.staged_pairs] or regions
         self._ranges = [(region.block.address + region.offset, region.nbytes) for region in visible]
         self._incoherent = [
-            vk.MappedMemoryRange(memory=twin.block.memory, offset=twin.offset, size=padded(twin.nbytes, ALIGNMENT))
-            for twin, _ in self.twins
+            vk.MappedMemoryRange(
+                memory=staged.block.memory, offset=staged.offset, size=padded(staged.nbytes, ALIGNMENT)
+            )
+            for staged, _ in self.staged_pairs
             if staging and not staging.flags & COHERENT
         ]
 
@@ -63,51 +69,51 @@ class Window:
         for address, nbytes in self._ranges:
             ctypes.memmove(address, source, nbytes)
             source += nbytes
-        self._cohere(self._context.api.vkFlushMappedMemoryRanges)
+        self._synchronize(self._context.api.vkFlushMappedMemoryRanges)
 
     def read(self, target: int) -> None:
-        self._cohere(self._context.api.vkInvalidateMappedMemoryRanges)
+        self._synchronize(self._context.api.vkInvalidateMappedMemoryRanges)
         for address, nbytes in self._ranges:
             ctypes.memmove(target, address, nbytes)
             target += nbytes
 
-    def _cohere(self, command: Callable[..., Any]) -> None:
+    def _synchronize(self, command: Callable[..., Any]) -> None:
         for extent in self._incoherent:
             command(self._context.device, 1, extent)
 
 
-class Trip:
+class RoundTripRecording:
     """Copies in, kernels and copies out, in one command buffer."""
 
     def __init__(
         self,
-        context: Context,
-        inputs: Sequence[Window],
+        context: VulkanContext,
+        inputs: Sequence[HostMapping],
         kernels: Sequence[Sequence[Dispatch]],
-        outputs: Sequence[Window],
+        outputs: Sequence[HostMapping],
         owner: ExitStack,
     ) -> None:
         self._inputs, self._outputs = inputs, outputs
-        uploads = [(twin, region) for window in inputs for twin, region in window.twins]
-        downloads = [(region, twin) for window in outputs for twin, region in window.twins]
+        uploads = [(staged, region) for mapping in inputs for staged, region in mapping.staged_pairs]
+        downloads = [(region, staged) for mapping in outputs for staged, region in mapping.staged_pairs]
         self._commands = commands = Commands(context, owner) if uploads or kernels or downloads else None
         if commands:
             with commands.writing():
                 for source, target in uploads:
                     commands.copy(source, target)
                 if uploads and kernels:
-                    commands.barrier(COPIES, KERNELS)
+                    commands.barrier(COPIES, COMPUTE)
                 commands.dispatch(kernels)
                 if kernels and downloads:
-                    commands.barrier(KERNELS, COPIES)
+                    commands.barrier(COMPUTE, COPIES)
                 for source, target in downloads:
                     commands.copy(source, target)
 
     def run(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """The arguments are the addresses of the host's arrays."""
-        for window, source in zip(self._inputs, sources, strict=True):
-            window.write(source)
+        for mapping, source in zip(self._inputs, sources, strict=True):
+            mapping.write(source)
         if self._commands:
             self._commands.execute()
-        for window, target in zip(self._outputs, targets, strict=True):
-            window.read(target)
+        for mapping, target in zip(self._outputs, targets, strict=True):
+            mapping.read(target)

@@ -1,17 +1,20 @@
-"""A SPIR-V module as instructions, for the little that the runtime reads and rewrites."""
+"""Just enough of a SPIR-V parser to reflect a module's interface and to patch its instructions."""
 
+import re
 import struct
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 from trivet.errors import DeviceError
 
 _MAGIC, _HEADER_WORDS, _BOUND = 0x07230203, 5, 3
+_FLOAT64, _NON_WRITABLE, _BINDING = 10, 24, 33
 
 
-class Op(IntEnum):
+class Opcode(IntEnum):
     String, Extension, ExtInst, EntryPoint, ExecutionMode, Capability = 7, 10, 12, 15, 16, 17
     TypeBool, TypeInt, TypeFloat, Constant, Function, Decorate = 20, 21, 22, 43, 54, 71
     Bitcast, FNegate, FAdd, FSub, FMul, IsNan, CopyObject = 124, 127, 129, 131, 133, 156, 83
@@ -25,8 +28,8 @@ class Instruction(NamedTuple):
     operands: tuple[int, ...]
 
 
-class Module:
-    """Its functions, which are nearly all of it, stay encoded."""
+class ShaderModule:
+    """Only the declarations are decoded. The functions are nearly all of a module, and rarely need patching."""
 
     def __init__(self, binary: bytes) -> None:
         if len(binary) % 4 or not binary.startswith(struct.pack("I", _MAGIC)):
@@ -34,7 +37,7 @@ class Module:
         words, at = array("I", binary), _HEADER_WORDS
         self._header, self.declarations = words[:at], list[Instruction]()
         for instruction in decode(words[at:]):
-            if instruction.opcode == Op.Function:
+            if instruction.opcode == Opcode.Function:
                 self.functions = words[at:]
                 return
             self.declarations.append(instruction)
@@ -44,18 +47,38 @@ class Module:
     def __bytes__(self) -> bytes:
         return (self._header + encode(self.declarations) + self.functions).tobytes()
 
-    def declared(self, opcode: Op) -> list[tuple[int, ...]]:
+    def declared(self, opcode: Opcode) -> list[tuple[int, ...]]:
         """The operands of each such declaration."""
         return [each.operands for each in self.declarations if each.opcode == opcode]
 
-    def insert(self, instruction: Instruction, *, after: Op) -> None:
+    def insert(self, instruction: Instruction, *, after: Opcode) -> None:
         last = max(index for index, each in enumerate(self.declarations) if each.opcode == after)
         self.declarations.insert(last + 1, instruction)
 
-    def fresh(self) -> int:
+    def new_id(self) -> int:
         """An id that nothing uses."""
         self._header[_BOUND] += 1
         return self._header[_BOUND] - 1
+
+
+@dataclass(frozen=True)
+class ShaderInterface:
+    bindings: tuple[int, ...]  # Those that a variable uses.
+    written: frozenset[int]  # Those with a variable that is not NonWritable.
+    subgroup: int | None  # The width that the module needs, if it uses subgroups.
+    float64: bool = False
+
+
+def reflect(module: ShaderModule, entry: str) -> ShaderInterface:
+    if entry not in (text(operands[2:]) for operands in module.declared(Opcode.EntryPoint)):
+        raise damaged(f"has no entry point {entry!r}")
+    notes = (re.fullmatch(r"subgroup=(\d+)", text(operands[1:])) for operands in module.declared(Opcode.String))
+    subgroup = next((int(note[1]) for note in notes if note), None)
+    decorations = module.declared(Opcode.Decorate)
+    bindings = {each[0]: each[-1] for each in decorations if each[1:-1] == (_BINDING,)}  # By variable.
+    written = frozenset(bindings[variable] for variable in bindings if (variable, _NON_WRITABLE) not in decorations)
+    float64 = (_FLOAT64,) in module.declared(Opcode.Capability)
+    return ShaderInterface(tuple(sorted(set(bindings.values()))), written, subgroup, float64)
 
 
 def decode(words: Sequence[int]) -> Iterator[Instruction]:

@@ -1,4 +1,4 @@
-"""Kernels as compute pipelines. A driver takes up to half a second over one, so they are built in parallel and kept."""
+"""Compute pipelines. A driver takes up to half a second to build one, so they are built in parallel and cached."""
 
 import ctypes
 import hashlib
@@ -12,22 +12,21 @@ from pathlib import Path
 from trivet.errors import DeviceError, UnsupportedError
 from trivet.runtime import host
 from trivet.runtime.backends.vulkan import vk
-from trivet.runtime.backends.vulkan.context import Context
+from trivet.runtime.backends.vulkan.context import VulkanContext
 from trivet.runtime.backends.vulkan.infinities import keep_infinities
 from trivet.runtime.backends.vulkan.instance import array, chain
-from trivet.runtime.backends.vulkan.shader import read_interface
-from trivet.runtime.backends.vulkan.spirv import Module
+from trivet.runtime.backends.vulkan.spirv import ShaderModule, reflect
 from trivet.support.files import cache_folder, read_checked, write_checked
 
 _log = logging.getLogger("trivet")
 
 
-class Kernel:
-    def __init__(self, context: Context, binary: bytes, entry: str, owner: ExitStack) -> None:
+class ComputePipeline:
+    def __init__(self, context: VulkanContext, binary: bytes, entry: str, owner: ExitStack) -> None:
         self._context, self._entry, self._owner = context, entry, owner
-        module = Module(binary)
-        self.interface = read_interface(module, entry)
-        self._check()
+        module = ShaderModule(binary)
+        self.interface = reflect(module, entry)
+        self._check_device()
         keep_infinities(module, context.adapter.preserved_widths)
         self._binary = bytes(module)
         api, storage, compute = context.api, vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.SHADER_STAGE_COMPUTE_BIT
@@ -38,28 +37,28 @@ class Kernel:
         self.set_layout = context.create(owner, api.vkCreateDescriptorSetLayout, api.vkDestroyDescriptorSetLayout, info)
         layout = vk.PipelineLayoutCreateInfo(setLayoutCount=1, pSetLayouts=array(c_uint64, [self.set_layout]))
         self.layout = context.create(owner, api.vkCreatePipelineLayout, api.vkDestroyPipelineLayout, layout)
-        self.pipeline: int | None = None
+        self.handle: int | None = None  # `build` sets it.
 
-    def build(self, *, keep: bool) -> None:
+    def build(self, *, cache_on_disk: bool) -> None:
         """Create the pipeline. Each has a cache and a file of its own, so threads and processes share nothing."""
         context, api, path = self._context, self._context.api, self._cache_path()
         try:
-            kept = read_checked(path) or b""
+            cached = read_checked(path) or b""
         except ValueError:  # It is damaged, and is replaced below.
-            kept = b""
+            cached = b""
         with ExitStack() as scratch:
             seed = vk.PipelineCacheCreateInfo(
-                initialDataSize=len(kept), pInitialData=ctypes.cast(c_char_p(kept), c_void_p)
+                initialDataSize=len(cached), pInitialData=ctypes.cast(c_char_p(cached), c_void_p)
             )
             cache = context.create(scratch, api.vkCreatePipelineCache, api.vkDestroyPipelineCache, seed)
             info = vk.ComputePipelineCreateInfo(stage=self._stage(scratch), layout=self.layout)
-            self.pipeline = context.create(
+            self.handle = context.create(
                 self._owner, api.vkCreateComputePipelines, api.vkDestroyPipeline, cache, 1, info
             )
-            if keep and not kept:
-                self._keep(cache, path)
+            if cache_on_disk and not cached:
+                self._save_cache(cache, path)
 
-    def _check(self) -> None:
+    def _check_device(self) -> None:
         if self.interface.float64 and not self._context.adapter.float64:
             raise UnsupportedError(
                 "The model computes in float64, which this Vulkan device lacks. Export it in float32, or use 'cpu'."
@@ -101,7 +100,7 @@ class Kernel:
         facts = chip.vendorID, chip.deviceID, chip.driverVersion, bytes(chip.pipelineCacheUUID), self._entry
         return cache_folder() / "pipeline" / f"{hashlib.sha256(repr(facts).encode() + self._binary).hexdigest()}.cached"
 
-    def _keep(self, cache: int, path: Path) -> None:
+    def _save_cache(self, cache: int, path: Path) -> None:
         api, device, size = self._context.api, self._context.device, c_size_t()
         api.vkGetPipelineCacheData(device, cache, size, None)
         data = ctypes.create_string_buffer(size.value)
@@ -112,7 +111,7 @@ class Kernel:
             _log.debug("Can't keep a pipeline in %s: %s", path.parent, error)
 
 
-def build_pipelines(kernels: Iterable[Kernel], *, keep: bool) -> None:
+def build_pipelines(pipelines: Iterable[ComputePipeline], *, cache_on_disk: bool) -> None:
     with ThreadPoolExecutor(host.cores()) as pool:
-        unbuilt = dict.fromkeys(kernel for kernel in kernels if kernel.pipeline is None)
-        list(pool.map(lambda kernel: kernel.build(keep=keep), unbuilt))
+        unbuilt = dict.fromkeys(pipeline for pipeline in pipelines if pipeline.handle is None)
+        list(pool.map(lambda pipeline: pipeline.build(cache_on_disk=cache_on_disk), unbuilt))

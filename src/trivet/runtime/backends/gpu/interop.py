@@ -1,0 +1,98 @@
+"""Runs whose inputs and outputs stay on the GPU, and are ordered with the caller's streams through DLPack."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.runtime import dlpack
+from trivet.runtime.backends.gpu.allocator import CachedBuffer, CachingAllocator
+from trivet.runtime.backends.gpu.context import Context, Handle, address
+from trivet.runtime.backends.gpu.driver import Driver
+from trivet.runtime.backends.gpu.staging import StagingBuffer
+from trivet.runtime.device import Resource, Span
+from trivet.runtime.faults import FaultWords
+
+
+class DeviceTensor:
+    """A result on a GPU. Take it without a copy through DLPack, as `torch.from_dlpack` does."""
+
+    def __init__(
+        self, allocator: CachingAllocator, buffer: CachedBuffer, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        self._allocator, self._buffer = allocator, buffer
+        self.shape, self.dtype, self.device = shape, dtype, dlpack.describe(allocator.device)
+        weakref.finalize(self, allocator.retire, buffer).atexit = False
+
+    def __dlpack_device__(self) -> dlpack.DLDevice:
+        return self._allocator.device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: dlpack.DLDevice | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A capsule whose data is ready in the order of `stream`: None for the default one, or -1 for no wait."""
+        device = self._allocator.device
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError(f"This tensor is only lent where it lies, on {self.device}. Take it there, then copy it.")
+        if stream != -1:
+            self._allocator.make_wait(stream or 0, self._buffer)
+        return dlpack.lend(self, self._buffer.memory.value, self.shape, self.dtype, device, max_version)
+
+    def __repr__(self) -> str:
+        return f"DeviceTensor({self.dtype.name} {list(self.shape)} on {self.device})"
+
+
+class DlpackInterop:
+    """Copies GPU inputs into a plan's memory, and its outputs into new tensors. It serves one thread at a time."""
+
+    def __init__(self, driver: Driver, context: Context, staging: StagingBuffer, allocator: CachingAllocator) -> None:
+        self.device, self.stream = allocator.device, cast(int, context.stream)
+        self._call, self._context, self._staging, self._allocator = driver.call, context, staging, allocator
+        with context:
+            flags = driver.vendor.constants.event_disable_timing
+            self._inputs_read = context.create("event_create", flags, destroy="event_destroy").value
+
+    def run(
+        self,
+        inputs: Sequence[tuple[Span, dlpack.BorrowedTensor | NDArray[Any]]],
+        recording: Resource,
+        outputs: Sequence[tuple[Span, tuple[int, ...], np.dtype[Any]]],
+        pending: FaultWords | None,
+    ) -> list[DeviceTensor]:
+        """Queue the run, and return once the inputs have been read.
+
+        DLPack can't make the producer's stream wait, so the host waits, or that stream could overwrite an input.
+        The previous run has then ended too, so its fault words, `pending`, are downloaded at no further cost.
+        """
+        call, stream, tensors, buffers = self._call, self.stream, [], []
+        for span, shape, dtype in outputs:
+            buffers.append(self._allocator.allocate(span.nbytes))
+            tensors.append(DeviceTensor(self._allocator, buffers[-1], shape, dtype))
+
+        def launch() -> None:
+            call("event_record", self._inputs_read, stream)
+            call("graph_launch", cast(Handle, recording).value, stream)
+            for (span, _, _), buffer in zip(outputs, buffers, strict=True):
+                if span.nbytes:
+                    call("copy", buffer.memory.value, address(span), span.nbytes, stream)
+                call("event_record", buffer.ready.value, stream)
+            call("event_synchronize", self._inputs_read)
+
+        with self._context:
+            for span, source in inputs:
+                if not isinstance(source, dlpack.BorrowedTensor):
+                    self._staging.upload([span], [source])
+                elif span.nbytes:
+                    call("copy", address(span), source.address, span.nbytes, stream)
+            if pending:
+                self._staging.download_async(pending.span, pending.words, launch)
+            else:
+                launch()
+        return tensors
