@@ -23,12 +23,8 @@ def check(session, model, count):
 
 
 def test_importing_trivet_imports_next_to_nothing():
-    assert python("-c", f"import sys, trivet; {LOADED}").out.split() == [
-        "trivet",
-        "trivet.errors",
-        "trivet.support",
-        "trivet.support.version",
-    ]
+    loaded = python("-c", f"import sys, trivet; {LOADED}").out.split()
+    assert loaded == ["trivet", "trivet.errors", "trivet.support", "trivet.support.version"]
 
 
 def test_the_public_names_resolve_and_no_others():
@@ -50,9 +46,8 @@ def test_the_public_names_resolve_and_no_others():
 def test_a_model_loads_from_each_form(tmp_path, form):
     model = dense()
     path = saved(model, tmp_path / "m.onnx")
-    with trivet.load(
-        {"proto": model, "bytes": path.read_bytes(), "path": path, "str": str(path)}[form], "cpu"
-    ) as session:
+    forms = {"proto": model, "bytes": path.read_bytes(), "path": path, "str": str(path)}
+    with trivet.load(forms[form], "cpu") as session:
         assert [(spec.name, spec.shape) for spec in session.inputs] == [("x", ("batch", 16))]
         assert session.device.name == "cpu"
         check(session, model, 2)
@@ -128,8 +123,8 @@ def test_an_artifact_runs_without_the_compiler(tmp_path):
     script = f"import sys, numpy, trivet; trivet.load(sys.argv[1]).run(dict(x=numpy.ones((2, 16), 'f'))); {LOADED}"
     status, out, err = python("-c", script, tmp_path / "m.trivet")
     assert status == 0, err
-    rooms = {name.removeprefix("trivet.").partition(".")[0] for name in out.split()}
-    assert rooms <= {"trivet", "api", "errors", "runtime", "support", "targets", "numpy"}
+    packages = {name.removeprefix("trivet.").partition(".")[0] for name in out.split()}
+    assert packages <= {"trivet", "api", "errors", "runtime", "support", "targets", "numpy"}
 
 
 def test_the_tuning_budget_is_split_and_the_result_is_cached(compilations, capsys):

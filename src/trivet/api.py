@@ -50,7 +50,7 @@ def load(
         keep_fp32: The names of nodes that `precision` leaves alone.
         shapes: Input shapes to compile for at once. Without them, a model with symbolic dimensions compiles on its
             first run. Each new shape compiles once.
-        values: With them, the values of any inputs that decide a shape or a branch.
+        values: To go with `shapes`, the values of any inputs that decide a shape or a branch.
         buckets: For a named axis, the sizes that it is padded to with zeros. All are compiled at once.
         tune: Seconds to spend on a search for faster kernels, for the first shapes that are compiled.
     """
@@ -62,21 +62,21 @@ def load(
     padding = Buckets(source.inputs, source.deciding, buckets) if buckets else None
     static = not source.deciding and all(isinstance(size, int) for spec in source.inputs for size in spec.shape)
     if padding and isinstance(source, Artifact):
-        first = [Variant.of(plan) for plan in source.plans]
+        preloaded = [Variant.of(plan) for plan in source.plans]
     elif padding or static or shapes is not None or values is not None:
-        first = variants_of(source, [shapes or {}], [values or {}], padding)
+        preloaded = variants_of(source, [shapes or {}], [values or {}], padding)
     else:
-        first = []
+        preloaded = []
     if isinstance(source, Artifact):
-        session = _artifact_session(source, device, first)
+        session = _artifact_session(source, device, preloaded)
     else:
         from trivet.compiler.jit import Jit
 
         session = Jit(source, open_device(device, _missing_toolchain), precision, keep_fp32, tune).session()
     if padding:
-        session.use_buckets(padding, first)
-    elif first:
-        session.executable(first[0].shapes, first[0].values)
+        session.use_buckets(padding, preloaded)
+    elif preloaded:
+        session.executable(preloaded[0].shapes, preloaded[0].values)
     return session
 
 
@@ -118,7 +118,7 @@ def compile(
 
 
 def read(model: Source) -> Model | Artifact:
-    """Read a model or an artifact from wherever it is. One that has been read already passes through."""
+    """Read a model or an artifact from wherever it is. One that has been read already is returned as it is."""
     if isinstance(model, Artifact):
         return model
     if isinstance(model, str) and model.startswith("hf://"):
@@ -152,23 +152,23 @@ def build(
     values: Sequence[Values] = ({},),
     buckets: BucketSizes | None = None,
 ) -> Artifact:
-    """`compile`, for targets as records. Shapes, toolchains and devices are all checked before any compiling."""
+    """`compile`, taking `Target`s and lists. Shapes, toolchains and devices are all checked before any compiling."""
     from trivet.compiler.plans import PlanCompiler
 
     _check_options(precision, keep_fp32, tune)
     padding = Buckets(model.inputs, model.deciding, buckets) if buckets else None
     variants = variants_of(model, shapes, values, padding)
-    builders = {target: PlanCompiler(model, target, precision, keep_fp32) for target in targets}
+    compilers = {target: PlanCompiler(model, target, precision, keep_fp32) for target in targets}
     parts: list[Artifact] = []
     if tune:
-        names = [_tuning_device(target) if device == "auto" else device for target in builders]
-        seconds = tune / (len(builders) * len(variants))
-        for builder, name in zip(builders.values(), names, strict=True):
+        names = [_tuning_device(target) if device == "auto" else device for target in compilers]
+        seconds = tune / (len(compilers) * len(variants))
+        for compiler, name in zip(compilers.values(), names, strict=True):
             with closing(open_device(name)) as opened:
-                parts += [builder.tune(variant, opened, seconds) for variant in variants]
+                parts += [compiler.tune(variant, opened, seconds) for variant in variants]
     else:
-        for builder, variant in itertools.product(builders.values(), variants):
-            parts.append(builder.build(variant, {key for part in parts for key in part.weights}))
+        for compiler, variant in itertools.product(compilers.values(), variants):
+            parts.append(compiler.build(variant, {key for part in parts for key in part.weights}))
     artifact = Artifact.merge(parts)
     if padding:
         padding.learn(artifact.outputs, artifact.plans)  # It refuses outputs that can't be trimmed.
@@ -215,7 +215,7 @@ def _check_options(precision: str | None, keep_fp32: Sequence[str], tune: float)
 def variants_of(
     model: Model | Artifact, shapes: Sequence[Shapes], values: Sequence[Values], buckets: Buckets | None
 ) -> list[Variant]:
-    """The distinct variants of two lists that pair up, in every bucket. A list of one pairs with all of the other."""
+    """The distinct variants from zipping the two lists, in every bucket. A list of length 1 is broadcast."""
     for given, example in (shapes, "{'input': (1, 3, 224, 224)}"), (values, "{'k': [5]}"):
         if wrong := [each for each in given if not isinstance(each, Mapping)]:
             raise UsageError(f"Expected a dict such as {example}, but got {wrong[0]!r}.")
@@ -230,17 +230,17 @@ def variants_of(
     return list({variant.key: variant for variant in variants}.values())
 
 
-def _artifact_session(artifact: Artifact, device: str | Device, first: Sequence[Variant]) -> Session:
-    """With "auto", a GPU whose driver refuses the artifact's binaries is passed over, as one without a plan is."""
+def _artifact_session(artifact: Artifact, device: str | Device, preloaded: Sequence[Variant]) -> Session:
+    """With "auto", skip a GPU that has no plan in the artifact, or whose driver refuses the plan's binaries."""
     refusals: dict[str, str] = {}
     while True:
         opened = open_device(device, lambda info: refusals.get(info.name) or missing_plan(artifact, info))
         session, info = Session.from_artifact(artifact, opened), opened.info
         if device != "auto" or info.backend == "cpu":
             return session
-        variant = first[0] if first else Variant.of(runnable(artifact, info)[0])
+        variant = preloaded[0] if preloaded else Variant.of(runnable(artifact, info)[0])
         try:
-            with suppress(OutOfMemoryError):  # That is no refusal, and the caller may want only a smaller plan.
+            with suppress(OutOfMemoryError):  # The binaries may be fine, and the caller may use only smaller plans.
                 session.executable(variant.shapes, variant.values)
             return session
         except DeviceError as error:

@@ -50,7 +50,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str | Device = "CPU", **kwargs: Any) -> BackendRep:
-        options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}  # ONNX's runner's.
+        options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}  # Its test runner's.
         session = api.load(model, device.lower() if isinstance(device, str) else device, **options)
         return BackendRep(session, [value.name for value in model.graph.output])
 

@@ -1,4 +1,4 @@
-"""Artifacts written by hand, so that the runtime is tested without the compiler."""
+"""Artifacts written by hand, and sessions over them, so that the runtime is tested without the compiler."""
 
 import dataclasses
 import functools
@@ -7,7 +7,9 @@ import hashlib
 import numpy as np
 
 from trivet.compiler.codegen.cc import HostCompiler
+from trivet.runtime import Session
 from trivet.runtime.artifact import Argument, Artifact, Assertion, Launch, Plan, TensorSpec
+from trivet.runtime.backends.cpu import CpuDevice
 from trivet.targets import host_targets
 
 SOURCE = """
@@ -26,7 +28,7 @@ void mirror(void *const *arguments, long block, void *shared) {
 }
 
 /* Asserts that the first element of its input is an index below 100. */
-void vet(void *const *arguments, long block, void *shared) {
+void check_index(void *const *arguments, long block, void *shared) {
     const float index = *(const float *)arguments[0];
     if (index >= 100) *(int *)arguments[3] = index;
 }
@@ -82,14 +84,48 @@ def scale_and_mirror(n, *, target=None, binary=None, factor=3.0, rounds=1, share
     return Artifact(*signature("n"), (plan,), {digest(binary): binary}, {digest(binary): SOURCE}, weights)
 
 
-def vetted(artifact):
+def with_assertion(artifact, kind="index", bounds=(0, 99)):
     """`scale_and_mirror`, with a launch that fails an assertion if x[0] is 100 or more."""
     (plan,), (binary,) = artifact.plans, artifact.binaries.values()
-    vet = launch(binary, "vet", 1, (*[Argument("input", 4, "x")] * 3, Argument("faults", 4)))
-    assertion = Assertion(0, "index", "Gather", "lookup", bounds=(0, 99))
-    plan = dataclasses.replace(plan, launches=chain([*plan.launches, vet]), assertions=(assertion,))
+    check_index = launch(binary, "check_index", 1, (*[Argument("input", 4, "x")] * 3, Argument("faults", 4)))
+    assertion = Assertion(0, kind, "Gather", "lookup", bounds)
+    plan = dataclasses.replace(plan, launches=chain([*plan.launches, check_index]), assertions=(assertion,))
     return dataclasses.replace(artifact, plans=(plan,))
 
 
 def ramp(n):
     return np.arange(n, dtype=np.float32)
+
+
+class CountingDevice(CpuDevice):
+    """Poisons new memory, and keeps a list of what was made."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def allocate(self, nbytes):
+        self.made.append(memory := super().allocate(nbytes))
+        memory.value.fill(0x7F)
+        return memory
+
+    def load(self, binary, entry):
+        self.made.append(super().load(binary, entry))
+        return self.made[-1]
+
+    def record(self, calls):
+        self.made.append(super().record(calls))
+        return self.made[-1]
+
+    def live(self):
+        return sum(hasattr(resource, "value") for resource in self.made)
+
+
+def compiling_session(device, asked):
+    def provide(variant, resident):
+        asked.append(dict(variant.shapes))
+        artifact = scale_and_mirror(*variant.shapes["x"])
+        return artifact, artifact.plans
+
+    model = scale_and_mirror(1)
+    return Session(device, model.inputs, model.outputs, provide)

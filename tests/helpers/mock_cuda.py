@@ -29,10 +29,6 @@ class Mock(mocks.Mock):
         return scale_and_mirror(n, target=named(target), binary=self.cubin, **options)
 
 
-def use_driver(monkeypatch, path):
-    mocks.use_only(monkeypatch, CUDA, path)
-
-
 @pytest.fixture
 def cards(tmp_path, monkeypatch):
     """A machine with no card, and a function that plugs one in."""
@@ -50,7 +46,7 @@ def cards(tmp_path, monkeypatch):
 @pytest.fixture
 def mock(built, tmp_path, monkeypatch, cards):
     path = shutil.copy(built / "mock.so", tmp_path)
-    use_driver(monkeypatch, path)
+    mocks.use_only(monkeypatch, CUDA, path)
     mock = Mock(path, bytes(built / "kernels.so"))
     yield mock
     gc.collect()

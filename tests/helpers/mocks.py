@@ -1,4 +1,4 @@
-"""Building and steering the stand-ins for the GPU vendors' drivers."""
+"""Building and controlling the mocks of the GPU vendors' drivers."""
 
 import ctypes
 import dataclasses
@@ -32,7 +32,7 @@ def build(source, library, *options):
 
 
 def use_only(monkeypatch, vendor, *libraries):
-    """Leave the machine this one driver, and its CPU."""
+    """Make this driver and the CPU the machine's only back ends."""
     backend = GpuBackend(dataclasses.replace(vendor, libraries=tuple(map(str, libraries))))
     monkeypatch.setattr(backends, "BACKENDS", {vendor.backend: backend, "cpu": backends.BACKENDS["cpu"]})
 
@@ -79,7 +79,7 @@ class Framework:
 
     def make_wait(self, stream):
         with self._context:
-            event = self._context.create("event_create", 0, destroy="event_destroy").value
+            event = self._context.create_event().value
             self._driver.call("event_record", event, self._context.stream)
             self._driver.call("stream_wait", stream, event, 0)
 

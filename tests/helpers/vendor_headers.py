@@ -5,6 +5,7 @@ import subprocess
 
 from trivet.compiler.codegen.cc import compiler_command
 
+# `Is<size, target>` stands for a parameter of that size, which points to `target` bytes if that is not 0.
 MATCHING = """
 template <int size, int target = 0> struct Is;
 template <class T, int size, int target> constexpr bool fits(T *, Is<size, target> *) {

@@ -2,9 +2,11 @@
 
 import gc
 import os
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 
 import trivet
 from tests.helpers import mocks
-from tests.helpers.handmade import ramp, scale_and_mirror, vetted
+from tests.helpers.handmade import ramp, scale_and_mirror, with_assertion
 from tests.helpers.small_models import assert_matches_onnxruntime, dense, embedding, python, rows
 from trivet.errors import DeviceError, InputError
 from trivet.runtime import Session, devices, dlpack, open_device
@@ -125,7 +127,7 @@ def test_results_outlive_the_session_and_then_free_everything(framework, session
 
 @pytest.mark.parametrize("call", ["run on the GPU", "run on the host", "run another shape", "synchronize", "close"])
 def test_a_fault_is_raised_by_the_next_call_that_waits(framework, call):
-    artifact = Artifact.merge(vetted(framework.mock.model(n)) for n in (3, 4))
+    artifact = Artifact.merge(with_assertion(framework.mock.model(n)) for n in (3, 4))
     with Session.from_artifact(artifact, open_device("cuda")) as session:
         calls = {
             "run on the GPU": lambda: session.run({"x": framework.tensor(ramp(4))}),
@@ -142,11 +144,28 @@ def test_a_fault_is_raised_by_the_next_call_that_waits(framework, call):
             again()
 
 
+def test_a_fault_survives_a_failed_wait_and_an_overflow_that_cannot_be_avoided(framework):
+    def give_up(overflow, arrays, pool):
+        raise overflow
+
+    artifact = with_assertion(framework.mock.model(4), kind="overflow", bounds=())
+    model = artifact.inputs, artifact.outputs, lambda *_: (artifact, artifact.plans)
+    with Session(open_device("cuda"), *model, on_overflow=give_up) as session:
+        session.run({"x": framework.tensor(ramp(4) + 123)})
+        framework.mock.fail("cuMemcpyDtoHAsync_v2", 999)
+        with pytest.raises(DeviceError):
+            session.synchronize()
+        with pytest.raises(InputError, match=r"last run on GPU tensors are wrong.*overflows fp16"):
+            session.synchronize()
+
+
 def test_a_gpu_session_in_a_forked_child_says_what_to_do(session, monkeypatch):
+    session.executable({"x": (4,)})
     with monkeypatch.context() as patch:
         patch.setattr(os, "getpid", lambda: -1)
-        with pytest.raises(DeviceError, match="'spawn'"):
-            session.run({"x": ramp(4)})
+        for call in lambda: session.run({"x": ramp(4)}), lambda: session.executable({"x": (4,)}):
+            with pytest.raises(DeviceError, match="'spawn'"):
+                call()
 
 
 def test_auto_passes_over_a_gpu_that_refuses_the_binaries(framework, caplog):
@@ -182,6 +201,36 @@ def test_what_cannot_be_taken_is_refused(framework, session):
     for option in {"copy": True}, {"dl_device": (1, 0)}:
         with pytest.raises(BufferError, match="where it lies"):
             session.run({"x": framework.tensor(ramp(4))})["y"].__dlpack__(**option)
+
+
+class FakeTorch:
+    """It exports as `torch.Tensor.__dlpack__` does: only from its current device, which it keeps for itself."""
+
+    def __init__(torch):
+        class Tensor(SimpleNamespace):
+            def __dlpack_device__(self):
+                return dlpack.DEVICE_TYPES["cuda"], self.index
+
+            def __dlpack__(self, stream):
+                if self.index != torch.current:
+                    raise BufferError("The tensor is not on the current device.")
+                torch.waits.append((stream, torch.current))
+                return self.array.__dlpack__()
+
+        torch.Tensor, torch.cuda, torch.current, torch.waits = Tensor, torch, 0, []
+
+    @contextmanager
+    def device(self, index):
+        outer, self.current = self.current, index
+        yield
+        self.current = outer
+
+
+def test_a_tensor_is_taken_in_order_with_its_own_devices_stream(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", torch := FakeTorch())
+    array = np.ones((2, 3), np.float32)
+    view = dlpack.receive("x", torch.Tensor(index=1, array=array)).borrow(stream=77)
+    assert (view.address, view.shape, torch.waits, torch.current) == (array.ctypes.data, (2, 3), [(77, 1)], 0)
 
 
 @pytest.mark.gpu
@@ -245,6 +294,14 @@ class TestWithPyTorch:
         gc.collect()
         for i, each in enumerate(results):
             self.check({name: torch.from_dlpack(tensor) for name, tensor in each.items()}, rows(60 + i % 3) + i)
+
+    def test_a_second_gpu(self, torch):
+        if torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
+        with trivet.load(dense(), "rocm:1" if torch.version.hip else "cuda:1") as session:
+            results = session.run({"x": torch.from_numpy(rows(3)).to("cuda:1")})
+            self.check({name: torch.from_dlpack(each) for name, each in results.items()}, rows(3))
+        assert torch.cuda.current_device() == 0
 
     def test_inputs_may_lie_on_either_side(self, torch, loaded):
         feeds = {name: np.array([[0, 1, 1]]) for name in ("input_ids", "attention_mask", "token_type_ids")}

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.helpers.handmade import ramp, scale_and_mirror
-from tests.helpers.handmade_sessions import CountingDevice, compiling_session
+from tests.helpers.handmade import CountingDevice, compiling_session, ramp, scale_and_mirror
 from trivet.errors import ArtifactError, DeviceError, InputError, UsageError
 from trivet.runtime import Executable, Session, open_device
 from trivet.runtime.artifact import Artifact, TensorSpec

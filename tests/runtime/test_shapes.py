@@ -8,13 +8,13 @@ import onnx.parser
 import pytest
 
 import trivet
-from tests.helpers.handmade import ramp
-from tests.helpers.handmade_sessions import CountingDevice, compiling_session
+from tests.helpers.handmade import CountingDevice, compiling_session, ramp
 from tests.helpers.small_models import assert_matches_onnxruntime, command, dense, rows, saved
 from trivet import api
 from trivet.errors import ArtifactError, InputError, UsageError
 from trivet.runtime import Executable, open_device
 from trivet.runtime.session import MAX_LOADED_PLANS
+from trivet.runtime.signature import Variant
 from trivet.targets import named
 
 pytestmark = pytest.mark.usefixtures("compilations")
@@ -114,6 +114,11 @@ def test_buckets_compile_ahead_and_change_no_result(compilations, stored):
         session.run(tokens(9))
     with pytest.raises(InputError, match=r"'length' has buckets.*both 3 and 2"):
         session.run(tokens(3) | {"mask": tokens(2)["mask"]})
+
+
+def test_keeping_a_variant_keeps_its_bucket():
+    session = trivet.load(dense(), "cpu", buckets={"batch": [2, 4]})
+    assert session.keep(Variant({"x": (3, 16)})) is session.executable({"x": (4, 16)})
 
 
 def test_axes_of_one_name_may_differ_beside_one_that_has_buckets():

@@ -16,7 +16,7 @@ from trivet.runtime.artifact import TensorSpec
 from trivet.support.extras import numpy_type
 
 if TYPE_CHECKING:
-    from trivet.inputs.text import Encoder
+    from trivet.inputs.text import TokenizerFile
 
 Feeds = dict[str, NDArray[Any]]
 
@@ -35,13 +35,13 @@ class Preprocessing:
     std: str = "1"
 
     @functools.cached_property
-    def encoder(self) -> Encoder:
-        from trivet.inputs.text import Encoder, find_tokenizer
+    def encoder(self) -> TokenizerFile:
+        from trivet.inputs.text import TokenizerFile, find_tokenizer
 
-        return Encoder(self.tokenizer or find_tokenizer(self.model))
+        return TokenizerFile(self.tokenizer or find_tokenizer(self.model))
 
 
-class Reading(NamedTuple):
+class FileInputs(NamedTuple):
     feeds: Feeds
     cut: str = ""  # What was left out of a text that is too long.
 
@@ -57,7 +57,7 @@ def read_file(
     specs: Sequence[TensorSpec],
     declared: Sequence[TensorSpec],
     preprocessing: Preprocessing,
-) -> Reading:
+) -> FileInputs:
     """The inputs that the file gives, with their types checked. `name` is one of them, if the user said which.
 
     An image or a text is fitted to the `specs`, which are the model's `declared` inputs with some sizes filled in.
@@ -89,7 +89,7 @@ def read_file(
                 f"Input {key!r} must have type {dtype}, but {path} holds {array.dtype.name}. "
                 f"Convert it with `.astype({dtype!r})`."
             )
-    return Reading(feeds, cut)
+    return FileInputs(feeds, cut)
 
 
 def _read_arrays(name: str | None, path: Path, inputs: dict[str, TensorSpec]) -> Feeds:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from trivet.errors import InputError, UsageError
 
-_MOST_NAME_BYTES = 0xFFFF - len(".npy")
+_MAX_NAME_BYTES = 0xFFFF - len(".npy")
 _HEADER_BYTES = 128  # Of a .npy file, unless its array has very many axes.
 
 
@@ -30,8 +30,8 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def write_npz(file: BinaryIO, arrays: Mapping[str, NDArray[Any]], comment: bytes = b"") -> None:
-    """What `np.savez` writes. That takes names as keywords, so it can't save an output called "file"."""
-    if unfit := [name for name in arrays if "\0" in name or len(name.encode(errors="replace")) > _MOST_NAME_BYTES]:
+    """Like `np.savez`, which takes names as keywords and so can't save an output called "file"."""
+    if unfit := [name for name in arrays if "\0" in name or len(name.encode(errors="replace")) > _MAX_NAME_BYTES]:
         raise UsageError(f"A .npz file can't hold the name {unfit[0]!r:.80}. Rename that output, or use --json alone.")
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = comment
@@ -49,8 +49,8 @@ def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 
 
 @functools.lru_cache(256)
-def _usual_array(start: bytes) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
-    """The shape and type of row-major numbers that follow these bytes. Parsing them costs as much as reading 500 kB."""
+def _parse_simple_header(start: bytes) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
+    """The shape and type of a row-major array of numbers, or None. Parsing takes as long as reading 500 kB."""
     with suppress(ValueError):
         if np.lib.format.read_magic(header := io.BytesIO(start)) == (1, 0):
             shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(header)
@@ -61,7 +61,7 @@ def _usual_array(start: bytes) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
 
 def _npy(path: Path) -> dict[str, NDArray[Any]]:
     with path.open("rb") as file:
-        if usual := _usual_array(file.read(_HEADER_BYTES)):
+        if usual := _parse_simple_header(file.read(_HEADER_BYTES)):
             array = np.empty(*usual)
             if file.readinto(array.reshape(-1).data) == array.nbytes:
                 return {"": array}

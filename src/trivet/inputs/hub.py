@@ -70,7 +70,7 @@ class _Repo:
     def find_model(self, name: str | None) -> tuple[str, Path]:
         """The file `name`; without one, a file with a usual name, else the only ONNX file."""
         cache, key = Cache(), hashlib.sha256(self.address().encode()).hexdigest()
-        listed = cache.get("hub", key)  # There is no listing offline, so its outcome is kept.
+        listed = cache.get("hub", key)  # There is no listing offline, so the name that it found is cached.
         if found := self.fetch_first([name] if name else [*_USUAL_NAMES, *([listed.decode()] if listed else [])]):
             return found
         choices = self._list_models()
@@ -86,7 +86,7 @@ class _Repo:
 
     def fetch_first(self, names: Sequence[str]) -> tuple[str, Path] | None:
         """The first of these files that is cached, else the first that the hub has."""
-        with self._explaining():
+        with self._translating_errors():
             for name in names:
                 if isinstance(cached := hf.try_to_load_from_cache(self.name, name, revision=self.revision), str):
                     return name, Path(cached)
@@ -95,7 +95,7 @@ class _Repo:
         return None
 
     def _has(self, name: str) -> bool:
-        """Ask once. A download would retry for a long time before it reported an unreachable hub."""
+        """Ask without retries. A download would retry for a long time before it reported an unreachable hub."""
         url = hf.hf_hub_url(self.name, name, revision=self.revision)
         try:
             hf.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
@@ -108,7 +108,7 @@ class _Repo:
         return True
 
     def _list_models(self) -> list[str]:
-        with self._explaining():
+        with self._translating_errors():
             try:
                 files = hf.list_repo_files(self.name, revision=self.revision)
             except errors.HfHubHTTPError:  # Some mirrors serve files but no listing.
@@ -116,7 +116,7 @@ class _Repo:
         return sorted(name for name in files if name.endswith(".onnx"))
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except errors.RevisionNotFoundError:

@@ -31,13 +31,13 @@ def read_image(path: Path, spec: TensorSpec, declared: TensorSpec, mean: str, st
     """
     layout, fixed = _axes(spec, declared)
     rows: list[NDArray[np.uint8]] = []
-    told: dict[str, None] = {}
+    all_steps: dict[str, None] = {}
     for page, steps in _pages(path):
         rows.append(_fit(page, fixed, steps))
-        told |= dict.fromkeys(steps)
+        all_steps |= dict.fromkeys(steps)
         if len(rows) > 1:
             host.require_memory(len(rows) * rows[0].size * 16)  # Scaling them takes a few copies in floats.
-    steps, batch = list(told), fixed.get("N", len(rows))
+    steps, batch = list(all_steps), fixed.get("N", len(rows))
     if len(rows) not in (1, batch):
         raise InputError(
             f"{path} has {len(rows)} pages or frames, each of which is a row, but {spec.name!r} has the shape "
@@ -58,12 +58,12 @@ def read_image(path: Path, spec: TensorSpec, declared: TensorSpec, mean: str, st
 
 
 def check_scaling(spec: TensorSpec, declared: TensorSpec, mean: str, std: str) -> None:
-    """Refuse a mean or a deviation that would suit no image."""
+    """Refuse a bad `--mean` or `--std` before any image is read."""
     _scale(np.zeros(_axes(spec, declared)[1]["C"], np.uint8), spec, mean, std)
 
 
 def _axes(spec: TensorSpec, declared: TensorSpec) -> tuple[str, dict[str, int]]:
-    """The layout, and the size of each axis that is not the image's to choose."""
+    """The layout, and the sizes that the model fixes."""
     if not (layout := layout_of(spec, declared)):
         raise InputError(
             f"An image does not fit {spec.name!r}, whose shape is {format_shape(spec.shape)}: it needs NCHW or NHWC "
@@ -100,7 +100,7 @@ def _pages(path: Path) -> Iterator[tuple[Image.Image, list[str]]]:
 def _eight_bits(path: Path, image: Image.Image, bits: int, is_tiff: bool) -> Image.Image:
     """Pillow's own conversion clips, and does not scale."""
     remedy = "so its scale is unknown. Save it with 8 or 16 unsigned bits, or give a .npy file instead."
-    if is_tiff and image.mode == "I":  # These are measurements or labels, and no value is agreed to be white.
+    if is_tiff and image.mode == "I":  # These are measurements or labels, with no standard value for white.
         raise InputError(f"{path} holds {'signed 16' if bits == 16 else bits}-bit integers, {remedy}")
     pixels, white = np.asarray(image), 1 if image.mode == "F" else 2**bits - 1
     if not (pixels.min() >= 0 and pixels.max() <= white):
@@ -109,7 +109,7 @@ def _eight_bits(path: Path, image: Image.Image, bits: int, is_tiff: bool) -> Ima
 
 
 def _fit(image: Image.Image, fixed: dict[str, int], steps: list[str]) -> NDArray[np.uint8]:
-    """Its pixels as HWC, with the input's channels and size. What is done is added to the `steps`."""
+    """Its pixels as HWC, with the input's channels and size. Each conversion is described in `steps`."""
     mode = _MODES[fixed["C"]]
     if mode != "RGBA" and image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -22,7 +22,7 @@ def is_stack_of_planes(declared: TensorSpec) -> bool:
 def layout_of(spec: TensorSpec, declared: TensorSpec) -> str | None:
     """The axes' letters, for an input whose open sizes may have been filled in since it was `declared`.
 
-    Channels lie where the shape has a 1, 3 or 4; first, if it has that at both ends or leaves it open.
+    The channel axis is the one of size 1, 3 or 4. If both candidates have such a size, or are open, channels go first.
     """
     if len(spec.shape) not in (3, 4) or 0 in spec.shape:
         return None

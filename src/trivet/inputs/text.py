@@ -21,7 +21,7 @@ with needs("text", "Reading text"):
     from tokenizers import Tokenizer
 
 _log = logging.getLogger("trivet")
-_COMPANIONS = "attention_mask", "token_type_ids", "position_ids", "cache_position"
+_AUXILIARY_INPUTS = "attention_mask", "token_type_ids", "position_ids", "cache_position"
 _PAST = re.compile(r"past(_key_values?)?[._]")
 _PADDING = {"direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
 
@@ -41,7 +41,7 @@ def find_tokenizer(model: str) -> Path:
     return path
 
 
-class Encoder:
+class TokenizerFile:
     """A tokenizer.json. Parsing one takes far longer than encoding a text, so it is done once for each length."""
 
     def __init__(self, path: Path) -> None:
@@ -53,39 +53,39 @@ class Encoder:
         try:
             if length not in self._parsed:
                 self._parsed[length] = self._parse(length)
-            free, fitted = self._parsed[length]
-            return len(free.encode(text)), fitted.encode(text)
+            unlimited, fitted = self._parsed[length]
+            return len(unlimited.encode(text)), fitted.encode(text)
         except Exception as error:  # Before 1.0, the library raises nothing more specific.
             raise InputError(
                 f"Can't read the tokenizer {self._path}: {error}. Give a Hugging Face tokenizer.json."
             ) from error
 
     def digest(self) -> str:
-        """Of the file, once that is known to hold a tokenizer."""
+        """The file's SHA-256. Raises InputError if it holds no tokenizer."""
         self.encode("", None)
         return hashlib.sha256(self._path.read_bytes()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process parses it for itself."""
-        return Encoder, (self._path,)
+        """Pickle only the path, so that another process parses the file itself."""
+        return TokenizerFile, (self._path,)
 
     def _parse(self, length: int | None) -> tuple[Any, Any]:
-        """The settings go into the tokenizer's JSON, which every version of the library reads alike."""
+        """A tokenizer without limits, and one for `length`. Versions of the library differ in API, so edit the JSON."""
         saved = json.loads(self._path.read_bytes())
         padding, truncation = None, saved.get("truncation")
         if length is not None:
             padding = (saved.get("padding") or _PADDING) | {"strategy": {"Fixed": length}, "pad_to_multiple_of": None}
             truncation = {"direction": "Right", "max_length": length, "strategy": "LongestFirst", "stride": 0}
-        free = parse_tokenizer(saved | {"padding": None, "truncation": None})
-        return free, parse_tokenizer(saved | {"padding": padding, "truncation": truncation})
+        unlimited = parse_tokenizer(saved | {"padding": None, "truncation": None})
+        return unlimited, parse_tokenizer(saved | {"padding": padding, "truncation": truncation})
 
 
 def read_text(
-    path: Path, name: str | None, specs: Sequence[TensorSpec], encoder: Encoder
+    path: Path, name: str | None, specs: Sequence[TensorSpec], encoder: TokenizerFile
 ) -> tuple[dict[str, NDArray[Any]], str]:
     """The whole file as one sequence, and how it was cut, if it was. It is padded only where the length is fixed."""
     inputs = {spec.name: spec for spec in specs}
-    if name in (None, *_COMPANIONS):
+    if name in (None, *_AUXILIARY_INPUTS):
         name = specs[0].name if len(specs) == 1 else "input_ids"
     ids = inputs.get(name)
     if ids is None or np.dtype(ids.dtype).kind not in "iu" or len(ids.shape) not in (1, 2):
@@ -97,8 +97,8 @@ def read_text(
     whole, encoding = encoder.encode(text, length)
 
     positions = np.maximum(np.cumsum(encoding.attention_mask) - 1, 0)  # Padding on the left takes no position.
-    companions = encoding.attention_mask, encoding.type_ids, positions, np.arange(len(encoding))
-    rows = dict(zip(_COMPANIONS, companions, strict=True)) | {ids.name: encoding.ids}
+    auxiliary = encoding.attention_mask, encoding.type_ids, positions, np.arange(len(encoding))
+    rows = dict(zip(_AUXILIARY_INPUTS, auxiliary, strict=True)) | {ids.name: encoding.ids}
     batch = _sizes(ids.shape[:-1], 1)
     feeds = {
         key: np.tile(np.array(row, inputs[key].dtype), (*_sizes(inputs[key].shape[:-1], math.prod(batch)), 1))

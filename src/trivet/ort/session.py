@@ -54,8 +54,7 @@ class ModelMetadata:
 class InferenceSession:
     """A model on the first of `providers` that works or, without them, on the best device.
 
-    `sess_options` is accepted and has no effect, as with every provider's option but `device_id`. Other keywords are
-    those of `trivet.load`.
+    `sess_options` is ignored, as is every provider option but `device_id`. Other keywords are those of `trivet.load`.
     """
 
     def __init__(
@@ -102,7 +101,7 @@ class InferenceSession:
         return [_PROVIDERS[self.session.device.backend][0]]
 
     def get_modelmeta(self) -> ModelMetadata:
-        """An artifact keeps none, so its fields are empty."""
+        """An artifact keeps no metadata, so its fields are empty."""
         if isinstance(self._model, Artifact):
             return ModelMetadata()
         import onnx

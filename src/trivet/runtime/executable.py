@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -142,11 +141,20 @@ class Executable:
         return calls
 
     def _record_round_trip(self) -> RoundTrip:
+        device, recording = self._device, self._recording  # A closure over `self` would be a cycle, and delay freeing.
         faults = [self.faults.span] if self.faults else []
         inputs, outputs = list(self._inputs.values()), [*faults, *self._outputs.values()]
-        if isinstance(self._device, RecordsRoundTrips):
-            return self._device.record_round_trip(inputs, self._recording, outputs, self._resources)
-        return functools.partial(_round_trip_in_steps, self._device, inputs, self._recording, outputs)
+        if isinstance(device, RecordsRoundTrips):
+            return device.record_round_trip(inputs, recording, outputs, self._resources)
+
+        def run(sources: Sequence[NDArray[Any]], targets: Sequence[NDArray[Any]]) -> None:
+            for span, array in zip(inputs, sources, strict=True):
+                device.upload(span, array)
+            device.replay(recording)
+            for span, array in zip(outputs, targets, strict=True):
+                device.download(span, array)
+
+        return run
 
     def _place(
         self, specs: Sequence[TensorSpec], offsets: Sequence[int | None], allocate: Callable[[int], Span]
@@ -186,18 +194,3 @@ class Executable:
     def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise UsageError("This executable is closed. Load the model again.")
-
-
-def _round_trip_in_steps(
-    device: Device,
-    inputs: Sequence[Span],
-    recording: Resource,
-    outputs: Sequence[Span],
-    sources: Sequence[NDArray[Any]],
-    targets: Sequence[NDArray[Any]],
-) -> None:
-    for span, array in zip(inputs, sources, strict=True):
-        device.upload(span, array)
-    device.replay(recording)
-    for span, array in zip(outputs, targets, strict=True):
-        device.download(span, array)

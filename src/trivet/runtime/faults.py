@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.errors import Fp16OverflowError, InputError
-from trivet.runtime.artifact import Assertion, IndexBounds, Plan
+from trivet.runtime.artifact.plan import Assertion, IndexBounds, Plan
 from trivet.runtime.device import Device, Span
 
 _SATURATED = np.iinfo(np.int32).min, np.iinfo(np.int32).max

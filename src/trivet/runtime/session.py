@@ -207,9 +207,8 @@ class Session:
         return results
 
     def _executable_for(self, arrays: Mapping[str, Any]) -> Executable:
-        key: tuple[object, ...] = tuple(
-            [array.shape for array in arrays.values()]
-        )  # This is `Variant.key`, but faster.
+        # This is `Variant.key`, without the cost of checking the shapes on every run.
+        key: tuple[object, ...] = tuple([array.shape for array in arrays.values()])
         for name in self._deciding:
             key += (arrays[name].tobytes(),)
         return self._loaded(key) or self.executable(_shapes(arrays), {name: arrays[name] for name in self._deciding})

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from trivet.errors import InputError
 from trivet.runtime import dlpack
-from trivet.runtime.artifact import DecidingValue, Plan, TensorSpec
+from trivet.runtime.artifact.plan import DecidingValue, Plan, TensorSpec
 from trivet.runtime.artifact.symbols import ANY_RANK, is_named
 from trivet.support.extras import numpy_type
 

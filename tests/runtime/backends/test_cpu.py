@@ -150,8 +150,8 @@ run()
 
 def test_running_an_artifact_imports_no_compiler(tmp_path):
     modules = run_script("print(*sys.modules)", tmp_path)
-    rooms = {name.split(".")[1] for name in modules if name.startswith("trivet.")}
-    assert rooms == {"errors", "runtime", "support", "targets"}
+    packages = {name.split(".")[1] for name in modules if name.startswith("trivet.")}
+    assert packages == {"errors", "runtime", "support", "targets"}
     assert not {"onnx", "typer", "rich", "cuda"} & set(modules)
 
 

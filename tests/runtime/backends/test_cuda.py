@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.helpers import mocks
 from tests.helpers.handmade import ramp, scale_and_mirror
-from tests.helpers.mock_cuda import use_driver
 from trivet.errors import DeviceError, OutOfMemoryError, UsageError
 from trivet.runtime import Executable, Session, devices, missing_plan, open_device, workers
 from trivet.runtime.artifact import Artifact
@@ -70,7 +70,7 @@ def test_a_run_is_one_replay_and_one_wait(mock):
     assert mock.library.mock_depth() == 0
 
 
-def test_a_driver_that_cannot_capture_overlaps_runs_without(mock):
+def test_a_driver_that_cannot_capture_dependent_launches_runs_without(mock):
     mock.set(version=12020)
     assert load(mock.model(2)).run({"x": ramp(2)})["y"].tolist() == [3, 0]
 
@@ -99,7 +99,7 @@ def test_an_executable_knows_the_memory_that_it_holds(mock):
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("seed", range(5))
 def test_a_graph_has_the_edges_of_its_calls(mock, seed, backwards):
-    """Each call multiplies the results of the two that it follows. Some are empty, and only pass on a wait."""
+    """Each call multiplies the results of the two that it depends on. Some are empty, and only pass dependencies on."""
     device, rng = open_device("cuda"), np.random.default_rng(seed)
     mock.set(backwards=backwards)
     kernel, start = device.load(mock.cubin, "scale"), Span(device.allocate(4), 0, 4)
@@ -291,7 +291,7 @@ def test_an_unusable_gpu(mock, cards, settings, cause, tmp_path, monkeypatch, ca
     if settings:
         mock.set(**settings)
     else:
-        use_driver(monkeypatch, tmp_path / "absent.so")
+        mocks.use_only(monkeypatch, CUDA, tmp_path / "absent.so")
     with pytest.raises(DeviceError, match=cause):
         open_device("cuda")
     _, gpu = devices()
@@ -305,7 +305,7 @@ def test_an_unusable_gpu(mock, cards, settings, cause, tmp_path, monkeypatch, ca
 def test_a_machine_without_a_gpu_gets_no_warning(cards, tmp_path, monkeypatch, caplog):
     cards(kind="0x040300")
     cards(vendor="0x8086")
-    use_driver(monkeypatch, tmp_path / "absent.so")
+    mocks.use_only(monkeypatch, CUDA, tmp_path / "absent.so")
     assert devices() == [open_device().info]
     assert not caplog.records
 

@@ -14,8 +14,6 @@ from trivet.runtime.backends.gpu.cuda import CUDA
 from trivet.runtime.backends.gpu.driver import LaunchAttribute, LaunchConfig
 from trivet.runtime.backends.gpu.rocm import ROCM, Properties
 
-# `Is<size, target>` stands for a parameter of that size, which points to `target` bytes if that is not 0.
-
 CUDA_FACTS = {
     "CU_STREAM_NON_BLOCKING": CUDA.constants.stream_non_blocking,
     "CU_STREAM_CAPTURE_MODE_RELAXED": CUDA.constants.capture_relaxed,
@@ -55,7 +53,7 @@ def check_hip(facts, signatures=None):
 
 
 def test_cuda():
-    """Of a function's older versions, the headers keep only the types."""
+    """The headers keep only typedefs for a function's older versions."""
     older = {"capture_info": "cuStreamGetCaptureInfo", "capture_set_dependencies": "cuStreamUpdateCaptureDependencies"}
     symbols = {**CUDA.symbols, **{key: f"PFN_{name}_v11030()" for key, name in older.items()}}
     check("cudaTypedefs.h", mocks.cuda_options(), replace(CUDA, symbols=symbols), CUDA_FACTS)

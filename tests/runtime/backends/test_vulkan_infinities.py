@@ -47,8 +47,8 @@ CASES = {
 }
 
 
-def careless(assembly):
-    """As a driver may: each float instruction but a product and its sum takes 7 for an operand that is not finite."""
+def assuming_finite(assembly):
+    """Imitate a driver that assumes finite floats: outside sums of products, a non-finite operand becomes 7."""
     serials, lines = itertools.count(), []
     products = set(re.findall(r"(%\w+) = OpFMul %float %\d+ %\d+$", assembly, re.MULTILINE))
 
@@ -74,7 +74,7 @@ def careless(assembly):
 
 @pytest.fixture
 def loaded(monkeypatch):
-    """The assembly of each module that a driver gets. One that asks for nothing is then treated carelessly."""
+    """The assembly of each module that a driver gets. If the device preserves nothing, it assumes finite floats."""
     modules, keep = [], pipeline.keep_infinities
 
     def keep_and_spoil(module, preserved):
@@ -82,7 +82,7 @@ def loaded(monkeypatch):
         native.check_spirv(bytes(module))
         modules.append(assembly := subprocess.check_output([native.program("spirv-dis")], input=bytes(module)).decode())
         if not preserved:
-            vars(module).update(vars(ShaderModule(native.assemble_spirv(careless(assembly)))))
+            vars(module).update(vars(ShaderModule(native.assemble_spirv(assuming_finite(assembly)))))
 
     monkeypatch.setattr(pipeline, "keep_infinities", keep_and_spoil)
     return modules

@@ -2,26 +2,6 @@
 
 from trivet.runtime.artifact.artifact import Artifact
 from trivet.runtime.artifact.manifest import tensor_bytes
-from trivet.runtime.artifact.plan import (
-    ALIGNMENT,
-    Argument,
-    Assertion,
-    DecidingValue,
-    IndexBounds,
-    Launch,
-    Plan,
-    TensorSpec,
-)
+from trivet.runtime.artifact.plan import ALIGNMENT, Argument, Assertion, Launch, Plan, TensorSpec
 
-__all__ = [
-    "ALIGNMENT",
-    "Argument",
-    "Artifact",
-    "Assertion",
-    "DecidingValue",
-    "IndexBounds",
-    "Launch",
-    "Plan",
-    "TensorSpec",
-    "tensor_bytes",
-]
+__all__ = ["ALIGNMENT", "Argument", "Artifact", "Assertion", "Launch", "Plan", "TensorSpec", "tensor_bytes"]

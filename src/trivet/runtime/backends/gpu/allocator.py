@@ -74,16 +74,14 @@ class CachingAllocator:
         self._free()
 
     def _try_allocate(self, nbytes: int) -> CachedBuffer | None:
-        constants = self._driver.vendor.constants
         with self._context:
             try:
                 memory = self._context.create("memory_allocate", max(nbytes, 1), destroy="memory_free")
             except DriverError as error:
-                if error.status == constants.out_of_memory:
+                if error.status == self._driver.vendor.constants.out_of_memory:
                     return None
                 raise
-            ready = self._context.create("event_create", constants.event_disable_timing, destroy="event_destroy")
-        return CachedBuffer(nbytes, memory, ready)
+            return CachedBuffer(nbytes, memory, self._context.create_event())
 
     def _recycle(self) -> None:
         """Make the retired buffers idle. Those that are still idle from last time have unused sizes, and are freed."""

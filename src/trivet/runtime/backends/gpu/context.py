@@ -77,6 +77,10 @@ class Context:
         """Make something that lasts until it is released or the context closes. The context must be current."""
         return self.own(self._driver.get(create, *arguments), destroy)
 
+    def create_event(self, *, timed: bool = False) -> Handle:
+        flags = 0 if timed else self._driver.vendor.constants.event_disable_timing
+        return self.create("event_create", flags, destroy="event_destroy")
+
     def own(self, value: int, destroy: str) -> Handle:
         handle = Handle(self, value, destroy)
         self._live[handle] = None

@@ -80,7 +80,7 @@ class GpuDevice:
         try:
             with context, self._allocating():
                 self._staging = StagingBuffer(driver, context)
-                self._events = [context.create("event_create", 0, destroy="event_destroy").value for _ in range(2)]
+                self._events = [context.create_event(timed=True).value for _ in range(2)]
         except BaseException:
             self.close()
             raise

@@ -56,8 +56,7 @@ class DlpackInterop:
         self.device, self.stream = allocator.device, cast(int, context.stream)
         self._call, self._context, self._staging, self._allocator = driver.call, context, staging, allocator
         with context:
-            flags = driver.vendor.constants.event_disable_timing
-            self._inputs_read = context.create("event_create", flags, destroy="event_destroy").value
+            self._inputs_read = context.create_event().value
 
     def run(
         self,

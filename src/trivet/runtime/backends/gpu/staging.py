@@ -22,10 +22,7 @@ class StagingBuffer:
     def __init__(self, driver: Driver, context: Context) -> None:
         self._call, self._stream = driver.call, context.stream
         self._address = context.create("pinned_allocate", STAGING_BYTES, 0, destroy="pinned_free").value
-        flags = driver.vendor.constants.event_disable_timing
-        self._slot_events = [
-            context.create("event_create", flags, destroy="event_destroy").value for _ in range(_SLOTS)
-        ]
+        self._slot_events = [context.create_event().value for _ in range(_SLOTS)]
         self._used = 0  # The bytes at the start of the buffer that queued copies may still touch.
 
     def upload(self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]], pinned: Collection[range] = ()) -> None:

@@ -172,7 +172,7 @@ def choose_memory_types(adapter: Adapter, allowed: int, staged: bool) -> tuple[i
     types = {index: memory.memoryTypes[index] for index in range(memory.memoryTypeCount) if allowed >> index & 1}
 
     def choose(*preferences: int) -> int:
-        """The type with the first of these sets of flags that any has: in the largest heap, and then the plainest."""
+        """Take the first set of flags that some type has. Of those types, take the first in the largest heap."""
         matching = (
             [index for index, kind in types.items() if not flags & ~kind.propertyFlags] for flags in preferences
         )
