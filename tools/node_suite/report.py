@@ -13,7 +13,7 @@ import onnx
 from tools.node_suite.cases import Result, Verdict
 from trivet.compiler.frontend.functions import has_body
 from trivet.compiler.frontend.ops import LOWERINGS
-from trivet.compiler.frontend.support import REFUSED
+from trivet.compiler.frontend.supported_ops import REFUSED
 from trivet.support.files import atomic_write
 
 MANUAL = Path(__file__).parents[2] / "docs/operators.md"

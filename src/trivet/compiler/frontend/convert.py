@@ -1,7 +1,5 @@
 """Lowering a model's nodes to the graph, for given input shapes. Arithmetic on shapes folds away as it goes."""
 
-from __future__ import annotations
-
 import functools
 import graphlib
 from collections import ChainMap
@@ -13,12 +11,11 @@ import onnx
 
 from trivet.compiler.frontend.deciding import MOST_ELEMENTS
 from trivet.compiler.frontend.functions import body_of
-from trivet.compiler.frontend.model import Model
-from trivet.compiler.frontend.names import name_of
-from trivet.compiler.frontend.node import LOWERINGS, Node, UnsupportedNodeError, domain_of
-from trivet.compiler.frontend.parse import parse
-from trivet.compiler.frontend.support import full_name, has_lowering, refusal
-from trivet.compiler.frontend.tensors import array_of, subgraphs
+from trivet.compiler.frontend.node import LOWERINGS, Node, UnsupportedNodeError
+from trivet.compiler.frontend.outline import Outline
+from trivet.compiler.frontend.protos import domain_of, name_of, values_read
+from trivet.compiler.frontend.supported_ops import full_name, has_lowering, refusal
+from trivet.compiler.frontend.tensors import array_of
 from trivet.compiler.graph import Graph, Origin, Output, Tensor, build, ops
 from trivet.compiler.graph.tensor import claim
 from trivet.compiler.ir import DType, Shape
@@ -27,17 +24,23 @@ from trivet.errors import InputError, ModelError, UnsupportedError
 from trivet.runtime.artifact.plan import TensorSpec
 
 
-def to_graph(model: Model, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
+def to_graph(
+    graph: onnx.GraphProto,
+    opsets: Mapping[str, int],
+    files: dict[str, bytes],
+    outline: Outline,
+    shapes: Mapping[str, Shape],
+    values: Mapping[str, Array],
+) -> Graph:
     inputs: dict[str, Tensor | None] = {
-        spec.name: _deciding(spec, shapes[spec.name], values)
-        if spec.name in model.deciding
+        spec.name: _deciding_constant(spec, shapes[spec.name], values)
+        if spec.name in outline.deciding
         else build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype))
-        for spec in model.inputs
+        for spec in outline.inputs
     }
-    graph, opsets = parse(model.data, model.name)
-    tensors = _Scope(model.files, opsets).lower(graph, inputs)
+    tensors = _Scope(files, opsets).lower(graph, inputs)
     results = {value.name: tensor for value, tensor in zip(graph.output, tensors, strict=True)}
-    for spec in model.outputs:
+    for spec in outline.outputs:
         if results[spec.name].dtype.value != spec.dtype:
             raise ModelError(
                 f"The output {spec.name!r} is declared as {spec.dtype}, but the graph computes it as "
@@ -46,7 +49,7 @@ def to_graph(model: Model, shapes: Mapping[str, Shape], values: Mapping[str, Arr
     return Graph(tuple(Output(name, tensor, tensor.dtype) for name, tensor in results.items()))
 
 
-def _deciding(spec: TensorSpec, shape: Shape, values: Mapping[str, Array]) -> Tensor:
+def _deciding_constant(spec: TensorSpec, shape: Shape, values: Mapping[str, Array]) -> Tensor:
     subject = f"The values of input {spec.name!r} decide a shape or a branch"
     if spec.name not in values:
         raise InputError(f"{subject}, so compiling needs them. Give them, or export the model with them as constants.")
@@ -65,16 +68,16 @@ class _Scope:
     files: dict[str, bytes]
     opsets: Mapping[str, int]
     values: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
-    in_function: bool = False  # The user never saw these nodes, so tensors and errors name the one that calls them.
+    in_function: bool = False  # The nodes come from ONNX's definition of an op, so errors name the calling node.
 
     def lower(self, graph: onnx.GraphProto, inputs: dict[str, Tensor | None]) -> list[Tensor]:
         read = functools.partial(array_of, files=self.files)
         weights = {tensor.name: build.constant(read(tensor)) for tensor in graph.initializer}
         inner = replace(self, values=self.values.new_child(weights | inputs))
-        for proto in _in_order(graph):
+        for proto in _topological_nodes(graph):
             operands = [inner._find(name) if name else None for name in proto.input]
-            node = Node(proto, operands, self.opsets.get(domain_of(proto), 0), read, inner._call)
-            results = inner._apply(node) if self.in_function else inner._apply_named(node)
+            node = Node(proto, operands, self.opsets.get(domain_of(proto), 0), read, inner._lower_body)
+            results = inner._apply(node) if self.in_function else inner._apply_and_report(node)
             inner.values.update(zip(proto.output, results, strict=False))
         return [x for value in graph.output if (x := inner._find(value.name))]
 
@@ -83,7 +86,7 @@ class _Scope:
             raise ModelError(f"The model uses the value {name!r}, which nothing computes. Export it again.")
         return self.values[name]
 
-    def _call(self, graph: onnx.GraphProto, *arguments: Tensor) -> list[Tensor]:
+    def _lower_body(self, graph: onnx.GraphProto, *arguments: Tensor) -> list[Tensor]:
         build.require(len(graph.input) == len(arguments), f"its body must take {len(arguments)} inputs")
         return self.lower(graph, {value.name: x for value, x in zip(graph.input, arguments, strict=True)})
 
@@ -91,13 +94,13 @@ class _Scope:
         if refusal(node.proto, self.opsets):
             raise UnsupportedNodeError(f"the op {full_name(node.proto)}, by which ONNX defines it")
         node.check_inputs()
-        result = LOWERINGS[node.op_type](node) if has_lowering(node.proto) else self._expand(node)
+        result = LOWERINGS[node.op_type](node) if has_lowering(node.proto) else self._lower_function_body(node)
         results = [result] if isinstance(result, Tensor) else list(result)
         if any(node.proto.output[len(results) :]):
             raise UnsupportedNodeError(f"more than {len(results)} of its outputs")
         return results
 
-    def _expand(self, node: Node) -> list[Tensor]:
+    def _lower_function_body(self, node: Node) -> list[Tensor]:
         body, opsets = body_of(node)
         # An output that the node skips may be one that the body never computes.
         for value, name in zip(body.output, node.proto.output, strict=False):
@@ -105,7 +108,7 @@ class _Scope:
         arguments = {value.name: node.optional(position) for position, value in enumerate(body.input)}
         return _Scope(self.files, {**self.opsets, **opsets}, in_function=True).lower(body, arguments)
 
-    def _apply_named(self, node: Node) -> list[Tensor]:
+    def _apply_and_report(self, node: Node) -> list[Tensor]:
         name = name_of(node.proto)
         try:
             results = self._apply(node)
@@ -113,7 +116,7 @@ class _Scope:
             raise UnsupportedError(
                 f"In the {node.op_type} node {name!r}, Trivet does not support {error}. Export the model without that."
             ) from error
-        except (ValueError, TypeError, IndexError, ArithmeticError) as error:  # Senseless operands or attributes.
+        except (ValueError, TypeError, IndexError, ArithmeticError) as error:  # Invalid operands or attributes.
             operands = ", ".join(f"{x.dtype.value}{list(x.shape)}" for x in node.operands) or "nothing"
             raise ModelError(
                 f"The {node.op_type} node {name!r} can't take {operands}: {error}. "
@@ -128,19 +131,12 @@ class _Scope:
         return results
 
 
-def _in_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def _topological_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     """The nodes, each after those it needs. The specification asks for that order, but not every tool keeps it."""
     producers = {name: number for number, node in enumerate(graph.node) for name in node.output if name}
-
-    def needs(node: onnx.NodeProto) -> list[int]:
-        inner = (g for attribute in node.attribute if attribute.HasField("g") for g in subgraphs(attribute.g))
-        captured = (
-            name for g in inner for names in (*(n.input for n in g.node), (v.name for v in g.output)) for name in names
-        )
-        return [producers[name] for name in (*node.input, *captured) if name in producers]
-
+    needs = ([producers[name] for name in values_read(node) if name in producers] for node in graph.node)
     try:
-        order = list(graphlib.TopologicalSorter(dict(enumerate(map(needs, graph.node)))).static_order())
+        order = list(graphlib.TopologicalSorter(dict(enumerate(needs))).static_order())
     except graphlib.CycleError as error:
         node = graph.node[error.args[1][0]]
         raise ModelError(f"The graph has a cycle through {node.output[0]!r}. Export the model again.") from error

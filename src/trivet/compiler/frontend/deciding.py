@@ -1,4 +1,4 @@
-"""Which of a model's inputs must be known when compiling, because their values decide a shape or a branch."""
+"""The *deciding* inputs: those whose values decide a shape or a branch, and so must be known when compiling."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trivet.runtime.artifact.plan import TensorSpec
 
 MOST_ELEMENTS = 64
-"""A longer input is data. Were it to decide a shape, nearly every call would compile."""
+"""A longer input counts as data. If it could decide a shape, nearly every call would compile a new plan."""
 
 _REDUCTIONS = "L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"
 
@@ -38,7 +38,7 @@ KNOWN_INPUTS: dict[str, tuple[int, ...]] = {
 }
 """The positions at which each op's lowering calls `Node.known`."""
 
-# These read the values of only so many of their first inputs; of the others, at most the shape and the type.
+# How many leading inputs these ops read the values of. Of the other inputs they read only the shape or the type.
 _VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 
 
@@ -50,7 +50,7 @@ def deciding_inputs(nodes: Iterable[onnx.NodeProto], inputs: Iterable[TensorSpec
         pending += [node.input[i] for i in KNOWN_INPUTS.get(node.op_type, ()) if i < len(node.input)]
         if node.op_type == "Loop" and any(node.input[1:2]):
             pending += [value.name for attribute in node.attribute for value in attribute.g.output[:1]]
-        for name, source in _flows(node):
+        for name, source in _dataflow(node):
             sources[name].append(source)
     wanted = {""}
     while pending:
@@ -60,21 +60,21 @@ def deciding_inputs(nodes: Iterable[onnx.NodeProto], inputs: Iterable[TensorSpec
     return tuple(spec.name for spec in inputs if spec.name in wanted and _is_small(spec))
 
 
-def _flows(node: onnx.NodeProto) -> Iterator[tuple[str, str]]:
-    """Pairs of a value, and one that it is computed from."""
+def _dataflow(node: onnx.NodeProto) -> Iterator[tuple[str, str]]:
+    """The node's edges of dataflow, each as a value and a value that it is computed from."""
     bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
     if not bodies:
         yield from ((name, source) for name in node.output for source in node.input[: _VALUES_READ.get(node.op_type)])
-    counter = node.op_type == "Loop"  # Its body takes the iteration's number first, and gives the condition first.
+    extra = node.op_type == "Loop"  # Its body has an extra first input (the iteration) and output (the condition).
     for body in bodies:
-        taken, given = [value.name for value in body.input[counter:]], [value.name for value in body.output]
-        yield from zip(taken, node.input[counter:], strict=False)
-        yield from zip(taken, given, strict=False)
-        yield from zip(node.output, given[counter:], strict=False)
-        yield from zip(node.output, taken[counter:], strict=False)
+        arguments, results = [value.name for value in body.input[extra:]], [value.name for value in body.output]
+        yield from zip(arguments, node.input[extra:], strict=False)
+        yield from zip(arguments, results, strict=False)
+        yield from zip(node.output, results[extra:], strict=False)
+        yield from zip(node.output, arguments[extra:], strict=False)
 
 
 def _is_small(spec: TensorSpec) -> bool:
-    """A vector of unknown length may be a shape, but only if it has the type of one. Any rank may be a scalar's."""
+    """A vector of unknown length counts if it is int64, as shapes are. An input of unknown rank may be a scalar."""
     fits = (size <= MOST_ELEMENTS if isinstance(size, int) else spec.dtype == "int64" for size in spec.shape)
     return spec.shape == ANY_RANK or (len(spec.shape) <= 1 and all(fits))

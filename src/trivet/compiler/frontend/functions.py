@@ -1,14 +1,12 @@
 """ONNX defines many ops as functions of simpler ones. That definition serves for any op that has no lowering."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import onnx
 
 from trivet.compiler.frontend.node import Node, schema_of
-from trivet.compiler.frontend.tensors import nodes_in
+from trivet.compiler.frontend.protos import nodes_in
 from trivet.compiler.graph import Tensor
 
 

@@ -1,15 +1,12 @@
 """Inlining a model's own functions. `onnx.inliner` drops their attributes' defaults, which changes the results."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping
 
 import onnx
 
 from trivet.compiler.frontend.functions import bind_attributes
-from trivet.compiler.frontend.node import domain_of
-from trivet.compiler.frontend.tensors import nodes_in, subgraphs
+from trivet.compiler.frontend.protos import domain_of, nodes_in, rename_values, subgraphs
 from trivet.errors import ModelError, UnsupportedError
 
 MOST_NODES = 1_000_000
@@ -30,7 +27,7 @@ class Inliner:
     def inline(self, graph: onnx.GraphProto) -> None:
         if self._size(graph, 0) > MOST_NODES:
             raise UnsupportedError(f"The model's functions come to over {MOST_NODES:,} nodes. Export a smaller one.")
-        for subgraph in subgraphs(graph):  # It looks inside a graph's nodes only once they have been replaced.
+        for subgraph in subgraphs(graph):  # The walk is lazy, so it also enters the bodies of the nodes inlined here.
             nodes = [inner for node in subgraph.node for inner in self._expanded(node)]
             del subgraph.node[:]
             subgraph.node.extend(nodes)
@@ -66,7 +63,7 @@ class Inliner:
         arguments = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, call.input, strict=False))
         given = dict(results) | arguments
         _rename(body, given, prefix)
-        # A result that is an argument, or another result, has a name already.
+        # A result that is also an argument or another result has a name already, so an Identity gives it its second.
         body.node.extend(onnx.helper.make_node("Identity", [given[a]], [b]) for a, b in results if given[a] != b)
         bind_attributes(body, {a.name: a for a in (*function.attribute_proto, *call.attribute)})
         return [inner for node in body.node for inner in self._expanded(node)]
@@ -77,17 +74,13 @@ def _callee(node: onnx.NodeProto) -> _Key:
 
 
 def _version(node: onnx.NodeProto, opsets: Mapping[str, int]) -> int | None:
-    """Of the definition that these opsets give the node's op."""
+    """The version of the node's op that these opsets select."""
     op = node.op_type, opsets.get(domain_of(node), 0), domain_of(node)
     return onnx.defs.get_schema(*op).since_version if onnx.defs.has(*op) else None
 
 
 def _rename(body: onnx.GraphProto, given: Mapping[str, str], prefix: str) -> None:
     for graph in subgraphs(body):
-        for values in graph.input, graph.output, graph.initializer:
-            for value in values:
-                value.name = given.get(value.name, prefix + value.name)
+        rename_values(graph, lambda name: given.get(name, prefix + name))
         for node in graph.node:
             node.name = node.name and prefix + node.name
-            for names in node.input, node.output:
-                names[:] = [given.get(name, prefix + name) for name in names]

@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+import msgspec
+
+from trivet.compiler.frontend.outline import Outline
 from trivet.errors import ModelError
-from trivet.runtime.artifact.plan import TensorSpec
 
 if TYPE_CHECKING:
     import onnx
@@ -26,49 +27,37 @@ if TYPE_CHECKING:
     from trivet.compiler.ir.semantics import Array
 
 Locate = Callable[[str], Path]
-"""Gives the file of external data that a model names."""
+"""Finds the file for a location of external data that a model names."""
 
 
-class Memo(Protocol):
+class OutlineCache(Protocol):
     @property
     def fingerprint(self) -> str:
-        """It changes with anything that could change how a model is read."""
+        """A digest that changes with anything that could change how a model is read."""
 
     def get(self, kind: str, key: str) -> bytes | None: ...
 
     def put(self, kind: str, key: str, data: bytes) -> None: ...
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What is needed of a model short of compiling it."""
-
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    deciding: tuple[str, ...]
-    locations: tuple[str, ...]  # Of its external data.
-
-
 @dataclass(frozen=True, eq=False)
-class Model:
+class Model(Outline):
     name: str
     data: bytes = field(repr=False)
     files: dict[str, bytes] = field(repr=False)  # Its external data, by location.
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    deciding: tuple[str, ...]  # The inputs whose values, and not only their shapes, a plan is made for.
-    digest: str  # Of the graph and all its weights.
+    digest: str  # The SHA-256 of the graph and all its weights.
 
     def to_graph(self, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None) -> Graph:
         """The graph for these shapes of the inputs, and these values of the deciding ones."""
         from trivet.compiler.frontend.convert import to_graph
+        from trivet.compiler.frontend.parse import parse
 
-        return to_graph(self, shapes, values or {})
+        return to_graph(*parse(self.data, self.name), self.files, self, shapes, values or {})
 
 
 def read_model(
     source: str | os.PathLike[str] | bytes | onnx.ModelProto,
-    memo: Memo | None = None,
+    cache: OutlineCache | None = None,
     *,
     name: str | None = None,
     locate: Locate | None = None,
@@ -77,7 +66,7 @@ def read_model(
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         data = _read(path, "Give the path of an ONNX file")
-        name, locate = name or str(path), locate or functools.partial(_beside, path)
+        name, locate = name or str(path), locate or functools.partial(_locate_beside, path)
     elif isinstance(source, bytes):
         data = source
     else:
@@ -85,18 +74,18 @@ def read_model(
 
         data = serialize(source)
     name, digest = name or "The model", hashlib.sha256(data)
-    outline = _outline(data, name, memo, digest.hexdigest())
+    outline = _outline(data, name, cache, digest.hexdigest())
     files = {}
     for location in outline.locations:
         if locate is None:
             raise ModelError(f"The model keeps its weights in {location!r}. Give its path, so that they can be found.")
         files[location] = _read(locate(location), "It holds the model's weights: keep it beside the model")
         digest.update(hashlib.sha256(files[location]).digest())
-    return Model(name, data, files, outline.inputs, outline.outputs, outline.deciding, digest.hexdigest())
+    return Model(**vars(outline), name=name, data=data, files=files, digest=digest.hexdigest())
 
 
-def _beside(model: Path, location: str) -> Path:
-    """A link may not lead out of the model's folder, unless to where the model's own link does, as in a hub's cache."""
+def _locate_beside(model: Path, location: str) -> Path:
+    """A symlink must stay in the model's folder or, as in a hub's cache, in the one that the model itself links to."""
     path = model.parent / location
     real, folders = Path(os.path.realpath(path)), (model.parent.resolve(), model.resolve().parent)
     if not any(map(real.is_relative_to, folders)):
@@ -117,18 +106,13 @@ def _read(path: Path, remedy: str) -> bytes:
         raise ModelError(f"Can't read {path}: {getattr(error, 'strerror', error)}. {remedy}.") from error
 
 
-def _outline(data: bytes, name: str, memo: Memo | None, digest: str) -> Outline:
-    key = hashlib.sha256(f"{digest} {memo and memo.fingerprint}".encode()).hexdigest()
-    if memo and (kept := memo.get("outline", key)):
-        fields = json.loads(kept)
-        inputs, outputs = (
-            tuple(TensorSpec(spec["name"], spec["dtype"], tuple(spec["shape"])) for spec in fields[side])
-            for side in ("inputs", "outputs")
-        )
-        return Outline(inputs, outputs, tuple(fields["deciding"]), tuple(fields["locations"]))
+def _outline(data: bytes, name: str, cache: OutlineCache | None, digest: str) -> Outline:
+    key = hashlib.sha256(f"{digest} {cache and cache.fingerprint}".encode()).hexdigest()
+    if cache and (cached := cache.get("outline", key)):
+        return msgspec.json.decode(cached, type=Outline)
     from trivet.compiler.frontend.parse import outline_of
 
     outline = outline_of(data, name)
-    if memo:
-        memo.put("outline", key, json.dumps(asdict(outline)).encode())
+    if cache:
+        cache.put("outline", key, msgspec.json.encode(outline))
     return outline

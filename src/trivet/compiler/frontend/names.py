@@ -1,24 +1,16 @@
-"""The names by which users and messages refer to a model's nodes."""
+"""Checking the names of nodes that a user gives."""
 
 import difflib
 from collections.abc import Iterable
 
-import onnx
-
 from trivet.compiler.frontend.model import Model
 from trivet.compiler.frontend.parse import parse
-from trivet.compiler.frontend.tensors import subgraphs
+from trivet.compiler.frontend.protos import name_of, nodes_in
 from trivet.errors import UsageError
 
 
-def name_of(node: onnx.NodeProto) -> str:
-    """A node without a name goes by that of its first result."""
-    return node.name or next(filter(None, node.output), "")
-
-
 def require_nodes(model: Model, names: Iterable[str]) -> None:
-    outermost, _ = parse(model.data, model.name)
-    nodes = [node for graph in subgraphs(outermost) for node in graph.node]
+    nodes = list(nodes_in(parse(model.data, model.name)[0]))
     known = {name_of(node) for node in nodes}
     for name in (name for name in names if name not in known):
         producers = [name_of(node) for node in nodes if name in node.output]

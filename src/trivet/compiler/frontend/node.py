@@ -9,6 +9,7 @@ from typing import Any, SupportsInt, TypeAlias, cast
 
 import onnx
 
+from trivet.compiler.frontend.protos import domain_of
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.ir import F32, F64
 from trivet.compiler.ir.semantics import Array
@@ -16,8 +17,8 @@ from trivet.compiler.ir.semantics import Array
 Lowering: TypeAlias = "Callable[[Node], Tensor | Sequence[Tensor]]"
 
 _TYPE_NAMES = {F32: "float", F64: "double"}
-_ADOPTED = {"LayerNormalization": 17}
-"""Ops that ONNX Runtime's optimiser writes into models of older opsets than the one that adopted them."""
+_ADOPTED_IN = {"LayerNormalization": 17}
+"""The opset in which ONNX adopted each of these ops. ONNX Runtime's optimiser writes them into older models too."""
 
 LOWERINGS: dict[str, Lowering] = {}
 """By ONNX op type."""
@@ -35,11 +36,6 @@ class UnsupportedNodeError(Exception):
     """A valid use of an op that its lowering does not cover. The message completes "Trivet does not support"."""
 
 
-def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
-    """The standard domain has two names."""
-    return "" if entry.domain == "ai.onnx" else entry.domain
-
-
 @functools.cache
 def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema:
     try:
@@ -54,7 +50,7 @@ class Node:
     inputs: Sequence[Tensor | None]
     opset: int
     array_of: Callable[[onnx.TensorProto], Array]
-    call: Callable[..., list[Tensor]]  # Lowers a subgraph in this node's scope, given it and then its inputs.
+    call: Callable[..., list[Tensor]]  # `call(body, *inputs)` lowers a body in this node's scope.
 
     @property
     def op_type(self) -> str:
@@ -62,7 +58,7 @@ class Node:
 
     @property
     def schema(self) -> onnx.defs.OpSchema:
-        return schema_of(self.op_type, max(self.opset, _ADOPTED.get(self.op_type, 0)), domain_of(self.proto))
+        return schema_of(self.op_type, max(self.opset, _ADOPTED_IN.get(self.op_type, 0)), domain_of(self.proto))
 
     @property
     def operands(self) -> list[Tensor]:

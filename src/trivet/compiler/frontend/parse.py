@@ -1,7 +1,5 @@
 """Parsing an ONNX model, and refusing one that can't be compiled before any work is spent on it."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -12,11 +10,11 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from trivet.compiler.frontend.deciding import deciding_inputs
 from trivet.compiler.frontend.inline import Inliner
-from trivet.compiler.frontend.model import Outline
-from trivet.compiler.frontend.node import domain_of
+from trivet.compiler.frontend.outline import Outline
+from trivet.compiler.frontend.protos import domain_of, nodes_in, subgraphs
 from trivet.compiler.frontend.scopes import separate_scopes
-from trivet.compiler.frontend.support import full_name, refusal
-from trivet.compiler.frontend.tensors import dtype_of, external_tensors, location_of, nodes_in, subgraphs
+from trivet.compiler.frontend.supported_ops import full_name, refusal
+from trivet.compiler.frontend.tensors import dtype_of, external_tensors, location_of
 from trivet.errors import ModelError, UnsupportedError
 from trivet.runtime.artifact.plan import TensorSpec
 from trivet.runtime.artifact.symbols import ANY_RANK
@@ -31,7 +29,7 @@ _OTHER_FILES = {
     rb'.{4}\0{4}\{"': f"a safetensors file, which holds weights but no graph. {_EXPORT}",
     rb"\s*<(?i:!doctype|html)": "a web page, not an ONNX model. Download the file itself, not the page that shows it",
 }
-"""What people give by mistake, by how it starts."""
+"""The files that people give by mistake, keyed by a pattern for their first bytes."""
 
 
 def serialize(proto: object) -> bytes:
@@ -58,9 +56,9 @@ def parse(data: bytes, name: str) -> tuple[onnx.GraphProto, dict[str, int]]:
     proto = _decode(data, name)
     if not proto.graph.output:
         raise ModelError(f"{name} is empty, or is not an ONNX model: it has no outputs. Copy or export it again.")
-    if not proto.opset_import:  # They follow the graph in the file.
+    if not proto.opset_import:  # The opsets follow the graph in the file, so a short file loses them first.
         raise ModelError(f"{name} is cut short, or is not an ONNX model: it has no opset. Copy or export it again.")
-    _require_text(proto, name)
+    _require_utf8(proto, name)
     opsets = {domain_of(entry): entry.version for entry in proto.opset_import}
     imports = [*proto.opset_import, *(entry for function in proto.functions for entry in function.opset_import)]
     if not all(0 <= entry.version < 1 << 31 for entry in imports):
@@ -83,20 +81,20 @@ def outline_of(data: bytes, name: str) -> Outline:
     fed = [value for value in graph.input if value.name not in weights]
     inputs = tuple(_spec(value, ANY_RANK) for value in fed)
     typed = all(value.HasField("type") for value in graph.output)
-    declared = graph.output if typed else _inferred(data, name).graph.output
+    declared = graph.output if typed else _infer_types(data, name).graph.output
     outputs = tuple({value.name: _spec(value, ()) for value in declared}.values())
     locations = tuple(sorted({location_of(tensor) for tensor in external_tensors(graph)}))
     return Outline(inputs, outputs, deciding_inputs(nodes_in(graph), inputs), locations)
 
 
-def _inferred(data: bytes, name: str) -> onnx.ModelProto:
+def _infer_types(data: bytes, name: str) -> onnx.ModelProto:
     try:
         return onnx.shape_inference.infer_shapes(data)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ModelError(f"The outputs of {name} have no types, and none fit: {error}. Export it again.") from error
 
 
-def _require_text(proto: onnx.ModelProto, name: str) -> None:
+def _require_utf8(proto: onnx.ModelProto, name: str) -> None:
     """Protobuf gives bytes for a string that is not UTF-8."""
     graphs = proto.graph, *(onnx.GraphProto(node=function.node) for function in proto.functions)
     texts: list[object] = [
@@ -113,7 +111,7 @@ def _require_text(proto: onnx.ModelProto, name: str) -> None:
 
 
 def _require_known_opset(graph: onnx.GraphProto, opsets: Mapping[str, int], name: str) -> None:
-    """An older opset will do where it defines the model's ops just as the oldest known one does."""
+    """An opset before `OLDEST_OPSET` is accepted if none of the model's ops changed between the two."""
     newest, opset = onnx.defs.onnx_opset_version(), opsets.get("", 0)
     used = {str(node.op_type) for node in nodes_in(graph) if not domain_of(node)}
     defined = (onnx.defs.get_schema(op, OLDEST_OPSET) for op in used if onnx.defs.has(op, OLDEST_OPSET))
@@ -130,14 +128,14 @@ def _require_known_ops(graph: onnx.GraphProto, opsets: Mapping[str, int], name: 
         if reason := refusal(node, opsets):
             refused[reason][full_name(node)] += 1
     if refused:
-        listed = "; ".join(f"{_tally(counts)}: {reason}" for reason, counts in sorted(refused.items()))
+        listed = "; ".join(f"{_list_ops(counts)}: {reason}" for reason, counts in sorted(refused.items()))
         raise UnsupportedError(
             f"{name} uses ops that Trivet does not support: {listed}. "
             "Export it without them, or cut the graph before them with `onnx.utils.extract_model`."
         )
 
 
-def _tally(counts: Counter[str]) -> str:
+def _list_ops(counts: Counter[str]) -> str:
     return ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(counts.items()))
 
 
@@ -150,7 +148,7 @@ def _spec(value: onnx.ValueInfoProto, undeclared: tuple[str, ...]) -> TensorSpec
 
 
 def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str:
-    """Exporters write an unknown size in several ways. None of those is a name."""
+    """Exporters write an unknown size in several ways. All become "?", so that none is taken for a shared symbol."""
     if dimension.HasField("dim_value") and dimension.dim_value >= 0:
         return dimension.dim_value
     return "?" if dimension.dim_param in ("", "-1", "None", *ANY_RANK) else dimension.dim_param

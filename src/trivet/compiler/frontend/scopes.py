@@ -1,17 +1,17 @@
-"""A name that a branch or a loop's body defines is its own, even if a graph around it or beside it has the same."""
+"""Making the names of values unique. A branch or a loop's body may reuse a name from a graph around or beside it."""
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import onnx
 
-from trivet.compiler.frontend.tensors import subgraphs
+from trivet.compiler.frontend.protos import bodies_in, name_of, rename_values, subgraphs
 
 
 def separate_scopes(outer: onnx.GraphProto | onnx.FunctionProto) -> None:
     """Rename values inside subgraphs until each name means one value, as the rest of the front end assumes."""
-    bodies = list(_bodies(outer.node))
+    bodies = list(bodies_in(*outer.node))
     if not bodies:
         return
     taken = set(_defined(outer))
@@ -25,22 +25,14 @@ def separate_scopes(outer: onnx.GraphProto | onnx.FunctionProto) -> None:
         own = {name: fresh(name) if name in taken else name for name in _defined(body)}
         taken.update(own)
         visible = around.new_child(own)
-        for values in body.input, body.output, body.initializer:
-            for value in values:
-                value.name = visible.get(value.name, value.name)
         for node in body.node:
-            node.name = node.name or next(filter(None, node.output), "")  # What the user knows it by.
-            for names in node.input, node.output:
-                names[:] = [visible.get(name, name) for name in names]
-        for inner in _bodies(body.node):
+            node.name = name_of(node)  # Users go on knowing it by its output's old name.
+        rename_values(body, lambda name: visible.get(name, name))
+        for inner in bodies_in(*body.node):
             enter(inner, visible)
 
     for body in bodies:
         enter(body, ChainMap())
-
-
-def _bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g"))
 
 
 def _defined(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[str]:

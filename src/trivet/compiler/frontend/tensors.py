@@ -1,7 +1,5 @@
 """ONNX's tensors and element types, with their data inside the model or in files beside it."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator
@@ -11,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from trivet.compiler.frontend.protos import subgraphs
 from trivet.compiler.ir import DType
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import ModelError, UnsupportedError
@@ -26,19 +25,6 @@ def dtype_of(code: int, subject: str) -> DType:
         known = ", ".join(dtype.value for dtype in _TYPES.values())
         raise UnsupportedError(f"{subject} has the type {name}. Export the model with these types only: {known}.")
     return _TYPES[code]
-
-
-def subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A graph and all the graphs inside its nodes."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from subgraphs(attribute.g)
-
-
-def nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    return (node for subgraph in subgraphs(graph) for node in subgraph.node)
 
 
 def external_tensors(outermost: onnx.GraphProto) -> Iterator[TensorProto]:

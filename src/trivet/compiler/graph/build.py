@@ -110,6 +110,11 @@ def widen(x: Tensor) -> Tensor:
     return cast(x, x.dtype.arithmetic)
 
 
+def pack(x: Tensor) -> Tensor:
+    """`x`, stored in row-major order. Its readers then load it, where they might have computed it again."""
+    return make(ops.Pack(), [x], x.shape)
+
+
 # ---- Views ----
 
 
@@ -179,6 +184,12 @@ def pad(x: Tensor, before: Sequence[int], after: Sequence[int], fill: float = 0)
     if x.size == 0:
         return full(shape, fill, x.dtype)
     return make(ops.Pad(tuple(before), fill), [x], shape) if any(before) or any(after) else x
+
+
+def pad_axis(x: Tensor, axis: int, before: int, after: int, fill: float = 0) -> Tensor:
+    first, last = [0] * x.rank, [0] * x.rank
+    first[axis], last[axis] = before, after
+    return pad(x, first, last, fill)
 
 
 def under_views(x: Tensor, change: Callable[[Tensor], Tensor], through: type | UnionType = ops.View) -> Tensor:

@@ -1,15 +1,13 @@
 """Finding the node at which a model goes wrong, where halves are not the cause."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Sequence
 
 import onnx
 
-from trivet.compiler.frontend.names import name_of
+from trivet.compiler.frontend.protos import name_of, values_read
 from trivet.tools.verify.probe import Probe, Values
-from trivet.tools.verify.reference import Reference, alone, exposing, operands_of
+from trivet.tools.verify.reference import Reference, alone, exposing
 from trivet.tools.verify.report import Finding, error_of
 
 
@@ -35,7 +33,7 @@ def locate_fault(probe: Probe, reference: Reference, precision: str | None, keep
         return Finding("fault", None, None, "The output that differs is no node's result.")
     known = {**probe.feeds, **actual}
     for node in trail:
-        operands = {name: known[name] for name in operands_of(node) if name in known}
+        operands = {name: known[name] for name in values_read(node) if name in known}
         results = reference.run(alone(reference.proto, node, operands), operands)
         if (error := max(error_of(actual[name], array) for name, array in results.items())) > probe.tolerance:
             detail = f"Given the same operands, it is off by {error:.2g} from {reference.name}."
@@ -50,5 +48,5 @@ def _trail(nodes: list[onnx.NodeProto], wrong: set[str], outputs: set[str]) -> l
     for node in reversed(nodes):
         if not harmful.isdisjoint(node.output):
             trail.append(node)
-            harmful |= wrong & operands_of(node)
+            harmful |= wrong.intersection(values_read(node))
     return trail[::-1]

@@ -1,5 +1,6 @@
 """The right answers, from ONNX Runtime or from ONNX's own evaluator."""
 
+import copy
 import logging
 from collections.abc import Iterable, Mapping
 from typing import cast
@@ -9,7 +10,8 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from trivet.compiler.frontend import Model
-from trivet.compiler.frontend.tensors import array_of, external_tensors, subgraphs
+from trivet.compiler.frontend.protos import subgraphs, values_read
+from trivet.compiler.frontend.tensors import array_of, external_tensors
 from trivet.compiler.ir import BF16, F16, DType
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import UnsupportedError, UsageError
@@ -59,7 +61,7 @@ class Reference:
     def _evaluator(self, proto: onnx.ModelProto, feeds: dict[str, Array]) -> Iterable[Array]:
         from onnx.reference import ReferenceEvaluator
 
-        whole = _copy(proto)
+        whole = copy.deepcopy(proto)
         for tensor in external_tensors(whole.graph):
             tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, self._files), tensor.name))
         with np.errstate(all="ignore"):
@@ -75,16 +77,9 @@ def float_types(proto: onnx.ModelProto) -> set[DType]:
     return {dtype for code, dtype in ((TensorProto.FLOAT16, F16), (TensorProto.BFLOAT16, BF16)) if code in codes}
 
 
-def operands_of(node: onnx.NodeProto) -> set[str]:
-    """The values that a node names, also from within its branches."""
-    graphs = [graph for each in node.attribute if each.HasField("g") for graph in subgraphs(each.g)]
-    inner = (name for graph in graphs for part in graph.node for name in part.input)
-    return {*node.input, *inner, *(value.name for graph in graphs for value in graph.output)} - {""}
-
-
 def exposing(proto: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> onnx.ModelProto:
     """The model, with the results of these nodes among its outputs."""
-    exposed, known = _copy(proto), {"", *(value.name for value in proto.graph.output)}
+    exposed, known = copy.deepcopy(proto), {"", *(value.name for value in proto.graph.output)}
     names = (name for node in nodes for name in node.output if name not in known)
     exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     return exposed
@@ -96,14 +91,8 @@ def alone(proto: onnx.ModelProto, node: onnx.NodeProto, feeds: Mapping[str, Arra
         onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in feeds.items()
     ]
-    outputs, operands = [onnx.ValueInfoProto(name=name) for name in node.output if name], operands_of(node)
+    outputs, operands = [onnx.ValueInfoProto(name=name) for name in node.output if name], values_read(node)
     weights = [tensor for tensor in proto.graph.initializer if tensor.name in operands]
     graph = onnx.helper.make_graph([node], "alone", inputs, outputs, weights)
     version = max(proto.ir_version, 4)  # Before that, weights had to be inputs too.
     return onnx.ModelProto(ir_version=version, opset_import=proto.opset_import, functions=proto.functions, graph=graph)
-
-
-def _copy(proto: onnx.ModelProto) -> onnx.ModelProto:
-    twin = onnx.ModelProto()
-    twin.CopyFrom(proto)
-    return twin

@@ -34,12 +34,12 @@ class _Term:
         return [self.tensor.shape[self.labels.index(label)] if label in self.labels else 1 for label in labels]
 
     def arranged(self, labels: Sequence[str]) -> Tensor:
-        """With these axes, those that it lacks at size one."""
+        """The tensor with its axes in this order. A label that it lacks becomes an axis of size one."""
         order = [self.labels.index(label) for label in labels if label in self.labels]
         return build.reshape(build.transpose(self.tensor, order), self.sizes(labels))
 
     def summed(self, needed: Collection[str]) -> _Term:
-        """Summed over all other axes."""
+        """The term, summed over the axes that are not `needed`."""
         kept = tuple(label for label in self.labels if label in needed)
         total = build.reduce(self.tensor, "sum", [i for i, label in enumerate(self.labels) if label not in needed])
         return _Term(build.reshape(total, self.sizes(kept)), kept)
@@ -49,14 +49,14 @@ def _multiply(a: _Term, b: _Term, needed: Collection[str]) -> _Term:
     a, b = a.summed({*needed, *b.labels}), b.summed({*needed, *a.labels})
     shared = [label for label in a.labels if label in b.labels]
     build.require(a.sizes(shared) == b.sizes(shared), "its operands differ in the size of an axis")
-    batch, depth = ([label for label in shared if (label in needed) == wanted] for wanted in (True, False))
+    batch, contracted = ([label for label in shared if (label in needed) == wanted] for wanted in (True, False))
     rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
     labels = *batch, *rows, *columns
-    if not depth:
+    if not contracted:
         return _Term(build.mul(a.arranged(labels), b.arranged(labels)), labels)
     left, right = (
         build.reshape(
-            x.arranged([*batch, *own, *depth]), [*x.sizes(batch), *map(math.prod, map(x.sizes, (own, depth)))]
+            x.arranged([*batch, *own, *contracted]), [*x.sizes(batch), *map(math.prod, map(x.sizes, (own, contracted)))]
         )
         for x, own in ((a, rows), (b, columns))
     )

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
-from trivet.compiler.frontend.ops.parts import choice
+from trivet.compiler.frontend.ops.common import choice
 from trivet.compiler.frontend.tensors import dtype_of
 from trivet.compiler.graph import Tensor, build, ops
 from trivet.compiler.graph.build import add, div, elementwise, mul
@@ -96,19 +96,19 @@ def _pow(node: Node) -> Tensor:
 
 
 def _half_power(x: Tensor) -> Tensor:
-    """Unlike a square root, it ignores the sign of a zero or an infinity. A norm's variance has none to ignore."""
-    if _is_unsigned(x):
+    """pow(x, 0.5) differs from sqrt(x) at -0 and -inf. A norm's variance is neither, so it keeps a plain sqrt."""
+    if _is_non_negative(x):
         return elementwise("sqrt", x)
     negative = elementwise("and", elementwise("lt", x, 0), elementwise("gt", x, -np.inf))
     return elementwise("select", negative, np.nan, elementwise("sqrt", elementwise("abs", x)))
 
 
-def _is_unsigned(x: Tensor, depth: int = 4) -> bool:
+def _is_non_negative(x: Tensor, depth: int = 4) -> bool:
     """Whether `x` is plainly made of sums of squares and positive constants."""
     if x.op == ops.Elementwise("mul"):
         return x.inputs[0] is x.inputs[1]
     if depth and (x.op == ops.Elementwise("add") or isinstance(x.op, ops.Reduce)):
-        return all(_is_unsigned(operand, depth - 1) for operand in x.inputs)
+        return all(_is_non_negative(operand, depth - 1) for operand in x.inputs)
     return not np.signbit(value) if (value := build.scalar_of(x)) is not None else False
 
 

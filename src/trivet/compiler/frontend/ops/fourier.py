@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
-from trivet.compiler.frontend.ops.parts import along, item, pad_axis, unsqueeze
-from trivet.compiler.frontend.ops.windows import Axis, im2col
+from trivet.compiler.frontend.ops.common import along, item, unsqueeze
+from trivet.compiler.frontend.ops.windows import WindowAxis, im2col
 from trivet.compiler.frontend.tensors import dtype_of
 from trivet.compiler.graph import Tensor, build
-from trivet.compiler.graph.build import add, mul
+from trivet.compiler.graph.build import add, mul, pad_axis
 from trivet.compiler.ir.semantics import Array
 
 _LONGEST_DIRECT = 512
@@ -18,27 +18,29 @@ _LONGEST_DIRECT = 512
 _LONGEST_PRIME = 4096
 
 
-def _rotations(rows: int, columns: int, length: int, sign: int) -> Array:
+def _roots_of_unity(rows: int, columns: int, length: int, sign: int) -> Array:
     """Powers of a root of unity, each as the real matrix that multiplies by it: [rows, columns, 2, 2]."""
     angles = sign * 2 * np.pi / length * (np.outer(np.arange(rows), np.arange(columns)) % length)
-    cos, sin = np.cos(angles).round(15), np.sin(angles).round(15)  # Which makes their zeros exact.
+    cos, sin = np.cos(angles).round(15), np.sin(angles).round(15)  # Rounding makes their zeros exact.
     return np.stack([cos, -sin, sin, cos], -1).reshape(rows, columns, 2, 2)
 
 
 def _transform(x: Tensor, sign: int, kept: int) -> Tensor:
-    """The first frequencies of [*batch, length, 1 or 2]. A long one takes a step of Cooley and Tukey's."""
+    """The first `kept` frequencies of [*batch, length, 1 or 2]. A long transform is split as in Cooley-Tukey."""
     *batch, length, parts = x.shape
     factor = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
     if length <= _LONGEST_DIRECT or factor == 1:
         if length > _LONGEST_PRIME:
             raise UnsupportedNodeError(f"a length with a prime factor as large as {length}")
-        matrix = _rotations(kept, length, length, sign).swapaxes(1, 2)[..., :parts].reshape(kept * 2, length * parts)
+        matrix = (
+            _roots_of_unity(kept, length, length, sign).swapaxes(1, 2)[..., :parts].reshape(kept * 2, length * parts)
+        )
         rows = build.reshape(x, (math.prod(batch), length * parts))
         return build.reshape(build.matmul(rows, build.constant(matrix, x.dtype.arithmetic)), (*batch, kept, 2))
     rest = length // factor
     x = _transform(build.move_axis(build.reshape(x, (*batch, rest, factor, parts)), -2, -3), sign, rest)
-    turns = build.constant(_rotations(factor, rest, length, sign), x.dtype.arithmetic)
-    x = add(*(mul(unsqueeze(item(x, -1, part), -1), item(turns, -1, part)) for part in (0, 1)))
+    twiddles = build.constant(_roots_of_unity(factor, rest, length, sign), x.dtype.arithmetic)
+    x = add(*(mul(unsqueeze(item(x, -1, part), -1), item(twiddles, -1, part)) for part in (0, 1)))
     x = build.move_axis(_transform(build.move_axis(x, -2, -3), sign, factor), -2, -3)
     return build.take(build.reshape(x, (*batch, length, 2)), len(batch), range(kept))
 
@@ -54,15 +56,19 @@ def _dft(node: Node) -> Tensor:
     (axis,) = node.integers(2, "axis") or [-2]
     axis = build.axis_of(axis, x.rank)
     build.require(axis < x.rank - 1 and x.shape[-1] in (1, 2), "its last axis must hold real or complex numbers")
-    x, given, halved = build.move_axis(build.widen(x), axis, -2), x.shape[axis], inverse and node.attribute("onesided")
-    (length,) = node.integers(1) or [2 * (given - 1) if halved else given]
+    x, given, one_sided = (
+        build.move_axis(build.widen(x), axis, -2),
+        x.shape[axis],
+        inverse and node.attribute("onesided"),
+    )
+    (length,) = node.integers(1) or [2 * (given - 1) if one_sided else given]
     build.require(length > 0, "its length must be positive")
     x = pad_axis(x, -2, 0, length - given)
-    if halved:  # A frequency counts once more for its mirror image, and those beyond the middle not at all.
+    if one_sided:  # A frequency counts once more for its mirror image, and those beyond the middle not at all.
         counts = np.sign(np.arange(length)) + np.sign(length - 2 * np.arange(length))
         x = mul(x, along(build.constant(counts, x.dtype), 0, 2))
     y = build.div(_transform(x, 1, length), length) if inverse else _forward(node, x)
-    return build.cast(build.move_axis(build.take(y, y.rank - 1, range(1)) if halved else y, -2, axis), node[0].dtype)
+    return build.cast(build.move_axis(build.take(y, y.rank - 1, range(1)) if one_sided else y, -2, axis), node[0].dtype)
 
 
 @lowers("STFT")
@@ -72,7 +78,7 @@ def _stft(node: Node) -> Tensor:
     _, size, parts = x.shape
     (length,) = node.integers(3) or [window.size if window else size]
     build.require(step > 0 and 0 < length <= size and parts in (1, 2), "its frames do not fit its signal")
-    frames = im2col(x, [Axis(size, length, step, 1, 0, 0, (size - length) // step + 1)])
+    frames = im2col(x, [WindowAxis(size, length, step, 1, 0, 0, (size - length) // step + 1)])
     return build.cast(_forward(node, mul(frames, along(window, 0, 2)) if window else frames), node[0].dtype)
 
 

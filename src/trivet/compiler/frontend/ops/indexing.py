@@ -24,46 +24,47 @@ def _gather(node: Node) -> Tensor:
 
 @lowers("GatherElements")
 def _gather_elements(node: Node) -> Tensor:
-    data, (along, table) = node[0], _element_table(node)
+    data, (along, indices) = node[0], _axis_and_indices(node)
     axes = [None if axis == along else axis for axis in range(data.rank)]
-    return build.gather(data, axes, [checked(table, data.shape[along])], table.shape)
+    return build.gather(data, axes, [checked(indices, data.shape[along])], indices.shape)
 
 
 @lowers("GatherND")
 def _gather_nd(node: Node) -> Tensor:
-    data, table, batch = node[0], node[1], node.attribute("batch_dims", 0)
-    *outer, depth = table.shape
+    data, indices, batch = node[0], node[1], node.attribute("batch_dims", 0)
+    *outer, depth = indices.shape
     inner = data.shape[batch + depth :]
-    build.require(table.shape[:batch] == data.shape[:batch], "its indices and its data differ in their batch axes")
-    tables = [build.reshape(column, outer + [1] * len(inner)) for column in _columns(table, data.shape[batch:])]
+    build.require(indices.shape[:batch] == data.shape[:batch], "its indices and its data differ in their batch axes")
+    columns = [build.reshape(x, outer + [1] * len(inner)) for x in _coordinates(indices, data.shape[batch:])]
     axes = [*range(batch), *[None] * depth, *range(len(outer), len(outer) + len(inner))]
-    return build.gather(data, axes, tables, (*outer, *inner))
+    return build.gather(data, axes, columns, (*outer, *inner))
 
 
 @lowers("Scatter", "ScatterElements")
 def _scatter_elements(node: Node) -> Tensor:
-    data, (along, table), updates = node[0], _element_table(node), node[2]
-    build.require(updates.shape == table.shape, "its indices and its updates differ in shape")
+    data, (along, indices), updates = node[0], _axis_and_indices(node), node[2]
+    build.require(updates.shape == indices.shape, "its indices and its updates differ in shape")
     before = [0] * data.rank
-    after = [0 if axis == along else data.shape[axis] - table.shape[axis] for axis in range(data.rank)]
+    after = [0 if axis == along else data.shape[axis] - indices.shape[axis] for axis in range(data.rank)]
     if not any(after):  # Indices that were expanded along the other axes are sorted only once.
-        table = build.unrepeated(table)
-        table = build.broadcast(table, (*table.shape[:along], updates.shape[along], *table.shape[along + 1 :]))
-    places = build.pad(_places([checked(table, data.shape[along])], (data.shape[along],)), before, after, -1)
-    return scatter(data, along, places, build.pad(updates, before, after), _reduction(node))
+        indices = build.unrepeated(indices)
+        indices = build.broadcast(indices, (*indices.shape[:along], updates.shape[along], *indices.shape[along + 1 :]))
+    positions = _flat_positions([checked(indices, data.shape[along])], (data.shape[along],))
+    positions, updates = build.pad(positions, before, after, -1), build.pad(updates, before, after)
+    return scatter(data, along, positions, updates, _reduction(node))
 
 
 @lowers("ScatterND")
 def _scatter_nd(node: Node) -> Tensor:
-    data, table, updates = node[0], node[1], node[2]
-    *outer, depth = table.shape
+    data, indices, updates = node[0], node[1], node[2]
+    *outer, depth = indices.shape
     sizes, inner, count = data.shape[:depth], data.shape[depth:], math.prod(outer)
     build.require(updates.shape == (*outer, *inner), f"its updates should have the shape {[*outer, *inner]}")
-    columns = [build.reshape(column, (count, 1)) for column in _columns(table, data.shape)]
-    places = _places(columns, sizes) if depth else build.full((count, 1), 0, I32)
+    columns = [build.reshape(column, (count, 1)) for column in _coordinates(indices, data.shape)]
+    positions = _flat_positions(columns, sizes) if depth else build.full((count, 1), 0, I32)
     slices = build.reshape(data, (math.prod(sizes), math.prod(inner)))
     updates = build.reshape(updates, (count, math.prod(inner)))
-    return build.reshape(scatter(slices, 0, places, updates, _reduction(node)), data.shape)
+    return build.reshape(scatter(slices, 0, positions, updates, _reduction(node)), data.shape)
 
 
 @lowers("TensorScatter")
@@ -87,22 +88,22 @@ def _tensor_scatter(node: Node) -> Tensor:
     return build.elementwise("select", written, build.take_along(update, axis, nearest), cache)
 
 
-def _element_table(node: Node) -> tuple[int, Tensor]:
+def _axis_and_indices(node: Node) -> tuple[int, Tensor]:
     """The axis and the indices of an op that has one index for each element."""
-    data, table, along = node[0], node[1], node.axis(node[0].rank)
-    fits = table.rank == data.rank and all(i == along or table.shape[i] <= data.shape[i] for i in range(data.rank))
+    data, indices, along = node[0], node[1], node.axis(node[0].rank)
+    fits = indices.rank == data.rank and all(i == along or indices.shape[i] <= data.shape[i] for i in range(data.rank))
     build.require(fits, "its indices have a larger shape than its data")
-    return along, table
+    return along, indices
 
 
-def _columns(table: Tensor, shape: Shape) -> list[Tensor]:
-    """The coordinates in a table of indices into the first axes of `shape`, one axis at a time."""
-    depth = table.shape[-1]
+def _coordinates(indices: Tensor, shape: Shape) -> list[Tensor]:
+    """Split ONNX's [..., depth] indices into one checked tensor for each of the first axes of `shape`."""
+    depth = indices.shape[-1]
     build.require(depth <= len(shape), "its indices have more coordinates than its data has axes")
-    return [checked(build.take(table, table.rank - 1, range(i, i + 1)), shape[i]) for i in range(depth)]
+    return [checked(build.take(indices, indices.rank - 1, range(i, i + 1)), shape[i]) for i in range(depth)]
 
 
-def _places(coordinates: list[Tensor], sizes: Shape) -> Tensor:
+def _flat_positions(coordinates: list[Tensor], sizes: Shape) -> Tensor:
     """Row-major positions, or -1 for coordinates that are out of range."""
     op = ops.Flatten(sizes, I32 if math.prod(sizes) < 2**31 - 1 else I64)
     return build.make(op, coordinates, coordinates[0].shape, op.dtype)

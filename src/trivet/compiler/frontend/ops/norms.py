@@ -3,10 +3,10 @@
 import functools
 
 from trivet.compiler.frontend.node import Node, lowers
-from trivet.compiler.frontend.ops.parts import along, pad_axis
+from trivet.compiler.frontend.ops.common import along
 from trivet.compiler.frontend.ops.reductions import p_norm
 from trivet.compiler.graph import Tensor, build
-from trivet.compiler.graph.build import add, div, elementwise, mul, reduce, sub, widen
+from trivet.compiler.graph.build import add, div, elementwise, mul, pad_axis, reduce, sub, widen
 from trivet.compiler.ir import F32
 
 

@@ -1,8 +1,8 @@
 """Quantised graphs. Their products are exact, in int32, and so use no matrix unit."""
 
 from trivet.compiler.frontend.node import Node, lowers
-from trivet.compiler.frontend.ops.linear import product
-from trivet.compiler.frontend.ops.parts import along
+from trivet.compiler.frontend.ops.common import along
+from trivet.compiler.frontend.ops.linear import numpy_matmul
 from trivet.compiler.frontend.ops.windows import convolve
 from trivet.compiler.frontend.tensors import dtype_of
 from trivet.compiler.graph import Tensor, build
@@ -10,8 +10,8 @@ from trivet.compiler.graph.build import add, cast, div, elementwise, mul, sub, w
 from trivet.compiler.ir import F32, I32, DType, ceil_div
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
-    """A scale or a zero point, for all of `x`, for each place along an axis, or for each block along it."""
+def _broadcastable(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
+    """A per-tensor, per-axis or per-block scale or zero point, shaped so that it broadcasts against `x`."""
     if parameter.size == 1:
         return build.reshape(parameter, ())
     axis = build.axis_of(axis, x.rank)
@@ -25,7 +25,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
 
 def _parameters(node: Node) -> tuple[Tensor, Tensor | None]:
     x, axis, block, zero = node[0], node.attribute("axis", 1), node.attribute("block_size", 0), node.optional(2)
-    return _spread(node[1], x, axis, block), zero and _spread(zero, x, axis, block)
+    return _broadcastable(node[1], x, axis, block), zero and _broadcastable(zero, x, axis, block)
 
 
 def _type(node: Node, attribute: str, default: DType) -> DType:
@@ -33,13 +33,13 @@ def _type(node: Node, attribute: str, default: DType) -> DType:
     return dtype_of(code, f"The {attribute} of {node.op_type} {node.proto.name!r}") if code else default
 
 
-def _saturated(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+def _round_and_saturate(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     build.require(not dtype.is_float, f"it can't quantise to {dtype.value}")
-    steps = elementwise("round", steps)
-    return cast(elementwise("clip", add(steps, cast(zero, steps.dtype)) if zero else steps, *dtype.limits), dtype)
+    scaled = elementwise("round", scaled)
+    return cast(elementwise("clip", add(scaled, cast(zero, scaled.dtype)) if zero else scaled, *dtype.limits), dtype)
 
 
-def _centred(x: Tensor, zero: Tensor | None, dtype: DType = I32) -> Tensor:
+def _minus_zero_point(x: Tensor, zero: Tensor | None, dtype: DType = I32) -> Tensor:
     return sub(cast(x, dtype), cast(zero, dtype)) if zero else cast(x, dtype)
 
 
@@ -47,14 +47,14 @@ def _centred(x: Tensor, zero: Tensor | None, dtype: DType = I32) -> Tensor:
 def _quantize(node: Node) -> Tensor:
     scale, zero = _parameters(node)
     precision = _type(node, "precision", scale.dtype if scale.dtype.is_float else F32)
-    steps = cast(div(*(widen(cast(x, precision)) for x in (node[0], scale))), precision)
-    return _saturated(widen(steps), zero, zero.dtype if zero else _type(node, "output_dtype", DType.U8))
+    scaled = cast(div(*(widen(cast(x, precision)) for x in (node[0], scale))), precision)
+    return _round_and_saturate(widen(scaled), zero, zero.dtype if zero else _type(node, "output_dtype", DType.U8))
 
 
 @lowers("DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
     scale, zero = _parameters(node)
-    return cast(mul(_centred(node[0], zero, F32), cast(scale, F32)), _type(node, "output_dtype", scale.dtype))
+    return cast(mul(_minus_zero_point(node[0], zero, F32), cast(scale, F32)), _type(node, "output_dtype", scale.dtype))
 
 
 @lowers("DynamicQuantizeLinear")
@@ -64,8 +64,8 @@ def _dynamic_quantize(node: Node) -> list[Tensor]:
         elementwise(kind, build.reshape(build.reduce(x, kind, range(x.rank)), ()), 0) for kind in ("min", "max")
     )
     scale = elementwise("select", elementwise("eq", least, most), 1, div(sub(most, least), levels))
-    zero = _saturated(div(elementwise("neg", least), scale), None, DType.U8)
-    return [_saturated(div(x, scale), zero, DType.U8), scale, zero]
+    zero = _round_and_saturate(div(elementwise("neg", least), scale), None, DType.U8)
+    return [_round_and_saturate(div(x, scale), zero, DType.U8), scale, zero]
 
 
 def _for_rows(parameter: Tensor) -> Tensor:
@@ -76,19 +76,23 @@ def _for_rows(parameter: Tensor) -> Tensor:
 @lowers("MatMulInteger")
 def _matmul_integer(node: Node) -> Tensor:
     zero = node.optional(2)
-    return product(_centred(node[0], zero and _for_rows(zero)), _centred(node[1], node.optional(3)))
+    return numpy_matmul(
+        _minus_zero_point(node[0], zero and _for_rows(zero)), _minus_zero_point(node[1], node.optional(3))
+    )
 
 
 @lowers("QLinearMatMul")
 def _qlinear_matmul(node: Node) -> Tensor:
-    total = product(_centred(node[0], _for_rows(node[2])), _centred(node[3], node[5]))
+    total = numpy_matmul(_minus_zero_point(node[0], _for_rows(node[2])), _minus_zero_point(node[3], node[5]))
     scale = div(mul(widen(_for_rows(node[1])), node[4]), node[6])
-    return _saturated(mul(cast(total, F32), scale), node[7], node[7].dtype)
+    return _round_and_saturate(mul(cast(total, F32), scale), node[7], node[7].dtype)
 
 
 def _convolve(node: Node, x: Tensor, x_zero: Tensor | None, w: Tensor, w_zero: Tensor | None) -> Tensor:
     return convolve(
-        node, _centred(x, x_zero and build.reshape(x_zero, ())), _centred(w, w_zero and _spread(w_zero, w, 0))
+        node,
+        _minus_zero_point(x, x_zero and build.reshape(x_zero, ())),
+        _minus_zero_point(w, w_zero and _broadcastable(w_zero, w, 0)),
     )
 
 
@@ -102,5 +106,5 @@ def _qlinear_conv(node: Node) -> Tensor:
     total = _convolve(node, node[0], node[2], node[3], node[5])
     if bias := node.optional(8):
         total = add(total, along(bias, 1, total.rank))
-    x_scale, w_scale, y_scale, zero = (_spread(node[i], total, 1) for i in (1, 4, 6, 7))
-    return _saturated(mul(cast(total, F32), div(mul(x_scale, w_scale), y_scale)), zero, zero.dtype)
+    x_scale, w_scale, y_scale, zero = (_broadcastable(node[i], total, 1) for i in (1, 4, 6, 7))
+    return _round_and_saturate(mul(cast(total, F32), div(mul(x_scale, w_scale), y_scale)), zero, zero.dtype)

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.compiler.frontend.ops.common import along, arange, choice, item, stack
 from trivet.compiler.frontend.ops.elementwise import elu, hard_sigmoid, softsign, thresholded_relu
-from trivet.compiler.frontend.ops.parts import along, arange, choice, item, stored, unsqueeze
 from trivet.compiler.graph import Tensor, build
-from trivet.compiler.graph.build import add, elementwise, matmul, mul, sub
+from trivet.compiler.graph.build import add, elementwise, matmul, mul, pack, sub
 from trivet.compiler.graph.indices import checked
 
 _Activation = Callable[[Tensor], Tensor]
 _Step = Callable[..., list[Tensor]]
 
-_SHORTEST_STRETCH = 8
+_SHORTEST_CHUNK = 8
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     **{name: (functools.partial(elementwise, name), ()) for name in ("sigmoid", "tanh", "relu", "softplus")},
@@ -29,10 +29,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: add(mul(x, alpha), beta), (1, 0)),
     "scaledtanh": (lambda x, alpha, beta: mul(elementwise("tanh", mul(x, beta)), alpha), (1, 1)),
 }
-"""Each with the defaults of its parameters."""
+"""Each function, with the defaults of its alpha and beta."""
 
 
-def _parts(x: Tensor, count: int) -> list[Tensor]:
+def _split_gates(x: Tensor, count: int) -> list[Tensor]:
     size = x.shape[-1] // count
     return [build.take(x, x.rank - 1, range(i * size, (i + 1) * size)) for i in range(count)]
 
@@ -43,7 +43,7 @@ class _Cell:
 
     node: Node
     recurrence: Tensor
-    bias: Tensor  # Of the recurrence.
+    bias: Tensor  # The recurrence's bias.
     peepholes: Tensor | None
     activations: Sequence[_Activation]
 
@@ -51,28 +51,30 @@ class _Cell:
         return [self.activations[0](add(self._recur(h), x))]
 
     def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
-        gate, squash = self.activations
-        width, (x_update, x_reset, x_new) = h.shape[1], _parts(x, 3)
+        gate, candidate = self.activations
+        width, (x_update, x_reset, x_new) = h.shape[1], _split_gates(x, 3)
         if self.node.attribute("linear_before_reset"):
-            update, reset, new = _parts(self._recur(h), 3)
+            update, reset, new = _split_gates(self._recur(h), 3)
             new = mul(gate(add(reset, x_reset)), new)
         else:
-            update, reset = _parts(self._recur(h, range(2 * width)), 2)
+            update, reset = _split_gates(self._recur(h, range(2 * width)), 2)
             new = self._recur(mul(gate(add(reset, x_reset)), h), range(2 * width, 3 * width))
-        new = squash(add(new, x_new))
+        new = candidate(add(new, x_new))
         return [add(new, mul(gate(add(update, x_update)), sub(h, new)))]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        gate, squash, emit = self.activations
-        *gates, new = map(add, _parts(self._recur(h), 4), _parts(x, 4))  # Apart, so every step has the same matmul.
+        gate, candidate, output = self.activations
+        # The input is added after the split, so that every step has the same matmul kernel.
+        *gates, new = map(add, _split_gates(self._recur(h), 4), _split_gates(x, 4))
 
-        def opened(number: int, c: Tensor) -> Tensor:
-            peephole = self.peepholes and _parts(self.peepholes, 3)[number]
+        def gate_value(number: int, c: Tensor) -> Tensor:
+            peephole = self.peepholes and _split_gates(self.peepholes, 3)[number]
             return gate(add(gates[number], mul(peephole, c)) if peephole else gates[number])
 
-        taken = opened(0, c)
-        c = add(mul(sub(1, taken) if self.node.attribute("input_forget") else opened(2, c), c), mul(taken, squash(new)))
-        return [mul(opened(1, c), emit(c)), c]
+        input_gate = gate_value(0, c)
+        forget_gate = sub(1, input_gate) if self.node.attribute("input_forget") else gate_value(2, c)
+        c = add(mul(forget_gate, c), mul(input_gate, candidate(new)))
+        return [mul(gate_value(1, c), output(c)), c]
 
     def _recur(self, h: Tensor, rows: range | None = None) -> Tensor:
         weights, bias = (x if rows is None else build.take(x, 0, rows) for x in (self.recurrence, self.bias))
@@ -84,12 +86,12 @@ _KINDS: dict[str, tuple[_Step, int, list[str]]] = {
     "GRU": (_Cell.gru, 3, ["Sigmoid", "Tanh"]),
     "LSTM": (_Cell.lstm, 4, ["Sigmoid", "Tanh", "Tanh"]),
 }
-"""The step, the number of gates and the usual activations."""
+"""The step, the number of gates and the default activations."""
 
 
 @lowers(*_KINDS)
 def _recurrent(node: Node) -> list[Tensor]:
-    step, gates, usual = _KINDS[node.op_type]
+    step, gates, default_names = _KINDS[node.op_type]
     direction = choice(node, "direction", ["forward", "reverse", "bidirectional"])
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     build.require(node[0].rank == 3, "its input needs three axes")
@@ -106,20 +108,20 @@ def _recurrent(node: Node) -> list[Tensor]:
     ]
     build.require(all(s.shape == zeros.shape for s in initial), "its initial state does not fit its batch")
 
-    sequences, finals, activations = [], [], _activations(node, usual * len(backwards))
+    sequences, finals, activations = [], [], _activations(node, default_names * len(backwards))
     lengths = lengths and checked(lengths, steps + 1, from_end=False)
     running = lengths and elementwise("lt", along(arange(steps), 0, 3), build.reshape(lengths, (batch, 1)))
     for number, backward in enumerate(backwards):
-        input_bias, bias = _parts(item(biases, 0, number), 2)
+        input_bias, bias = _split_gates(item(biases, 0, number), 2)
         peepholes = item(node[7], 0, number) if node.optional(7) else None
-        cell = _Cell(node, item(node[2], 0, number), bias, peepholes, [next(activations) for _ in usual])
+        cell = _Cell(node, item(node[2], 0, number), bias, peepholes, [next(activations) for _ in default_names])
         projected = add(matmul(x, item(node[1], 0, number)), input_bias)
         state = [item(each, 0, number) for each in initial]
         sequence, state = _unroll(functools.partial(step, cell), projected, running, state, -1 if backward else 1)
         sequences.append(sequence)
         finals.append(state)
-    y = build.move_axis(_stack(sequences, 1), 2, 2 * batch_axis)
-    return [y, *(build.move_axis(_stack(states), 1, batch_axis) for states in zip(*finals, strict=True))]
+    y = build.move_axis(stack(sequences, 1), 2, 2 * batch_axis)
+    return [y, *(build.move_axis(stack(states), 1, batch_axis) for states in zip(*finals, strict=True))]
 
 
 def _unroll(
@@ -127,38 +129,34 @@ def _unroll(
 ) -> tuple[Tensor, list[Tensor]]:
     """Every output and the last state. `running` says at which times each sequence has not ended.
 
-    A kernel holds its offsets as constants. So each stretch of time has its inputs and outputs in blocks of its own,
-    and all stretches share the kernels of one.
+    Offsets are constants in a kernel's source, so steps at different offsets would need different kernels. Time is
+    therefore cut into chunks, each with buffers of its own, and all chunks then use the same kernels.
     """
     steps = inputs.shape[0]
-    length = max(math.isqrt(2 * steps), _SHORTEST_STRETCH)
-    apart = stored if steps > length else lambda x: x
-    stretches = [build.full((0, *state[0].shape), 0, inputs.dtype)]
+    length = max(math.isqrt(2 * steps), _SHORTEST_CHUNK)
+    own_buffer = pack if steps > length else lambda x: x
+    chunks = [build.full((0, *state[0].shape), 0, inputs.dtype)]
     for start in range(0, steps, length)[::direction]:
         times, outputs = range(start, min(start + length, steps)), []
-        x, flags = apart(build.take(inputs, 0, times)), running and apart(build.take(running, 0, times))
+        x, flags = own_buffer(build.take(inputs, 0, times)), running and own_buffer(build.take(running, 0, times))
         for time in range(len(times))[::direction]:
             new = step(item(x, 0, time), *state)
-            outputs.append(stored(_while(flags, time, new[0], 0)))
-            state = [_while(flags, time, *pair) for pair in zip(new, state, strict=True)]
-        stretches.append(apart(_stack(outputs[::direction])))
+            outputs.append(pack(_if_running(flags, time, new[0], 0)))
+            state = [_if_running(flags, time, *pair) for pair in zip(new, state, strict=True)]
+        chunks.append(own_buffer(stack(outputs[::direction])))
     if steps:  # As in ONNX Runtime, an empty sequence ends in zeros.
-        state = [_while(running, 0, each, 0) for each in state]
-    return build.concat(stretches[::direction], 0), state
+        state = [_if_running(running, 0, each, 0) for each in state]
+    return build.concat(chunks[::direction], 0), state
 
 
-def _while(running: Tensor | None, time: int, value: Tensor, otherwise: Tensor | float) -> Tensor:
+def _if_running(running: Tensor | None, time: int, value: Tensor, otherwise: Tensor | float) -> Tensor:
     return elementwise("select", item(running, 0, time), value, otherwise) if running else value
 
 
-def _stack(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
-    return build.concat([unsqueeze(x, axis) for x in pieces], axis)
-
-
-def _activations(node: Node, usual: list[str]) -> Iterator[_Activation]:
+def _activations(node: Node, default_names: list[str]) -> Iterator[_Activation]:
     """Each takes the next alpha and the next beta if it has such parameters, and clips its argument."""
-    names, clip = node.attribute("activations") or usual, node.attribute("clip")
-    build.require(len(names) >= len(usual), f"it needs {len(usual)} activations")
+    names, clip = node.attribute("activations") or default_names, node.attribute("clip")
+    build.require(len(names) >= len(default_names), f"it needs {len(default_names)} activations")
     given = [iter(node.attribute(name, ())) for name in ("activation_alpha", "activation_beta")]
 
     def bound(name: str, *, clipped: bool) -> _Activation:
@@ -169,7 +167,6 @@ def _activations(node: Node, usual: list[str]) -> Iterator[_Activation]:
         return lambda x: function(elementwise("clip", x, -clip, clip) if clipped else x, *parameters)
 
     for number, name in enumerate(names):
-        emits = node.op_type == "LSTM" and number % 3 == 2  # As in ONNX Runtime, the cell's state is not clipped.
-        yield bound(
-            name.decode(errors="replace") if isinstance(name, bytes) else name, clipped=bool(clip) and not emits
-        )
+        on_cell = node.op_type == "LSTM" and number % 3 == 2  # As in ONNX Runtime, the cell's state is not clipped.
+        text = name.decode(errors="replace") if isinstance(name, bytes) else name
+        yield bound(text, clipped=bool(clip) and not on_cell)

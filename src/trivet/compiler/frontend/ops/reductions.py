@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from trivet.compiler.frontend.node import Node, lowers
-from trivet.compiler.frontend.ops.parts import along, arange
+from trivet.compiler.frontend.ops.common import along, arange
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.graph.build import elementwise, reduce
 from trivet.compiler.ir import F64, I64
@@ -18,7 +18,7 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     return build.add(elementwise("log", reduce(elementwise("exp", build.sub(x, top)), "sum", axes)), top)
 
 
-def _in_reals(reduction: _Reduction) -> _Reduction:
+def _in_wide_float(reduction: _Reduction) -> _Reduction:
     """Compute in a float type wide enough for the sum, which may be far larger than the result."""
     return lambda x, axes: build.cast(
         reduction(build.widen(x) if x.dtype.is_float else build.cast(x, F64), axes), x.dtype
@@ -48,9 +48,9 @@ _REDUCTIONS: dict[str, _Reduction] = {
     "ReduceMin": lambda x, axes: reduce(x, "min", axes),
     "ReduceL1": lambda x, axes: reduce(elementwise("abs", x), "sum", axes),
     "ReduceSumSquare": lambda x, axes: reduce(build.mul(x, x), "sum", axes),
-    "ReduceL2": _in_reals(lambda x, axes: elementwise("sqrt", reduce(build.mul(x, x), "sum", axes))),
-    "ReduceLogSum": _in_reals(lambda x, axes: elementwise("log", reduce(x, "sum", axes))),
-    "ReduceLogSumExp": _in_reals(_log_sum_exp),
+    "ReduceL2": _in_wide_float(lambda x, axes: elementwise("sqrt", reduce(build.mul(x, x), "sum", axes))),
+    "ReduceLogSum": _in_wide_float(lambda x, axes: elementwise("log", reduce(x, "sum", axes))),
+    "ReduceLogSumExp": _in_wide_float(_log_sum_exp),
 }
 
 
@@ -80,7 +80,7 @@ def _global_pool(node: Node) -> Tensor:
 
 
 def p_norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
-    """The Lp norm, given the means to sum."""
+    """The Lp norm. `total` sums a tensor over the axes or windows of the norm."""
     build.require(p > 0, "its p must be positive")
     wide = build.widen(x)
     if p == 2:
@@ -103,8 +103,8 @@ def _hardmax(node: Node) -> Tensor:
     if x.size == 0:
         return x
     rows = x if node.opset >= 13 else build.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-    places = along(arange(rows.shape[axis], I64), axis, rows.rank)
-    chosen = elementwise("eq", build.arg_reduce(rows, "max", axis, last=False), places)
+    positions = along(arange(rows.shape[axis], I64), axis, rows.rank)
+    chosen = elementwise("eq", build.arg_reduce(rows, "max", axis, last=False), positions)
     return build.reshape(build.cast(chosen, x.dtype), x.shape)
 
 

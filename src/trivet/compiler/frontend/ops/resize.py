@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trivet.compiler.frontend.node import Node, lowers
-from trivet.compiler.frontend.ops.parts import along, choice, item
+from trivet.compiler.frontend.ops.common import along, choice, item
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.graph.build import elementwise
 from trivet.compiler.ir import F32, F64, I32
@@ -23,7 +23,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 _CROP = "tf_crop_and_resize"
 _MOST_TERMS = 4
-"""A filter with more taps is a reduction, and no longer one expression."""
+"""A filter with more taps than this becomes a Reduce, where a shorter one is a sum of products."""
 
 
 @lowers("Resize", "Upsample")
@@ -43,7 +43,7 @@ def _resize(node: Node) -> Tensor:
         old = x.shape[axis]
         if (new, scale, *region) == (old, 1, 0, 1):
             continue
-        source = _sources(node, old, new, scale, region)
+        source = _source_positions(node, old, new, scale, region)
         x = _nearest(node, x, axis, source, scale) if mode == "nearest" else _filter(node, x, axis, source, scale)
         if crops:
             outside.append(along(build.constant((source < 0) | (source > old - 1)), axis, x.rank))
@@ -71,7 +71,7 @@ def _sizes_and_scales(node: Node, old: Sequence[int]) -> tuple[list[int], list[f
     return [math.floor(np.float32(size) * scale) for size, scale in zip(old, given, strict=True)], given.tolist()
 
 
-def _sources(node: Node, old: int, new: int, scale: float, region: Sequence[float]) -> Array:
+def _source_positions(node: Node, old: int, new: int, scale: float, region: Sequence[float]) -> Array:
     """The position in the input of each element of the output."""
     # A ratio of sizes is exact. A scale or a region was rounded to float32, and only arithmetic in float32 rounds that
     # away again: in float64, 1 / 0.2f falls short of 5, and so picks the element before.
@@ -88,7 +88,7 @@ def _sources(node: Node, old: int, new: int, scale: float, region: Sequence[floa
         _CROP: start * last + j * (end - start) * last / (new - 1) if new > 1 else (j + start + end) / 2 * last,
     }
     mode = choice(node, "coordinate_transformation_mode", list(modes), "asymmetric")
-    return modes[mode].astype(np.float64).round(9)  # Rounding keeps a position that is exactly whole so.
+    return modes[mode].astype(np.float64).round(9)  # Rounding restores positions that should be whole.
 
 
 def _pick(x: Tensor, axis: int, positions: Array) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ops that read an image between its pixels, at places that another tensor gives."""
+"""Ops that read an image between its pixels, at positions that another tensor gives."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
-from trivet.compiler.frontend.ops.parts import along, arange, choice, item, stored, unsqueeze
+from trivet.compiler.frontend.ops.common import along, arange, choice, item, unsqueeze
 from trivet.compiler.frontend.ops.windows import multiply_windows, window_axes
 from trivet.compiler.graph import Tensor, build
-from trivet.compiler.graph.build import add, div, elementwise, mul, sub, widen
+from trivet.compiler.graph.build import add, div, elementwise, mul, pack, sub, widen
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.ir import I32
 
@@ -25,7 +25,7 @@ _CUBIC = -0.75
 class _Taps:
     """The pixels that each sample reads along one axis, and their weights, both as [*samples, taps]."""
 
-    places: Tensor
+    pixels: Tensor
     weights: Tensor
 
     @staticmethod
@@ -34,39 +34,39 @@ class _Taps:
         if mode == "nearest":
             return _Taps(elementwise("round", position), build.full(position.shape, 1, position.dtype))
         offsets = [0, 1] if mode == "linear" else [-1, 0, 1, 2]
-        places = add(elementwise("floor", position), build.constant(offsets, position.dtype))
-        d = elementwise("abs", sub(places, position))
+        pixels = add(elementwise("floor", position), build.constant(offsets, position.dtype))
+        d = elementwise("abs", sub(pixels, position))
         if mode == "linear":
-            return _Taps(places, sub(1, d))
+            return _Taps(pixels, sub(1, d))
         near = add(mul(sub(mul(d, _CUBIC + 2), _CUBIC + 3), mul(d, d)), 1)
         far = mul(mul(sub(d, 1), _CUBIC), mul(beyond := sub(d, 2), beyond))
-        return _Taps(places, elementwise("select", elementwise("le", d, 1), near, far))
+        return _Taps(pixels, elementwise("select", elementwise("le", d, 1), near, far))
 
 
-def _terms(images: Tensor, which: Tensor, taps: Sequence[_Taps]) -> Tensor:
+def _weighted_pixels(images: Tensor, image_index: Tensor, taps: Sequence[_Taps]) -> Tensor:
     """Weighted pixels of [images, channels, *sizes] as [*samples, channels, taps]; zeros beyond the edges.
 
-    `which` names the image of each sample.
+    `image_index` names the image of each sample.
     """
     rank = len(taps)
 
-    def crossed(x: Tensor, axis: int) -> Tensor:
+    def on_own_axis(x: Tensor, axis: int) -> Tensor:
         return build.reshape(x, (*x.shape[:-1], 1, *(x.shape[-1] if i == axis else 1 for i in range(rank))))
 
-    places = (
-        elementwise("clip", add(t.places, 1), 0, size + 1) for t, size in zip(taps, images.shape[2:], strict=True)
+    pixels = (
+        elementwise("clip", add(t.pixels, 1), 0, size + 1) for t, size in zip(taps, images.shape[2:], strict=True)
     )
-    tables = [crossed(stored(build.cast(x, I32)), axis) for axis, x in enumerate(places)]
-    weights = stored(functools.reduce(mul, (crossed(t.weights, axis) for axis, t in enumerate(taps))))
+    tables = [on_own_axis(pack(build.cast(x, I32)), axis) for axis, x in enumerate(pixels)]
+    weights = pack(functools.reduce(mul, (on_own_axis(t.weights, axis) for axis, t in enumerate(taps))))
     samples, window = weights.shape[: -1 - rank], weights.shape[-rank:]
     margin, shape = [0, 0, *[1] * rank], (*samples, images.shape[1], *window)
     axes = [None, len(samples), *[None] * rank]
-    pixels = build.gather(build.pad(images, margin, margin), axes, [along(which, 0, len(shape)), *tables], shape)
-    return build.reshape(mul(pixels, weights), (*shape[:-rank], math.prod(window)))
+    values = build.gather(build.pad(images, margin, margin), axes, [along(image_index, 0, len(shape)), *tables], shape)
+    return build.reshape(mul(values, weights), (*shape[:-rank], math.prod(window)))
 
 
-def _sample(images: Tensor, which: Tensor, taps: Sequence[_Taps]) -> Tensor:
-    return item(build.reduce(_terms(images, which, taps), "sum", [-1]), -1, 0)
+def _sample(images: Tensor, image_index: Tensor, taps: Sequence[_Taps]) -> Tensor:
+    return item(build.reduce(_weighted_pixels(images, image_index, taps), "sum", [-1]), -1, 0)
 
 
 def _reflected(x: Tensor, lo: float, hi: float) -> Tensor:
@@ -91,9 +91,9 @@ def _grid_sample(node: Node) -> Tensor:
         lo, hi = (0, size - 1) if aligned else (-0.5, size - 0.5)
         position = add(mul(add(item(grid, -1, x.rank - 3 - axis), 1), (hi - lo) / 2), lo)
         found = _Taps.around(position, mode)
-        places = _reflected(found.places, lo, hi) if padding == "reflection" else found.places
-        places = places if padding == "zeros" else elementwise("clip", places, 0, size - 1)
-        taps.append(_Taps(places, build.cast(found.weights, x.dtype.arithmetic)))
+        pixels = _reflected(found.pixels, lo, hi) if padding == "reflection" else found.pixels
+        pixels = pixels if padding == "zeros" else elementwise("clip", pixels, 0, size - 1)
+        taps.append(_Taps(pixels, build.cast(found.weights, x.dtype.arithmetic)))
     return build.move_axis(_sample(x, arange(x.shape[0]), taps), -1, 1)
 
 
@@ -115,9 +115,9 @@ def _roi_align(node: Node) -> Tensor:
         position = add(add(start, mul(cell, width)), div(mul(add(sample, 0.5), width), ratio))
         found = _Taps.around(elementwise("clip", position, 0, size - 1))
         near = elementwise("and", elementwise("ge", position, -1), elementwise("le", position, size))
-        taps.append(_Taps(found.places, elementwise("select", unsqueeze(near, -1), found.weights, 0)))
-    which = checked(node[2], x.shape[0], from_end=False)
-    pooled = build.reduce(_terms(x, which, taps), "max" if mode == "max" else "sum", [3, 4, 6])
+        taps.append(_Taps(found.pixels, elementwise("select", unsqueeze(near, -1), found.weights, 0)))
+    image_index = checked(node[2], x.shape[0], from_end=False)
+    pooled = build.reduce(_weighted_pixels(x, image_index, taps), "max" if mode == "max" else "sum", [3, 4, 6])
     pooled = build.reshape(pooled if mode == "max" else div(pooled, ratio**2), (boxes.shape[0], *bins, x.shape[1]))
     return build.move_axis(pooled, -1, 1)
 
@@ -125,22 +125,23 @@ def _roi_align(node: Node) -> Tensor:
 @lowers("DeformConv")
 def _deform_conv(node: Node) -> Tensor:
     """Its windows are sampled and stored, and then multiplied as any convolution's."""
-    x, filters, groups, shares = node[0], node[1], node.attribute("group"), node.attribute("offset_group")
+    x, filters, groups, offset_groups = node[0], node[1], node.attribute("group"), node.attribute("offset_group")
     (batch, channels, *image), window = x.shape, filters.shape[2:]
-    build.require(min(groups, shares) > 0, "it needs at least one group")
+    build.require(min(groups, offset_groups) > 0, "it needs at least one group")
     axes, rank = window_axes(node, image, window), len(window)
     positions = [axis.positions for axis in axes]
-    offsets = build.reshape(widen(node[2]), (batch * shares, *window, rank, *positions))
+    offsets = build.reshape(widen(node[2]), (batch * offset_groups, *window, rank, *positions))
     taps = []
     for number, axis in enumerate(axes):
         shape = [size if i % rank == number else 1 for i, size in enumerate((*window, *positions))]
-        regular = build.constant(axis.places().T.reshape(shape), offsets.dtype)
-        found = _Taps.around(item(offsets, 1 + rank, number))  # Apart, so that fp16 keeps the offset's fraction.
-        taps.append(_Taps(add(found.places, unsqueeze(regular, -1)), found.weights))
-    windows = _sample(build.reshape(x, (batch * shares, channels // shares, *image)), arange(batch * shares), taps)
+        regular = build.constant(axis.tap_pixels().T.reshape(shape), offsets.dtype)
+        found = _Taps.around(item(offsets, 1 + rank, number))  # Before the sum, so that fp16 keeps the fraction.
+        taps.append(_Taps(add(found.pixels, unsqueeze(regular, -1)), found.weights))
+    images = build.reshape(x, (batch * offset_groups, channels // offset_groups, *image))
+    windows = _sample(images, arange(images.shape[0]), taps)
     if mask := node.optional(4):
         windows = mul(windows, build.reshape(mask, (*windows.shape[:-1], 1)))
-    windows = build.reshape(windows, (batch, shares, math.prod(window), math.prod(positions), channels // shares))
+    windows = build.reshape(windows, (batch, offset_groups, math.prod(window), math.prod(positions), images.shape[1]))
     windows = build.reshape(build.transpose(windows, (0, 3, 2, 1, 4)), (batch, *positions, *window, channels))
     y = multiply_windows(windows, build.move_axis(filters, 1, -1), groups)
     return build.move_axis(add(y, node[3]) if node.optional(3) else y, -1, 1)

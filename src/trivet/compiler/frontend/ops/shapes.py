@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from trivet.compiler.frontend.node import Node, lowers
-from trivet.compiler.frontend.ops.parts import along, arange, choice, item, unsqueeze
+from trivet.compiler.frontend.ops.common import along, arange, choice, item, unsqueeze
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.ir import BOOL, I64, ceil_div
@@ -89,11 +89,8 @@ def _slice(node: Node) -> Tensor:
 
 @lowers("Pad")
 def _pad(node: Node) -> Tensor:
-    x, pads, mode = (
-        node[0],
-        node.required_integers(1, "pads"),
-        choice(node, "mode", ["constant", "edge", "reflect", "wrap"]),
-    )
+    x, pads = node[0], node.required_integers(1, "pads")
+    mode = choice(node, "mode", ["constant", "edge", "reflect", "wrap"])
     axes = node.integers(3) or range(x.rank)
     before, after = [0] * x.rank, [0] * x.rank
     for axis, start, end in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
@@ -160,6 +157,5 @@ def _reverse_sequence(node: Node) -> Tensor:
     lengths = along(checked(node[1], x.shape[time_axis] + 1, from_end=False), batch_axis, x.rank)
     time = along(arange(x.shape[time_axis], I64), time_axis, x.rank)
     mirrored = build.sub(build.sub(lengths, 1), time)
-    return build.take_along(
-        x, time_axis, build.elementwise("select", build.elementwise("lt", time, lengths), mirrored, time)
-    )
+    source = build.elementwise("select", build.elementwise("lt", time, lengths), mirrored, time)
+    return build.take_along(x, time_axis, source)

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from trivet.compiler.frontend.node import Node, lowers
-from trivet.compiler.frontend.ops.parts import arange, choice, pad_axis
+from trivet.compiler.frontend.ops.common import arange, choice
 from trivet.compiler.frontend.ops.reductions import p_norm
 from trivet.compiler.graph import Tensor, build, ops
-from trivet.compiler.graph.build import elementwise
+from trivet.compiler.graph.build import elementwise, pad_axis
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.graph.ordering import scatter
 from trivet.compiler.ir import I32, I64, ceil_div
@@ -23,7 +23,7 @@ from trivet.compiler.ir.semantics import Array
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """How windows slide along one axis of an image."""
 
     size: int
@@ -34,11 +34,11 @@ class Axis:
     after: int
     positions: int
 
-    def places(self) -> Array:
+    def tap_pixels(self) -> Array:
         """Where on the image each tap of each window falls."""
         return np.arange(self.positions)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
 
-    def counts(self, *, with_padding: bool) -> Array:
+    def tap_counts(self, *, with_padding: bool) -> Array:
         """How many taps of each window fall on the image, or on it and its declared padding."""
         starts = np.arange(self.positions) * self.stride - self.before
         edges = (-self.before, self.size + self.after) if with_padding else (0, self.size)
@@ -58,7 +58,7 @@ def _geometry(node: Node, image: Sequence[int], window: Sequence[int]) -> tuple[
     return auto_pad, list(zip(image, window, strides, dilations, pads[:rank], pads[rank:], strict=True))
 
 
-def window_axes(node: Node, image: Sequence[int], window: Sequence[int], *, pools: bool = False) -> list[Axis]:
+def window_axes(node: Node, image: Sequence[int], window: Sequence[int], *, pools: bool = False) -> list[WindowAxis]:
     """A pooling window may be larger than the image. ONNX Runtime then rounds the number of strides towards zero."""
     auto_pad, geometry = _geometry(node, image, window)
     axes = []
@@ -74,11 +74,11 @@ def window_axes(node: Node, image: Sequence[int], window: Sequence[int], *, pool
             positions = ceil_div(room, stride) + 1
             positions -= (positions - 1) * stride >= before + size  # No window starts in the padding at the end.
         build.require(positions >= (0 if pools else 1), f"its window of {span} is larger than the padded image")
-        axes.append(Axis(size, taps, stride, dilation, before, after, positions))
+        axes.append(WindowAxis(size, taps, stride, dilation, before, after, positions))
     return axes
 
 
-def im2col(image: Tensor, axes: Sequence[Axis], fill: float = 0) -> Tensor:
+def im2col(image: Tensor, axes: Sequence[WindowAxis], fill: float = 0) -> Tensor:
     """[batch, *image, channels] to [batch, *positions, *window, channels]."""
     strides, dilations, before = zip(*((a.stride, a.dilation, a.before) for a in axes), strict=True)
     shape = (image.shape[0], *(a.positions for a in axes), *(a.taps for a in axes), image.shape[-1])
@@ -93,8 +93,8 @@ def _reduce_windows(windows: Tensor, kind: ops.Combiner) -> Tensor:
     return build.reshape(result, (*windows.shape[: 1 + rank], windows.shape[-1]))
 
 
-def _convolve(image: Tensor, filters: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
-    """All channels-last."""
+def _convolve(image: Tensor, filters: Tensor, axes: Sequence[WindowAxis], groups: int) -> Tensor:
+    """The image, the filters and the result are all channels-last."""
     outputs, *window, depth = filters.shape
     fits = image.shape[-1] == groups * depth and groups > 0 and outputs % groups == 0
     build.require(fits, f"its filters take {groups * depth} channels in {groups} groups, and it got {image.shape[-1]}")
@@ -106,7 +106,7 @@ def _convolve(image: Tensor, filters: Tensor, axes: Sequence[Axis], groups: int)
 
 
 def convolve(node: Node, image: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
-    """By a node's attributes, with channels where ONNX has them."""
+    """A convolution with the node's attributes, in ONNX's channels-first order."""
     axes = window_axes(node, image.shape[2:], filters.shape[2:])
     result = _convolve(build.move_axis(image, 1, -1), build.move_axis(filters, 1, -1), axes, node.attribute("group"))
     return build.move_axis(result if bias is None else build.add(result, build.reshape(bias, filters.shape[:1])), -1, 1)
@@ -147,12 +147,16 @@ def _conv_transpose(node: Node) -> Tensor:
             return build.concat([convolved(*chosen, run) for run in runs[len(chosen)]], 2 + rank + len(chosen))
         shape = image.shape[0], *positions, groups, *(len(run.taps) for run in chosen), per_group
         if all(run.axis.taps for run in chosen):
-            share = build.reshape(filters, (groups, inputs // groups, per_group, *window))
+            phase_filters = build.reshape(filters, (groups, inputs // groups, per_group, *window))
             for number, run in enumerate(chosen):
-                share = build.index_select(share, 3 + 2 * number, build.constant(run.taps))
-            share = build.transpose(share, (0, *range(3, share.rank, 2), 2, *range(4, share.rank, 2), 1))
-            share = build.reshape(share, (math.prod(shape[1 + rank :]), *share.shape[2 + rank :]))
-            y = build.reshape(_convolve(image, share, [run.axis for run in chosen], groups), shape)
+                phase_filters = build.index_select(phase_filters, 3 + 2 * number, build.constant(run.taps))
+            phase_filters = build.transpose(
+                phase_filters, (0, *range(3, phase_filters.rank, 2), 2, *range(4, phase_filters.rank, 2), 1)
+            )
+            phase_filters = build.reshape(
+                phase_filters, (math.prod(shape[1 + rank :]), *phase_filters.shape[2 + rank :])
+            )
+            y = build.reshape(_convolve(image, phase_filters, [run.axis for run in chosen], groups), shape)
         else:
             y = build.full(shape, 0, image.dtype)
         return build.add(y, build.reshape(bias, (groups, *[1] * rank, per_group))) if bias else y
@@ -169,7 +173,7 @@ def _conv_transpose(node: Node) -> Tensor:
 class _Phases:
     """Adjacent phases of a transposed convolution whose taps meet the same pixels, along one axis."""
 
-    axis: Axis  # Of the ordinary convolution that computes them.
+    axis: WindowAxis  # The geometry of the ordinary convolution that computes them.
     taps: list[list[int]]  # For each phase, the tap of the filter that meets each pixel of a window.
 
 
@@ -181,7 +185,7 @@ def _phase_runs(taps: int, size: int, stride: int, dilation: int, before: int, l
     phases = [[tap for tap in reversed(range(taps)) if tap * dilation % stride == phase] for phase in range(stride)]
     step, positions = dilation // math.gcd(stride, dilation), ceil_div(before % stride + length, stride)
     return [
-        _Phases(Axis(size, len(lag), 1, step, max(lag, default=0) - before // stride, 0, positions), list(run))
+        _Phases(WindowAxis(size, len(lag), 1, step, max(lag, default=0) - before // stride, 0, positions), list(run))
         for lag, run in itertools.groupby(phases, lags)
     ]
 
@@ -204,7 +208,7 @@ def _transposed_geometry(node: Node, window: Sequence[int]) -> list[tuple[int, .
     return result
 
 
-def _spread(x: Tensor, axis: int, step: int) -> Tensor:
+def _dilate(x: Tensor, axis: int, step: int) -> Tensor:
     """`x` with zeros between its elements, which then lie `step` apart."""
     head, size, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     padded = pad_axis(build.reshape(x, (*head, size, 1, *tail)), axis + 1, 0, step - 1)
@@ -223,14 +227,14 @@ def _col2im(node: Node) -> Tensor:
     return x
 
 
-def _overlap_add(windows: Tensor, axis: Axis) -> Tensor:
-    """[..., positions, taps] to [..., size]. A window is cut into strides, and its nth piece lands n strides on."""
+def _overlap_add(windows: Tensor, axis: WindowAxis) -> Tensor:
+    """[..., positions, taps] to [..., size]. Each window is cut into pieces of one stride, which are summed."""
     *head, positions, _ = windows.shape
-    x, at = _spread(windows, len(head) + 1, axis.dilation), len(head)
+    x, at = _dilate(windows, len(head) + 1, axis.dilation), len(head)
     pieces = ceil_div(x.shape[-1], axis.stride)
     x = pad_axis(x, -1, 0, pieces * axis.stride - x.shape[-1])
     x = build.move_axis(build.reshape(x, (*head, positions, pieces, axis.stride)), at + 1, at)
-    # Rows that are read back one place shorter than they were laid out each start one place later than the last.
+    # Piece n must be shifted by n strides. Reading rows of `length + 1` back as rows of `length` does that.
     length = positions + pieces - 1
     x = build.reshape(pad_axis(x, at + 1, 0, pieces), (*head, pieces * (length + 1), axis.stride))
     x = build.reshape(build.take(x, at, range(pieces * length)), (*head, pieces, length * axis.stride))
@@ -238,30 +242,30 @@ def _overlap_add(windows: Tensor, axis: Axis) -> Tensor:
     return pad_axis(x, -1, -axis.before, axis.before + axis.size - x.shape[-1])
 
 
-def _pooled(node: Node) -> tuple[Tensor, list[Axis]]:
+def _image_and_axes(node: Node) -> tuple[Tensor, list[WindowAxis]]:
     axes = window_axes(node, node[0].shape[2:], node.attribute("kernel_shape"), pools=True)
     return build.move_axis(node[0], 1, -1), axes
 
 
 @lowers("MaxPool")
 def _max_pool(node: Node) -> list[Tensor]:
-    image, axes = _pooled(node)
+    image, axes = _image_and_axes(node)
     windows = im2col(image, axes, ops.neutral("max", image.dtype))
     results = [greatest := _reduce_windows(windows, "max")]
     if any(node.proto.output[1:]):
-        results.append(_places_of(greatest, windows, axes, column_major=bool(node.attribute("storage_order"))))
+        results.append(_argmax_indices(greatest, windows, axes, column_major=bool(node.attribute("storage_order"))))
     return [build.move_axis(x, -1, 1) for x in results]
 
 
-def _places_of(greatest: Tensor, windows: Tensor, axes: Sequence[Axis], *, column_major: bool) -> Tensor:
+def _argmax_indices(greatest: Tensor, windows: Tensor, axes: Sequence[WindowAxis], *, column_major: bool) -> Tensor:
     """Where in the flattened input each window first holds its greatest element."""
     (batch, *positions, channels), image = greatest.shape, [axis.size for axis in axes]
     pixels = math.prod(image)
-    places = im2col(build.reshape(arange(pixels), (1, *image, 1)), axes, pixels - 1)
+    indices = im2col(build.reshape(arange(pixels), (1, *image, 1)), axes, pixels - 1)
     found = elementwise("eq", windows, build.reshape(greatest, (batch, *positions, *[1] * len(axes), channels)))
     if windows.dtype.is_float:
         found = elementwise("or", found, elementwise("isnan", windows))
-    first = _reduce_windows(elementwise("select", found, places, pixels - 1), "min")
+    first = _reduce_windows(elementwise("select", found, indices, pixels - 1), "min")
     if column_major:
         first = build.index_select(build.constant(np.arange(pixels).reshape(image, order="F").ravel(), I32), 0, first)
     planes = build.reshape(arange(batch * channels, I64), (batch, *[1] * len(axes), channels))
@@ -275,15 +279,15 @@ def _max_unpool(node: Node) -> Tensor:
     shape = node.integers(2) or [*x.shape[:2], *sizes]
     build.require(node[1].shape == x.shape, "it needs one index for each element")
     count = math.prod(shape)
-    places, values = (build.reshape(each, [x.size]) for each in (checked(node[1], count, from_end=False), x))
-    return build.reshape(scatter(build.full([count], 0, x.dtype), 0, places, values, None), shape)
+    indices, values = (build.reshape(each, [x.size]) for each in (checked(node[1], count, from_end=False), x))
+    return build.reshape(scatter(build.full([count], 0, x.dtype), 0, indices, values, None), shape)
 
 
 @lowers("AveragePool")
 def _average_pool(node: Node) -> Tensor:
-    image, axes = _pooled(node)
+    image, axes = _image_and_axes(node)
     padded = node.attribute("count_include_pad")
-    each = [axis.counts(with_padding=padded) for axis in axes]
+    each = [axis.tap_counts(with_padding=padded) for axis in axes]
     counts = functools.reduce(np.multiply.outer, each)[..., None]
     divisor = counts.max() if counts.size and counts.min() == counts.max() else counts
     mean = build.div(_reduce_windows(im2col(image, axes), "sum"), build.constant(divisor, image.dtype.arithmetic))
@@ -292,5 +296,5 @@ def _average_pool(node: Node) -> Tensor:
 
 @lowers("LpPool")
 def _lp_pool(node: Node) -> Tensor:
-    image, axes = _pooled(node)
+    image, axes = _image_and_axes(node)
     return build.move_axis(p_norm(image, node.attribute("p"), lambda x: _reduce_windows(im2col(x, axes), "sum")), -1, 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.tensor import Graph, Tensor
-from trivet.compiler.ir import ceil_div, round_up
+from trivet.compiler.ir import ceil_div
 from trivet.targets import MatrixUnit
 
 
@@ -27,11 +27,11 @@ def pad_input_channels(graph: Graph, unit: MatrixUnit | None) -> Graph:
         if tiled and op.strides == tuple(taps) and max(op.dilations) == 1:
             rows, filters = _tiles_as_rows(image, positions, taps), build.move_axis(filters, -1, 1)
         else:
-            image, filters = (_padded(x, -1, 0, round_up(channels, 4)) for x in (image, filters))
+            image, filters = (build.pad_axis(x, -1, 0, -channels % 4) for x in (image, filters))
             if unit and channels <= 4 and _can_pair_pixels(op, taps, unit):
                 op, image, filters = _pair_pixels(op, image, filters)
             elif channels % 4:
-                image = _packed(image)
+                image = build.pack(image)
             rows = build.make(op, [image], (image.shape[0], *positions, *filters.shape[1:]))
         depth = filters.size // filters.shape[0]
         operands = zip((rows, filters), tensor.inputs, strict=True)
@@ -45,7 +45,7 @@ def _tiles_as_rows(image: Tensor, positions: Sequence[int], taps: Sequence[int])
     split = (size for pair in zip(positions, taps, strict=True) for size in pair)
     tiles = build.reshape(image, (image.shape[0], *split, image.shape[-1]))
     last = tiles.rank - 1
-    return _packed(build.transpose(tiles, (0, *range(1, last, 2), last, *range(2, last, 2))))
+    return build.pack(build.transpose(tiles, (0, *range(1, last, 2), last, *range(2, last, 2))))
 
 
 def _can_pair_pixels(op: ops.Im2col, taps: Sequence[int], unit: MatrixUnit) -> bool:
@@ -61,21 +61,11 @@ def _pair_pixels(op: ops.Im2col, image: Tensor, filters: Tensor) -> tuple[ops.Im
     """
     odd = op.before[-1] % 2
     margins = 4 * odd, 4 * ((odd + filters.shape[-2]) % 2)
-    filters = _padded(filters, -2, odd, round_up(odd + filters.shape[-2], 2))
-    image = _padded(image, -2, 0, round_up(image.shape[-2], 2))
+    filters = build.pad_axis(filters, -2, odd, (odd + filters.shape[-2]) % 2)
+    image = build.pad_axis(image, -2, 0, image.shape[-2] % 2)
     image, filters = (build.reshape(x, (*x.shape[:-2], x.shape[-2] // 2, 8)) for x in (image, filters))
     op = replace(op, strides=(op.strides[0], 1), before=(op.before[0], ceil_div(op.before[1], 2)), margins=margins)
     whole_steps = filters.shape[-2] % 2 == 0  # Of 16 channels, which a patch needs.
     if whole_steps and isinstance(ops.base_of(image).op, ops.Input):
         return op, build.make(ops.CastOnLoad(), [image], image.shape), filters
-    return op, _packed(image), filters
-
-
-def _padded(x: Tensor, axis: int, before: int, size: int) -> Tensor:
-    first, last = [0] * x.rank, [0] * x.rank
-    first[axis], last[axis] = before, size - before - x.shape[axis]
-    return build.pad(x, first, last)
-
-
-def _packed(x: Tensor) -> Tensor:
-    return build.make(ops.Pack(), [x], x.shape)
+    return op, build.pack(image), filters

@@ -1,14 +1,12 @@
 """Which ops can be compiled, and why the others can't."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import onnx
 
 from trivet.compiler.frontend.functions import has_body
-from trivet.compiler.frontend.node import domain_of
 from trivet.compiler.frontend.ops import LOWERINGS
+from trivet.compiler.frontend.protos import domain_of
 
 REFUSED = {
     "the size of the result depends on the data": "Compress ImageDecoder NonMaxSuppression NonZero Unique",
@@ -18,7 +16,7 @@ REFUSED = {
     "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
     "the result is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
 }
-"""The ops that a static plan of tensors can't hold, by the reason."""
+"""The ops that no static plan can run, grouped by the reason."""
 
 _REASONS = {op_type: reason for reason, op_types in REFUSED.items() for op_type in op_types.split()}
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trivet.compiler.frontend.node import Node
-from trivet.compiler.graph import Tensor, build, ops
+from trivet.compiler.graph import Tensor, build
 from trivet.compiler.ir import I32, DType
 
 
@@ -34,16 +34,9 @@ def item(x: Tensor, axis: int, position: int) -> Tensor:
     return build.reshape(build.take(x, axis, range(position, position + 1)), x.shape[:axis] + x.shape[axis + 1 :])
 
 
-def pad_axis(x: Tensor, axis: int, before: int, after: int, fill: float = 0) -> Tensor:
-    first, last = [0] * x.rank, [0] * x.rank
-    first[axis], last[axis] = before, after
-    return build.pad(x, first, last, fill)
+def stack(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return build.concat([unsqueeze(x, axis) for x in pieces], axis)
 
 
 def arange(count: int, dtype: DType = I32) -> Tensor:
     return build.constant(np.arange(count), dtype)
-
-
-def stored(x: Tensor) -> Tensor:
-    """`x`, computed once and kept in memory: for a small tensor that a large one would otherwise compute again."""
-    return build.make(ops.Pack(), [x], x.shape)
