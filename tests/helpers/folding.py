@@ -1,4 +1,4 @@
-"""With constants for operands a lowering folds, which checks its arithmetic without building a kernel."""
+"""Checking a lowering without building a kernel: if all its operands are constants, it folds to its result."""
 
 from tests.helpers.oracle import FP32_ERROR, Case, assert_close
 from trivet.compiler.frontend import read_model

@@ -52,11 +52,7 @@ def device(request):
     return request.param if request.param == "cpu" else gpu(request.param).name
 
 
-def overflowing():
-    return Case(OVERFLOW, X, dict(**W, factor=3e4, g=(16,)))
-
-
-def place(finding):
+def kind_and_node(finding):
     return finding["kind"], finding["node"]
 
 
@@ -85,7 +81,7 @@ def test_bad_options(verify, option):
 
 
 def test_the_printed_flags_cure_an_overflow(verify):
-    case = overflowing()
+    case = Case(OVERFLOW, X, dict(**W, factor=3e4, g=(16,)))
     case.model.graph.node[1].name = "it's 大"
     outcome = verify(case, "--precision", "fp16")
     assert outcome.status == 1
@@ -99,7 +95,7 @@ def test_a_large_value_that_is_never_stored_is_not_blamed(finding, device):
     nodes = "t = MatMul(x, w); a = Mul(t, factor); b = Div(a, factor); c = MatMul(b, w); big = Mul(c, factor)"
     case = Case(f"{nodes}; y = LayerNormalization(big, g)", X, dict(**W, factor=5e4, g=(16,)))
     found = finding(case, "--precision", "fp16", "--device", device)
-    assert (*place(found), found["keep_fp32"]) == ("overflow", "big", ["big"])
+    assert (*kind_and_node(found), found["keep_fp32"]) == ("overflow", "big", ["big"])
 
 
 def test_a_harmless_overflow_is_not_blamed(finding):
@@ -107,26 +103,26 @@ def test_a_harmless_overflow_is_not_blamed(finding):
         "t = MatMul(x, w); a = Mul(t, factor); m = ReduceMax(a); y0 = Tanh(m); u = MatMul(t, w); big = Mul(u, factor)"
     )
     case = Case(f"{nodes}; y1 = LayerNormalization(big, g)", X, dict(**W, factor=5e4, g=(16,)))
-    assert place(finding(case, "--precision", "fp16")) == ("overflow", "big")
+    assert kind_and_node(finding(case, "--precision", "fp16")) == ("overflow", "big")
 
 
 def test_an_input_beyond_the_range(finding):
     case = Case("t = Transpose(x); y = MatMul(t, w)", dict(x=np.full((16, 8), 1e6, np.float32)), W)
     found = finding(case, "--precision", "fp16")
-    assert (*place(found), found["keep_fp32"]) == ("overflow", "y", ["y"])
+    assert (*kind_and_node(found), found["keep_fp32"]) == ("overflow", "y", ["y"])
     assert found["detail"].startswith("An operand reaches 1e+06")
 
 
 def test_underflow(finding):
     case = Case("t = MatMul(x, w); tiny = Mul(t, factor); y = MatMul(tiny, w)", X, dict(**W, factor=1e-8))
     found = finding(case, "--precision", "fp16")
-    assert (*place(found), found["keep_fp32"]) == ("underflow", "tiny", ["tiny", "y"])
+    assert (*kind_and_node(found), found["keep_fp32"]) == ("underflow", "tiny", ["tiny", "y"])
 
 
 def test_rounding_is_not_a_fault(finding, device):
     nodes = "t = MatMul(x, w); far = Add(t, offset); n = LayerNormalization(far, g); y = MatMul(n, w)"
     found = finding(Case(nodes, X, dict(**W, offset=3000.0, g=(16,))), "--precision", "fp16", "--device", device)
-    assert place(found) == ("rounding", "n")
+    assert kind_and_node(found) == ("rounding", "n")
     assert "far" in found["keep_fp32"]
 
 
@@ -142,19 +138,19 @@ def test_a_model_that_overflows_its_own_halves(verify):
 def test_a_faulty_lowering(finding, monkeypatch, options):
     monkeypatch.setitem(LOWERINGS, "Tanh", lambda node: build.elementwise("sigmoid", node[0]))
     found = finding(Case(LAYERS, X, W), *options)
-    assert (*place(found), found["op"]) == ("fault", "h", "Tanh")
+    assert (*kind_and_node(found), found["op"]) == ("fault", "h", "Tanh")
 
 
 def test_a_difference_that_reaches_no_output_is_passed_over(finding, monkeypatch):
     for op in ("Abs", "Tanh"):
         monkeypatch.setitem(LOWERINGS, op, lambda node: build.elementwise("neg", node[0]))
-    assert place(finding(Case("a = Abs(x); b = Mul(a, a); y = Tanh(b)", X))) == ("fault", "y")
+    assert kind_and_node(finding(Case("a = Abs(x); b = Mul(a, a); y = Tanh(b)", X))) == ("fault", "y")
 
 
 def test_a_fault_that_only_fusion_has(finding, monkeypatch):
     monkeypatch.setitem(FUNCTIONS, "silu", FUNCTIONS["relu"])
     case = Case("t = MatMul(x, w); s = Sigmoid(t); a = Mul(t, s); y = MatMul(a, w)", X, W)
-    assert place(finding(case)) == ("fault", "a")
+    assert kind_and_node(finding(case)) == ("fault", "a")
 
 
 def test_a_fault_that_more_outputs_hide(finding, monkeypatch):
@@ -164,7 +160,7 @@ def test_a_fault_that_more_outputs_hide(finding, monkeypatch):
     )
     nodes = "a = MatMul(x, w); q = Add(a, b); c = MatMul(x, v); k = Add(c, d); t = Transpose(k); y = MatMul(q, t)"
     found = finding(Case(nodes, X, dict(**W, v=(16, 16), b=(16,), d=(16,))))
-    assert place(found) == ("fault", "a")
+    assert kind_and_node(found) == ("fault", "a")
     assert "fused or rewritten wrongly" in found["detail"]
 
 
@@ -175,12 +171,12 @@ def test_a_fault_in_the_kernels_for_halves_is_not_rounding(finding, monkeypatch)
     monkeypatch.setattr("trivet.compiler.binaries.source_for", without_sign)
     positive = dict(x=np.ones((8, 16), np.float32))
     case = Case("t = MatMul(x, w); y = Softmax(t)", positive, W)
-    assert place(finding(case, "--precision", "fp16")) == ("fault", "t")
+    assert kind_and_node(finding(case, "--precision", "fp16")) == ("fault", "t")
 
 
 def test_a_model_that_magnifies_rounding_is_not_a_fault(finding):
     nodes = "e = Erf(x); s = Mul(e, factor); y = Sin(s)"
-    assert place(finding(Case(nodes, X, dict(factor=5e4)))) == ("rounding", "y")
+    assert kind_and_node(finding(Case(nodes, X, dict(factor=5e4)))) == ("rounding", "y")
 
 
 @pytest.mark.parametrize(

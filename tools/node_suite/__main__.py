@@ -46,14 +46,14 @@ def main() -> int:
     for plans in caches.glob("*/artifact"):
         shutil.rmtree(plans, ignore_errors=True)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    results, faults, promised, start = [], 0, supported(), time.monotonic()
+    results, failures, promised, start = [], 0, supported(), time.monotonic()
     for result in judge_all(cases, info.name, options.jobs, options.timeout, caches):
         results.append(result)
         lost = (
             result.verdict == "refused" and result.name in promised and not beyond_float64(info.backend, result.detail)
         )
         if lost or result.verdict in ("wrong", "crashed"):
-            faults += 1
+            failures += 1
             print(f"{result.verdict.upper()} {result.name}\n{textwrap.indent(result.detail, '    ')}", flush=True)
     if lines := report.refusals(results):
         print("Refused:", *lines, sep="\n")
@@ -65,7 +65,7 @@ def main() -> int:
         add_supported(result.name for result in results if result.verdict in ("pass", "disputed"))
         if len(cases) == len(everything):
             report.write_results(f"{info.backend}, {info.description}", results)
-    return 1 if faults else 0
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """The cases, and the verdict on one."""
 
-from __future__ import annotations
-
 import pickle
 import traceback
 import warnings
@@ -45,12 +43,12 @@ def load_cases() -> list[TestCase]:
 
 
 def supported() -> set[str]:
-    """The names of the cases that Trivet is known to take. To refuse one of them is a loss."""
+    """The names of the cases that Trivet is known to take. Refusing one of them is a regression."""
     return set(_SUPPORTED.read_text("utf-8").split())
 
 
 def add_supported(names: Iterable[str]) -> None:
-    """Nothing removes a name but an edit of the file, which a review then sees."""
+    """This only adds names. Removing one takes an edit of the file, which a review then sees."""
     _SUPPORTED.write_text("".join(f"{name}\n" for name in sorted(supported().union(names))), "utf-8")
 
 
@@ -93,7 +91,7 @@ DISPUTED = {
 
 
 def judge(case: TestCase, device: Device) -> Result:
-    """ONNX's runner compares the results. That a device or a toolchain fails is no refusal, but a crash."""
+    """ONNX's runner compares the results. A failure of the device or the toolchain counts as a crash."""
     for inputs, expected in case.data_sets:
         try:
             outputs = trivet.backend.run_model(case.model, arrays(inputs), device)

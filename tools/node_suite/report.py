@@ -1,7 +1,5 @@
 """The results as text, and the tables of docs/operators.md."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence

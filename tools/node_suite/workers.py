@@ -1,7 +1,5 @@
 """Judging cases in other processes, so that a crash or a hang costs only its own case."""
 
-from __future__ import annotations
-
 import faulthandler
 import functools
 import multiprocessing
@@ -50,7 +48,7 @@ def _worker() -> ProcessPoolExecutor:
 
 
 def _judge(case: TestCase, device: str, seconds: float, caches: Path) -> Result:
-    # Each load measures its cache, so a small one is quicker. The cases of one op share most of their kernels.
+    # Eviction scans the whole cache, so small ones are quicker. The cases of one op share most of their kernels.
     os.environ["TRIVET_CACHE"] = str(caches / case.name.split("_")[1])
     faulthandler.dump_traceback_later(seconds, exit=True)
     try:

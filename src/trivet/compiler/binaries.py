@@ -1,7 +1,5 @@
 """From problems and their schedules to binaries, built in parallel and kept in the cache."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +23,7 @@ class Binary:
     groups: int
     threads: int
     shared_bytes: int
-    parameters: tuple[Buffer, ...]  # The problem's, and then any scratch memory.
+    parameters: tuple[Buffer, ...]  # The problem's buffers, and then any scratch memory.
     maps: tuple[TensorMap, ...]
     source: str
     code: bytes
@@ -49,7 +47,7 @@ class KernelCompiler:
         launch = kernel.name, kernel.group.extent, kernel.thread.extent, kernel.shared_bytes
         return Binary(schedule, *launch, kernel.parameters, kernel.maps, source, code)
 
-    def build_all(self, jobs: Iterable[tuple[Problem[Any], Schedule]]) -> list[Binary]:
-        """Native compilers let go of the interpreter's lock, so threads suffice for one model's kernels."""
+    def build_all(self, kernels: Iterable[tuple[Problem[Any], Schedule]]) -> list[Binary]:
+        """Native compilers release the GIL, so threads suffice for one model's kernels."""
         with ThreadPoolExecutor(host.cores()) as pool:
-            return list(pool.map(lambda job: self.build(*job), jobs))
+            return list(pool.map(lambda kernel: self.build(*kernel), kernels))

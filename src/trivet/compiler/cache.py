@@ -33,7 +33,7 @@ _SUFFIX = ".cached"
 _ABANDONED_SECONDS = 3600
 _LARGE_BYTES = 16 << 10
 _TYPE_BYTES = 16  # A weight's file is the name of its type, padded to this, and then its data.
-_credits: Counter[tuple[Path, int]] = Counter()  # What this process may still write before it measures a folder again.
+_bytes_until_eviction: Counter[tuple[Path, int]] = Counter()  # By folder and limit. Each eviction scans the folder.
 
 
 class Cache:
@@ -46,7 +46,7 @@ class Cache:
 
     @property
     def fingerprint(self) -> str:
-        """Part of the key of all that the compiler derives from a model."""
+        """A digest of the compiler itself, which is part of the key of everything that it derives from a model."""
         return _compiler_fingerprint()
 
     def get(self, kind: str, key: str) -> bytes | None:
@@ -61,7 +61,7 @@ class Cache:
         self._store(self._path(kind, key), lambda path: write_checked(path, data))
 
     def get_artifact(self, key: str, resident: Container[str] = ()) -> Artifact | None:
-        """It may lack the `resident` weights, which the caller has already."""
+        """The result may lack the `resident` weights, which the caller has already."""
         path = self._path("artifact", key)
         try:
             artifact = Artifact.open(path, whole=False)
@@ -70,10 +70,10 @@ class Cache:
                 _discard(path)
             return None
         weights: dict[str, Any] = {name: array.copy() for name, array in artifact.weights.items()}  # Frees the file.
-        apart = {name for plan in artifact.plans for name in plan.weights} - weights.keys()
-        for each in path, *(self._path("weight", name) for name in apart):
+        separate = {name for plan in artifact.plans for name in plan.weights} - weights.keys()
+        for each in path, *(self._path("weight", name) for name in separate):
             _mark_used(each)
-        wanted = [name for name in apart if name not in resident]
+        wanted = [name for name in separate if name not in resident]
         with ThreadPoolExecutor() as pool:
             weights |= zip(wanted, pool.map(self._get_weight, wanted), strict=True)
         return None if any(array is None for array in weights.values()) else replace(artifact, weights=weights)
@@ -116,11 +116,11 @@ class Cache:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write(path)
-            account = self.root, self._limit
+            folder = self.root, self._limit
             with suppress(FileNotFoundError):  # Another process has evicted it already.
-                _credits[account] -= path.stat().st_size
-            if _credits[account] < 0:
-                _credits[account] = self._limit // 64
+                _bytes_until_eviction[folder] -= path.stat().st_size
+            if _bytes_until_eviction[folder] < 0:
+                _bytes_until_eviction[folder] = self._limit // 64
                 self._evict(keep=path)
         except (OSError, TrivetError) as error:
             if not self._warned:

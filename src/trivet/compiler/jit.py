@@ -1,7 +1,5 @@
 """Compiling just in time, for a session that has its model at hand."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -28,26 +26,27 @@ class Jit:
     ) -> None:
         self._model, self._device, self._precision, self._tune = model, device, precision, tune
         self._keep_fp32 = tuple(keep_fp32)
-        self._builder = self._builder_for(precision)
+        self._compiler = self._compiler_for(precision)
 
     def session(self) -> Session:
         model = self._model
-        return Session(self._device, model.inputs, model.outputs, self._provide, model.deciding, self._widen)
+        return Session(self._device, model.inputs, model.outputs, self._provide, model.deciding, self._on_overflow)
 
     def _provide(self, variant: Variant, resident: Container[str]) -> tuple[Artifact, Sequence[Plan]]:
         if self._tune:
-            artifact, self._tune = self._builder.tune(variant, self._device, self._tune), 0
+            artifact, self._tune = self._compiler.tune(variant, self._device, self._tune), 0
         else:
-            artifact = self._builder.build(variant, resident)
+            artifact = self._compiler.build(variant, resident)
         return artifact, artifact.plans
 
-    def _widen(self, overflow: Fp16OverflowError, arrays: Mapping[str, NDArray[Any]] | None, pool: Pool) -> None:
+    def _on_overflow(self, overflow: Fp16OverflowError, arrays: Mapping[str, NDArray[Any]] | None, pool: Pool) -> None:
+        """Keep the nodes that overflowed in fp32, in every plan that is compiled from now on."""
         found = overflow.keep_fp32 + (self._dry_run(arrays, pool) if arrays else ())
         nodes = tuple(node for node in dict.fromkeys(found) if node not in self._keep_fp32)
         if not nodes:
             raise overflow
         self._keep_fp32 += nodes
-        self._builder = self._builder_for(self._precision)
+        self._compiler = self._compiler_for(self._precision)
         _log.warning(
             "These inputs overflow fp16, so this session keeps %s in fp32 from now on. To start so, or to compile an "
             "artifact that takes such inputs, add `%s`.",
@@ -61,7 +60,7 @@ class Jit:
 
         shapes = {name: array.shape for name, array in arrays.items()}
         variant = Variant(shapes, {name: arrays[name] for name in shapes if name in self._model.deciding})
-        artifact = self._builder_for(DRY_RUN).build(variant, pool.resident)
+        artifact = self._compiler_for(DRY_RUN).build(variant, pool.resident)
         try:
             with Executable(self._device, artifact, artifact.plans[0], pool) as executable:
                 executable.run_unchecked(arrays)
@@ -69,5 +68,5 @@ class Jit:
             return overflow.keep_fp32
         return ()
 
-    def _builder_for(self, precision: str | None) -> PlanCompiler:
+    def _compiler_for(self, precision: str | None) -> PlanCompiler:
         return PlanCompiler(self._model, self._device.info.targets[0], precision, self._keep_fp32)

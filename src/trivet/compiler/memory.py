@@ -11,53 +11,67 @@ from trivet.runtime.artifact import ALIGNMENT
 from trivet.targets import Target
 
 WORTHWHILE_BYTES = 32 << 20
-"""The inputs lie in the arena if that saves this much. A run then destroys them, which makes timing it slower."""
+"""The inputs go in the arena if that saves this much. A run then overwrites them, so a benchmark must upload again."""
 
 
-class Memory:
-    """For steps that use these blocks: their tasks' own, and then any scratch memory."""
+class MemoryPlan:
+    """The offset of each block. `blocks` has those that each step uses, including its scratch memory."""
 
     def __init__(self, target: Target, steps: Sequence[Step], blocks: Sequence[Sequence[Block]]) -> None:
         self._target = target
-        hosts = {} if target.is_cpu else _in_place(steps)
-        waves: list[list[Block]] = [[] for _ in steps]
-        for step, used in zip(steps, blocks, strict=True):
-            for wave in step.waves:
-                waves[wave] += [hosts.get(block, block) for block in used]
-        inputs, outputs = (
-            list(dict.fromkeys(block for used in blocks for block in used if block.space == space))
-            for space in ("input", "output")
-        )
-        # Every launch leaves its counters at zero, so they are reused just as the arena is.
-        self.counters, self.arena = self._pack(waves, "counters"), self._pack(waves, "arena")
-        if outputs and (lodging := self._pack([*waves, outputs], "arena", "output")).nbytes <= self.arena.nbytes:
-            self.arena = lodging
-        apart = sum(block.nbytes for block in inputs + outputs if block not in self.arena.offsets)
-        if sum(block.nbytes for block in inputs) >= WORTHWHILE_BYTES:
-            lodging = self._pack([inputs, *waves, outputs], "arena", "input", "output")
-            if lodging.nbytes + WORTHWHILE_BYTES <= self.arena.nbytes + apart:
-                self.arena = lodging
+        aliases = {} if target.is_cpu else _in_place_aliases(steps)
+        levels = _blocks_by_level(steps, blocks, aliases)
+        inputs, outputs = _in_space(blocks, "input"), _in_space(blocks, "output")
+        self.counters = self._pack(levels, "counters")  # Every launch leaves them at zero, so they can be reused too.
+        self.arena = self._choose_arena(levels, inputs, outputs)
         self.offsets = self.arena.offsets | self.counters.offsets
-        self.offsets |= {block: self.offsets[host] for block, host in hosts.items()}
-        self.input_offsets, self.output_offsets = (
-            {block.name: self.offsets[block] for block in ends if block in self.offsets} for ends in (inputs, outputs)
-        )
+        self.offsets |= {result: self.offsets[original] for result, original in aliases.items()}
+        self.input_offsets, self.output_offsets = self._offsets_by_name(inputs), self._offsets_by_name(outputs)
 
-    def _pack(self, waves: Sequence[Sequence[Block]], *spaces: str) -> Arena:
-        return plan_arena([[block for block in wave if block.space in spaces] for wave in waves], self._aligned)
+    def _choose_arena(self, levels: list[list[Block]], inputs: list[Block], outputs: list[Block]) -> Arena:
+        """The outputs go in the arena if it does not grow. Inputs and outputs both do if that saves enough."""
+        arena = self._pack(levels, "arena")
+        if outputs and (with_outputs := self._pack([*levels, outputs], "arena", "output")).nbytes <= arena.nbytes:
+            arena = with_outputs
+        if sum(block.nbytes for block in inputs) < WORTHWHILE_BYTES:
+            return arena
+        outside = sum(block.nbytes for block in inputs + outputs if block not in arena.offsets)
+        with_both = self._pack([inputs, *levels, outputs], "arena", "input", "output")
+        return with_both if with_both.nbytes + WORTHWHILE_BYTES <= arena.nbytes + outside else arena
+
+    def _offsets_by_name(self, blocks: Sequence[Block]) -> dict[str, int]:
+        return {block.name: self.offsets[block] for block in blocks if block in self.offsets}
+
+    def _pack(self, levels: Sequence[Sequence[Block]], *spaces: str) -> Arena:
+        return plan_arena([_in_space([level], *spaces) for level in levels], self._aligned)
 
     def _aligned(self, offset: int, nbytes: int) -> int:
-        """The first place in the arena, from `offset` on, where every argument of a block of this size can be bound."""
+        """The first offset, from this one on, that is aligned and where the device can bind a block of this size."""
         offset, limit = round_up(offset, ALIGNMENT), self._target.allocation_bytes
         if limit and offset // limit != (offset + nbytes - 1) // limit:
             return round_up(offset, self._target.binding_bytes or limit)
         return offset
 
 
-def _in_place(steps: Sequence[Step]) -> dict[Block, Block]:
-    """The results that can overwrite a residual, each with the first block to have had that memory.
+def _in_space(uses: Sequence[Sequence[Block]], *spaces: str) -> list[Block]:
+    return list(dict.fromkeys(block for used in uses for block in used if block.space in spaces))
 
-    That takes a matmul which runs alone, is the residual's last reader, and is the result's only writer.
+
+def _blocks_by_level(
+    steps: Sequence[Step], blocks: Sequence[Sequence[Block]], aliases: dict[Block, Block]
+) -> list[list[Block]]:
+    """The blocks that may be in use during each level of concurrent launches."""
+    levels: list[list[Block]] = [[] for _ in steps]
+    for step, used in zip(steps, blocks, strict=True):
+        for level in step.waves:
+            levels[level] += [aliases.get(block, block) for block in used]
+    return levels
+
+
+def _in_place_aliases(steps: Sequence[Step]) -> dict[Block, Block]:
+    """Each result that can overwrite a residual, with the block that first owned that memory.
+
+    This needs a matmul that runs alone, is the residual's last reader, and is the result's only writer.
     """
     last = {block: step for step in steps for block in step.task.blocks}
     writers = Counter(
@@ -66,10 +80,10 @@ def _in_place(steps: Sequence[Step]) -> dict[Block, Block]:
         for block, buffer in zip(task.blocks, task.problem.parameters, strict=True)
         if not buffer.read_only
     )
-    hosts: dict[Block, Block] = {}
+    aliases: dict[Block, Block] = {}
     for step in steps:
-        if step.alone and (pair := step.task.problem.overwritable()):
+        if step.exclusive and (pair := step.task.problem.overwritable()):
             result, residual = (step.task.blocks[step.task.problem.parameters.index(buffer)] for buffer in pair)
             if result.space == residual.space == "arena" and last[residual] is step and writers[result] == 1:
-                hosts[result] = hosts.get(residual, residual)
-    return hosts
+                aliases[result] = aliases.get(residual, residual)
+    return aliases

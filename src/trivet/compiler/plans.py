@@ -27,7 +27,7 @@ _log = logging.getLogger("trivet")
 
 
 class PlanCompiler:
-    """Makes single-plan artifacts of a model for one target. Making a builder checks that the toolchain is there."""
+    """Makes single-plan artifacts of a model for one target. Constructing one checks that the toolchain is there."""
 
     def __init__(self, model: Model, target: Target, precision: str | None, keep_fp32: Sequence[str] = ()) -> None:
         self._model, self._target = model, target

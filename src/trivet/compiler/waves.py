@@ -1,4 +1,8 @@
-"""Which launches run side by side. A small one leaves most of a GPU idle, so independent ones share a *wave*."""
+"""Which launches run concurrently.
+
+A small launch leaves most of a GPU idle, so the launches are sorted into *levels*, as in level scheduling of a DAG.
+Those of one level are independent of each other, and may run at the same time.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,48 +16,49 @@ SMALL_BYTES = 128 << 10
 """A launch with less work than this for each processor may run beside others. With 0, every plan is a chain."""
 
 _FLOPS_PER_BYTE = 200  # About what a GPU computes while it moves a byte.
-_WIDTH = 4  # The most launches in a wave.
-_DRIFT = 4  # A launch waits for all that is this many waves before it, or no long branch could reuse its memory.
+_WIDEST_LEVEL = 4  # The most launches in a level.
+_MOST_OVERLAPPED = 4  # A launch waits for all that is this many levels back, so that memory can be reused.
 
 
 @dataclass(frozen=True)
 class Step:
     task: Task
     depends_on: tuple[int, ...]  # The fewest earlier steps that imply all those that it must wait for.
-    waves: range  # From its own to the last that may run beside it. Its memory is its own for all of these.
-    alone: bool  # It follows every earlier step, and every later one follows it.
+    waves: range  # The levels during which it may be running, from its own on. Its memory is reserved for all.
+    exclusive: bool  # It follows every earlier step, and every later one follows it.
 
 
 def arrange(tasks: Sequence[Task], target: Target) -> list[Step]:
-    """The tasks wave by wave, which is also a valid serial order."""
-    sources = _sources(tasks)
-    alone = [not _is_small(task, target) for task in tasks]
-    waves = _waves(sources, alone)
-    order = [(wave, task) for wave, members in enumerate(waves) for task in members]
+    """The tasks level by level, which is also a valid serial order."""
+    producers = _producers(tasks)
+    exclusive = [not _is_small(task, target) for task in tasks]
+    levels = _assign_levels(producers, exclusive)
+    order = [(level, task) for level, members in enumerate(levels) for task in members]
     positions = {task: position for position, (_, task) in enumerate(order)}
 
     # A set of steps is an integer, with a bit for each.
     ancestors: list[int] = []
     depends_on: list[tuple[int, ...]] = []
-    before: list[int] = []  # For each wave, the steps of earlier ones.
-    fence = 0  # The steps up to the last that runs alone.
-    for wave, members in enumerate(waves):
+    before: list[int] = []  # For each level, the steps of earlier ones.
+    fence = 0  # The steps up to the last exclusive one.
+    for level, members in enumerate(levels):
         before.append((1 << len(ancestors)) - 1)
         for task in members:
-            needed = before[wave] if alone[task] else fence | before[max(wave - _DRIFT + 1, 0)]
-            direct, implied = _reduce(needed | sum(1 << positions[source] for source in sources[task]), ancestors)
+            needed = before[level] if exclusive[task] else fence | before[max(level - _MOST_OVERLAPPED + 1, 0)]
+            needed |= sum(1 << positions[producer] for producer in producers[task])
+            direct, implied = _transitive_reduction(needed, ancestors)
             depends_on.append(direct)
             ancestors.append(implied)
-            if alone[task]:
+            if exclusive[task]:
                 fence = (1 << len(ancestors)) - 1
 
-    def last_beside(step: int) -> int:
-        near = range(step, min(step + _DRIFT * _WIDTH, len(order)))
+    def last_concurrent_level(step: int) -> int:
+        near = range(step, min(step + _MOST_OVERLAPPED * _WIDEST_LEVEL, len(order)))
         return max(order[other][0] for other in near if not ancestors[other] >> step & 1)
 
     return [
-        Step(tasks[task], depends_on[i], range(wave, last_beside(i) + 1), alone[task])
-        for i, (wave, task) in enumerate(order)
+        Step(tasks[task], depends_on[i], range(level, last_concurrent_level(i) + 1), exclusive[task])
+        for i, (level, task) in enumerate(order)
     ]
 
 
@@ -62,40 +67,40 @@ def _is_small(task: Task, target: Target) -> bool:
     return not target.is_cpu and work < SMALL_BYTES * target.processors
 
 
-def _sources(tasks: Sequence[Task]) -> list[set[int]]:
+def _producers(tasks: Sequence[Task]) -> list[set[int]]:
     """For each task, the earlier ones that write a block that it reads.
 
     No element is written twice, so a writer need not wait for a block's other writers, or for its earlier readers.
     """
     writers: dict[Block, list[int]] = defaultdict(list)
-    sources = []
+    producers = []
     for index, task in enumerate(tasks):
         uses = list(zip(task.blocks, task.problem.parameters, strict=True))
-        sources.append({writer for block, buffer in uses if buffer.read_only for writer in writers[block]})
+        producers.append({writer for block, buffer in uses if buffer.read_only for writer in writers[block]})
         for block in (block for block, buffer in uses if not buffer.read_only):
             writers[block].append(index)
-    return sources
+    return producers
 
 
-def _waves(sources: Sequence[set[int]], alone: Sequence[bool]) -> list[list[int]]:
-    """Each task takes the first wave that has room after its sources. None passes a task that runs alone."""
-    waves: list[list[int]] = []
-    taken: list[int] = []
+def _assign_levels(producers: Sequence[set[int]], exclusive: Sequence[bool]) -> list[list[int]]:
+    """Each task takes the first level that has room after its producers. None moves ahead of an exclusive task."""
+    levels: list[list[int]] = []
+    level_of: list[int] = []
     first = 0
-    for task, needs in enumerate(sources):
-        wave = len(waves) if alone[task] else max([first, *(taken[source] + 1 for source in needs)])
-        while wave < len(waves) and len(waves[wave]) == _WIDTH:
-            wave += 1
-        if wave == len(waves):
-            waves.append([])
-        waves[wave].append(task)
-        taken.append(wave)
-        if alone[task]:
-            first = wave + 1
-    return waves
+    for task, needs in enumerate(producers):
+        level = len(levels) if exclusive[task] else max([first, *(level_of[producer] + 1 for producer in needs)])
+        while level < len(levels) and len(levels[level]) == _WIDEST_LEVEL:
+            level += 1
+        if level == len(levels):
+            levels.append([])
+        levels[level].append(task)
+        level_of.append(level)
+        if exclusive[task]:
+            first = level + 1
+    return levels
 
 
-def _reduce(needed: int, ancestors: Sequence[int]) -> tuple[tuple[int, ...], int]:
+def _transitive_reduction(needed: int, ancestors: Sequence[int]) -> tuple[tuple[int, ...], int]:
     """The fewest steps that imply the needed ones, and all that they imply."""
     direct, implied = [], 0
     while rest := needed & ~implied:

@@ -97,7 +97,7 @@ def test_graphs_that_cannot_run(refused, inputs, body, cause):
 
 
 @pytest.mark.parametrize("dims", [[1 << 40], [1 << 62, 1 << 62], [-1], [4]])
-def test_a_weight_whose_shape_belies_its_data(refused, dims):
+def test_a_weight_whose_shape_does_not_fit_its_data(refused, dims):
     model = Case("y = Add(x, w)", dict(x=(3,)), dict(w=(3,))).model
     model.graph.initializer[0].dims[:] = dims
     assert "does not fit its shape" in refused(model)
@@ -131,7 +131,7 @@ def test_external_data_must_lie_in_the_models_folder(external, refused, location
     assert "outside the model's folder" in refused(model)
 
 
-def test_a_link_leads_only_where_the_models_own_does(external, refused, tmp_path_factory):
+def test_external_data_may_link_only_to_the_folder_that_the_model_links_to(external, refused, tmp_path_factory):
     case, path, data = external
     blobs = tmp_path_factory.mktemp("blobs")
     data.symlink_to(data.rename(blobs / "1"))

@@ -16,17 +16,17 @@ from trivet.compiler.frontend import read_model
 from trivet.compiler.frontend.ops import LOWERINGS
 from trivet.errors import UnsupportedError
 
-DEFINED = "ops without a lowering"
+NO_LOWERING = "ops without a lowering"
 
 
 @functools.cache
 def _cases():
-    """Those of a single node by its op. Each op's are in the order of a hash, which a new case does not disturb."""
+    """The single-node cases of each op, sorted by a hash so that a new case does not reorder the others."""
     found = defaultdict(list)
     for case in sorted(load_cases(), key=lambda case: zlib.crc32(case.name.encode())):
         first, *others = case.model.graph.node
         if not others:
-            found[first.op_type if first.op_type in LOWERINGS else DEFINED].append(case)
+            found[first.op_type if first.op_type in LOWERINGS else NO_LOWERING].append(case)
     return found
 
 
@@ -47,7 +47,7 @@ def _check(backend, case):
 
 
 def _checked(backend, cases):
-    """Check the cases one by one, and give each that ran. One that the back end lacks float64 for is passed over."""
+    """Check the cases one by one, and give each that ran. One that needs float64 beyond the back end is skipped."""
     for case in cases:
         try:
             _check(backend, case)
@@ -78,7 +78,7 @@ def test_op(op, backend):
     promised = supported()
     cases = [case for case in _cases()[op] if case.name in promised]
     assert cases, "Add its cases with `python -m tools.node_suite --match REGEX --write-table`."
-    count = (1 if backend.emulated else 2) * (3 if op == DEFINED else 1)
+    count = (1 if backend.emulated else 2) * (3 if op == NO_LOWERING else 1)
     assert list(itertools.islice(_checked(backend, cases), count)), "The back end refuses every case."
 
 

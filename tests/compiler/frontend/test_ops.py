@@ -8,11 +8,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from onnx import parser
 
 from tests.helpers.backends import BACKENDS
 from tests.helpers.folding import check_folded
 from tests.helpers.oracle import FP32_ERROR, Case, assert_close
+from tests.helpers.text_models import text_model
 from trivet.compiler.frontend import read_model
 from trivet.compiler.graph import build
 from trivet.errors import ModelError, UnsupportedError
@@ -280,7 +280,7 @@ def test_a_transposed_convolution_multiplies_no_zeros():
         ("RoiAlign(x, x, i)", UnsupportedError, "sampling_ratio"),
     ],
 )
-def test_nonsense_is_refused_with_its_cause(node, error, cause):
-    text = f'<ir_version: 10, opset_import: ["" : 20]> g (float[2,3,4,5] x, int64[2] i) => (float y) {{ y = {node} }}'
+def test_an_invalid_node_is_refused_with_its_cause(node, error, cause):
+    model = text_model("(float[2,3,4,5] x, int64[2] i) => (float y)", f"y = {node}", 20)
     with pytest.raises(error, match=cause):
-        read_model(parser.parse_model(text)).to_graph({"x": (2, 3, 4, 5), "i": (2,)})
+        read_model(model).to_graph({"x": (2, 3, 4, 5), "i": (2,)})

@@ -25,7 +25,7 @@ def pick(rng, *choices):
     return choices[rng.integers(len(choices))]
 
 
-def sliding(rng, ranks=(1, 2, 3)):
+def window_geometry(rng, ranks=(1, 2, 3)):
     """An image, a window that fits it, and the attributes that say how it slides."""
     rank = pick(rng, *ranks)
     attributes = dict(strides=ints(rng, 1, 3, rank), dilations=ints(rng, 1, 2, rank), pads=ints(rng, 0, 1, 2 * rank))
@@ -33,13 +33,13 @@ def sliding(rng, ranks=(1, 2, 3)):
 
 
 def convolution(rng):
-    (image, window, attributes), (groups, inputs, outputs) = sliding(rng), ints(rng, 1, 3, 3)
+    (image, window, attributes), (groups, inputs, outputs) = window_geometry(rng), ints(rng, 1, 3, 3)
     weights = dict(x=(2, groups * inputs, *image), w=(groups * outputs, inputs, *window), b=(groups * outputs,))
     return node("Conv", "x, w, b", group=groups, **attributes), weights
 
 
 def transposed_convolution(rng):
-    (image, window, attributes), (groups, inputs, outputs) = sliding(rng), ints(rng, 1, 3, 3)
+    (image, window, attributes), (groups, inputs, outputs) = window_geometry(rng), ints(rng, 1, 3, 3)
     attributes["output_padding"] = [int(rng.integers(stride)) for stride in attributes["strides"]]
     if rng.random() < 0.3:
         del attributes["pads"], attributes["output_padding"]
@@ -49,7 +49,7 @@ def transposed_convolution(rng):
 
 
 def pooling(rng):
-    (image, window, attributes), flag = sliding(rng), pick(rng, 0, 1)
+    (image, window, attributes), flag = window_geometry(rng), pick(rng, 0, 1)
     op, results, own = pick(
         rng,
         ("MaxPool", "y, y1", dict(storage_order=flag)),
@@ -62,8 +62,8 @@ def pooling(rng):
     return node(op, "x", results, **own, **attributes), dict(x=(2, 3, *image))
 
 
-def columns(rng):
-    image, window, attributes = sliding(rng, [2])  # At other ranks, ONNX Runtime differs from ONNX's reference.
+def col2im(rng):
+    image, window, attributes = window_geometry(rng, [2])  # At other ranks, ONNX Runtime differs from ONNX's reference.
     pads = np.reshape(attributes["pads"], (2, -1)).sum(0)
     room = image + pads - (np.array(window) - 1) * attributes["dilations"] - 1
     x = (2, 3 * np.prod(window), np.prod(room // attributes["strides"] + 1))
@@ -111,7 +111,7 @@ def einsum(rng):
 
 
 @pytest.mark.parametrize(
-    "draw", [convolution, transposed_convolution, pooling, columns, resize, grid_sample, padding, einsum]
+    "draw", [convolution, transposed_convolution, pooling, col2im, resize, grid_sample, padding, einsum]
 )
 def test_random_attributes(draw):
     rng = np.random.default_rng(0)
@@ -130,7 +130,7 @@ def test_scales_that_float32_rounds_pick_the_pixels_that_were_meant(coordinates,
         check_folded(nearest("x, , s", coordinates, rounding), dict(x=(15, 30), s=np.float32(scales)))
 
 
-def test_so_do_old_opsets_and_regions():
+def test_old_opsets_and_regions_pick_the_pixels_that_were_meant():
     for op, opset in ("Upsample", 9), ("Resize", 10):
         check_folded(f"y = {op}(x, s)", dict(x=(20, 20), s=np.float32([1.2, 1.1])), opset=opset)
     weights = dict(x=(11, 21), region=np.float32([0.2, 0.1, 0.7, 0.9]), sizes=[6, 9])

@@ -51,9 +51,8 @@ def test_every_half_converts_exactly_and_floats_round_to_nearest(backend):
 def test_integers_are_exact_over_their_whole_range(backend, dtype):
     """Also where a device has no such type, and where C would trap."""
     limits, rng = np.iinfo(dtype), np.random.default_rng(0)
-    a, b = rng.integers(limits.min, limits.max, (2, 201), dtype, endpoint=True) >> rng.integers(
-        0, limits.bits, (2, 201)
-    ).astype(dtype)
+    full_range = rng.integers(limits.min, limits.max, (2, 201), dtype, endpoint=True)
+    a, b = full_range >> rng.integers(0, limits.bits, (2, 201)).astype(dtype)
     b[b == 0] = 1
     nodes = """y0 = Add(a, b); y1 = Sub(a, b); y2 = Mul(a, b); y3 = Div(a, b); y4 = Mod(a, b); y5 = Less(a, b)
         y6 = Cast<to=1>(a)"""

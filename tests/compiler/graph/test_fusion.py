@@ -94,7 +94,7 @@ def folded_heads(between):
 
 
 @pytest.mark.parametrize("name", FOLDED_HEADS)
-def test_attention_is_seen_through(name):
+def test_attention_is_recognised_through_reshapes_and_quantisation(name):
     assert [template for template, *_ in kernels(folded_heads(FOLDED_HEADS[name]))] == ["attention"]
 
 

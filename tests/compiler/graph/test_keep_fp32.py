@@ -1,4 +1,4 @@
-"""Nodes that a precision leaves alone."""
+"""`keep_fp32`: the named nodes stay in fp32, whatever the passes make of them."""
 
 import pytest
 
@@ -31,12 +31,8 @@ def projections():
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_kept_result_does_not_overflow(name):
     backend = BACKENDS[name]
-    weights = dict(w=(16, 16), factor=6e4)
-    case = Case(
-        "t = MatMul(x, w); [grow] big = Mul(t, factor); y = LayerNormalization(big, g)",
-        dict(x=(8, 16)),
-        weights | dict(g=(16,)),
-    )
+    nodes = "t = MatMul(x, w); [grow] big = Mul(t, factor); y = LayerNormalization(big, g)"
+    case = Case(nodes, dict(x=(8, 16)), dict(w=(16, 16), factor=6e4, g=(16,)))
     with pytest.raises(trivet.TrivetError, match="--keep-fp32 grow"):
         backend.run(case.model, case.feeds, "fp16")
     outputs, plan = backend.run(case.model, case.feeds, "fp16", keep_fp32=["grow"])
@@ -59,9 +55,8 @@ def test_a_kept_product_takes_its_operands_in_fp32(nodes, x, w, precision):
 
 
 def test_other_nodes_stay_in_halves():
-    case = Case(
-        "a = MatMul(x, w); b = MatMul(a, w); c = MatMul(b, w); y = MatMul(c, w)", dict(x=(8, 16)), dict(w=(16, 16))
-    )
+    nodes = "a = MatMul(x, w); b = MatMul(a, w); c = MatMul(b, w); y = MatMul(c, w)"
+    case = Case(nodes, dict(x=(8, 16)), dict(w=(16, 16)))
     products = [types for template, *types in stored(case, ["b"]) if template == "contract"]
     assert products == [[F16, F16, F32], [F32, F32, F16], [F16, F16, F16], [F16, F16, F32]]
 

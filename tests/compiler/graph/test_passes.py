@@ -63,7 +63,7 @@ def test_what_only_looks_like_a_broadcast_is_kept():
     Case(nodes, dict(x=(2, 3)), dict(scales=np.float32([2, 2]), nearly=nearly, zeros=zeros)).check(CPU)
 
 
-THIN_IMAGES = [
+FEW_CHANNELS = [
     ("strides=[2,2], pads=[3,3,3,3]", (1, 3, 13, 11), (8, 3, 7, 7)),
     ("strides=[2,2], pads=[0,0,1,1]", (2, 1, 9, 10), (5, 1, 3, 3)),
     ("strides=[1,2], pads=[2,5,0,4]", (1, 4, 3, 1), (16, 4, 2, 4)),
@@ -72,13 +72,13 @@ THIN_IMAGES = [
 ]
 
 
-@pytest.mark.parametrize(("attributes", "image", "filters"), THIN_IMAGES)
-def test_thin_images(attributes, image, filters):
+@pytest.mark.parametrize(("attributes", "image", "filters"), FEW_CHANNELS)
+def test_convolutions_of_few_channels(attributes, image, filters):
     Case(f"y = Conv<{attributes}>(x, w)", dict(x=image), dict(w=filters)).check(HOPPER, "fp16")
 
 
-def test_a_thin_image_that_is_also_an_output():
-    attributes, image, filters = THIN_IMAGES[0]
+def test_an_image_of_few_channels_that_is_also_an_output():
+    attributes, image, filters = FEW_CHANNELS[0]
     Case(f"y0 = Tanh(x); y1 = Conv<{attributes}>(y0, w)", dict(x=image), dict(w=filters)).check(HOPPER, "fp16")
 
 

@@ -5,10 +5,11 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from onnx import defs, parser
+from onnx import defs
 
 from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import Case
+from tests.helpers.text_models import text_model
 from trivet.compiler.ir import F32, F64, Var, evaluate, mathlib
 
 TRUE = {
@@ -42,9 +43,7 @@ def test_erf_has_the_precision_of_float64():
 
 
 def model(inputs, outputs, nodes):
-    return parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : {defs.onnx_opset_version()}]> g ({inputs}) => ({outputs}) {{ {nodes} }}'
-    )
+    return text_model(f"({inputs}) => ({outputs})", nodes, defs.onnx_opset_version())
 
 
 def test_every_back_end_keeps_that_accuracy(backend):

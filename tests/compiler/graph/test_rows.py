@@ -20,7 +20,7 @@ WEIGHTS = """
 """
 COUNT = "s = Shape(x); n = Gather(s, i0)"
 LESS = "s = Shape<end=1>(x); m = Sub(s, one)"
-PLACES = f"{COUNT}; r = Range(i0, n, i1); p = Unsqueeze(r, one)"
+INDICES = f"{COUNT}; r = Range(i0, n, i1); p = Unsqueeze(r, one)"
 
 INDEPENDENT = [
     "y = MatMul(x, w)",
@@ -38,7 +38,7 @@ INDEPENDENT = [
     "i = ArgMax<axis=1>(x); y = GatherElements<axis=1>(x, i)",
     "i = ArgMax<axis=1>(x); v = ReduceMin(x, one); y = ScatterElements<axis=1>(x, i, v)",
     "s = Shape(x); y = Expand(limit, s)",
-    f"{PLACES}; y = GatherND(x, p)",
+    f"{INDICES}; y = GatherND(x, p)",
     "t = Transpose(x); u = Reshape(t, minus); v = Reshape(u, tall); y = Transpose(v)",
     "t = Reshape(x, image); u = Tile(t, heads); v = MatMul(u, t); y = Flatten(v)",  # One key for all heads.
     "s = Shape<end=1>(x); r = Concat<axis=0>(s, one); t = Tile(row, r); y = Concat<axis=1>(t, x)",
@@ -63,9 +63,9 @@ DEPENDENT = [
     "i = ArgMax<axis=1, keepdims=0>(x); y = Gather(x, i)",
     "m = ReduceMax(x); big = Greater(m, limit); t = Neg(x); y = Where(big, t, x)",  # Only past a threshold.
     "m = ReduceSum(x, zero); z = Sub(m, m); y = Add(x, z)",  # Only at an infinity or a NaN.
-    f"{PLACES}; f = Cast<to=1>(p); y = Add(x, f)",
-    f"{PLACES}; y = GatherElements<axis=1>(x, p)",
-    f"{PLACES}; q = Concat<axis=1>(p, p); t = GatherND(x, q); y = Unsqueeze(t, one)",
+    f"{INDICES}; f = Cast<to=1>(p); y = Add(x, f)",
+    f"{INDICES}; y = GatherElements<axis=1>(x, p)",
+    f"{INDICES}; q = Concat<axis=1>(p, p); t = GatherND(x, q); y = Unsqueeze(t, one)",
     f"{COUNT}; f = Cast<to=1>(n); y = Div(x, f)",
     f"{COUNT}; f = Cast<to=1>(n); y = Expand(f, s)",
     "s = Shape<end=1>(x); y = Slice(x, s, end, one)",
@@ -81,12 +81,14 @@ def of_rows(nodes):
     return model("(float[N, 4] x) => (float[?, ?] y)", nodes, WEIGHTS)
 
 
-def is_proved(proto, count=4):
-    read = read_model(proto)
-    small, large = (read.to_graph({"x": (size, 4)}) for size in (2, count))
-    return not rows.why_unbatchable(large, ["x"], count) and rows.fingerprint(small, ["x"], 2) == rows.fingerprint(
-        large, ["x"], count
-    )
+def fingerprint(proto, count):
+    why_not, found = rows.analyse(read_model(proto).to_graph({"x": (count, 4)}), ["x"], count)
+    assert bool(why_not) != bool(found)
+    return found
+
+
+def is_proved(proto):
+    return fingerprint(proto, 2) == fingerprint(proto, 4) != ""
 
 
 def assert_rows_are_independent(proto):
@@ -100,18 +102,17 @@ def test_independent_rows_are_proved_so(nodes):
     proto = of_rows(nodes)
     assert_rows_are_independent(proto)
     assert is_proved(proto)
-    assert len({rows.fingerprint(read_model(proto).to_graph({"x": (size, 4)}), ["x"], size) for size in (1, 4)}) == 1
+    assert fingerprint(proto, 1) == fingerprint(proto, 4)
 
 
 @pytest.mark.parametrize("nodes", DEPENDENT)
-def test_other_rows_are_not(nodes):
+def test_dependent_rows_are_not_proved_independent(nodes):
     assert not is_proved(of_rows(nodes))
 
 
 @pytest.mark.parametrize("nodes", ["y = Squeeze(x)", "t = ReduceSum(x, one); y = Squeeze(t)"])
-def test_a_row_whose_shape_is_another_when_it_is_alone_has_another_recipe(nodes):
-    read = read_model(of_rows(nodes))
-    alone, *shared = (rows.fingerprint(read.to_graph({"x": (size, 4)}), ["x"], size) for size in (1, 2, 3))
+def test_a_row_whose_shape_differs_in_a_batch_of_one_has_another_fingerprint(nodes):
+    alone, *shared = (fingerprint(of_rows(nodes), size) for size in (1, 2, 3))
     assert alone != shared[0] == shared[1]
 
 

@@ -17,7 +17,7 @@ from trivet.compiler.frontend.protos import domain_of, name_of, values_read
 from trivet.compiler.frontend.supported_ops import full_name, has_lowering, refusal
 from trivet.compiler.frontend.tensors import array_of
 from trivet.compiler.graph import Graph, Origin, Output, Tensor, build, ops
-from trivet.compiler.graph.tensor import claim
+from trivet.compiler.graph.tensor import set_origin
 from trivet.compiler.ir import DType, Shape
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import InputError, ModelError, UnsupportedError
@@ -127,7 +127,7 @@ class _Scope:
                 f"The {node.op_type} node {name!r} makes a constant larger than this machine's memory. "
                 "Check the shapes of the inputs; if they are right, export the model again."
             ) from error
-        claim(results, Origin(node.op_type, name))
+        set_origin(results, Origin(node.op_type, name))
         return results
 
 

@@ -1,4 +1,4 @@
-"""A small set of tensor ops, the passes over them, fusion, and the memory plan."""
+"""A small set of tensor ops, the passes over them, fusion, and where tensors are stored."""
 
 from trivet.compiler.graph.tensor import Graph, Origin, Output, Tensor
 

@@ -1,4 +1,4 @@
-"""The memory plan: blocks whose lifetimes don't overlap share the bytes of one arena."""
+"""Packing an arena: blocks whose lifetimes don't overlap share bytes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,34 +20,34 @@ def plan_arena(steps: Sequence[Sequence[Block]], aligned: Callable[[int, int], i
 
     `aligned(offset, nbytes)` is the first offset, from the given one on, where a block may start.
     """
-    lives: dict[Block, range] = {}
+    spans: dict[Block, range] = {}
     for step, blocks in enumerate(steps):
         for block in blocks:
-            lives[block] = range(lives[block].start if block in lives else step, step + 1)
-    sizes = {block: aligned(block.nbytes, 1) for block in lives}
-    load = np.zeros(len(steps), np.int64)
-    for block, life in lives.items():
-        load[life.start : life.stop] += sizes[block]
+            spans[block] = range(spans[block].start if block in spans else step, step + 1)
+    sizes = {block: aligned(block.nbytes, 1) for block in spans}
+    live = np.zeros(len(steps), np.int64)  # The bytes in use at each step.
+    for block, span in spans.items():
+        live[span.start : span.stop] += sizes[block]
 
     def first_fit(order: list[Block]) -> Arena:
         # Thousands of blocks may be alive at once, so each is compared with all before it in a few array operations.
-        births, deaths, starts, ends = placed = np.zeros((4, len(order)), np.int64)
+        firsts, lasts, starts, ends = placed = np.zeros((4, len(order)), np.int64)
         for count, block in enumerate(order):
-            life, size = lives[block], sizes[block]
-            rivals = np.flatnonzero((births[:count] < life.stop) & (deaths[:count] > life.start))
-            rivals = rivals[starts[rivals].argsort(kind="stable")]
-            floors = np.maximum.accumulate(np.append(0, ends[rivals]))
-            ceilings = np.append(starts[rivals], np.iinfo(np.int64).max)
+            span, size = spans[block], sizes[block]
+            overlapping = np.flatnonzero((firsts[:count] < span.stop) & (lasts[:count] > span.start))
+            overlapping = overlapping[starts[overlapping].argsort(kind="stable")]
+            floors = np.maximum.accumulate(np.append(0, ends[overlapping]))
+            ceilings = np.append(starts[overlapping], np.iinfo(np.int64).max)
             gaps = ((aligned(int(floors[i]), size), ceilings[i]) for i in np.flatnonzero(ceilings - floors >= size))
             offset = next(start for start, ceiling in gaps if start + size <= ceiling)
-            placed[:, count] = life.start, life.stop, offset, offset + size
-        return Arena(dict(zip(order, starts.tolist(), strict=True)), int(ends.max(initial=0)), int(load.max(initial=0)))
+            placed[:, count] = span.start, span.stop, offset, offset + size
+        return Arena(dict(zip(order, starts.tolist(), strict=True)), int(ends.max(initial=0)), int(live.max(initial=0)))
 
     # No one greedy order always packs well: try the largest first, those of the fullest steps first, and the
     # longest-lived first.
     orders = [
-        sorted(lives, key=lambda block: -sizes[block]),
-        sorted(lives, key=lambda block: (-load[lives[block].start : lives[block].stop].max(), -sizes[block])),
-        sorted(lives, key=lambda block: -sizes[block] * len(lives[block])),
+        sorted(spans, key=lambda block: -sizes[block]),
+        sorted(spans, key=lambda block: (-live[spans[block].start : spans[block].stop].max(), -sizes[block])),
+        sorted(spans, key=lambda block: -sizes[block] * len(spans[block])),
     ]
     return min(map(first_fit, orders), key=lambda arena: arena.nbytes)

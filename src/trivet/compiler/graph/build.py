@@ -1,7 +1,5 @@
 """The constructors of tensors. They check shapes and types, fold constants, and skip ops that would change nothing."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +17,7 @@ from trivet.compiler.graph.tensor import Op, Tensor
 from trivet.compiler.ir import BOOL, I64, DType, Shape
 from trivet.compiler.ir.semantics import Array
 
-_MOST_INSPECTED = 1 << 16
+_MOST_INSPECTED = 1 << 16  # `unrepeated` looks for repeats only in constants up to this size.
 
 
 class ShapeError(ValueError):
@@ -45,7 +43,7 @@ def value_of(x: Tensor) -> Array | None:
 
 
 def scalar_of(x: Tensor) -> float | None:
-    """The one value that fills `x`, if it is a constant of that kind."""
+    """The one value that fills `x`, if it is such a constant."""
     return x.op.compact.item() if isinstance(x.op, ops.Constant) and x.op.compact.size == 1 else None
 
 
@@ -145,11 +143,8 @@ def take(x: Tensor, axis: int, positions: range) -> Tensor:
     if positions == range(x.shape[axis]):
         return x
     starts, steps, shape = [0] * x.rank, [1] * x.rank, list(x.shape)
-    starts[axis], steps[axis], shape[axis] = (
-        positions.start,
-        positions.step if len(positions) > 1 else 1,
-        len(positions),
-    )
+    starts[axis], shape[axis] = positions.start, len(positions)
+    steps[axis] = positions.step if len(positions) > 1 else 1
     return make(ops.Slice(tuple(starts), tuple(steps)), [x], shape)
 
 
@@ -164,7 +159,7 @@ def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def unrepeated(x: Tensor) -> Tensor:
-    """The least tensor that broadcasts to `x`."""
+    """The smallest tensor that broadcasts to `x`."""
     match x.op:
         case ops.Repeat() if all(old in (1, new) for old, new in zip(x.inputs[0].shape, x.shape, strict=True)):
             return x.inputs[0]
@@ -207,21 +202,21 @@ def under_views(x: Tensor, change: Callable[[Tensor], Tensor], through: type | U
 # ---- Gathering and joining ----
 
 
-def gather(data: Tensor, axes: Sequence[int | None], tables: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+def gather(data: Tensor, axes: Sequence[int | None], coordinates: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     sizes = [size for axis, size in zip(axes, data.shape, strict=True) if axis is None]
-    for table, size in zip(tables, sizes, strict=True):
-        require(table.dtype.numpy.kind in "iu", f"its indices have the type {table.dtype.value}")
-        known = value_of(table)
+    for indices, size in zip(coordinates, sizes, strict=True):
+        require(indices.dtype.numpy.kind in "iu", f"its indices have the type {indices.dtype.value}")
+        known = value_of(indices)
         fits = size > 0 if known is None else bool(((-size <= known) & (known < size)).all())
         require(fits or 0 in shape, f"an index is out of range for an axis of size {size}")
-    return make(ops.Gather(tuple(axes)), [data, *tables], shape)
+    return make(ops.Gather(tuple(axes)), [data, *coordinates], shape)
 
 
-def index_select(x: Tensor, axis: int, table: Tensor) -> Tensor:
-    """NumPy's `take`. A regular table of constants makes it a view."""
+def index_select(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """NumPy's `take`. Constant indices that are evenly spaced, or evenly repeated, make it a view."""
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    shape = (*before, *table.shape, *after)
-    known = value_of(table)
+    shape = (*before, *indices.shape, *after)
+    known = value_of(indices)
     if known is not None and known.size and known.min() >= -size and known.max() < size:
         positions = known.reshape(-1).astype(np.int64) % size
         first = int(positions[0])
@@ -230,15 +225,15 @@ def index_select(x: Tensor, axis: int, table: Tensor) -> Tensor:
             return reshape(take(x, axis, range(first, first + step * known.size, step)), shape)
         if np.array_equal(positions, np.arange(size).repeat(known.size // size)):
             return reshape(repeat(x, (*before, known.size, *after)), shape)
-    axes = [*range(axis), None, *range(axis + table.rank, len(shape))]
-    return gather(x, axes, [reshape(table, table.shape + (1,) * len(after))], shape)
+    axes = [*range(axis), None, *range(axis + indices.rank, len(shape))]
+    return gather(x, axes, [reshape(indices, indices.shape + (1,) * len(after))], shape)
 
 
-def take_along(x: Tensor, axis: int, table: Tensor) -> Tensor:
-    """NumPy's `take_along_axis`. Off that axis, the two broadcast."""
-    shape = broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), table.shape)
+def take_along(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """NumPy's `take_along_axis`. Along the other axes, the two broadcast."""
+    shape = broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
     x = broadcast(x, (*shape[:axis], x.shape[axis], *shape[axis + 1 :]))
-    return gather(x, [None if i == axis else i for i in range(x.rank)], [table], shape)
+    return gather(x, [None if i == axis else i for i in range(x.rank)], [indices], shape)
 
 
 def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
@@ -273,7 +268,7 @@ def _rejoin(first: Tensor, second: Tensor, axis: int) -> Tensor | None:
     return None
 
 
-# ---- Heavy ops ----
+# ---- Anchor ops ----
 
 
 def _collapsed(x: Tensor, axes: Sequence[int]) -> Shape:

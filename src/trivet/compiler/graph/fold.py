@@ -1,8 +1,5 @@
 """Constant folding: an op whose operands are all known is computed here, with NumPy."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from trivet.compiler.graph import ops
@@ -10,15 +7,8 @@ from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import Buffer, DType, Expr, Index, Var, coordinates, evaluate, flatten
 from trivet.compiler.ir.semantics import Array
 
-_REDUCERS: dict[str, Callable[..., Any]] = {
-    "sum": np.sum,
-    "prod": np.prod,
-    "max": np.max,
-    "min": np.min,
-    "mean": np.mean,
-}
-_MOST_UNFOLDED = 1 << 22
-"""Windows hold each element many times over. More than this are left as a view, for a kernel to read."""
+_LARGEST_IM2COL = 1 << 22
+"""Im2col repeats each element many times, so a larger result than this stays a view, for a kernel to read."""
 
 
 def fold(tensor: Tensor) -> Array | None:
@@ -37,15 +27,14 @@ def fold(tensor: Tensor) -> Array | None:
         case ops.Concat(axis):
             return np.concatenate([constant.array for constant in known], axis)
         case ops.Reduce(axes, kind):
-            value = _REDUCERS[kind](first.astype(tensor.dtype.arithmetic.numpy), axes, keepdims=True)
+            value = getattr(np, kind)(first.astype(tensor.dtype.arithmetic.numpy), axes, keepdims=True)
         case ops.Scan() as op:
             value = _scan(op, first.astype(tensor.dtype.arithmetic.numpy))
         case ops.SearchSorted(axis):
             lines = np.moveaxis(first, axis, -1)
             counts = np.zeros((*lines.shape[:-1], tensor.shape[axis] + 1), np.int32)
-            np.add.at(
-                counts, (*np.indices(lines.shape, sparse=True)[:-1], lines.clip(-1, tensor.shape[axis] - 1) + 1), 1
-            )
+            bins = lines.clip(-1, tensor.shape[axis] - 1) + 1
+            np.add.at(counts, (*np.indices(lines.shape, sparse=True)[:-1], bins), 1)
             value = np.moveaxis(counts.cumsum(-1)[..., :-1], -1, axis)
         case ops.MatMul():
             a, b = (constant.array.astype(tensor.dtype.arithmetic.numpy, copy=False) for constant in known)
@@ -53,7 +42,7 @@ def fold(tensor: Tensor) -> Array | None:
         case ops.Pointwise() as op:
             operands = [Var(f"operand{i}", dtype=x.dtype.arithmetic) for i, x in enumerate(tensor.inputs)]
             value = evaluate(op.apply(*operands), {v: c.compact for v, c in zip(operands, known, strict=True)})
-        case ops.Im2col() if tensor.size > _MOST_UNFOLDED:
+        case ops.Im2col() if tensor.size > _LARGEST_IM2COL:
             return None
         case ops.Light() as op:
             value = _by_elements(tensor, op, known)

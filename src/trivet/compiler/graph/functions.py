@@ -22,7 +22,7 @@ from trivet.compiler.ir import (
 
 
 def _safe_divisor(b: Expr) -> Expr:
-    """An integer divisor that can't trap. The callers put right the quotient by -1."""
+    """An integer divisor that can't trap. It turns 0 and -1 into 1, so the caller must negate a quotient by -1."""
     traps = b.equals(0) | b.equals(-1) if b.dtype.limits[0] else b.equals(0)
     return select(traps, 1, b)
 
@@ -56,7 +56,7 @@ def _power(a: Expr, b: Expr) -> Expr:
 
 
 def _shift_left(x: Expr, bits: Expr) -> Expr:
-    """Unsigned, since C leaves a shift into the sign undefined. So it does one by the type's width or more."""
+    """C leaves two shifts undefined: one into the sign bit, and one by the type's width or more."""
     unsigned, last = DType(f"uint{8 * x.dtype.itemsize}"), 8 * x.dtype.itemsize - 1
     shifted = apply("shl", x.to(unsigned), bits.to(unsigned) & last).to(x.dtype)
     return select((bits < 0) | (bits > last), 0, shifted)

@@ -1,6 +1,6 @@
 """Fusion: divide a graph into groups, each of which becomes one kernel.
 
-A group is built round one *anchor*. A light op is computed in one of three places:
+A group is built round one *anchor*. An op that can be inlined is computed in one of three places:
 
 - in an epilogue, if it is pointwise and the last of its operands to be ready is a member of that group;
 - else *inline*, by whichever kernel reads it, if it is a view or has one user;
@@ -12,8 +12,6 @@ Groups run in the order that they are made, and a tensor only ever joins the lat
 cycle can form.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,24 +20,25 @@ from trivet.compiler.graph.tensor import Graph, Tensor, topological
 from trivet.compiler.ir import Index, Shape, coordinates
 from trivet.compiler.ir.traverse import postorder
 
-_MOST_INLINE = 24
+_MOST_INLINE = 24  # The most tensors that computing one inline may involve.
 _MOST_MEMBERS = 32
-_MOST_LOADED = 24  # By pieces that share a kernel. Some Vulkan devices bind only about 30 buffers.
+_MOST_LOADED = 24  # Buffers read by a Concat's pieces in one kernel. Some Vulkan devices bind only about 30 buffers.
 
 
 @dataclass(eq=False)
 class Group:
     number: int
     anchor: Tensor
-    members: dict[Tensor, Index]  # The anchor and then its epilogue, each with its place at the anchor's coordinates.
+    members: dict[Tensor, Index]  # The anchor and its epilogue, each with its index in the anchor's coordinates.
 
 
 class Fusion:
     def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.groups: list[Group] = []
         self.producer: dict[Tensor, Group] = {}
-        self.copies: dict[Tensor, Tensor] = {}  # What writes a tensor that has no group, but must be written somewhere.
-        self._joined: dict[Tensor, int] = {}  # For a Concat, the last group to write a piece of it.
+        self.copies: dict[Tensor, Tensor] = {}  # The Pack that stores an input, a constant or a view, where one must.
+        self._last_writer: dict[Tensor, int] = {}  # For a Concat, the last group to write a piece of it.
         uses = graph.uses()
         for tensor in _shallow_first(graph):
             self._visit(tensor, shared=uses[tensor] > 1)
@@ -62,24 +61,24 @@ class Fusion:
             case ops.Concat():
                 if len(tensor.inputs) > _MOST_MEMBERS:
                     self._copy_together(tensor.inputs)
-                self._joined[tensor] = max(map(self._make_writable, tensor.inputs))
+                self._last_writer[tensor] = max(map(self._make_writable, tensor.inputs))
             case ops.Light():
-                self._visit_light(tensor, shared=shared)
+                self._visit_inlinable(tensor, shared=shared)
             case _:
-                # A matrix unit reads each element many times, and wants to copy it without touching it.
+                # A matmul reads each element many times, and its asynchronous copies can't compute anything.
                 for operand in ops.multiplied(tensor):
-                    self._store_under(operand)
+                    self._materialise_base(operand)
                 self._start_group(tensor)
 
-    def _visit_light(self, tensor: Tensor, *, shared: bool) -> None:
+    def _visit_inlinable(self, tensor: Tensor, *, shared: bool) -> None:
         if isinstance(tensor.op, ops.Im2col):
-            self._store_under(tensor.inputs[0])  # Windows overlap.
+            self._materialise_base(tensor.inputs[0])  # Windows overlap, so each element is read many times.
         if isinstance(tensor.op, ops.Pointwise) and self._join_epilogue(tensor):
             return
         if isinstance(tensor.op, ops.Pack) or len(self.reached(tensor)) > _MOST_INLINE:
             self._start_group(tensor)
         elif shared:
-            self._store_under(tensor)
+            self._materialise_base(tensor)
 
     def _start_group(self, anchor: Tensor) -> Group:
         index = ops.broadcast_index(coordinates(anchor.shape), anchor.shape)
@@ -87,15 +86,15 @@ class Fusion:
         self.producer[anchor] = self.groups[-1]
         return self.groups[-1]
 
-    def _store_under(self, tensor: Tensor) -> None:
-        """See that `tensor` is at most a view of something in memory."""
+    def _materialise_base(self, tensor: Tensor) -> None:
+        """Ensure that `tensor` is at most a view of something in memory."""
         while self.is_inline(tensor) and isinstance(tensor.op, ops.View):
             (tensor,) = tensor.inputs
         if self.is_inline(tensor):
             self._start_group(tensor)
 
     def _make_writable(self, tensor: Tensor) -> int:
-        """See that some groups can write `tensor` wherever it is wanted, and give the number of the last."""
+        """Ensure that groups compute `tensor`, so that they can store it anywhere. Gives the number of the last."""
         tensor = self._under_bijections(tensor)
         if isinstance(tensor.op, ops.Input | ops.Constant | ops.View) and tensor not in self.producer:
             self._copy(tensor)
@@ -105,8 +104,8 @@ class Fusion:
         return self._ready_after(tensor)
 
     def _copy_together(self, pieces: Sequence[Tensor]) -> None:
-        """Have the pieces that no group computes yet written side by side, many to a group."""
-        latest: dict[Shape, tuple[Group, set[Tensor]]] = {}  # With what it loads.
+        """Give the pieces that no group computes yet to new groups, many of one shape to each."""
+        latest: dict[Shape, tuple[Group, set[Tensor]]] = {}  # The group being filled, and what it loads.
         for piece in map(self._under_bijections, pieces):
             if piece in self.copies or (piece.inputs and not self.is_inline(piece)):
                 continue
@@ -129,7 +128,8 @@ class Fusion:
     def _ready_after(self, tensor: Tensor) -> int:
         """The number of the last group that must run before `tensor` can be read; -1 if there is none."""
         return max(
-            self.producer[x].number if x in self.producer else self._joined.get(x, -1) for x in self.reached(tensor)
+            self.producer[x].number if x in self.producer else self._last_writer.get(x, -1)
+            for x in self.reached(tensor)
         )
 
     def _join_epilogue(self, tensor: Tensor) -> bool:
@@ -137,24 +137,27 @@ class Fusion:
         latest = max(ready.values())
         if latest < 0 or len((group := self.groups[latest]).members) >= _MOST_MEMBERS:
             return False
-        places = {self._place(x, group) if x.shape == tensor.shape else None for x in ready if ready[x] == latest}
-        place = places.pop()
-        if places or place is None:
+        indices = {self._index_in(x, group) if x.shape == tensor.shape else None for x in ready if ready[x] == latest}
+        index = indices.pop()
+        if indices or index is None:
             return False
-        group.members[tensor] = place
+        group.members[tensor] = index
         self.producer[tensor] = group
         return True
 
-    def _place(self, tensor: Tensor, group: Group) -> Index | None:
-        """Which element of `tensor` the group has in hand at its anchor's coordinates, if it has one."""
+    def _index_in(self, tensor: Tensor, group: Group) -> Index | None:
+        """The index of the element of `tensor` that the epilogue holds in a register, if it holds one."""
         if self.is_inline(tensor) and isinstance(tensor.op, ops.Bijection):
-            place = self._place(tensor.inputs[0], group)
-            return None if place is None else tensor.op.target(tensor, place)
+            index = self._index_in(tensor.inputs[0], group)
+            return None if index is None else tensor.op.target(tensor, index)
         return group.members.get(tensor)
 
 
 def _shallow_first(graph: Graph) -> list[Tensor]:
-    """Where two branches meet in a pointwise op, the longer comes last and takes it, so the two can run at once."""
+    """A topological order that visits the shorter of two branches first.
+
+    The pointwise op where they meet then joins the longer branch's epilogue, and the two can run concurrently.
+    """
     depths: dict[Tensor, int] = {}
     for tensor in graph.tensors():
         depths[tensor] = max(map(depths.__getitem__, tensor.inputs), default=0) + bool(ops.multiplied(tensor))

@@ -5,6 +5,7 @@ adjacently, and the order follows the data through the views and ops after it: t
 """
 
 import math
+from collections.abc import Iterable
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.tensor import Graph, Tensor
@@ -13,15 +14,12 @@ Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
 
 
-class Layouts(dict[Tensor, Order]):
-    """Add tensors with `infer`, each after its inputs."""
+class AxisOrders(dict[Tensor, Order]):
+    """The order of the given tensors, and of any added with `infer`. Each must come after its inputs."""
 
-    @classmethod
-    def of(cls, graph: Graph) -> "Layouts":
-        layouts = cls()
-        for tensor in graph.tensors():
-            layouts.infer(tensor)
-        return layouts
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+        for tensor in tensors:
+            self.infer(tensor)
 
     def infer(self, tensor: Tensor) -> None:
         self[tensor] = self._inherited(tensor) or tuple(range(tensor.rank))
@@ -38,7 +36,7 @@ class Layouts(dict[Tensor, Order]):
                 return tuple(axes.index(axis) for axis in self[tensor.inputs[0]])
             case ops.Reshape():
                 return self._reshaped(tensor)
-        # The largest operand decides. Among equals, one with a reason not to be row-major does.
+        # The largest operand decides. In a tie, one that is not row-major wins, since row-major is only the default.
         alike = [x for x in tensor.inputs if x.rank == tensor.rank and not isinstance(x.op, ops.Constant)]
         if isinstance(tensor.op, ops.Concat | ops.Pointwise):
             leader = max(alike, key=lambda x: (x.size, self.innermost(x) != x.rank - 1), default=None)
@@ -49,12 +47,12 @@ class Layouts(dict[Tensor, Order]):
         """Each new axis goes where the old axis that it steps along was."""
         (operand,) = tensor.inputs
 
-        def place(axis: int) -> int:
+        def old_depth(axis: int) -> int:
             step = math.prod(tensor.shape[axis + 1 :])
             old = [a for a in range(operand.rank) if math.prod(operand.shape[a:]) > step]
             return self[operand].index(old[-1]) if old else -1
 
-        return tuple(sorted(range(tensor.rank), key=place))
+        return tuple(sorted(range(tensor.rank), key=old_depth))
 
 
 def pack_operands(graph: Graph) -> Graph:
@@ -62,25 +60,23 @@ def pack_operands(graph: Graph) -> Graph:
 
     An image is channels-last before windows slide over it, and attention writes its heads side by side.
     """
-    layouts = Layouts()
+    orders = AxisOrders()
 
     def packed(x: Tensor) -> Tensor:
-        layouts.infer(copy := Tensor(ops.Pack(), (x,), x.shape, x.dtype))
+        orders.infer(copy := Tensor(ops.Pack(), (x,), x.shape, x.dtype))
         return copy
 
     def rule(tensor: Tensor) -> Tensor:
         if isinstance(tensor.op, ops.Im2col):
             (image,) = tensor.inputs
-            if image.shape[-1] > 1 and layouts.innermost(image) != image.rank - 1:
+            if image.shape[-1] > 1 and orders.innermost(image) != image.rank - 1:
                 tensor = tensor.with_inputs(packed(image))
         elif isinstance(tensor.op, ops.MatMul):
             rows, columns = tensor.inputs
-            if (
-                isinstance(ops.base_of(rows, ops.Bijection).op, ops.Attention)
-                and layouts.innermost(rows) == rows.rank - 1
-            ):
+            from_attention = isinstance(ops.base_of(rows, ops.Bijection).op, ops.Attention)
+            if from_attention and orders.innermost(rows) == rows.rank - 1:
                 tensor = tensor.with_inputs(packed(rows), columns)
-        layouts.infer(tensor)
+        orders.infer(tensor)
         return tensor
 
     return graph.rewrite(rule)

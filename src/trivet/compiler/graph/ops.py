@@ -1,10 +1,8 @@
 """The ops of the graph.
 
-A *light* op says what one element of its result is, so it can be computed wherever that element is needed. A *heavy*
-op combines many elements, and needs a kernel built round it.
+A `Light` op defines each element of its result on its own, so a kernel can inline it wherever that element is needed.
+(TVM calls such ops injective.) An *anchor* op, such as a matmul, combines many elements and needs a kernel of its own.
 """
-
-from __future__ import annotations
 
 import itertools
 import math
@@ -71,7 +69,7 @@ class Constant(Op):
         return hash(self._key)
 
 
-# ---- Light ops ----
+# ---- Ops that can be inlined ----
 
 
 class Light(Op, ABC):
@@ -80,7 +78,7 @@ class Light(Op, ABC):
 
 
 class Pointwise(Light):
-    """A function of the operands' elements at one place. Operands broadcast."""
+    """A function of the operands' elements at one index. Operands broadcast."""
 
     @abstractmethod
     def apply(self, *values: Expr) -> Expr: ...
@@ -129,7 +127,7 @@ class Flatten(Pointwise):
 
 @dataclass(frozen=True)
 class Gather(Light):
-    """Reads its first operand at places that the others give, which broadcast to the result.
+    """Reads its first operand at positions that the others give, which broadcast to the result.
 
     For each axis of the data, `axes` names the result's axis that runs along it, or None if the next operand holds
     its positions. A negative position counts from the end. One out of range is clamped, which keeps the load safe;
@@ -153,7 +151,7 @@ class Gather(Light):
         return clamp(select(position < 0, position + size, position), 0, size - 1).to(INDEX)
 
 
-# ---- Views: light ops that only move elements ----
+# ---- Views, which only move elements ----
 
 
 class View(Light):
@@ -195,7 +193,7 @@ class Transpose(Bijection):
 
 @dataclass(frozen=True)
 class Checked(Bijection):
-    """Its operand as it is. A kernel that reads an element asserts that it is a `valid` index."""
+    """The identity. A kernel that reads an element asserts that it is a `valid` index."""
 
     valid: range
 
@@ -216,7 +214,7 @@ class Slice(View):
 
 @dataclass(frozen=True)
 class Repeat(View):
-    """Each element several times over along each axis. Broadcasting is the case of an axis of size one."""
+    """NumPy's `repeat`, along each axis. Broadcasting is the case of an axis of size one."""
 
     def source(self, result: Tensor, index: Index) -> Index:
         sizes = zip(index, result.inputs[0].shape, result.shape, strict=True)
@@ -225,7 +223,7 @@ class Repeat(View):
 
 @dataclass(frozen=True)
 class CastOnLoad(View):
-    """Its operand as if it were packed in halves. The kernel that multiplies it gathers and rounds each element."""
+    """Stands for a packed copy in halves that is never made: the matmul converts each element as it loads it."""
 
     def source(self, result: Tensor, index: Index) -> Index:
         return index
@@ -262,7 +260,7 @@ class Im2col(Padded):
     dilations: tuple[int, ...]
     before: tuple[int, ...]
     fill: float
-    margins: tuple[int, int] = (0, 0)  # So many elements at the start and the end of each row of taps show `fill` too.
+    margins: tuple[int, int] = (0, 0)  # Elements at the start and end of each row of taps that read `fill` too.
 
     def element(self, result: Tensor, index: Index, read: Read) -> Expr:
         value, (first, last), row = super().element(result, index, read), self.margins, result.shape[-2:]
@@ -294,7 +292,7 @@ class Concat(Op):
         return tuple(i + by if axis == self.axis else i for axis, i in enumerate(index))
 
 
-# ---- Heavy ops ----
+# ---- Anchor ops ----
 
 Combiner = Literal["sum", "prod", "max", "min"]
 COMBINE: dict[Combiner, Callable[[Expr, Expr], Expr]] = {
@@ -306,14 +304,14 @@ COMBINE: dict[Combiner, Callable[[Expr, Expr], Expr]] = {
 
 
 def neutral(combiner: Combiner, dtype: DType) -> float:
-    """The value that combining leaves no trace of."""
+    """The identity element of the combiner."""
     lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
     return {"sum": 0, "prod": 1, "max": lowest, "min": highest}[combiner]
 
 
 @dataclass(frozen=True)
 class Row:
-    """One row as a row op sees it: a typical element, and the means to combine any function of it over the row."""
+    """A row as its op sees it. `value` is the element at `column`, and `reduce` combines a function of it."""
 
     value: Expr
     column: Expr
@@ -368,7 +366,7 @@ class Softmax(RowOp):
         weight = mathlib.fast_exp(shifted)
         if not self.log:
             return weight * (1 / row.reduce("sum", weight))
-        # Keeping the greatest element's 1 out of the sum keeps the digits of a probability that is nearly 1.
+        # The greatest element adds exactly 1. Leaving that to log1p keeps the digits of a probability near 1.
         others = row.reduce("sum", select(shifted.equals(0), 0, weight))
         ties = row.reduce("sum", shifted.equals(0).to(weight.dtype)) - 1
         return shifted - mathlib.log1p(others + ties)
@@ -412,14 +410,14 @@ class Merge(Op):
 
 @dataclass(frozen=True)
 class SearchSorted(Op):
-    """At place `i` along an axis, how many elements of its operand, which ascends along that axis, are less than i."""
+    """Element `i` along the axis counts the operand's elements that are less than i. The operand is sorted."""
 
     axis: int
 
 
 @dataclass(frozen=True)
 class Accumulate(Op):
-    """For operands first, terms, starts and ends: each of `first` combined with `terms[start:end]` along an axis."""
+    """A segmented reduction of (first, terms, starts, ends): `first` combined with `terms[start:end]`."""
 
     axis: int
     kind: Combiner

@@ -1,7 +1,7 @@
 """Sorting, and scattering by way of it.
 
 A scatter sorts its updates by destination, and then each element of the result looks up its own. So nothing is
-written twice or out of bounds, and updates to one place are combined in the order that they were given.
+written twice or out of bounds, and updates to one element are combined in the order that they were given.
 """
 
 from typing import Literal
@@ -17,7 +17,7 @@ _FIRST_WAYS, _WAYS = 64, 8
 
 
 def argsort(x: Tensor, axis: int, count: int, *, descending: bool = False) -> Tensor:
-    """Where along an axis its first `count` elements in order lie. Ties keep their order, and NaN is the greatest."""
+    """The first `count` indices of a stable sort along an axis. NaN counts as the greatest value."""
     length = x.shape[axis]
     build.require(0 <= count <= length, f"it asks for {count} of {length} elements")
     build.require(length < 2**31, f"it sorts {length} elements, and the most is 2**31 - 1")
@@ -34,7 +34,7 @@ def argsort(x: Tensor, axis: int, count: int, *, descending: bool = False) -> Te
 
 
 def _merge_sort(rows: Tensor, count: int, descending: bool) -> Tensor:
-    """Each round drops whatever has `count` elements before it in its own run."""
+    """Each round keeps only the first `count` elements of every merged run."""
     (height, width), run, order = rows.shape, 1, None
     while order is None or width > run:
         ways = min(ceil_div(width, run), _WAYS if order else _FIRST_WAYS)
@@ -46,20 +46,21 @@ def _merge_sort(rows: Tensor, count: int, descending: bool) -> Tensor:
 
 
 def scatter(
-    data: Tensor, axis: int, places: Tensor, updates: Tensor, kind: ops.Combiner | Literal["mean"] | None
+    data: Tensor, axis: int, destinations: Tensor, updates: Tensor, kind: ops.Combiner | Literal["mean"] | None
 ) -> Tensor:
-    """`data` with each update combined into its place along an axis; with no `kind`, the last one replaces it.
+    """`data` with each update combined into its destination. With no `kind`, the last update replaces the element.
 
-    Off that axis, `updates` has the shape of `data`, and `places` broadcasts to it. A place out of range is nowhere.
+    Along the other axes, `updates` has the shape of `data`, and `destinations` broadcasts to it. An update whose
+    destination is out of range is dropped.
     """
     build.require_one_type([data, updates])
     if updates.size == 0 or data.size == 0:
         return data
     size = data.shape[axis]
-    order = argsort(places, axis, places.shape[axis])
-    shape = (*places.shape[:axis], size + 1, *places.shape[axis + 1 :])
-    tally = build.make(ops.SearchSorted(axis), [build.take_along(places, axis, order)], shape, I32)
-    starts, ends = (build.take(tally, axis, range(first, first + size)) for first in (0, 1))
+    order = argsort(destinations, axis, destinations.shape[axis])
+    shape = (*destinations.shape[:axis], size + 1, *destinations.shape[axis + 1 :])
+    bounds = build.make(ops.SearchSorted(axis), [build.take_along(destinations, axis, order)], shape, I32)
+    starts, ends = (build.take(bounds, axis, range(first, first + size)) for first in (0, 1))
     if kind is None:
         last = build.take_along(updates, axis, build.take_along(order, axis, build.sub(ends, 1)))
         return build.elementwise("select", build.elementwise("lt", starts, ends), last, data)
@@ -77,7 +78,7 @@ def scatter(
         return build.cast(build.div(total, build.cast(counts, total.dtype)), data.dtype)
     # Integers are divided before they are added, so that no sum overflows, and their mean is rounded down.
     counts = build.cast(counts, DType.U64 if data.dtype is DType.U64 else I64)
-    terms = [(data, counts), (updates, build.take_along(counts, axis, places))]
+    terms = [(data, counts), (updates, build.take_along(counts, axis, destinations))]
     quotient, rest = (
         accumulate("sum", *(build.elementwise(function, build.cast(x, n.dtype), n) for x, n in terms))
         for function in ("div", "rem")

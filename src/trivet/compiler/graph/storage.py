@@ -16,15 +16,15 @@ import numpy as np
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.fusion import Fusion, Group
-from trivet.compiler.graph.layout import Layouts, Order
-from trivet.compiler.graph.tensor import Graph, Tensor
+from trivet.compiler.graph.layout import AxisOrders, Order
+from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import DType, Expr, Index, Shape, Var, coordinates, flatten, substitute
 from trivet.compiler.ir.semantics import Array
 
 
 @dataclass(eq=False)
 class Block:
-    """A stretch of device memory. Inputs and outputs have a name, and weights have their contents."""
+    """A contiguous range of device memory. Inputs and outputs have a name, and weights have their contents."""
 
     space: Literal["input", "output", "weight", "arena", "counters", "faults"]
     dtype: DType
@@ -56,7 +56,7 @@ class Place:
         return substitute(self.offset, dict(zip(self.coordinates, index, strict=True)))
 
     def part(self, shape: Shape, move: Callable[[Index], Index]) -> Place:
-        """The place of a tensor of `shape`, whose elements `move` finds among this one's."""
+        """Where a tensor of `shape` lies, if `move` maps its indices to this tensor's."""
         index = coordinates(shape)
         return Place(self.block, index, self.address(move(index)))
 
@@ -66,11 +66,13 @@ def weight_block(array: Array, dtype: DType) -> Block:
 
 
 class Storage:
-    def __init__(self, graph: Graph, fusion: Fusion) -> None:
-        self.layouts = Layouts.of(graph)
+    """What each fused group writes, and where each tensor is loaded from."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion, graph = fusion, fusion.graph
+        self.layouts = AxisOrders(graph.tensors())
         self.writes: dict[Group, list[tuple[Tensor, Place]]] = defaultdict(list)
         self.owners: dict[Block, Tensor] = {}  # The tensor that each block of the arena was made for.
-        self._fusion = fusion
         self._homes: dict[Tensor, Place] = {}
 
         self.loaded = {
@@ -104,11 +106,11 @@ class Storage:
         pending = [(tensor, place, readable)]
         while pending:
             tensor, place, readable = pending.pop()
-            tensor = self._fusion.copies.get(tensor, tensor)
+            tensor = self.fusion.copies.get(tensor, tensor)
             if readable and place.block.dtype is tensor.dtype:
                 self._homes.setdefault(tensor, place)
-            if tensor in self._fusion.producer:
-                self.writes[self._fusion.producer[tensor]].append((tensor, place))
+            if tensor in self.fusion.producer:
+                self.writes[self.fusion.producer[tensor]].append((tensor, place))
             elif isinstance(tensor.op, ops.Concat):
                 for piece, start in tensor.op.pieces(tensor):
                     alike = self.layouts.innermost(piece) == self.layouts.innermost(tensor)

@@ -1,10 +1,10 @@
-"""The graph: tensors, each the result of one op, and the two ways to go over them."""
+"""The graph: tensors, each the result of one op, and the two ways to rewrite them."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from trivet.compiler.ir import DType, Shape
@@ -32,8 +32,8 @@ class Tensor:
     shape: Shape
     dtype: DType
     origin: Origin | None = None
-    pinned: bool = False  # It stays fp32 whatever the precision. So does what a pass puts in its place.
-    narrowed: tuple[Origin, ...] = ()  # If it became fp16 and might overflow: the nodes that would then need fp32.
+    keep_fp32: bool = False  # It stays fp32 at any precision, and so does whatever a pass replaces it with.
+    narrowed: tuple[Origin, ...] = ()  # If it was narrowed to fp16 and might overflow, the nodes that then need fp32.
 
     @property
     def rank(self) -> int:
@@ -55,7 +55,7 @@ def topological(roots: Iterable[Tensor], enter: Callable[[Tensor], bool] = lambd
     return postorder(roots, lambda tensor: tensor.inputs if enter(tensor) else ())
 
 
-def claim(roots: Iterable[Tensor], origin: Origin | None) -> None:
+def set_origin(roots: Iterable[Tensor], origin: Origin | None) -> None:
     """Give an origin to the newly built tensors under `roots`."""
     for tensor in topological(roots, lambda tensor: tensor.origin is None):
         tensor.origin = tensor.origin or origin
@@ -82,7 +82,7 @@ class Graph:
         return uses
 
     def rewrite(self, rule: Callable[[Tensor], Tensor | None]) -> Graph:
-        """Offer `rule` each tensor, its inputs already rewritten. Tensors that turn out equal become one."""
+        """Apply `rule` bottom-up, with common subexpression elimination. It gives a new tensor, or None for none."""
         done: dict[Tensor, Tensor] = {}
         known: dict[Hashable, Tensor] = {}
         for old in self.tensors():
@@ -90,29 +90,41 @@ class Graph:
             key = new.op, new.inputs, new.shape, new.dtype
             if key not in known:
                 known[key] = rule(new) or new
-                claim([known[key]], old.origin)
+                set_origin([known[key]], old.origin)
             done[old] = known[key]
-        return self._successor(done)
+        return self._rebuild(done)
 
     def replace(self, replacements: Mapping[Tensor, Tensor]) -> Graph:
-        """Put new tensors, which may be built on any of the graph's, in the place of some old ones."""
+        """Replace some tensors. A replacement may be built on any tensor of the graph, even on a later one."""
         roots, done = [output.tensor for output in self.outputs], dict[Tensor, Tensor]()
         for old in postorder(roots, lambda x: (replacements[x],) if x in replacements else x.inputs):
             done[old] = (
                 done[replacements[old]] if old in replacements else old.with_inputs(*map(done.__getitem__, old.inputs))
             )
-        return self._successor(done)
+        return self._rebuild(done)
 
-    def _successor(self, done: Mapping[Tensor, Tensor]) -> Graph:
-        """The graph that a pass has made. The pin of a tensor that is gone goes to what now does its work."""
+    def _rebuild(self, done: Mapping[Tensor, Tensor]) -> Graph:
+        """The graph of the new tensors, with each `keep_fp32` mark moved to the tensors that now do that work."""
         graph, olds = Graph(tuple(replace(x, tensor=done[x.tensor]) for x in self.outputs)), self.tensors()
-        if any(old.pinned for old in olds):
-            alive, images, absorbed = set(graph.tensors()), {done.get(old) for old in olds}, set[Tensor]()
-            for old in (old for old in olds if old.pinned or not absorbed.isdisjoint(old.inputs)):
-                if (new := done.get(old)) is None or new not in alive:
-                    absorbed.add(old)
-                    continue
-                built = (x for x in topological(new.inputs, lambda x: x not in images) if x not in images)
-                for tensor in (new, *built):
-                    tensor.pinned = bool(tensor.inputs)
+        if any(old.keep_fp32 for old in olds):
+            counterparts = {done[old] for old in olds if old in done}
+            for heir in _heirs_of_marks(olds, done, set(graph.tensors())):
+                for tensor in heir, *_intermediates(heir, counterparts):
+                    tensor.keep_fp32 = bool(tensor.inputs)
         return graph
+
+
+def _heirs_of_marks(olds: Iterable[Tensor], done: Mapping[Tensor, Tensor], live: set[Tensor]) -> Iterator[Tensor]:
+    """The new counterpart of each marked tensor or, where a pattern absorbed it, those of its nearest live users."""
+    absorbed: set[Tensor] = set()
+    for old in olds:
+        if old.keep_fp32 or not absorbed.isdisjoint(old.inputs):
+            if done.get(old) in live:
+                yield done[old]
+            else:
+                absorbed.add(old)
+
+
+def _intermediates(result: Tensor, counterparts: set[Tensor]) -> list[Tensor]:
+    """The tensors that a pass built only to compute `result`. They are the counterpart of no old tensor."""
+    return [x for x in topological(result.inputs, lambda x: x not in counterparts) if x not in counterparts]

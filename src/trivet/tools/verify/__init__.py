@@ -1,7 +1,5 @@
 """Compare a model's outputs with a reference, and find the cause of any difference."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -9,15 +7,15 @@ from dataclasses import replace
 
 from trivet import api
 from trivet.compiler.frontend import Model
-from trivet.compiler.graph.passes.precision import HALVES, offers
+from trivet.compiler.graph.passes.precision import HALVES, supports_half
 from trivet.compiler.ir import BF16, F16, F32
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import UsageError
 from trivet.runtime import open_device
-from trivet.tools.verify.faults import locate_fault
-from trivet.tools.verify.halves import blame_halves
-from trivet.tools.verify.probe import Probe, run_past_overflow
-from trivet.tools.verify.reference import Reference, float_types
+from trivet.tools.verify.experiment import Experiment, run_past_overflow
+from trivet.tools.verify.localise import locate_fault
+from trivet.tools.verify.precision import blame_precision
+from trivet.tools.verify.reference import Reference, half_types
 from trivet.tools.verify.report import Comparison, Finding, Report, error_of
 
 __all__ = ["Finding", "Report", "verify"]
@@ -44,7 +42,7 @@ def verify(
         shapes, values = {name: x.shape for name, x in feeds.items()}, {name: feeds[name] for name in model.deciding}
         (actual, overflow), info = run_past_overflow(session.executable(shapes, values), feeds), session.device
     expected = oracle.run(oracle.proto, feeds)
-    types = float_types(oracle.proto) | {HALVES[precision] if precision else F32}
+    types = half_types(oracle.proto) | {HALVES[precision] if precision else F32}
     limit = max(_TOLERANCES.get(dtype, 0) for dtype in types) if tolerance is None else tolerance
     errors = {name: error_of(array, expected[name]) for name, array in actual.items()}
     outputs = tuple(Comparison(name, error, error <= limit) for name, error in errors.items())
@@ -56,9 +54,10 @@ def verify(
 
     _log.info("The outputs differ. Looking for the cause.")
     with closing(open_device(info.name)) as opened:
-        probe = Probe(model, feeds, expected, limit, opened)
-        finding = blame_halves(probe, precision, keep_fp32) or locate_fault(probe, oracle, precision, keep_fp32)
-        if precision == "fp16" and finding.kind in ("overflow", "underflow") and offers(probe.target, BF16):
-            coarse = replace(probe, tolerance=_TOLERANCES[BF16] if tolerance is None else tolerance)
+        experiment = Experiment(model, feeds, expected, limit, opened)
+        finding = blame_precision(experiment, precision, keep_fp32)
+        finding = finding or locate_fault(experiment, oracle, precision, keep_fp32)
+        if precision == "fp16" and finding.kind in ("overflow", "underflow") and supports_half(experiment.target, BF16):
+            coarse = replace(experiment, tolerance=_TOLERANCES[BF16] if tolerance is None else tolerance)
             finding = replace(finding, bf16_agrees=coarse.passes("bf16", keep_fp32))
     return replace(report, finding=finding)

@@ -27,7 +27,7 @@ class Reference:
         if choice not in _CHOICES:
             raise UsageError(f"There is no reference {choice!r}. Choose from: {', '.join(_CHOICES)}.")
         self.proto = onnx.ModelProto.FromString(model.data)
-        self.name, *self._spares = _CHOICES[choice]
+        self.name, *self._fallbacks = _CHOICES[choice]
         self._files = model.files
 
     def run(self, proto: onnx.ModelProto, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -36,13 +36,13 @@ class Reference:
             results = run(proto, dict(feeds))
         except Exception as error:  # Neither has a class of errors of its own.
             reason = " ".join(str(error).split())[:300].rstrip(".")
-            if not self._spares:
+            if not self._fallbacks:
                 raise UnsupportedError(
                     f"{self.name} can't run the model ({reason}), so there is nothing to compare with. "
                     "Check the inputs; install or upgrade `onnxruntime`; or choose another --reference."
                 ) from error
-            _log.info("%s can't run the model (%s). Using %s, which is slower.", self.name, reason, self._spares[0])
-            self.name = self._spares.pop(0)
+            _log.info("%s can't run the model (%s). Using %s, which is slower.", self.name, reason, self._fallbacks[0])
+            self.name = self._fallbacks.pop(0)
             return self.run(proto, feeds)
         return {value.name: np.asarray(result) for value, result in zip(proto.graph.output, results, strict=True)}
 
@@ -68,7 +68,7 @@ class Reference:
             return cast(list[Array], ReferenceEvaluator(whole).run(None, feeds))
 
 
-def float_types(proto: onnx.ModelProto) -> set[DType]:
+def half_types(proto: onnx.ModelProto) -> set[DType]:
     """The kinds of half that a model itself computes in."""
     codes = {value.type.tensor_type.elem_type for value in (*proto.graph.input, *proto.graph.output)}
     for graph in subgraphs(proto.graph):
@@ -77,7 +77,7 @@ def float_types(proto: onnx.ModelProto) -> set[DType]:
     return {dtype for code, dtype in ((TensorProto.FLOAT16, F16), (TensorProto.BFLOAT16, BF16)) if code in codes}
 
 
-def exposing(proto: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> onnx.ModelProto:
+def with_outputs_of(proto: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> onnx.ModelProto:
     """The model, with the results of these nodes among its outputs."""
     exposed, known = copy.deepcopy(proto), {"", *(value.name for value in proto.graph.output)}
     names = (name for node in nodes for name in node.output if name not in known)
@@ -85,7 +85,7 @@ def exposing(proto: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> onnx.Mo
     return exposed
 
 
-def alone(proto: onnx.ModelProto, node: onnx.NodeProto, feeds: Mapping[str, Array]) -> onnx.ModelProto:
+def single_node_model(proto: onnx.ModelProto, node: onnx.NodeProto, feeds: Mapping[str, Array]) -> onnx.ModelProto:
     """A model of one node, whose operands are `feeds` or weights."""
     inputs = [
         onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)

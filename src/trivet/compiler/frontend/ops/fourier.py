@@ -32,9 +32,8 @@ def _transform(x: Tensor, sign: int, kept: int) -> Tensor:
     if length <= _LONGEST_DIRECT or factor == 1:
         if length > _LONGEST_PRIME:
             raise UnsupportedNodeError(f"a length with a prime factor as large as {length}")
-        matrix = (
-            _roots_of_unity(kept, length, length, sign).swapaxes(1, 2)[..., :parts].reshape(kept * 2, length * parts)
-        )
+        roots = _roots_of_unity(kept, length, length, sign)
+        matrix = roots.swapaxes(1, 2)[..., :parts].reshape(kept * 2, length * parts)
         rows = build.reshape(x, (math.prod(batch), length * parts))
         return build.reshape(build.matmul(rows, build.constant(matrix, x.dtype.arithmetic)), (*batch, kept, 2))
     rest = length // factor
@@ -56,11 +55,8 @@ def _dft(node: Node) -> Tensor:
     (axis,) = node.integers(2, "axis") or [-2]
     axis = build.axis_of(axis, x.rank)
     build.require(axis < x.rank - 1 and x.shape[-1] in (1, 2), "its last axis must hold real or complex numbers")
-    x, given, one_sided = (
-        build.move_axis(build.widen(x), axis, -2),
-        x.shape[axis],
-        inverse and node.attribute("onesided"),
-    )
+    given, one_sided = x.shape[axis], inverse and node.attribute("onesided")
+    x = build.move_axis(build.widen(x), axis, -2)
     (length,) = node.integers(1) or [2 * (given - 1) if one_sided else given]
     build.require(length > 0, "its length must be positive")
     x = pad_axis(x, -2, 0, length - given)

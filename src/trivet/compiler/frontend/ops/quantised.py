@@ -75,10 +75,8 @@ def _for_rows(parameter: Tensor) -> Tensor:
 
 @lowers("MatMulInteger")
 def _matmul_integer(node: Node) -> Tensor:
-    zero = node.optional(2)
-    return numpy_matmul(
-        _minus_zero_point(node[0], zero and _for_rows(zero)), _minus_zero_point(node[1], node.optional(3))
-    )
+    a_zero, b_zero = node.optional(2), node.optional(3)
+    return numpy_matmul(_minus_zero_point(node[0], a_zero and _for_rows(a_zero)), _minus_zero_point(node[1], b_zero))
 
 
 @lowers("QLinearMatMul")

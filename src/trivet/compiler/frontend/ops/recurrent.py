@@ -1,7 +1,5 @@
 """RNN, GRU and LSTM, unrolled. The input is projected for all steps at once, which leaves each step its recurrence."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Convolution and pooling: both slide windows over a channels-last image, and then multiply or reduce them."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -147,16 +145,12 @@ def _conv_transpose(node: Node) -> Tensor:
             return build.concat([convolved(*chosen, run) for run in runs[len(chosen)]], 2 + rank + len(chosen))
         shape = image.shape[0], *positions, groups, *(len(run.taps) for run in chosen), per_group
         if all(run.axis.taps for run in chosen):
-            phase_filters = build.reshape(filters, (groups, inputs // groups, per_group, *window))
+            part = build.reshape(filters, (groups, inputs // groups, per_group, *window))
             for number, run in enumerate(chosen):
-                phase_filters = build.index_select(phase_filters, 3 + 2 * number, build.constant(run.taps))
-            phase_filters = build.transpose(
-                phase_filters, (0, *range(3, phase_filters.rank, 2), 2, *range(4, phase_filters.rank, 2), 1)
-            )
-            phase_filters = build.reshape(
-                phase_filters, (math.prod(shape[1 + rank :]), *phase_filters.shape[2 + rank :])
-            )
-            y = build.reshape(_convolve(image, phase_filters, [run.axis for run in chosen], groups), shape)
+                part = build.index_select(part, 3 + 2 * number, build.constant(run.taps))
+            part = build.transpose(part, (0, *range(3, part.rank, 2), 2, *range(4, part.rank, 2), 1))
+            part = build.reshape(part, (math.prod(shape[1 + rank :]), *part.shape[2 + rank :]))
+            y = build.reshape(_convolve(image, part, [run.axis for run in chosen], groups), shape)
         else:
             y = build.full(shape, 0, image.dtype)
         return build.add(y, build.reshape(bias, (groups, *[1] * rank, per_group))) if bias else y

@@ -10,7 +10,7 @@ from trivet.compiler.graph.passes.match import operands_of, unscaled
 from trivet.compiler.graph.tensor import Graph, Origin, Tensor
 from trivet.compiler.ir import F32, Const, Expr, Shape, Var
 
-_LONGEST_SCORE = 32  # Ops in a row. To quantise the scores and take them back is about ten.
+_LONGEST_SCORE = 32  # The most ops between the matmul and the softmax. Quantising and dequantising takes about ten.
 
 
 def recognise_attention(graph: Graph, widest_head: int) -> Graph:
@@ -22,7 +22,7 @@ def _attention(tensor: Tensor, widest_head: int) -> Tensor | None:
     if not isinstance(tensor.op, ops.MatMul) or tensor.dtype.arithmetic is not F32:
         return None
     weights, v = tensor.inputs
-    softmax, zero_nans = _before_clean_up(weights)
+    softmax, zero_nans = _softmax_under(weights)
     if softmax.op != ops.Softmax((softmax.rank - 1,)):
         return None
 
@@ -69,7 +69,7 @@ def _regroups_rows(x: Tensor) -> bool:
     return isinstance(x.op, ops.Reshape) and x.shape[-1:] == x.inputs[0].shape[-1:]
 
 
-def _before_clean_up(weights: Tensor) -> tuple[Tensor, bool]:
+def _softmax_under(weights: Tensor) -> tuple[Tensor, bool]:
     """Look through reshapes, changes of float type and `where(isnan(x), 0, x)`, and say whether the last was there."""
     zero_nans = False
     while True:

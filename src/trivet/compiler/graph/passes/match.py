@@ -11,10 +11,14 @@ def operands_of(tensor: Tensor, function: str) -> tuple[Tensor, ...]:
     return tensor.inputs if tensor.op == ops.Elementwise(function) else ()
 
 
+def commuted(tensor: Tensor, function: str) -> tuple[tuple[Tensor, ...], ...]:
+    """The operands in both orders, if `tensor` is this commutative function; else nothing."""
+    return (tensor.inputs, tensor.inputs[::-1]) if operands_of(tensor, function) else ()
+
+
 def with_scalar(tensor: Tensor, function: str) -> tuple[Tensor, float | None]:
     """x and c if `tensor` is the commutative `function` of x and a scalar c; else `tensor` and None."""
-    operands = operands_of(tensor, function)
-    for x, other in (operands, operands[::-1]) if operands else ():
+    for x, other in commuted(tensor, function):
         if (value := build.scalar_of(other)) is not None and x.shape == tensor.shape:
             return x, value
     return tensor, None
@@ -32,8 +36,7 @@ def unscaled(tensor: Tensor) -> tuple[Tensor, float]:
 def factors(tensor: Tensor) -> Iterator[tuple[float, Tensor, Tensor]]:
     """The ways to read `tensor` as scale * a * b, with the scale applied to the product, to a or to b."""
     product, scale = unscaled(tensor)
-    operands = operands_of(product, "mul")
-    for a, b in (operands, operands[::-1]) if operands else ():
+    for a, b in commuted(product, "mul"):
         yield scale, a, b
         yield scale * unscaled(a)[1], unscaled(a)[0], b
         yield scale * unscaled(b)[1], a, unscaled(b)[0]

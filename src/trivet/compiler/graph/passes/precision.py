@@ -1,13 +1,15 @@
-"""A precision, fp16 or bf16: choose which fp32 tensors to store as halves.
+"""Mixed precision: choose which fp32 tensors to store as fp16 or bf16.
 
-Kernels compute in fp32 whatever is stored, so this pass only relabels. Four kinds of tensor stay fp32:
+Kernels compute in fp32 whatever is stored, so this pass only changes types. Four kinds of tensor stay fp32:
 
-- *pinned* ones, which belong to the nodes that the user has named, or carry an input to a softmax, as its mask;
-- *huge* ones, made from a constant beyond a half's range, as an attention mask is;
-- *counts*: wide integers turned into floats, such as positions, and whatever is computed from those alone;
-- *delicate* ones: inputs and statistics, and whatever is computed from those alone.
+- those marked `keep_fp32`: the results of the nodes that the user names, and masks on their way to a softmax;
+- those *out of range*: computed from a constant that overflows the half type, as an attention mask is;
+- *positions*: wide integers cast to float, and whatever is computed from those alone;
+- numerically *sensitive* ones: inputs and statistics, and whatever is computed from those alone.
 
-A matmul still rounds its operands to halves, unless it is pinned, one is huge, or it is an outer product of counts.
+A matmul rounds its operands to halves all the same, unless it is marked, an operand is out of range, or it is an
+outer product of positions.
+
 What becomes fp16 and might overflow is marked `narrowed`, so that the kernel which rounds it asserts that it fits.
 """
 
@@ -36,13 +38,13 @@ _SMALL_CONSTANT = 1 << 16
 _LARGEST = {F16: 65504.0, BF16: float.fromhex("0x1.fep127")}
 
 
-def offers(target: Target, half: DType) -> bool:
+def supports_half(target: Target, half: DType) -> bool:
     """On a GPU without a matrix unit for it, bf16 would be both slower and coarser than fp16."""
     return half is F16 or target.is_cpu or target.unit_for(half.value).instruction
 
 
 def half_for(precision: str | None, target: Target) -> DType | None:
-    if precision and not offers(target, HALVES[precision]):
+    if precision and not supports_half(target, HALVES[precision]):
         raise UsageError(
             f"The target {target.name} has no matrix unit for {precision}. NVIDIA's GPUs have one from sm_80 on, as do "
             "AMD's CDNA 2, RDNA 3 and later. Use fp16, and keep in fp32 any nodes that `trivet verify` names."
@@ -50,87 +52,87 @@ def half_for(precision: str | None, target: Target) -> DType | None:
     return HALVES[precision] if precision else None
 
 
-def pin(graph: Graph, nodes: Collection[str]) -> None:
+def mark_keep_fp32(graph: Graph, nodes: Collection[str]) -> None:
     """Mark the tensors of these nodes. This comes before any pass, since passes merge nodes."""
     for tensor in graph.tensors() if nodes else ():
-        tensor.pinned = bool(tensor.inputs and tensor.origin and tensor.origin.node in nodes)
+        tensor.keep_fp32 = bool(tensor.inputs and tensor.origin and tensor.origin.node in nodes)
 
 
 def to_half(graph: Graph, half: DType) -> Graph:
-    _pin_operands(graph)
-    _pin_masked_logits(graph)
-    huge: set[Tensor] = set()
-    counts: set[Tensor] = set()
-    delicate: set[Tensor] = set()
+    _keep_operands(graph)
+    _keep_masked_logits(graph)
+    out_of_range: set[Tensor] = set()
+    positions: set[Tensor] = set()
+    sensitive: set[Tensor] = set()
     copies: dict[Tensor, Tensor] = {}
     narrowed: set[Tensor] = set()
 
-    def halved(x: Tensor) -> Tensor:
-        narrowed.add(x := replace(x, dtype=half, pinned=False))
+    def as_half(x: Tensor) -> Tensor:
+        narrowed.add(x := replace(x, dtype=half, keep_fp32=False))
         return x
 
-    def narrow(x: Tensor) -> Tensor:
+    def half_copy(x: Tensor) -> Tensor:
         """A copy of `x` that a matrix unit can take."""
         if x.dtype is F32 and x not in copies:
             copy = x if isinstance(x.op, ops.Constant) else Tensor(ops.Elementwise("identity"), (x,), x.shape, F32)
-            copies[x] = halved(copy)
+            copies[x] = as_half(copy)
         return copies.get(x, x)
 
     def rule(tensor: Tensor) -> Tensor:
         multiplied = ops.multiplied(tensor)
-        exact = tensor.pinned and all(x.pinned for x in multiplied)
-        if multiplied and not exact and huge.isdisjoint(multiplied) and not _is_count(tensor, counts):
-            operands = (x if x.dtype.is_half else build.under_views(x, narrow) for x in multiplied)
+        exact = tensor.keep_fp32 and all(x.keep_fp32 for x in multiplied)
+        if multiplied and not exact and out_of_range.isdisjoint(multiplied) and not _is_position(tensor, positions):
+            operands = (x if x.dtype.is_half else build.under_views(x, half_copy) for x in multiplied)
             tensor = tensor.with_inputs(*operands, *tensor.inputs[len(multiplied) :])
         if tensor.dtype is not F32:
             return tensor
-        if isinstance(tensor.op, ops.CastOnLoad) and not tensor.pinned:
-            return halved(tensor)
-        if _is_huge(tensor, huge, half):
-            huge.add(tensor)
-        elif _is_count(tensor, counts):
-            counts.add(tensor)
-            delicate.add(tensor)
-        elif _is_delicate(tensor, delicate):
-            delicate.add(tensor)
+        if isinstance(tensor.op, ops.CastOnLoad) and not tensor.keep_fp32:
+            return as_half(tensor)
+        if _is_out_of_range(tensor, out_of_range, half):
+            out_of_range.add(tensor)
+        elif _is_position(tensor, positions):
+            positions.add(tensor)
+            sensitive.add(tensor)
+        elif _is_sensitive(tensor, sensitive):
+            sensitive.add(tensor)
         elif isinstance(tensor.op, ops.View):
-            return halved(tensor) if tensor.inputs[0] in narrowed else tensor
-        elif not (tensor.pinned or _is_small_constant(tensor)):
-            return halved(tensor)
+            return as_half(tensor) if tensor.inputs[0] in narrowed else tensor
+        elif not (tensor.keep_fp32 or _is_small_constant(tensor)):
+            return as_half(tensor)
         return tensor
 
     graph = graph.rewrite(rule)
     if half is F16:  # bf16 has the range of fp32.
-        bounds = magnitudes(graph)
-        _mark(graph, {x for x in narrowed if bounds.get(x, 0) > _LARGEST[F16] / 2})  # The margin is for rounding.
+        bounds, safe = magnitudes(graph), _LARGEST[F16] / 2  # The margin is for rounding.
+        _mark_narrowed(graph, {x for x in narrowed if bounds.get(x, 0) > safe})
     return graph
 
 
-def _mark(graph: Graph, narrowed: set[Tensor]) -> None:
+def _mark_narrowed(graph: Graph, narrowed: set[Tensor]) -> None:
     """To avoid an overflow, a tensor's own node needs fp32, and so does any matmul that would round it again."""
-    multipliers: dict[Tensor, list[Tensor]] = defaultdict(list)
+    matmuls: dict[Tensor, list[Tensor]] = defaultdict(list)
     for tensor in reversed(graph.tensors()):
         for operand in ops.multiplied(tensor):
-            multipliers[operand].append(tensor)
+            matmuls[operand].append(tensor)
         if isinstance(tensor.op, ops.View | ops.Pack):
-            multipliers[tensor.inputs[0]] += multipliers[tensor]
+            matmuls[tensor.inputs[0]] += matmuls[tensor]
         if tensor in narrowed:
-            tensor.narrowed = tuple({x.origin: None for x in (tensor, *multipliers[tensor]) if x.origin})
+            tensor.narrowed = tuple({x.origin: None for x in (tensor, *matmuls[tensor]) if x.origin})
 
 
-def _pin_operands(graph: Graph) -> None:
-    """Pin what a pinned tensor multiplies, is a view of, or has as weights, and what those are mere copies of."""
-    for tensor in [tensor for tensor in graph.tensors() if tensor.pinned]:
+def _keep_operands(graph: Graph) -> None:
+    """Extend each mark to the tensor's weights and matmul operands, and back through any views and copies."""
+    for tensor in [tensor for tensor in graph.tensors() if tensor.keep_fp32]:
         weights = [x for x in tensor.inputs if isinstance(x.op, ops.Constant)]
         for x in (tensor, *ops.multiplied(tensor), *weights):
-            x.pinned = True
+            x.keep_fp32 = True
             while isinstance(x.op, ops.View | ops.Pack):
                 (x,) = x.inputs
-                x.pinned = True
+                x.keep_fp32 = True
 
 
-def _pin_masked_logits(graph: Graph) -> None:
-    """Pin the sums of an input and a score on their way to a softmax. The input may be a mask, of -1e9 or less."""
+def _keep_masked_logits(graph: Graph) -> None:
+    """Mark the sums of an input and a score on their way to a softmax. The input may be a mask, of -1e9 or less."""
 
     def passes_on(x: Tensor) -> bool:
         return isinstance(x.op, ops.Light | ops.Concat)
@@ -141,7 +143,7 @@ def _pin_masked_logits(graph: Graph) -> None:
     for x in topological(logits, passes_on):
         if passes_on(x) and x.dtype is F32 and not masked.isdisjoint(x.inputs):
             masked.add(x)
-            x.pinned = True
+            x.keep_fp32 = True
 
 
 def _logits_of(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -154,7 +156,7 @@ def _logits_of(tensor: Tensor) -> tuple[Tensor, ...]:
 
 
 def dry_run(graph: Graph) -> Graph:
-    """Store the results of a graph in halves as fp32 after all. They stay marked as narrowed."""
+    """Turn a graph's computed fp16 tensors back into fp32. They stay `narrowed`, so they keep their assertions."""
     return graph.rewrite(lambda x: replace(x, dtype=F32) if x.inputs and x.dtype is F16 else None)
 
 
@@ -168,7 +170,7 @@ def _overflows(values: Array, half: DType) -> bool:
     return bool((np.isfinite(values) & (np.abs(values) > _LARGEST[half])).any())
 
 
-def _is_huge(tensor: Tensor, huge: set[Tensor], half: DType) -> bool:
+def _is_out_of_range(tensor: Tensor, out_of_range: set[Tensor], half: DType) -> bool:
     match tensor.op:
         case ops.Constant() as op:
             return _overflows(op.compact, half)
@@ -177,27 +179,27 @@ def _is_huge(tensor: Tensor, huge: set[Tensor], half: DType) -> bool:
         case ops.Softmax(log=False) | ops.Normalize():
             return False
         case ops.Attention():
-            return tensor.inputs[2] in huge
-    return not huge.isdisjoint(tensor.inputs)
+            return tensor.inputs[2] in out_of_range
+    return not out_of_range.isdisjoint(tensor.inputs)
 
 
-def _is_count(tensor: Tensor, counts: set[Tensor]) -> bool:
+def _is_position(tensor: Tensor, positions: set[Tensor]) -> bool:
     match tensor.op:
         case ops.Cast() if not tensor.inputs[0].dtype.is_float:
             return tensor.inputs[0].dtype.itemsize > 1
         case ops.MatMul() if tensor.inputs[0].shape[-1] > 1:
-            return False  # A layer's product. An outer one, of positions and frequencies, gives angles.
-    return _comes_only_from(tensor, counts)
+            return False  # Only an outer product counts, as in a rotary embedding's angles.
+    return _comes_only_from(tensor, positions)
 
 
-def _is_delicate(tensor: Tensor, delicate: set[Tensor]) -> bool:
+def _is_sensitive(tensor: Tensor, sensitive: set[Tensor]) -> bool:
     match tensor.op:
         case ops.Input() | ops.Reduce(windows=False, kind="sum" | "mean" | "prod") | ops.Scan():
             return True
         case ops.Reduce() if tensor.size == 1:  # The range of a whole tensor, from which a tiny scale may be made.
             return True
         case ops.Light() | ops.Concat() | ops.Reduce():
-            return _comes_only_from(tensor, delicate)
+            return _comes_only_from(tensor, sensitive)
     return False
 
 

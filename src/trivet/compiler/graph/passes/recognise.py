@@ -1,4 +1,4 @@
-"""Recognise activations, norms and softmax in the pieces that exporters write them as.
+"""Recognise activations, norms and softmax in the primitive ops that exporters decompose them into.
 
 A match replaces only its last tensor. Pieces that something else uses stay; the rest are left without a user.
 """
@@ -7,8 +7,8 @@ import math
 from collections import defaultdict
 
 from trivet.compiler.graph import build, ops
-from trivet.compiler.graph.passes.match import factors, operands_of, with_scalar
-from trivet.compiler.graph.tensor import Graph, Origin, Tensor, claim
+from trivet.compiler.graph.passes.match import commuted, factors, operands_of, with_scalar
+from trivet.compiler.graph.tensor import Graph, Origin, Tensor, set_origin
 from trivet.compiler.ir import BF16, F16
 
 _Polynomial = dict[int, float]  # A coefficient for each power.
@@ -27,7 +27,7 @@ def recognise(graph: Graph) -> Graph:
         for pattern in (_silu, _gelu, _norm, _softmax, _log_softmax):
             if (match := pattern(tensor)) and match[1].shape == tensor.shape:
                 name, result = match
-                claim([result], Origin(name, tensor.origin.node if tensor.origin else ""))
+                set_origin([result], Origin(name, tensor.origin.node if tensor.origin else ""))
                 return result
         return None
 
@@ -35,8 +35,7 @@ def recognise(graph: Graph) -> Graph:
 
 
 def _silu(tensor: Tensor) -> tuple[str, Tensor] | None:
-    operands = operands_of(tensor, "mul")
-    for x, gate in (operands, operands[::-1]) if operands else ():
+    for x, gate in commuted(tensor, "mul"):
         if operands_of(gate, "sigmoid") == (x,):
             return "SiLU", build.elementwise("silu", x)
     return None
@@ -79,8 +78,7 @@ def _polynomial(tensor: Tensor, x: Tensor, depth: int) -> _Polynomial | None:
 
 def _quotient(tensor: Tensor) -> tuple[Tensor, ...]:
     """The numerator and denominator of a division, or of a product with a reciprocal; else nothing."""
-    operands = operands_of(tensor, "mul")
-    for a, b in (operands, operands[::-1]) if operands else ():
+    for a, b in commuted(tensor, "mul"):
         if operands_of(b, "reciprocal") or (operands_of(b, "div") and build.scalar_of(b.inputs[0]) == 1):
             return a, b.inputs[-1]
     return operands_of(tensor, "div")

@@ -1,9 +1,7 @@
-"""Matmuls of one operand by several weights, such as the projections to Q, K and V, as one wider matmul.
+"""Horizontal fusion: matmuls that share an input, such as the projections to Q, K and V, become one wider matmul.
 
-Their epilogues must be alike but for constants that go with the columns, so that the whole has one epilogue too.
+Their epilogues may differ only in per-column constants, so that the merged matmul has one epilogue too.
 """
-
-from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -26,12 +24,13 @@ def merge_siblings(graph: Graph) -> Graph:
     for tensor in tensors:
         for operand in tensor.inputs:
             users[operand].append(tensor)
-    families: dict[Hashable, list[_Layer]] = defaultdict(list)
+    candidates: dict[Hashable, list[_Layer]] = defaultdict(list)
     for tensor in filter(_is_projection, tensors):
         layer = _Layer(tensor, users, outputs)
-        if layer.is_only_read:
-            families[tensor.inputs[0], tuple(layer.recipe)].append(layer)
-    return graph.replace({old: new for family in families.values() if family[1:] for old, new in _merge(family)})
+        if layer.can_merge:
+            candidates[tensor.inputs[0], tuple(layer.epilogue)].append(layer)
+    merged = (_merge(siblings) for siblings in candidates.values() if siblings[1:])
+    return graph.replace({old: new for pairs in merged for old, new in pairs})
 
 
 def _is_projection(tensor: Tensor) -> bool:
@@ -45,7 +44,7 @@ class _Layer:
 
     def __init__(self, product: Tensor, users: _Users, outputs: set[Tensor]) -> None:
         self.chain = [product]
-        self.recipe: list[Hashable] = []  # Its pointwise ops, and which operand of each is the chain's.
+        self.epilogue: list[Hashable] = []  # Its pointwise ops, and which operand of each is the chain's.
         self.constants: list[list[Array]] = []  # The other operands of those, with a value for each column.
         *_, column = parameters = coordinates(product.shape)
         index: Index = parameters
@@ -57,19 +56,18 @@ class _Layer:
                 found = [_by_column(x, index, column) for x in user.inputs if x is not last]
                 if len(values := [value for value in found if value is not None]) < len(found):
                     break
-                self.recipe.append((user.op, user.dtype, user.inputs.index(last)))
+                self.epilogue.append((user.op, user.dtype, user.inputs.index(last)))
                 self.constants.append(values)
             else:
                 break
             self.chain.append(user)
-        # Nothing can join the epilogue of a part of a matmul, or have it write somewhere else.
+        # After merging, the result is a slice. No further op can fuse into it, nor can it be stored into an output
+        # or a Concat, so such users would each cost a kernel.
         ends = [self.chain[-1]]
         for end in ends:
             ends += [user for user in users[end] if isinstance(user.op, ops.Bijection)]
-        readers = (user.op for end in ends for user in users[end])
-        self.is_only_read = outputs.isdisjoint(ends) and not any(
-            isinstance(op, ops.Pointwise | ops.Concat) for op in readers
-        )
+        fuses_further = any(isinstance(user.op, ops.Pointwise | ops.Concat) for end in ends for user in users[end])
+        self.can_merge = outputs.isdisjoint(ends) and not fuses_further
 
 
 def _by_column(x: Tensor, index: Index, column: Var) -> Array | None:
@@ -83,18 +81,18 @@ def _by_column(x: Tensor, index: Index, column: Var) -> Array | None:
     return np.broadcast_to(x.op.compact[tuple(evaluate(i, {column: columns}) for i in at)], columns.shape)
 
 
-def _merge(family: list[_Layer]) -> list[tuple[Tensor, Tensor]]:
-    """The end of each layer, and the same as a part of the whole."""
-    first, *_ = products = [layer.chain[0] for layer in family]
+def _merge(siblings: list[_Layer]) -> list[tuple[Tensor, Tensor]]:
+    """Each layer's last tensor, with the slice of the merged matmul that replaces it."""
+    first, *_ = products = [layer.chain[0] for layer in siblings]
     weights = build.concat([product.inputs[1] for product in products], first.rank - 2)
     whole = replace(first, inputs=(first.inputs[0], weights), shape=(*first.shape[:-1], weights.shape[-2]))
-    steps = [x for x in family[0].chain if isinstance(x.op, ops.Pointwise)]
-    for step, *constants in zip(steps, *(layer.constants for layer in family), strict=True):
+    steps = [x for x in siblings[0].chain if isinstance(x.op, ops.Pointwise)]
+    for step, *constants in zip(steps, *(layer.constants for layer in siblings), strict=True):
         joined = (_joined(parts) for parts in zip(*constants, strict=True))
         inputs = [next(joined) if isinstance(x.op, ops.Constant) else whole for x in step.inputs]
         whole = replace(step, inputs=tuple(inputs), shape=whole.shape)
     parts, start = [], 0
-    for layer, product in zip(family, products, strict=True):
+    for layer, product in zip(siblings, products, strict=True):
         part = build.take(whole, whole.rank - 1, range(start, start := start + product.shape[-1]))
         for view in (x for x in layer.chain if isinstance(x.op, ops.Bijection)):
             part = replace(view, inputs=(part,), dtype=part.dtype)

@@ -1,4 +1,4 @@
-"""Convolutions of images with only a few channels, which are too thin for any matrix unit as they come."""
+"""Pad the input channels of a convolution that has too few for a matrix unit, such as the first one of a CNN."""
 
 import math
 import operator
@@ -41,7 +41,7 @@ def pad_input_channels(graph: Graph, unit: MatrixUnit | None) -> Graph:
 
 
 def _tiles_as_rows(image: Tensor, positions: Sequence[int], taps: Sequence[int]) -> Tensor:
-    """Windows that tile an image are copied out as a plain matrix, a channel at a time, as models hold images."""
+    """Windows that tile an image are copied out as a plain matrix. Its rows are channels-first, as the input is."""
     split = (size for pair in zip(positions, taps, strict=True) for size in pair)
     tiles = build.reshape(image, (image.shape[0], *split, image.shape[-1]))
     last = tiles.rank - 1
@@ -65,7 +65,7 @@ def _pair_pixels(op: ops.Im2col, image: Tensor, filters: Tensor) -> tuple[ops.Im
     image = build.pad_axis(image, -2, 0, image.shape[-2] % 2)
     image, filters = (build.reshape(x, (*x.shape[:-2], x.shape[-2] // 2, 8)) for x in (image, filters))
     op = replace(op, strides=(op.strides[0], 1), before=(op.before[0], ceil_div(op.before[1], 2)), margins=margins)
-    whole_steps = filters.shape[-2] % 2 == 0  # Of 16 channels, which a patch needs.
+    whole_steps = filters.shape[-2] % 2 == 0  # Loading by patches needs whole steps of 16 channels.
     if whole_steps and isinstance(ops.base_of(image).op, ops.Input):
         return op, build.make(ops.CastOnLoad(), [image], image.shape), filters
     return op, build.pack(image), filters

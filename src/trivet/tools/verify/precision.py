@@ -1,9 +1,7 @@
 """Whether halves are why a model's outputs differ: by their range, by their rounding, or by a fault in their kernels.
 
-Each tensor that the plan stores is compared with its *true* value, which the same graph gives when it stores only fp32.
+Each tensor that the plan stores is compared with its *exact* value, which the same graph gives in fp32 alone.
 """
-
-from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,13 +12,13 @@ from trivet.compiler.graph import Graph, Origin, Output, Tensor, ops
 from trivet.compiler.graph.tensor import topological
 from trivet.compiler.ir import BF16, DType
 from trivet.compiler.ir.semantics import Array
-from trivet.tools.verify.probe import Probe, Values
+from trivet.tools.verify.experiment import Experiment, Values
 from trivet.tools.verify.report import Finding, Kind, error_of, peak_of
 
 _ROUNDS = 4  # Keeping a node in fp32 can move the trouble to the next one.
 
 
-def blame_halves(probe: Probe, precision: str | None, keep_fp32: Sequence[str]) -> Finding | None:
+def blame_precision(experiment: Experiment, precision: str | None, keep_fp32: Sequence[str]) -> Finding | None:
     """None if the outputs would be wrong without halves too."""
     findings: list[Finding] = []
 
@@ -28,53 +26,53 @@ def blame_halves(probe: Probe, precision: str | None, keep_fp32: Sequence[str]) 
         return tuple(dict.fromkeys([*keep_fp32, *(node for finding in findings for node in finding.keep_fp32)]))
 
     for _ in range(_ROUNDS):
-        before, graph = kept(findings), probe.graph(precision, kept(findings))
-        if not any(x.dtype.is_half for x in graph.tensors()) or not (survey := _Survey(probe, graph)).blames_halves():
+        before, graph = kept(findings), experiment.graph(precision, kept(findings))
+        trace = _Trace(experiment, graph) if any(x.dtype.is_half for x in graph.tensors()) else None
+        if trace is None or not trace.agrees_in_fp32():
             break
-        found = survey.out_of_range() or [survey.fault() or survey.drift()]
+        found = trace.out_of_range() or [trace.fault() or trace.rounding()]
         if found[0].kind == "fault":
             return found[0]
         findings += found
         if not precision or kept(findings) == before:
             break
-        if probe.passes(precision, remedy := kept(findings)):  # It has harmless overflows too, which a run refuses.
-            while findings[1:] and _is_harmless(findings[0], probe, probe.graph(precision, kept(findings[1:]))):
+        if experiment.passes(precision, remedy := kept(findings)):
+            # The remedy must cover harmless overflows too, since a run refuses them. The blame must not fall on one.
+            while findings[1:] and _is_harmless(findings[0], experiment, precision, kept(findings[1:])):
                 del findings[0]
             return replace(findings[0], keep_fp32=remedy)
     return replace(findings[0], keep_fp32=()) if findings else None
 
 
-def _is_harmless(finding: Finding, probe: Probe, graph: Graph) -> bool:
-    """Whether a graph that leaves this node in halves is right all the same."""
-    pinned = {x.origin.node for x in graph.tensors() if x.pinned and x.origin}
-    return finding.node not in pinned and probe.agrees(probe.run(graph))
+def _is_harmless(finding: Finding, experiment: Experiment, precision: str, others: Sequence[str]) -> bool:
+    """Whether the outputs are right with only the `others` in fp32, and this node left in halves."""
+    graph = experiment.graph(precision, others)
+    in_fp32 = {x.origin.node for x in graph.tensors() if x.keep_fp32 and x.origin}
+    return finding.node not in in_fp32 and experiment.agrees(experiment.run(graph))
 
 
-class _Survey:
-    """Its findings each have the nodes that might be worth keeping in fp32, as yet untried."""
+class _Trace:
+    """One run's stored tensors beside their exact values. A finding's `keep_fp32` is a suggestion, not yet tried."""
 
-    def __init__(self, probe: Probe, graph: Graph) -> None:
-        self._probe, self._graph, self._origins = probe, graph, _origins(graph)
-        self._outputs, self._stored = probe.watch(graph)
+    def __init__(self, experiment: Experiment, graph: Graph) -> None:
+        self._experiment, self._graph, self._origins = experiment, graph, _origins(graph)
+        self._outputs, self._stored = experiment.trace(graph)
         self._actual = {output.tensor: self._outputs[output.name] for output in graph.outputs} | self._stored
-        self._watched = [x for x in graph.tensors() if x in self._actual or isinstance(x.op, ops.CastOnLoad)]
-        self._true = self._in_fp32({})
+        self._traced = [x for x in graph.tensors() if x in self._actual or isinstance(x.op, ops.CastOnLoad)]
+        self._exact = self._in_fp32({})
 
-    def blames_halves(self) -> bool:
-        return self._probe.agrees({x.name: _rounded(self._true[x.tensor], x.dtype) for x in self._graph.outputs})
+    def agrees_in_fp32(self) -> bool:
+        return self._experiment.agrees({x.name: _rounded(self._exact[x.tensor], x.dtype) for x in self._graph.outputs})
 
     def out_of_range(self) -> list[Finding]:
         """The tensors that a half can't hold, even when all before them is exact."""
         findings, narrow = [], {x.tensor for x in self._graph.outputs if x.dtype.is_half}
-        for x in self._watched:
+        for x in self._traced:
             is_rounded = x.dtype.is_half and (x in self._stored or x in narrow or isinstance(x.op, ops.CastOnLoad))
-            if is_rounded and error_of(_rounded(self._true[x], x.dtype), self._true[x]) > _slack(x.dtype):
-                peak = peak_of(self._true[x])
-                what = (
-                    "An operand"
-                    if x.op in (ops.CastOnLoad(), ops.Pack(), ops.Elementwise("identity"))
-                    else "The result"
-                )
+            if is_rounded and error_of(_rounded(self._exact[x], x.dtype), self._exact[x]) > _four_ulps(x.dtype):
+                peak = peak_of(self._exact[x])
+                is_copy = x.op in (ops.CastOnLoad(), ops.Pack(), ops.Elementwise("identity"))
+                what = "An operand" if is_copy else "The result"
                 if peak > 1:
                     detail = f"{what} reaches {peak:.3g}, which is beyond the range of {x.dtype.value}."
                 else:
@@ -84,29 +82,29 @@ class _Survey:
 
     def fault(self) -> Finding | None:
         """The first kernel whose result is not what fp32 makes of the very operands that it read."""
-        if self._probe.agrees(self._outputs):
+        if self._experiment.agrees(self._outputs):
             return Finding("fault", None, None, "The same kernels are right when none reuses another's memory.")
         recomputed = self._in_fp32(self._stored)
-        slack = max(_slack(x.dtype) for x in self._graph.tensors() if x.dtype.is_half)
-        for x in filter(self._actual.__contains__, self._watched):
-            # An epilogue goes on from an unrounded value, so it may be nearer to the truth than its recomputation is.
-            error = min(error_of(self._actual[x], values[x]) for values in (recomputed, self._true))
-            if error > slack:
+        allowance = max(_four_ulps(x.dtype) for x in self._graph.tensors() if x.dtype.is_half)
+        for x in filter(self._actual.__contains__, self._traced):
+            # An epilogue continues from an unrounded value, so it may be more exact than its recomputation is.
+            error = min(error_of(self._actual[x], values[x]) for values in (recomputed, self._exact))
+            if error > allowance:
                 detail = f"Its kernel is off by {error:.2g} from what the same operands give in fp32."
                 return self._finding("fault", x, detail, [])
         return None
 
-    def drift(self) -> Finding:
-        """The first tensor that rounding has taken too far from the truth, or else the one that it took furthest."""
-        errors = {x: error_of(self._actual[x], self._true[x]) for x in self._watched if x in self._actual}
-        x = max(errors, key=lambda x: min(errors[x], self._probe.tolerance))
+    def rounding(self) -> Finding:
+        """The first tensor whose rounding error exceeds the tolerance, or else the one with the largest."""
+        errors = {x: error_of(self._actual[x], self._exact[x]) for x in self._traced if x in self._actual}
+        x = max(errors, key=lambda x: min(errors[x], self._experiment.tolerance))
         kernel = topological([x], lambda each: each is x or each not in self._stored)
         suspects = [each for each in kernel if each.inputs and not isinstance(each.op, ops.View)]
         detail = f"Every kernel is right, but the rounding of halves has moved this result by {errors[x]:.2g}."
         return self._finding("rounding", x, detail, suspects)
 
     def _in_fp32(self, given: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
-        """The watched tensors from kernels without halves, which take any `given` operands and the plan's weights."""
+        """The traced tensors from kernels without halves, which take any `given` operands and the plan's weights."""
         feeds: Values = {}
         wide: dict[Tensor, Tensor] = {}
         read: dict[Tensor, Tensor] = {}
@@ -117,8 +115,8 @@ class _Survey:
             if x in given:
                 name = f"\0{len(feeds)}"
                 feeds[name], read[x] = _rounded(given[x], dtype), Tensor(ops.Input(name), (), x.shape, dtype)
-        outputs = {x: Output(str(number), wide[x], x.dtype.arithmetic) for number, x in enumerate(self._watched)}
-        results = self._probe.run(Graph(tuple(outputs.values())), feeds)
+        outputs = {x: Output(str(number), wide[x], x.dtype.arithmetic) for number, x in enumerate(self._traced)}
+        results = self._experiment.run(Graph(tuple(outputs.values())), feeds)
         return {x: results[output.name] for x, output in outputs.items()}
 
     def _finding(self, kind: Kind, x: Tensor, detail: str, suspects: list[Tensor]) -> Finding:
@@ -141,6 +139,5 @@ def _rounded(array: Array, dtype: DType) -> Array:
         return array.astype(dtype.numpy)
 
 
-def _slack(half: DType) -> float:
-    """Four units in the last place."""
+def _four_ulps(half: DType) -> float:
     return 2**-5 if half is BF16 else 2**-8

@@ -1,7 +1,5 @@
 """Running variants of a model whose outputs differ, to see what makes them right."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,8 +13,8 @@ from trivet.compiler.graph.fusion import Fusion
 from trivet.compiler.graph.storage import Storage
 from trivet.compiler.ir import evaluate
 from trivet.compiler.ir.semantics import Array
-from trivet.compiler.kernels import lower
-from trivet.compiler.pipeline import link, optimised, output_specs
+from trivet.compiler.linker import link
+from trivet.compiler.pipeline import build_binaries, lower_groups, optimise, output_specs
 from trivet.errors import Fp16OverflowError
 from trivet.runtime import Device, Executable
 from trivet.runtime.artifact import TensorSpec
@@ -37,7 +35,7 @@ def run_past_overflow(executable: Executable, feeds: Mapping[str, Array]) -> tup
 
 
 @dataclass(frozen=True)
-class Probe:
+class Experiment:
     model: Model
     feeds: Mapping[str, Array]
     expected: Values
@@ -53,8 +51,7 @@ class Probe:
 
     def passes(self, precision: str | None, keep_fp32: Sequence[str]) -> bool:
         """Whether the plan that a user gets with these options agrees with the reference, and overflows nowhere."""
-        fusion = Fusion(graph := self.graph(precision, keep_fp32))
-        outputs, overflow = self._execute(graph, fusion, Storage(graph, fusion), self.feeds, [])
+        outputs, overflow = self._execute(self.graph(precision, keep_fp32), self.feeds)
         return not overflow and self.agrees(outputs)
 
     def graph(self, precision: str | None, keep_fp32: Sequence[str], proto: onnx.ModelProto | None = None) -> Graph:
@@ -62,35 +59,34 @@ class Probe:
         model = self.model if proto is None else replace(self.model, data=proto.SerializeToString())
         shapes = {name: array.shape for name, array in self.feeds.items()}
         graph = model.to_graph(shapes, {name: self.feeds[name] for name in model.deciding})
-        return optimised(graph, self.target, precision, keep_fp32)
+        return optimise(graph, self.target, precision, keep_fp32)
 
     def run(self, graph: Graph, extra_feeds: Values | None = None) -> Values:
-        fusion = Fusion(graph)
-        return self._execute(graph, fusion, Storage(graph, fusion), {**self.feeds, **(extra_feeds or {})}, [])[0]
+        return self._execute(graph, {**self.feeds, **(extra_feeds or {})})[0]
 
-    def watch(self, graph: Graph) -> tuple[Values, dict[Tensor, Array]]:
+    def trace(self, graph: Graph) -> tuple[Values, dict[Tensor, Array]]:
         """The outputs, and all that kernels pass to each other.
 
-        More outputs would make for other kernels. These are the very same, and only their memory is not reused.
+        Adding outputs to the graph would change its kernels. This keeps them, and turns their blocks into outputs.
         """
-        fusion = Fusion(graph)
-        storage = Storage(graph, fusion)
+        storage = Storage(Fusion(graph))
         homes = {x: storage.home(x) for x in graph.tensors() if x in storage.loaded and x.inputs}
         blocks = list(dict.fromkeys(home.block for home in homes.values()))
         for number, block in enumerate(blocks):
             block.space, block.name = "output", f"\0{number}"
         specs = [TensorSpec(block.name, block.dtype.value, (block.size,)) for block in blocks]
-        results, stored = self._execute(graph, fusion, storage, self.feeds, specs)[0], {}
+        results, stored = self._execute(graph, self.feeds, storage, specs)[0], {}
         for x, home in homes.items():
             offsets = evaluate(home.offset, dict(zip(home.coordinates, np.indices(x.shape, sparse=True), strict=True)))
             stored[x] = results[home.block.name][np.broadcast_to(offsets, x.shape), ...]
         return results, stored
 
     def _execute(
-        self, graph: Graph, fusion: Fusion, storage: Storage, feeds: Mapping[str, Array], more: list[TensorSpec]
+        self, graph: Graph, feeds: Mapping[str, Array], storage: Storage | None = None, more: Sequence[TensorSpec] = ()
     ) -> tuple[Values, Fp16OverflowError | None]:
-        tasks = [lower(group, fusion, storage, self.target) for group in fusion.groups]
+        tasks = lower_groups(storage or Storage(Fusion(graph)), self.target)
         inputs = tuple(TensorSpec(name, array.dtype.name, array.shape) for name, array in feeds.items())
-        artifact = link(tasks, inputs, (*output_specs(graph), *more), self.target, cache=Cache())
+        binaries = build_binaries(tasks, self.target, Cache())
+        artifact = link(tasks, binaries, inputs, (*output_specs(graph), *more), self.target)
         with Executable(self.device, artifact, artifact.plans[0]) as executable:
             return run_past_overflow(executable, feeds)
