@@ -168,9 +168,10 @@ def test_bad_input_is_explained(cli, source, text, words):
     assert words in outcome.err
 
 
-def test_files_as_windows_saves_them(simulate, tmp_path):
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-16", "\r\n"), ("cp1252", "\r")])
+def test_other_encodings_and_line_ends(simulate, tmp_path, encoding, newline):
     path = tmp_path / 'my "kernel" é.cu'
-    path.write_text("// é\n" + COPY.replace("<", "<="), "utf-16", newline="\r\n")
+    path.write_text("// é\n" + COPY.replace("<", "<="), encoding, newline=newline)
     line = simulate(path, spec(), *sizes(1))[1]["findings"][0]["line"]
     assert (line["file"], line["number"]) == (str(path), 4)
 

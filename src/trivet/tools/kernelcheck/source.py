@@ -109,7 +109,7 @@ def read_text(path: Path) -> str:
         raise UsageError(f"Can't read {path} as text: {error}. Save it as UTF-8.") from None
     if "\0" in text:
         raise UsageError(f"{path} is not text. Give the source file, saved as UTF-8.")
-    return text.replace("\r\n", "\n")
+    return re.sub("\r\n?", "\n", text)
 
 
 def render(tokens: list[Token]) -> str:
