@@ -125,12 +125,12 @@ def _disk_rate(inputs: Path, outputs: Path, files: int, nbytes: int) -> float:
     with context.Manager() as manager, ProcessPoolExecutor(cores, context) as pool:
         gate = manager.Barrier(cores)
         shares = [range(first, files, cores) for first in range(cores)]
-        futures = [pool.submit(_shovel, gate, inputs, outputs, share, nbytes) for share in shares]
+        futures = [pool.submit(_copy_files, gate, inputs, outputs, share, nbytes) for share in shares]
         starts, ends = zip(*(future.result() for future in futures), strict=True)
     return files / (max(ends) - min(starts))
 
 
-def _shovel(gate: Any, inputs: Path, outputs: Path, indices: range, nbytes: int) -> tuple[float, float]:
+def _copy_files(gate: Any, inputs: Path, outputs: Path, indices: range, nbytes: int) -> tuple[float, float]:
     """A job's calls to the file system, and nothing else."""
     draft, buffer = Path(tempfile.mkdtemp(dir=outputs)) / "draft", memoryview(bytearray(1 << 20))
     gate.wait()
@@ -165,7 +165,7 @@ def _job(*arguments: object) -> tuple[dict[str, Any], float, list[float]]:
     start, peaks = time.perf_counter(), {}
     with tempfile.TemporaryFile() as out, subprocess.Popen(command, stdout=out) as process:
         while process.poll() is None:
-            for pid, resident in _family(process.pid):
+            for pid, resident in _process_tree(process.pid):
                 peaks[pid] = max(peaks.get(pid, 0), resident)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.25)
@@ -176,7 +176,7 @@ def _job(*arguments: object) -> tuple[dict[str, Any], float, list[float]]:
         return json.load(out), seconds, list(peaks.values())
 
 
-def _family(root: int) -> Iterator[tuple[int, float]]:
+def _process_tree(root: int) -> Iterator[tuple[int, float]]:
     """This process and those below it, each with its most resident MiB so far, or else its present ones."""
     found = {}
     for path in Path("/proc").glob("[0-9]*"):

@@ -32,7 +32,7 @@ class Load:
 
 
 @dataclass
-class Tally:
+class LoadResult:
     outcomes: Counter = field(default_factory=Counter)  # By HTTP status; or "wrong", "lost" and "unsent".
     latencies: list[float] = field(default_factory=list)  # Of the right answers.
     seconds: float = 0
@@ -66,11 +66,11 @@ class Generator:
         self._processes, self._manager = processes, context.Manager()
         self._pool = ProcessPoolExecutor(processes, context)
 
-    def run(self, load: Load) -> Tally:
+    def run(self, load: Load) -> LoadResult:
         count = min(self._processes, load.connections)
         barrier = self._manager.Barrier(count)
         parts = [self._pool.submit(_generate, load, index, count, barrier) for index in range(count)]
-        total = Tally()
+        total = LoadResult()
         for part in (part.result() for part in parts):
             total.outcomes += part.outcomes
             total.latencies += part.latencies
@@ -114,10 +114,10 @@ class _Connection:
         return 200 if squares[0] <= self._tolerance**2 * squares[1] else "wrong"
 
 
-def _generate(load: Load, index: int, count: int, barrier) -> Tally:
+def _generate(load: Load, index: int, count: int, barrier) -> LoadResult:
     """One process's share. At a set rate, latency counts from when a request was due."""
     idle = [_Connection(load) for _ in range(index, load.connections, count)]
-    selector, tally, sent, waiting = selectors.DefaultSelector(), Tally(), 0, 0
+    selector, result, sent, waiting = selectors.DefaultSelector(), LoadResult(), 0, 0
     for connection in idle:
         selector.register(connection.socket, selectors.EVENT_READ, connection)
     barrier.wait(60)
@@ -131,7 +131,7 @@ def _generate(load: Load, index: int, count: int, barrier) -> Tally:
                 idle.pop().send(sample, due if gap else time.perf_counter())
                 sent, waiting = sent + 1, waiting + 1
             else:
-                tally.outcomes["unsent"] += 1
+                result.outcomes["unsent"] += 1
             due += gap
         for key, _ in selector.select(max(due - time.perf_counter(), 0) if gap and now < end else 0.1):
             connection = key.data
@@ -142,13 +142,13 @@ def _generate(load: Load, index: int, count: int, barrier) -> Tally:
                 selector.unregister(connection.socket)
                 continue
             latency, outcome = time.perf_counter() - connection.due, connection.outcome()
-            tally.outcomes[outcome] += 1
-            tally.latencies += [latency] * (outcome == 200)
+            result.outcomes[outcome] += 1
+            result.latencies += [latency] * (outcome == 200)
             idle.append(connection)
             waiting -= 1
         now = time.perf_counter()
-    tally.outcomes["lost"], tally.seconds = waiting, now - start
-    tally.busy = (time.process_time() - cpu) / tally.seconds
+    result.outcomes["lost"], result.seconds = waiting, now - start
+    result.busy = (time.process_time() - cpu) / result.seconds
     for key in list(selector.get_map().values()):
         key.fileobj.close()
-    return tally
+    return result

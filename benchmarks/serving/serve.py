@@ -33,7 +33,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import trivet
 from benchmarks.models.check import TOLERANCES
-from benchmarks.serving.load import Generator, Load, Sample, Tally, request_for
+from benchmarks.serving.load import Generator, Load, LoadResult, Sample, request_for
 from trivet.api import device_target
 from trivet.runtime.host import cores
 
@@ -136,10 +136,10 @@ class Benchmark:
                 session.run(feeds[len(times) % len(feeds)])
                 times.append(time.perf_counter() - start)
         bare = 1e3 * statistics.median(times)
-        tally = self._measure("one client", self._batched, connections=1, seconds=self._given.seconds / 3)
-        added = tally.milliseconds(50) - bare
-        text = f"{added:.2f} ms added to session.run's {bare:.2f} at P50, {tally.milliseconds(99) - bare:.2f} at P99"
-        return _verdict(text, added < _MOST_ADDED_MS and set(tally.outcomes) == {200})
+        result = self._measure("one client", self._batched, connections=1, seconds=self._given.seconds / 3)
+        added = result.milliseconds(50) - bare
+        text = f"{added:.2f} ms added to session.run's {bare:.2f} at P50, {result.milliseconds(99) - bare:.2f} at P99"
+        return _verdict(text, added < _MOST_ADDED_MS and set(result.outcomes) == {200})
 
     def crowd(self) -> bool:
         alone, together = self._measure("unbatched", self._unbatched), self._sustained
@@ -168,24 +168,24 @@ class Benchmark:
         return _verdict(text, whole and usual[-1] <= usual[1] * (1 + _MOST_GROWTH))
 
     @functools.cached_property
-    def _sustained(self) -> Tally:
+    def _sustained(self) -> LoadResult:
         return self._measure("batched", self._batched)
 
-    def _measure(self, label: str, server: Served, **changes: float) -> Tally:
+    def _measure(self, label: str, server: Served, **changes: float) -> LoadResult:
         load = replace(self._load, port=server.port, **changes)
         if not load.rate:
             self._generator.run(replace(load, seconds=load.seconds / 10))
-        before, tally = server.metrics(), self._generator.run(load)
+        before, result = server.metrics(), self._generator.run(load)
         spent = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
         batches = spent["trivet_batch_rows_count"]
         print(
-            f"  {label:10} {tally.throughput:7.0f} answers/s, P50 {tally.milliseconds(50):6.2f} ms, "
-            f"P99 {tally.milliseconds(99):6.2f} ms; a batch has {spent['trivet_batch_rows_sum'] / batches:4.1f} rows "
+            f"  {label:10} {result.throughput:7.0f} answers/s, P50 {result.milliseconds(50):6.2f} ms, "
+            f"P99 {result.milliseconds(99):6.2f} ms; a batch has {spent['trivet_batch_rows_sum'] / batches:4.1f} rows "
             f"and takes {1e3 * spent['trivet_batch_seconds_sum'] / batches:.2f} ms; "
-            f"server {spent['process_cpu_seconds_total'] / tally.seconds:.0%} of a core, "
-            f"busiest generator {tally.busy:.0%}; {dict(tally.outcomes)}"
+            f"server {spent['process_cpu_seconds_total'] / result.seconds:.0%} of a core, "
+            f"busiest generator {result.busy:.0%}; {dict(result.outcomes)}"
         )
-        return tally
+        return result
 
 
 def _verdict(text: str, met: bool) -> bool:

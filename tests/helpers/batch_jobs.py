@@ -4,7 +4,6 @@ import fcntl
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,15 +51,8 @@ def start(*arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 class Hold:
-    """Whoever opens the file waits, until `release` or the end of the block. A call says whether someone does."""
+    """A lease that blocks whoever opens the file, until it is released. Calling it says whether someone is blocked."""
 
     def __init__(self, path):
         self._file = Path(path).open("r+b")  # noqa: SIM115

@@ -17,18 +17,18 @@ from onnx import parser
 
 from trivet import api
 from trivet.compiler.cache import Cache
-from trivet.serving.http.access import Access
+from trivet.serving.http.access import AccessControl
 from trivet.serving.http.protocol import datatype
 from trivet.serving.http.server import Server
 from trivet.serving.http.settings import Settings
 
 INFER = "/v2/models/m/infer"
 PATIENCE = 120
-_SETTINGS = Settings("0", "m", 0, 4, 16, 1 << 16, None, PATIENCE, "cpu")
+_SETTINGS = Settings("m", 0, 4, 16, 1 << 16, None, PATIENCE, "cpu")
 
 
 def model(signature, nodes, weights=""):
-    """From ONNX's text syntax, with nodes parted by `;`."""
+    """From ONNX's text syntax, with nodes separated by `;`."""
     graph = f"g {signature} {f'<{weights}>' if weights else ''} {{ {nodes.replace(';', ' ')} }}"
     return parser.parse_model(f'<ir_version: 10, opset_import: ["" : 20]> {graph}')
 
@@ -118,7 +118,7 @@ def _read(response):
 class Running(Client):
     def __init__(self, source, token=None, **settings):
         self.failure, self._news = None, queue.SimpleQueue()
-        settings, access = replace(_SETTINGS, **settings), Access("127.0.0.1", token)
+        settings, access = replace(_SETTINGS, **settings), AccessControl("127.0.0.1", token)
         self.server = Server(api.read(source), settings, access, lambda *news: self._news.put(news))
         self.thread = threading.Thread(target=uvloop.run, args=[self._serve()], daemon=True)
         self.thread.start()
@@ -134,7 +134,7 @@ class Running(Client):
     def __enter__(self):
         if isinstance(news := self._news.get(timeout=PATIENCE), Exception):
             raise news
-        url, self.catalog = news
+        url, self.registry = news
         self.port = int(url.rpartition(":")[2])
         return self
 
@@ -163,7 +163,7 @@ class Running(Client):
     @contextlib.contextmanager
     def occupied(self, body):
         """Keep the device on this request, so that others queue. Gives the function that waits for its answer."""
-        session, entered, released = self.catalog.session, threading.Event(), threading.Event()
+        session, entered, released = self.registry.session, threading.Event(), threading.Event()
 
         def run(feeds):
             del session.run

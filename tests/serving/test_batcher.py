@@ -17,7 +17,7 @@ LOOKUP = model(
 MIXING = model("(float[N] x) => (float[N] y)", "y = Softmax(x)")
 
 
-def batcher_for(source, most=4, fault=lambda rows: None):
+def batcher_for(source, max_rows=4, fault=lambda rows: None):
     """With the rows of each run."""
     source, sizes = api.read(source), []
     session = trivet.load(source, "cpu")
@@ -30,7 +30,7 @@ def batcher_for(source, most=4, fault=lambda rows: None):
         return results
 
     session.run = counted
-    return Batcher(session, source, most), sizes
+    return Batcher(session, source, max_rows), sizes
 
 
 def looking_up(*indices, scale=2):
@@ -134,7 +134,7 @@ def test_rows_that_are_not_independent_run_alone(proto, reason):
     batcher, sizes = batcher_for(proto)
     check(batcher, proto, [dict(x=np.float32([3])), dict(x=np.float32([4]))])
     assert sizes == [1, 1]
-    assert reason in batcher.item(dict(x=np.float32([3]))).family.why_unbatchable
+    assert reason in batcher.item(dict(x=np.float32([3]))).group.why_unbatchable
 
 
 @pytest.mark.parametrize("proto", [SQUEEZE, LEAK])
@@ -142,11 +142,11 @@ def test_an_artifact_of_one_size_does_not_pad_a_row_that_it_would_treat_otherwis
     batcher, sizes = batcher_for(trivet.compile(proto, "cpu", shapes=dict(x=[4, 4])))
     (outcome,) = batcher.run([item := batcher.item(dict(x=np.ones((1, 4), np.float32)))])
     assert (type(outcome), sizes) == (ArtifactError, [])
-    assert "size of the batch" in item.family.why_unbatchable
+    assert "size of the batch" in item.group.why_unbatchable
 
 
 def test_a_plan_for_one_row_is_no_reason_to_split_an_item():
-    check(batcher_for(MIXING, most=1)[0], MIXING, [dict(x=np.float32([3, 4]))])
+    check(batcher_for(MIXING, max_rows=1)[0], MIXING, [dict(x=np.float32([3, 4]))])
 
 
 @pytest.mark.parametrize("proved", [True, False])
@@ -155,7 +155,7 @@ def test_an_artifact_is_batched_into_its_own_sizes_if_it_holds_the_proof(proved,
     if not proved:
         artifact.plans = tuple(replace(plan, why_unbatchable=Plan.why_unbatchable) for plan in artifact.plans)
     artifact.save(tmp_path / "m.trivet")
-    batcher, sizes = batcher_for(tmp_path / "m.trivet", most=32)
+    batcher, sizes = batcher_for(tmp_path / "m.trivet", max_rows=32)
     check(batcher, LOOKUP, [looking_up(1), looking_up(2)])
     assert sizes == ([4] if proved else [1, 1])
 
@@ -171,7 +171,7 @@ WEIGHTS = "float[2] w = {3, 5}"
     ],
 )
 def test_an_artifact_of_version_3_is_batched_if_its_sizes_agree_in_a_trial(proto, x):
-    batcher, sizes = batcher_for(with_partial_fingerprints(proto, 1, 8), most=32)
+    batcher, sizes = batcher_for(with_partial_fingerprints(proto, 1, 8), max_rows=32)
     check(batcher, proto, [dict(x=x), dict(x=x[:1])])
     check(batcher, proto, [dict(x=x[1:])])
     assert sizes == [1, 8, 8, 8]
@@ -187,10 +187,10 @@ def test_an_artifact_of_version_3_is_batched_if_its_sizes_agree_in_a_trial(proto
     ],
 )
 def test_an_artifact_of_version_3_is_not_padded_unless_a_trial_shows_that_safe(proto, compiled, cause):
-    batcher, _ = batcher_for(with_partial_fingerprints(proto, *compiled), most=32)
+    batcher, _ = batcher_for(with_partial_fingerprints(proto, *compiled), max_rows=32)
     x = -np.arange(32, dtype=np.float32).reshape(8, 4)
     (outcome,) = batcher.run([item := batcher.item(dict(x=x[:3]))])
     assert isinstance(outcome, ArtifactError)
-    assert cause in item.family.why_unbatchable
-    assert item.family.why_unbatchable.endswith("compile it again")
+    assert cause in item.group.why_unbatchable
+    assert item.group.why_unbatchable.endswith("compile it again")
     check(batcher, proto, [dict(x=x[:rows]) for rows in compiled])

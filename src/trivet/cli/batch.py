@@ -25,9 +25,9 @@ from trivet.runtime.artifact import Artifact
 from trivet.runtime.signature import bind_shapes
 
 if TYPE_CHECKING:
-    from trivet.serving.batch.job import Job
-    from trivet.serving.batch.run import Tally
-    from trivet.serving.batch.station import Post
+    from trivet.serving.batch.handles import WorkerHandle
+    from trivet.serving.batch.job import BatchJob
+    from trivet.serving.batch.run import JobStatus
 
 _MOST_WORKERS = 16  # By default, for each device.
 _SECONDS_BETWEEN_LINES = 10
@@ -66,39 +66,39 @@ def batch(
     The same command resumes a job that was stopped, and does again only what has changed. The exit status is 1 if a
     file failed.
     """
-    from trivet.serving.batch.run import Tally, run_job
-    from trivet.serving.batch.station import LocalPost
+    from trivet.serving.batch.handles import LocalHandle
+    from trivet.serving.batch.run import JobStatus, run_job
 
     if not timeout > 0:
         raise UsageError(f"--timeout must be above 0, but is {timeout:g}.")
-    tally, names = Tally(), devices or ["auto"]
+    status, names = JobStatus(), devices or ["auto"]
     model = model if model.startswith("hf://") else str(Path(model).absolute())
     preprocessing = Preprocessing(model, tokenizer and tokenizer.absolute(), mean, std)
     job = _describe(preprocessing, inputs, outputs, batch_size, timeout, shape, value, precision, keep_fp32 or ())
     if ray is not None:
-        from trivet.serving.batch.cluster import ray_posts
+        from trivet.serving.batch.cluster import ray_handles
 
-    def posts(chunks: int) -> AbstractContextManager[Sequence[Post]]:
-        def lanes(cores: int) -> int:
+    def handles(chunks: int) -> AbstractContextManager[Sequence[WorkerHandle]]:
+        def io_workers(cores: int) -> int:
             return min(workers or min(max(cores - 2, 2), _MOST_WORKERS), chunks)
 
         if ray is not None:
-            return ray_posts(ray, job, names, lanes)
-        return nullcontext([LocalPost(job, name, lanes(host.cores() // len(names))) for name in names])
+            return ray_handles(ray, job, names, io_workers)
+        return nullcontext([LocalHandle(job, name, io_workers(host.cores() // len(names))) for name in names])
 
     try:
-        with _progress(tally) as tick:
-            run_job(job, posts, limit, tally, tick)
+        with _progress(status) as tick:
+            run_job(job, handles, limit, status, tick)
     except KeyboardInterrupt:
         _log.warning("Interrupted. The same command resumes.")
-        _summarise(job, tally, as_json)
+        _summarise(job, status, as_json)
         raise Exit(_INTERRUPTED) from None
     except Exception:
-        if tally.done:
-            _summarise(job, tally, as_json)
+        if status.done:
+            _summarise(job, status, as_json)
         raise
-    _summarise(job, tally, as_json)
-    raise Exit(1 if tally.failed else 0)
+    _summarise(job, status, as_json)
+    raise Exit(1 if status.failed else 0)
 
 
 def _describe(
@@ -111,10 +111,10 @@ def _describe(
     value: Sequence[str] | None,
     precision: str | None,
     keep_fp32: Sequence[str],
-) -> Job:
+) -> BatchJob:
     """Check all that can be checked before anything is written."""
-    from trivet.serving.batch.job import Job, digest_of
-    from trivet.serving.batch.samples import Form
+    from trivet.serving.batch.job import BatchJob, digest_of
+    from trivet.serving.batch.samples import InputFormat
 
     if not inputs.is_dir():
         raise UsageError(f"There is no folder {inputs}. Give the folder of inputs; for one file, use `trivet run`.")
@@ -129,26 +129,31 @@ def _describe(
     values = shapes.only(shapes.parse_values(source.inputs, value), "--value")
     known = shapes.only(shapes.parse_variants(shape), "--shape")
     bind_shapes([shapes.find_input(source.inputs, name) for name in known], known)
-    form = Form.of(source, [spec for spec in shapes.narrow(source, known) if spec.name not in values])
-    if not form.readable:
+    input_format = InputFormat.of(source, [spec for spec in shapes.narrow(source, known) if spec.name not in values])
+    if not input_format.readable:
         raise UsageError("The model has no input left for a file to give. Use `trivet run`.")
     if preprocessing.tokenizer:
         preprocessing.encoder.digest()
-    if (preprocessing.mean, preprocessing.std) != ("0", "1") and form.image:
+    if (preprocessing.mean, preprocessing.std) != ("0", "1") and input_format.image:
         from trivet.inputs.image import check_scaling
 
         check_scaling(
-            form.image, shapes.find_input(form.inputs, form.image.name), preprocessing.mean, preprocessing.std
+            input_format.image,
+            shapes.find_input(input_format.inputs, input_format.image.name),
+            preprocessing.mean,
+            preprocessing.std,
         )
-    if form.fixed:  # So that each chunk of files fills whole batches.
-        batch_size = max(batch_size // form.fixed, 1) * form.fixed
+    if input_format.fixed:  # So that each chunk of files fills whole batches.
+        batch_size = max(batch_size // input_format.fixed, 1) * input_format.fixed
     folders = inputs.resolve(), outputs.resolve()
     digest = digest_of(source, model)
-    return Job(model, digest, precision, tuple(keep_fp32), form, values, preprocessing, *folders, batch_size, timeout)
+    return BatchJob(
+        model, digest, precision, tuple(keep_fp32), input_format, values, preprocessing, *folders, batch_size, timeout
+    )
 
 
 @contextmanager
-def _progress(tally: Tally) -> Iterator[Callable[[], None]]:
+def _progress(status: JobStatus) -> Iterator[Callable[[], None]]:
     """A bar on a terminal, else a plain line now and then. Notices go above it, with files' names made harmless."""
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     columns = BarColumn(), TextColumn("{task.description}", markup=False)
@@ -159,10 +164,10 @@ def _progress(tally: Tally) -> Iterator[Callable[[], None]]:
     def tick() -> None:
         nonlocal due
         if console.is_terminal:
-            bar.update(task, completed=tally.done + tally.failed, total=tally.planned, description=_state(tally))
+            bar.update(task, completed=status.done + status.failed, total=status.planned, description=_state(status))
         elif time.monotonic() >= due:
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            print(_state(tally), file=sys.stderr)
+            print(_state(status), file=sys.stderr)
 
     def notice(record: logging.LogRecord) -> bool:
         console.print(display.plain(record.getMessage()).encode(errors="backslashreplace").decode(), soft_wrap=True)
@@ -176,47 +181,49 @@ def _progress(tally: Tally) -> Iterator[Callable[[], None]]:
         _log.removeFilter(notice)
 
 
-def _state(tally: Tally) -> str:
-    if tally.planned is None:
-        return f"Found {tally.inputs:,} inputs so far"
-    left = tally.planned - tally.done - tally.failed
-    state = f"{tally.planned - left:,} of {tally.planned:,} files" + f", {tally.failed:,} failed" * bool(tally.failed)
-    if rate := tally.steady_rate:
+def _state(status: JobStatus) -> str:
+    if status.planned is None:
+        return f"Found {status.inputs:,} inputs so far"
+    left = status.planned - status.done - status.failed
+    state = f"{status.planned - left:,} of {status.planned:,} files" + f", {status.failed:,} failed" * bool(
+        status.failed
+    )
+    if rate := status.steady_rate:
         return f"{state}, {rate:,.1f} a second, {left / rate:,.0f} s left"
-    return state if tally.first else f"{state}; loading the model"
+    return state if status.first else f"{state}; loading the model"
 
 
-def _summarise(job: Job, tally: Tally, as_json: bool) -> None:
+def _summarise(job: BatchJob, status: JobStatus, as_json: bool) -> None:
     from trivet.serving.batch.run import failure_log
 
-    total, spent = time.monotonic() - tally.began, tally.seconds
-    remaining = tally.inputs - tally.skipped - tally.done - tally.failed
+    total, spent = time.monotonic() - status.began, status.seconds
+    remaining = status.inputs - status.skipped - status.done - status.failed
     if as_json:
-        counts = {name: getattr(tally, name) for name in ("inputs", "done", "skipped", "failed", "ignored", "cut")}
+        counts = {name: getattr(status, name) for name in ("inputs", "done", "skipped", "failed", "ignored", "cut")}
         steps = "walk", "start", "device", "read", "stack", "wait", "write"
         details = {
             "remaining": remaining,
-            "failures": [{"file": name, "reason": reason} for name, reason in tally.failures.items()],
-            "devices": dict(tally.devices),
-            "files_per_second": tally.steady_rate,
+            "failures": [{"file": name, "reason": reason} for name, reason in status.failures.items()],
+            "devices": dict(status.devices),
+            "files_per_second": status.steady_rate,
             "seconds": {"total": total} | {step: spent[step] for step in steps},
         }
         display.print_json(counts | details)
         return
-    counts = {"done": tally.done, "done before": tally.skipped, "failed": tally.failed, "left": remaining}
+    counts = {"done": status.done, "done before": status.skipped, "failed": status.failed, "left": remaining}
     listed = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count or what in ("done", "failed"))
     print(display.plain(f"{listed} in {total:,.1f} s. The outputs are in {job.outputs}."))
-    if tally.cut:
-        print(f"Texts that were too long, and were cut: {tally.cut:,}")
-    if tally.ignored:
-        print(f"Other files, of kinds that the model does not take: {tally.ignored:,}")
-    if tally.done:
-        print("Devices:", ", ".join(f"{device} ({count:,})" for device, count in tally.devices.items()))
-        rate = f", then {tally.steady_rate:,.1f} files a second" if tally.steady_rate else ""
+    if status.cut:
+        print(f"Texts that were too long, and were cut: {status.cut:,}")
+    if status.ignored:
+        print(f"Other files, of kinds that the model does not take: {status.ignored:,}")
+    if status.done:
+        print("Devices:", ", ".join(f"{device} ({count:,})" for device, count in status.devices.items()))
+        rate = f", then {status.steady_rate:,.1f} files a second" if status.steady_rate else ""
         print(f"Time: {spent['walk']:,.1f} s to find the files, {spent['start']:,.1f} s to the first batch{rate}")
         print(
             f"Work: devices {spent['device']:,.1f} s, reading {spent['read'] + spent['stack']:,.1f} s, "
             f"writing {spent['write']:,.1f} s"
         )
-    if tally.failed:
+    if status.failed:
         print(display.plain(f"Each failure is in {failure_log(job)}. The same command tries those files again."))

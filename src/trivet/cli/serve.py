@@ -14,10 +14,9 @@ from trivet import api
 from trivet.cli import display, options, shapes
 from trivet.errors import UsageError
 from trivet.support.extras import needs
-from trivet.support.version import __version__
 
 if TYPE_CHECKING:
-    from trivet.serving.http.catalog import Catalog
+    from trivet.serving.http.registry import PlanRegistry
 
 
 def serve(
@@ -61,17 +60,16 @@ def serve(
     Requests that wait together run as one batch, if the model's rows are independent. SIGTERM drains the server.
     """
     with needs("serve", "Serving"):
-        from trivet.serving.http.access import Access, read_token
+        from trivet.serving.http.access import AccessControl, read_token
         from trivet.serving.http.server import Server
         from trivet.serving.http.settings import Settings
 
     for flag, number in ("--max-body", max_body), ("--timeout", timeout):
         if not 0 < number <= 1e6:
             raise UsageError(f"{flag} must be above 0 and at most a million, but is {number:g}.")
-    access = Access(host, read_token(token_file) if token_file else token)
+    access = AccessControl(host, read_token(token_file) if token_file else token)
     source = api.read(model)
     settings = Settings(
-        version=__version__,
         name=_checked(_name_of(model) if name is None else name),
         port=port,
         max_batch=max_batch,
@@ -87,15 +85,15 @@ def serve(
         buckets=shapes.parse_buckets(bucket),
     )
 
-    def announce(url: str, catalog: Catalog) -> None:
-        where = catalog.session.device
+    def announce(url: str, registry: PlanRegistry) -> None:
+        where = registry.session.device
         if as_json:
             print(json.dumps({"url": url, "name": settings.name, "device": where.name}), flush=True)
             return
         lines = [f"Serving {settings.name} on {where.name} ({where.description}) at {url}"]
-        for family in catalog.families:
-            rows = f", with {', '.join(map(str, family.sizes))} rows" if family.sizes != [1] else ""
-            lines.append(f"  {str(family.variant) or 'no inputs'}{rows}")
+        for group in registry.groups:
+            rows = f", with {', '.join(map(str, group.sizes))} rows" if group.sizes != [1] else ""
+            lines.append(f"  {str(group.variant) or 'no inputs'}{rows}")
         print("\n".join(map(display.plain, lines)), flush=True)
 
     Server(source, settings, access, announce).run()

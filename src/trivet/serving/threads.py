@@ -1,4 +1,4 @@
-"""Blocking work off the event loop, and telling work that is long from work that hangs."""
+"""Running blocking work off the event loop, and telling a long compile from a hang."""
 
 import asyncio
 import sys

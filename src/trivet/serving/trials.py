@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trivet.errors import InputError, OutOfMemoryError
 from trivet.runtime import Session
@@ -52,7 +54,7 @@ def _trial_rows(plan: Plan, one_row: Variant) -> Iterator[Arrays]:
         for spec in plan.inputs:
             shape = one_row.shapes[spec.name]
             count = math.prod(shape)
-            values = 1 + rng.permutation(count)
+            values: NDArray[Any] = 1 + rng.permutation(count)
             if "float" in spec.dtype:
                 values = values / (count + 1)
             elif small_integers or spec.dtype == "bool":

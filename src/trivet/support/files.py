@@ -29,7 +29,7 @@ def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Itera
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise OSError(f"{path} is not a regular file")  # Renaming would replace a device such as /dev/null.
     temporary = path.parent / LEFTOVERS.replace("*", secrets.token_hex(8))
-    mode = 0o600 if path.exists() else 0o666  # Whoever could open it now would read all that is written later.
+    mode = 0o600 if path.exists() else 0o666  # Whoever opened it now could read all that is written later.
     try:
         with open(temporary, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
@@ -53,7 +53,7 @@ def inherit_permissions(new: Path, old: Path) -> None:
             os.chown(new, owner, group)
     mode = stat.S_IMODE(status.st_mode) & 0o777
     if new.stat().st_gid != status.st_gid or not _copy_access_list(new, old):
-        mode &= ~stat.S_IRWXG | mode << 3  # The group's rights would go to other people: they get what anyone has.
+        mode &= ~stat.S_IRWXG | mode << 3  # The group has changed, so it gets no more rights than others have.
     with suppress(OSError):  # FAT, and many mounts of object stores, have no modes.
         new.chmod(mode)
 

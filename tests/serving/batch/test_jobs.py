@@ -28,7 +28,7 @@ from tests.helpers.served import Clock, until, while_compiling
 from tests.helpers.small_models import WORDS, command, convolution, dense, embedding, rows, saved, word_tokenizer
 from trivet.errors import DeviceError, OutOfMemoryError
 from trivet.runtime import Session
-from trivet.serving.batch import clerk, dispatch, pulse, station
+from trivet.serving.batch import device_worker, dispatch, handles, heartbeat, io_worker
 from trivet.serving.batch.journal import open_journal
 from trivet.support.channel import Channel
 from trivet.support.processes import Child
@@ -64,11 +64,12 @@ class ThreadChild(Child):
 def in_threads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ThreadChild, "all", [], raising=False)
-    monkeypatch.setattr(station, "Child", ThreadChild)
-    monkeypatch.setattr(station, "_keep_notices", queue.SimpleQueue)
-    monkeypatch.setattr(dispatch, "_PAUSES", (0, 0))
-    monkeypatch.setattr(clerk, "_PAUSES", (0, 0))
-    monkeypatch.setattr(clerk, "_NICENESS", 0)
+    monkeypatch.setattr(device_worker, "Child", ThreadChild)
+    monkeypatch.setattr(handles, "Child", ThreadChild)
+    monkeypatch.setattr(device_worker, "_keep_notices", queue.SimpleQueue)
+    monkeypatch.setattr(dispatch, "_RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(io_worker, "_RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(io_worker, "_NICENESS", 0)
     saved(dense(), "model.onnx")
     yield
     for child in ThreadChild.all:
@@ -469,7 +470,7 @@ def test_running_out_of_memory_halves_the_batch(batch, runs):
     assert [len(feeds["x"]) for feeds in runs] == [4, 2, 2, 2, 2]
 
 
-def test_passing_faults_of_the_disk_are_retried(batch, monkeypatch):
+def test_transient_faults_of_the_disk_are_retried(batch, monkeypatch):
     def flaky(path, *arguments, **options):
         tries[path] += 1
         if path.suffix == ".npy" and (tries[path] < 3 or path.name == "001.npy"):
@@ -511,12 +512,12 @@ def test_a_lost_device_is_replaced_and_a_file_that_always_loses_it_fails_alone(b
     assert_all_right(7)
 
 
-def test_a_station_that_compiles_is_seen_to_live():
-    watch = pulse.Watch(Path.cwd())
-    pulse.Pulse(watch.path)
-    os.utime(watch.path, ns=(0, 0))
-    while_compiling(lambda: until(lambda: watch.path.stat().st_mtime_ns))
-    assert watch.path.stat().st_mtime_ns
+def test_a_device_worker_sends_heartbeats_while_it_compiles():
+    monitor = heartbeat.HeartbeatMonitor(Path.cwd())
+    heartbeat.Heartbeat(monitor.path)
+    os.utime(monitor.path, ns=(0, 0))
+    while_compiling(lambda: until(lambda: monitor.path.stat().st_mtime_ns))
+    assert monitor.path.stat().st_mtime_ns
 
 
 def test_a_device_that_hangs_is_replaced(batch, runs, monkeypatch):
@@ -524,7 +525,7 @@ def test_a_device_that_hangs_is_replaced(batch, runs, monkeypatch):
         while len(runs) == 1 and not ThreadChild.all[0].stopped.wait(0.05):
             clock.ahead += 100
 
-    monkeypatch.setattr(pulse, "time", clock := Clock())
+    monkeypatch.setattr(heartbeat, "time", clock := Clock())
     runs.before = hang_once
     fill("in", 4)
     assert "no progress for 300 seconds" in batch()["err"]

@@ -12,7 +12,8 @@ import pytest
 
 import trivet
 from tests.helpers import ray_cluster
-from tests.helpers.batch_jobs import Hold, assert_all_right, descendants, fill, parent_of, start, wait_until, written
+from tests.helpers.batch_jobs import Hold, assert_all_right, descendants, fill, parent_of, start, written
+from tests.helpers.served import until
 from tests.helpers.small_models import command, dense
 
 JOB = "model.trivet", "in", "out", "--batch-size", 4, "--workers", 1, "--json"
@@ -28,11 +29,11 @@ def job(tmp_path, monkeypatch):
 
 def test_a_job_survives_a_killed_worker_and_resumes_after_ctrl_c_and_kill_9(capsys):
     with Hold("in/004.npy") as first, Hold("in/012.npy") as second, start(*JOB, "--device", "cpu") as process:
-        wait_until(first)
-        (clerk,) = (pid for pid in descendants(process.pid) if parent_of(pid) != process.pid)
-        os.kill(clerk, signal.SIGKILL)
+        until(first)
+        (io_worker,) = (pid for pid in descendants(process.pid) if parent_of(pid) != process.pid)
+        os.kill(io_worker, signal.SIGKILL)
         first.release()
-        wait_until(second)
+        until(second)
         process.send_signal(signal.SIGINT)
         out, err = process.communicate()
     assert (process.returncode, json.loads(out)["done"]) == (130, 12)
@@ -40,10 +41,10 @@ def test_a_job_survives_a_killed_worker_and_resumes_after_ctrl_c_and_kill_9(caps
     assert "Traceback" not in err
 
     with Hold("in/020.npy") as reached, start(*JOB, "--device", "cpu") as process:
-        wait_until(reached)
+        until(reached)
         workers = descendants(process.pid)
         process.kill()
-        wait_until(lambda: not any(map(parent_of, workers)))
+        until(lambda: not any(map(parent_of, workers)))
     assert len(workers) == 2
     assert_all_right(20)
 
@@ -69,8 +70,8 @@ def test_a_ray_cluster_replaces_a_killed_actor(cluster):
     address, root, environment = cluster
     with Hold("in/008.npy") as first, Hold("in/012.npy") as second:
         process = start(*JOB, "--device", "cpu", "--device", "cpu", "--ray", address, env=environment)
-        wait_until(lambda: (first() and second()) or process.poll() is not None)
-        actors = [pid for pid, line in descendants(root).items() if line.startswith("ray::TrivetStation")]
+        until(lambda: (first() and second()) or process.poll() is not None)
+        actors = [pid for pid, line in descendants(root).items() if line.startswith("ray::TrivetDeviceWorker")]
         assert (len(actors), len(written())) == (2, 8)
         os.kill(actors[0], signal.SIGKILL)
     out, err = process.communicate()

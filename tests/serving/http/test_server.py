@@ -31,7 +31,7 @@ from tests.helpers.served import (
 from trivet.cli import main
 from trivet.errors import DeviceError, UsageError
 from trivet.serving.http import server as lifecycle
-from trivet.serving.http.access import Access, read_token
+from trivet.serving.http.access import AccessControl, read_token
 
 LOOKUP = model("(int64[N] i) => (float[N] y)", "y = Gather(w, i)", "float[5] w = {1, 2, 3, 4, 5}")
 TOKENS = model("(float[N, T] x) => (float[N, T] y)", "y = CumSum(x, axis)", "int64 axis = {1}")
@@ -191,7 +191,7 @@ def test_a_device_that_dies_stops_the_server():
     with Running(LOOKUP) as server:
         with server.occupied(lookup(0)) as first:
             second = server.queue(lookup(1))
-            server.catalog.session._executable_for = die
+            server.registry.session._executable_for = die
         assert all("off the bus" in refusal(finish(), 503) for finish in (first, second))
         server.thread.join(PATIENCE)
     assert isinstance(server.failure, DeviceError)
@@ -234,8 +234,8 @@ def test_statistics_have_all_that_perf_analyzer_reads():
 
 def test_it_is_live_but_not_ready_while_it_loads(monkeypatch, caplog):
     caplog.set_level("INFO", "trivet")
-    released, load = threading.Event(), lifecycle.Catalog
-    monkeypatch.setattr(lifecycle, "Catalog", lambda *arguments: released.wait(PATIENCE) and load(*arguments))
+    released, load = threading.Event(), lifecycle.PlanRegistry
+    monkeypatch.setattr(lifecycle, "PlanRegistry", lambda *arguments: released.wait(PATIENCE) and load(*arguments))
     server = Running(LOOKUP)
     until(lambda: "Listening" in caplog.text)
     early = Client(int(caplog.records[0].args[0].rpartition(":")[2]))
@@ -244,7 +244,7 @@ def test_it_is_live_but_not_ready_while_it_loads(monkeypatch, caplog):
     assert "being compiled" in refusal(early.post(lookup(0)), 503)
     released.set()
     with server:
-        assert server.catalog.families[0].sizes == [1, 2, 4]
+        assert server.registry.groups[0].sizes == [1, 2, 4]
 
 
 def test_given_shapes_are_all_that_is_compiled(monkeypatch):
@@ -274,7 +274,7 @@ def test_clients_own_shapes_are_compiled_up_to_a_number():
         with server.occupied(body) as first:
             waiting = [server.queue(body) for _ in range(2)]
         assert [finish()[0] for finish in (first, *waiting)] == [200] * 3
-        until(lambda: server.catalog.families[0].room == 2)
+        until(lambda: server.registry.groups[0].capacity == 2)
         assert "all 2 compiles" in refusal(server.post(body_of(x=ramp(1, 4))))
         assert_right(TOKENS, ramp(3, 3), server.post(body_of(x=ramp(3, 3))))
 
@@ -324,12 +324,12 @@ def test_without_a_token_web_pages_are_kept_out():
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.1"])
 def test_any_other_address_needs_a_token(host):
-    """`Access` only reads the address. Nothing listens on it."""
+    """`AccessControl` only reads the address. Nothing listens on it."""
     with pytest.raises(UsageError, match="needs a token"):
-        Access(host, None)
+        AccessControl(host, None)
     with pytest.raises(UsageError, match="printable"):
-        Access(host, "")
-    assert len(Access(host, "s3cret").addresses) == 1
+        AccessControl(host, "")
+    assert len(AccessControl(host, "s3cret").addresses) == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

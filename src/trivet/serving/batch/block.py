@@ -1,4 +1,4 @@
-"""Memory that a clerk shares with its station."""
+"""Memory that an I/O worker shares with its device worker."""
 
 import logging
 import math
@@ -20,21 +20,21 @@ from trivet.support.extras import numpy_type
 _log = logging.getLogger("trivet")
 
 
-class Place(NamedTuple):
+class TensorSlot(NamedTuple):
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
 
-Layout = dict[str, Place]
+Layout = dict[str, TensorSlot]
 
 
 class Block:
-    """A file without a name, so no crash leaves it behind, and the size of /dev/shm does not limit it."""
+    """Tensors in an anonymous file. A crash can't leave it behind, and the size of /dev/shm does not limit it."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = _anonymous_file() if descriptor is None else descriptor
-        self.pin: Callable[[NDArray[Any]], AbstractContextManager[object]] = nullcontext  # For each mapping of it.
+        self.pin: Callable[[NDArray[Any]], AbstractContextManager[object]] = nullcontext  # Pins each new mapping.
         self._bytes: bytes | mmap.mmap = b""
         self._pinning = ExitStack()
 
@@ -47,7 +47,7 @@ class Block:
             for name, parts in group.items():
                 first = parts[0]
                 shape = (sum(map(len, parts)), *first.shape[1:]) if len(parts) > 1 else first.shape
-                layouts[-1][name] = Place(end, first.dtype.name, shape)
+                layouts[-1][name] = TensorSlot(end, first.dtype.name, shape)
                 end += -(-math.prod(shape) * first.itemsize // ALIGNMENT) * ALIGNMENT
         if end > len(self._bytes) and end > os.fstat(self.descriptor).st_size:
             os.ftruncate(self.descriptor, end)
@@ -57,16 +57,16 @@ class Block:
         return layouts
 
     def get(self, layout: Layout) -> Feeds:
-        """Views, which last until either side next calls `put`."""
-        return {name: self._view(place) for name, place in layout.items()}
+        """Views of the tensors. They are valid until either process next calls `put`."""
+        return {name: self._view(slot) for name, slot in layout.items()}
 
-    def _view(self, place: Place) -> NDArray[Any]:
-        dtype, count = numpy_type(place.dtype), math.prod(place.shape)
+    def _view(self, slot: TensorSlot) -> NDArray[Any]:
+        dtype, count = numpy_type(slot.dtype), math.prod(slot.shape)
         if not count:
-            return np.empty(place.shape, dtype)
-        if place.offset + count * dtype.itemsize > len(self._bytes):
+            return np.empty(slot.shape, dtype)
+        if slot.offset + count * dtype.itemsize > len(self._bytes):
             self._remap()
-        return np.frombuffer(self._bytes, dtype, count, place.offset).reshape(place.shape)
+        return np.frombuffer(self._bytes, dtype, count, slot.offset).reshape(slot.shape)
 
     def _remap(self) -> None:
         self._pinning.close()

@@ -1,4 +1,4 @@
-"""Stations as the actors of a Ray cluster. Only names and reports cross the network: the files are on a shared disk."""
+"""Device workers as Ray actors. Only names and reports cross the network, since the files are on a shared disk."""
 
 import logging
 import re
@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from trivet.errors import DeviceError, TrivetError, UsageError
-from trivet.serving.batch.job import Job, LostError, Report, Task
-from trivet.serving.batch.station import Lanes, Station, answer, heard
+from trivet.serving.batch.device_worker import DeviceWorker
+from trivet.serving.batch.handles import IoWorkerCount, raise_if_error, result_or_error
+from trivet.serving.batch.job import BatchJob, ChunkReport, FileTask, WorkerLostError
 from trivet.support.extras import needs
 
 with needs("ray", "--ray"):
@@ -19,47 +20,47 @@ with needs("ray", "--ray"):
     from ray.exceptions import RayError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-_COUNTED = "auto", "cuda", "rocm"  # These mean each GPU that Ray counts. It shows an actor only its own.
+_RAY_GPU_DEVICES = "auto", "cuda", "rocm"  # These get an actor for each GPU that Ray counts.
 _SECONDS_TO_CONNECT = 10
 
 
-class TrivetStation:
+class TrivetDeviceWorker:
     """The actor. Ray's listings show this name."""
 
-    def start(self, job: Job, device: str, lanes: int, pulse: Path) -> str | TrivetError:
+    def start(self, job: BatchJob, device: str, io_workers: int, heartbeat: Path) -> str | TrivetError:
         def start() -> str:
-            self._station = Station(job, device, lanes, pulse)
-            return self._station.device
+            self._device_worker = DeviceWorker(job, device, io_workers, heartbeat)
+            return self._device_worker.device
 
-        return answer(start)
+        return result_or_error(start)
 
-    def work(self, chunk: Sequence[Task]) -> Report | TrivetError:
-        return answer(lambda: self._station.work(chunk))
+    def work(self, chunk: Sequence[FileTask]) -> ChunkReport | TrivetError:
+        return result_or_error(lambda: self._device_worker.work(chunk))
 
 
-class RayPost:
+class RayHandle:
     """An actor on one node, or on any other once that node is gone."""
 
-    def __init__(self, job: Job, node: dict[str, Any], device: str, gpu: int | None, lanes: int) -> None:
+    def __init__(self, job: BatchJob, node: dict[str, Any], device: str, gpu: int | None, io_workers: int) -> None:
         self._where = f"on {node['NodeManagerAddress']}" + ("" if gpu is None else f" (GPU {gpu})")
-        self.name, self.lanes = f"{device} {self._where}", lanes
+        self.name, self.io_workers = f"{device} {self._where}", io_workers
         self._job, self._device = job, device
         self._options = {
-            "num_cpus": 0,  # Its clerks are no part of Ray, and several stations may share a small node.
+            "num_cpus": 0,  # Ray does not count the I/O workers, and several actors may share a small node.
             "num_gpus": int(gpu is not None),
-            "max_concurrency": lanes,
+            "max_concurrency": io_workers,
             "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=True),
         }
         self._actor: Any = None
 
     def open(self) -> None:
-        self._actor = ray.remote(TrivetStation).options(**self._options).remote()
+        self._actor = ray.remote(TrivetDeviceWorker).options(**self._options).remote()
 
-    def ready(self, pulse: Path) -> str:
-        return f"{self._call('start', self._job, self._device, self.lanes, pulse)} {self._where}"
+    def ready(self, heartbeat: Path) -> str:
+        return f"{self._call('start', self._job, self._device, self.io_workers, heartbeat)} {self._where}"
 
-    def work(self, chunk: Sequence[Task]) -> Report:
-        report: Report = self._call("work", chunk)
+    def work(self, chunk: Sequence[FileTask]) -> ChunkReport:
+        report: ChunkReport = self._call("work", chunk)
         return report
 
     def close(self) -> None:
@@ -68,27 +69,29 @@ class RayPost:
 
     def _call(self, method: str, *arguments: object) -> Any:
         try:
-            return heard(ray.get(getattr(self._actor, method).remote(*arguments)))
+            return raise_if_error(ray.get(getattr(self._actor, method).remote(*arguments)))
         except RayError as error:
             lines = str(error).strip().splitlines()
             cause = lines[-1] if "Traceback" in str(error) else lines[0]
-            raise LostError(f"Ray says: {cause.rstrip('.')}.") from None
+            raise WorkerLostError(f"Ray says: {cause.rstrip('.')}.") from None
 
 
 @contextmanager
-def ray_posts(address: str, job: Job, devices: Sequence[str], lanes: Lanes) -> Iterator[list[RayPost]]:
-    """Join a running cluster, and give a post for each of the devices on each of its nodes."""
-    with redirect_stdout(sys.stderr), _joined(address) as nodes:  # Ray prints its news among the results.
+def ray_handles(
+    address: str, job: BatchJob, devices: Sequence[str], io_workers: IoWorkerCount
+) -> Iterator[list[RayHandle]]:
+    """Join a running cluster, and give a handle for each of the devices on each of its nodes."""
+    with redirect_stdout(sys.stderr), _joined(address) as nodes:  # Ray prints its messages to standard output.
         if not any(node["Resources"].get("GPU") for node in nodes):
             devices = ["cpu" if device == "auto" else device for device in devices]
-        posts = []
+        handles = []
         for node in nodes:
             places = [place for device in devices for place in _places(node["Resources"], device)]
             cores = int(node["Resources"].get("CPU", 0))
-            posts += [RayPost(job, node, device, gpu, lanes(cores // len(places))) for device, gpu in places]
-        if not posts:
+            handles += [RayHandle(job, node, device, gpu, io_workers(cores // len(places))) for device, gpu in places]
+        if not handles:
             raise DeviceError(f"No node of the Ray cluster has {' or '.join(devices)}. Check it with `ray status`.")
-        yield posts
+        yield handles
 
 
 @contextmanager
@@ -109,7 +112,7 @@ def _joined(address: str) -> Iterator[list[dict[str, Any]]]:
 
 
 def _places(resources: dict[str, float], device: str) -> list[tuple[str, int | None]]:
-    """A node without CPUs, as a head often is, takes no work."""
-    if device in _COUNTED:
+    """The device and GPU index of each actor on a node. A node without CPUs, such as a head, gets no CPU actor."""
+    if device in _RAY_GPU_DEVICES:
         return [(device, gpu) for gpu in range(int(resources.get("GPU", 0)))]
     return [(device, None)] if resources.get("CPU") else []

@@ -12,66 +12,66 @@ from typing import TYPE_CHECKING, NamedTuple
 from trivet.errors import DeviceError
 from trivet.inputs import Feeds, Preprocessing
 from trivet.runtime.artifact import Artifact
-from trivet.serving.batch.samples import Form
+from trivet.serving.batch.samples import InputFormat
 
 if TYPE_CHECKING:
     from trivet.compiler.frontend import Model
 
-STATE = ".trivet"
-"""The job's own folder among its outputs. Hidden files are no inputs, so no output can have this name."""
+STATE_FOLDER = ".trivet"
+"""The job's own folder among its outputs. Hidden files are never inputs, so no output can have this name."""
 
 
 @dataclass(frozen=True)
-class Job:
-    """Its paths are absolute, and must be the same on every machine."""
+class BatchJob:
+    """All that a worker needs to know. The paths are absolute, and must be the same on every machine."""
 
     model: str
     digest: str
     precision: str | None
     keep_fp32: tuple[str, ...]
-    form: Form
+    input_format: InputFormat
     values: Feeds  # Inputs that are the same for every file.
     preprocessing: Preprocessing
     inputs: Path
     outputs: Path
     batch_size: int
-    timeout: float  # Seconds without progress, after which a station counts as lost.
+    timeout: float  # Seconds without progress, after which a device worker counts as lost.
     run: str = field(default_factory=lambda: os.urandom(8).hex())
 
     @property
     def scratch(self) -> Path:
-        """Where this run's outputs lie until they are whole."""
-        return self.outputs / STATE / "scratch" / self.run
+        """Where this run's outputs are written before they are moved into place."""
+        return self.outputs / STATE_FOLDER / "scratch" / self.run
 
 
-class Task(NamedTuple):
+class FileTask(NamedTuple):
     """One file to be done."""
 
     name: str  # Relative to the folder of inputs.
     size: int
-    stamp: str  # Of the input, from before it was read.
-    recipe: str
+    stamp: str  # The input's size and times, from before it was read.
+    recipe: str  # The digest of the model and the options: see `recipe_of`.
     owned: bool  # The journal says that the job wrote what is at the output's path.
     problem: str  # Why it can't be done, if that is known already.
 
 
 @dataclass
-class Report:
-    """What became of a chunk of tasks."""
+class ChunkReport:
+    """The result of a chunk of tasks."""
 
     written: dict[str, str] = field(default_factory=dict)  # The stamp of each output, by its input's name.
-    failed: dict[str, str] = field(default_factory=dict)  # The reason.
+    failed: dict[str, str] = field(default_factory=dict)  # The reason, by the input's name.
     cut: dict[str, str] = field(default_factory=dict)  # What was left out of each text that is too long.
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     notices: list[str] = field(default_factory=list)
 
 
-class LostError(DeviceError):
+class WorkerLostError(DeviceError):
     """A process or a device failed in the middle of its work. A fresh one may succeed."""
 
 
 def digest_of(source: Model | Artifact, path: str) -> str:
-    """It covers the weights, also those in external data."""
+    """The model's SHA-256. It covers the weights, including those in external data."""
     if not isinstance(source, Artifact):
         return source.digest
     with Path(path).open("rb") as file:

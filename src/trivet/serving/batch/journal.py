@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trivet.errors import UsageError
-from trivet.serving.batch.job import STATE, Task
+from trivet.serving.batch.job import STATE_FOLDER, FileTask
 
 VERSION = 1
 _APPLICATION = 0x54525642  # "TRVB"
@@ -26,8 +26,8 @@ _CACHE = "PRAGMA cache_size = -512"  # KiB. The system's own cache does the rest
 _SECONDS_BETWEEN_COMMITS = 0.2
 
 
-class Entry(NamedTuple):
-    """From what an output was made, and how."""
+class JournalEntry(NamedTuple):
+    """The stamp of an input, the recipe that was applied to it, and the stamp of its output."""
 
     input: str
     recipe: str
@@ -35,17 +35,17 @@ class Entry(NamedTuple):
 
 
 class Journal:
-    """The outputs that are whole. An entry follows its output's sync, so a power cut can only make work repeat."""
+    """The finished outputs. An entry follows its output's sync, so a power cut can only make work repeat."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database, self._committed = database, time.monotonic()
 
-    def entry(self, name: str) -> Entry | None:
+    def entry(self, name: str) -> JournalEntry | None:
         query = "SELECT input, recipe, output FROM done WHERE name = ?"
         row = self._database.execute(query, [os.fsencode(name)]).fetchone()
-        return Entry(*row) if row else None
+        return JournalEntry(*row) if row else None
 
-    def record(self, finished: Iterable[tuple[Task, str]]) -> None:
+    def record(self, finished: Iterable[tuple[FileTask, str]]) -> None:
         """Note these tasks, each with the stamp of its output."""
         rows = ((os.fsencode(task.name), task.stamp, task.recipe, output) for task, output in finished)
         self._database.executemany("INSERT OR REPLACE INTO done VALUES (?, ?, ?, ?)", rows)
@@ -56,8 +56,8 @@ class Journal:
 
 @contextmanager
 def open_journal(inputs: Path, outputs: Path) -> Iterator[Journal]:
-    """The journal of the folder of outputs, which no other job can have until the block ends."""
-    path = outputs / STATE / "journal.sqlite"
+    """The journal of the folder of outputs, locked against other jobs until the block ends."""
+    path = outputs / STATE_FOLDER / "journal.sqlite"
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_name("lock").open("a") as lock:
         try:
@@ -97,7 +97,7 @@ def _prepare(database: sqlite3.Connection, path: Path) -> None:
 
 
 def _claim(database: sqlite3.Connection, inputs: Path, outputs: Path) -> None:
-    """Two folders of inputs would overwrite each other's outputs. One that has only moved takes its own along."""
+    """Refuse a second folder of inputs, which would overwrite the first one's outputs. The first may have moved."""
     for (stored,) in database.execute("SELECT inputs FROM job").fetchall():
         earlier = Path(os.path.normpath(outputs / os.fsdecode(stored)))
         if earlier.is_dir() and not earlier.samefile(inputs) and database.execute("SELECT 1 FROM done").fetchone():
@@ -119,12 +119,12 @@ class Backlog:
         self._database.executescript(f"{_CACHE}; CREATE TABLE tasks (name, size, stamp, recipe, owned, problem)")
         self.close = self._database.close
 
-    def fill(self, tasks: Iterable[Task]) -> int:
+    def fill(self, tasks: Iterable[FileTask]) -> int:
         rows = ((os.fsencode(task.name), *task[1:-1], os.fsencode(task.problem)) for task in tasks)
         return self._database.executemany("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?)", rows).rowcount
 
-    def first(self, count: int) -> Iterator[Task]:
-        """The first by name, in order of size: files of one size mostly have one shape, so neighbours fill a batch."""
+    def first(self, count: int) -> Iterator[FileTask]:
+        """The first tasks by name, sorted by size. Files of one size mostly have one shape, so they share a batch."""
         query = "SELECT * FROM (SELECT * FROM tasks ORDER BY name LIMIT ?) ORDER BY recipe, size, name"
         for name, size, stamp, recipe, owned, problem in self._database.execute(query, [count]):
-            yield Task(os.fsdecode(name), size, stamp, recipe, bool(owned), os.fsdecode(problem))
+            yield FileTask(os.fsdecode(name), size, stamp, recipe, bool(owned), os.fsdecode(problem))

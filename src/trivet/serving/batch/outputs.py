@@ -1,4 +1,4 @@
-"""Putting an output in its place: whole or not at all, and never over a file that is not its own earlier self."""
+"""Writing outputs atomically, and never over a file other than an earlier output of the same input."""
 
 import errno
 import hashlib
@@ -18,13 +18,13 @@ SUFFIX = ".npz"
 _NO_LINKS = errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS  # As on FAT, and many mounts of object stores.
 
 
-class Shelf:
-    """One process's way into the folder of outputs."""
+class OutputWriter:
+    """Writes one I/O worker's outputs."""
 
     def __init__(self, outputs: Path, scratch: Path) -> None:
         self._outputs = outputs
-        # Its folder is private, and its own, since writers in one folder would take turns.
-        self._draft = Path(tempfile.mkdtemp(dir=scratch)) / "draft"
+        # Each writer has a private folder, since writers in one folder would contend for its lock.
+        self._temporary = Path(tempfile.mkdtemp(dir=scratch)) / "draft"
 
     def put(self, name: str, arrays: Feeds, owned: bool) -> str:
         """Write the output of the input `name`, and return its stamp. It is on the disk only after `sync`."""
@@ -32,7 +32,7 @@ class Shelf:
         write_npz(data, arrays, mark)
         path = self._outputs / (name + SUFFIX)
         try:
-            with self._draft.open("xb") as file:
+            with self._temporary.open("xb") as file:
                 file.write(data.getbuffer())
                 file.flush()
                 if hasattr(os, "posix_fadvise"):  # This starts the writeback, so that a chunk's files share one commit.
@@ -40,25 +40,25 @@ class Shelf:
             if not self._add(path):
                 if not (owned or _replaceable(path, mark)):
                     raise InputError(f"{path} exists, and is not this file's output. Move it, or rename the input.")
-                inherit_permissions(self._draft, path)
-                self._draft.replace(path)
+                inherit_permissions(self._temporary, path)
+                self._temporary.replace(path)
         finally:
-            self._draft.unlink(missing_ok=True)
+            self._temporary.unlink(missing_ok=True)
         return stamp_of(path.stat())
 
     def sync(self, name: str) -> None:
-        """Wait until an output's data is on the disk. Its name need not be: the next run looks for that."""
+        """Wait until an output's data is on the disk. Its name may still be lost, which the next run detects."""
         with (self._outputs / (name + SUFFIX)).open("rb", buffering=0) as file:
             os.fsync(file.fileno())
 
     def _add(self, path: Path) -> bool:
-        """Give the draft this name, unless it is taken. Unlike a rename, a link decides that in one step."""
+        """Give the temporary file this name, unless it is taken. Unlike a rename, a link decides that in one step."""
         try:
-            os.link(self._draft, path)
+            os.link(self._temporary, path)
         except FileExistsError:
             return False
         except FileNotFoundError:
-            if not self._draft.exists():
+            if not self._temporary.exists():
                 raise
             path.parent.mkdir(parents=True, exist_ok=True)
             return self._add(path)
@@ -68,17 +68,17 @@ class Shelf:
             if os.path.lexists(path):
                 return False
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._draft.rename(path)
+            self._temporary.rename(path)
         return True
 
 
 def _mark(name: str) -> bytes:
-    """The archive's comment. It tells whose output this is where the journal can't: after a crash, or a collision."""
+    """The zip comment. It identifies an output's input when the journal can't, as after a crash or a name collision."""
     return b"trivet batch 1 " + hashlib.sha256(os.fsencode(name)).hexdigest()[:32].encode()
 
 
 def _replaceable(path: Path, mark: bytes) -> bool:
-    """An earlier output, or what a power cut leaves of one: nothing, zeros, or an archive without its end."""
+    """Whether it is this input's earlier output, or what a power cut leaves: no bytes, zeros or a truncated archive."""
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:

@@ -12,7 +12,7 @@ from trivet.inputs import Feeds
 from trivet.runtime import Session
 from trivet.runtime.artifact import Artifact
 from trivet.runtime.buckets import Buckets, pad
-from trivet.serving.batch.job import Job
+from trivet.serving.batch.job import BatchJob
 from trivet.serving.trials import agree
 
 if TYPE_CHECKING:
@@ -23,16 +23,18 @@ _MASK = "attention_mask"
 _log = logging.getLogger("trivet")
 
 
-def choose_buckets(session: Session, source: Model | Artifact, job: Job) -> Buckets | None:
-    """An artifact's own, or those of a model whose attention mask is seen to hide padding."""
+def choose_buckets(session: Session, source: Model | Artifact, job: BatchJob) -> Buckets | None:
+    """An artifact's own buckets, or the default lengths if a trial shows that the attention mask hides padding."""
     if isinstance(source, Artifact):
-        batches = {spec.shape[0] for spec in source.inputs if spec.name in job.form.batched}  # The batcher pads those.
+        batches = {
+            spec.shape[0] for spec in source.inputs if spec.name in job.input_format.batched
+        }  # The batcher pads those.
         if not (sizes := {axis: each for axis, each in source.buckets.items() if axis not in batches}):
             return None
         buckets = Buckets(source.inputs, source.deciding, sizes)
         buckets.learn(source.outputs, source.plans)
         return buckets
-    mask = next((spec for spec in job.form.readable if spec.name == _MASK and len(spec.shape) == 2), None)
+    mask = next((spec for spec in job.input_format.readable if spec.name == _MASK and len(spec.shape) == 2), None)
     if mask is None or not isinstance(axis := mask.shape[1], str):
         return None
     try:
@@ -46,7 +48,7 @@ def choose_buckets(session: Session, source: Model | Artifact, job: Job) -> Buck
     return None
 
 
-def _hides_padding(session: Session, job: Job, buckets: Buckets) -> bool:
+def _hides_padding(session: Session, job: BatchJob, buckets: Buckets) -> bool:
     """Compare a sequence that fills the first bucket with itself in the second. The buckets learn from both plans.
 
     Then compare one token with itself in the first, since a model may treat a short sequence otherwise.
@@ -63,23 +65,23 @@ def _hides_padding(session: Session, job: Job, buckets: Buckets) -> bool:
         return True
 
 
-def _trial(job: Job, buckets: Buckets, short: int, long: int) -> tuple[Feeds, Feeds]:
+def _trial(job: BatchJob, buckets: Buckets, short: int, long: int) -> tuple[Feeds, Feeds]:
     """A sequence of one length, and the same padded to another."""
     rng, (axis,) = np.random.default_rng(0), buckets.sizes
     exact: Feeds = {}
     padded: Feeds = {}
-    for spec in job.form.readable:
+    for spec in job.input_format.readable:
         small, large = (
             [n if isinstance(n, int) else length if n == axis else 1 for n in spec.shape] for length in (short, long)
         )
-        shape = [job.form.fixed, *small[1:]] if job.form.fixed else small
+        shape = [job.input_format.fixed, *small[1:]] if job.input_format.fixed else small
         exact[spec.name] = (np.ones(shape) if spec.name == _MASK else rng.integers(2, size=shape)).astype(spec.dtype)
         exact[spec.name].flat[-1:] = 1  # Or a model that reads the last place could not tell it from padding.
         padded[spec.name] = pad(exact[spec.name], (*shape[:1], *large[1:]))
     return exact, padded
 
 
-def _agree(session: Session, job: Job, exact: Feeds, padded: Feeds) -> bool:
+def _agree(session: Session, job: BatchJob, exact: Feeds, padded: Feeds) -> bool:
     expected, actual = session.run(exact | job.values), session.run(padded | job.values)
     if any(actual[name].ndim != array.ndim for name, array in expected.items()):
         return False

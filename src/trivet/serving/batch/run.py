@@ -14,14 +14,14 @@ from typing import TextIO
 
 from trivet.errors import UsageError
 from trivet.inputs import KINDS
+from trivet.serving.batch.changes import ChangeScan
 from trivet.serving.batch.dispatch import Chunk, Dispatcher
-from trivet.serving.batch.job import STATE, Job, Report, Task
+from trivet.serving.batch.handles import WorkerHandle
+from trivet.serving.batch.job import STATE_FOLDER, BatchJob, ChunkReport, FileTask
 from trivet.serving.batch.journal import Backlog, Journal, open_journal
-from trivet.serving.batch.station import Post
-from trivet.serving.batch.survey import Survey
 
-Posts = Callable[[int], AbstractContextManager[Sequence[Post]]]
-"""Gives the posts for about this many chunks."""
+HandleFactory = Callable[[int], AbstractContextManager[Sequence[WorkerHandle]]]
+"""Gives the workers' handles, for a job of about this many chunks."""
 
 MOST_FAILURES_SHOWN = 100
 _MOST_CHUNK_BYTES = 256 << 20
@@ -29,8 +29,8 @@ _log = logging.getLogger("trivet")
 
 
 @dataclass
-class Tally:
-    """How a job stands. It is right at any moment, so a job that stops early has a summary too."""
+class JobStatus:
+    """A job's counts and times. They are always up to date, so a job that stops early has a summary too."""
 
     inputs: int = 0
     ignored: int = 0
@@ -54,48 +54,50 @@ class Tally:
         return (self.done - self.first[1]) / (self.last - self.first[0])
 
 
-def failure_log(job: Job) -> Path:
-    return job.outputs / STATE / "failures.jsonl"
+def failure_log(job: BatchJob) -> Path:
+    return job.outputs / STATE_FOLDER / "failures.jsonl"
 
 
-def run_job(job: Job, posts: Posts, limit: int | None, tally: Tally, tick: Callable[[], None]) -> None:
-    """Do the files that need it, or the first `limit` of them. `tick` is called whenever there may be news."""
+def run_job(
+    job: BatchJob, handles: HandleFactory, limit: int | None, status: JobStatus, tick: Callable[[], None]
+) -> None:
+    """Do the files that need it, or the first `limit` of them. `tick` is called whenever `status` may have changed."""
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(job.inputs, job.outputs))
         shutil.rmtree(job.scratch.parent, ignore_errors=True)  # What a killed run left.
         job.scratch.mkdir(parents=True)
         stack.callback(shutil.rmtree, job.scratch.parent, ignore_errors=True)
         log = stack.enter_context(failure_log(job).open("w", buffering=1))
-        books = _Books(journal, log, tally)
-        tasks = _plan(job, journal, stack.enter_context(closing(Backlog())), limit, tally, tick)
-        if tally.planned:
-            hired = stack.enter_context(posts(math.ceil(tally.planned / job.batch_size)))
-            Dispatcher(job, hired, _chunks(books.sift(tasks), job.batch_size), books.settle, tick).run()
+        recorder = _Recorder(journal, log, status)
+        tasks = _plan(job, journal, stack.enter_context(closing(Backlog())), limit, status, tick)
+        if status.planned:
+            opened = stack.enter_context(handles(math.ceil(status.planned / job.batch_size)))
+            Dispatcher(job, opened, _chunks(recorder.runnable(tasks), job.batch_size), recorder.settle, tick).run()
 
 
 def _plan(
-    job: Job, journal: Journal, backlog: Backlog, limit: int | None, tally: Tally, tick: Callable[[], None]
-) -> Iterator[Task]:
-    survey = Survey(job, journal)
+    job: BatchJob, journal: Journal, backlog: Backlog, limit: int | None, status: JobStatus, tick: Callable[[], None]
+) -> Iterator[FileTask]:
+    scan = ChangeScan(job, journal)
 
-    def progress() -> None:
-        tally.inputs = survey.inputs
+    def on_progress() -> None:
+        status.inputs = scan.inputs
         tick()
 
-    count = backlog.fill(survey.tasks(progress))
+    count = backlog.fill(scan.tasks(on_progress))
     count = count if limit is None else min(count, limit)
-    if not survey.inputs:
-        suffixes = " ".join(suffix for suffix, kind in KINDS.items() if job.form.takes(kind))
+    if not scan.inputs:
+        suffixes = " ".join(suffix for suffix, kind in KINDS.items() if job.input_format.takes(kind))
         raise UsageError(f"{job.inputs} holds no input for this model. Their names end in one of: {suffixes}")
-    tally.inputs, tally.ignored, tally.skipped, tally.planned = survey.inputs, survey.ignored, survey.current, count
-    tally.seconds["walk"] = time.monotonic() - tally.began
-    for change, files in survey.stale.items():
+    status.inputs, status.ignored, status.skipped, status.planned = scan.inputs, scan.ignored, scan.current, count
+    status.seconds["walk"] = time.monotonic() - status.began
+    for change, files in scan.stale.items():
         _log.info("%s out of date: %s.", "1 file is" if files == 1 else f"{files:,} files are", change)
     return backlog.first(count)
 
 
-def _chunks(tasks: Iterable[Task], most: int) -> Iterator[Chunk]:
-    chunk: list[Task] = []
+def _chunks(tasks: Iterable[FileTask], most: int) -> Iterator[Chunk]:
+    chunk: list[FileTask] = []
     nbytes = 0
     for task in tasks:
         chunk.append(task)
@@ -107,46 +109,46 @@ def _chunks(tasks: Iterable[Task], most: int) -> Iterator[Chunk]:
         yield chunk
 
 
-class _Books:
-    """Enters what became of each file in the journal, the log of failures and the tally."""
+class _Recorder:
+    """Records the result of each file in the journal, the log of failures and the status."""
 
-    def __init__(self, journal: Journal, log: TextIO, tally: Tally) -> None:
-        self._journal, self._log, self._tally = journal, log, tally
-        self._told: set[str] = set()
+    def __init__(self, journal: Journal, log: TextIO, status: JobStatus) -> None:
+        self._journal, self._log, self._status = journal, log, status
+        self._logged: set[str] = set()
 
-    def sift(self, tasks: Iterable[Task]) -> Iterator[Task]:
-        """The tasks that are worth a try."""
+    def runnable(self, tasks: Iterable[FileTask]) -> Iterator[FileTask]:
+        """Yield the tasks that have no known problem, and fail the others."""
         for task in tasks:
             if task.problem:
                 self._fail(task.name, task.problem)
             else:
                 yield task
 
-    def settle(self, chunk: Chunk, report: Report, device: str) -> None:
-        tally = self._tally
+    def settle(self, chunk: Chunk, report: ChunkReport, device: str) -> None:
+        status = self._status
         self._journal.record((task, report.written[task.name]) for task in chunk if task.name in report.written)
-        tally.done += len(report.written)
-        tally.devices[device] += len(report.written)
-        tally.last = time.monotonic()
-        if tally.first is None:
-            tally.first = tally.last, tally.done
-            tally.seconds["start"] = tally.last - tally.began - tally.seconds["walk"]
+        status.done += len(report.written)
+        status.devices[device] += len(report.written)
+        status.last = time.monotonic()
+        if status.first is None:
+            status.first = status.last, status.done
+            status.seconds["start"] = status.last - status.began - status.seconds["walk"]
         for step, seconds in report.seconds.items():
-            tally.seconds[step] += seconds
+            status.seconds[step] += seconds
         for notice in report.notices:
-            if notice not in self._told:
-                self._told.add(notice)
+            if notice not in self._logged:
+                self._logged.add(notice)
                 _log.info("%s", notice)
         for name in sorted(report.cut.keys() & report.written):
-            tally.cut += 1
-            if tally.cut <= MOST_FAILURES_SHOWN:
+            status.cut += 1
+            if status.cut <= MOST_FAILURES_SHOWN:
                 _log.warning("Too long: %s: %s.", name, report.cut[name])
         for name, reason in report.failed.items():
             self._fail(name, reason)
 
     def _fail(self, name: str, reason: str) -> None:
-        self._tally.failed += 1
-        if self._tally.failed <= MOST_FAILURES_SHOWN:
-            self._tally.failures[name] = reason
+        self._status.failed += 1
+        if self._status.failed <= MOST_FAILURES_SHOWN:
+            self._status.failures[name] = reason
             _log.warning("Failed: %s: %s", name, reason)
         print(json.dumps({"file": name, "reason": reason}), file=self._log)

@@ -13,15 +13,15 @@ from trivet.inputs.layout import is_stack_of_planes
 from trivet.runtime.artifact import Artifact, TensorSpec
 from trivet.runtime.buckets import Buckets, pad
 from trivet.runtime.signature import batched_inputs, bind_shapes, check_feeds
-from trivet.serving.batcher import opened
+from trivet.serving.batcher import with_open_batch
 
 if TYPE_CHECKING:
     from trivet.compiler.frontend import Model
 
 
 @dataclass(frozen=True)
-class Form:
-    """A model's inputs, as files meet them."""
+class InputFormat:
+    """How files are fitted to a model's inputs."""
 
     inputs: tuple[TensorSpec, ...]  # With the batch axis open, even if the model fixes it.
     readable: tuple[TensorSpec, ...]  # Those that files give, in the shapes that one text is fitted to.
@@ -33,7 +33,7 @@ class Form:
     def of(cls, source: Model | Artifact, readable: Sequence[TensorSpec]) -> Self:
         declared = [spec for spec in source.inputs if spec.name in {each.name for each in readable}]
         fixed = 0 if batched_inputs(source.inputs, source.deciding) else _fixed_batch(declared, source.outputs)
-        inputs = opened(source, fixed)
+        inputs = with_open_batch(source, fixed)
         batched = batched_inputs(inputs, source.deciding)
         single = (replace(spec, shape=(1, *spec.shape[1:])) if spec.name in batched else spec for spec in readable)
         image = readable[0] if len(readable) == 1 and len(readable[0].shape) in (3, 4) else None
@@ -61,24 +61,24 @@ class Form:
 class Sample:
     """One file's inputs, checked and in the model's rank."""
 
-    def __init__(self, form: Form, feeds: Feeds, values: Feeds) -> None:
+    def __init__(self, input_format: InputFormat, feeds: Feeds, values: Feeds) -> None:
         bare = [
             spec.name
-            for spec in form.readable
+            for spec in input_format.readable
             if spec.name in feeds and spec.shape[:1] == (1,) and feeds[spec.name].ndim == len(spec.shape) - 1
         ]
         feeds = feeds | {name: feeds[name][None] for name in bare}
         self._bare = bool(bare)
-        self._given = self.arrays = check_feeds(form.inputs, values | feeds)
-        self._shapes = bind_shapes(form.inputs, {name: array.shape for name, array in self.arrays.items()})
-        self._batched = form.batched
-        counts = {self._shapes[name][0] for name in form.batched}
+        self._given = self.arrays = check_feeds(input_format.inputs, values | feeds)
+        self._shapes = bind_shapes(input_format.inputs, {name: array.shape for name, array in self.arrays.items()})
+        self._batched = input_format.batched
+        counts = {self._shapes[name][0] for name in input_format.batched}
         self.rows = counts.pop() if len(counts) == 1 else 0  # It is 0 if the sample can't be stacked.
         self.buckets: Buckets | None = None  # Set while it is padded.
 
     @property
-    def kind(self) -> Hashable:
-        """Samples of equal kinds can be stacked. An input without rows must be the same for all."""
+    def stack_key(self) -> Hashable:
+        """Samples with equal keys can be stacked. They must agree in every input that has no batch axis."""
         if not self.rows:
             return self
         return tuple(
@@ -104,7 +104,7 @@ class Sample:
 
 
 def _fixed_batch(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> int:
-    """A size that every input and output starts with, unless it may count an image's channels."""
+    """The size that every input and output starts with. It is 0 if there is none, or if it may be image channels."""
     first, *others = {spec.shape[0] if spec.shape else 0 for spec in (*inputs, *outputs)}
     ranks = [len(spec.shape) for spec in inputs]
     if others or isinstance(first, str) or max(ranks, default=0) < 2 or (ranks == [3] and first in (3, 4)):

@@ -11,32 +11,32 @@ from trivet.inputs import kind_of
 _Identity = tuple[int, int]
 
 
-class Found(NamedTuple):
+class WalkEntry(NamedTuple):
     name: str  # Relative to the top.
-    kind: str | None  # As `kind_of` says, or "folder" for what may be one, and can't be walked.
+    kind: str | None  # As `kind_of` says, or "folder" for an unreadable entry that may be one.
     size: int = 0
     stamp: str = ""  # It differs once the file has changed, even if its time of modification was put back.
     problem: str = ""
 
 
-def walk(top: Path, outputs: Path) -> Iterator[Found]:
-    """All that is neither hidden nor in `outputs`. Links are followed, unless back to a folder that holds them.
+def walk(top: Path, outputs: Path) -> Iterator[WalkEntry]:
+    """All that is neither hidden nor in `outputs`. Links are followed, unless they form a cycle.
 
-    Both paths must be real ones.
+    Both paths must be resolved.
     """
-    barred = {_identity(folder.stat()) for folder in (outputs, top, *top.parents)}
-    trail = [("", _identity(top.stat()), os.scandir(top))]
+    excluded = {_identity(folder.stat()) for folder in (outputs, top, *top.parents)}
+    stack = [("", _identity(top.stat()), os.scandir(top))]
     try:
-        while trail:
-            prefix, identity, entries = trail[-1]
+        while stack:
+            prefix, identity, entries = stack[-1]
             try:
                 entry = next(entries, None)
             except OSError as error:
                 entry = None
-                yield Found(prefix or ".", "folder", problem=f"Can't list all of it: {error.strerror}.")
+                yield WalkEntry(prefix or ".", "folder", problem=f"Can't list all of it: {error.strerror}.")
             if entry is None:
-                barred.remove(identity)
-                trail.pop()
+                excluded.remove(identity)
+                stack.pop()
                 continue
             if entry.name.startswith("."):
                 continue
@@ -47,23 +47,23 @@ def walk(top: Path, outputs: Path) -> Iterator[Found]:
                 elif entry.is_symlink():
                     entry.stat()  # A broken link may have led to a folder, whatever its name.
                 if kind is None:
-                    yield Found(name, None)
-                elif _identity(status := entry.stat()) in barred:
+                    yield WalkEntry(name, None)
+                elif _identity(status := entry.stat()) in excluded:
                     continue
                 elif entry.is_symlink() and _among_outputs(Path(entry).resolve(), top, outputs):
-                    yield Found(name, kind, problem="It is a link into the folder of outputs. Choose another one.")
+                    yield WalkEntry(name, kind, problem="It is a link into the folder of outputs. Choose another one.")
                 elif kind == "folder":
-                    trail.append((f"{name}/", _identity(status), os.scandir(entry)))
-                    barred.add(_identity(status))
+                    stack.append((f"{name}/", _identity(status), os.scandir(entry)))
+                    excluded.add(_identity(status))
                 elif stat.S_ISREG(status.st_mode):
-                    yield Found(name, kind, status.st_size, f"{stamp_of(status)} {status.st_ctime_ns}")
+                    yield WalkEntry(name, kind, status.st_size, f"{stamp_of(status)} {status.st_ctime_ns}")
                 else:
-                    yield Found(name, kind, problem="It is not a regular file. Save the data in one.")
+                    yield WalkEntry(name, kind, problem="It is not a regular file. Save the data in one.")
             except OSError as error:
                 subject = "what it links to" if os.path.islink(entry) else "it"  # noqa: PTH114 (this one never raises)
-                yield Found(name, "folder", problem=f"Can't read {subject}: {error.strerror}.")
+                yield WalkEntry(name, "folder", problem=f"Can't read {subject}: {error.strerror}.")
     finally:
-        for _, _, entries in trail:
+        for _, _, entries in stack:
             entries.close()
 
 

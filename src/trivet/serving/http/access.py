@@ -25,8 +25,8 @@ def read_token(path: Path) -> str:
     return str(webencodings.decode(data, "utf-8")[0]).strip()
 
 
-class Access:
-    """A token guards any address. Without one there is only loopback, which must be kept from web pages."""
+class AccessControl:
+    """With a token, any address is allowed. Without one, only loopback is, and requests from web pages are refused."""
 
     def __init__(self, host: str, token: str | None) -> None:
         if token is not None and not (token and all("!" <= character <= "~" for character in token)):
@@ -51,7 +51,7 @@ class Access:
                 raise RequestError(401, "The token is missing or wrong. Send the header `Authorization: Bearer TOKEN`.")
         elif "Origin" in headers:
             raise RequestError(403, "A server without a token does not answer web pages. Start it with --token-file.")
-        elif not self._is_local(headers.get("Host", "localhost")):  # A page's own name can be made to lead here.
+        elif not self._is_local(headers.get("Host", "localhost")):  # This stops DNS rebinding.
             raise RequestError(
                 403, "The Host header does not name this machine. Use localhost, or start the server with --token-file."
             )
@@ -65,7 +65,7 @@ class Access:
 
 
 def _resolve(host: str) -> list[str]:
-    """The server listens on these very addresses, so the name can't mean another by then."""
+    """Resolve the host once, so that the addresses that are checked are the ones that the server listens on."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, ValueError) as error:
@@ -78,5 +78,5 @@ def _is_loopback(address: str) -> bool:
 
 
 def _digest(token: str) -> bytes:
-    """Digests have one length, so comparing them does not even tell the token's."""
+    """Digests all have one length, so the time to compare them does not reveal the token's length."""
     return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -12,25 +12,25 @@ from numpy.typing import NDArray
 from trivet.serving.http.protocol import JSON_LENGTH, RequestError
 from trivet.serving.http.replies import JSON, Reply
 
-_WINDOWS = {"gzip": 31, "deflate": 15}  # How zlib is told each format.
+_WINDOWS = {"gzip": 31, "deflate": 15}  # zlib's `wbits` for each format.
 _BODIES_HELD = 8
 
 
-class Memory:
-    """The bytes that clients keep the server holding."""
+class MemoryBudget:
+    """Counts the bytes of all bodies and answers that the server holds for clients."""
 
     def __init__(self, max_body: int) -> None:
         self.max_body, self.held = max_body, 0
-        self._pins: dict[int, int] = {}  # By the `id` of an array.
+        self._references: dict[int, int] = {}  # By the `id` of an array.
 
-    def pin(self, array: NDArray[Any]) -> None:
+    def retain(self, array: NDArray[Any]) -> None:
         """An array counts once, however many answers are views of it."""
-        self._pins[id(array)] = count = self._pins.get(id(array), 0) + 1
+        self._references[id(array)] = count = self._references.get(id(array), 0) + 1
         self.held += array.nbytes * (count == 1)
 
-    def unpin(self, array: NDArray[Any]) -> None:
-        if count := self._pins.pop(id(array)) - 1:
-            self._pins[id(array)] = count
+    def release(self, array: NDArray[Any]) -> None:
+        if count := self._references.pop(id(array)) - 1:
+            self._references[id(array)] = count
         else:
             self.held -= array.nbytes
 
@@ -39,18 +39,18 @@ class Memory:
         return self.held > _BODIES_HELD * self.max_body
 
 
-class Exchange:
-    """One request's body and its answer. What it holds counts against the `Memory` until it is closed."""
+class HttpExchange:
+    """One request's body and its answer. What it holds counts against the `MemoryBudget` until it is closed."""
 
-    __slots__ = "_held", "_memory", "_pinned", "_request", "received"
+    __slots__ = "_held", "_memory", "_request", "_retained", "received"
 
-    def __init__(self, request: web.BaseRequest, memory: Memory) -> None:
+    def __init__(self, request: web.BaseRequest, memory: MemoryBudget) -> None:
         self._request, self._memory, self._held = request, memory, 0
-        self._pinned: list[NDArray[Any]] = []
+        self._retained: list[NDArray[Any]] = []
         self.received = False
 
     async def receive(self) -> bytes:
-        """Bytes count only as they arrive, so a client can't take the room of others by promising them."""
+        """Bytes count only as they arrive, so a client can't use up the budget by announcing a large body."""
         request, most = self._request, self._memory.max_body
         coding = request.headers.get(hdrs.CONTENT_ENCODING, "identity").lower()
         if coding != "identity" and coding not in _WINDOWS:
@@ -93,16 +93,16 @@ class Exchange:
                 transport.abort()
         return reply
 
-    def pin(self, results: Iterable[NDArray[Any]]) -> None:
-        """An answer keeps its whole batch alive."""
+    def retain(self, results: Iterable[NDArray[Any]]) -> None:
+        """Count the whole batch that these results are views of, since they keep it alive."""
         for array in results:
-            self._pinned.append(array.base if isinstance(array.base, np.ndarray) else array)
-            self._memory.pin(self._pinned[-1])
+            self._retained.append(array.base if isinstance(array.base, np.ndarray) else array)
+            self._memory.retain(self._retained[-1])
 
     def close(self) -> None:
         self._memory.held -= self._held
-        for array in self._pinned:
-            self._memory.unpin(array)
+        for array in self._retained:
+            self._memory.release(array)
 
     def _admit(self, nbytes: int) -> None:
         self._held += nbytes

@@ -22,7 +22,7 @@ MOST_PLAN_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Compiler:
+class ConfinedCompiler:
     model: Model
     target: Target
     precision: str | None

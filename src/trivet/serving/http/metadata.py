@@ -5,18 +5,16 @@ from typing import Any
 
 from trivet.runtime.artifact import TensorSpec
 from trivet.runtime.signature import batched_inputs
-from trivet.serving.http.catalog import Catalog
 from trivet.serving.http.metrics import Metrics
 from trivet.serving.http.protocol import VERSION, datatype
+from trivet.serving.http.registry import PlanRegistry
+from trivet.support.version import __version__
 
 Document = dict[str, Any]
 
 _PLATFORM = "onnx_onnxv1"
 _EXTENSIONS = "binary_tensor_data", "model_configuration", "statistics"
-
-
-def server(version: str) -> Document:
-    return {"name": "trivet", "version": version, "extensions": _EXTENSIONS}
+SERVER = {"name": "trivet", "version": __version__, "extensions": _EXTENSIONS}
 
 
 def model(name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Document:
@@ -32,16 +30,16 @@ def model(name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
     }
 
 
-def config(name: str, catalog: Catalog) -> Document:
+def config(name: str, registry: PlanRegistry) -> Document:
     """In Triton's form: with a `max_batch_size` above 0, every tensor has a batch axis, which `dims` leaves out."""
-    session = catalog.session
-    most = min((family.room for family in catalog.families if family.batched), default=0)
+    session = registry.session
+    max_rows = min((group.capacity for group in registry.groups if group.batched), default=0)
     if len(batched_inputs(session.inputs, ())) < len(session.inputs):
-        most = 0
+        max_rows = 0
 
     def tensors(specs: Sequence[TensorSpec]) -> list[Document]:
         return [
-            {"name": spec.name, "data_type": f"TYPE_{datatype(spec.dtype)}", "dims": _sizes(spec)[most > 0 :]}
+            {"name": spec.name, "data_type": f"TYPE_{datatype(spec.dtype)}", "dims": _sizes(spec)[max_rows > 0 :]}
             for spec in specs
         ]
 
@@ -49,10 +47,10 @@ def config(name: str, catalog: Catalog) -> Document:
         "name": name,
         "platform": _PLATFORM,
         "backend": "trivet",
-        "max_batch_size": most,
+        "max_batch_size": max_rows,
         "input": [tensor | {"format": "FORMAT_NONE"} for tensor in tensors(session.inputs)],
         "output": tensors(session.outputs),
-    } | ({"dynamic_batching": {}} if most and catalog.batcher.most > 1 else {})
+    } | ({"dynamic_batching": {}} if max_rows and registry.batcher.max_rows > 1 else {})
 
 
 def statistics(name: str, metrics: Metrics) -> Document:

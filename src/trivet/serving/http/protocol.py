@@ -23,7 +23,7 @@ VERSION = "1"
 JSON_LENGTH = "Inference-Header-Content-Length"
 
 _MOST_SIZE = 2**31
-_MOST_RECALLED = 4096
+_MOST_CACHED_BYTES = 4096
 _NOTHING: dict[str, Any] = {}
 
 _brief = reprlib.Repr()  # A client's value may be vast, or deeply nested.
@@ -40,7 +40,7 @@ class RequestError(Exception):
 
 
 @dataclass(slots=True)
-class _Binary:
+class _BinaryInput:
     """An input that follows the JSON."""
 
     shape: list[int]
@@ -53,10 +53,10 @@ class _Binary:
 
 
 @dataclass(slots=True)
-class Request:
+class InferRequest:
     """What a request's JSON says."""
 
-    inputs: dict[str, NDArray[Any] | _Binary]
+    inputs: dict[str, NDArray[Any] | _BinaryInput]
     binary_bytes: int
     outputs: dict[str, bool]  # Those that are wanted, and whether in binary.
     id: str | None
@@ -75,24 +75,24 @@ class Codec:
         self._name = name
         self._inputs = {spec.name: (spec, datatype(spec.dtype), numpy_type(spec.dtype)) for spec in inputs}
         self._outputs = {spec.name: datatype(spec.dtype) for spec in outputs}
-        self._recall = functools.lru_cache(maxsize=256)(self._read)
+        self._read_cached = functools.lru_cache(maxsize=256)(self._read)
 
-    def decode(self, body: bytes, json_length: str | None) -> tuple[Request, Arrays]:
+    def decode(self, body: bytes, json_length: str | None) -> tuple[InferRequest, Arrays]:
         """What is asked, and the inputs in the model's order. Binary ones are views of the body."""
         length = len(body) if json_length is None else _length(json_length, len(body))
-        # Before binary tensors, a client sends the same few texts over and over.
-        request = (self._recall if length < min(len(body), _MOST_RECALLED) else self._read)(body[:length])
+        # The JSON in front of binary tensors is mostly the same in every request, so its parse is cached.
+        request = (self._read_cached if length < min(len(body), _MOST_CACHED_BYTES) else self._read)(body[:length])
         if len(body) - length != request.binary_bytes:
             raise _malformed(
                 f"The inputs' binary_data_size add up to {request.binary_bytes}, but {len(body) - length} bytes follow "
                 f"the JSON. Check the header {JSON_LENGTH}."
             )
         return request, {
-            name: given.view(body, length) if isinstance(given, _Binary) else given
+            name: given.view(body, length) if isinstance(given, _BinaryInput) else given
             for name, given in request.inputs.items()
         }
 
-    def encode(self, request: Request, results: Arrays) -> tuple[bytes, list[memoryview]]:
+    def encode(self, request: InferRequest, results: Arrays) -> tuple[bytes, list[memoryview]]:
         """The JSON, and the binary tensors that follow it."""
         tensors, binary = [], []
         for name, in_binary in request.outputs.items():
@@ -106,14 +106,14 @@ class Codec:
             tensors.append(tensor)
         document: dict[str, Any] = {"model_name": self._name, "model_version": VERSION, "outputs": tensors}
         if request.id is not None:
-            document["id"] = orjson.Fragment(json.dumps(request.id))  # Which can write half of a surrogate pair.
+            document["id"] = orjson.Fragment(json.dumps(request.id))  # orjson refuses a lone surrogate.
         return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY), binary
 
-    def _read(self, text: bytes) -> Request:
+    def _read(self, text: bytes) -> InferRequest:
         document = _parse(text)
         if type(document) is not dict or type(tensors := document.get("inputs")) is not list:
             raise _malformed('The request must be a JSON object with a list of "inputs".')
-        inputs: dict[str, NDArray[Any] | _Binary] = {}
+        inputs: dict[str, NDArray[Any] | _BinaryInput] = {}
         offset = 0
         for tensor in tensors:
             name = _name(tensor, "input", self._inputs, inputs)
@@ -125,7 +125,7 @@ class Codec:
             _field(parameters, "timeout", int, 0),
             _field(parameters, "binary_data_output", bool, False),
         )
-        return Request(
+        return InferRequest(
             {name: inputs[name] for name in self._inputs},
             offset,
             self._wanted(_field(document, "outputs", list, None), binary),
@@ -133,7 +133,7 @@ class Codec:
             microseconds / 1e6 if 0 < microseconds < 2**63 else math.inf,
         )
 
-    def _input(self, name: str, tensor: dict[str, Any], offset: int) -> tuple[NDArray[Any] | _Binary, int]:
+    def _input(self, name: str, tensor: dict[str, Any], offset: int) -> tuple[NDArray[Any] | _BinaryInput, int]:
         """An input, and where the next one's binary data starts."""
         (spec, declared, dtype), shape = self._inputs[name], tensor.get("shape")
         if tensor.get("datatype") != declared:
@@ -156,7 +156,7 @@ class Codec:
             raise _malformed(
                 f"Input {name!r} has a binary_data_size of {_quoted(nbytes)}, but {shape} takes {expected}."
             )
-        return _Binary(shape, dtype, offset), offset + expected
+        return _BinaryInput(shape, dtype, offset), offset + expected
 
     def _wanted(self, outputs: list[Any] | None, binary: bool) -> dict[str, bool]:
         if not outputs:

@@ -17,7 +17,7 @@ class Reply(web.StreamResponse):
     """`headers` are whole lines, and never hold a client's text."""
 
     def __init__(self, status: int, *parts: bytes | memoryview, headers: str = JSON, last: bool = False) -> None:
-        """The connection is closed after the `last`."""
+        """With `last`, the connection is closed after this response."""
         super().__init__(status=status)
         self._head = f"{_LINES[status]}{headers}Content-Length: {sum(map(len, parts))}\r\n"
         self._parts, self._last = parts, last
@@ -27,7 +27,7 @@ class Reply(web.StreamResponse):
         return not self._last
 
     def send(self, request: web.BaseRequest) -> None:
-        """It then lets go of its body, since an idle connection keeps its last response."""
+        """Write the response and drop its body, since aiohttp keeps the last response of an idle connection."""
         head, parts, self._head, self._parts = self._head, self._parts, "", ()
         if head and (transport := request.transport) and not transport.is_closing():
             self._last |= not request.keep_alive
@@ -42,7 +42,7 @@ class Reply(web.StreamResponse):
             await request.writer.drain()
 
     async def write_eof(self, data: bytes = b"") -> None:
-        """All is written by now."""
+        """`send` has written everything."""
 
 
 def document(content: object, status: int = 200, *, headers: str = JSON, last: bool = False) -> Reply:

@@ -14,38 +14,43 @@ from collections.abc import Callable, Sequence
 
 from trivet.errors import DeviceError, OutOfMemoryError
 from trivet.runtime.buckets import Arrays
-from trivet.serving.batcher import Batcher, Item, joined, placed
+from trivet.serving.batcher import Batcher, BatchItem, joined, with_row_offset
 from trivet.serving.http.metrics import Metrics
 from trivet.serving.http.protocol import RequestError
-from trivet.serving.http.statistics import Stages
+from trivet.serving.http.statistics import StageTimes
 from trivet.serving.threads import is_compiling
 
-_Answer = asyncio.Future[tuple[Arrays | Exception, Stages]]
-_Jobs = Sequence[tuple[Item, _Answer, float]]  # Each with the time that it was queued.
+_Answer = asyncio.Future[tuple[Arrays | Exception, StageTimes]]
+_Batch = Sequence[tuple[BatchItem, _Answer, float]]  # Each with the time that it was queued.
 
 FULL = "The queue is full. Try again later, or raise --max-queue."
-_MOST_UNDELIVERED = 2  # Batches. If the loop is slower than the device, more would only pile up in memory.
-_LEAST_FILL = 0.75  # Of a plan's rows. Below that, a smaller plan runs full, and the rest wait their turn.
-_SECONDS_BETWEEN_LOOKS = 0.25
+_MOST_UNDELIVERED = 2  # The batches that the device may run ahead of the event loop. More would only take memory.
+_LEAST_FILL = 0.75  # If a batch would fill less of its plan, a smaller plan runs full and the other items wait.
+_WATCHDOG_SECONDS = 0.25
 _log = logging.getLogger("trivet")
 
 
 class Scheduler:
     def __init__(
-        self, batcher: Batcher, capacity: int, patience: float, metrics: Metrics, fail: Callable[[DeviceError], None]
+        self,
+        batcher: Batcher,
+        max_queue: int,
+        hang_seconds: float,
+        metrics: Metrics,
+        fail: Callable[[DeviceError], None],
     ) -> None:
-        """`fail` is called on the event loop if the device dies, or runs one batch for `patience` seconds."""
-        self._batcher, self._capacity, self._metrics, self._fail = batcher, capacity, metrics, fail
+        """`fail` is called on the event loop if the device dies, or runs one batch for `hang_seconds` seconds."""
+        self._batcher, self._max_queue, self._metrics, self._fail = batcher, max_queue, metrics, fail
         self._loop = asyncio.get_running_loop()
-        self._queue: OrderedDict[Item, tuple[_Answer, float]] = OrderedDict()
+        self._queue: OrderedDict[BatchItem, tuple[_Answer, float]] = OrderedDict()
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
-        self._announced = self._closed = False
+        self._wake_scheduled = self._closed = False
         self._undelivered = 0
         self._started: float | None = None
         self._compiled = 0.0  # When a batch was last seen to wait for the compiler.
-        self._watchdog = asyncio.create_task(self._watch(patience))
-        self._death: DeviceError | None = None
+        self._watchdog = asyncio.create_task(self._watch(hang_seconds))
+        self._device_error: DeviceError | None = None
         self._thread = threading.Thread(target=self._serve, name="trivet-device", daemon=True)
         self._thread.start()
 
@@ -55,25 +60,25 @@ class Scheduler:
 
     @property
     def busy_seconds(self) -> float:
-        """How long the batch in hand has been running, since any compile that it needed."""
+        """How long the current batch has been running, not counting a compile that it needed."""
         started = self._started
         return 0 if started is None else time.monotonic() - max(started, self._compiled)
 
     @property
     def is_full(self) -> bool:
-        return len(self._queue) >= self._capacity
+        return len(self._queue) >= self._max_queue
 
-    async def run(self, item: Item) -> Arrays:
+    async def run(self, item: BatchItem) -> Arrays:
         """An item too long for one batch queues a piece at a time, so that it can't keep the device from others."""
         if self.is_full:
             raise RequestError(429, FULL)
-        room = item.family.room
-        turns: list[tuple[Arrays, Stages]] = []
+        capacity = item.group.capacity
+        turns: list[tuple[Arrays, StageTimes]] = []
         try:
-            for piece in item.pieces(room) if 0 < room < item.rows else [item]:
-                turns.append(await self._take_turn(piece))
+            for piece in item.pieces(capacity) if 0 < capacity < item.rows else [item]:
+                turns.append(await self._enqueue(piece))
         except RequestError as error:
-            raise RequestError(error.status, placed(error, room * len(turns))) from None
+            raise RequestError(error.status, with_row_offset(error, capacity * len(turns))) from None
         parts, stages = zip(*turns, strict=True)
         self._metrics.statistics.count_inference(item.rows, stages)
         return joined(parts)
@@ -86,25 +91,25 @@ class Scheduler:
             self._work.notify()
         self._thread.join(seconds)
 
-    async def _watch(self, patience: float) -> None:
-        while self.busy_seconds <= patience:
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            if self.busy_seconds > _SECONDS_BETWEEN_LOOKS / 2 and is_compiling():
+    async def _watch(self, hang_seconds: float) -> None:
+        while self.busy_seconds <= hang_seconds:
+            await asyncio.sleep(_WATCHDOG_SECONDS)
+            if self.busy_seconds > _WATCHDOG_SECONDS / 2 and is_compiling():
                 self._compiled = time.monotonic()
-        self._death = DeviceError(
-            f"The device has run one batch for {patience:g} seconds, so it hangs. Check it with `trivet doctor`. "
+        self._device_error = DeviceError(
+            f"The device has run one batch for {hang_seconds:g} seconds, so it hangs. Check it with `trivet doctor`. "
             "If a batch needs longer than that, raise --timeout."
         )
-        self._fail(self._death)
+        self._fail(self._device_error)
 
-    async def _take_turn(self, item: Item) -> tuple[Arrays, Stages]:
+    async def _enqueue(self, item: BatchItem) -> tuple[Arrays, StageTimes]:
         """A caller that is cancelled gives up its place."""
         future: _Answer = self._loop.create_future()
         with self._lock:
             self._queue[item] = future, time.monotonic()
-        if not self._announced:  # After the others that the loop has read, so that they make one batch.
-            self._announced = True
-            self._loop.call_soon(self._announce)
+        if not self._wake_scheduled:  # Deferred, so that all requests that the loop has read make one batch.
+            self._wake_scheduled = True
+            self._loop.call_soon(self._wake)
         try:
             outcome, stages = await future
         except asyncio.CancelledError:
@@ -116,8 +121,8 @@ class Scheduler:
             raise RequestError(status, str(outcome))
         return outcome, stages
 
-    def _announce(self) -> None:
-        self._announced = False
+    def _wake(self) -> None:
+        self._wake_scheduled = False
         with self._work:
             self._work.notify()
 
@@ -137,59 +142,61 @@ class Scheduler:
                 self._work.wait()
             if self._closed:
                 return False
-            jobs = [(item, *self._queue.pop(item)) for item in self._choose()]
+            batch = [(item, *self._queue.pop(item)) for item in self._choose()]
             self._undelivered += 1
         batcher = self._batcher
         batcher.stacking_seconds = batcher.running_seconds = 0
         self._started = started = time.monotonic()
-        outcomes = self._outcomes([item for item, _, _ in jobs])
+        outcomes = self._outcomes([item for item, _, _ in batch])
         self._started, spent = None, (batcher.stacking_seconds, batcher.running_seconds)
-        stages = Stages(started - jobs[0][2], *spent, max(time.monotonic() - started - sum(spent), 0))
+        stages = StageTimes(started - batch[0][2], *spent, max(time.monotonic() - started - sum(spent), 0))
         with contextlib.suppress(RuntimeError):  # The loop has gone without waiting for this batch.
-            self._loop.call_soon_threadsafe(self._deliver, jobs, outcomes, started, stages)
+            self._loop.call_soon_threadsafe(self._deliver, batch, outcomes, started, stages)
         return True
 
-    def _choose(self) -> list[Item]:
-        """The oldest item, and the next of its kind that fit."""
+    def _choose(self) -> list[BatchItem]:
+        """The oldest item, and the next items that can share its batch."""
         waiting = iter(self._queue)
         first = next(waiting)
-        chosen, rows, room = [first], first.rows, min(first.family.room, self._batcher.most)
+        chosen, rows, capacity = [first], first.rows, min(first.group.capacity, self._batcher.max_rows)
         for item in waiting:
-            if rows >= room:
+            if rows >= capacity:
                 break
-            if item.kind == first.kind and rows + item.rows <= room:
+            if item.batch_key == first.batch_key and rows + item.rows <= capacity:
                 chosen.append(item)
                 rows += item.rows
         if len(chosen) > 1:
-            sizes = first.family.sizes
+            sizes = first.group.sizes
             below = max((size for size in sizes if size <= rows), default=0)
             if below >= rows / 2 and rows < _LEAST_FILL * min(size for size in sizes if size >= rows):
                 while rows > below and len(chosen) > 1:
                     rows -= chosen.pop().rows
         return chosen
 
-    def _outcomes(self, items: list[Item]) -> Sequence[Arrays | Exception]:
+    def _outcomes(self, items: list[BatchItem]) -> Sequence[Arrays | Exception]:
         try:
-            if not self._death:
+            if not self._device_error:
                 return self._batcher.run(items)
         except DeviceError as error:
-            self._death = error
+            self._device_error = error
         except Exception:
             _log.exception("A batch failed. Please report it.")
             return [RequestError(500, "The server failed to run the model. Its log has the cause.") for _ in items]
-        return [RequestError(503, f"The device failed, so the server is stopping. {self._death}") for _ in items]
+        return [RequestError(503, f"The device failed, so the server is stopping. {self._device_error}") for _ in items]
 
-    def _deliver(self, jobs: _Jobs, outcomes: Sequence[Arrays | Exception], started: float, stages: Stages) -> None:
-        """The `stages` are those of the oldest job."""
-        compute, rows = stages[1:], sum([item.rows for item, _, _ in jobs])
-        for (_, future, queued), outcome in zip(jobs, outcomes, strict=True):
+    def _deliver(
+        self, batch: _Batch, outcomes: Sequence[Arrays | Exception], started: float, stages: StageTimes
+    ) -> None:
+        """The `stages` are those of the oldest item."""
+        compute, rows = stages[1:], sum([item.rows for item, _, _ in batch])
+        for (_, future, queued), outcome in zip(batch, outcomes, strict=True):
             if not future.done():
-                future.set_result((outcome, Stages(started - queued, *compute)))
+                future.set_result((outcome, StageTimes(started - queued, *compute)))
         self._loop.call_soon(self._delivered)  # After the answers have been written.
         self._metrics.batch_rows.observe(rows)
         self._metrics.queue_seconds.observe(stages.queue)
         self._metrics.batch_seconds.observe(sum(compute))
         if not all(isinstance(outcome, Exception) for outcome in outcomes):
             self._metrics.statistics.count_batch(rows, stages)
-        if self._death:
-            self._fail(self._death)
+        if self._device_error:
+            self._fail(self._device_error)

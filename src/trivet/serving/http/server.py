@@ -1,4 +1,4 @@
-"""The server's life: listen, load, serve, drain."""
+"""The server's life cycle: listen, load, serve, drain."""
 
 import asyncio
 import contextlib
@@ -21,8 +21,8 @@ from aiohttp import web
 from trivet.compiler.frontend import Model
 from trivet.errors import UsageError
 from trivet.runtime.artifact import Artifact
-from trivet.serving.http.access import Access
-from trivet.serving.http.catalog import Catalog
+from trivet.serving.http.access import AccessControl
+from trivet.serving.http.registry import PlanRegistry
 from trivet.serving.http.replies import Reply, document
 from trivet.serving.http.scheduler import Scheduler
 from trivet.serving.http.service import Service
@@ -34,7 +34,7 @@ _HUNG_SECONDS = 300  # A batch that runs this long past --timeout ends the serve
 _BACKLOG = 4096
 _TRIM_SECONDS = 10
 _SWITCH_SECONDS = 2e-4  # The device's thread waits this long for the interpreter after each call to the driver.
-_YOUNG_OBJECTS = 20_000  # More than a full queue holds, or collections would go over requests in hand again and again.
+_YOUNG_OBJECTS = 20_000  # Above what a full queue holds, or the collector would scan waiting requests repeatedly.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _log = logging.getLogger("trivet")
 
@@ -47,15 +47,19 @@ class _Connection(web.RequestHandler):
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> Reply:
-        """aiohttp's own logs a traceback for each bad client, and tells it the versions of Python and of itself."""
+        """aiohttp's default logs a traceback for each bad client, and reveals its own and Python's versions."""
         return document({"error": f"The request is not valid HTTP: {message}"}, status, last=True)
 
 
 class Server:
-    """`announce` is given the URL and the catalog once the server is ready."""
+    """`announce` is given the URL and the registry once the server is ready."""
 
     def __init__(
-        self, source: Model | Artifact, settings: Settings, access: Access, announce: Callable[[str, Catalog], None]
+        self,
+        source: Model | Artifact,
+        settings: Settings,
+        access: AccessControl,
+        announce: Callable[[str, PlanRegistry], None],
     ) -> None:
         self.service = Service(source, settings, access)
         self._source, self._settings, self._access, self._announce = source, settings, access, announce
@@ -63,24 +67,24 @@ class Server:
         self._failure: BaseException | None = None
 
     def run(self) -> None:
-        """As the work of this process: until SIGTERM or SIGINT."""
+        """Tune this process for serving, and serve until SIGTERM or SIGINT."""
 
         async def main() -> None:
             for number in signal.SIGTERM, signal.SIGINT:
                 asyncio.get_running_loop().add_signal_handler(number, self.stop)
-            keeper = asyncio.create_task(_manage_memory(self.service))
+            trimming = asyncio.create_task(_manage_memory(self.service))
             await self.serve()
-            keeper.cancel()
+            trimming.cancel()
 
         with contextlib.suppress(ValueError, OSError):  # Each client takes a descriptor.
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        gc.freeze()  # Going over every module's objects would stall the requests of that moment.
+        gc.freeze()  # Otherwise a full collection scans every module's objects, and stalls requests.
         gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         uvloop.run(main())
 
     def stop(self) -> None:
-        """Answer the requests in hand, and end. The second time, end without them."""
+        """Answer the requests in flight, and then end. A second call ends the server without them."""
         self._hurried = self._stopping.is_set()
         self.service.draining = True
         self._stopping.set()
@@ -102,7 +106,7 @@ class Server:
             raise self._failure
 
     async def _listen(self, http: web.Server) -> tuple[list[asyncio.Server], str]:
-        """On each address of the host that this machine has: `localhost` may name one of IPv6 where there is none."""
+        """Listen on each address of the host that exists here. `localhost` may name `::1` on a machine without IPv6."""
         loop, port, listeners = asyncio.get_running_loop(), self._settings.port, list[asyncio.Server]()
         options: dict[str, Any] = {"auto_decompress": False, "keepalive_timeout": _IDLE_SECONDS, "access_log": None}
         connect = functools.partial(_Connection, http, loop=loop, **options)
@@ -121,11 +125,11 @@ class Server:
 
     async def _load(self, url: str) -> None:
         try:
-            catalog = await in_background(lambda: Catalog(self._source, self._settings))
-            capacity, patience = self._settings.max_queue, self._settings.timeout + _HUNG_SECONDS
-            scheduler = Scheduler(catalog.batcher, capacity, patience, self.service.metrics, self._fail)
-            self.service.engine = catalog, scheduler
-            self._announce(url, catalog)
+            registry = await in_background(lambda: PlanRegistry(self._source, self._settings))
+            max_queue, hang_seconds = self._settings.max_queue, self._settings.timeout + _HUNG_SECONDS
+            scheduler = Scheduler(registry.batcher, max_queue, hang_seconds, self.service.metrics, self._fail)
+            self.service.engine = registry, scheduler
+            self._announce(url, registry)
         except Exception as error:
             self._fail(error)
 
@@ -135,7 +139,7 @@ class Server:
             self.stop()
 
     async def _drain(self, http: web.Server) -> None:
-        """Each request in hand has its time-out, for its work and again for its answer, so this ends."""
+        """Wait for the requests in flight. Each has one time-out for its work, and another for sending its answer."""
         if self.service.active:
             _log.info("Stopping after the %d requests in hand.", self.service.active)
         await self._until(lambda: not self.service.active, 2 * self._settings.timeout + 1)
@@ -153,7 +157,7 @@ class Server:
 
 
 async def _manage_memory(service: Service) -> None:
-    """glibc keeps what is freed while requests come, so that a batch finds its pages mapped, and returns it after."""
+    """Have glibc keep freed memory while requests come, so that batches cause no page faults. Return it when idle."""
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "malloc_trim"):
         return

@@ -8,7 +8,6 @@ from trivet.runtime.signature import Shapes, Values
 
 @dataclass(frozen=True)
 class Settings:
-    version: str  # Trivet's.
     name: str  # The model's.
     port: int
     max_batch: int

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-class Stages(NamedTuple):
+class StageTimes(NamedTuple):
     """The seconds that a request, or one piece of it, spent on its way through a batch."""
 
     queue: float
     compute_input: float  # Stacking the batch.
     compute_infer: float  # Running it, with the copies to and from the device.
-    compute_output: float  # Parting its results.
+    compute_output: float  # Splitting its results.
 
 
-_COMPUTE = Stages._fields[1:]
+_COMPUTE = StageTimes._fields[1:]
 _OUTCOMES = "success", "fail", "cache_hit", "cache_miss"  # No response is cached, so the last two stay at zero.
 
 
@@ -34,19 +34,19 @@ class _Duration:
 
 
 class Statistics:
-    """It belongs to the event loop."""
+    """Only the event loop may use it."""
 
     def __init__(self) -> None:
         self._rows, self._last = 0, 0.0
         self._outcomes = {name: _Duration() for name in _OUTCOMES}
-        self._stages = [_Duration() for _ in Stages._fields]
+        self._stages = [_Duration() for _ in StageTimes._fields]
         self._batches = defaultdict[int, list[_Duration]](lambda: [_Duration() for _ in _COMPUTE])  # By their rows.
 
-    def count_batch(self, rows: int, stages: Stages) -> None:
+    def count_batch(self, rows: int, stages: StageTimes) -> None:
         for total, seconds in zip(self._batches[rows], stages[1:], strict=True):
             total.add(seconds)
 
-    def count_inference(self, rows: int, pieces: Iterable[Stages]) -> None:
+    def count_inference(self, rows: int, pieces: Iterable[StageTimes]) -> None:
         """A request that got its results. It is charged the whole time of each batch that it was in."""
         self._rows += rows
         for total, seconds in zip(self._stages, zip(*pieces, strict=True), strict=True):
@@ -57,7 +57,7 @@ class Statistics:
         self._outcomes["success" if succeeded else "fail"].add(seconds)
 
     def document(self) -> dict[str, Any]:
-        totals = self._outcomes | dict(zip(Stages._fields, self._stages, strict=True))
+        totals = self._outcomes | dict(zip(StageTimes._fields, self._stages, strict=True))
         return {
             "last_inference": int(self._last * 1e3),
             "inference_count": self._rows,

@@ -15,15 +15,15 @@ from trivet.errors import InputError, ModelError, OutOfMemoryError, ToolchainErr
 from trivet.runtime.artifact import Artifact, Plan, tensor_bytes
 from trivet.runtime.buckets import Arrays, Buckets, pad
 from trivet.runtime.signature import Shapes, Variant, batched_inputs, bind
-from trivet.serving.batcher import Batcher, Family, Item
-from trivet.serving.http.confined import Compiler
+from trivet.serving.batcher import Batcher, BatchItem, PlanGroup
+from trivet.serving.http.confined import ConfinedCompiler
 from trivet.serving.http.protocol import RequestError
 from trivet.serving.http.settings import Settings
 from trivet.serving.threads import in_background
 from trivet.support.extras import numpy_type
 
 DEFAULT_COMPILES = 32
-_LATE_BATCH = 8  # The one batch size that a client's shape gets, once requests for it have to queue.
+_LATE_BATCH = 8  # The only batch size that is compiled for a client's shape, once requests for it have to queue.
 _MOST_ROUTES = 4096
 _log = logging.getLogger("trivet")
 
@@ -32,20 +32,20 @@ _log = logging.getLogger("trivet")
 class Route:
     """How requests with one set of shapes are run."""
 
-    family: Family
+    group: PlanGroup
     rows: int
     given: Shapes
     padded: Shapes | None  # If a bucket changes them.
 
 
-class Catalog:
-    """Making one loads and warms up the plans, and so takes long. After that it belongs to the event loop."""
+class PlanRegistry:
+    """The constructor loads and warms up the plans, which takes long. After that, only the event loop may use it."""
 
     def __init__(self, source: Model | Artifact, settings: Settings) -> None:
         self._source, self._settings = source, settings
-        self._plans: dict[Family, Plan] = {}  # The first of each.
+        self._plans: dict[PlanGroup, Plan] = {}  # The first plan that was loaded for each group.
         self._routes: dict[Hashable, Route] = {}
-        self._compiles: dict[Hashable, asyncio.Task[str]] = {}  # By `Variant.key`. Each gives why it failed, if it did.
+        self._compiles: dict[Hashable, asyncio.Task[str]] = {}  # By `Variant.key`. Each returns its error, or "".
         self._compiling = asyncio.Lock()
 
         sizes, given = settings.buckets, any([*settings.shapes, *settings.values, settings.buckets])
@@ -71,15 +71,17 @@ class Catalog:
         if isinstance(source, Artifact):
             self._load_artifact(source, variants if given else [])
         else:
-            self._compiler = Compiler(source, self.session.device.targets[0], settings.precision, settings.keep_fp32)
-            self._load_model(variants, climb=batch_axes.isdisjoint(sizes))
-        for family in self.families:
-            if not family.batched:
-                self.batcher.refuse(family, family.why_unbatchable)  # So that the user is told.
+            self._compiler = ConfinedCompiler(
+                source, self.session.device.targets[0], settings.precision, settings.keep_fp32
+            )
+            self._load_model(variants, all_sizes=batch_axes.isdisjoint(sizes))
+        for group in self.groups:
+            if not group.batched:
+                self.batcher.refuse(group, group.why_unbatchable)  # So that the user is told.
         self._buckets.learn(source.outputs, list(self._plans.values()))
 
     @property
-    def families(self) -> list[Family]:
+    def groups(self) -> list[PlanGroup]:
         return list(self._plans)
 
     def known(self, arrays: Arrays) -> Route | None:
@@ -87,103 +89,103 @@ class Catalog:
         return self._routes.get(self._key(arrays))
 
     async def route(self, arrays: Arrays) -> Route:
-        """Check the shapes, and compile for them if need be and if that is allowed."""
+        """Check the shapes, and compile for them if that is needed and allowed."""
         source, given = self._source, {name: array.shape for name, array in arrays.items()}
         if vast := [name for name in source.deciding if arrays[name].size > MOST_ELEMENTS]:
             raise InputError(f"Input {vast[0]!r} decides a shape, so it may have at most {MOST_ELEMENTS} elements.")
         values = bind(source.inputs, source.deciding, given, {name: arrays[name] for name in source.deciding}).values
         variant = Variant(self._buckets.round_up(given), values)
         while True:
-            family, rows = self.batcher.family(variant)
-            if rows in family.sizes or family.room:
+            group, rows = self.batcher.group(variant)
+            if rows in group.sizes or group.capacity:
                 break
-            # One row comes first, as the measure of whether larger batches treat a row alike.
-            size = rows if family.why_unbatchable else min(rows, max(family.most, 2)) if family.sizes else 1
-            if not (task := self._compile(family, size)):
-                raise self._unserved(variant, family)
+            # The plan for one row comes first, since those for larger batches are compared with it.
+            size = rows if group.why_unbatchable else min(rows, max(group.max_rows, 2)) if group.sizes else 1
+            if not (task := self._compile(group, size)):
+                raise self._unserved(variant, group)
             if failure := await asyncio.shield(task):
                 if size == rows:
                     raise RequestError(400, f"The server can't run {variant}. {failure}")
-                family.why_unbatchable = f"it can't take a batch of {size}"
-        plan = self._plans[family]
-        if rows > family.sizes[-1] and rows * _row_bytes(plan) > self._settings.max_body:
+                group.why_unbatchable = f"it can't take a batch of {size}"
+        plan = self._plans[group]
+        if rows > group.sizes[-1] and rows * _row_bytes(plan) > self._settings.max_body:
             raise RequestError(413, f"The answer for {rows} rows would be larger than --max-body. Send fewer at once.")
         if len(self._routes) >= _MOST_ROUTES:
             self._routes.clear()
-        route = Route(family, rows, given, None if variant.shapes == given else variant.shapes)
+        route = Route(group, rows, given, None if variant.shapes == given else variant.shapes)
         return self._routes.setdefault(self._key(arrays), route)
 
-    def item(self, route: Route, arrays: Arrays) -> Item:
+    def item(self, route: Route, arrays: Arrays) -> BatchItem:
         if route.padded:
             arrays = {name: pad(arrays[name], shape) for name, shape in route.padded.items()}
-        return self.batcher.member(route.family, route.rows, arrays)
+        return self.batcher.item_in(route.group, route.rows, arrays)
 
     def trim(self, route: Route, results: Arrays) -> Arrays:
         return self._buckets.trim(results, route.given) if route.padded else results
 
-    def widen(self, family: Family) -> None:
-        """Start compiling a batch for a family that has none, if that is allowed. No request waits for it."""
-        if not family.why_unbatchable and family.sizes == [1] and family.most > 1:
-            self._compile(family, min(family.most, _LATE_BATCH))
+    def start_batching(self, group: PlanGroup) -> None:
+        """Start compiling a batch for a group that has none, if that is allowed. No request waits for it."""
+        if not group.why_unbatchable and group.sizes == [1] and group.max_rows > 1:
+            self._compile(group, min(group.max_rows, _LATE_BATCH))
 
     def _key(self, arrays: Arrays) -> Hashable:
         return *[array.shape for array in arrays.values()], *[arrays[name].tobytes() for name in self._source.deciding]
 
     def _load_artifact(self, artifact: Artifact, variants: list[Variant]) -> None:
-        """All of its plans for this device, or those of the `variants`' families."""
+        """Load all of its plans for this device, or only those of the `variants`' groups."""
         runnable = {target.isa for target in self.session.device.targets}
         held = [Variant.of(plan) for plan in artifact.plans if plan.isa in runnable]
-        for family in dict.fromkeys(self.batcher.family(variant)[0] for variant in variants or held):
-            for size in self.batcher.ladder(family) or [1]:  # Without any, loading says how to build one.
-                self._load(family, size)
+        for group in dict.fromkeys(self.batcher.group(variant)[0] for variant in variants or held):
+            for size in self.batcher.batch_sizes(group) or [1]:  # Without any, loading says how to build one.
+                self._load(group, size)
 
-    def _load_model(self, variants: list[Variant], climb: bool) -> None:
-        """The `variants`, and if it may `climb`, each at every size of a batch until one can't be shared."""
+    def _load_model(self, variants: list[Variant], all_sizes: bool) -> None:
+        """Load the `variants`. With `all_sizes`, load each in every batch size, up to one that can't be shared."""
         if not variants:
             _log.info(
                 "No shapes were given, so each is compiled when it is first sent, up to %d of them. "
                 "Give --shape or --bucket to compile before serving.",
                 self._budget,
             )
-        for family, rows in sorted(map(self.batcher.family, variants), key=lambda found: found[1]):
-            for size in self.batcher.ladder(family) if climb and not family.sizes else ():
-                if family.why_unbatchable:
+        for group, rows in sorted(map(self.batcher.group, variants), key=lambda found: found[1]):
+            for size in self.batcher.batch_sizes(group) if all_sizes and not group.sizes else ():
+                if group.why_unbatchable:
                     break
                 try:
-                    self._load(family, size)
+                    self._load(group, size)
                 except (InputError, ModelError, OutOfMemoryError) as error:
                     if size == rows == 1:
                         raise
-                    if family.room:
+                    if group.capacity:
                         _log.info("Batches stay below %d rows: %s", size, error)
                     else:
-                        self.batcher.refuse(family, f"it can't take a batch of {size}: {error}")
+                        self.batcher.refuse(group, f"it can't take a batch of {size}: {error}")
                     break
-            if rows not in family.sizes:
-                self._load(family, rows)
+            if rows not in group.sizes:
+                self._load(group, rows)
 
-    def _load(self, family: Family, size: int) -> None:
-        """Load a plan for good, and run it once, so that no client pays for its first run."""
-        variant = family.at(size)
+    def _load(self, group: PlanGroup, size: int) -> None:
+        """Load a plan permanently, and run it once, so that no client pays for its first run."""
+        variant = group.at(size)
         plan = self.session.keep(variant).plan
         zeros = {spec.name: np.zeros(variant.shapes[spec.name], numpy_type(spec.dtype)) for spec in plan.inputs}
-        with suppress(InputError):  # Zeros may be no valid input.
+        with suppress(InputError):  # Zeros may be invalid for the model.
             self.session.run({**zeros, **variant.values})
-        self._plans.setdefault(family, plan)
-        family.most = max(family.most, size)
-        self.batcher.prepare(family, size)
+        self._plans.setdefault(group, plan)
+        group.max_rows = max(group.max_rows, size)
+        self.batcher.prepare(group, size)
 
-    def _compile(self, family: Family, size: int) -> asyncio.Task[str] | None:
-        key = family.at(size).key
+    def _compile(self, group: PlanGroup, size: int) -> asyncio.Task[str] | None:
+        key = group.at(size).key
         if key not in self._compiles and self._compiler and len(self._compiles) < self._budget:
-            self._compiles[key] = asyncio.create_task(self._add(self._compiler, family.at(size)))
+            self._compiles[key] = asyncio.create_task(self._add(self._compiler, group.at(size)))
         return self._compiles.get(key)
 
-    async def _add(self, compiler: Compiler, variant: Variant) -> str:
+    async def _add(self, compiler: ConfinedCompiler, variant: Variant) -> str:
         async with self._compiling:
             try:
                 await compiler.build(variant)
-                await in_background(lambda: self._load(*self.batcher.family(variant)))
+                await in_background(lambda: self._load(*self.batcher.group(variant)))
             except (InputError, ModelError) as error:  # No kernel was built, so it does not count.
                 del self._compiles[variant.key]
                 return str(error)
@@ -194,12 +196,12 @@ class Catalog:
         _log.info("Compiled for %s (%d of at most %d).", variant, len(self._compiles), self._budget)
         return ""
 
-    def _unserved(self, variant: Variant, family: Family) -> RequestError:
-        served = [str(each.at(size)) for each in self.families for size in each.sizes[-1 if each.room else 0 :]]
+    def _unserved(self, variant: Variant, group: PlanGroup) -> RequestError:
+        served = [str(each.at(size)) for each in self.groups for size in each.sizes[-1 if each.capacity else 0 :]]
         listed = "; ".join(served[:8] + [f"and {len(served) - 8} more"] * (len(served) > 8)) or "none"
         reason = (
-            f" Rows are not padded or split: {family.why_unbatchable}."
-            if family.batched and family.why_unbatchable
+            f" Rows are not padded or split: {group.why_unbatchable}."
+            if group.batched and group.why_unbatchable
             else ""
         )
         if not self._compiler:
@@ -211,5 +213,5 @@ class Catalog:
 
 
 def _row_bytes(plan: Plan) -> int:
-    """Of the outputs of a plan whose rows are independent."""
+    """The bytes of one row's outputs, for a plan whose rows are independent."""
     return sum(tensor_bytes(replace(spec, shape=spec.shape[1:])) for spec in plan.outputs)

@@ -1,4 +1,4 @@
-"""A station's sign of life. It is the time of a file among the outputs, which every machine of a job can see."""
+"""A device worker's heartbeat: the modification time of a file among the outputs, which every machine can see."""
 
 import os
 import threading
@@ -11,19 +11,19 @@ from trivet.serving.threads import is_compiling
 _SECONDS_BETWEEN_BEATS = 0.25
 
 
-class Pulse:
-    """The station's end. It beats when the device has run a batch, and all the time while a plan compiles."""
+class Heartbeat:
+    """The worker's side. It beats when the device has run a batch, and all the time while a plan compiles."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._due = path, False
         path.touch()
-        threading.Thread(target=self._keep, name="trivet-pulse", daemon=True).start()
+        threading.Thread(target=self._run, name="trivet-heartbeat", daemon=True).start()
 
     def beat(self) -> None:
         self._due = True
 
-    def _keep(self) -> None:
-        while True:  # A station ends with its process.
+    def _run(self) -> None:
+        while True:  # The thread ends with the worker's process.
             time.sleep(_SECONDS_BETWEEN_BEATS)
             if self._due or is_compiling():
                 self._due = False
@@ -31,11 +31,11 @@ class Pulse:
                     os.utime(self._path)
 
 
-class Watch:
-    """The job's end. It compares the file's times only with each other, since machines' clocks differ."""
+class HeartbeatMonitor:
+    """The job's side. It compares the file's times only with each other, since machines' clocks differ."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / f"pulse-{os.urandom(8).hex()}"
+        self.path = folder / f"heartbeat-{os.urandom(8).hex()}"
         self._last: int | None = None
         self.reset()
 
@@ -43,7 +43,7 @@ class Watch:
         self._heard = time.monotonic()
 
     def silence(self) -> float:
-        """The seconds since the last beat or reset. A station that still waits for a place on a cluster has none."""
+        """The seconds since the last beat or reset. It is 0 while Ray has yet to place the worker."""
         last = self._last
         with suppress(OSError):
             self._last = self.path.stat().st_mtime_ns

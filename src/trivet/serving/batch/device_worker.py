@@ -1,0 +1,133 @@
+"""One device's session, and the I/O workers that feed it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from logging.handlers import QueueHandler
+from pathlib import Path
+from typing import Any
+
+from trivet import api
+from trivet.errors import DeviceError, TrivetError, UsageError
+from trivet.inputs import Feeds
+from trivet.serving.batch import io_worker
+from trivet.serving.batch.block import Block, Layout
+from trivet.serving.batch.heartbeat import Heartbeat
+from trivet.serving.batch.job import BatchJob, ChunkReport, FileTask, WorkerLostError, digest_of
+from trivet.serving.batch.padding import choose_buckets
+from trivet.serving.batcher import Batcher, ItemResult
+from trivet.support.processes import ONE_BLAS_THREAD, Child, ChildEndedError
+
+ENVIRONMENT = ONE_BLAS_THREAD | {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),  # Or glibc gives each chunk's memory back, and faults it in again.
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
+
+
+class DeviceWorker:
+    """Runs the batches that its I/O workers stack. It has a process to itself, and lives as long as that."""
+
+    def __init__(self, job: BatchJob, device: str, io_workers: int, heartbeat: Path) -> None:
+        if not (job.scratch.is_dir() and job.inputs.is_dir()):
+            raise UsageError(
+                f"A worker can't see {job.inputs} and {job.outputs}. Mount both at these paths on every machine."
+            )
+        self._heartbeat, self._notices = Heartbeat(heartbeat), _keep_notices()
+        blocks = [Block() for _ in range(io_workers)]
+        children = [_start_io_worker(block.descriptor) for block in blocks]
+
+        source = api.read(job.model)
+        if digest_of(source, job.model) != job.digest:
+            raise UsageError(f"A worker finds another model at {job.model} than the job began with. Run it again.")
+        session = api.load(source, device, precision=job.precision, keep_fp32=job.keep_fp32)
+        buckets = choose_buckets(session, source, job)
+        self.device = session.device.name
+        self._batcher = Batcher(session, source, job.batch_size, fixed=job.input_format.fixed, copies=False)
+        self._device_lock = threading.Lock()
+        self._idle: queue.SimpleQueue[tuple[Child, Block]] = queue.SimpleQueue()
+        for child, block in zip(children, blocks, strict=True):
+            child.send((job, buckets))
+            block.pin = session.pinned
+            self._idle.put((child, block))
+
+    def work(self, chunk: Sequence[FileTask]) -> ChunkReport:
+        """Give the chunk to an idle I/O worker, and run its batches. After `WorkerLostError`, discard this worker."""
+        child, block = self._idle.get()
+        message: Sequence[object] = chunk
+        busy = 0.0
+        try:
+            while True:
+                request = ask(child, "reads and writes files", message)
+                if not isinstance(request, io_worker.RunRequest):
+                    break
+                message, seconds = self._answer(request, block)
+                busy += seconds
+        finally:
+            self._idle.put((child, block))
+        if isinstance(request, TrivetError):
+            raise request
+        report: ChunkReport = request
+        report.seconds["device"] = busy
+        with suppress(queue.Empty):
+            while True:
+                report.notices.append(self._notices.get_nowait().getMessage())
+        return report
+
+    def _answer(self, request: io_worker.RunRequest, block: Block) -> tuple[list[Layout | str], float]:
+        """Run a stack, and put its outputs in the block. Only the run holds the lock, so the copies overlap others'."""
+        feeds = block.get(request.layout)
+        with self._device_lock:
+            start = time.perf_counter()
+            try:
+                outcomes = _run_stack(self._batcher, feeds, request.rows)
+            except DeviceError as error:
+                raise WorkerLostError(str(error)) from error
+            seconds = time.perf_counter() - start
+        self._heartbeat.beat()
+        results = [outcome for outcome in outcomes if not isinstance(outcome, TrivetError)]
+        layouts = iter(block.put([{name: [array] for name, array in result.items()} for result in results]))
+        return [str(outcome) if isinstance(outcome, TrivetError) else next(layouts) for outcome in outcomes], seconds
+
+
+def _start_io_worker(descriptor: int) -> Child:
+    """It stays in this process's group, so that killing the group ends both at the same moment."""
+    function, environment = f"{io_worker.__name__}:serve", os.environ | ENVIRONMENT
+    return Child(function, descriptor, descriptors=[descriptor], environment=environment, own_group=False)
+
+
+def ask(child: Child, role: str, message: object, channel: int = 0) -> Any:
+    """Send a message and return the reply. The `role` describes the child, for the error if it has ended."""
+    child.send(message, channel)
+    try:
+        return child.receive(channel)
+    except ChildEndedError as ending:
+        raise WorkerLostError(f"The process that {role} {ending}.") from None
+
+
+def _keep_notices() -> queue.SimpleQueue[logging.LogRecord]:
+    """Collect this process's log records. They go back with the reports, since the user may be on another machine."""
+    notices: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    log = logging.getLogger("trivet")
+    log.handlers, log.propagate = [QueueHandler(notices)], False
+    log.setLevel(logging.INFO)
+    return notices
+
+
+def _run_stack(batcher: Batcher, feeds: Feeds, rows: Sequence[int]) -> list[ItemResult]:
+    """One outcome for the whole stack, if its rows are independent and it succeeds; otherwise one for each file."""
+    whole = batcher.item(feeds)
+    group = whole.group
+    if len(rows) == 1:
+        return batcher.run([whole])
+    if not group.why_unbatchable:
+        (outcome,) = batcher.run([whole])
+        if group.capacity and not isinstance(outcome, TrivetError):
+            return [outcome]
+    files = (feeds | {name: feeds[name][span] for name in group.batched} for span in io_worker.spans(rows))
+    return batcher.run([batcher.item_in(group, count, arrays) for count, arrays in zip(rows, files, strict=True)])
