@@ -1,7 +1,6 @@
 """Run ONNX's node cases. The exit status is 1 if any gives a wrong answer, crashes, or is no longer supported."""
 
 import argparse
-import os
 import re
 import shutil
 import sys
@@ -45,7 +44,6 @@ def main() -> int:
     caches = cache_folder() / "node-suite"
     for plans in caches.glob("*/artifact"):
         shutil.rmtree(plans, ignore_errors=True)
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     results, failures, promised, start = [], 0, supported(), time.monotonic()
     for result in judge_all(cases, info.name, options.jobs, options.timeout, caches):
         results.append(result)

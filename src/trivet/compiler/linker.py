@@ -12,7 +12,7 @@ from trivet.compiler.ir import round_up
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Problem, Task
 from trivet.compiler.memory import MemoryPlan
-from trivet.compiler.waves import Step, arrange
+from trivet.compiler.waves import OrderedTask, arrange
 from trivet.runtime.artifact import ALIGNMENT, Argument, Artifact, Assertion, Launch, Plan, TensorSpec
 from trivet.runtime.artifact.weights import weight_key
 from trivet.targets import Target
@@ -41,7 +41,7 @@ def link(
 class _Linker:
     """Gives each launch its memory, and gathers the code and weights that the launches refer to."""
 
-    def __init__(self, target: Target, steps: Sequence[Step], binaries: Mapping[Problem[Any], Binary]) -> None:
+    def __init__(self, target: Target, steps: Sequence[OrderedTask], binaries: Mapping[Problem[Any], Binary]) -> None:
         self.code: dict[str, bytes] = {}
         self.sources: dict[str, str] = {}
         self.weights: dict[str, Array] = {}
@@ -53,7 +53,7 @@ class _Linker:
         self.memory = MemoryPlan(target, steps, blocks)
         self.launches = tuple(map(self._launch, steps, built, blocks))
 
-    def _launch(self, step: Step, binary: Binary, blocks: Sequence[Block]) -> Launch:
+    def _launch(self, step: OrderedTask, binary: Binary, blocks: Sequence[Block]) -> Launch:
         task, key = step.task, hashlib.sha256(binary.code).hexdigest()
         self.code[key], self.sources[key] = binary.code, binary.source
         return Launch(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from trivet.compiler.graph.arena import Arena, plan_arena
 from trivet.compiler.graph.storage import Block
 from trivet.compiler.ir import round_up
-from trivet.compiler.waves import Step
+from trivet.compiler.waves import OrderedTask
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.targets import Target
 
@@ -17,7 +17,7 @@ WORTHWHILE_BYTES = 32 << 20
 class MemoryPlan:
     """The offset of each block. `blocks` has those that each step uses, including its scratch memory."""
 
-    def __init__(self, target: Target, steps: Sequence[Step], blocks: Sequence[Sequence[Block]]) -> None:
+    def __init__(self, target: Target, steps: Sequence[OrderedTask], blocks: Sequence[Sequence[Block]]) -> None:
         self._target = target
         aliases = {} if target.is_cpu else _in_place_aliases(steps)
         levels = _blocks_by_level(steps, blocks, aliases)
@@ -58,7 +58,7 @@ def _in_space(uses: Sequence[Sequence[Block]], *spaces: str) -> list[Block]:
 
 
 def _blocks_by_level(
-    steps: Sequence[Step], blocks: Sequence[Sequence[Block]], aliases: dict[Block, Block]
+    steps: Sequence[OrderedTask], blocks: Sequence[Sequence[Block]], aliases: dict[Block, Block]
 ) -> list[list[Block]]:
     """The blocks that may be in use during each level of concurrent launches."""
     levels: list[list[Block]] = [[] for _ in steps]
@@ -68,7 +68,7 @@ def _blocks_by_level(
     return levels
 
 
-def _in_place_aliases(steps: Sequence[Step]) -> dict[Block, Block]:
+def _in_place_aliases(steps: Sequence[OrderedTask]) -> dict[Block, Block]:
     """Each result that can overwrite a residual, with the block that first owned that memory.
 
     This needs a matmul that runs alone, is the residual's last reader, and is the result's only writer.

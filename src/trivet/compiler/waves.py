@@ -21,14 +21,16 @@ _MOST_OVERLAPPED = 4  # A launch waits for all that is this many levels back, so
 
 
 @dataclass(frozen=True)
-class Step:
+class OrderedTask:
+    """One step of a plan: a task, and how it is ordered among the others."""
+
     task: Task
     depends_on: tuple[int, ...]  # The fewest earlier steps that imply all those that it must wait for.
     waves: range  # The levels during which it may be running, from its own on. Its memory is reserved for all.
     exclusive: bool  # It follows every earlier step, and every later one follows it.
 
 
-def arrange(tasks: Sequence[Task], target: Target) -> list[Step]:
+def arrange(tasks: Sequence[Task], target: Target) -> list[OrderedTask]:
     """The tasks level by level, which is also a valid serial order."""
     producers = _producers(tasks)
     exclusive = [not _is_small(task, target) for task in tasks]
@@ -57,7 +59,7 @@ def arrange(tasks: Sequence[Task], target: Target) -> list[Step]:
         return max(order[other][0] for other in near if not ancestors[other] >> step & 1)
 
     return [
-        Step(tasks[task], depends_on[i], range(level, last_concurrent_level(i) + 1), exclusive[task])
+        OrderedTask(tasks[task], depends_on[i], range(level, last_concurrent_level(i) + 1), exclusive[task])
         for i, (level, task) in enumerate(order)
     ]
 
