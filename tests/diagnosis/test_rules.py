@@ -11,11 +11,11 @@ from trivet.diagnosis import judge, knowledge, rules
 from trivet.diagnosis import results as live
 from trivet.diagnosis.catalogue import causes
 from trivet.diagnosis.facts import (
+    CppCompiler,
     DkmsModule,
     Facts,
     Gpu,
     Health,
-    HostCompiler,
     Icd,
     Kernel,
     Library,
@@ -67,7 +67,7 @@ HEALTHY = Facts(
     libraries=(LIBCUDA,),
     vulkan=Vulkan(True, (ICD,)),
     toolkits=(Toolkit("/usr/local/cuda-12.8", "12.8", True),),
-    compiler=HostCompiler("gcc", "13.3.0"),
+    compiler=CppCompiler("gcc", "13.3.0"),
     results=Results((BackendProbe("cuda", devices=(DEVICE,)),), (TORCH,)),
 )
 RADEON = Facts(
@@ -151,7 +151,7 @@ UNTRIED = Results()
 FAULTLESS = {
     "with an idle link": changed(results=UNTRIED),
     "probed": HEALTHY,
-    "without a toolkit": changed(toolkits=(), compiler=HostCompiler("")),
+    "without a toolkit": changed(toolkits=(), compiler=CppCompiler("")),
     "with a newer minor toolkit": changed(toolkits=toolkit("12.9"), results=UNTRIED),
     "with an older major toolkit": changed(toolkits=toolkit("11.8"), compiler={"version": "11.4"}, results=UNTRIED),
     "with an unknown toolkit": changed(toolkits=toolkit("19.4"), results=UNTRIED),
@@ -263,7 +263,7 @@ FAULTS = [
         changed(gpus=card(capability="3.7"), nvidia=Nvidia(), results=UNTRIED),
     ),
     ("toolchain.compiler", "host-compiler-too-new", failing("nvcc", compiler={"version": "15.1"})),
-    ("toolchain.compiler", "host-compiler-missing", failing("nvcc", compiler=HostCompiler(""))),
+    ("toolchain.compiler", "host-compiler-missing", failing("nvcc", compiler=CppCompiler(""))),
     ("runtime.mode", "device-busy", down(46, gpus=card(compute_mode="prohibited"))),
     ("runtime.mode", "mig", down(gpus=card(mig=True))),
     ("runtime.start", "fabric-manager", down(802)),

@@ -175,7 +175,7 @@ class Toolkit:
 
 
 @dataclass(frozen=True)
-class HostCompiler:
+class CppCompiler:
     """The host compiler that nvcc would call."""
 
     name: str | None = None  # "gcc", "clang" or "msvc"; "" if there is none
@@ -196,6 +196,6 @@ class Facts:
     vulkan: Vulkan = Vulkan()
     toolkits: tuple[Toolkit, ...] | None = None  # The one on PATH comes first
     rocm: tuple[Toolkit, ...] | None = None
-    compiler: HostCompiler = HostCompiler()
+    compiler: CppCompiler = CppCompiler()
     variables: Mapping[str, str] = field(default_factory=dict)  # The variables that are set and affect GPUs
     results: Results = field(default_factory=Results)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.helpers import mocks
 from tests.helpers.fake_machines import DRIVER, KERNEL, LIB, STUB, Tree, geforce, radeon, ubuntu
-from trivet.diagnosis.facts import DkmsModule, Gpu, Health, HostCompiler, Icd, Kernel, Nvidia, Soc, System, Toolkit
+from trivet.diagnosis.facts import CppCompiler, DkmsModule, Gpu, Health, Icd, Kernel, Nvidia, Soc, System, Toolkit
 from trivet.diagnosis.results import Link
 from trivet.tools.doctor import saved
 from trivet.tools.doctor.collectors import collect, nvml
@@ -49,7 +49,7 @@ def test_a_geforce_and_its_driver(tmp_path):
     assert facts.kernel == Kernel(modules, modules, ("nouveau",), (), False, True, (built,), log=None)
     assert [node.path for node in facts.nodes] == ["/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia-uvm"]
     assert facts.vulkan.icds == (Icd("/usr/share/vulkan/icd.d/nvidia_icd.json", "libGLX_nvidia.so.0", True, False),)
-    assert facts.compiler == HostCompiler("gcc", "13.2.0", "/usr/bin/gcc")
+    assert facts.compiler == CppCompiler("gcc", "13.2.0", "/usr/bin/gcc")
 
 
 def test_the_open_module_under_newer_libraries(tmp_path):
@@ -269,10 +269,10 @@ def test_the_compiler_is_the_one_that_nvcc_takes(tmp_path):
     tree.toolkit("/opt/cuda", "12.4")
     tree.program("/opt/cuda/bin/gcc", {"": "gcc (GCC) 12.3.1 20240508 (Red Hat 12.3.1-4)"})
     tree.program("/usr/bin/clang++", {"": "Ubuntu clang version 17.0.6 (9ubuntu1)"})
-    assert facts_of(tree).compiler == HostCompiler("gcc", "12.3.1", "/opt/cuda/bin/gcc")
-    assert facts_of(tree, NVCC_CCBIN="clang++").compiler == HostCompiler("clang", "17.0.6", "/usr/bin/clang++")
+    assert facts_of(tree).compiler == CppCompiler("gcc", "12.3.1", "/opt/cuda/bin/gcc")
+    assert facts_of(tree, NVCC_CCBIN="clang++").compiler == CppCompiler("clang", "17.0.6", "/usr/bin/clang++")
     assert facts_of(tree, NVCC_CCBIN="clang++", NVCC_PREPEND_FLAGS="-O2 -ccbin /usr/bin").compiler.version == "13.2.0"
-    assert facts_of(tree, NVCC_CCBIN="/gone/g++").compiler == HostCompiler("")
+    assert facts_of(tree, NVCC_CCBIN="/gone/g++").compiler == CppCompiler("")
 
 
 def test_variables_are_taken_by_name(tmp_path):

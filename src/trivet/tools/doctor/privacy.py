@@ -29,7 +29,7 @@ _COMMON = """
 _IMPERSONAL = frozenset(
     """
     System.os System.release System.machine System.container Kernel.modules Kernel.installed Kernel.blacklisted
-    Library.name Library.source Node.path Node.driver HostCompiler.name Toolkit.targets Step.name Failure.step
+    Library.name Library.source Node.path Node.driver CppCompiler.name Toolkit.targets Step.name Failure.step
     DeviceProbe.name DeviceProbe.description DeviceProbe.architecture FrameworkProbe.architectures
     FrameworkProbe.devices GpuCode.target_sets
     """.split()  # noqa: SIM905

@@ -18,7 +18,7 @@ _FEW = 32  # With fewer results, their size says nothing about the size of the t
 
 
 def compare(
-    launch: Launch, results: Sequence[Array], writer: Callable[[int, int], Line | None] = lambda buffer, element: None
+    launch: Launch, results: Sequence[Array], writer: Callable[[int, int], Line | None] = lambda *_: None
 ) -> Iterator[Finding]:
     """`writer` gives the line that last wrote an element of a buffer, where that is known."""
     for number, (buffer, result) in enumerate(zip(launch.buffers, results, strict=True)):

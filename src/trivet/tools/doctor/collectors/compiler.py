@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from trivet.diagnosis.facts import HostCompiler, Toolkit
+from trivet.diagnosis.facts import CppCompiler, Toolkit
 from trivet.tools.doctor.machine import Machine, find
 
 _CCBIN = r"""(?:-ccbin|--compiler-bindir)[= ]+("[^"]+"|\S+)"""
 _BANNERS = {"clang": r"clang version (\d[\d.]*)", "msvc": r"C/C\+\+ .*? (\d+\.\d[\d.]*)", "gcc": r"\) (\d+\.\d[\d.]*)"}
 
 
-def collect(machine: Machine, toolkits: Sequence[Toolkit]) -> HostCompiler:
+def collect(machine: Machine, toolkits: Sequence[Toolkit]) -> CppCompiler:
     if not (path := _path(machine, toolkits)):
-        return HostCompiler("")
+        return CppCompiler("")
     banner = machine.run(path) if machine.os == "windows" else machine.run(path, "--version")
     for name, pattern in _BANNERS.items():
         if version := find(pattern, banner):
-            return HostCompiler(name, version, path)
-    return HostCompiler(path=path)
+            return CppCompiler(name, version, path)
+    return CppCompiler(path=path)
 
 
 def _path(machine: Machine, toolkits: Sequence[Toolkit]) -> str | None:
