@@ -38,7 +38,24 @@ RENAMED_IN_ARTIFACTS = {
     "follows": "depends_on",
     "overlaps": "dependent_launch",
 }
-RENAMED_IN_SCHEDULES = {}
+RENAMED_IN_SCHEDULES = {
+    "lanes": "vector_width",
+    "turns": "iterations",
+    "team": "threads_per_row",
+    "groups": "warpgroups",
+    "stencil.run": "windows_per_thread",
+    "attention.queries": "block_m",
+    "attention.keys": "block_n",
+    "contract.rows": "block_m",
+    "contract.columns": "block_n",
+    "contract.depth": "block_k",
+    "contract.height": "block_h",
+    "contract.width": "block_w",
+    "contract.split": "split_k",
+    "contract.boxes": "boxes_per_stage",
+    "contract.teams": "pingpong_sets",
+    "contract.resident": "resident_weights",
+}
 RENAMED_IN_FACTS = {}
 
 

@@ -3,7 +3,7 @@
     python -m benchmarks.compiler.cost_model measure times.json --device cuda --seconds 60
     python -m benchmarks.compiler.cost_model fit times.json
 
-Fitting needs no device. It prints coefficients in the form that `kernels/contract/costs.py` has them.
+Fitting needs no device. It prints new values for the tables of `kernels/contract/costs.py`.
 """
 
 from __future__ import annotations
@@ -30,9 +30,9 @@ from trivet.compiler.binaries import Binary, KernelCompiler
 from trivet.compiler.codegen import toolchain_for
 from trivet.compiler.frontend import read_model
 from trivet.compiler.kernels import Problem, Schedule, Task
-from trivet.compiler.kernels.contract import Contract, Tiled, costs
+from trivet.compiler.kernels.contract import ContractProblem, MultistageGemm, costs
 from trivet.compiler.pipeline import tasks_of
-from trivet.compiler.tuning.trial import Bench, Trial
+from trivet.compiler.tuning.measure import DeviceRunner, Workload
 from trivet.compiler.tuning.workers import Workers
 from trivet.errors import TrivetError
 from trivet.runtime import Device, host, open_device
@@ -49,7 +49,10 @@ _CHANNELS = (16, 24, 32, 48, 64, 80, 96, 128, 144, 192, 256, 384, 512, 768, 1024
 
 @dataclass(frozen=True)
 class Layer:
-    """A matmul of `batch * size` rows if `taps` is 0, and else a convolution of square images with sides of `size`."""
+    """A matmul of `batch * size` rows if `taps` is 0, and else a convolution of square images with sides of `size`.
+
+    With 3 channels it is a stem, which converts the model's own input.
+    """
 
     batch: int
     size: int
@@ -59,19 +62,20 @@ class Layer:
     stride: int
     epilogue: str
     precision: str | None
-    portable: bool  # It is left to the portable loop, as it would be on a chip without the others.
+    portable: bool  # Only the multistage mainloop is tried, as on a chip that has no other.
 
     @classmethod
     def drawn(cls, rng: random.Random) -> Layer:
         taps = rng.choice([0, 0, 1, 3])
+        stem = taps == 3 and rng.random() < 0.2
         return cls(
             batch=rng.choice([1, 1, 2, 8, 32]),
             size=rng.choice([7, 14, 20, 28, 40, 56, 80, 112] if taps else [1, 16, 50, 128, 197, 384, 512]),
-            channels=rng.choice(_CHANNELS[:13] if taps == 3 else _CHANNELS),
+            channels=3 if stem else rng.choice(_CHANNELS[:13] if taps == 3 else _CHANNELS),
             filters=rng.choice(_CHANNELS[:15] if taps else _CHANNELS),
             taps=taps,
             stride=rng.choice([1, 1, 1, 2]) if taps else 1,
-            epilogue=rng.choice(list(_EPILOGUES)),
+            epilogue="relu" if stem else rng.choice(list(_EPILOGUES)),
             precision=rng.choice(["fp16"] * 4 + [None]),
             portable=rng.random() < 0.15,
         )
@@ -92,8 +96,8 @@ class Layer:
         if taps:
             side = math.ceil(size / self.stride)
             op, attributes = "Conv", f"<pads={[taps // 2] * 4}, strides={[self.stride] * 2}>"
-            shapes = {"x": (batch, 8, size, size), "skip": (batch, 8, side, side)}
-            weights = {"before": (k, 8, 1, 1), "beside": (n, 8, 1, 1), "after": (8, n, 1, 1)}
+            shapes = {"x": (batch, min(k, 8), size, size), "skip": (batch, 8, side, side)}
+            weights = {"before": (k, min(k, 8), 1, 1), "beside": (n, 8, 1, 1), "after": (8, n, 1, 1)}
             weights |= {"w": (n, k, taps, taps), "bias": (n, 1, 1)}
         else:
             op, attributes = "MatMul", ""
@@ -102,7 +106,8 @@ class Layer:
         inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in shapes.items())
         model = onnx.parser.parse_model(f"""
             <ir_version: 10, opset_import: ["" : 20]> layer ({inputs}) => (float{list(shapes["skip"])} y) {{
-                residual = {op}(skip, beside) given = {op}(x, before) product = {op}{attributes}(given, w)
+                residual = {op}(skip, beside) given = {op}(x, before)
+                product = {op}{attributes}({"x" if k == 3 else "given"}, w)
                 {_EPILOGUES[self.epilogue]} y = {op}(out, after)
             }}""")
         noise = np.random.default_rng(0).normal(0, 0.05, 4099).astype(np.float32)
@@ -110,11 +115,11 @@ class Layer:
             numpy_helper.from_array(np.resize(noise, s), name) for name, s in weights.items()
         )
         tasks = tasks_of(read_model(model).to_graph(shapes), target, self.precision)
-        return [task for task in tasks if isinstance(task.problem, Contract)][-2]
+        return [task for task in tasks if isinstance(task.problem, ContractProblem)][-2]
 
     def schedules(self, problem: Problem[Any], target: Target, count: int) -> list[Schedule]:
         """The default, and a sample of the others that favours its close rivals."""
-        space = Tiled.space(problem, target) if self.portable else problem.space(target)
+        space = MultistageGemm.space(problem, target) if self.portable else problem.space(target)
         default, *others = sorted(space, key=partial(problem.estimate, target))
         if len(others) >= count:
             odds = 1 / np.arange(1, len(others) + 1)
@@ -124,7 +129,7 @@ class Layer:
 
 
 def layers(seed: int, most_flops: int) -> Iterator[Layer]:
-    """Without end. They take each of twelve octaves of work in turn, so that a short run has large and small alike."""
+    """An endless series that takes twelve octaves of work in turn, so that a short run has large and small layers."""
     drawn = (each for each in map(Layer.drawn, itertools.repeat(random.Random(seed))) if each.elements <= 1 << 26)
     for octave in itertools.cycle(range(12)):
         yield next(layer for layer in drawn if most_flops / 2 < layer.flops << octave <= most_flops)
@@ -136,19 +141,19 @@ def layers(seed: int, most_flops: int) -> Iterator[Layer]:
 def measure(device: Device, seconds: float, schedules: int, seed: int) -> Iterator[dict[str, Any]]:
     """Each layer with its times, for about `seconds`. One worker builds all of a layer's kernels.
 
-    A GPU times them while the next are built. A device that runs on the host's cores takes turns with the workers.
+    A GPU times them while the next are built. A device that runs on the host's cores alternates with the workers.
     """
     target, began = device.info.targets[0], time.monotonic()
     on_host = target.is_cpu or device.info.software
     compiler, waiting = KernelCompiler(target, toolchain_for(target), None), layers(seed, 1 << (29 if on_host else 36))
     with ExitStack() as resources:
         workers = resources.enter_context(Workers(host.cores() if on_host else max(1, host.cores() - 1)))
-        bench, count, time_left = Bench(device, target, resources), 0, True
+        runner, count, time_left = DeviceRunner(device, target, resources), 0, True
         while time_left or workers.pending:
             for layer in itertools.islice(waiting, workers.count - workers.pending if time_left else 0):
                 workers.submit(layer, partial(_build, layer, compiler, schedules))
             for layer, (task, binaries) in workers.collect(everything=on_host):
-                yield {"layer": asdict(layer), "times": _times(bench, task, binaries)}
+                yield {"layer": asdict(layer), "times": _times(runner, task, binaries)}
                 count += 1
             elapsed = time.monotonic() - began
             time_left = elapsed + elapsed * min(1, workers.count / count) < seconds  # For one more layer each.
@@ -159,12 +164,12 @@ def _build(layer: Layer, compiler: KernelCompiler, count: int) -> tuple[Task, li
     return task, [compiler.build(task.problem, each) for each in layer.schedules(task.problem, compiler.target, count)]
 
 
-def _times(bench: Bench, task: Task, binaries: Sequence[Binary]) -> list[dict[str, Any]]:
-    bench.resources = ExitStack()  # A trial keeps its memory there, and no device could hold that of every layer.
-    with bench.loaded(binaries), bench.resources:
-        trial = Trial(bench, task, binaries[0])
+def _times(runner: DeviceRunner, task: Task, binaries: Sequence[Binary]) -> list[dict[str, Any]]:
+    runner.resources = ExitStack()  # A workload keeps its memory there, and no device could hold that of every layer.
+    with runner.loaded(binaries), runner.resources:
+        workload = Workload(runner, task, binaries[0])
         return [
-            {"loop": type(each.schedule).__name__, "schedule": vars(each.schedule), "seconds": trial.seconds(each)}
+            {"loop": type(each.schedule).__name__, "schedule": vars(each.schedule), "seconds": workload.seconds(each)}
             for each in binaries
         ]
 
@@ -195,18 +200,16 @@ class Sample:
     """One layer's schedules and their measured seconds."""
 
     def __init__(self, record: dict[str, Any], target: Target) -> None:
-        loops = {loop.__name__: loop for loop in Contract.loops}
+        loops = {loop.__name__: loop for loop in ContractProblem.mainloops}
         self.target, self.problem = target, Layer(**record["layer"]).task(target).problem
         self.schedules = [loops[each["loop"]](**each["schedule"]) for each in record["times"]]
         self.seconds = np.array([each["seconds"] for each in record["times"]])
         names = {id(table): name for name, table in CURRENT.items()}
-        self.tables = [names[id(each.costs(target))] if hasattr(each, "costs") else None for each in self.schedules]
+        self.tables = [names[id(each.costs(target))] for each in self.schedules]
 
     def cycles(self, tables: Costs) -> np.ndarray:
-        """The estimates. A loop that has no table keeps its own."""
-        arguments = self.problem, self.target
         pairs = zip(self.schedules, self.tables, strict=True)
-        return np.array([s.cycles(*arguments, tables[name]) if name else s.estimate(*arguments) for s, name in pairs])
+        return np.array([schedule.estimate(self.problem, self.target, tables[name]) for schedule, name in pairs])
 
 
 def samples_of(document: dict[str, Any]) -> list[Sample]:
@@ -218,7 +221,7 @@ def samples_of(document: dict[str, Any]) -> list[Sample]:
 
 
 def clock_of(samples: Sequence[Sample]) -> float:
-    """The cycles in a second, by today's estimates. Keeping it keeps the fitted loops comparable with the others."""
+    """The cycles in a second, by today's estimates. Holding it fixed keeps fitted tables comparable with the rest."""
     return float(np.median(np.concatenate([sample.cycles(CURRENT) / sample.seconds for sample in samples])))
 
 
@@ -257,8 +260,8 @@ def _levenberg_marquardt(residuals: Callable[[np.ndarray], np.ndarray], point: n
 @dataclass(frozen=True)
 class Score:
     error: float  # The root mean square of the logarithm of an estimate over its time.
-    regret: float  # How much longer the default takes than the fastest schedule measured: the geometric mean,
-    worst_regret: float  # and the most.
+    regret: float  # How much longer the default takes than the fastest schedule measured, as a geometric mean.
+    worst_regret: float  # The same, for the worst layer.
 
     @classmethod
     def of(cls, samples: Sequence[Sample], tables: Costs, clock: float) -> Score:

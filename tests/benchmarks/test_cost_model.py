@@ -13,16 +13,16 @@ from tests.helpers.backends import BACKENDS
 from trivet.targets import named
 
 
-def imagined_times(name, truth, layers):
+def imagined_times(name, truth, count, wanted=lambda layer: True):
     """What measuring would write for a 1 GHz chip whose true costs are the tables `truth`."""
     target = named(name)
     document = {"device": "An imagined chip", "target": name, "isa": target.isa, "processors": target.processors}
     document["layers"] = []
-    for layer in itertools.islice(cost_model.layers(0, 1 << 35), layers):
+    for layer in itertools.islice(filter(wanted, cost_model.layers(0, 1 << 35)), count):
         problem, times = layer.task(target).problem, []
         for schedule in layer.schedules(problem, target, 12):
-            if costs := hasattr(schedule, "costs") and truth.get(schedule.costs(target)):
-                seconds = schedule.cycles(problem, target, costs) / 1e9
+            if costs := truth.get(schedule.costs(target)):
+                seconds = schedule.estimate(problem, target, costs) / 1e9
                 times.append({"loop": type(schedule).__name__, "schedule": vars(schedule), "seconds": seconds})
         document["layers"] += [{"layer": asdict(layer), "times": times}] * bool(times)
     return json.loads(json.dumps(document))
@@ -33,18 +33,21 @@ def disturbed(table):
     return replace(table, **{key: value * math.exp(rng.uniform(-0.5, 0.5)) for key, value in vars(table).items()})
 
 
-@pytest.mark.parametrize(("target", "name"), [("sm_90", "PIPELINED"), ("sm_80", "TILED_WITH_ASYNC_COPY")])
+@pytest.mark.parametrize(
+    ("target", "name"), [("sm_90", "WARP_SPECIALIZED"), ("sm_80", "MULTISTAGE_WITH_ASYNC_COPY"), ("sm_80", "PATCH")]
+)
 def test_the_fit_recovers_known_coefficients(target, name):
     current = cost_model.CURRENT[name]
     truth = disturbed(current)
-    samples = cost_model.samples_of(imagined_times(target, {current: truth}, 24))
+    wanted = lambda layer: name != "PATCH" or (layer.taps == 3 and layer.channels <= 32 and layer.precision)
+    samples = cost_model.samples_of(imagined_times(target, {current: truth}, 24, wanted))
     fitted = cost_model.fit(samples, 1e9, prior_weight=0)
     assert vars(fitted[name]) == pytest.approx(vars(truth), rel=0.01)
     assert cost_model.Score.of(samples, fitted, 1e9).error < 1e-4 < 0.02 < cost_model.Score.of(samples, {}, 1e9).error
 
 
 def test_regret_is_how_much_slower_the_default_is_than_the_best():
-    current = cost_model.CURRENT["TILED_WITH_ASYNC_COPY"]
+    current = cost_model.CURRENT["MULTISTAGE_WITH_ASYNC_COPY"]
     document = imagined_times("sm_80", {current: current}, 2)
     default, *_, last = document["layers"][0]["times"]
     last["seconds"] = default["seconds"] / 1.21

@@ -13,8 +13,8 @@ from tests.helpers.backends import BACKENDS
 from tests.helpers.mainloop_cases import CASES, HEADS
 from tests.helpers.oracle import FP16_ERROR, Case, assert_close
 from trivet.compiler.kernels import Problem
-from trivet.compiler.kernels.attention import pipelined as attention
-from trivet.compiler.kernels.contract import pipelined as contract
+from trivet.compiler.kernels.attention import WarpSpecializedAttention
+from trivet.compiler.kernels.contract import WarpSpecializedGemm
 from trivet.errors import UnsupportedError, UsageError
 from trivet.runtime import Executable
 from trivet.runtime.backends.vulkan.adapter import Adapter
@@ -189,7 +189,7 @@ def test_bf16_precision(backend, layer):
 
 @pytest.mark.parametrize(("backend", "layer"), on(["sm_90", "cuda"], ["layer", "3x3", "plain"]))
 def test_bf16_on_warpgroups(backend, layer, monkeypatch):
-    default, loops = Problem.schedules, (contract.Pipelined, attention.Pipelined)
+    default, loops = Problem.schedules, (WarpSpecializedGemm, WarpSpecializedAttention)
 
     def schedules(problem, target):
         return sorted(default(problem, target), key=lambda schedule: not isinstance(schedule, loops))

@@ -1,4 +1,4 @@
-"""Matmuls, convolutions and attention that the specialised main loops can take."""
+"""Matmuls, convolutions and attention that the specialised mainloops can take."""
 
 import numpy as np
 
@@ -36,13 +36,13 @@ CASES = {
 }
 
 
-def heads(queries, keys, depth, width, tail="p = Softmax(t)", groups=2, **inputs):
+def heads(queries, keys, head_dim, value_dim, tail="p = Softmax(t)", groups=2, **inputs):
     """Heads lie side by side, as projections leave them."""
     nodes = f"""
         qh = Transpose<perm=[0,2,1,3]>(q); kh = Transpose<perm=[0,2,3,1]>(k); vh = Transpose<perm=[0,2,1,3]>(v)
         s = MatMul(qh, kh); t = Mul(s, scale); {tail}; y = MatMul(p, vh)"""
-    shapes = dict(q=(2, queries, 2, depth), k=(2, keys, groups, depth), v=(2, keys, groups, width))
-    return Case(nodes, shapes | inputs, dict(scale=depth**-0.5))
+    shapes = dict(q=(2, queries, 2, head_dim), k=(2, keys, groups, head_dim), v=(2, keys, groups, value_dim))
+    return Case(nodes, shapes | inputs, dict(scale=head_dim**-0.5))
 
 
 HEADS = {

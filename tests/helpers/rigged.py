@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from trivet.compiler.kernels.contract import Contract
+from trivet.compiler.kernels.contract import ContractProblem
 
 
-class FewSchedules(Contract):
+class FewSchedules(ContractProblem):
     def space(self, target):
         schedules = super().space(target)
         return [schedules[0], schedules[len(schedules) // 2], schedules[-1]]
@@ -14,4 +14,4 @@ class FewSchedules(Contract):
 class WrongUnlessDefault(FewSchedules):
     def build(self, target, schedule):
         shallow = replace(self, shape=self.shape._replace(k=self.shape.k - 1))
-        return Contract.build(self if schedule == self.schedules(target)[0] else shallow, target, schedule)
+        return ContractProblem.build(self if schedule == self.schedules(target)[0] else shallow, target, schedule)

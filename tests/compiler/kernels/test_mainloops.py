@@ -1,4 +1,4 @@
-"""The main loops that only some problems have, under each of their features."""
+"""The mainloops that only some problems have, under each of their features."""
 
 import random
 from dataclasses import replace
@@ -10,20 +10,19 @@ from tests.helpers.mainloop_cases import CASES, HEADS
 from trivet.compiler.codegen import source_for
 from trivet.compiler.codegen.nvrtc import Nvrtc
 from trivet.compiler.kernels import Problem
-from trivet.compiler.kernels.attention import pipelined as attention
-from trivet.compiler.kernels.contract.patched import Patched
-from trivet.compiler.kernels.contract.pipelined import Pipelined
+from trivet.compiler.kernels.attention import WarpSpecializedAttention
+from trivet.compiler.kernels.contract import PatchConv, WarpSpecializedGemm
 from trivet.targets import named
 
 FEATURES = {
-    "one team": lambda s: s.teams == s.cluster == 1 and not s.resident,
-    "two teams": lambda s: s.teams == 2,
-    "several groups": lambda s: s.groups > 1,
-    "several slabs": lambda s: s.slabs > 1,
-    "moved registers": lambda s: s.crew.moves_registers,
-    "resident": lambda s: s.resident,
+    "plain": lambda s: s.pingpong_sets == s.cluster == 1 and not s.resident_weights,
+    "ping-pong": lambda s: s.pingpong_sets == 2,
+    "cooperative": lambda s: s.warpgroups > 1,
+    "several wgmmas along M": lambda s: s.wgmmas_m > 1,
+    "setmaxnreg": lambda s: s.roles.reallocates_registers,
+    "resident weights": lambda s: s.resident_weights,
     "multicast": lambda s: s.multicast > 1,
-    "split": lambda s: s.split > 1,
+    "split-K": lambda s: s.split_k > 1,
 }
 
 
@@ -38,7 +37,7 @@ def check(case, backend, monkeypatch, loop, seed, wanted=lambda schedule: True):
     default, drawn = Problem.schedules, []
 
     def schedules(problem, target):
-        if loop not in getattr(problem, "loops", ()):
+        if loop not in getattr(problem, "mainloops", ()):
             return default(problem, target)
         schedule = random.Random(seed).choice([s for s in problem.space(target) if type(s) is loop and wanted(s)])
         drawn.append((problem, schedule))
@@ -51,27 +50,27 @@ def check(case, backend, monkeypatch, loop, seed, wanted=lambda schedule: True):
 
 @pytest.mark.parametrize("processors", [3, 132])
 @pytest.mark.parametrize("case", [name for name in CASES if "stem" not in name and name != "bias alone"])
-def test_pipelined_operands_and_epilogues(hopper, case, processors, monkeypatch):
-    check(case, hopper(processors), monkeypatch, Pipelined, f"{case} {processors}")
+def test_warp_specialized_operands_and_epilogues(hopper, case, processors, monkeypatch):
+    check(case, hopper(processors), monkeypatch, WarpSpecializedGemm, f"{case} {processors}")
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("feature", FEATURES)
-def test_pipelined_features(hopper, feature, seed, monkeypatch):
-    backend = hopper(132 if feature == "split" else 3)
-    check("layer", backend, monkeypatch, Pipelined, f"{feature} {seed}", FEATURES[feature])
+def test_warp_specialized_features(hopper, feature, seed, monkeypatch):
+    backend = hopper(132 if feature == "split-K" else 3)
+    check("layer", backend, monkeypatch, WarpSpecializedGemm, f"{feature} {seed}", FEATURES[feature])
 
 
 @pytest.mark.parametrize("case", ["late residual", "two outputs", "3x3"])
-def test_split_sums_reach_any_epilogue(hopper, case, monkeypatch):
-    check(case, hopper(132), monkeypatch, Pipelined, case, FEATURES["split"])
+def test_split_k_reaches_any_epilogue(hopper, case, monkeypatch):
+    check(case, hopper(132), monkeypatch, WarpSpecializedGemm, case, FEATURES["split-K"])
 
 
-@pytest.mark.parametrize("feature", ["one team", "moved registers"])
-def test_sums_are_rounded_only_once_they_are_whole(hopper, feature, monkeypatch, caplog):
-    """ptxas can move the rounding of a bare sum ahead of the wait for it. It warns of that, unless a wait fools it."""
+@pytest.mark.parametrize("feature", ["plain", "setmaxnreg"])
+def test_accumulators_are_converted_only_after_the_last_wait(hopper, feature, monkeypatch, caplog):
+    """ptxas can hoist a conversion above the wait. It warns of that only if no other wait follows the last `wgmma`."""
     backend = hopper(3)
-    problem, schedule = check("bias alone", backend, monkeypatch, Pipelined, feature, FEATURES[feature])
+    problem, schedule = check("bias alone", backend, monkeypatch, WarpSpecializedGemm, feature, FEATURES[feature])
     target = replace(named("sm_90"), processors=3)
     source = source_for(problem.build(target, schedule), target)
     assert source.rpartition("wgmma.commit_group")[2].count("wgmma.wait_group") == 1
@@ -81,8 +80,8 @@ def test_sums_are_rounded_only_once_they_are_whole(hopper, feature, monkeypatch,
 
 @pytest.mark.parametrize("processors", [1, 3, 132])
 @pytest.mark.parametrize("case", HEADS)
-def test_pipelined_attention(hopper, case, processors, monkeypatch):
-    check(case, hopper(processors), monkeypatch, attention.Pipelined, f"{case} {processors}")
+def test_warp_specialized_attention(hopper, case, processors, monkeypatch):
+    check(case, hopper(processors), monkeypatch, WarpSpecializedAttention, f"{case} {processors}")
 
 
 KNOWN_LAYOUTS = ["sm_90", "sm_75", "gfx942", "gfx1100", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -92,10 +91,10 @@ OPAQUE = ["opaque32", "lavapipe_cooperative", pytest.param("vulkan", marks=pytes
 @pytest.mark.parametrize("case", ["3x3", "strided", "dilated", "even stem"])
 @pytest.mark.parametrize("chip", KNOWN_LAYOUTS + OPAQUE)
 def test_patches(chip, case, monkeypatch):
-    check(case, BACKENDS[chip], monkeypatch, Patched, f"{case} {chip}")
+    check(case, BACKENDS[chip], monkeypatch, PatchConv, f"{case} {chip}")
 
 
 @pytest.mark.parametrize("case", ["stem", "wide stem"])
 @pytest.mark.parametrize("chip", KNOWN_LAYOUTS)
 def test_patches_with_margins(chip, case, monkeypatch):
-    check(case, BACKENDS[chip], monkeypatch, Patched, f"{case} {chip}")
+    check(case, BACKENDS[chip], monkeypatch, PatchConv, f"{case} {chip}")

@@ -10,7 +10,7 @@ from tests.helpers.oracle import Case
 from tests.helpers.template_cases import CASES
 from trivet.compiler.kernels import Problem
 from trivet.compiler.kernels.attention import widest_head
-from trivet.compiler.kernels.contract.tiled import Tiled
+from trivet.compiler.kernels.contract import MultistageGemm
 from trivet.targets import named
 
 
@@ -40,10 +40,8 @@ def test_any_schedule_of_a_scan(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-def test_split_depth_repeats_bit_for_bit(chip, precision, monkeypatch):
-    use_schedules(
-        monkeypatch, lambda space: max(space, key=lambda schedule: isinstance(schedule, Tiled) and schedule.split)
-    )
+def test_split_k_repeats_bit_for_bit(chip, precision, monkeypatch):
+    use_schedules(monkeypatch, lambda space: max(space, key=lambda s: isinstance(s, MultistageGemm) and s.split_k))
     case = CASES["deep matmul"]()
     plan = case.check(chip, precision)
     assert (plan.counter_bytes > 0) == (plan.target != "cpu")

@@ -17,10 +17,11 @@ from trivet.compiler.binaries import KernelCompiler
 from trivet.compiler.cache import Cache
 from trivet.compiler.codegen import toolchain_for
 from trivet.compiler.ir import masked
-from trivet.compiler.kernels.problem import Loader
+from trivet.compiler.kernels.contract import MultistageGemm
+from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.tuning import records
+from trivet.compiler.tuning.measure import DeviceRunner, Workload
 from trivet.compiler.tuning.search import Search
-from trivet.compiler.tuning.trial import Bench, Trial
 from trivet.compiler.tuning.tuner import Tuning
 from trivet.runtime import Executable
 from trivet.targets import named
@@ -41,18 +42,18 @@ def case(monkeypatch):
 
 
 def lower_to(monkeypatch, contract):
-    monkeypatch.setattr(importlib.import_module("trivet.compiler.kernels.lower"), "Contract", contract)
+    monkeypatch.setattr(importlib.import_module("trivet.compiler.kernels.lower"), "ContractProblem", contract)
 
 
 def pretend_times(monkeypatch, share):
     """Candidates still run, but take `share(schedule)` of the default's time."""
-    measure = Trial.seconds
+    measure = Workload.seconds
 
-    def seconds(trial, binary, samples=3, hopeless=math.inf):
-        assert measure(trial, binary, 1) > 0
-        return share(binary.schedule) * trial.trusted_seconds
+    def seconds(workload, binary, samples=3, cutoff=math.inf):
+        assert measure(workload, binary, 1) > 0
+        return share(binary.schedule) * workload.reference_seconds
 
-    monkeypatch.setattr(Trial, "seconds", seconds)
+    monkeypatch.setattr(Workload, "seconds", seconds)
 
 
 def compiled(backend, case, cache, progress=None):
@@ -96,36 +97,38 @@ def test_a_candidate_with_a_wrong_answer_is_reported_and_never_chosen(case, cach
 
 @pytest.fixture
 def long_map():
-    """A trial whose output is compared in several parts, and a function that builds it with only some elements."""
+    """A workload whose output is compared in several parts, and a function that builds it with only some elements."""
     (task,) = Case("y = Exp(x)", dict(x=(600_000,))).tasks(named("cpu"))
     compiler = KernelCompiler(named("cpu"), toolchain_for(named("cpu")), None)
 
     def build(elements):
         (position,), value = task.problem.load.parameters, task.problem.load.value
-        problem = replace(task.problem, load=Loader((position,), masked(value, position < elements)))
+        problem = replace(task.problem, load=LoadFunction((position,), masked(value, position < elements)))
         binary = compiler.build(problem, problem.schedules(compiler.target)[0])
-        resources.enter_context(bench.loaded([binary]))
+        resources.enter_context(runner.loaded([binary]))
         return binary
 
     with CPU.open() as device, ExitStack() as resources:
-        bench = Bench(device, compiler.target, resources)
-        yield Trial(bench, task, build(600_000)), build
+        runner = DeviceRunner(device, compiler.target, resources)
+        yield Workload(runner, task, build(600_000)), build
 
 
 def test_the_check_reaches_the_last_element(long_map):
-    trial, build = long_map
-    assert [trial.agrees(build(elements)) for elements in (599_999, 600_000)] == [False, True]
+    workload, build = long_map
+    assert [workload.agrees(build(elements)) for elements in (599_999, 600_000)] == [False, True]
 
 
 @pytest.mark.parametrize(("ratios", "expected"), [([4, 1, 1], 4), ([1.25, 4, 0.5], 1.25), ([1, 4, 3], 3)])
-def test_only_a_hopeless_first_sample_ends_the_timing(long_map, monkeypatch, ratios, expected):
-    trial, build = long_map
+def test_only_a_first_sample_beyond_the_cutoff_ends_the_timing(long_map, monkeypatch, ratios, expected):
+    workload, build = long_map
     times = iter(np.ravel([(ratio, 1) for ratio in ratios]))
-    monkeypatch.setattr(Bench, "time", lambda bench, recording: next(times))
-    assert trial.seconds(build(600_000), hopeless=2 * trial.trusted_seconds) == expected * trial.trusted_seconds
+    monkeypatch.setattr(DeviceRunner, "time", lambda runner, recording: next(times))
+    assert (
+        workload.seconds(build(600_000), cutoff=2 * workload.reference_seconds) == expected * workload.reference_seconds
+    )
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"format": "trivet-tuning", "version": 1, "schedule": {"rows": 7}}'])
+@pytest.mark.parametrize("text", ["", "[]", '{"format": "trivet-tuning", "version": 2, "schedule": {"block_m": 7}}'])
 def test_a_damaged_record_is_reported_and_passed_over(case, cache, monkeypatch, caplog, text):
     pretend_times(monkeypatch, lambda schedule: 0.5)
     default = compiled(CPU, case, cache)
@@ -137,32 +140,29 @@ def test_a_damaged_record_is_reported_and_passed_over(case, cache, monkeypatch, 
     assert str(record) in caplog.text
 
 
-def test_a_record_of_version_1_is_still_found_and_read(cache):
-    """Users keep these files, so neither their names nor their contents may change meaning."""
-    target = named("sm_90")
-    (task,) = Case("t = MatMul(a, w); y = Relu(t)", dict(a=(64, 256)), dict(w=(256, 64))).tasks(target)
-    schedule = dict(rows=32, columns=64, depth=16, subgroups_m=2, subgroups_n=2, stages=3, split=2)
-    before = records.revision(cache, target)
-    path = cache.root / "tuning/sm_90/96a323b83771022a27b0139249c01a2a.v1.json"
-    path.parent.mkdir(parents=True)
-    path.write_text(json.dumps({"format": "trivet-tuning", "version": 1, "schedule": schedule}))
-    assert vars(records.recall(cache, target, task.problem, task.problem.space(target))) == schedule
-    assert records.revision(cache, target) != before
+def test_a_cards_own_record_comes_first_and_then_the_newest_version(cache, caplog):
+    """Users keep the files of version 1, so neither their names nor their contents may change meaning."""
+    typical, smaller = named("sm_90"), replace(named("sm_90"), processors=114)
+    (task,) = Case("t = MatMul(a, w); y = Relu(t)", dict(a=(64, 256)), dict(w=(256, 64))).tasks(typical)
+    released, first, second = space = [MultistageGemm(32, 64, 16, 2, 2, stages, 2) for stages in (3, 4, 6)]
+    recalled = lambda: [records.recall(cache, card, task.problem, space) for card in (typical, smaller)]
 
-
-def test_a_card_with_fewer_processors_has_its_own_records(cache, caplog):
-    typical = named("sm_90")
-    smaller = replace(typical, processors=114)
-    (task,) = Case("y = MatMul(a, w)", dict(a=(64, 256)), dict(w=(256, 64))).tasks(typical)
-    first, second = task.problem.schedules(typical)[:2]
     records.remember(cache, typical, task.problem, first, 1.0, "typical")
-    assert records.recall(cache, smaller, task.problem, [first, second]) == first
+    assert recalled() == [first, first]
     assert records.recall(cache, smaller, task.problem, [second]) is None
+
+    before = records.revision(cache, typical)
+    schedule = dict(rows=32, columns=64, depth=16, subgroups_m=2, subgroups_n=2, stages=3, split=2)
+    text = json.dumps({"format": "trivet-tuning", "version": 1, "schedule": schedule})
+    paths = [cache.root / f"tuning/sm_90/96a323b83771022a27b0139249c01a2a{card}.v1.json" for card in ("", "-114")]
+    for path in paths:
+        path.write_text(text)
+    assert recalled() == [first, released]
+    assert records.revision(cache, typical) != before
+
     records.remember(cache, smaller, task.problem, second, 1.0, "smaller")
-    assert [records.recall(cache, each, task.problem, [first, second]) for each in (typical, smaller)] == [
-        first,
-        second,
-    ]
+    assert recalled() == [first, second]
+    assert [path.read_text() for path in paths] == [text, text]
     assert not caplog.records
 
 
@@ -171,7 +171,7 @@ def test_the_search_finds_what_the_estimate_overlooks():
     (task,) = Case("y = MatMul(a, w)", dict(a=(256, 512)), dict(w=(512, 256))).tasks(target)
     schedules = task.problem.schedules(target)
     estimates = [task.problem.estimate(target, schedule) for schedule in schedules]
-    truth = {s: cycles * 1.3 ** abs(math.log2(s.rows / 128)) for s, cycles in zip(schedules, estimates, strict=True)}
+    truth = {s: cycles * 1.3 ** abs(math.log2(s.block_m / 128)) for s, cycles in zip(schedules, estimates, strict=True)}
     search = Search(schedules, estimates)
     search.seconds[search.take(schedules[0])] = truth[schedules[0]]
     for _ in range(30):

@@ -1,7 +1,5 @@
 """What a kernel asserts: that an index is in range, and that a value fits in the fp16 that it is rounded to."""
 
-from __future__ import annotations
-
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import F16, I32, I64, Apply, Assert, Const, DType, Expr, bitcast, clamp
 
@@ -9,7 +7,7 @@ _LEAST_OVERFLOWING, _INFINITY = 0x477FF000, 0x7F800000  # The bits of 65,520 and
 
 
 class Assertions:
-    """One kernel's assertions. `subjects` has the tensor that each site is about."""
+    """One kernel's assertions. `subjects[site]` is the tensor that the assertions of that site check."""
 
     def __init__(self) -> None:
         self.subjects: list[Tensor] = []
@@ -23,10 +21,10 @@ class Assertions:
         return Assert(index, violated, clamp(wide, *I32.limits).to(I32), self._site(subject))
 
     def fits_fp16(self, value: Expr, subject: Tensor) -> Expr:
-        """A value that is infinite or NaN already loses nothing. Comparing bits lets those pass on any device."""
+        """Infinity and NaN lose nothing by rounding. Comparing bits lets them pass on any device."""
         if _is_fp16(value):
             return value
-        unsigned = bitcast(value, DType.U32) * 2  # The sign falls off.
+        unsigned = bitcast(value, DType.U32) * 2  # Doubling shifts the sign bit out.
         violated = unsigned - 2 * _LEAST_OVERFLOWING < 2 * (_INFINITY - _LEAST_OVERFLOWING)
         return Assert(value, violated, Const(1, I32), self._site(subject))
 
@@ -37,7 +35,7 @@ class Assertions:
 
 
 def _is_fp16(value: Expr) -> bool:
-    """Whether it is only a choice among numbers that were loaded as fp16."""
+    """Whether it only selects or negates numbers that were loaded as fp16, and so can't overflow."""
     match value:
         case Apply("cast", (operand,)):
             return operand.dtype is F16

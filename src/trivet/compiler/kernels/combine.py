@@ -1,4 +1,4 @@
-"""Combining values across a thread's lanes and across threads, always in the same order."""
+"""Combining values within a thread and across threads, always in the same order."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,20 +14,23 @@ def pairwise(combine: Combine, values: Sequence[Expr]) -> Expr:
     return combine(pairwise(combine, values[:half]), pairwise(combine, values[half:])) if half else values[0]
 
 
-def across_threads(b: Builder, combine: Combine, values: Sequence[Expr], team: int, stride: int = 1) -> list[Expr]:
-    """Combine each value over a `team` of threads that lie `stride` apart. Every member gets the results."""
+def all_reduce(b: Builder, combine: Combine, values: Sequence[Expr], threads: int, stride: int = 1) -> list[Expr]:
+    """Combine each value over `threads` threads that lie `stride` apart. Each of them gets the results.
+
+    Butterfly shuffles do it within a subgroup, and shared memory between subgroups.
+    """
     values = [b.let("part", value) for value in values]
-    while team > 1 and (stride < b.target.subgroup or not b.target.lockstep):
+    while threads > 1 and (stride < b.target.subgroup or not b.target.lockstep):
         values = [b.let("part", combine(value, b.shuffle(value, stride))) for value in values]
-        team, stride = team // 2, stride * 2
-    if team == 1:
+        threads, stride = threads // 2, stride * 2
+    if threads == 1:
         return values
     parts = b.shared("parts", values[0].dtype, len(values) * b.threads)
     for i, value in enumerate(values):
         b.store(parts[i * b.threads + b.thread], value)
     b.barrier()
-    first = b.thread - b.thread // stride % team * stride
+    first = b.thread - b.thread // stride % threads * stride
     return [
-        b.let("whole", pairwise(combine, [parts[i * b.threads + first + member * stride] for member in range(team)]))
+        b.let("whole", pairwise(combine, [parts[i * b.threads + first + n * stride] for n in range(threads)]))
         for i in range(len(values))
     ]

@@ -1,6 +1,4 @@
-"""From a fused group to a template's problem: the group's ops compose into load and store functions."""
-
-from __future__ import annotations
+"""Lowers a fused group to a template's problem, by composing the group's ops into load and store functions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,36 +11,22 @@ from trivet.compiler.graph import ops
 from trivet.compiler.graph.fusion import Fusion, Group
 from trivet.compiler.graph.storage import Block, Place, Storage, weight_block
 from trivet.compiler.graph.tensor import Origin, Tensor
-from trivet.compiler.ir import (
-    I32,
-    ZERO,
-    Assert,
-    Buffer,
-    Const,
-    DType,
-    Expr,
-    Index,
-    Load,
-    Var,
-    coordinates,
-    stride,
-    substitute,
-    unflatten,
-)
+from trivet.compiler.ir import I32, ZERO, Assert, Buffer, Const, DType, Expr, Index, Load, Var, stride, substitute
 from trivet.compiler.ir.assertions import assertions_in
 from trivet.compiler.ir.expr import Space
+from trivet.compiler.ir.indexing import coordinates, unflatten
 from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.assertions import Assertions
-from trivet.compiler.kernels.attention import Attention
-from trivet.compiler.kernels.contract import Contract, Sizes
-from trivet.compiler.kernels.map import Map
-from trivet.compiler.kernels.ordering import Accumulate, Merge, SearchSorted
-from trivet.compiler.kernels.problem import Loader, Problem, Storer
-from trivet.compiler.kernels.reduce import Reduce
-from trivet.compiler.kernels.scan import Scan
-from trivet.compiler.kernels.stencil import MOST_TAPS, Stencil
+from trivet.compiler.kernels.attention import AttentionProblem
+from trivet.compiler.kernels.contract import ContractProblem, GemmShape
+from trivet.compiler.kernels.map import MapProblem
+from trivet.compiler.kernels.ordering import AccumulateProblem, MergeProblem, SearchSortedProblem
+from trivet.compiler.kernels.problem import LoadFunction, Problem, StoreFunction
+from trivet.compiler.kernels.reduce import ReduceProblem
+from trivet.compiler.kernels.scan import ScanProblem
+from trivet.compiler.kernels.stencil import MAX_TAPS, StencilProblem
 from trivet.compiler.kernels.vectors import largest_load
-from trivet.compiler.kernels.windows import Axis, Windows
+from trivet.compiler.kernels.windows import ConvWindows, WindowAxis
 from trivet.targets import Target
 
 
@@ -54,68 +38,71 @@ class Task:
     blocks: tuple[Block, ...]
     origins: tuple[Origin, ...]
     traffic_bytes: int  # About what it reads and writes.
-    asserted: tuple[Tensor, ...]  # What each of its fault words is about: checked indices, or a narrowed tensor.
+    asserted: tuple[Tensor, ...]  # For each fault word, the indices or the fp16 tensor that it checks.
 
 
 def lower(group: Group, fusion: Fusion, storage: Storage, target: Target) -> Task:
-    return _Lowering(group, fusion, storage, target).task()
+    return _GroupLowering(group, fusion, storage, target).task()
 
 
-def _scatter(rank: int, *parts: tuple[Sequence[int], Sequence[Expr]]) -> Index:
-    """An index put together from some axes' coordinates; the others are zero."""
+def _index_of(rank: int, *parts: tuple[Sequence[int], Sequence[Expr]]) -> Index:
+    """An index with the given coordinates on the given axes, and zero on the others."""
     known = {axis: coordinate for axes, index in parts for axis, coordinate in zip(axes, index, strict=True)}
     return tuple(known.get(axis, ZERO) for axis in range(rank))
 
 
-def _moved(index: Index, axis: int, coordinate: Expr) -> Index:
+def _unflatten_axes(position: Expr, tensor: Tensor, axes: Sequence[int]) -> Index:
+    return unflatten(position, [tensor.shape[axis] for axis in axes])
+
+
+def _with_coordinate(index: Index, axis: int, coordinate: Expr) -> Index:
     return *index[:axis], coordinate, *index[axis + 1 :]
 
 
-class _Lowering:
+class _GroupLowering:
     def __init__(self, group: Group, fusion: Fusion, storage: Storage, target: Target) -> None:
         self._group, self._fusion, self._storage, self._target = group, fusion, storage, target
         self._anchor = group.anchor
         self._buffers: dict[tuple[Block, bool], Buffer] = {}
         self._elements: dict[tuple[Tensor, Index], Expr] = {}
-        self._in_hand: dict[Tensor, Expr] = {}
+        self._computed: dict[Tensor, Expr] = {}  # The element of each member that the epilogue has computed.
         self._assertions = Assertions()
 
     def task(self) -> Task:
-        problem: Problem[Any]
-        match self._anchor.op:
-            case ops.MatMul():
-                problem = self._contract()
-            case ops.Attention() as op:
-                problem = self._attention(op)
-            case ops.Reduce(axes, kind, windows=True) if kind != "mean" and self._suits_stencil(axes):
-                problem = self._stencil(axes, kind)
-            case ops.RowOp() as op:
-                problem = self._reduce(op)
-            case ops.Scan() as op:
-                problem = self._scan(op)
-            case ops.Merge() as op:
-                problem = self._merge(op)
-            case ops.SearchSorted(axis):
-                problem = self._searchsorted(axis)
-            case ops.Accumulate() as op:
-                problem = self._accumulate(op)
-            case _:
-                problem = self._map()
+        problem = self._problem()
         blocks = tuple(block for block, _ in self._buffers)
         return Task(problem, blocks, self._origins(), self._traffic(), tuple(self._assertions.subjects))
 
-    # The templates. Each makes its functions before it asks for `_parameters`, which they add to.
+    def _problem(self) -> Problem[Any]:
+        match self._anchor.op:
+            case ops.MatMul():
+                return self._contract()
+            case ops.Attention() as op:
+                return self._attention(op)
+            case ops.Reduce(axes, kind, windows=True) if kind != "mean" and self._suits_stencil(axes):
+                return self._stencil(axes, kind)
+            case ops.RowOp() as op:
+                return self._reduce(op)
+            case ops.Scan() as op:
+                return self._scan(op)
+            case ops.Merge() as op:
+                return self._merge(op)
+            case ops.SearchSorted(axis):
+                return self._searchsorted(axis)
+            case ops.Accumulate() as op:
+                return self._accumulate(op)
+        return self._map()
 
-    def _map(self) -> Map:
-        anchor = self._anchor
-        (position,) = parameters = coordinates([anchor.size])
+    # The templates. Making a load or store function adds buffers, so each template makes those before `_parameters()`.
+
+    def _map(self) -> MapProblem:
+        (position,) = parameters = coordinates([self._anchor.size])
         index = self._map_index(position)
-        load = Loader(parameters, self._compute(anchor, index))
-        store = self._storer(parameters, index)
-        return Map(self._parameters(), store, anchor.size, load)
+        load = LoadFunction(parameters, self._compute(self._anchor, index))
+        return MapProblem(self._epilogue(parameters, index), self._parameters(), load)
 
     def _map_index(self, position: Expr) -> Index:
-        """A map goes in the order that it writes. If it reads along another axis, a GPU takes a few of each in turn."""
+        """A map follows the layout that it writes. If it reads along another axis, a GPU tiles those two axes."""
         anchor, (written, place) = self._anchor, self._storage.writes[self._group][0]
         address, axes = place.address(self._group.members[written]), coordinates(anchor.shape)
         order = sorted(range(anchor.rank), key=lambda axis: -abs(stride(address, axes[axis]) or 0))
@@ -123,108 +110,102 @@ class _Lowering:
         source = largest_load(self._compute(anchor, axes))
         read = next((axis for axis in order if source is not None and stride(source.index, axes[axis]) == 1), None)
         if self._target.is_cpu or source is None or read is None or read == order[-1]:
-            return _scatter(anchor.rank, (order, self._unflatten(position, anchor, order)))
-        # Vectors lie along the axis with the smaller numbers, and adjacent threads along the other.
+            return _index_of(anchor.rank, (order, _unflatten_axes(position, anchor, order)))
+        # Vectors run along the contiguous axis of the smaller element type, and adjacent threads along the other.
         along, across = (read, order[-1]) if source.dtype.itemsize < place.block.dtype.itemsize else (order[-1], read)
         others, block = [axis for axis in order if axis not in (along, across)], math.gcd(anchor.shape[along], 16)
         sizes = *(anchor.shape[axis] for axis in others), anchor.shape[along] // block, anchor.shape[across], block
         *outer, high, middle, low = unflatten(position, sizes)
-        return _scatter(anchor.rank, (others, outer), ((along, across), (high * block + low, middle)))
+        return _index_of(anchor.rank, (others, outer), ((along, across), (high * block + low, middle)))
 
     def _suits_stencil(self, axes: Sequence[int]) -> bool:
         (x,) = self._anchor.inputs
-        few_taps = math.prod(x.shape[axis] for axis in axes) <= MOST_TAPS
+        few_taps = math.prod(x.shape[axis] for axis in axes) <= MAX_TAPS
         return few_taps and not self._target.is_cpu and x.shape[axes[0] - 1] > 1
 
-    def _stencil(self, axes: Sequence[int], combiner: ops.Combiner) -> Stencil:
+    def _stencil(self, axes: Sequence[int], combiner: ops.Combiner) -> StencilProblem:
         (x,) = self._anchor.inputs
         (*lines, width), (*rows, taps) = x.shape[: axes[0]], x.shape[axes[0] : -1]
         parameters = coordinates([math.prod(lines), width, x.shape[-1], math.prod(rows), taps])
         line, place, channel, row, tap = parameters
         index = *unflatten(line, lines), place, *unflatten(row, rows), tap, channel
-        load = Loader(parameters, self._read(x, index))
-        store = self._storer(parameters[:3], ops.broadcast_index(index, self._anchor.shape))
-        return Stencil(self._parameters(), store, combiner, load)
+        load = LoadFunction(parameters, self._read(x, index))
+        store = self._epilogue(parameters[:3], ops.broadcast_index(index, self._anchor.shape))
+        return StencilProblem(store, self._parameters(), combiner, load)
 
-    def _reduce(self, op: ops.RowOp) -> Reduce:
+    def _reduce(self, op: ops.RowOp) -> ReduceProblem:
         (x,) = self._anchor.inputs
         parameters, index = self._row_index(x, op.axes)
-        rows, columns = (parameter.extent for parameter in parameters)
-        load = Loader(parameters, self._read(x, index))
-        store = self._storer(parameters, ops.broadcast_index(index, self._anchor.shape))
-        return Reduce(self._parameters(), store, op, rows, columns, self._anchor.shape == x.shape, load)
+        load = LoadFunction(parameters, self._read(x, index))
+        store = self._epilogue(parameters, ops.broadcast_index(index, self._anchor.shape))
+        return ReduceProblem(store, self._parameters(), op, self._anchor.shape == x.shape, load)
 
-    def _scan(self, op: ops.Scan) -> Scan:
+    def _scan(self, op: ops.Scan) -> ScanProblem:
         (x,) = self._anchor.inputs
         parameters, index = self._row_index(x, [op.axis])
         if op.reverse:
-            index = _moved(index, op.axis, x.shape[op.axis] - 1 - index[op.axis])
-        load = Loader(parameters, self._read(x, index))
-        store = self._storer(parameters, index)
-        return Scan(self._parameters(), store, op.kind, op.exclusive, load)
+            index = _with_coordinate(index, op.axis, x.shape[op.axis] - 1 - index[op.axis])
+        load = LoadFunction(parameters, self._read(x, index))
+        return ScanProblem(self._epilogue(parameters, index), self._parameters(), op.kind, op.exclusive, load)
 
-    def _merge(self, op: ops.Merge) -> Merge:
+    def _merge(self, op: ops.Merge) -> MergeProblem:
         keys, *labels = self._anchor.inputs
         index, places = coordinates(keys.shape), coordinates(self._anchor.shape)
-        key = Loader(index, self._read(keys, index))
-        label = Loader(index, self._read(labels[0], index) if labels else index[1].to(I32))
-        store = self._storer(places, places)
-        return Merge(self._parameters(), store, keys.size, op, key, label)
+        key = LoadFunction(index, self._read(keys, index))
+        label = LoadFunction(index, self._read(labels[0], index) if labels else index[1].to(I32))
+        return MergeProblem(self._epilogue(places, places), self._parameters(), op, key, label)
 
-    def _searchsorted(self, axis: int) -> SearchSorted:
+    def _searchsorted(self, axis: int) -> SearchSortedProblem:
         (keys,) = self._anchor.inputs
         position, index = self._element_index()
-        key, limit = self._line(keys, axis), Loader(position, index[axis].to(keys.dtype))
-        store = self._storer(position, index)
-        return SearchSorted(self._parameters(), store, self._anchor.size, key, limit)
+        key, limit = self._line(keys, axis), LoadFunction(position, index[axis].to(keys.dtype))
+        return SearchSortedProblem(self._epilogue(position, index), self._parameters(), key, limit)
 
-    def _accumulate(self, op: ops.Accumulate) -> Accumulate:
+    def _accumulate(self, op: ops.Accumulate) -> AccumulateProblem:
         firsts, terms, *bounds = self._anchor.inputs
         position, index = self._element_index()
         first, start, end = (
-            Loader(position, self._read(x, ops.broadcast_index(index, x.shape))) for x in (firsts, *bounds)
+            LoadFunction(position, self._read(x, ops.broadcast_index(index, x.shape))) for x in (firsts, *bounds)
         )
         term = self._line(terms, op.axis)
-        store = self._storer(position, index)
-        return Accumulate(self._parameters(), store, self._anchor.size, op.kind, first, start, end, term)
+        store = self._epilogue(position, index)
+        return AccumulateProblem(store, self._parameters(), op.kind, first, start, end, term)
 
-    def _contract(self) -> Contract:
+    def _contract(self) -> ContractProblem:
         a, b = self._anchor.inputs
-        sizes = Sizes(math.prod(a.shape[:-2]), a.shape[-2], *b.shape[-2:])
+        sizes = GemmShape(math.prod(a.shape[:-2]), a.shape[-2], *b.shape[-2:])
         lhs, rhs = self._matrices(a, self._read), self._matrices(b, self._read_packed)
-        store = self._storer(*self._matrix_index(self._anchor.shape))
-        return Contract(self._parameters(), store, sizes, _operand_type(a, b), lhs, rhs, self._windows(a))
+        store = self._epilogue(*self._matrix_index(self._anchor.shape))
+        return ContractProblem(store, self._parameters(), sizes, _operand_type(a, b), lhs, rhs, self._windows(a))
 
-    def _windows(self, matrix: Tensor) -> Windows | None:
+    def _windows(self, matrix: Tensor) -> ConvWindows | None:
         windows = ops.windows_under(matrix)
         if windows is None or not isinstance(op := windows.op, ops.Im2col):
             return None
         (image,), rank = windows.inputs, len(op.strides)
         positions, taps = windows.shape[1 : 1 + rank], windows.shape[1 + rank : -1]
         index = coordinates(image.shape)
-        axes = map(Axis, positions, taps, op.strides, op.dilations, op.before)
-        return Windows(Loader(index, self._read(image, index)), tuple(axes), op.margins)
+        axes = map(WindowAxis, positions, taps, op.strides, op.dilations, op.before)
+        return ConvWindows(LoadFunction(index, self._read(image, index)), tuple(axes), op.margins)
 
-    def _attention(self, op: ops.Attention) -> Attention:
+    def _attention(self, op: ops.Attention) -> AttentionProblem:
         q, k, v, *others = self._anchor.inputs
-        heads, (queries, depth), (width, keys) = math.prod(q.shape[:-2]), q.shape[-2:], v.shape[-2:]
-        loaders = [self._matrices(x, self._read) for x in (q, k, v)]
+        heads, (queries, head_dim), (value_dim, keys) = math.prod(q.shape[:-2]), q.shape[-2:], v.shape[-2:]
+        load_q, load_k, load_v = (self._matrices(x, self._read) for x in (q, k, v))
         parameters, index = self._matrix_index((*q.shape[:-1], keys))
         product, *operands = op.parameters
         elements = (self._read(x, ops.broadcast_index(index, x.shape)) for x in others)
-        score = Loader((*parameters, product), substitute(op.score, dict(zip(operands, elements, strict=True))))
-        store = self._storer(*self._matrix_index(self._anchor.shape))
-        sizes = heads, queries, keys, depth, width
-        load_q, load_k, load_v = loaders
-        dtype = _operand_type(q, k, v)
-        return Attention(self._parameters(), store, *sizes, dtype, load_q, load_k, load_v, score, op.zero_nans)
+        score = LoadFunction((*parameters, product), substitute(op.score, dict(zip(operands, elements, strict=True))))
+        store = self._epilogue(*self._matrix_index(self._anchor.shape))
+        sizes, dtype = (heads, queries, keys, head_dim, value_dim), _operand_type(q, k, v)
+        return AttentionProblem(store, self._parameters(), *sizes, dtype, load_q, load_k, load_v, score, op.zero_nans)
 
     def _row_index(self, x: Tensor, axes: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
         """Variables for the row and column of `x`, whose rows run along `axes`, and the index that they make."""
         order = self._storage.layouts[x]
         kept, along = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
         row, column = parameters = coordinates([math.prod(x.shape[axis] for axis in part) for part in (kept, along)])
-        index = _scatter(x.rank, (kept, self._unflatten(row, x, kept)), (along, self._unflatten(column, x, along)))
+        index = _index_of(x.rank, (kept, _unflatten_axes(row, x, kept)), (along, _unflatten_axes(column, x, along)))
         return parameters, index
 
     def _element_index(self) -> tuple[tuple[Var, ...], Index]:
@@ -232,14 +213,11 @@ class _Lowering:
         (position,) = parameters = coordinates([self._anchor.size])
         return parameters, unflatten(position, self._anchor.shape)
 
-    def _line(self, x: Tensor, axis: int) -> Loader:
+    def _line(self, x: Tensor, axis: int) -> LoadFunction:
         """For a position of the anchor, the elements of `x` that differ from it only along an axis."""
         position, step = parameters = coordinates([self._anchor.size, x.shape[axis]])
-        return Loader(parameters, self._read(x, _moved(unflatten(position, self._anchor.shape), axis, step)))
-
-    @staticmethod
-    def _unflatten(position: Expr, tensor: Tensor, axes: Sequence[int]) -> Index:
-        return unflatten(position, [tensor.shape[axis] for axis in axes])
+        index = _with_coordinate(unflatten(position, self._anchor.shape), axis, step)
+        return LoadFunction(parameters, self._read(x, index))
 
     @staticmethod
     def _matrix_index(shape: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
@@ -247,9 +225,9 @@ class _Lowering:
         matrix, row, column = parameters = coordinates([math.prod(shape[:-2]), *shape[-2:]])
         return parameters, (*unflatten(matrix, shape[:-2]), row, column)
 
-    def _matrices(self, tensor: Tensor, read: Callable[[Tensor, Index], Expr]) -> Loader:
+    def _matrices(self, tensor: Tensor, read: Callable[[Tensor, Index], Expr]) -> LoadFunction:
         parameters, index = self._matrix_index(tensor.shape)
-        return Loader(parameters, read(tensor, index))
+        return LoadFunction(parameters, read(tensor, index))
 
     # Loads and stores.
 
@@ -264,8 +242,8 @@ class _Lowering:
         return self._buffers[block, writing][place.address(index)]
 
     def _read(self, tensor: Tensor, index: Index) -> Expr:
-        if tensor in self._in_hand:
-            return self._in_hand[tensor]
+        if tensor in self._computed:
+            return self._computed[tensor]
         if (tensor, index) not in self._elements:
             if isinstance(tensor.op, ops.Constant) and tensor.op.compact.size == 1:
                 value: Expr = Const(tensor.op.compact.item(), tensor.dtype.arithmetic)
@@ -285,49 +263,49 @@ class _Lowering:
                 return self._assertions.in_range(value, tensor, valid)
             case ops.CastOnLoad() if tensor.narrowed:
                 return self._assertions.fits_fp16(value, tensor)
-            case ops.Gather():  # Data that is the same all along an axis has no use for the position, right or wrong.
+            case ops.Gather():  # Data that is constant along an axis drops that index, which must still be checked.
                 positions = (self._read(x, ops.broadcast_index(index, x.shape)) for x in tensor.inputs[1:])
                 for unused in [node for node in assertions_in(*positions) if node not in assertions_in(value)]:
                     value = Assert(value, unused.violated, unused.evidence, unused.site)
         return value
 
     def _read_packed(self, tensor: Tensor, index: Index) -> Expr:
-        """Read the second operand of a matmul. If it is a weight, it is laid out as the target's tiles are."""
+        """Read the second operand of a matmul. On a CPU, a weight is stored transposed, as its tiles are."""
         if not (self._target.is_cpu and isinstance(tensor.op, ops.Constant)) or tensor.op.compact.size == 1:
             return self._read(tensor, index)
         weights = np.swapaxes(tensor.op.compact, -1, -2)
         place = Place.dense(weight_block(weights, tensor.dtype), weights.shape)
         return self._access(place, (*index[:-2], index[-1], index[-2])).to(tensor.dtype.arithmetic)
 
-    def _storer(self, parameters: tuple[Var, ...], index: Index) -> Storer:
+    def _epilogue(self, parameters: tuple[Var, ...], index: Index) -> StoreFunction:
         """The epilogue, for the anchor's element at `index`."""
         result = Var("result", dtype=self._anchor.dtype.arithmetic)
         here = dict(zip(coordinates(self._anchor.shape), index, strict=True))
         places = {member: tuple(substitute(i, here) for i in at) for member, at in self._group.members.items()}
-        self._in_hand[self._anchor] = result
+        self._computed[self._anchor] = result
         for member, place in places.items():
             if member is not self._anchor:
-                self._in_hand[member] = self._compute(member, place)
+                self._computed[member] = self._compute(member, place)
         stores = (
             Store(self._access(place, places[member], writing=True), self._stored(member, place.block))
             for member, place in self._storage.writes[self._group]
         )
-        return Storer((*parameters, result), tuple(stores))
+        return StoreFunction((*parameters, result), tuple(stores))
 
     def _stored(self, member: Tensor, block: Block) -> Expr:
         """The value that a member writes to a block, which is where a narrowed tensor is rounded."""
-        value, owner = self._in_hand[member], self._storage.owners.get(block)
+        value, owner = self._computed[member], self._storage.owners.get(block)
         return self._assertions.fits_fp16(value, owner) if owner and owner.narrowed else value
 
     def _traffic(self) -> int:
-        """An estimate. A block counts for no more elements than the kernel loads, since a gather skips most."""
+        """Roughly the bytes moved. A block counts only as far as the kernel can load it, since a gather skips most."""
         operands = () if isinstance(self._anchor.op, ops.Light) else self._anchor.inputs
         most = max(x.size for x in (self._anchor, *operands))
         read = sum(min(block.size, most) * block.dtype.itemsize for block, writing in self._buffers if not writing)
         return read + sum(x.size * place.block.dtype.itemsize for x, place in self._storage.writes[self._group])
 
     def _origins(self) -> tuple[Origin, ...]:
-        """The model's nodes that this kernel does the work of. Views are no work."""
+        """The model's nodes that this kernel computes. Views are left out, since they cost nothing."""
         involved = (
             x
             for member in self._group.members

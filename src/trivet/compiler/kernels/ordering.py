@@ -1,10 +1,9 @@
 """The templates of sorting and scattering, in which each thread runs a short loop of its own.
 
-They stay within their buffers whatever those hold, sorted or not.
+They never index outside a buffer, even if keys that should be sorted are not.
 """
 
-from __future__ import annotations
-
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,69 +12,66 @@ from trivet.compiler.graph import ops
 from trivet.compiler.ir import I32, INDEX, TRUE, ZERO, Expr, ceil_div, clamp, mathlib, minimum, select
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
-from trivet.compiler.kernels.problem import Loader, Problem, Schedule
+from trivet.compiler.kernels.problem import LoadFunction, Problem, Schedule
 from trivet.compiler.kernels.vectors import write
 from trivet.targets import Target
 
 
 @dataclass(frozen=True)
-class WalkSchedule(Schedule):
+class PerThreadSchedule(Schedule):
     threads: int
-    turns: int
+    iterations: int  # Positions that a thread takes, one after another.
 
 
 @dataclass(frozen=True)
-class _Walk(Problem[WalkSchedule]):
-    """A thread for each of `size` positions. There is one schedule: the data decides how long it takes."""
+class _PerThreadProblem(Problem[PerThreadSchedule]):
+    """A thread runs `emit` for each position. There is only one schedule, since the data decides the time."""
 
-    size: int
+    def space(self, target: Target) -> list[PerThreadSchedule]:
+        threads, iterations = (1, min(512, *self.sizes)) if target.is_cpu else (min(128, target.max_threads), 1)
+        return [PerThreadSchedule(threads, iterations)]
 
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return (self.size,)
+    def estimate(self, target: Target, s: PerThreadSchedule) -> float:
+        return self.sizes[0]
 
-    def space(self, target: Target) -> list[WalkSchedule]:
-        return [
-            WalkSchedule(1, min(512, self.size)) if target.is_cpu else WalkSchedule(min(128, target.max_threads), 1)
-        ]
-
-    def estimate(self, target: Target, schedule: WalkSchedule) -> float:
-        return self.size
-
-    def build(self, target: Target, schedule: WalkSchedule) -> Kernel:
-        groups = ceil_div(self.size, schedule.threads * schedule.turns)
-        b = Builder(self.template, target, self.parameters, groups, schedule.threads)
+    def build(self, target: Target, s: PerThreadSchedule) -> Kernel:
+        (size,) = self.sizes
+        b = Builder(self.template, target, self.parameters, ceil_div(size, s.threads * s.iterations), s.threads)
         b.grid_dependency_wait()
-        for turn in b.serial(schedule.turns):
-            position = (b.group * schedule.turns + turn) * b.threads + b.thread
-            with b.when(position < self.size):
-                self.emit(b, b.let("position", position, self.size))
+        for iteration in b.serial(s.iterations):
+            position = (b.group * s.iterations + iteration) * b.threads + b.thread
+            with b.when(position < size):
+                self.emit(b, b.let("position", position, size))
         return b.finish()
 
     @abstractmethod
     def emit(self, b: Builder, position: Expr) -> None: ...
 
     def write(self, b: Builder, *arguments: Expr) -> None:
-        write(b, self.store(*arguments), b.var("lane", 1))
+        write(b, self.store(*arguments), b.var("elem", 1))
 
 
 @dataclass(frozen=True)
-class Merge(_Walk):
-    """Each element counts those before it in the runs that it merges with, which tells it where to go.
+class MergeProblem(_PerThreadProblem):
+    """A multiway merge of sorted runs. An element's rank is the number that precede it in the runs of its merge.
 
-    `store(row, its new column, label(row, column))`, for the rows of `key(row, column)`.
+    It does `store(row, the element's new column, label(row, column))`, for the rows of `key(row, column)`.
     """
 
     template = "merge"
 
     op: ops.Merge
-    key: Loader
-    label: Loader
+    key: LoadFunction
+    label: LoadFunction
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (math.prod(self.key.shape),)
 
     def emit(self, b: Builder, position: Expr) -> None:
-        op, width, narrowed = self.op, self.key.parameters[1].extent, self.store.parameters[1].extent
+        op, width, stored_width = self.op, self.key.shape[1], self.store.parameters[1].extent
         row, column = position // width, position % width
-        merger, mine = column // (op.run * op.ways), b.let("mine", self.key(row, column))
+        merge, mine = column // (op.run * op.ways), b.let("mine", self.key(row, column))
 
         def precedes(other: Expr) -> Expr:
             theirs = b.let("theirs", self.key(row, minimum(other, width - 1)))
@@ -85,44 +81,42 @@ class Merge(_Walk):
         total = b.private("total", I32, 1)[0]
         b.store(total, 0)
         for way in b.serial(op.ways):
-            start = (merger * op.ways + way) * op.run
+            start = (merge * op.ways + way) * op.run
             b.store(total, total + _bisect(b, start, op.run, precedes).to(I32))
         rank = b.let("rank", clamp(total, 0, op.kept).to(INDEX), op.kept + 1)
-        place = merger * op.kept + rank
-        with b.when((rank < op.kept) & (place < narrowed)):
-            self.write(b, row, b.let("place", place, narrowed), self.label(row, column))
+        place = merge * op.kept + rank
+        with b.when((rank < op.kept) & (place < stored_width)):
+            self.write(b, row, b.let("place", place, stored_width), self.label(row, column))
 
 
 @dataclass(frozen=True)
-class SearchSorted(_Walk):
+class SearchSortedProblem(_PerThreadProblem):
     """`store(position, how many of the ascending key(position, ...) are less than limit(position))`."""
 
     template = "tally"
 
-    key: Loader
-    limit: Loader
+    key: LoadFunction
+    limit: LoadFunction
 
     def emit(self, b: Builder, position: Expr) -> None:
-        length = self.key.parameters[1].extent
-        self.write(
-            b, position, _bisect(b, ZERO, length, lambda i: self.key(position, i) < self.limit(position)).to(I32)
-        )
+        count = _bisect(b, ZERO, self.key.shape[1], lambda i: self.key(position, i) < self.limit(position))
+        self.write(b, position, count.to(I32))
 
 
 @dataclass(frozen=True)
-class Accumulate(_Walk):
+class AccumulateProblem(_PerThreadProblem):
     """`store(position, first(position) and term(position, start...end) combined)`, in that order."""
 
     template = "accumulate"
 
     combiner: ops.Combiner
-    first: Loader
-    start: Loader
-    end: Loader
-    term: Loader
+    first: LoadFunction
+    start: LoadFunction
+    end: LoadFunction
+    term: LoadFunction
 
     def emit(self, b: Builder, position: Expr) -> None:
-        length = self.term.parameters[1].extent
+        length = self.term.shape[1]
         start, end = (clamp(bound(position), 0, length).to(INDEX) for bound in (self.start, self.end))
         start = b.let("start", start, length + 1)
         total = b.private("total", self.first.value.dtype, 1)[0]
@@ -133,7 +127,7 @@ class Accumulate(_Walk):
 
 
 def _bisect(b: Builder, start: Expr, length: int, holds: Callable[[Expr], Expr]) -> Expr:
-    """For how many of the `length` places from `start` a condition holds, if those all come first."""
+    """Binary search: how many of `length` positions from `start` satisfy `holds`, given that those come first."""
     count: Expr = ZERO
     for bit in reversed(range(length.bit_length())):
         probe = b.let("probe", minimum(count + (1 << bit) - 1, length - 1), length)
@@ -142,5 +136,5 @@ def _bisect(b: Builder, start: Expr, length: int, holds: Callable[[Expr], Expr])
 
 
 def _is_less(a: Expr, b: Expr) -> Expr:
-    """With NaN as the greatest number."""
+    """`a < b`, with NaN as the greatest number."""
     return ~(b <= a) & (~mathlib.is_nan(a) if a.dtype.is_float else TRUE)

@@ -4,8 +4,6 @@ Fusion is already inside those functions, so a template knows nothing of the gra
 that differ only in where their tensors lie are one problem.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,31 +13,34 @@ from trivet.compiler.ir import INDEX, TRUE, Buffer, Expr, Load, Var, all_of, cei
 from trivet.compiler.ir.kernel import Kernel, Store
 from trivet.targets import Target
 
-GROUP_CYCLES = 320
-"""A GPU's processor starts no more than one workgroup in this time, however little each has to do."""
+CPU_GRAIN = 1 << 13
+"""About how many elements a workgroup needs on a CPU, to be worth handing to a core."""
 
 
 @dataclass(frozen=True)
-class Loader:
+class LoadFunction:
     """A function from coordinates to a value."""
 
     parameters: tuple[Var, ...]
     value: Expr
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(parameter.extent for parameter in self.parameters)
+
     def __call__(self, *arguments: Expr) -> Expr:
         return substitute(self.value, dict(zip(self.parameters, arguments, strict=True)))
 
-    def within(self, *arguments: Expr) -> Expr:
-        """The value, which reads no memory where an argument that it depends on is past its parameter's extent."""
+    def predicated(self, *arguments: Expr) -> Expr:
+        """The value, with its loads masked wherever an argument that it depends on is past its parameter's extent."""
         pairs = zip(self.parameters, arguments, strict=True)
-        return guarded(
-            self(*arguments), all_of(x < p.extent for p, x in pairs if p in self.value.free and p.dtype is INDEX)
-        )
+        in_bounds = all_of(x < p.extent for p, x in pairs if p in self.value.free and p.dtype is INDEX)
+        return guarded(self(*arguments), in_bounds)
 
 
 @dataclass(frozen=True)
-class Storer:
-    """A function from coordinates and the template's result there to the stores that should follow: an epilogue."""
+class StoreFunction:
+    """An epilogue: a function from coordinates, and the template's result at them, to the stores that follow."""
 
     parameters: tuple[Var, ...]
     stores: tuple[Store, ...]
@@ -57,7 +58,10 @@ class Storer:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A template's choices. The fields are plain numbers and flags, so that a tuning record can keep them."""
+    """A template's choices. The fields are plain numbers and flags, so that a tuning record can keep them.
+
+    Users' records hold the fields' names, so renaming one needs a migration in `tuning/records.py`.
+    """
 
     def __str__(self) -> str:
         return " ".join(f"{name}={int(value)}" for name, value in vars(self).items())
@@ -70,16 +74,17 @@ S = TypeVar("S", bound=Schedule)
 class Problem(ABC, Generic[S]):
     template: ClassVar[str]
 
+    store: StoreFunction
     parameters: tuple[Buffer, ...]
-    store: Storer
 
     @property
-    @abstractmethod
-    def sizes(self) -> tuple[int, ...]: ...
+    def sizes(self) -> tuple[int, ...]:
+        """The extents that describe it to users. By default they are those of the coordinates that it stores at."""
+        return tuple(parameter.extent for parameter in self.store.parameters[:-1])
 
     @property
     def traits(self) -> tuple[int, ...]:
-        """All else that its space of schedules depends on."""
+        """Whatever its space of schedules depends on, apart from its sizes and buffers."""
         return ()
 
     @property
@@ -94,8 +99,8 @@ class Problem(ABC, Generic[S]):
         return 0
 
     @property
-    def narrowest(self) -> int:
-        """The size of the smallest numbers that it moves, which decides how many make a full vector."""
+    def min_itemsize(self) -> int:
+        """The size of its smallest element type, which decides how many elements fill a vector."""
         return max(2, min(buffer.dtype.itemsize for buffer in self.parameters))
 
     def overwritable(self) -> tuple[Buffer, Buffer] | None:
@@ -114,42 +119,47 @@ class Problem(ABC, Generic[S]):
     def build(self, target: Target, schedule: S) -> Kernel: ...
 
     def schedules(self, target: Target) -> list[S]:
-        """The space, likeliest first. The first is the default."""
+        """The space, in order of estimated time. The first schedule is the default."""
         return sorted(self.space(target), key=lambda schedule: self.estimate(target, schedule))
 
 
-P = TypeVar("P", bound="Looped")
+P = TypeVar("P", bound="MainloopProblem")
 
 
 @dataclass(frozen=True)
-class Loop(Schedule, ABC, Generic[P]):
-    """A schedule of one of a template's main loops."""
+class Mainloop(Schedule, ABC, Generic[P]):
+    """One way to run a template's loop over K. The subclass is the algorithm, and its fields are the schedule."""
 
     @classmethod
     @abstractmethod
     def space(cls, problem: P, target: Target) -> Iterable[Self]:
-        """Nothing, if this loop can't serve the problem on the target."""
+        """Its valid schedules. There are none if it can't serve the problem on the target."""
+
+    @staticmethod
+    @abstractmethod
+    def costs(target: Target) -> Any:
+        """The table of coefficients that `estimate` should be given for this target."""
 
     @abstractmethod
-    def estimate(self, problem: P, target: Target) -> float: ...
+    def estimate(self, problem: P, target: Target, c: Any) -> float: ...
 
     @abstractmethod
     def build(self, problem: P, target: Target) -> Kernel: ...
 
 
 @dataclass(frozen=True)
-class Looped(Problem[Loop[Any]]):
-    """A problem with several main loops, which share its loaders and its epilogue."""
+class MainloopProblem(Problem[Mainloop[Any]]):
+    """A problem with several mainloops, which share its load functions and its epilogue."""
 
-    loops: ClassVar[tuple[type[Loop[Any]], ...]]
+    mainloops: ClassVar[tuple[type[Mainloop[Any]], ...]]
 
-    def space(self, target: Target) -> list[Loop[Any]]:
-        return [schedule for loop in self.loops for schedule in loop.space(self, target)]
+    def space(self, target: Target) -> list[Mainloop[Any]]:
+        return [schedule for mainloop in self.mainloops for schedule in mainloop.space(self, target)]
 
-    def estimate(self, target: Target, schedule: Loop[Any]) -> float:
-        return schedule.estimate(self, target)
+    def estimate(self, target: Target, schedule: Mainloop[Any]) -> float:
+        return schedule.estimate(self, target, schedule.costs(target))
 
-    def build(self, target: Target, schedule: Loop[Any]) -> Kernel:
+    def build(self, target: Target, schedule: Mainloop[Any]) -> Kernel:
         return schedule.build(self, target)
 
 
@@ -157,13 +167,13 @@ def powers_of_two(least: int, most: int) -> list[int]:
     return [1 << n for n in range(most.bit_length()) if least <= 1 << n <= most]
 
 
-def even_part(extent: int, most: int, multiple: int) -> int:
-    """The size that cuts `extent` into equal parts of about `most` at the most."""
+def balanced_tile(extent: int, most: int, multiple: int = 1) -> int:
+    """The tile size that cuts `extent` into the fewest equal tiles of up to `most`, rounded up to `multiple`."""
     return round_up(ceil_div(extent, ceil_div(extent, most)), multiple)
 
 
-def fitting(choices: Sequence[int], extent: int, multiple: int = 1) -> list[int]:
-    """The tile sizes that suit an extent: those that leave little of their tiles empty, or else the tightest."""
+def tile_sizes(choices: Sequence[int], extent: int, multiple: int = 1) -> list[int]:
+    """The tile sizes that suit an extent: those that pad it not much more than the tightest does."""
     usable = sorted({round_up(size, multiple) for size in choices})
     tightest = min(round_up(extent, size) for size in usable)
     return [size for size in usable if round_up(extent, size) <= 1.35 * tightest]

@@ -1,4 +1,4 @@
-"""Operand tiles in shared memory, and the ring of them that feeds a main loop."""
+"""Operand tiles in shared memory, and the multistage pipeline that fills them ahead of a mainloop."""
 
 from __future__ import annotations
 
@@ -6,60 +6,41 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trivet.compiler.ir import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Buffer,
-    DType,
-    Expr,
-    Load,
-    ceil_div,
-    flatten,
-    guarded,
-    round_up,
-    substitute,
-)
+from trivet.compiler.ir import FALSE, TRUE, ZERO, Buffer, DType, Expr, Load, guarded, substitute
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
+from trivet.compiler.ir.indexing import ceil_div, flatten, round_up
 from trivet.compiler.ir.kernel import CpAsyncCommit, CpAsyncWait, Store
-from trivet.compiler.kernels.problem import Loader
-from trivet.compiler.kernels.vectors import fetch, is_weight, steps_by_one, transfer, width, write
+from trivet.compiler.kernels.vectors import access_width, copy_vector, fetch, is_weight, write
 from trivet.targets import Target
 from trivet.targets.tensor_map import SWIZZLE_BYTES
 
 
-def lies_transposed(operand: Loader) -> bool:
-    """Whether an operand, loaded by batch, row and depth, runs in memory along its rows."""
-    _, row, k = operand.parameters
-    return steps_by_one(operand.value, row) and not steps_by_one(operand.value, k)
-
-
 @dataclass(frozen=True)
-class TileShape:
-    """`rows` by `depth` elements, in lines that run along the depth, or along the rows if `transposed`."""
+class TileLayout:
+    """A tile of `rows` by `block_k` elements. Its contiguous *lines* run along K, or down the rows if `transposed`."""
 
     target: Target
     dtype: DType
     rows: int
-    depth: int
+    block_k: int
     transposed: bool = False
-    swizzled: bool = False  # As a copy engine leaves it: no padding, and only every eighth line has a plain address.
+    swizzled: bool = False  # As TMA writes it. Lines are not padded, and only every eighth has an unswizzled address.
 
     @property
     def lines(self) -> int:
-        return self.depth if self.transposed else self.rows
+        return self.block_k if self.transposed else self.rows
 
     @property
-    def length(self) -> int:
-        return self.rows if self.transposed else self.depth
+    def line_length(self) -> int:
+        return self.rows if self.transposed else self.block_k
 
     @property
     def stride(self) -> int:
-        """Lines are an odd number of accesses apart, which spreads them over the banks, or over a cache's sets."""
+        """Lines are padded to an odd number of accesses, which avoids conflicts in banks, or in a cache's sets."""
         if self.swizzled:
-            return self.length
+            return self.line_length
         access = (SHARED_ALIGNMENT if self.target.is_cpu else self.target.vector_bytes) // self.dtype.itemsize
-        return (ceil_div(self.length, access) | 1) * access
+        return (ceil_div(self.line_length, access) | 1) * access
 
     @property
     def size(self) -> int:
@@ -69,125 +50,122 @@ class TileShape:
     def nbytes(self) -> int:
         return round_up(self.size * self.dtype.itemsize, SHARED_ALIGNMENT)
 
-    def allocate(self, b: Builder, name: str, slots: int = 1) -> Tile:
+    def allocate(self, b: Builder, name: str, stages: int = 1) -> Tile:
         alignment = SWIZZLE_BYTES if self.swizzled else SHARED_ALIGNMENT
-        return Tile(self, b.shared(name, self.dtype, slots * self.size, alignment), ZERO)
+        return Tile(self, b.shared(name, self.dtype, stages * self.size, alignment), ZERO)
 
 
 @dataclass(frozen=True)
 class Tile:
-    shape: TileShape
+    layout: TileLayout
     buffer: Buffer
     start: Expr
 
     def at(self, row: Expr, k: Expr) -> Load:
-        line, position = (k, row) if self.shape.transposed else (row, k)
-        return self.buffer[self.start + line * self.shape.stride + position]
+        line, position = (k, row) if self.layout.transposed else (row, k)
+        return self.buffer[self.start + line * self.layout.stride + position]
 
-    def shows(self, k: Expr) -> Expr:
-        """Whether the elements at this depth count. A product takes the others as zeros, whatever lies there."""
+    def is_valid(self, k: Expr) -> Expr:
+        """Whether the elements at `k` count. An MMA takes the others as zeros, whatever the memory holds."""
         return TRUE
 
-    def slot(self, number: Expr) -> Tile:
-        return replace(self, start=number * self.shape.size)
+    def stage(self, number: Expr) -> Tile:
+        return replace(self, start=number * self.layout.size)
 
 
-class Feed:
-    """Fills a tile, the whole workgroup sharing the work. `source(step, row, k)` gives the elements of each step."""
+class TileCopy:
+    """Fills a tile, with all the threads of the workgroup. `source(step, row, k)` gives the elements of each step."""
 
     def __init__(self, b: Builder, tile: Tile, steps: int, source: Callable[[Expr, Expr, Expr], Expr]) -> None:
-        self.b, self.tile = b, tile
-        shape = tile.shape
-        lanes = math.gcd(shape.length, b.target.vector_bytes // shape.dtype.itemsize)
-        vectors = shape.length // lanes
-        # One thread goes line by line, so that what a line's vectors have in common is computed once.
-        turns = (shape.lines, vectors) if b.target.is_cpu else (ceil_div(shape.lines * vectors, b.threads),)
+        self._b, self._tile, layout = b, tile, tile.layout
+        width = math.gcd(layout.line_length, b.target.vector_bytes // layout.dtype.itemsize)
+        vectors = layout.line_length // width
+        # A CPU's one thread goes line by line, so that the index arithmetic of a line is done only once.
+        extents = (layout.lines, vectors) if b.target.is_cpu else (ceil_div(layout.lines * vectors, b.threads),)
         self._step = b.var("step", steps)
-        self._turns = [b.var("turn", extent) for extent in turns]
-        self._lane = b.var("lane", lanes)
-        task = flatten(self._turns, turns) * b.threads + b.thread
-        line, position = task // vectors, task % vectors * lanes + self._lane
-        self._row, self._k = (position, line) if shape.transposed else (line, position)
-        self._needed = line < shape.lines
-        self._value = source(self._step, self._row, self._k).to(shape.dtype)
-        self.weights = is_weight(self._value)
-        self.background = (
+        self._loops = [b.var("i", extent) for extent in extents]
+        self._elem = b.var("elem", width)
+        vector = flatten(self._loops, extents) * b.threads + b.thread
+        line, position = vector // vectors, vector % vectors * width + self._elem
+        self._row, self._k = (position, line) if layout.transposed else (line, position)
+        self._in_tile = line < layout.lines
+        self._value = source(self._step, self._row, self._k).to(layout.dtype)
+        self.is_weight = is_weight(self._value)
+        self.is_async = (  # `cp.async` converts nothing, and moves at least 4 bytes.
             b.target.async_copy
             and isinstance(self._value, Load)
-            and width(b.target, self._lane, self._value) * shape.dtype.itemsize >= 4
+            and access_width(b.target, self._elem, self._value) * layout.dtype.itemsize >= 4
         )
 
-    def start(self, step: Expr, slot: Expr) -> Callable[[], None]:
-        """Begin to fill a slot. Other work may come between this and the call of the function that it returns."""
-        b, lane = self.b, self._lane
-        place = self.tile.slot(slot).at(self._row, self._k)
+    def start(self, step: Expr, stage: Expr) -> Callable[[], None]:
+        """Start a step's loads. The function that this returns stores them in the stage; work may come between."""
+        b, elem = self._b, self._elem
+        place = self._tile.stage(stage).at(self._row, self._k)
         value = substitute(self._value, {self._step: step})
 
         def finish() -> None:
-            for _ in b.nest(*self._turns):
-                with b.when(self._needed):
-                    if self.background and isinstance(value, Load):
-                        transfer(b, place, value, lane, background=True)
+            for _ in b.nest(*self._loops):
+                with b.when(self._in_tile):
+                    if self.is_async and isinstance(value, Load):
+                        copy_vector(b, place, value, elem, is_async=True)
                     else:
-                        write(b, [Store(place, value)], lane)
+                        write(b, [Store(place, value)], elem)
 
-        if self.background or b.target.is_cpu:
+        if self.is_async or b.target.is_cpu:
             finish()
             return lambda: None
-        (value,) = fetch(b, [guarded(value, self._needed)], lane, *self._turns)
+        (value,) = fetch(b, [guarded(value, self._in_tile)], elem, *self._loops)
         return finish
 
 
-def slots(stages: int, steps: int) -> int:
-    """How many tiles a ring needs."""
-    return min(stages, steps)
+class MultistagePipeline:
+    """A loop over K whose loads run ahead of its arithmetic, through a ring of `min(stages, steps)` tiles.
 
-
-class Ring:
-    """A main loop whose loads run ahead of its arithmetic.
-
-    Background copies run `stages - 1` steps ahead. Loads through registers run one step ahead, even with one stage.
-    Call `load_weights`, wait for the inputs, call `load_inputs`, and then iterate.
+    Asynchronous copies run `stages - 1` steps ahead. Loads through registers run one step ahead, even with one stage.
+    Call `load_weights`, wait for the previous kernel, call `load_inputs`, and then iterate.
     """
 
-    def __init__(self, b: Builder, feeds: Sequence[Feed], steps: int, stages: int) -> None:
-        self._b, self._feeds, self._steps = b, feeds, steps
-        self._slots = slots(stages, steps)
-        self._early = [feed for feed in feeds if feed.weights and b.target.dependent_launch]
-        if b.target.is_cpu or any(feed.background for feed in feeds):
-            self._ahead = steps if self._slots == steps else stages - 1
+    def __init__(self, b: Builder, copies: Sequence[TileCopy], steps: int, stages: int) -> None:
+        self._b, self._copies, self._steps, self._stages = b, copies, steps, min(stages, steps)
+        self._weights = [copy for copy in copies if copy.is_weight and b.target.dependent_launch]
+        if b.target.is_cpu or any(copy.is_async for copy in copies):
+            self._ahead = steps if stages >= steps else stages - 1
         else:
             self._ahead = 1
 
     def load_weights(self) -> None:
         for step in self._b.serial(self._ahead):
-            _fill(self._early, step, step)
+            _fill(self._weights, step, step)
 
-    def load_inputs(self) -> None:
+    def load_inputs(self, *once: TileCopy) -> None:
+        """The tiles of the copies in `once` are filled too, and serve all the steps."""
+        finishers = [copy.start(ZERO, ZERO) for copy in once]
         for step in self._b.serial(self._ahead):
-            _fill([feed for feed in self._feeds if feed not in self._early], step, step)
+            _fill([copy for copy in self._copies if copy not in self._weights], step, step)
             self._commit()
+        for finish in finishers:
+            finish()
 
     def __iter__(self) -> Iterator[tuple[Expr, Expr]]:
-        """Open the loop's body, giving the step and the slot that holds its tiles."""
+        """Open the loop's body, giving the step and the stage that holds its tiles."""
         b = self._b
         for step in b.serial(self._steps):
             if not self._ahead:
                 b.barrier()
-                _fill(self._feeds, step, ZERO)
+                _fill(self._copies, step, ZERO)
                 self._commit()
             if b.target.async_copy:
                 b.emit(CpAsyncWait(max(self._ahead - 1, 0)))
-            b.barrier()  # This step's tiles have landed, and the last step's are free.
+            b.barrier()  # This step's tiles have arrived, and the previous step's are free.
             later = step + self._ahead
             more = later < self._steps if self._ahead else FALSE
             with b.when(more):
-                finishers = [feed.start(later, later % self._slots) for feed in self._feeds if more is not FALSE]
+                finishers = [copy.start(later, later % self._stages) for copy in self._copies if more is not FALSE]
             if self._ahead:
                 self._commit()
-            yield step, step % self._slots
+            yield step, step % self._stages
             with b.when(more):
-                if self._slots == 1:
+                if self._stages == 1:
                     b.barrier()
                 for finish in finishers:
                     finish()
@@ -197,7 +175,7 @@ class Ring:
             self._b.emit(CpAsyncCommit())
 
 
-def _fill(feeds: Sequence[Feed], step: Expr, slot: Expr) -> None:
+def _fill(copies: Sequence[TileCopy], step: Expr, stage: Expr) -> None:
     """Start all the loads before waiting for any."""
-    for finish in [feed.start(step, slot) for feed in feeds]:
+    for finish in [copy.start(step, stage) for copy in copies]:
         finish()

@@ -3,18 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trivet.compiler.ir import Shape
-from trivet.compiler.kernels.problem import Loader
+from trivet.compiler.kernels.problem import LoadFunction
 
 
-class Axis(NamedTuple):
+class WindowAxis(NamedTuple):
     """How windows slide along one axis of an image."""
 
     positions: int
     taps: int
     stride: int
     dilation: int
-    before: int  # The padding, which is zeros.
+    padding: int  # The zeros before the first pixel.
 
     def span(self, positions: int) -> int:
         """How many pixels this many adjacent windows cover."""
@@ -22,20 +21,16 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Windows:
-    """A matrix with a row for each window of a batch of images, which holds the channels of each tap in turn."""
+class ConvWindows:
+    """The im2col matrix of a batch of images. It has a row for each window, with the channels of each tap in turn."""
 
-    image: Loader  # By image, place along each axis, and channel.
-    axes: tuple[Axis, ...]
-    margins: tuple[int, int]  # So many elements at the start and the end of each row of taps are zero.
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(parameter.extent for parameter in self.image.parameters)
+    image: LoadFunction  # Its coordinates are the image, the pixel along each axis, and the channel.
+    axes: tuple[WindowAxis, ...]
+    margins: tuple[int, int]  # How many elements at the start and at the end of each row of taps are zero.
 
     @property
     def channels(self) -> int:
-        return self.shape[-1]
+        return self.image.shape[-1]
 
     @property
     def traits(self) -> tuple[int, ...]:

@@ -23,8 +23,32 @@ from trivet.targets.nvidia import NVIDIA
 if TYPE_CHECKING:
     from trivet.compiler.kernels import Problem, Schedule
 
-FORMAT, VERSION = "trivet-tuning", 1
+FORMAT, VERSION = "trivet-tuning", 2
 
+_RENAMED_FIELDS: dict[int, dict[str, str]] = {
+    2: {},
+    1: {
+        "lanes": "vector_width",
+        "turns": "iterations",
+        "team": "threads_per_row",
+        "run": "windows_per_thread",
+        "rows": "block_m",
+        "queries": "block_m",
+        "columns": "block_n",
+        "keys": "block_n",
+        "depth": "block_k",
+        "height": "block_h",
+        "width": "block_w",
+        "split": "split_k",
+        "boxes": "boxes_per_stage",
+        "groups": "warpgroups",
+        "teams": "pingpong_sets",
+        "resident": "resident_weights",
+    },
+}
+"""For each version that can be read, newest first, the current names of its schedules' fields."""
+
+_UNUSABLE = "The tuning record %s is damaged or out of date, so it is not used. Tune again to replace it."
 _log = logging.getLogger("trivet")
 
 
@@ -32,13 +56,16 @@ def _folder(cache: Cache, target: Target) -> Path:
     return cache.root / "tuning" / target.isa
 
 
-def _paths(cache: Cache, target: Target, problem: Problem[Any]) -> list[Path]:
-    """The target's own record and then, for an unusual card, the typical card's."""
+def _stems(target: Target, problem: Problem[Any]) -> list[str]:
+    """The name of the target's own record and then, for an unusual card, that of the typical card's."""
     unusual = any(each.isa == target.isa and each.processors != target.processors for each in NVIDIA.values())
     digest = hashlib.sha256(problem.signature.encode()).hexdigest()[:32]
-    stems = [f"{digest}-{target.processors}", digest] if unusual else [digest]
-    # With the version in its name, a record is never overwritten by a release that writes another format.
-    return [_folder(cache, target) / f"{stem}.v{VERSION}.json" for stem in stems]
+    return [f"{digest}-{target.processors}", digest] if unusual else [digest]
+
+
+def _path(cache: Cache, target: Target, stem: str, version: int) -> Path:
+    """With the version in its name, a record is never overwritten by a release that writes another format."""
+    return _folder(cache, target) / f"{stem}.v{version}.json"
 
 
 def revision(cache: Cache, target: Target) -> str:
@@ -51,20 +78,21 @@ def revision(cache: Cache, target: Target) -> str:
 
 
 def recall(cache: Cache, target: Target, problem: Problem[Any], space: Sequence[Schedule]) -> Schedule | None:
-    paths = _paths(cache, target, problem)
-    for path in paths:
-        try:
-            record = json.loads(path.read_bytes())
-            if (record["format"], record["version"]) != (FORMAT, VERSION):
-                raise ValueError(path)
-            return space[[vars(schedule) for schedule in space].index(record["schedule"])]
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except (OSError, ValueError, KeyError, TypeError):
-            if path == paths[0]:  # Another card's record need not suit this one.
-                _log.warning(
-                    "The tuning record %s is damaged or out of date, so it is not used. Tune again to replace it.", path
-                )
+    """The card's own record comes before the typical card's, and then a newer version before an older one."""
+    for stem in (stems := _stems(target, problem)):
+        for version, renamed in _RENAMED_FIELDS.items():
+            path = _path(cache, target, stem, version)
+            try:
+                record = json.loads(path.read_bytes())
+                if (record["format"], record["version"]) != (FORMAT, version):
+                    raise ValueError(path)
+                fields = {renamed.get(name, name): value for name, value in dict(record["schedule"]).items()}
+                return space[[vars(schedule) for schedule in space].index(fields)]
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+            except (OSError, ValueError, KeyError, TypeError):
+                if stem == stems[0]:  # Another card's record need not suit this one.
+                    _log.warning(_UNUSABLE, path)
     return None
 
 
@@ -79,7 +107,7 @@ def remember(
         "seconds": seconds,
         "device": device,
     }
-    path = _paths(cache, target, problem)[0]
+    path = _path(cache, target, _stems(target, problem)[0], VERSION)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:

@@ -1,11 +1,10 @@
-"""The attention template. A workgroup takes some queries past all the keys, and never stores the scores."""
+"""The attention template, after FlashAttention: a block of queries meets all the keys, and no score is stored."""
 
-from trivet.compiler.kernels.attention.pipelined import Pipelined
-from trivet.compiler.kernels.attention.problem import Attending, widest_head
-from trivet.compiler.kernels.attention.tiled import Tiled
+from trivet.compiler.kernels.attention.multistage import MultistageAttention
+from trivet.compiler.kernels.attention.problem import AttentionProblem, widest_head
+from trivet.compiler.kernels.attention.warp_specialized import WarpSpecializedAttention
 
-__all__ = ["Attention", "widest_head"]
+__all__ = ["AttentionProblem", "MultistageAttention", "WarpSpecializedAttention", "widest_head"]
 
-
-class Attention(Attending):
-    loops = Tiled, Pipelined
+# The mainloops import their problem, so it can't name them itself.
+AttentionProblem.mainloops = MultistageAttention, WarpSpecializedAttention

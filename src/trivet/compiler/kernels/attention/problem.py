@@ -1,25 +1,23 @@
-"""What the main loops of the attention template are given."""
-
-from __future__ import annotations
+"""What the mainloops of the attention template are given."""
 
 import functools
 import math
 from dataclasses import dataclass
 
 from trivet.compiler.ir import DType, Expr, masked
-from trivet.compiler.kernels.boxes import Matrices
-from trivet.compiler.kernels.problem import Loader, Looped
-from trivet.compiler.kernels.tiles import lies_transposed
+from trivet.compiler.kernels.problem import LoadFunction, MainloopProblem
+from trivet.compiler.kernels.tma import TiledTmaOperand
+from trivet.compiler.kernels.vectors import is_column_major
 from trivet.targets import Target
 
 
 def widest_head(target: Target) -> int:
-    """A workgroup holds the whole width of a few queries, keys and values."""
+    """The largest head dimension. A workgroup must hold whole heads of a few queries, keys and values."""
     return min(256, target.shared_bytes // 256)
 
 
 @dataclass(frozen=True)
-class Attending(Looped):
+class AttentionProblem(MainloopProblem):
     """`store(head, i, c, sum over j of softmax(score(head, i, j, q(head, i, :) . k(head, j, :))) * v(head, c, j))`."""
 
     template = "attention"
@@ -27,38 +25,38 @@ class Attending(Looped):
     heads: int
     queries: int
     keys: int
-    depth: int  # Of a query and a key.
-    width: int  # Of a value.
+    head_dim: int  # Of a query and a key.
+    value_dim: int
     dtype: DType
-    q: Loader
-    k: Loader
-    v: Loader
-    score: Loader
+    q: LoadFunction
+    k: LoadFunction
+    v: LoadFunction
+    score: LoadFunction
     zero_nans: bool
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return self.heads, self.queries, self.keys, self.depth
+        return self.heads, self.queries, self.keys, self.head_dim
 
     @property
     def traits(self) -> tuple[int, ...]:
-        return self.width, self.dtype.itemsize, *self.transposed, *[1] * bool(self.boxes)
+        return self.value_dim, self.dtype.itemsize, *self.transposed, *[1] * bool(self.tma_operands)
 
     @property
     def flops(self) -> int:
-        return 2 * self.heads * self.queries * self.keys * (self.depth + self.width)
+        return 2 * self.heads * self.queries * self.keys * (self.head_dim + self.value_dim)
 
     @functools.cached_property
     def transposed(self) -> tuple[bool, ...]:
-        return tuple(lies_transposed(operand) for operand in (self.q, self.k, self.v))
+        return tuple(is_column_major(operand) for operand in (self.q, self.k, self.v))
 
     @functools.cached_property
-    def boxes(self) -> tuple[Matrices, Matrices, Matrices] | None:
-        """The queries, keys and values as a copy engine can take them, a line for each, if it can take them all."""
+    def tma_operands(self) -> tuple[TiledTmaOperand, TiledTmaOperand, TiledTmaOperand] | None:
+        """The queries, keys and values, each with a row for each token, if TMA can load all three."""
         head, column, key = self.v.parameters
-        q, k, v = map(Matrices.of, (self.q, self.k, Loader((head, key, column), self.v.value)))
+        q, k, v = map(TiledTmaOperand.of, (self.q, self.k, LoadFunction((head, key, column), self.v.value)))
         return (q, k, v) if q and k and v and {x.array.buffer.dtype for x in (q, k, v)} == {self.dtype} else None
 
-    def scored(self, head: Expr, query: Expr, key: Expr, product: Expr) -> Expr:
-        """The score, for any query and key of a tile."""
-        return masked(self.score.within(head, query, key, product), key < self.keys, -math.inf)
+    def masked_score(self, head: Expr, query: Expr, key: Expr, product: Expr) -> Expr:
+        """The score for any query and key of a tile. Keys past the end score minus infinity."""
+        return masked(self.score.predicated(head, query, key, product), key < self.keys, -math.inf)

@@ -8,94 +8,89 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class PipelinedCosts:
-    # The main loop.
-    wgmma_a_read_cycles: float  # To read a 64 x 16 operand from shared memory, which bounds a narrow `wgmma`.
-    tma_row_overhead_bytes: float  # Each row of a box costs as much as this many more bytes.
-    tma_peak_bytes_per_cycle: float  # While the other processors are idle.
-    l2_bytes_per_cycle: float  # While all of them load.
-    producer_step_cycles: float
-    tma_issue_cycles: float  # For each box.
-    tma_latency: float
+class WarpSpecializedCosts:
+    # The mainloop.
+    wgmma_a_read_cycles: float = 16  # To read a 64 x 16 operand from shared memory, which bounds a narrow `wgmma`.
+    tma_row_overhead_bytes: float = 190  # Each row of a box costs as much as this many more bytes.
+    tma_peak_bytes_per_cycle: float = 420  # While the other processors are idle.
+    l2_bytes_per_cycle: float = 150  # While all of them load.
+    producer_step_cycles: float = 23
+    tma_issue_cycles: float = 16  # For each box.
+    tma_latency: float = 1500
     # The epilogue, whose memory accesses are counted as so many arithmetic operations.
-    store_element_ops: float
-    store_instruction_ops: float  # Shared between the elements of one vector.
-    load_element_ops: float
-    epilogue_ops_per_cycle: float
-    epilogue_stall_ratio: float  # The time that a lone warpgroup stalls, over the time that it works.
-    epilogue_load_latency: float  # For each input that it reads.
-    tile_overhead_cycles: float
+    store_element_ops: float = 6.8
+    store_instruction_ops: float = 45  # Shared between the elements of one vector.
+    load_element_ops: float = 5.3
+    epilogue_ops_per_cycle: float = 170
+    epilogue_stall_ratio: float = 0.18  # The time that a lone warpgroup stalls, over the time that it works.
+    epilogue_load_latency: float = 300  # For each input that it reads.
+    tile_overhead_cycles: float = 270
     # The whole launch.
-    dram_bytes_per_cycle: float  # Of the whole chip.
-    prologue_cycles: float
-    exposed_launch_cycles: float  # What programmatic dependent launch would hide, had both kernels room at once.
-    resident_weight_bytes_per_cycle: float
-    split_k_latency: float
-    split_k_elements_per_cycle: float
-    multicast_latency: float
-
-
-PIPELINED = PipelinedCosts(
-    wgmma_a_read_cycles=16,
-    tma_row_overhead_bytes=190,
-    tma_peak_bytes_per_cycle=420,
-    l2_bytes_per_cycle=150,
-    producer_step_cycles=23,
-    tma_issue_cycles=16,
-    tma_latency=1500,
-    store_element_ops=6.8,
-    store_instruction_ops=45,
-    load_element_ops=5.3,
-    epilogue_ops_per_cycle=170,
-    epilogue_stall_ratio=0.18,
-    epilogue_load_latency=300,
-    tile_overhead_cycles=270,
-    dram_bytes_per_cycle=2500,
-    prologue_cycles=2200,
-    exposed_launch_cycles=400,
-    resident_weight_bytes_per_cycle=108,
-    split_k_latency=950,
-    split_k_elements_per_cycle=4.8,
-    multicast_latency=2200,
-)
+    dram_bytes_per_cycle: float = 2500  # Of the whole chip.
+    prologue_cycles: float = 2200
+    exposed_launch_cycles: float = 400  # What programmatic dependent launch hides when both kernels fit at once.
+    resident_weight_bytes_per_cycle: float = 108
+    split_k_latency: float = 950
+    split_k_elements_per_cycle: float = 4.8
+    multicast_latency: float = 2200
 
 
 @dataclass(frozen=True, kw_only=True)
-class TiledCosts:
+class MultistageCosts:
+    """The defaults are for a chip with `cp.async`."""
+
     # Throughput, which the workgroups on a processor share.
-    matrix_fmas_per_cycle: float
-    scalar_fmas_per_cycle: float
-    shared_bytes_per_cycle: float
-    global_bytes_per_cycle: float
-    row_overhead_bytes: float  # Each row of a tile costs as much as this many more bytes.
-    step_overhead_cycles: float
-    stored_elements_per_cycle: float
+    matrix_fmas_per_cycle: float = 2200
+    scalar_fmas_per_cycle: float = 210
+    shared_bytes_per_cycle: float = 80
+    global_bytes_per_cycle: float = 70
+    row_overhead_bytes: float = 97  # Each row of a tile costs as much as this many more bytes.
+    step_overhead_cycles: float = 36
+    stored_elements_per_cycle: float = 4.1
     # Latency, which they hide for each other.
-    prologue_cycles: float
-    load_issue_cycles: float  # For each vector that a thread loads.
-    barrier_latency: float
-    global_latency: float
-    split_k_latency: float
-    split_k_bytes_per_cycle: float
+    prologue_cycles: float = 3000
+    load_issue_cycles: float = 19  # For each vector that a thread loads.
+    barrier_latency: float = 33
+    global_latency: float = 810
+    split_k_latency: float = 1750
+    split_k_bytes_per_cycle: float = 35
 
 
-TILED_WITH_ASYNC_COPY = TiledCosts(
-    matrix_fmas_per_cycle=2200,
-    scalar_fmas_per_cycle=210,
-    shared_bytes_per_cycle=80,
-    global_bytes_per_cycle=70,
-    row_overhead_bytes=97,
-    step_overhead_cycles=36,
-    stored_elements_per_cycle=4.1,
-    prologue_cycles=3000,
-    load_issue_cycles=19,
-    barrier_latency=33,
-    global_latency=810,
-    split_k_latency=1750,
-    split_k_bytes_per_cycle=35,
-)
+@dataclass(frozen=True, kw_only=True)
+class PatchCosts:
+    # Throughput, which the workgroups on a processor share.
+    matrix_fmas_per_cycle: float = 2200
+    shared_bytes_per_cycle: float = 69
+    global_bytes_per_cycle: float = 18
+    stored_elements_per_cycle: float = 32
+    convert_pixel_cycles: float = 1.3  # To gather and round a pixel that can't simply be copied.
+    # Latency, which they hide for each other.
+    prologue_cycles: float = 3700
+    refill_latency: float = 360  # For each step whose filters have no stage of their own.
+    load_byte_latency: float = 1.4  # This and the next two are for the share of one thread.
+    store_element_latency: float = 6.1
+    convert_pixel_latency: float = 14
 
-TILED_THROUGH_REGISTERS = TiledCosts(
+
+@dataclass(frozen=True, kw_only=True)
+class CpuCosts:
+    """Of one core. Its multiply-adds and loads are of whole vectors."""
+
+    fmas_per_cycle: float = 2
+    loads_per_cycle: float = 2
+    fma_latency: float = 5
+    accumulator_cycles: float = 2  # To load and store one, around each call of the microkernel.
+    microkernel_overhead_cycles: float = 20
+    pack_lhs_cycles: float = 4  # For each vector.
+    pack_rhs_cycles: float = 8
+    tile_overhead_cycles: float = 1000
+
+
+WARP_SPECIALIZED = WarpSpecializedCosts()
+PATCH = PatchCosts()
+MULTISTAGE_ON_CPU = CpuCosts()
+MULTISTAGE_WITH_ASYNC_COPY = MultistageCosts()
+MULTISTAGE_THROUGH_REGISTERS = MultistageCosts(
     matrix_fmas_per_cycle=2100,
     scalar_fmas_per_cycle=190,
     shared_bytes_per_cycle=410,
@@ -109,30 +104,4 @@ TILED_THROUGH_REGISTERS = TiledCosts(
     global_latency=260,
     split_k_latency=1750,
     split_k_bytes_per_cycle=75,
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CpuCosts:
-    """Of one core. Its multiply-adds and loads are of whole vectors."""
-
-    fmas_per_cycle: float
-    loads_per_cycle: float
-    fma_latency: float
-    accumulator_cycles: float  # To load and store one, around each call of the microkernel.
-    microkernel_overhead_cycles: float
-    pack_lhs_cycles: float  # For each vector.
-    pack_rhs_cycles: float
-    tile_overhead_cycles: float
-
-
-TILED_ON_CPU = CpuCosts(
-    fmas_per_cycle=2,
-    loads_per_cycle=2,
-    fma_latency=5,
-    accumulator_cycles=2,
-    microkernel_overhead_cycles=20,
-    pack_lhs_cycles=4,
-    pack_rhs_cycles=8,
-    tile_overhead_cycles=1000,
 )

@@ -1,20 +1,21 @@
-"""What the main loops of the contract template are given."""
-
-from __future__ import annotations
+"""What the mainloops of the contract template are given."""
 
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trivet.compiler.ir import Apply, Buffer, DType, Load, loads, walk
-from trivet.compiler.kernels.boxes import Boxes, Matrices, Sliding
-from trivet.compiler.kernels.problem import Loader, Looped
-from trivet.compiler.kernels.tiles import lies_transposed
-from trivet.compiler.kernels.windows import Windows
+from trivet.compiler.kernels.problem import LoadFunction, Mainloop, MainloopProblem
+from trivet.compiler.kernels.tma import Im2colTmaOperand, TiledTmaOperand, TmaOperand
+from trivet.compiler.kernels.vectors import is_column_major
+from trivet.compiler.kernels.windows import ConvWindows
+from trivet.targets import Target
+
+_SMALL_FLOPS = 1 << 26
 
 
-class Sizes(NamedTuple):
+class GemmShape(NamedTuple):
     batch: int
     m: int
     n: int
@@ -22,16 +23,16 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contraction(Looped):
+class ContractProblem(MainloopProblem):
     """`store(batch, i, j, sum of lhs(batch, i, k) * rhs(batch, j, k))`, for operands stored as `dtype`."""
 
     template = "contract"
 
-    shape: Sizes
+    shape: GemmShape
     dtype: DType
-    lhs: Loader
-    rhs: Loader
-    windows: Windows | None  # What `lhs` is, if this is a convolution.
+    lhs: LoadFunction
+    rhs: LoadFunction
+    windows: ConvWindows | None  # What `lhs` is, if this is a convolution.
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -40,15 +41,22 @@ class Contraction(Looped):
     @property
     def traits(self) -> tuple[int, ...]:
         geometry = self.windows.traits if self.windows else ()
-        return self.dtype.itemsize, *self.transposed, *geometry, *(x.kind for x in self.boxes or ())
+        return self.dtype.itemsize, *self.transposed, *geometry, *(x.trait for x in self.tma_operands or ())
 
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.shape)
 
+    def space(self, target: Target) -> list[Mainloop[Any]]:
+        """The multistage loop has many schedules, which are not worth listing where another loop is sure to win."""
+        *specialized, multistage = (mainloop.space(self, target) for mainloop in self.mainloops)
+        patch, warp_specialized = map(list, specialized)
+        beaten = (patch and self.converts_pixels) or (warp_specialized and self.flops > _SMALL_FLOPS)
+        return [*patch, *warp_specialized, *(() if beaten else multistage)]
+
     @functools.cached_property
     def epilogue_size(self) -> tuple[int, int]:
-        """The operations for each result, and the inputs that it reads."""
+        """How many operations the epilogue does for each element, and how many inputs it reads."""
         values = [store.value for store in self.store.stores]
         operations = sum(isinstance(node, Apply) and node.dtype.is_float for node in walk(values))
         return operations, sum(load.buffer.space == "input" for load in loads(*values))
@@ -56,8 +64,8 @@ class Contraction(Looped):
     @functools.cached_property
     def traffic_bytes(self) -> int:
         batch, m, n, k = self.shape
-        depth = k // math.prod(axis.taps / axis.stride for axis in self.windows.axes) if self.windows else k
-        return int(batch * (m * depth + n * k + m * n * (1 + self.epilogue_size[1])) * self.dtype.itemsize)
+        distinct_k = k // math.prod(axis.taps / axis.stride for axis in self.windows.axes) if self.windows else k
+        return int(batch * (m * distinct_k + n * k + m * n * (1 + self.epilogue_size[1])) * self.dtype.itemsize)
 
     def overwritable(self) -> tuple[Buffer, Buffer] | None:
         if len(self.store.stores) > 1:
@@ -77,16 +85,17 @@ class Contraction(Looped):
         return None
 
     @property
-    def converts(self) -> bool:
-        """Whether it is a convolution that must gather and round its image's pixels."""
+    def converts_pixels(self) -> bool:
+        """Whether it is a convolution that must gather and round its image's pixels, instead of copying them."""
         return self.windows is not None and not isinstance(self.windows.image.value.to(self.dtype), Load)
 
     @functools.cached_property
     def transposed(self) -> tuple[bool, bool]:
-        return lies_transposed(self.lhs), lies_transposed(self.rhs)
+        return is_column_major(self.lhs), is_column_major(self.rhs)
 
     @functools.cached_property
-    def boxes(self) -> tuple[Boxes, Matrices] | None:
-        """The operands as a copy engine can take them, if it can take both."""
-        lhs, rhs = Matrices.of(self.lhs) or (self.windows and Sliding.of(self.windows)), Matrices.of(self.rhs)
+    def tma_operands(self) -> tuple[TmaOperand, TiledTmaOperand] | None:
+        """Both operands, if TMA can load both."""
+        lhs = TiledTmaOperand.of(self.lhs) or (self.windows and Im2colTmaOperand.of(self.windows))
+        rhs = TiledTmaOperand.of(self.rhs)
         return (lhs, rhs) if lhs and rhs and lhs.array.buffer.dtype is rhs.array.buffer.dtype is self.dtype else None

@@ -1,6 +1,4 @@
-"""Running one problem's candidate kernels on a device: to time them, and to check their results."""
-
-from __future__ import annotations
+"""Runs a problem's candidate kernels on a device, to time them and to check their results."""
 
 import functools
 import math
@@ -18,36 +16,36 @@ from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.device import Call, Device, FinishesKernels, Resource, Span
 from trivet.targets import Target
 
-_POISON = 0xFF  # A NaN in every float type,
-_ORDINARY = 0x2C  # and a small number in each.
+_POISON = 0xFF  # Repeated, this byte is a NaN in every float type.
+_FILLER = 0x2C  # Repeated, this one is a small number in every float type.
 _TOLERANCES = {F16: 4e-3, BF16: 3.2e-2}  # Four units in the last place.
 _SAMPLE_SECONDS = 2e-4
 _MOST_REPEATS = 16
 _COMPARED_AT_ONCE = 1 << 18  # Elements: few enough that the temporaries stay in the host's cache.
 
 
-class Bench:
+class DeviceRunner:
     """A device, and memory on it that lasts until `resources` closes.
 
-    In a model, a kernel finds its inputs in the cache and its weights out of it. A GPU's kernels are timed so too:
-    each repeat takes its weights from a new part of one region, which the filling of another has just evicted.
+    In a model, a kernel finds its inputs in the cache and its weights out of it. A GPU's kernels are timed that
+    way too: each repeat reads its weights from a new part of a region that has just been flushed from the L2 cache.
     """
 
-    _COLD_BYTES, _EVICTING_BYTES = 96 << 20, 128 << 20
+    _COLD_BYTES, _FLUSH_BYTES = 96 << 20, 128 << 20
 
     def __init__(self, device: Device, target: Target, resources: ExitStack) -> None:
         self.device, self.target, self.resources = device, target, resources
         self.kernels: dict[bytes, Resource] = {}
         self._cold = None if target.is_cpu else self.allocate(self._COLD_BYTES, resources)
-        self._evicting = None if target.is_cpu else self.allocate(self._EVICTING_BYTES, resources)
+        self._flush = None if target.is_cpu else self.allocate(self._FLUSH_BYTES, resources)
         self._cursor = 0
         self._downloads = np.empty(0, np.uint8)
         if self._cold:
-            device.fill(self._cold, _ORDINARY)
+            device.fill(self._cold, _FILLER)
 
     @contextmanager
     def loaded(self, binaries: Iterable[Binary]) -> Iterator[None]:
-        """Have these in `kernels` for the length of a block."""
+        """Keep these loaded, in `kernels`, until the block ends."""
         new = {binary.code: binary.entry for binary in binaries if binary.code not in self.kernels}
         with ExitStack() as owner:
             for code, entry in new.items():
@@ -60,7 +58,8 @@ class Bench:
     def allocate(self, nbytes: int, owner: ExitStack) -> Span:
         return Span(keep(self.device.allocate(nbytes), owner), 0, nbytes)
 
-    def cold_twin(self, weight: Span) -> Span:
+    def cold_span(self, weight: Span) -> Span:
+        """Memory of the weight's size that is out of the cache. A very large weight is out of it anyway."""
         if self._cold is None or weight.nbytes > self._COLD_BYTES // 2:
             return weight
         start = self._cursor if self._cursor + weight.nbytes <= self._COLD_BYTES else 0
@@ -68,8 +67,8 @@ class Bench:
         return Span(self._cold.memory, start, weight.nbytes)
 
     def time(self, recording: Resource) -> float:
-        if self._evicting:
-            self.device.fill(self._evicting, _ORDINARY)
+        if self._flush:
+            self.device.fill(self._flush, _FILLER)
         return self.device.time(recording)
 
     def download(self, buffer: Buffer, span: Span) -> Array:
@@ -86,60 +85,61 @@ def keep(resource: Resource, owner: ExitStack) -> Resource:
     return resource
 
 
-class Trial:
-    """A task's real weights and seeded inputs on the bench, and the results that a trusted kernel gives for them."""
+class Workload:
+    """A task's real weights and seeded inputs on the device, and the results that a reference kernel gives."""
 
-    def __init__(self, bench: Bench, task: Task, trusted: Binary) -> None:
-        self._bench, self._device, self._trusted = bench, bench.device, trusted
+    def __init__(self, runner: DeviceRunner, task: Task, reference: Binary) -> None:
+        self._runner, self._device, self._reference = runner, runner.device, reference
         self._parameters = task.problem.parameters
-        self._spans = [bench.allocate(buffer.nbytes, bench.resources) for buffer in self._parameters]
+        self._spans = [runner.allocate(buffer.nbytes, runner.resources) for buffer in self._parameters]
         self._tolerance = max(_TOLERANCES.get(buffer.dtype, 1e-4) for buffer in self._parameters)
         rng = np.random.default_rng(0)
         for buffer, block, span in zip(self._parameters, task.blocks, self._spans, strict=True):
             if buffer.read_only:
                 self._device.upload(span, _noise(buffer, rng) if block.contents is None else block.contents)
-        with self._recorded(trusted) as once:
+        with self._recorded(reference) as once:
             self._device.replay(once)  # A kernel's first launch is slow.
             self._repeats = int(np.clip(_SAMPLE_SECONDS / self._device.time(once), 1, _MOST_REPEATS))
-        self._yardstick = bench.resources.enter_context(self._recorded(trusted, self._repeats, cold=True))
-        self.trusted_seconds = statistics.median(bench.time(self._yardstick) for _ in range(3)) / self._repeats
+        self._reference_chain = runner.resources.enter_context(self._recorded(reference, self._repeats, cold=True))
+        self.reference_seconds = statistics.median(runner.time(self._reference_chain) for _ in range(3)) / self._repeats
 
     def agrees(self, binary: Binary) -> bool:
-        """Whether every element of every output is the trusted kernel's, but for rounding."""
+        """Whether every element of every output is the reference kernel's, apart from rounding."""
         expected = self._expected
         return all(map(self._close, self._results(binary), expected))
 
-    def seconds(self, binary: Binary, samples: int = 3, hopeless: float = math.inf) -> float:
-        """The time of one launch in a chain of them. A first sample beyond `hopeless` is the only one.
+    def seconds(self, binary: Binary, samples: int = 3, cutoff: float = math.inf) -> float:
+        """The time of one launch in a chain of them. A first sample beyond `cutoff` is the only one.
 
-        A GPU's clock can change fivefold while it is being tuned, so each sample is taken beside the trusted kernel,
-        and the ratio is what counts.
+        A GPU's clock can change fivefold while it is being tuned, so each sample is taken beside one of the reference
+        kernel, and only their ratio counts.
         """
         with self._recorded(binary, self._repeats, cold=True) as chain:
             self._device.replay(chain)
             times: list[float] = []
-            while len(times) < samples and min(times, default=0) <= hopeless:
-                times.append(self._bench.time(chain) / self._bench.time(self._yardstick) * self.trusted_seconds)
+            while len(times) < samples and min(times, default=0) <= cutoff:
+                ratio = self._runner.time(chain) / self._runner.time(self._reference_chain)
+                times.append(ratio * self.reference_seconds)
         return statistics.median(times)
 
     @functools.cached_property
     def _expected(self) -> list[Array]:
-        return [result.copy() for result in self._results(self._trusted)]
+        return [result.copy() for result in self._results(self._reference)]
 
     @contextmanager
     def _recorded(self, binary: Binary, repeats: int = 1, *, cold: bool = False) -> Iterator[Resource]:
-        bench, target = self._bench, self._bench.target
+        runner, target = self._runner, self._runner.target
         with ExitStack() as owner:
-            scratch = [bench.allocate(buffer.nbytes, owner) for buffer in binary.parameters[len(self._spans) :]]
+            scratch = [runner.allocate(buffer.nbytes, owner) for buffer in binary.parameters[len(self._spans) :]]
             for span in scratch:
                 self._device.fill(span, 0)
 
             def arguments() -> Iterator[Span]:
                 for buffer, own in zip(binary.parameters, (*self._spans, *scratch), strict=True):
-                    span = bench.cold_twin(own) if cold and buffer.space == "weight" else own
+                    span = runner.cold_span(own) if cold and buffer.space == "weight" else own
                     yield from (Span(span.memory, span.offset + at, size) for at, size in target.pages(span.nbytes))
 
-            launch = bench.kernels[binary.code], binary.groups, binary.threads, binary.shared_bytes
+            launch = runner.kernels[binary.code], binary.groups, binary.threads, binary.shared_bytes
             calls = [Call(*launch, tuple(arguments()), target.dependent_launch, binary.maps) for _ in range(repeats)]
             yield keep(self._device.record(calls), owner)
 
@@ -149,8 +149,8 @@ class Trial:
         for _, span in outputs:
             self._device.fill(span, _POISON)
         with self._recorded(binary) as once:
-            self._device.time(once)  # Unlike `replay`, this waits, so the recording can go.
-        return (self._bench.download(*output) for output in outputs)
+            self._device.time(once)  # Unlike `replay`, this waits, so the recording can be released.
+        return (self._runner.download(*output) for output in outputs)
 
     def _close(self, found: Array, expected: Array) -> bool:
         """Schedules differ only in the order of their sums, so most elements match bit for bit."""
@@ -169,6 +169,6 @@ class Trial:
 
 
 def _noise(buffer: Buffer, rng: np.random.Generator) -> Array:
-    """A prime number of random values, repeated: much quicker to make, and still out of step with every tile."""
+    """Random values that repeat, which is quick to make. The period is prime, so it matches no tile's size."""
     values = rng.standard_normal(65521) if buffer.dtype.is_float else rng.integers(0, 2, 65521)
     return np.resize(values.astype(buffer.dtype.numpy), buffer.size)

@@ -1,0 +1,119 @@
+"""The portable mainloop, after CUTLASS's `MmaMultistage`: the threads that multiply the shared tiles also fill them."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from trivet.compiler.ir import I32, Expr, Load, inside, masked, unflatten
+from trivet.compiler.ir.builder import Builder
+from trivet.compiler.ir.kernel import AtomicIncrement, Fence, Kernel, Store
+from trivet.compiler.kernels.contract.epilogue import Epilogue
+from trivet.compiler.kernels.contract.multistage_schedule import MultistageSchedule, tile_layouts
+from trivet.compiler.kernels.contract.problem import ContractProblem
+from trivet.compiler.kernels.mma import AccumulatorIndex, MmaConfig, TiledMma
+from trivet.compiler.kernels.problem import LoadFunction
+from trivet.compiler.kernels.tiles import MultistagePipeline, Tile, TileCopy
+from trivet.compiler.kernels.vectors import fetch, write
+from trivet.targets import Target
+
+
+@dataclass(frozen=True)
+class MultistageGemm(MultistageSchedule):
+    """A workgroup computes one tile of the result or, with split-K, one slice of that tile's K."""
+
+    def build(self, problem: ContractProblem, target: Target) -> Kernel:
+        s, (_, m, n, k) = self, problem.shape
+        config, steps, grid = MmaConfig.of(target, problem.dtype), s.steps(problem.shape), s.grid(problem.shape)
+        b = Builder(problem.template, target, problem.parameters, math.prod(grid), s.subgroups * target.subgroup)
+        matrix, tile_m, tile_n, k_slice = unflatten(b.group, grid)
+        mma = config.tiled_mma(b, s.block_m, s.block_n, s.subgroups_n)
+        layouts = tile_layouts(problem, config, s.block_m, s.block_n, s.block_k)
+        lhs, rhs = (layout.allocate(b, "tile", min(s.stages, steps)) for layout in layouts)
+        width = math.gcd(mma.thread_columns, target.vector_bytes // problem.min_itemsize)
+
+        def row_of(row: Expr) -> Expr:
+            return tile_m * s.block_m + row
+
+        def column_of(column: Expr) -> Expr:
+            """A copy can permute a tile's lines for free, so columns are permuted only where each is a line."""
+            return tile_n * s.block_n + (column if rhs.layout.transposed else mma.permute_column(column, width))
+
+        def copy(tile: Tile, load: LoadFunction, place: Callable[[Expr], Expr], extent: int) -> TileCopy:
+            def source(step: Expr, row: Expr, k_in_tile: Expr) -> Expr:
+                index = place(row), (k_slice * steps + step) * s.block_k + k_in_tile
+                return masked(load(matrix, *index), inside(index, (extent, k)))
+
+            return TileCopy(b, tile, steps, source)
+
+        def stores(row: Expr, column: Expr, total: Expr) -> list[Store]:
+            index = row_of(row), column_of(column)
+            return problem.store(matrix, *index, total, where=inside(index, (m, n)))
+
+        copies = copy(lhs, problem.lhs, row_of, m), copy(rhs, problem.rhs, column_of, n)
+        pipeline = MultistagePipeline(b, copies, steps, s.stages)
+        epilogue = Epilogue(b, mma, AccumulatorIndex(b, mma, width), stores)
+
+        pipeline.load_weights()
+        epilogue.prefetch(weights_only=True)
+        b.grid_dependency_wait()
+        pipeline.load_inputs()
+        epilogue.prefetch()
+        mma.clear()
+        for _, stage in pipeline:
+            mma.accumulate(lhs.stage(stage), rhs.stage(stage))
+        mma.finish()
+        with _split_k_reduction(b, mma, s.split_k):
+            if not target.is_cpu:
+                epilogue.fetch()
+            epilogue.write()
+        return b.finish()
+
+
+@contextlib.contextmanager
+def _split_k_reduction(b: Builder, mma: TiledMma, slices: int) -> Iterator[None]:
+    """Open a block in which the accumulators hold the sum over all of K, which `slices` adjacent workgroups share.
+
+    Each writes its partial sums to the workspace and increments a counter. The last to arrive adds up the partial sums
+    in a fixed order, so that the result repeats bit for bit, and it alone enters the block.
+    """
+    if slices == 1:
+        yield
+        return
+    count, width = mma.per_thread, math.gcd(mma.per_thread, 4)
+    vector, elem = b.var("vector", count // width), b.var("elem", width)
+    accumulator = mma.accumulator(*unflatten(vector * width + elem, (mma.thread_rows, mma.thread_columns)))
+    workspace = b.scratch("workspace", accumulator.dtype, b.group.extent * b.threads * count)
+    counters = b.scratch("counters", I32, b.group.extent // slices)
+    tickets = b.shared("ticket", I32, 1)
+
+    def partial(group: Expr) -> Load:
+        return workspace[((group * vector.extent + vector) * b.threads + b.thread) * width + elem]
+
+    # An MI300's dies have an L2 cache each, and a fence there covers only its own wavefront's accesses.
+    all_threads_fence = b.target.backend == "rocm"
+    for _ in b.unrolled(vector):
+        write(b, [Store(partial(b.group), accumulator)], elem)
+    if all_threads_fence:
+        b.emit(Fence())
+    b.barrier()
+    with b.when(b.thread.equals(0)):
+        ticket = b.var("ticket", slices)
+        b.emit(Fence())
+        b.emit(AtomicIncrement(ticket, counters[b.group // slices]))
+        b.emit(Fence())
+        b.store(tickets[0], ticket)
+    b.barrier()
+    with b.when(tickets[0].equals(slices - 1)):
+        if all_threads_fence:
+            b.emit(Fence())
+        for _ in b.nest(vector, elem):
+            b.store(accumulator, 0)
+        # The loads' latency is all that this costs, so issue as many at once as the registers allow.
+        at_once = max(n for n in range(1, slices + 1) if slices % n == 0 and (n == 1 or n * count <= 128))
+        k_slice = b.var("share", at_once)
+        for i in b.serial(slices // at_once):
+            (term,) = fetch(b, [partial(b.group // slices * slices + i * at_once + k_slice)], elem, k_slice, vector)
+            for _ in b.nest(k_slice, vector, elem):
+                b.store(accumulator, accumulator + term)
+        yield

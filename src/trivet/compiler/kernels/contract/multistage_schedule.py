@@ -1,0 +1,180 @@
+"""The schedules of the multistage mainloop, and the cost model that picks the default and orders the search."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from trivet.compiler.ir import ceil_div, round_up
+from trivet.compiler.ir.builder import SHARED_ALIGNMENT
+from trivet.compiler.kernels.contract import costs
+from trivet.compiler.kernels.contract.costs import CpuCosts, MultistageCosts
+from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
+from trivet.compiler.kernels.mma import MmaConfig, register_block
+from trivet.compiler.kernels.occupancy import SCHEDULERS, gpu_cycles, occupancy
+from trivet.compiler.kernels.problem import Mainloop, balanced_tile, powers_of_two, tile_sizes
+from trivet.compiler.kernels.tiles import TileLayout
+from trivet.targets import Target
+
+
+@dataclass(frozen=True)
+class MultistageSchedule(Mainloop[ContractProblem]):
+    block_m: int
+    block_n: int
+    block_k: int
+    subgroups_m: int
+    subgroups_n: int
+    stages: int
+    split_k: int  # Workgroups that share one tile's K.
+
+    @property
+    def subgroups(self) -> int:
+        return self.subgroups_m * self.subgroups_n
+
+    def steps(self, shape: GemmShape) -> int:
+        return ceil_div(shape.k, self.block_k * self.split_k)
+
+    def grid(self, shape: GemmShape) -> tuple[int, ...]:
+        return shape.batch, ceil_div(shape.m, self.block_m), ceil_div(shape.n, self.block_n), self.split_k
+
+    @classmethod
+    def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
+        config = MmaConfig.of(target, problem.dtype)
+
+        @functools.cache
+        def stage_bytes(block_m: int, block_n: int, block_k: int) -> int:
+            return sum(tile.nbytes for tile in tile_layouts(problem, config, block_m, block_n, block_k))
+
+        for fields in (_cpu_space if target.is_cpu else _gpu_space)(config, problem.shape):
+            s = cls(*fields)
+            tiles = min(s.stages, s.steps(problem.shape)) * stage_bytes(s.block_m, s.block_n, s.block_k)
+            if tiles + config.shared_bytes(s.subgroups) + SHARED_ALIGNMENT <= target.shared_bytes:
+                yield s
+
+    @staticmethod
+    def costs(target: Target) -> MultistageCosts | CpuCosts:
+        if target.is_cpu:
+            return costs.MULTISTAGE_ON_CPU
+        return costs.MULTISTAGE_WITH_ASYNC_COPY if target.async_copy else costs.MULTISTAGE_THROUGH_REGISTERS
+
+    def estimate(self, problem: ContractProblem, target: Target, c: MultistageCosts | CpuCosts) -> float:
+        arguments = MmaConfig.of(target, problem.dtype), problem.shape, self
+        return _cpu_estimate(*arguments, c) if isinstance(c, CpuCosts) else _gpu_estimate(*arguments, c)
+
+
+def tile_layouts(problem: ContractProblem, config: MmaConfig, m: int, n: int, k: int) -> tuple[TileLayout, TileLayout]:
+    left, right = problem.transposed
+    return config.lhs(m, k, transposed=left), config.rhs(n, k, transposed=right)
+
+
+# ---- A CPU ----
+
+
+def _cpu_space(config: MmaConfig, shape: GemmShape) -> Iterator[tuple[int, ...]]:
+    unit = config.unit
+    if unit.layouts:  # There is no vector unit for this type, so the whole tile is in scalar registers.
+        yield min(shape.m, 4), min(shape.n, 4), min(round_up(shape.k, unit.k), 32), 1, 1, 1, 1
+        return
+
+    blocks_m = {balanced_tile(shape.m, most, mr) for most in (24, 48, 96, 144, 240) for mr in (1, 4, 5, 6)}
+    blocks_n = {balanced_tile(shape.n, most, nr * unit.n) for most in (32, 64, 128, 256) for nr in (1, 2, 4)}
+    blocks_k = {balanced_tile(shape.k, most, unit.n) for most in (128, 256)}
+    for tile in itertools.product(sorted(blocks_m), sorted(blocks_n), sorted(blocks_k)):
+        yield *tile, 1, 1, 1, 1
+
+
+def _cpu_estimate(config: MmaConfig, shape: GemmShape, s: MultistageSchedule, c: CpuCosts) -> float:
+    target, width, workgroups = config.target, config.unit.n, math.prod(s.grid(shape))
+    mr, nr = register_block(s.block_m, s.block_n // width, target.registers)
+    update = max(mr * nr / c.fmas_per_cycle, (mr + nr) / c.loads_per_cycle, c.fma_latency)
+    microkernel = update * s.block_k + c.accumulator_cycles * mr * nr + c.microkernel_overhead_cycles
+    packing = (c.pack_lhs_cycles * s.block_m + c.pack_rhs_cycles * s.block_n) * s.block_k / width
+    step = packing + microkernel * (s.block_m // mr) * (s.block_n // width // nr)
+    tile = s.steps(shape) * step + c.tile_overhead_cycles
+    # The number of cores is not known until it runs: weigh the total work and the critical path on a typical machine.
+    return tile * (workgroups + round_up(workgroups, target.processors) / 2)
+
+
+# ---- A GPU ----
+
+_VECTOR_BYTES = 16
+_TILE_PADDING = 1.15  # About how much padding adds to a tile.
+
+
+def _gpu_space(config: MmaConfig, shape: GemmShape) -> Iterator[tuple[int, ...]]:
+    target, unit = config.target, config.unit
+    max_block_k = (128 if target.async_copy else 256) if unit.instruction else 32
+    blocks_k = tile_sizes(powers_of_two(16, max_block_k), shape.k, max(unit.k, 16))[-4:]
+    stage_counts = (2, 3, 4, 6, 9, 12) if target.async_copy else (1, 2)
+    for block_m, block_n, subgroups_m, subgroups_n in _workgroup_tiles(config, shape):
+        threads = subgroups_m * subgroups_n * unit.lanes
+        accumulators = block_m * block_n * config.result.itemsize // (4 * threads)
+        used = accumulators + config.fragment_registers(block_m // subgroups_m, block_n // subgroups_n)
+        for block_k in blocks_k:
+            if config.copy_registers((block_m + block_n) * block_k, threads) > target.registers - used:
+                continue
+            for split_k in _splits(target.processors, shape, block_m, block_n, block_k):
+                for stages in sorted({min(count, ceil_div(shape.k, block_k * split_k)) for count in stage_counts}):
+                    yield block_m, block_n, block_k, subgroups_m, subgroups_n, stages, split_k
+
+
+def _workgroup_tiles(config: MmaConfig, shape: GemmShape) -> list[tuple[int, int, int, int]]:
+    """The choices of `block_m`, `block_n`, `subgroups_m` and `subgroups_n`."""
+    target, unit = config.target, config.unit
+    max_accumulators = (target.registers + 1) // (2 if unit.instruction else 4) * 4 // max(4, config.result.itemsize)
+    blocks_m = tile_sizes((8, 16, 32, 64, 128, 256), shape.m, unit.m)
+    blocks_n = tile_sizes((8, 16, 32, 48, 64, 96, 128, 256), shape.n, unit.n)
+    valid = [
+        (m, n, subgroups_m, subgroups_n)
+        for m, n, subgroups_m, subgroups_n in itertools.product(blocks_m, blocks_n, (1, 2, 4, 8), (1, 2, 4))
+        if m % (subgroups_m * unit.m) == n % (subgroups_n * unit.n) == 0
+        and (threads := subgroups_m * subgroups_n * unit.lanes) <= min(256, target.max_threads)
+        and m * n <= max_accumulators * threads
+    ]
+    # Unless nothing else is left, drop what never wins: slender subgroup tiles, few subgroups with much to do, and
+    # small tiles of a large problem.
+    smallest = min(shape.batch * shape.m * shape.n / (8 * target.processors), blocks_m[-1] * blocks_n[-1] / 4, 2048)
+    likely = [
+        (m, n, subgroups_m, subgroups_n)
+        for m, n, subgroups_m, subgroups_n in valid
+        if max(subgroup_tile := (m // subgroups_m, n // subgroups_n)) <= max(64, 4 * min(subgroup_tile))
+        and (subgroups_m * subgroups_n >= 4 or math.prod(subgroup_tile) <= 512)
+        and m * n >= smallest
+    ]
+    return likely or valid
+
+
+def _splits(processors: int, shape: GemmShape, block_m: int, block_n: int, block_k: int) -> list[int]:
+    """Split-K pays only while the tiles alone leave processors idle, and only if K divides almost evenly."""
+    tiles, steps = shape.batch * ceil_div(shape.m, block_m) * ceil_div(shape.n, block_n), ceil_div(shape.k, block_k)
+    splits = [
+        split
+        for split in (2, 3, 4, 6, 8, 9, 12, 16)
+        if round_up(steps, split) <= 1.15 * steps and tiles * split <= 2 * processors and shape.k >= 128 * split
+    ]
+    return [1, *splits[-4:]]
+
+
+def _gpu_estimate(config: MmaConfig, shape: GemmShape, s: MultistageSchedule, c: MultistageCosts) -> float:
+    target, unit, itemsize = config.target, config.unit, config.operand.itemsize
+    steps, threads, outputs = s.steps(shape), s.subgroups * unit.lanes, s.block_m * s.block_n
+    stages, tile_bytes = min(s.stages, steps), (s.block_m + s.block_n) * s.block_k * itemsize
+
+    multiplying = outputs * s.block_k / (c.matrix_fmas_per_cycle if unit.instruction else c.scalar_fmas_per_cycle)
+    fragment_bytes = (s.block_m * s.subgroups_n + s.block_n * s.subgroups_m) * s.block_k * itemsize
+    shared_traffic = (fragment_bytes + tile_bytes) / c.shared_bytes_per_cycle
+    global_traffic = (tile_bytes + (s.block_m + s.block_n) * c.row_overhead_bytes) / c.global_bytes_per_cycle
+    step = math.hypot(multiplying, shared_traffic, global_traffic) + c.step_overhead_cycles
+    work = steps * step + outputs / c.stored_elements_per_cycle
+
+    issuing = tile_bytes / threads / _VECTOR_BYTES * c.load_issue_cycles
+    running = multiplying * max(1, SCHEDULERS / s.subgroups) + issuing + c.barrier_latency
+    waiting = (0 if stages == steps else c.global_latency / (stages - 1)) if target.async_copy else c.global_latency
+    latency = c.prologue_cycles + steps * math.hypot(running, waiting)
+
+    copy_registers = 0 if target.async_copy else tile_bytes / 4
+    resident = occupancy(target, threads, _TILE_PADDING * stages * tile_bytes, outputs, copy_registers)
+    reducing = c.split_k_latency + (s.split_k + 1) * outputs * 4 / c.split_k_bytes_per_cycle if s.split_k > 1 else 0
+    return gpu_cycles(target, math.prod(s.grid(shape)), resident, work, latency) + reducing

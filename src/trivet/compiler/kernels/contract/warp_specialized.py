@@ -1,0 +1,240 @@
+"""Hopper's mainloop: a persistent, warp-specialised GEMM with TMA and `wgmma`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from trivet.compiler.ir import F32, ZERO, Const, DType, Expr, Index, ceil_div, inside, substitute, unflatten
+from trivet.compiler.ir import warpgroups as w
+from trivet.compiler.ir.builder import Builder
+from trivet.compiler.ir.kernel import Kernel, Store
+from trivet.compiler.kernels.contract.epilogue import Epilogue, TileStores, converts_bare_sum, split_addends
+from trivet.compiler.kernels.contract.problem import ContractProblem
+from trivet.compiler.kernels.contract.warp_specialized_schedule import WarpSpecializedSchedule
+from trivet.compiler.kernels.mma import AccumulatorIndex
+from trivet.compiler.kernels.tiles import Tile, TileLayout
+from trivet.compiler.kernels.vectors import copy_vector, fetch, is_weight, write
+from trivet.compiler.kernels.warp_specialization import TmaPipeline, WarpgroupMma, strided_count
+from trivet.targets import Target
+
+
+@dataclass(frozen=True)
+class WarpSpecializedGemm(WarpSpecializedSchedule):
+    def build(self, problem: ContractProblem, target: Target) -> Kernel:
+        group = _Workgroup(self, problem, target)
+        self.roles.emit(group.b, group.init, _Producer(group).emit, lambda subgroup: _Consumer(group, subgroup).emit())
+        return group.b.finish()
+
+
+class _Workgroup:
+    """What the producer and the consumers share. A `step` counts on through all the tiles, and `k` within one."""
+
+    def __init__(self, s: WarpSpecializedSchedule, problem: ContractProblem, target: Target) -> None:
+        self.s, self.problem = s, problem
+        self.grid = grid = s.grid(problem, target)
+        launch = problem.parameters, grid.clusters * s.cluster, s.roles.subgroups * target.subgroup
+        self.b = b = Builder(problem.template, target, *launch, cluster=s.cluster, occupancy=s.occupancy)
+        self.cluster_id, self.rank = b.group // s.cluster, b.group % s.cluster
+        lhs, rhs = (TileLayout(target, problem.dtype, n, s.block_k, swizzled=True) for n in (s.block_m, s.block_n))
+        self._lhs = lhs.allocate(b, "lhs", s.stages * s.boxes_per_stage)
+        self._rhs = rhs.allocate(b, "rhs", (grid.steps if s.resident_weights else s.stages) * s.boxes_per_stage)
+        self.pipeline = TmaPipeline(b, s.stages, grid.iterations * grid.steps, 4 * s.warpgroups, s.multicast)
+        self._mbarriers = b.shared("mbarriers", DType.U64, s.pingpong_sets + 1)
+        self.one_shot = self._mbarriers[s.pingpong_sets]  # For resident weights, or for split-K's partial sums.
+
+    def init(self) -> None:
+        b, s = self.b, self.s
+        self.pipeline.init()
+        with b.when(b.lane.equals(0)):
+            for n in range(s.pingpong_sets if s.pingpong_sets > 1 else 0):
+                b.emit(w.MbarrierInit(self.order_wait(Const(n)).mbarrier, 4 * s.warpgroups))
+            if s.resident_weights or s.split_k > 1:
+                b.emit(w.MbarrierInit(self.one_shot, 1))
+
+    def order_wait(self, n: Expr) -> w.MbarrierWait:
+        """Ping-pong's order barrier: the wait until the other set has issued all the MMAs of tile `n - 1`."""
+        return w.MbarrierWait(self._mbarriers[n % self.s.pingpong_sets], (n - 1) // self.s.pingpong_sets)
+
+    def tile_count(self, start: Expr, every: int) -> Expr:
+        """How many tiles this workgroup has, from its tile number `start` on and taking one in `every`."""
+        return strided_count(self.grid.tiles, self.cluster_id + start * self.grid.clusters, every * self.grid.clusters)
+
+    def tile_origin(self, n: Expr) -> Index:
+        """The matrix, row and column where this workgroup's nth tile starts."""
+        s, tile = self.s, self.b.let("tile", self.cluster_id + n * self.grid.clusters, self.grid.tiles)
+        matrix, row, column = unflatten(tile, self.grid.shape)
+        return matrix, (row * s.multicast + self.rank % s.multicast) * s.block_m, column * s.block_n
+
+    def operands(self, step: Expr, k: Expr, box: Expr) -> tuple[Tile, Tile]:
+        """Where one box of each operand lies in shared memory."""
+        s, stage = self.s, step % self.s.stages
+        rhs_stage = k if s.resident_weights else stage
+        return self._lhs.stage(stage * s.boxes_per_stage + box), self._rhs.stage(rhs_stage * s.boxes_per_stage + box)
+
+
+class _Producer:
+    def __init__(self, group: _Workgroup) -> None:
+        self._group, b, s, problem = group, group.b, group.s, group.problem
+        assert problem.tma_operands is not None
+        self._lhs, rhs = problem.tma_operands
+        self._rhs = replace(rhs, vector_width=s.vector_width(problem))
+        self._lhs_map = b.tensor_map(self._lhs.tensor_map(problem.parameters, s.block_m, s.block_k))
+        self._rhs_map = b.tensor_map(self._rhs.tensor_map(problem.parameters, s.block_n // s.multicast, s.block_k))
+
+    def emit(self) -> None:
+        """The first stages get their weights while the previous kernel is still running, and their inputs after it."""
+        group, b, s, pipeline = self._group, self._group.b, self._group.s, self._group.pipeline
+        steps, origin = group.grid.steps, group.tile_origin(ZERO)
+        first_steps, rhs_is_weight = min(s.stages, steps), is_weight(group.problem.rhs.value)
+        if s.resident_weights:
+            b.emit(w.MbarrierArrive(group.one_shot, Const(s.resident_bytes(steps))))
+            for k in b.serial(steps):
+                self._load(origin, k, k, rhs=True)
+        for k in b.unrolled(first_steps):
+            pipeline.producer_acquire(k, s.stage_bytes)
+            self._load(origin, k, k, rhs=rhs_is_weight and not s.resident_weights)
+        b.grid_dependency_wait()
+        for k in b.unrolled(first_steps):
+            self._load(origin, k, k, lhs=True, rhs=not rhs_is_weight)
+        for n in b.counted(group.tile_count(ZERO, 1)) if group.grid.iterations * steps > first_steps else ():
+            origin = group.tile_origin(n)
+            for k in b.serial(steps):
+                step = n * steps + k
+                with b.when(step >= first_steps):
+                    pipeline.producer_acquire(step, s.stage_bytes)
+                    self._load(origin, step, k, lhs=True, rhs=not s.resident_weights)
+        pipeline.producer_tail(group.tile_count(ZERO, 1) * steps)
+
+    def _load(self, origin: Index, step: Expr, k: Expr, *, lhs: bool = False, rhs: bool = False) -> None:
+        group, b, s, grid = self._group, self._group.b, self._group.s, self._group.grid
+        (matrix, row, column), full = origin, group.pipeline.full(step)
+        for box in b.unrolled(s.boxes_per_stage):
+            number = (group.rank % s.split_k * grid.steps + k) * s.boxes_per_stage + box
+            segment, start = number // grid.boxes_per_segment, number % grid.boxes_per_segment * s.block_k
+            left, right = group.operands(step, k, box)
+            if lhs:
+                at = self._lhs.coordinates(matrix, row, segment, start)
+                b.emit(w.TmaLoad(left.at(ZERO, ZERO), full, self._lhs_map, *at))
+            if rhs:  # With multicast, each workgroup loads its share of the box for the whole cluster.
+                line = group.rank % s.multicast * (s.block_n // s.multicast)
+                at = self._rhs.coordinates(matrix, column + line, ZERO, segment * self._lhs.segment + start)
+                mbarrier = group.one_shot if s.resident_weights else full
+                b.emit(w.TmaLoad(right.at(line, ZERO), mbarrier, self._rhs_map, *at, s.multicast))
+
+
+class _Consumer:
+    def __init__(self, group: _Workgroup, subgroup: Expr) -> None:
+        self._group, self._b, self._s = group, b, s = group, group.b, group.s
+        self._pingpong_set = subgroup // (4 * s.warpgroups)
+        self._subgroup = b.let("member", subgroup % (4 * s.warpgroups), 4 * s.warpgroups)  # Within its set.
+        self._mma = WarpgroupMma(b, group.problem.dtype, self._subgroup, s.wgmmas_m, s.block_n)
+        self._index = AccumulatorIndex(b, self._mma, s.vector_width(group.problem))
+        self._accumulator = self._mma.accumulator(self._index.i, self._index.j)
+        self._addends, self._store = split_addends(group.problem.store)
+
+    def emit(self) -> None:
+        sets = self._s.pingpong_sets
+        for iteration in self._b.counted(self._group.tile_count(self._pingpong_set, sets)):
+            self._compute_tile(iteration * sets + self._pingpong_set)
+
+    def _compute_tile(self, number: Expr) -> None:
+        b, s, index, (_, m, n, _) = self._b, self._s, self._index, self._group.problem.shape
+        matrix, top, left = self._group.tile_origin(number)
+
+        def locate(row: Expr, column: Expr) -> Index:
+            return top + row, left + self._mma.permute_column(column, index.elem.extent)
+
+        def stores(row: Expr, column: Expr, total: Expr) -> list[Store]:
+            return self._store(matrix, *locate(row, column), total, where=inside(locate(row, column), (m, n)))
+
+        addends = [addend.predicated(matrix, *locate(index.row, index.column)) for addend in self._addends]
+        epilogue = Epilogue(b, self._mma, index, stores)
+        self._mma.clear()
+        self._add(addends, is_weight)
+        b.grid_dependency_wait()
+        self._add(addends, lambda addend: not is_weight(addend))
+        if s.split_k == 1:
+            epilogue.prefetch()
+        self._mainloop(number)
+        if s.split_k == 1:
+            epilogue.write()
+        else:
+            self._split_k_reduction(stores)
+
+    def _add(self, addends: list[Expr], chosen: Callable[[Expr], bool]) -> None:
+        """Add some of the addends to the accumulators. With split-K, only the first slice does."""
+        b, index = self._b, self._index
+        with b.when((self._group.rank % self._s.split_k).equals(0)):
+            for addend in filter(chosen, addends):
+                for _ in b.nest(index.vector, index.i):
+                    (value,) = fetch(b, [addend], index.elem)
+                    for _ in b.vector(index.elem):
+                        b.store(self._accumulator, self._accumulator + value)
+
+    def _mainloop(self, number: Expr) -> None:
+        """The loop over K, for this workgroup's tile of that number."""
+        group, b, s, mma = self._group, self._b, self._s, self._mma
+        steps, pipeline, first = group.grid.steps, group.pipeline, number * group.grid.steps
+        if s.resident_weights:
+            b.emit(w.MbarrierWait(group.one_shot, ZERO))
+        if s.pingpong_sets > 1:  # An mbarrier's wait sees only parity, so a set that ran ahead would get stale tiles.
+            b.emit(group.order_wait(number))
+
+        def issue(k: Expr) -> None:
+            pipeline.consumer_wait(first + k)
+            mma.fence()
+            for box in b.unrolled(s.boxes_per_stage):
+                mma.multiply(*group.operands(first + k, k, box))
+            mma.commit()
+
+        # ptxas can hoist the epilogue's conversion of an accumulator above the final wait, which gives wrong results.
+        # It detects that hazard only if no other `wgmma.wait_group` follows the last `wgmma`. So the last step is
+        # peeled off the loop, and has no partial wait. See also `WarpgroupMma.add_zero`.
+        for k in b.serial(steps - 1):
+            issue(k)
+            if pipeline.needs_release:  # This step's MMAs stay in flight, and the previous step's stage is free.
+                mma.wait(1)
+                with b.when(k > 0):
+                    pipeline.consumer_release(first + k - 1)
+        issue(Const(steps - 1))
+        if s.pingpong_sets > 1:
+            with b.when(b.lane.equals(0)):
+                b.emit(w.MbarrierArrive(group.order_wait(number + 1).mbarrier))
+        mma.wait()
+        for last in range(steps)[-2:]:
+            pipeline.consumer_release(first + last)
+        if s.split_k == 1 and converts_bare_sum(self._store):
+            mma.add_zero()
+
+    def _split_k_reduction(self, stores: TileStores) -> None:
+        """Reduce through distributed shared memory. Rank `piece % split_k` adds a piece's parts, in a fixed order."""
+        group, b, slices, index, elem = self._group, self._b, self._s.split_k, self._index, self._index.elem
+        pieces, width, subgroups = self._s.pieces(group.problem), elem.extent, 4 * self._s.warpgroups
+        chunk = min(width, 4)  # One `st.async` sends up to four floats.
+        parts = b.shared("parts", F32, ceil_div(pieces, slices) * slices * 32 * width)
+
+        def chunk_start(piece: Expr, sender: Expr, elem: Expr) -> Expr:
+            return (((piece // slices * slices + sender) * width // chunk + elem // chunk) * 32 + b.lane) * chunk
+
+        with b.when(b.thread.equals(0)):
+            b.emit(w.MbarrierArrive(group.one_shot, strided_count(pieces, group.rank, slices) * (slices * 128 * width)))
+        vector = b.private("vector", F32, width)
+        for _ in b.nest(index.i, index.vector):
+            piece = (index.i * index.vector.extent + index.vector) * subgroups + self._subgroup
+            for _ in b.vector(elem):
+                b.store(vector[elem], self._accumulator)
+            for n in b.unrolled(width // chunk):
+                place = parts[chunk_start(piece, group.rank, n * chunk)]
+                b.emit(w.StoreAsync(place, group.one_shot, vector[n * chunk], chunk, piece % slices))
+
+        b.emit(w.MbarrierWait(group.one_shot, ZERO, sent=True))
+        for iteration in b.unrolled(ceil_div(pieces, slices * subgroups)):
+            piece = (iteration * subgroups + self._subgroup) * slices + group.rank
+            with b.when(piece < pieces):
+                received = b.private("received", F32, slices * width)
+                for sender in b.unrolled(slices):
+                    source = parts[chunk_start(piece, sender, elem) + elem % chunk]
+                    copy_vector(b, received[sender * width + elem], source, elem)
+                total = sum((received[n * width + elem] for n in range(1, slices)), start=received[elem] + 0)
+                position = unflatten(b.let("piece", piece, pieces), (index.i.extent, index.vector.extent, subgroups))
+                at = dict(zip((index.i, index.vector, self._subgroup), position, strict=True))
+                write(b, stores(substitute(index.row, at), substitute(index.column, at), total), elem)

@@ -1,0 +1,183 @@
+"""The schedules of the warp-specialised mainloop: what they need of a processor, and their cost model."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from trivet.compiler.ir import ceil_div, round_up
+from trivet.compiler.kernels.contract.costs import WARP_SPECIALIZED, WarpSpecializedCosts
+from trivet.compiler.kernels.contract.problem import ContractProblem
+from trivet.compiler.kernels.problem import Mainloop, tile_sizes
+from trivet.compiler.kernels.warp_specialization import WGMMA_K, WGMMA_M, WarpRoles
+from trivet.targets import Target
+
+_MAX_STAGES = 12
+_CLUSTER_UTILIZATION = 0.91  # The share of the SMs that large clusters can fill, since each must fit in one GPC.
+
+
+class PersistentGrid(NamedTuple):
+    """How a schedule divides a problem. Cluster `c` takes the tiles `c`, `c + clusters` and so on."""
+
+    shape: tuple[int, int, int]  # The clusters' tiles, by matrix, row and column.
+    clusters: int
+    boxes_per_segment: int
+    steps: int  # Of one workgroup, for one tile.
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def iterations(self) -> int:
+        """The most tiles that a cluster takes."""
+        return ceil_div(self.tiles, self.clusters)
+
+
+@dataclass(frozen=True)
+class WarpSpecializedSchedule(Mainloop[ContractProblem]):
+    block_m: int
+    block_n: int
+    block_k: int  # Of one TMA box.
+    boxes_per_stage: int = 1  # Of each operand.
+    stages: int = 1
+    warpgroups: int = 1  # They share a tile's rows, as in CUTLASS's cooperative kernel.
+    pingpong_sets: int = 1  # Two sets of warpgroups take alternate tiles, so one's epilogue overlaps the other's MMAs.
+    occupancy: int = 1  # Workgroups on each processor.
+    split_k: int = 1  # Workgroups of a cluster that share one tile's K.
+    multicast: int = 1  # Workgroups of a cluster that lie along M, and share each box of the second operand.
+    resident_weights: bool = False  # A workgroup's tiles all have the same columns, so it loads their weights once.
+
+    @property
+    def cluster(self) -> int:
+        return self.split_k * self.multicast
+
+    @property
+    def wgmmas_m(self) -> int:
+        """The `wgmma` instructions that cover one warpgroup's rows."""
+        return self.block_m // (WGMMA_M * self.warpgroups)
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * (self.block_m + self.block_n * (not self.resident_weights)) * self.block_k * self.boxes_per_stage
+
+    def resident_bytes(self, steps: int) -> int:
+        return self.resident_weights * 2 * self.block_n * self.block_k * self.boxes_per_stage * steps
+
+    @property
+    def roles(self) -> WarpRoles:
+        registers = self.block_n // 2
+        return WarpRoles(self.warpgroups * self.pingpong_sets, self.occupancy, self.wgmmas_m * registers, registers)
+
+    def vector_width(self, problem: ContractProblem) -> int:
+        """How many adjacent columns a thread gets."""
+        assert problem.tma_operands is not None
+        block = math.gcd(problem.shape.n, self.block_n // self.multicast, 32)
+        return 2 if problem.tma_operands[1].batch_axes else max(2, block // 4)
+
+    def pieces(self, problem: ContractProblem) -> int:
+        """Split-K divides a tile into pieces for its reduction. A piece is one vector of each thread of a subgroup."""
+        return self.block_m * self.block_n // (32 * self.vector_width(problem))
+
+    def grid(self, problem: ContractProblem, target: Target) -> PersistentGrid:
+        assert problem.tma_operands is not None
+        (batch, m, n, k), segment = problem.shape, problem.tma_operands[0].segment
+        shape = batch, ceil_div(m, self.block_m * self.multicast), ceil_div(n, self.block_n)
+        clusters, most = math.prod(shape), target.processors * self.occupancy // self.cluster
+        if self.split_k == 1:
+            clusters = min(clusters, max(shape[2], most - most % shape[2]) if self.resident_weights else most)
+        boxes = ceil_div(segment, self.block_k)
+        return PersistentGrid(shape, clusters, boxes, k // segment * boxes // (self.boxes_per_stage * self.split_k))
+
+    @classmethod
+    def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
+        if not (target.warpgroups and problem.tma_operands) or problem.shape.n < 8:
+            return
+        (_, m, n, k), segment = problem.shape, problem.tma_operands[0].segment
+        blocks_k = tile_sizes((16, 32, 64), segment)[-1 if segment % 64 == 0 else -2 :]
+        blocks_n = [size for size in tile_sizes((16, 32, 48, 64, 80, 96, 128, 144, 192, 256), n) if size >= min(n, 32)]
+        for block_m, block_n, block_k in itertools.product(tile_sizes((64, 128, 192, 256), m), blocks_n, blocks_k):
+            boxes = k // segment * ceil_div(segment, block_k)
+            per_stage = max(i for i in range(1, 192 // block_k + 1) if boxes % i == 0 and (i == 1 or block_k < 64))
+            for s in cls(block_m, block_n, block_k, per_stage)._variants(problem, target):
+                if s.roles.fits and (stages := s._stages_that_fit(problem, target)):
+                    yield replace(s, stages=stages)
+
+    def _variants(self, problem: ContractProblem, target: Target) -> Iterator[Self]:
+        """The ways to divide tiles of this size among warpgroups, workgroups and clusters."""
+        grid, processors = self.grid(problem, target), target.processors
+        if grid.tiles > 48 * processors and self.block_m * self.block_n < min(8192, 128 * problem.shape.n):
+            return
+        assert problem.tma_operands is not None
+        rhs = problem.tma_operands[1]
+        shared_weights = rhs.array.buffer.space == "weight" and not rhs.batch_axes
+        for warpgroups in (count for count in (1, 2, 3, 4) if self.block_m % (WGMMA_M * count) == 0):
+            s = replace(self, warpgroups=warpgroups)
+            for split_k in (2, 3, 4, 6, 8):
+                if grid.steps % split_k == 0 and grid.steps >= 2 * split_k and grid.tiles * split_k <= 1.5 * processors:
+                    yield replace(s, split_k=split_k, occupancy=ceil_div(grid.tiles * split_k, processors))
+            for occupancy, sets in itertools.product((1, 2, 3), (1, 2)):
+                if (occupancy * sets - 1) * processors >= grid.tiles and (occupancy, sets) != (2, 1):
+                    continue
+                yield (s := replace(s, occupancy=occupancy, pingpong_sets=sets))
+                if shared_weights and grid.tiles > occupancy * processors:
+                    yield replace(s, resident_weights=True)
+                if occupancy == 1 and self.block_n >= 128 and self.block_n % 64 == 0 and grid.shape[1] >= 8:
+                    yield replace(s, multicast=2)
+
+    def _stages_that_fit(self, problem: ContractProblem, target: Target) -> int:
+        """As many stages as fit and are of use, or 0 if that is too few."""
+        grid = self.grid(problem, target)
+        free = self.roles.shared_bytes(target) - self.resident_bytes(grid.steps)
+        if self.split_k > 1:
+            if self.pieces(problem) < self.split_k:
+                return 0
+            free -= round_up(self.pieces(problem), self.split_k) * 128 * self.vector_width(problem)
+        wanted = grid.steps * grid.iterations
+        stages = min(free // self.stage_bytes, wanted, _MAX_STAGES)
+        return stages if stages >= min(wanted, 3 if grid.steps > 1 else 2) else 0
+
+    @staticmethod
+    def costs(target: Target) -> WarpSpecializedCosts:
+        return WARP_SPECIALIZED
+
+    def estimate(self, problem: ContractProblem, target: Target, c: WarpSpecializedCosts) -> float:
+        """A smooth maximum of a processor's total work, a workgroup's critical path and the time that DRAM needs."""
+        s, grid = self, self.grid(problem, target)
+        outputs, boxes, tiles = s.block_m * s.block_n, s.boxes_per_stage * grid.steps, grid.tiles * s.cluster
+        busy_share = min(1, tiles / target.processors)
+        per_processor = math.ceil(tiles / (target.processors * (_CLUSTER_UTILIZATION if s.cluster > 2 else 1)))
+
+        # Each `wgmma` is bound by the tensor cores, or by reading its two operands from shared memory.
+        wgmma_cycles = max(s.block_n / 2, c.wgmma_a_read_cycles + s.block_n / 4)
+        multiplying = s.block_m / WGMMA_M * s.block_k * boxes / WGMMA_K * wgmma_cycles
+        box_rows = (s.block_m + s.block_n * (not s.resident_weights) / s.multicast) * boxes
+        cycles_per_byte = max(1 / c.tma_peak_bytes_per_cycle, busy_share / c.l2_bytes_per_cycle)
+        copying = box_rows * (2 * s.block_k + c.tma_row_overhead_bytes) * cycles_per_byte
+        operations, operands = problem.epilogue_size
+        ops = operations + c.store_element_ops + c.store_instruction_ops / s.vector_width(problem)
+        storing = outputs / s.split_k * (ops + c.load_element_ops * operands) / c.epilogue_ops_per_cycle
+        work = per_processor * _smooth_max(multiplying, copying, storing)
+
+        step_issue = c.producer_step_cycles + c.tma_issue_cycles * s.boxes_per_stage * (2 - s.resident_weights)
+        waiting = (grid.steps * grid.iterations > s.stages) * grid.steps * c.tma_latency / max(s.stages - 1, 1)
+        mainloop = _smooth_max(multiplying, copying, grid.steps * step_issue, waiting)
+        stalled = storing * (1 + c.epilogue_stall_ratio / s.warpgroups)
+        tile = mainloop + (stalled + c.tile_overhead_cycles + c.epilogue_load_latency * operands)
+        iterations = grid.iterations * ceil_div(per_processor, s.occupancy * grid.iterations)
+        critical_path = tile + (iterations - 1) * (_smooth_max(mainloop, tile / 2) if s.pingpong_sets > 1 else tile)
+
+        weights = s.resident_bytes(grid.steps)
+        shared = (s.stages * s.stage_bytes + weights) * ceil_div(grid.clusters * s.cluster, target.processors)
+        # It can't start during the previous kernel if shared memory has no room for both.
+        exposed = (2 * shared > target.shared_bytes) * busy_share**2 * c.exposed_launch_cycles
+        start = c.prologue_cycles + exposed + weights / c.resident_weight_bytes_per_cycle
+        reducing = (s.split_k > 1) * (c.split_k_latency + outputs / c.split_k_elements_per_cycle)
+        clustering = reducing + (s.multicast > 1) * c.multicast_latency
+        return start + clustering + _smooth_max(work, critical_path, problem.traffic_bytes / c.dram_bytes_per_cycle)
+
+
+def _smooth_max(*times: float) -> float:
+    """The longest of times that overlap, and a little more where others come close."""
+    return math.cbrt(sum(time**3 for time in times))

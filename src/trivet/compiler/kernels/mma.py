@@ -1,0 +1,302 @@
+"""Matrix multiply-accumulate (MMA) of two shared tiles, on any matrix unit.
+
+Each subgroup computes one rectangle of the result. However the unit works, a template sees the same thing: each
+thread owns a small matrix of accumulators, and `accumulator(i, j)` lies at `row(i)` and `column(j)` of the tile.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from trivet.compiler.ir import TRUE, ZERO, Buffer, DType, Expr, Index, Load, flatten, select, unflatten
+from trivet.compiler.ir.builder import Builder
+from trivet.compiler.ir.kernel import ClearFragment, Ldmatrix, Mma, MoveFragment
+from trivet.compiler.kernels.tiles import Tile, TileLayout
+from trivet.compiler.kernels.vectors import copy_vector
+from trivet.targets import LaneLayout, MatrixUnit, Target
+from trivet.targets.units import element, lane
+
+
+@dataclass(frozen=True)
+class MmaConfig:
+    """The unit and the types with which a target multiplies operands that are stored in some type."""
+
+    target: Target
+    unit: MatrixUnit
+    operand: DType  # The type of the tiles.
+    result: DType
+
+    @staticmethod
+    def of(target: Target, stored: DType) -> MmaConfig:
+        unit = target.unit_for(stored.value, stored.arithmetic.value)
+        return MmaConfig(target, unit, DType(unit.operand or stored.arithmetic.value), stored.arithmetic)
+
+    @property
+    def chained(self) -> bool:
+        """Whether one MMA's result can be the next one's first operand without leaving the registers."""
+        return self.unit.instruction and self.unit.layouts is not None and self.unit.layouts.chained
+
+    def lhs(self, rows: int, block_k: int, *, transposed: bool = False) -> TileLayout:
+        """The tile of an operand that is `transposed`, or not, in global memory. It keeps that orientation."""
+        return TileLayout(self.target, self.operand, rows, block_k, transposed)
+
+    def rhs(self, rows: int, block_k: int, *, transposed: bool = False) -> TileLayout:
+        """Likewise, except that a CPU's vectors always run along N."""
+        return TileLayout(self.target, self.operand, rows, block_k, transposed or self.target.is_cpu)
+
+    def staging(self, subgroups: int) -> TileLayout:
+        """Room for each subgroup to store one accumulator fragment of an opaque unit."""
+        return TileLayout(self.target, self.result, subgroups * self.unit.m, self.unit.n)
+
+    def shared_bytes(self, subgroups: int) -> int:
+        """The shared memory that an MMA needs on a GPU, apart from its operands."""
+        return 0 if self.unit.layouts else self.staging(subgroups).nbytes
+
+    def fragment_registers(self, rows: int, columns: int) -> int:
+        """About how many registers a thread needs for the operands of its subgroup's rectangle."""
+        unit, layouts = self.unit, self.unit.layouts
+        if layouts is None:
+            return 0  # The driver allocates opaque fragments, and in measurements it has found room for them.
+        elements = rows // unit.m * layouts.a.elements + columns // unit.n * layouts.b.elements
+        return elements * self.operand.itemsize // 4
+
+    def copy_registers(self, elements: int, threads: int) -> float:
+        """About how many it needs to copy tiles: for addresses and, without `cp.async`, for the data too."""
+        return elements * self.operand.itemsize / (4 * threads) * (1 if self.target.async_copy else 1.95)
+
+    def tiled_mma(self, b: Builder, block_m: int, block_n: int, subgroups_n: int = 1) -> TiledMma:
+        """An MMA of the whole workgroup, whose subgroups form a grid with `subgroups_n` columns."""
+        kind = RegisterMma if self.unit.layouts else _CpuMma if b.target.is_cpu else _OpaqueMma
+        height, width = block_m // (b.threads // self.unit.lanes // subgroups_n), block_n // subgroups_n
+        top, left = b.subgroup // subgroups_n * height, b.subgroup % subgroups_n * width
+        return kind(b, self, block_n, SubgroupTile(top, left, height, width))
+
+
+class SubgroupTile(NamedTuple):
+    """The rectangle of the result that one subgroup computes. CUTLASS calls it the warp tile."""
+
+    top: Expr
+    left: Expr
+    height: int
+    width: int
+
+
+class TiledMma(ABC):
+    """Call `clear`, then `accumulate` for each pair of tiles, then `finish`. The accumulators then hold the result."""
+
+    in_place: ClassVar[bool] = True  # The accumulators hold the partial sums before `finish` too.
+
+    def __init__(self, b: Builder, config: MmaConfig, block_n: int, tile: SubgroupTile) -> None:
+        self._b, self.config, self._block_n = b, config, block_n
+        self._unit = unit = config.unit
+        self._top, self._left = tile.top, tile.left
+        self._fragments_m, self._fragments_n = tile.height // unit.m, tile.width // unit.n
+        self._layout = unit.layouts.c if unit.layouts else _any_layout(unit)
+        self.lanes_per_row = self._layout.column[0].size
+        self.run = unit.n // self.lanes_per_row  # The adjacent columns that one lane has of each fragment.
+        self._lane_rows = self._layout.elements // self.run  # The rows that one lane has of each fragment.
+        self.thread_rows, self.thread_columns = self._fragments_m * self._lane_rows, self._fragments_n * self.run
+        self.per_thread = self.thread_rows * self.thread_columns
+
+    def row(self, i: Expr) -> Expr:
+        within, _ = self._layout.locate(self._b.lane, i % self._lane_rows * self.run)
+        return self._top + i // self._lane_rows * self._unit.m + within
+
+    def column(self, j: Expr) -> Expr:
+        _, within = self._layout.locate(self._b.lane, j % self.run)
+        return self._left + j // self.run * self._unit.n + within
+
+    def permute_column(self, column: Expr, vector_width: int) -> Expr:
+        """A permutation of the tile's columns that makes each `vector_width` of a thread's accumulators adjacent.
+
+        The rows of the second operand are loaded in this order, so that the epilogue can store whole vectors.
+        """
+        fragments = max(1, vector_width // self.run)
+        blocks = self._block_n // (fragments * self._unit.n)
+        block, fragment, owner, within = unflatten(column, (blocks, fragments, self.lanes_per_row, self.run))
+        return flatten((block, owner, fragment, within), (blocks, self.lanes_per_row, fragments, self.run))
+
+    def accumulator(self, i: Expr, j: Expr) -> Load:
+        fragment = i // self._lane_rows * self._fragments_n + j // self.run
+        return self._accumulators[fragment * self._layout.elements + i % self._lane_rows * self.run + j % self.run]
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    @abstractmethod
+    def accumulate(self, lhs: Tile, rhs: Tile) -> None: ...
+
+    def finish(self) -> None:  # noqa: B027 (only an opaque unit has work left to do)
+        pass
+
+    @functools.cached_property
+    def _accumulators(self) -> Buffer:
+        return self._b.private("sum", self.config.result, self.per_thread)
+
+    def _steps(self, tile: Tile) -> Iterator[Expr]:
+        """The loop over a tile's K. Unrolling it pays only if registers are left to load the next step into."""
+        loop = self._b.unrolled if self._b.target.registers >= 128 else self._b.serial
+        return loop(tile.layout.block_k // self._unit.k)
+
+    def _fragments(self, role: Literal["a", "b", "c"], count: int) -> Buffer:
+        dtype = self.config.result if role == "c" else self.config.operand
+        return self._b.private(role, dtype, count, (self._unit, role))
+
+    def _multiply_fragments(self, sums: Buffer, per_row: int, lhs: Tile, rhs: Tile, corner: Index) -> None:
+        """One step of an opaque unit, for a block of accumulator fragments with `per_row` in each row."""
+        b, unit, (top, left, k) = self._b, self._unit, corner
+        row, columns = self._fragments("a", 1)[0], self._fragments("b", per_row)
+        for j in range(per_row):
+            b.emit(MoveFragment(columns[j], rhs.at(left + j * unit.n, k), rhs.layout.stride, rhs.layout.transposed))
+        for i in range(sums.size // per_row):
+            b.emit(MoveFragment(row, lhs.at(top + i * unit.m, k), lhs.layout.stride, lhs.layout.transposed))
+            for j in range(per_row):
+                b.emit(Mma(unit, sums[i * per_row + j], row, columns[j]))
+
+
+class AccumulatorIndex:
+    """Loop variables that run over a thread's accumulators: by row `i`, by `vector` in the row, and by `elem`."""
+
+    def __init__(self, b: Builder, mma: TiledMma, vector_width: int) -> None:
+        self.i, self.vector = b.var("i", mma.thread_rows), b.var("j", mma.thread_columns // vector_width)
+        self.elem = b.var("elem", vector_width)
+        self.j = self.vector * vector_width + self.elem
+        self.row, self.column = mma.row(self.i), mma.column(self.j)
+
+
+def _any_layout(unit: MatrixUnit) -> LaneLayout:
+    """An arbitrary assignment of a fragment's elements to lanes, for a unit whose own layout is hidden."""
+    lanes_n = max(1, unit.lanes // unit.m)
+    lanes_m, run = unit.lanes // lanes_n, unit.n // lanes_n
+    return LaneLayout((element(unit.m // lanes_m, run), lane(lanes_m, lanes_n)), (lane(lanes_n), element(run)))
+
+
+class RegisterMma(TiledMma):
+    """For a unit with known lane layouts (`mma.sync`, MFMA, WMMA, scalar FMA), whose fragments are plain registers."""
+
+    def clear(self) -> None:
+        self._b.fill(self._accumulators, 0)
+
+    def as_operand(self) -> Buffer:
+        """The accumulators, rounded to be the first operand of another MMA. The unit's layouts must be `chained`."""
+        operand = self._b.private("operand", self.config.operand, self.per_thread)
+        for i in self._b.vector(operand.size):
+            self._b.store(operand[i], self._accumulators[i])
+        return operand
+
+    def accumulate(self, lhs: Tile | Buffer, rhs: Tile) -> None:
+        b, unit, layouts, height = self._b, self._unit, self._unit.layouts, self._fragments_m
+        assert layouts is not None
+        for step in self._steps(rhs):
+            left = self._load(lhs, layouts.a, self._top, height, step * unit.k) if isinstance(lhs, Tile) else lhs
+            start = step * layouts.a.elements if left is lhs else ZERO
+            right = self._load(rhs, layouts.b, self._left, self._fragments_n, step * unit.k)
+            for i in b.unrolled(height):
+                for j in b.unrolled(self._fragments_n):
+                    c = self.accumulator(i * self._lane_rows, j * self.run)
+                    first_a, first_b = start + i * (left.size // height), j * layouts.b.elements
+                    if unit.instruction:
+                        b.emit(Mma(unit, c, left[first_a], right[first_b]))
+                    else:
+                        for k in b.unrolled(unit.k):
+                            b.store(c, c + left[first_a + k] * right[first_b + k])
+
+    def _load(self, tile: Tile, layout: LaneLayout, top: Expr, fragments: int, k: Expr) -> Buffer:
+        """Load this lane's elements of a column of fragments."""
+        b, transposed = self._b, tile.layout.transposed
+        registers = b.private("fragments", tile.layout.dtype, fragments * layout.elements)
+
+        def locate(lane: Expr, register: Expr) -> tuple[Expr, Expr]:
+            row, column = layout.locate(lane, register % layout.elements)
+            return top + register // layout.elements * layout.shape[0] + row, k + column
+
+        register = b.var("element", registers.size)
+        if self._unit.ldmatrix:  # Each pair of elements belongs to an 8 x 8 matrix, which starts at lane 0's pair.
+            count = math.gcd(registers.size // 2, 4)
+            for first in b.unrolled(registers.size // 2 // count):
+                row, column = locate(ZERO, (first * count + b.lane // 8 % count) * 2)
+                line = tile.at(row, column + b.lane % 8) if transposed else tile.at(row + b.lane % 8, column)
+                b.emit(Ldmatrix(registers[first * count * 2], line, count, transposed))
+        else:
+            copy_vector(b, registers[register], tile.at(*locate(b.lane, register)), register)
+        if (valid := tile.is_valid(locate(b.lane, register)[1])) is not TRUE:
+            for _ in b.unrolled(register):
+                b.store(registers[register], select(valid, registers[register], 0))
+        return registers
+
+
+class _OpaqueMma(TiledMma):
+    """For cooperative matrices, which can't be indexed. `finish` moves them to registers through shared memory."""
+
+    in_place = False
+
+    @functools.cached_property
+    def _sums(self) -> Buffer:
+        return self._fragments("c", self._fragments_m * self._fragments_n)
+
+    def clear(self) -> None:
+        for i in range(self._sums.size):
+            self._b.emit(ClearFragment(self._sums[i]))
+
+    def accumulate(self, lhs: Tile, rhs: Tile) -> None:
+        for step in self._steps(rhs):
+            corner = self._top, self._left, step * self._unit.k
+            self._multiply_fragments(self._sums, self._fragments_n, lhs, rhs, corner)
+
+    def finish(self) -> None:
+        b, unit, elements = self._b, self._unit, self._layout.elements
+        staging = self.config.staging(b.threads // unit.lanes).allocate(b, "staging")
+        top, element = b.subgroup * unit.m, b.var("element", elements)
+        row, column = self._layout.locate(b.lane, element)
+        for i in range(self._sums.size):
+            b.emit(MoveFragment(staging.at(top, ZERO), self._sums[i], staging.layout.stride))
+            b.barrier("subgroup")
+            copy_vector(b, self._accumulators[i * elements + element], staging.at(top + row, column), element)
+            b.barrier("subgroup")
+
+
+@functools.cache
+def register_block(fragments_m: int, fragments_n: int, registers: int) -> tuple[int, int]:
+    """A CPU microkernel's MR by NR: the divisor of the tile that fits the registers and has the most FMAs per load."""
+    blocks = [
+        (i, j)
+        for i in range(1, min(fragments_m, registers) + 1)
+        for j in range(1, min(fragments_n, registers) + 1)
+        if fragments_m % i == fragments_n % j == 0 and i * j + j + 1 <= registers
+    ]
+    return max(blocks, key=lambda block: (math.prod(block) / sum(block), block[0]))
+
+
+class _CpuMma(TiledMma):
+    """One thread has the whole tile, which is more than its registers hold. A microkernel takes it block by block."""
+
+    @functools.cached_property
+    def _result(self) -> Tile:
+        layout = TileLayout(self._b.target, self.config.result, self.thread_rows, self.thread_columns)
+        return layout.allocate(self._b, "sums")
+
+    def accumulator(self, i: Expr, j: Expr) -> Load:
+        return self._result.at(i, j)
+
+    def clear(self) -> None:
+        self._b.fill(self._result.buffer, 0)
+
+    def accumulate(self, lhs: Tile, rhs: Tile) -> None:
+        b, unit, stride = self._b, self._unit, self._result.layout.stride
+        mr, nr = register_block(self._fragments_m, self._fragments_n, b.target.registers)
+        sums = self._fragments("c", mr * nr)
+        for j in b.serial(self._fragments_n // nr):
+            for i in b.serial(self._fragments_m // mr):
+                top, left = i * mr * unit.m, j * nr * unit.n
+                places = [self.accumulator(top + n // nr * unit.m, left + n % nr * unit.n) for n in range(sums.size)]
+                for n, place in enumerate(places):
+                    b.emit(MoveFragment(sums[n], place, stride))
+                for step in self._steps(rhs):
+                    self._multiply_fragments(sums, nr, lhs, rhs, (top, left, step * unit.k))
+                for n, place in enumerate(places):
+                    b.emit(MoveFragment(place, sums[n], stride))

@@ -1,0 +1,160 @@
+"""Operands that TMA, Hopper's Tensor Memory Accelerator, can load: those whose index proves a strided array."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trivet.compiler.ir import TRUE, ZERO, Apply, Buffer, Expr, Index, Load, Shape, loads, unflatten
+from trivet.compiler.ir.affine import terms_of
+from trivet.compiler.kernels.problem import LoadFunction
+from trivet.compiler.kernels.windows import ConvWindows, WindowAxis
+from trivet.targets import TensorMap
+
+# The limits of `cuTensorMapEncodeTiled` and `cuTensorMapEncodeIm2col`.
+_ALIGNMENT = 8  # Strides and offsets must be multiples of this many 16-bit elements.
+_MAX_BATCH_AXES = 3
+_MAX_TRAVERSAL_STRIDE = 8
+_CORNER_BITS = {1: 16, 2: 8, 3: 5}  # By the number of spatial axes.
+
+
+class StridedArray(NamedTuple):
+    """An array of 16-bit floats in a buffer. Its axes go outermost first, and one of size 1 has the stride 0."""
+
+    buffer: Buffer
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def of(value: Expr, axes: Sequence[Expr]) -> StridedArray | None:
+        """The array that `value` is an element of, if its index is a sum of multiples of these coordinates."""
+        load = value.args[0] if isinstance(value, Apply) and value.op == "cast" else None
+        if not (isinstance(load, Load) and load.dtype.is_float and load.dtype.itemsize == 2 and load.guard is TRUE):
+            return None
+        terms, offset = terms_of(load.index)
+        strides = tuple(terms.pop(axis, 0) for axis in axes)
+        if terms or strides[-1] != 1 or any(n < 0 or n % _ALIGNMENT for n in (offset, *strides[:-1])):
+            return None
+        if any(axis.lo < 0 or (axis.hi and not stride) for axis, stride in zip(axes, strides, strict=True)):
+            return None
+        return StridedArray(load.buffer, offset, tuple(axis.hi + 1 for axis in axes), strides)
+
+    @property
+    def axes(self) -> list[tuple[int, int]]:
+        """The size and stride of each axis, innermost first."""
+        return list(zip(self.shape, self.strides, strict=True))[::-1]
+
+    def tensor_map(
+        self, parameters: Sequence[Buffer], axes: Sequence[tuple[int, int]], box: Shape, *im2col: Shape
+    ) -> TensorMap:
+        """A map of the array's memory with these sizes and strides, innermost first."""
+        shape, strides = tuple(size for size, _ in axes), tuple(2 * (stride or _ALIGNMENT) for _, stride in axes[1:])
+        return TensorMap(parameters.index(self.buffer), 2 * self.offset, shape, strides, box, *im2col)
+
+
+@dataclass(frozen=True)
+class TmaOperand(ABC):
+    """An operand of a matmul. Each TMA load copies one *box* of it, of some rows by `block_k`, to shared memory."""
+
+    array: StridedArray
+
+    @property
+    def segment(self) -> int:
+        """K is made of contiguous segments of this length. No box spans two of them."""
+        return self.array.shape[-1]
+
+    @property
+    @abstractmethod
+    def trait(self) -> int:
+        """Its part of a problem's signature. Operands of the same trait and size have the same schedules."""
+
+    @abstractmethod
+    def tensor_map(self, parameters: Sequence[Buffer], rows: int, block_k: int) -> TensorMap: ...
+
+    @abstractmethod
+    def coordinates(self, matrix: Expr, row: Expr, segment: Expr, k: Expr) -> tuple[Index, Index]:
+        """The tensor coordinates of the box that starts at `k` within a segment, and its im2col offsets, if any."""
+
+
+@dataclass(frozen=True)
+class TiledTmaOperand(TmaOperand):
+    """A batch of matrices, or one that the whole batch shares, for TMA's tiled mode.
+
+    `wgmma` gives each thread two adjacent columns. For a wider `vector_width`, three more axes of a single matrix's
+    map permute its rows as they are loaded, in the way that `TiledMma.permute_column` describes.
+    """
+
+    batch_axes: tuple[LoadFunction, ...]  # Each gives one coordinate of a matrix from its number.
+    vector_width: int = 2
+
+    @staticmethod
+    def of(operand: LoadFunction) -> TiledTmaOperand | None:
+        matrix, row, k = operand.parameters
+        terms = (atom for load in loads(operand.value) for atom in terms_of(load.index)[0])
+        batch = [atom for atom in terms if atom.free == {matrix}][:_MAX_BATCH_AXES]
+        array = StridedArray.of(operand.value, [*batch, row, k])
+        return array and TiledTmaOperand(array, tuple(LoadFunction((matrix,), axis) for axis in batch))
+
+    @property
+    def trait(self) -> int:
+        return 2 * bool(self.batch_axes) + (self.array.buffer.space == "weight")
+
+    def tensor_map(self, parameters: Sequence[Buffer], rows: int, block_k: int) -> TensorMap:
+        line, (height, pitch), *_ = axes = self.array.axes
+        if self.vector_width == 2:
+            return self.array.tensor_map(parameters, axes, (block_k, rows, *[1] * len(self.batch_axes)))
+        block = 4 * self.vector_width  # The four threads that share a row of the result take a vector each.
+        within = [(2, pitch), (4, self.vector_width * pitch), (self.vector_width // 2, 2 * pitch)]
+        box = block_k, *(size for size, _ in within), rows // block
+        return self.array.tensor_map(parameters, [line, *within, (height // block, block * pitch)], box)
+
+    def coordinates(self, matrix: Expr, row: Expr, segment: Expr, k: Expr) -> tuple[Index, Index]:
+        if self.vector_width == 2:
+            return (k, row, *(axis(matrix) for axis in reversed(self.batch_axes))), ()
+        return (k, ZERO, ZERO, ZERO, row // (4 * self.vector_width)), ()
+
+
+@dataclass(frozen=True)
+class Im2colTmaOperand(TmaOperand):
+    """The windows of a batch of images, for TMA's im2col mode. A segment of K is the channels of one tap."""
+
+    axes: tuple[WindowAxis, ...]
+
+    @staticmethod
+    def of(windows: ConvWindows) -> Im2colTmaOperand | None:
+        array = StridedArray.of(windows.image.value, windows.image.parameters)
+        operand = array and Im2colTmaOperand(array, windows.axes)
+        return operand if operand and operand.within_limits and not any(windows.margins) else None
+
+    @property
+    def trait(self) -> int:
+        return 4
+
+    @property
+    def corners(self) -> tuple[Shape, Shape]:
+        """Where the first window starts, and where the last does relative to the last pixel, innermost axis first."""
+        axes = list(zip(self.axes, self.array.shape[1:], strict=False))[::-1]
+        upper = tuple((axis.positions - 1) * axis.stride - axis.padding - (size - 1) for axis, size in axes)
+        return tuple(-axis.padding for axis, _ in axes), upper
+
+    @property
+    def within_limits(self) -> bool:
+        limit = 1 << _CORNER_BITS.get(len(self.axes), 0)
+        corners_fit = all(-limit <= 2 * corner < limit for corner in sum(self.corners, ()))
+        taps_fit = all(axis.span(1) <= limit and axis.stride <= _MAX_TRAVERSAL_STRIDE for axis in self.axes)
+        return len(self.axes) in _CORNER_BITS and corners_fit and taps_fit and self.segment % _ALIGNMENT == 0
+
+    def tensor_map(self, parameters: Sequence[Buffer], rows: int, block_k: int) -> TensorMap:
+        strides = tuple(axis.stride for axis in reversed(self.axes))
+        return self.array.tensor_map(parameters, self.array.axes, (block_k, rows), strides, *self.corners)
+
+    def coordinates(self, matrix: Expr, row: Expr, segment: Expr, k: Expr) -> tuple[Index, Index]:
+        # A tile may lie wholly past the last image, so the index allows for one more.
+        image, *position = unflatten(row, [self.array.shape[0] + 1, *(axis.positions for axis in self.axes)])
+        taps = unflatten(segment, [axis.taps for axis in self.axes])
+        start = [p * axis.stride - axis.padding for p, axis in zip(position, self.axes, strict=True)]
+        offsets = [tap * axis.dilation for tap, axis in zip(taps, self.axes, strict=True)]
+        return (k, *reversed(start), image), tuple(reversed(offsets))
