@@ -26,7 +26,7 @@ from trivet.compiler.kernels.reduce import ReduceProblem
 from trivet.compiler.kernels.scan import ScanProblem
 from trivet.compiler.kernels.stencil import MAX_TAPS, StencilProblem
 from trivet.compiler.kernels.vectors import largest_load
-from trivet.compiler.kernels.windows import ConvWindows, WindowAxis
+from trivet.compiler.kernels.windows import ConvAxis, ConvWindows
 from trivet.targets import Target
 
 
@@ -185,7 +185,7 @@ class _GroupLowering:
         (image,), rank = windows.inputs, len(op.strides)
         positions, taps = windows.shape[1 : 1 + rank], windows.shape[1 + rank : -1]
         index = coordinates(image.shape)
-        axes = map(WindowAxis, positions, taps, op.strides, op.dilations, op.before)
+        axes = map(ConvAxis, positions, taps, op.strides, op.dilations, op.before)
         return ConvWindows(LoadFunction(index, self._read(image, index)), tuple(axes), op.margins)
 
     def _attention(self, op: ops.Attention) -> AttentionProblem:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from trivet.compiler.ir import TRUE, ZERO, Apply, Buffer, Expr, Index, Load, Shape, loads, unflatten
 from trivet.compiler.ir.affine import terms_of
 from trivet.compiler.kernels.problem import LoadFunction
-from trivet.compiler.kernels.windows import ConvWindows, WindowAxis
+from trivet.compiler.kernels.windows import ConvAxis, ConvWindows
 from trivet.targets import TensorMap
 
 # The limits of `cuTensorMapEncodeTiled` and `cuTensorMapEncodeIm2col`.
@@ -121,7 +121,7 @@ class TiledTmaOperand(TmaOperand):
 class Im2colTmaOperand(TmaOperand):
     """The windows of a batch of images, for TMA's im2col mode. A segment of K is the channels of one tap."""
 
-    axes: tuple[WindowAxis, ...]
+    axes: tuple[ConvAxis, ...]
 
     @staticmethod
     def of(windows: ConvWindows) -> Im2colTmaOperand | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trivet.compiler.kernels.problem import LoadFunction
 
 
-class WindowAxis(NamedTuple):
+class ConvAxis(NamedTuple):
     """How windows slide along one axis of an image."""
 
     positions: int
@@ -25,7 +25,7 @@ class ConvWindows:
     """The im2col matrix of a batch of images. It has a row for each window, with the channels of each tap in turn."""
 
     image: LoadFunction  # Its coordinates are the image, the pixel along each axis, and the channel.
-    axes: tuple[WindowAxis, ...]
+    axes: tuple[ConvAxis, ...]
     margins: tuple[int, int]  # How many elements at the start and at the end of each row of taps are zero.
 
     @property
