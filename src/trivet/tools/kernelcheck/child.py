@@ -1,7 +1,6 @@
 """Runs a kernel on the GPU. This happens in a child process, so that a fault or a hang ends only that process."""
 
 import ctypes
-import os
 import pickle
 import statistics
 import sys
@@ -14,7 +13,7 @@ import numpy as np
 from trivet.errors import DeviceError
 from trivet.runtime.backends.gpu.cuda import CUDA
 from trivet.runtime.backends.gpu.driver import Driver
-from trivet.support.processes import python_command
+from trivet.support.channel import Channel
 from trivet.tools.kernelcheck.launch import Launch
 from trivet.tools.kernelcheck.report import Timing
 from trivet.tools.kernelcheck.spec import Array, is_blank
@@ -33,7 +32,7 @@ _PAUSE_MICROSECONDS = 1000  # The stream waits while the launch is queued, so th
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchRequest:
     device: int
     binary: bytes
     entry: bytes
@@ -42,7 +41,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Result:
+class LaunchResult:
     arrays: list[Array]
     overrun: list[str]  # The buffers whose guard bytes the kernel overwrote.
     timing: Timing
@@ -58,7 +57,7 @@ class _Gpu:
         self._stream = self._get("stream_create", CUDA.constants.stream_non_blocking)
         self._events = [self._get("event_create", 0) for _ in range(2)]
 
-    def run(self, job: Job, bare: bool) -> Result | None:
+    def run(self, job: LaunchRequest, bare: bool) -> LaunchResult | None:
         """A `bare` run is for compute-sanitizer: one launch, no guard bytes, and `np.empty` buffers left unset."""
         launch, guard = job.launch, _GUARD[: 0 if bare else None]
         module = self._get("module_load", job.binary)  # Each job loads it again, which resets its variables.
@@ -98,25 +97,23 @@ class _Gpu:
             repeats = min(_MOST_REPEATS, int(_TIMED_SECONDS / (seconds + launch.nbytes / 5e9 + 1e-6)) + 1)
             seconds = max(statistics.median(once() for _ in range(repeats)), 1e-9)
             used = [self._get("function_attribute", key, function) for key in (_REGISTERS, _SHARED_BYTES, _LOCAL_BYTES)]
-            result = Result(arrays, overrun, Timing(launch.size, seconds, launch.nbytes / seconds, *used))
+            result = LaunchResult(arrays, overrun, Timing(launch.size, seconds, launch.nbytes / seconds, *used))
         for start in starts:
             self._call("memory_free", start)
         self._call("module_unload", module)
         return result
 
 
-def serve(replies: int) -> None:
-    """Each line of the input names a job's file. Its result goes beside it, and then a byte to the pipe `replies`."""
+def serve(parent: Channel) -> None:
+    """Each message names a job's file, which compute-sanitizer will read too. The reply is a result or an error."""
     gpu = None
-    for path in map(Path, map(str.strip, sys.stdin)):
-        job = pickle.loads(path.read_bytes())
+    while True:
+        job = pickle.loads(parent.receive().read_bytes())
         try:
             gpu = gpu or _Gpu(job.device)
-            reply: Result | DeviceError | None = gpu.run(job, bare=False)
+            parent.send(gpu.run(job, bare=False))
         except DeviceError as error:
-            reply = error
-        path.with_suffix(".reply").write_bytes(pickle.dumps(reply))
-        os.write(replies, b".")
+            parent.send(error)
 
 
 def run_bare(*names: str) -> None:
@@ -127,8 +124,3 @@ def run_bare(*names: str) -> None:
             gpu.run(job, bare=True)
     except DeviceError as error:
         sys.exit(str(error))
-
-
-def command(call: str) -> list[str]:
-    """The command of a process that makes this call to a function of this module."""
-    return python_command(f"import {__name__} as child; child.{call}")

@@ -1,19 +1,15 @@
 """Checks and times a kernel on an NVIDIA GPU."""
 
-import contextlib
-import os
 import pickle
 import re
-import select
-import subprocess
 import time
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from trivet.errors import DeviceError
 from trivet.runtime import DeviceInfo
+from trivet.support.processes import Child, ChildEndedError
 from trivet.tools.kernelcheck import child, compare, sanitizer
 from trivet.tools.kernelcheck.cubin import Cubin
 from trivet.tools.kernelcheck.launch import Launch
@@ -33,25 +29,27 @@ _FAULTS = {
     **dict.fromkeys((710, 714, 715, 717, 718, 719), "crash"),
 }
 
-Reply = child.Result | DeviceError | None  # None means that the time limit passed.
+Reply = child.LaunchResult | DeviceError | None  # None means that the time limit passed.
 
 
 def check(simulation: Simulation, cubin: Cubin, device: DeviceInfo, unsimulated: bool = False) -> list[Run]:
     """A plain run, then one under each compute-sanitizer tool. `unsimulated` says the simulator could not finish."""
     run, jobs = Run(f"{device.name} ({device.description})", CHECKS), dict[int, Path]()
     sweep, index = SizeSweep(simulation.spec, run, (*AWKWARD, *LARGE)), int(device.name.partition(":")[2])
-    with _worker() as ask:
+    # Killing the process destroys its context, and the driver then stops any kernel of it that still runs.
+    with Child(f"{child.__name__}:serve") as process:
         began = time.thread_time()
         for launch in map(simulation.bind, sweep):
             spent = time.thread_time() - began
             path = simulation.folder / f"{launch.size}.job"
-            path.write_bytes(pickle.dumps(child.Job(index, cubin.binary, cubin.entry, cubin.symbols, launch)))
+            path.write_bytes(pickle.dumps(child.LaunchRequest(index, cubin.binary, cubin.entry, cubin.symbols, launch)))
             # The limit allows for two launches and for copying the arrays.
-            reply = ask(path, 2 * simulation.time_limit + launch.nbytes / 1e8 + _START_SECONDS * (not run.sizes))
+            seconds = 2 * simulation.time_limit + launch.nbytes / 1e8 + _START_SECONDS * (not run.sizes)
+            reply = _ask(process, path, seconds)
             fatal = _judge(run, launch, reply)
             if fatal or not jobs or launch.nbytes <= _SANITIZED_BYTES or simulation.spec.sizes:
                 jobs[launch.size] = path
-            if not isinstance(reply, child.Result):
+            if not isinstance(reply, child.LaunchResult):
                 break
             # Times under 10 ms are noise, and would mislead the forecast.
             sweep.spent(launch.size, launch.nbytes / _BYTES, max(spent, 0.01) / _SECONDS, reply.timing.seconds)
@@ -75,7 +73,7 @@ def check(simulation: Simulation, cubin: Cubin, device: DeviceInfo, unsimulated:
 
 def _judge(run: Run, launch: Launch, reply: Reply) -> Finding | None:
     """Add what the reply shows to the run. The result is the fault that ended the launch, if one did."""
-    if isinstance(reply, child.Result):
+    if isinstance(reply, child.LaunchResult):
         strays = [Finding("out-of-bounds", f"it writes outside {name}", None, launch.size) for name in reply.overrun]
         findings, run.timing = [*strays, *compare.compare(launch, reply.arrays)], reply.timing
     elif reply is None:
@@ -92,31 +90,12 @@ def _judge(run: Run, launch: Launch, reply: Reply) -> Finding | None:
     return findings[0] if isinstance(reply, DeviceError) else None
 
 
-@contextlib.contextmanager
-def _worker() -> Iterator[Callable[[Path, float], Reply]]:
-    """Killing the process ends its context, and the driver then stops any kernel of it that still runs."""
-    reading, writing = os.pipe()
-    command = child.command(f"serve({writing})")
-    with (
-        open(reading, "rb", buffering=0) as replies,  # noqa: PTH123
-        subprocess.Popen(
-            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, pass_fds=[writing]
-        ) as process,
-    ):
-        os.close(writing)
-
-        def ask(job: Path, seconds: float) -> Reply:
-            with contextlib.suppress(BrokenPipeError):
-                process.stdin and process.stdin.write(os.fsencode(job) + b"\n")
-            if not select.select([replies], [], [], seconds)[0]:
-                return None
-            if not replies.read(1):
-                return DeviceError(f"its process ended with status {process.wait()}")
-            reply: Reply = pickle.loads(job.with_suffix(".reply").read_bytes())
-            job.with_suffix(".reply").unlink()
-            return reply
-
-        try:
-            yield ask
-        finally:
-            process.kill()
+def _ask(process: Child, job: Path, seconds: float) -> Reply:
+    process.send(job)
+    try:
+        reply: Reply = process.receive(seconds=seconds)
+    except TimeoutError:
+        return None
+    except ChildEndedError as ending:
+        return DeviceError(f"its process {ending}")
+    return reply

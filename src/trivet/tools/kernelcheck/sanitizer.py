@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from trivet.tools.kernelcheck import child
+from trivet.support.processes import python_command
 from trivet.tools.kernelcheck.report import Finding, Run
 from trivet.tools.kernelcheck.source import Source
 
@@ -28,6 +28,7 @@ _HEADLINES = {
     "synccheck": r"Barrier error detected.*",
     "initcheck": r"Uninitialized __\w+__ memory.*",
 }
+_RUN_BARE = f"from {__package__}.child import run_bare; run_bare(*sys.argv[1:])"
 _START_SECONDS, _SLOWDOWN = 60, 6
 
 
@@ -42,7 +43,7 @@ def check(program: str, tool: str, jobs: Mapping[int, Path], source: Source, tim
 
     def attempt(count: int) -> Finding | None:
         options = ["--tool", tool, "--print-limit", "3", *["--padding", "1024"] * (tool == "memcheck")]
-        command = [program, *options, *child.command("run_bare(*sys.argv[1:])"), *(str(jobs[n]) for n in sizes[:count])]
+        command = [program, *options, *python_command(_RUN_BARE), *(str(jobs[n]) for n in sizes[:count])]
         return read(tool, *_output(command, _START_SECONDS + _SLOWDOWN * time_limit), source)
 
     run, found = Run(f"compute-sanitizer {tool}", TOOLS[tool]), attempt(len(sizes))
