@@ -18,7 +18,7 @@ from trivet.runtime.backends.gpu.cuda import CUDA
 from trivet.runtime.backends.gpu.device import GpuDevice
 from trivet.runtime.backends.gpu.staging import STAGING_BYTES
 from trivet.runtime.device import Call, Span
-from trivet.serving.batch.block import Block
+from trivet.serving.batch.shared_memory import SharedTensors
 from trivet.targets import TensorMap, named
 
 
@@ -165,22 +165,22 @@ def test_a_jobs_block_is_pinned_as_it_grows_and_read_in_place(mock, monkeypatch)
     staged = []
     monkeypatch.setattr(workers, "copy", lambda *given: staged.append(given[1]) or ctypes.memmove(*given))
     with Session.from_artifact(Artifact.merge([mock.model(4), mock.model(4096)]), open_device("cuda")) as session:
-        block = Block()
-        block.pin = session.pinned
+        shared = SharedTensors()
+        shared.pin = session.pinned
         for n in 4, 4096:
-            feeds = block.get(*block.put([{"x": [ramp(n)]}]))
+            feeds = shared.get(*shared.put([{"x": [ramp(n)]}]))
             np.testing.assert_array_equal(session.run(feeds)["y"], session.run({"x": ramp(n)})["y"])
             assert feeds["x"].ctypes.data not in staged
             assert mock["pinned_bytes"] == STAGING_BYTES + max(4 * n, 256)
 
 
-def test_a_block_that_cannot_be_pinned_is_staged_with_a_notice(mock, caplog):
+def test_shared_memory_that_cannot_be_pinned_is_staged_with_a_notice(mock, caplog):
     caplog.set_level("INFO", "trivet")
     with Session.from_artifact(mock.model(4), open_device("cuda")) as session:
-        block = Block()
-        block.pin = session.pinned
+        shared = SharedTensors()
+        shared.pin = session.pinned
         mock.fail("cuMemHostRegister_v2", 1)
-        feeds = block.get(*block.put([{"x": [ramp(4)]}]))
+        feeds = shared.get(*shared.put([{"x": [ramp(4)]}]))
         np.testing.assert_array_equal(session.run(feeds)["y"], session.run({"x": ramp(4)})["y"])
     assert "can't be pinned" in caplog.text
 

@@ -17,10 +17,10 @@ from trivet import api
 from trivet.errors import DeviceError, TrivetError, UsageError
 from trivet.inputs import Feeds
 from trivet.serving.batch import io_worker
-from trivet.serving.batch.block import Block, Layout
 from trivet.serving.batch.heartbeat import Heartbeat
 from trivet.serving.batch.job import BatchJob, ChunkReport, FileTask, WorkerLostError, digest_of
 from trivet.serving.batch.padding import choose_buckets
+from trivet.serving.batch.shared_memory import Layout, SharedTensors
 from trivet.serving.batcher import Batcher, ItemResult
 from trivet.support.processes import ONE_BLAS_THREAD, Child, ChildEndedError
 
@@ -39,8 +39,8 @@ class DeviceWorker:
                 f"A worker can't see {job.inputs} and {job.outputs}. Mount both at these paths on every machine."
             )
         self._heartbeat, self._notices = Heartbeat(heartbeat), _keep_notices()
-        blocks = [Block() for _ in range(io_workers)]
-        children = [_start_io_worker(block.descriptor) for block in blocks]
+        segments = [SharedTensors() for _ in range(io_workers)]
+        children = [_start_io_worker(shared.descriptor) for shared in segments]
 
         source = api.read(job.model)
         if digest_of(source, job.model) != job.digest:
@@ -50,15 +50,15 @@ class DeviceWorker:
         self.device = session.device.name
         self._batcher = Batcher(session, source, job.batch_size, fixed=job.input_format.fixed, copies=False)
         self._device_lock = threading.Lock()
-        self._idle: queue.SimpleQueue[tuple[Child, Block]] = queue.SimpleQueue()
-        for child, block in zip(children, blocks, strict=True):
+        self._idle: queue.SimpleQueue[tuple[Child, SharedTensors]] = queue.SimpleQueue()
+        for child, shared in zip(children, segments, strict=True):
             child.send((job, buckets))
-            block.pin = session.pinned
-            self._idle.put((child, block))
+            shared.pin = session.pinned
+            self._idle.put((child, shared))
 
     def work(self, chunk: Sequence[FileTask]) -> ChunkReport:
         """Give the chunk to an idle I/O worker, and run its batches. After `WorkerLostError`, discard this worker."""
-        child, block = self._idle.get()
+        child, shared = self._idle.get()
         message: Sequence[object] = chunk
         busy = 0.0
         try:
@@ -66,10 +66,10 @@ class DeviceWorker:
                 request = ask(child, "reads and writes files", message)
                 if not isinstance(request, io_worker.RunRequest):
                     break
-                message, seconds = self._answer(request, block)
+                message, seconds = self._answer(request, shared)
                 busy += seconds
         finally:
-            self._idle.put((child, block))
+            self._idle.put((child, shared))
         if isinstance(request, TrivetError):
             raise request
         report: ChunkReport = request
@@ -79,9 +79,9 @@ class DeviceWorker:
                 report.notices.append(self._notices.get_nowait().getMessage())
         return report
 
-    def _answer(self, request: io_worker.RunRequest, block: Block) -> tuple[list[Layout | str], float]:
-        """Run a stack, and put its outputs in the block. Only the run holds the lock, so the copies overlap others'."""
-        feeds = block.get(request.layout)
+    def _answer(self, request: io_worker.RunRequest, shared: SharedTensors) -> tuple[list[Layout | str], float]:
+        """Run a stack, and put its outputs in shared memory. Only the run itself holds the device's lock."""
+        feeds = shared.get(request.layout)
         with self._device_lock:
             start = time.perf_counter()
             try:
@@ -91,7 +91,7 @@ class DeviceWorker:
             seconds = time.perf_counter() - start
         self._heartbeat.beat()
         results = [outcome for outcome in outcomes if not isinstance(outcome, TrivetError)]
-        layouts = iter(block.put([{name: [array] for name, array in result.items()} for result in results]))
+        layouts = iter(shared.put([{name: [array] for name, array in result.items()} for result in results]))
         return [str(outcome) if isinstance(outcome, TrivetError) else next(layouts) for outcome in outcomes], seconds
 
 

@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeVar
 from trivet.errors import InputError, TrivetError, UsageError
 from trivet.inputs import Feeds, kind_of, read_file
 from trivet.runtime.buckets import Buckets
-from trivet.serving.batch.block import Block, Layout
 from trivet.serving.batch.job import BatchJob, ChunkReport, FileTask
 from trivet.serving.batch.outputs import SUFFIX, OutputWriter
 from trivet.serving.batch.samples import Sample
+from trivet.serving.batch.shared_memory import Layout, SharedTensors
 from trivet.support.channel import Channel
 
 _TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENFILE, errno.ENOMEM}
@@ -37,8 +37,8 @@ class DiskFullError(TrivetError):
 
 
 class IoWorker:
-    def __init__(self, job: BatchJob, buckets: Buckets | None, device_worker: Channel, block: Block) -> None:
-        self._job, self._buckets, self._device_worker, self._block = job, buckets, device_worker, block
+    def __init__(self, job: BatchJob, buckets: Buckets | None, device_worker: Channel, shared: SharedTensors) -> None:
+        self._job, self._buckets, self._device_worker, self._shared = job, buckets, device_worker, shared
         self._writer: OutputWriter | None = None
         self._report = ChunkReport()
 
@@ -99,12 +99,12 @@ class IoWorker:
                 name: [sample.arrays[name] for sample in samples] if name in self._job.input_format.batched else [array]
                 for name, array in samples[0].arrays.items()
             }
-            request = RunRequest(self._block.put([parts])[0], [sample.rows for sample in samples])
+            request = RunRequest(self._shared.put([parts])[0], [sample.rows for sample in samples])
         with self._timed("wait"):
             self._device_worker.send(request)
             answers: list[Layout | str] = self._device_worker.receive()
         outcomes = [
-            result_or_error if isinstance(result_or_error, str) else self._block.get(result_or_error)
+            result_or_error if isinstance(result_or_error, str) else self._shared.get(result_or_error)
             for result_or_error in answers
         ]
         if len(outcomes) == len(samples):
@@ -148,11 +148,11 @@ class IoWorker:
         self._report.seconds[step] += time.perf_counter() - start
 
 
-def serve(device_worker: Channel, block: int) -> None:
+def serve(device_worker: Channel, shared: int) -> None:
     """The main function of an I/O worker."""
     os.nice(_NICENESS)
     job, buckets = device_worker.receive()
-    io_worker = IoWorker(job, buckets, device_worker, Block(block))
+    io_worker = IoWorker(job, buckets, device_worker, SharedTensors(shared))
     while True:
         try:
             device_worker.send(io_worker.work(device_worker.receive()))

@@ -29,7 +29,7 @@ class TensorSlot(NamedTuple):
 Layout = dict[str, TensorSlot]
 
 
-class Block:
+class SharedTensors:
     """Tensors in an anonymous file. A crash can't leave it behind, and the size of /dev/shm does not limit it."""
 
     def __init__(self, descriptor: int | None = None) -> None:
