@@ -18,6 +18,7 @@ from trivet.compiler.tuning import records
 from trivet.runtime import Device
 from trivet.runtime.artifact import Artifact
 from trivet.runtime.signature import Variant
+from trivet.support.threads import compiling
 from trivet.targets import Target
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class PlanCompiler:
         self._toolchain = toolchain_for(target)
         self._cache = Cache()
 
+    @compiling()
     def build(self, variant: Variant, resident: Container[str] = ()) -> Artifact:
         """The variant's plan, with the best schedules on record. It lacks the `resident` weights."""
         key = self._key(variant)
@@ -46,6 +48,7 @@ class PlanCompiler:
             artifact, weights={name: each for name, each in artifact.weights.items() if name not in resident}
         )
 
+    @compiling()
     def tune(self, variant: Variant, device: Device, seconds: float) -> Artifact:
         """The same, after a search for better schedules on `device`."""
         from trivet.compiler.tuning.progress import tuning_progress

@@ -1,11 +1,13 @@
-"""Threads for calls that may never return."""
+"""Threads for calls that may never return, and telling a long compile from a hang."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import TypeVar
 
 _T = TypeVar("_T")
+_compiles: set[object] = set()
 
 
 def in_daemon_thread(work: Callable[[], _T]) -> Future[_T]:
@@ -21,3 +23,18 @@ def in_daemon_thread(work: Callable[[], _T]) -> Future[_T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Mark a compile, for `is_compiling`."""
+    _compiles.add(token := object())
+    try:
+        yield
+    finally:
+        _compiles.remove(token)
+
+
+def is_compiling() -> bool:
+    """Whether a thread of this process is building a plan. Any run may do that, and take minutes without hanging."""
+    return bool(_compiles)

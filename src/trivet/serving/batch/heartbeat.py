@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from trivet.serving.threads import is_compiling
+from trivet.support.threads import is_compiling
 
 _SECONDS_BETWEEN_BEATS = 0.25
 

@@ -12,7 +12,7 @@ from trivet.errors import OutOfMemoryError, ToolchainError, TrivetError
 from trivet.runtime import host
 from trivet.runtime.artifact import tensor_bytes
 from trivet.runtime.signature import Variant
-from trivet.serving.threads import in_background
+from trivet.serving.http.threads import in_background
 from trivet.support.channel import Channel
 from trivet.support.processes import ONE_BLAS_THREAD, Child, ChildEndedError
 from trivet.targets import Target

@@ -19,7 +19,7 @@ from trivet.serving.batcher import Batcher, BatchItem, PlanGroup
 from trivet.serving.http.confined import ConfinedCompiler
 from trivet.serving.http.protocol import RequestError
 from trivet.serving.http.settings import Settings
-from trivet.serving.threads import in_background
+from trivet.serving.http.threads import in_background
 from trivet.support.extras import numpy_type
 
 DEFAULT_COMPILES = 32

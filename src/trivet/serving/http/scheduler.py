@@ -18,7 +18,7 @@ from trivet.serving.batcher import Batcher, BatchItem, joined, with_row_offset
 from trivet.serving.http.metrics import Metrics
 from trivet.serving.http.protocol import RequestError
 from trivet.serving.http.statistics import StageTimes
-from trivet.serving.threads import is_compiling
+from trivet.support.threads import is_compiling
 
 _Answer = asyncio.Future[tuple[Arrays | Exception, StageTimes]]
 _Batch = Sequence[tuple[BatchItem, _Answer, float]]  # Each with the time that it was queued.

@@ -27,7 +27,7 @@ from trivet.serving.http.replies import Reply, document
 from trivet.serving.http.scheduler import Scheduler
 from trivet.serving.http.service import Service
 from trivet.serving.http.settings import Settings
-from trivet.serving.threads import in_background
+from trivet.serving.http.threads import in_background
 
 _IDLE_SECONDS = 120  # A connection is closed after this long without the whole headers of a request.
 _HUNG_SECONDS = 300  # A batch that runs this long past --timeout ends the server, as a lost device does.
