@@ -9,7 +9,7 @@ from vulkan_object import get_vulkan_object
 
 ROOT = Path(__file__).parents[1]
 BINDING = ROOT / "src/trivet/runtime/backends/vulkan/vk.py"
-USERS = [*(path for path in BINDING.parent.glob("*.py") if path != BINDING), ROOT / "tests/validation.py"]
+USERS = [*(path for path in BINDING.parent.glob("*.py") if path != BINDING), ROOT / "tests/helpers/validation.py"]
 
 SCALARS = {
     "void": "None",

@@ -13,11 +13,11 @@ from tests.helpers import native, networks
 from tests.helpers.backends import BACKENDS, device_index
 from tests.helpers.oracle import FP16_ERROR, FP32_ERROR, Case, assert_close
 from tests.helpers.validation import validated
-from trivet.compiler import memory, waves
+from trivet.compiler import levels, memory
 from trivet.compiler.cache import Cache
 from trivet.compiler.frontend import read_model
 from trivet.compiler.graph.arena import plan_arena
-from trivet.compiler.graph.storage import Block
+from trivet.compiler.graph.storage import StorageBlock
 from trivet.compiler.ir import F32, round_up
 from trivet.compiler.pipeline import compile_plan
 from trivet.errors import OutOfMemoryError
@@ -28,7 +28,7 @@ from trivet.targets import named
 
 @given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 11), st.integers(0, 11)), max_size=25))
 def test_blocks_that_are_alive_together_never_overlap(requests):
-    lives = {Block("arena", F32, size): sorted(ends) for size, *ends in requests}
+    lives = {StorageBlock("arena", F32, size): sorted(ends) for size, *ends in requests}
     steps = [[block for block, ends in lives.items() if step in ends] for step in range(12)]
     arena = plan_arena(steps, lambda offset, nbytes: round_up(offset, 256))
     loads = [0]
@@ -83,7 +83,7 @@ def residual_blocks(tail):
 
 @pytest.mark.parametrize(("tail", "tensors"), [("u", 2), ("x", 3)])
 def test_a_large_matmul_overwrites_a_residual_that_nothing_else_needs(backend, tail, tensors, monkeypatch):
-    monkeypatch.setattr(waves, "SMALL_BYTES", 0)
+    monkeypatch.setattr(levels, "SMALL_BYTES", 0)
     plan = residual_blocks(tail).check(backend, "fp16")
     if plan.target != "cpu" and not backend.vulkan:
         assert plan.arena_bytes // (192 * 64 * 2) == tensors
@@ -98,7 +98,7 @@ def test_inputs_lie_in_the_arena_where_that_saves_enough(backend, monkeypatch):
     """`b` is read last, so it must outlast all that overwrites `a`; and nothing reads `unused`."""
     nodes = "s = MatMul(a, w); t = MatMul(s, wide); u = Relu(t); v = MatMul(u, narrow); y = Add(v, b)"
     case = Case(nodes, dict(a=(64, 64), unused=(64, 64), b=(64, 8)), dict(w=(64, 32), wide=(32, 96), narrow=(96, 8)))
-    monkeypatch.setattr(waves, "SMALL_BYTES", 0)
+    monkeypatch.setattr(levels, "SMALL_BYTES", 0)
     needs = []
     with backend.open() as device:
         for least, output_offsets in (memory.WORTHWHILE_BYTES, []), (1024, [True, False, True]):

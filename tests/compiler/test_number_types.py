@@ -17,7 +17,7 @@ from trivet.compiler.kernels.attention import WarpSpecializedAttention
 from trivet.compiler.kernels.contract import WarpSpecializedGemm
 from trivet.errors import UnsupportedError, UsageError
 from trivet.runtime import Executable
-from trivet.runtime.backends.vulkan.adapter import Adapter
+from trivet.runtime.backends.vulkan.physical_device import PhysicalDevice
 
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 TYPES = [np.dtype(bool), *INTEGERS, *map(np.dtype, (np.float16, bfloat16, np.float32, np.float64))]
@@ -147,7 +147,7 @@ def test_float64_keeps_its_digits(backend):
 def test_what_vulkan_refuses_of_float64(monkeypatch):
     with pytest.raises(UnsupportedError, match=r"`exp` in float64.*float32"):
         trivet.compile(Case("y = Exp(x)", dict(x=np.ones(3))).model, "vulkan")
-    monkeypatch.setattr(Adapter, "float64", False)
+    monkeypatch.setattr(PhysicalDevice, "float64", False)
     with pytest.raises(UnsupportedError, match="float64, which this Vulkan device lacks"):
         Case("y = Neg(x)", dict(x=np.ones(3))).check(BACKENDS["lavapipe_plain"])
 

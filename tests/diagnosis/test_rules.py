@@ -12,21 +12,21 @@ from trivet.diagnosis import results as live
 from trivet.diagnosis.catalogue import causes
 from trivet.diagnosis.facts import (
     CppCompiler,
+    DeviceNode,
     DkmsModule,
     Facts,
     Gpu,
     Health,
     Icd,
-    Kernel,
     Library,
-    Node,
+    LinuxKernel,
     Nvidia,
     Soc,
     System,
     Toolkit,
     Vulkan,
 )
-from trivet.diagnosis.results import BackendProbe, DeviceProbe, Failure, FrameworkProbe, Link, Results, Step
+from trivet.diagnosis.results import BackendProbe, DeviceProbe, Failure, FrameworkProbe, Link, ProbeResults, ProbeStep
 from trivet.targets import cuda_targets
 
 STEPS = ("properties", "memory", "kernel", "host bandwidth", "device bandwidth", "matmul", "streams", "nvcc")
@@ -46,7 +46,7 @@ DEVICE = DeviceProbe(
     "NVIDIA H100 PCIe",
     architecture="sm_90",
     pci_address=CARD.address,
-    steps=tuple(map(Step, STEPS)),
+    steps=tuple(map(ProbeStep, STEPS)),
     upload_bytes_per_second=52e9,
     download_bytes_per_second=50e9,
     link=Link(5, 16, 5, 16, 63e9),
@@ -57,24 +57,24 @@ DEVICE = DeviceProbe(
 TORCH = FrameworkProbe("torch", "python", "2.9.0", "cuda", "12.8", architectures=("sm_80", "sm_90"), ran_on="gpu")
 LIBCUDA = Library("libcuda.so.1", "/usr/lib/libcuda.so.1", "570.86.10", "system")
 ICD = Icd("/usr/share/vulkan/icd.d/nvidia_icd.json", "libGLX_nvidia.so.0", True, False)
-NODES = tuple(Node(f"/dev/nvidia{name}", True, 0o666) for name in ("0", "ctl", "-uvm"))
+NODES = tuple(DeviceNode(f"/dev/nvidia{name}", True, 0o666) for name in ("0", "ctl", "-uvm"))
 HEALTHY = Facts(
     system=System("linux", kernel="6.8.0-45", wsl=0, container="", locked_memory=8 << 20, address_space=-1),
     gpus=(CARD, Gpu("other", "ASPEED")),
     nvidia=Nvidia("570.86.10", True, "570.86.10", "12.8", True),
-    kernel=Kernel(("nvidia", "nvidia_uvm"), ("nvidia",), ("nouveau",), (), False, True, (), ()),
+    kernel=LinuxKernel(("nvidia", "nvidia_uvm"), ("nvidia",), ("nouveau",), (), False, True, (), ()),
     nodes=NODES,
     libraries=(LIBCUDA,),
     vulkan=Vulkan(True, (ICD,)),
     toolkits=(Toolkit("/usr/local/cuda-12.8", "12.8", True),),
     compiler=CppCompiler("gcc", "13.3.0"),
-    results=Results((BackendProbe("cuda", devices=(DEVICE,)),), (TORCH,)),
+    results=ProbeResults((BackendProbe("cuda", devices=(DEVICE,)),), (TORCH,)),
 )
 RADEON = Facts(
     system=HEALTHY.system,
     gpus=(Gpu("amd", "Radeon RX 7900 XTX", driver="amdgpu", index=0, gfx="gfx1100"),),
-    kernel=Kernel(("amdgpu",), log=()),
-    nodes=(Node("/dev/kfd", True), Node("/dev/dri/renderD128", True, driver="amdgpu")),
+    kernel=LinuxKernel(("amdgpu",), log=()),
+    nodes=(DeviceNode("/dev/kfd", True), DeviceNode("/dev/dri/renderD128", True, driver="amdgpu")),
     libraries=(),
     rocm=(Toolkit("/opt/rocm", "6.4.1", True, ("gfx1030", "gfx1100")),),
 )
@@ -94,7 +94,7 @@ def changed(facts=HEALTHY, **changes):
 def down(status=100, message="cuInit failed", facts=HEALTHY, **changes):
     """A machine on which CUDA would not start, and so neither would PyTorch."""
     torch = FrameworkProbe("torch", "python", build="cuda", failure=Failure("error", "devices", "No CUDA GPUs"))
-    results = Results((BackendProbe("cuda", Failure("error", "start", message, status)),), (torch,))
+    results = ProbeResults((BackendProbe("cuda", Failure("error", "start", message, status)),), (torch,))
     return changed(facts, results=results, **changes)
 
 
@@ -117,7 +117,7 @@ def device(**changes):
 
 
 def failing(step, kind="error", message="It failed.", **changes):
-    steps = (*map(Step, STEPS[: STEPS.index(step)]), Step(step, Failure(kind, step, message)))
+    steps = (*map(ProbeStep, STEPS[: STEPS.index(step)]), ProbeStep(step, Failure(kind, step, message)))
     return changed(device(steps=steps), **changes)
 
 
@@ -143,10 +143,10 @@ STUB = Library("libcuda.so", "/usr/local/cuda/lib64/stubs/libcuda.so", source="L
 COMPAT = Library("libcuda.so.1", "/usr/local/cuda/compat/libcuda.so.1", "550.54.15", "LD_LIBRARY_PATH", "compat")
 CUDNN = Library("libcudnn.so.9", "/lib/libcudnn.so.9", "9.8.0", "system")
 NOWHERE = Vulkan(True, (Icd("/nowhere.json", found=False),), "VK_DRIVER_FILES", (ICD,))
-NO_LIBRARY = Results(
+NO_LIBRARY = ProbeResults(
     tuple(BackendProbe(name, Failure("error", "load", "missing")) for name in ("cuda", "rocm", "vulkan"))
 )
-UNTRIED = Results()
+UNTRIED = ProbeResults()
 
 FAULTLESS = {
     "with an idle link": changed(results=UNTRIED),
@@ -159,14 +159,14 @@ FAULTLESS = {
     "with a chosen device": changed(variables={"CUDA_VISIBLE_DEVICES": "0"}),
     "with a device chosen by UUID": changed(variables={"CUDA_VISIBLE_DEVICES": "GPU-8a3f"}),
     "without Vulkan": changed(vulkan=Vulkan(False, ())),
-    "a container without /sys or a log": changed(system=DOCKER, gpus=None, kernel=Kernel(), nvidia=Nvidia()),
+    "a container without /sys or a log": changed(system=DOCKER, gpus=None, kernel=LinuxKernel(), nvidia=Nvidia()),
     "forward compatible": changed(libraries=(replace(COMPAT, version="580.95.05"), LIBCUDA), results=UNTRIED),
     "WSL2": changed(
         system=WSL,
         gpus=card(driver=None),
         nvidia=Nvidia(None, None, "572.16", "12.8", True),
-        kernel=Kernel((), (), log=()),
-        nodes=(Node("/dev/dxg", True),),
+        kernel=LinuxKernel((), (), log=()),
+        nodes=(DeviceNode("/dev/dxg", True),),
         libraries=(FROM_WINDOWS,),
         results=UNTRIED,
     ),
@@ -174,12 +174,12 @@ FAULTLESS = {
         EMPTY,
         soc=Soc("Jetson AGX Orin", "nvidia,tegra234", "36.4.3"),
         nvidia=Nvidia("540.4.0", True, nvml=False, nvml_error="Not Supported"),
-        nodes=(Node("/dev/nvmap", True),),
+        nodes=(DeviceNode("/dev/nvmap", True),),
         libraries=(replace(LIBCUDA, version="1.1"),),
     ),
     "an RK3588": changed(EMPTY, soc=Soc("Rock 5B", "rockchip,rk3588"), results=NO_LIBRARY),
     "AMD": RADEON,
-    "AMD without ROCm": changed(RADEON, rocm=(), nodes=(Node("/dev/kfd", False),), results=NO_LIBRARY),
+    "AMD without ROCm": changed(RADEON, rocm=(), nodes=(DeviceNode("/dev/kfd", False),), results=NO_LIBRARY),
     "AMD as its relative": changed(
         RADEON, gpus=(Gpu("amd", gfx="gfx1031"),), variables={"HSA_OVERRIDE_GFX_VERSION": "10.3.0"}
     ),
@@ -202,7 +202,7 @@ FAULTS = [
     ("driver.wsl", "wsl-no-gpu", down(system=WSL)),
     ("driver.wsl", "wsl-linux-driver", down(facts=FAULTLESS["WSL2"], libraries=(LIBCUDA, FROM_WINDOWS))),
     ("driver.container", "container-no-gpu", down(system=DOCKER, nodes=(), libraries=())),
-    ("driver.container", "container-lost-gpu", down(system=DOCKER, nodes=(Node("/dev/nvidiactl", False, 0o666),))),
+    ("driver.container", "container-lost-gpu", down(system=DOCKER, nodes=(replace(NODES[1], usable=False),))),
     (
         "driver.container",
         "container-capabilities",
@@ -223,7 +223,7 @@ FAULTS = [
     ("driver.secure-boot", "secure-boot", unloaded(secure_boot=True)),
     ("driver.module", "module-not-loaded", unloaded()),
     ("driver.module", "driver-missing", changed(unloaded(installed=()), nvidia=Nvidia(), libraries=())),
-    ("driver.nodes", "nvidia-permissions", down(nodes=(Node("/dev/nvidia0", False, 0o660, 44, "video"),))),
+    ("driver.nodes", "nvidia-permissions", down(nodes=(DeviceNode("/dev/nvidia0", False, 0o660, 44, "video"),))),
     ("driver.nodes", "nodes-missing", down(nodes=())),
     ("driver.fabric-manager", "fabric-manager", down(802, nvidia={"nvswitches": 4, "fabric_manager_running": False})),
     (
@@ -240,7 +240,7 @@ FAULTS = [
         "module-blacklisted",
         changed(RADEON, gpus=(Gpu("amd", driver=""),), kernel={"parameters": ("nomodeset",)}),
     ),
-    ("driver.kfd", "amd-permissions", changed(RADEON, nodes=(Node("/dev/kfd", False, gid=109), RADEON.nodes[1]))),
+    ("driver.kfd", "amd-permissions", changed(RADEON, nodes=(DeviceNode("/dev/kfd", False, gid=109), RADEON.nodes[1]))),
     ("driver.kfd", "amd-container", changed(RADEON, system=DOCKER, nodes=())),
     ("driver.vulkan-override", "vulkan-override", changed(vulkan=NOWHERE)),
     ("driver.vulkan-override", "vulkan-override", changed(vulkan=replace(NOWHERE, loader=False, icds=(), hidden=()))),
@@ -279,7 +279,7 @@ FAULTS = [
     (
         "runtime.device",
         "overheating",
-        device(steps=(Step("stress"),), stress=live.Stress(60, 9, 0, throttles=("hw_thermal",))),
+        device(steps=(ProbeStep("stress"),), stress=live.Stress(60, 9, 0, throttles=("hw_thermal",))),
     ),
     ("framework.build", "torch-cpu-build", framework(build="cpu", build_version=None, ran_on="cpu")),
     ("framework.build", "framework-other-vendor", framework(build="rocm")),
@@ -398,7 +398,7 @@ def test_a_library_that_only_looks_like_the_stub_is_judged_by_what_it_does():
         return [each.id for each in judge(facts).diagnoses]
 
     small = tuple(replace(STUB, name=name) for name in ("libcuda.so.1", "libnvidia-ml.so.1"))
-    hung = Results((BackendProbe("cuda", Failure("timeout", "start", "No answer in 20 s.")),))
+    hung = ProbeResults((BackendProbe("cuda", Failure("timeout", "start", "No answer in 20 s.")),))
     assert found(changed(libraries=small)) == []
     assert found(changed(libraries=small, results=hung)) == ["driver-hung"]
     assert found(down(803, libraries=small)) == found(down(803))
@@ -406,12 +406,12 @@ def test_a_library_that_only_looks_like_the_stub_is_judged_by_what_it_does():
 
 def test_a_software_driver_does_not_meet_a_requirement():
     lavapipe = BackendProbe("vulkan", devices=(DeviceProbe("vulkan:0", "llvmpipe", software=True),))
-    (diagnosis,) = judge(changed(EMPTY, results=Results((lavapipe,))), ["vulkan"]).diagnoses
+    (diagnosis,) = judge(changed(EMPTY, results=ProbeResults((lavapipe,))), ["vulkan"]).diagnoses
     assert (diagnosis.id, "llvmpipe runs on the CPU" in diagnosis.evidence) == ("no-gpu", True)
 
 
 def test_a_broken_library_that_nothing_needs_is_still_mentioned():
-    broken = Results((BackendProbe("vulkan", Failure("error", "load", "/x/libvulkan.so.1: file too short")),))
+    broken = ProbeResults((BackendProbe("vulkan", Failure("error", "load", "/x/libvulkan.so.1: file too short")),))
     report = judge(changed(EMPTY, results=broken))
     assert report.healthy
     assert [check.id for check in report.checks if "file too short" in check.detail] == ["runtime.start:vulkan"]

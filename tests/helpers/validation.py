@@ -8,7 +8,7 @@ from unittest import mock
 
 from tests.helpers import native
 from trivet.errors import DeviceError
-from trivet.runtime.backends.vulkan import adapter, vk
+from trivet.runtime.backends.vulkan import physical_device, vk
 from trivet.runtime.backends.vulkan.instance import Instance
 
 _SETTINGS = {
@@ -28,7 +28,7 @@ def validated():
     """
     instance = _instance()
     _messages.clear()
-    with mock.patch.object(adapter, "shared_instance", return_value=instance):
+    with mock.patch.object(physical_device, "shared_instance", return_value=instance):
         yield
     assert not _messages, "\n\n".join(_messages[:5])
 

@@ -14,7 +14,7 @@ from trivet.cli import display, options
 from trivet.cli.inputs import Preprocessing, gather_feeds
 
 if TYPE_CHECKING:
-    from trivet.tools.verify import Finding, Report
+    from trivet.tools.verify import Discrepancy, Verification
 
 _HEADINGS = {"overflow": "Overflow", "underflow": "Underflow", "rounding": "Rounding", "fault": "A fault in Trivet"}
 
@@ -55,7 +55,7 @@ def verify(
         raise Exit(1)
 
 
-def _show(report: Report) -> None:
+def _show(report: Verification) -> None:
     subject = f"Trivet on {report.device}" + f" in {report.precision}" * bool(report.precision)
     verdict = "agrees with" if report.agrees else "differs from"
     print(f"{subject} {verdict} {report.reference}, at a tolerance of {report.tolerance:g}.")
@@ -67,7 +67,7 @@ def _show(report: Report) -> None:
         print(*_remedies(finding, report.precision), sep="\n")
 
 
-def _remedies(finding: Finding, precision: str | None) -> list[str]:
+def _remedies(finding: Discrepancy, precision: str | None) -> list[str]:
     if finding.kind == "fault":
         return ["Please report it, with the model and the command. Until then, try another --device or --precision."]
     remedies = []

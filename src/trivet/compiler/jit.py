@@ -12,7 +12,7 @@ from trivet.errors import Fp16OverflowError
 from trivet.runtime import Device, Executable, Session
 from trivet.runtime.artifact import Artifact, Plan
 from trivet.runtime.faults import keep_fp32_flags
-from trivet.runtime.pool import Pool
+from trivet.runtime.pool import ResourcePool
 from trivet.runtime.signature import Variant
 
 _log = logging.getLogger("trivet")
@@ -39,7 +39,9 @@ class Jit:
             artifact = self._compiler.build(variant, resident)
         return artifact, artifact.plans
 
-    def _on_overflow(self, overflow: Fp16OverflowError, arrays: Mapping[str, NDArray[Any]] | None, pool: Pool) -> None:
+    def _on_overflow(
+        self, overflow: Fp16OverflowError, arrays: Mapping[str, NDArray[Any]] | None, pool: ResourcePool
+    ) -> None:
         """Keep the nodes that overflowed in fp32, in every plan that is compiled from now on."""
         found = overflow.keep_fp32 + (self._dry_run(arrays, pool) if arrays else ())
         nodes = tuple(node for node in dict.fromkeys(found) if node not in self._keep_fp32)
@@ -54,7 +56,7 @@ class Jit:
             keep_fp32_flags(nodes),
         )
 
-    def _dry_run(self, arrays: Mapping[str, NDArray[Any]], pool: Pool) -> tuple[str, ...]:
+    def _dry_run(self, arrays: Mapping[str, NDArray[Any]], pool: ResourcePool) -> tuple[str, ...]:
         """All the nodes that these inputs overflow. In a real run, the infinities from the first hide the others."""
         from trivet.compiler.graph.passes.precision import DRY_RUN
 

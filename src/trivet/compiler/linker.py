@@ -7,12 +7,12 @@ from typing import Any
 
 from trivet.compiler.binaries import Binary
 from trivet.compiler.graph import Tensor, ops
-from trivet.compiler.graph.storage import Block
+from trivet.compiler.graph.storage import StorageBlock
 from trivet.compiler.ir import round_up
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Problem, Task
+from trivet.compiler.levels import OrderedTask, arrange
 from trivet.compiler.memory import MemoryPlan
-from trivet.compiler.waves import OrderedTask, arrange
 from trivet.runtime.artifact import ALIGNMENT, Argument, Artifact, Assertion, Launch, Plan, TensorSpec
 from trivet.runtime.artifact.weights import weight_key
 from trivet.targets import Target
@@ -47,13 +47,13 @@ class _Linker:
         self.weights: dict[str, Array] = {}
         self.assertions: list[Assertion] = []
         self._target = target
-        self._keys: dict[Block, str] = {}
+        self._keys: dict[StorageBlock, str] = {}
         built = [binaries[step.task.problem] for step in steps]
         blocks = [_argument_blocks(step.task, binary) for step, binary in zip(steps, built, strict=True)]
         self.memory = MemoryPlan(target, steps, blocks)
         self.launches = tuple(map(self._launch, steps, built, blocks))
 
-    def _launch(self, step: OrderedTask, binary: Binary, blocks: Sequence[Block]) -> Launch:
+    def _launch(self, step: OrderedTask, binary: Binary, blocks: Sequence[StorageBlock]) -> Launch:
         task, key = step.task, hashlib.sha256(binary.code).hexdigest()
         self.code[key], self.sources[key] = binary.code, binary.source
         return Launch(
@@ -80,7 +80,7 @@ class _Linker:
         self.assertions += [_assertion(x, offset // 4 + site) for site, x in enumerate(task.asserted[:count])]
         return Argument("faults", 4 * count, "", offset)
 
-    def _arguments(self, block: Block, task: Task) -> list[Argument]:
+    def _arguments(self, block: StorageBlock, task: Task) -> list[Argument]:
         if block.space == "faults":
             return [self._fault_words(task, block.size)]
         if block.contents is not None and block not in self._keys:
@@ -102,7 +102,10 @@ def _assertion(subject: Tensor, word: int) -> Assertion:
     return Assertion(word, "overflow", first.kind, first.node, keep_fp32=tuple(x.node for x in subject.narrowed))
 
 
-def _argument_blocks(task: Task, binary: Binary) -> list[Block]:
+def _argument_blocks(task: Task, binary: Binary) -> list[StorageBlock]:
     """The task's blocks, and then new ones for the binary's scratch memory."""
     scratch = binary.parameters[len(task.blocks) :]
-    return [*task.blocks, *(Block(_SCRATCH_SPACES[buffer.space], buffer.dtype, buffer.size) for buffer in scratch)]
+    return [
+        *task.blocks,
+        *(StorageBlock(_SCRATCH_SPACES[buffer.space], buffer.dtype, buffer.size) for buffer in scratch),
+    ]

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from trivet.compiler.graph.arena import Arena, plan_arena
-from trivet.compiler.graph.storage import Block
+from trivet.compiler.graph.storage import StorageBlock
 from trivet.compiler.ir import round_up
-from trivet.compiler.waves import OrderedTask
+from trivet.compiler.levels import OrderedTask
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.targets import Target
 
@@ -17,7 +17,7 @@ WORTHWHILE_BYTES = 32 << 20
 class MemoryPlan:
     """The offset of each block. `blocks` has those that each step uses, including its scratch memory."""
 
-    def __init__(self, target: Target, steps: Sequence[OrderedTask], blocks: Sequence[Sequence[Block]]) -> None:
+    def __init__(self, target: Target, steps: Sequence[OrderedTask], blocks: Sequence[Sequence[StorageBlock]]) -> None:
         self._target = target
         aliases = {} if target.is_cpu else _in_place_aliases(steps)
         levels = _blocks_by_level(steps, blocks, aliases)
@@ -28,7 +28,9 @@ class MemoryPlan:
         self.offsets |= {result: self.offsets[original] for result, original in aliases.items()}
         self.input_offsets, self.output_offsets = self._offsets_by_name(inputs), self._offsets_by_name(outputs)
 
-    def _choose_arena(self, levels: list[list[Block]], inputs: list[Block], outputs: list[Block]) -> Arena:
+    def _choose_arena(
+        self, levels: list[list[StorageBlock]], inputs: list[StorageBlock], outputs: list[StorageBlock]
+    ) -> Arena:
         """The outputs go in the arena if it does not grow. Inputs and outputs both do if that saves enough."""
         arena = self._pack(levels, "arena")
         if outputs and (with_outputs := self._pack([*levels, outputs], "arena", "output")).nbytes <= arena.nbytes:
@@ -39,10 +41,10 @@ class MemoryPlan:
         with_both = self._pack([inputs, *levels, outputs], "arena", "input", "output")
         return with_both if with_both.nbytes + WORTHWHILE_BYTES <= arena.nbytes + outside else arena
 
-    def _offsets_by_name(self, blocks: Sequence[Block]) -> dict[str, int]:
+    def _offsets_by_name(self, blocks: Sequence[StorageBlock]) -> dict[str, int]:
         return {block.name: self.offsets[block] for block in blocks if block in self.offsets}
 
-    def _pack(self, levels: Sequence[Sequence[Block]], *spaces: str) -> Arena:
+    def _pack(self, levels: Sequence[Sequence[StorageBlock]], *spaces: str) -> Arena:
         return plan_arena([_in_space([level], *spaces) for level in levels], self._aligned)
 
     def _aligned(self, offset: int, nbytes: int) -> int:
@@ -53,22 +55,22 @@ class MemoryPlan:
         return offset
 
 
-def _in_space(uses: Sequence[Sequence[Block]], *spaces: str) -> list[Block]:
+def _in_space(uses: Sequence[Sequence[StorageBlock]], *spaces: str) -> list[StorageBlock]:
     return list(dict.fromkeys(block for used in uses for block in used if block.space in spaces))
 
 
 def _blocks_by_level(
-    steps: Sequence[OrderedTask], blocks: Sequence[Sequence[Block]], aliases: dict[Block, Block]
-) -> list[list[Block]]:
+    steps: Sequence[OrderedTask], blocks: Sequence[Sequence[StorageBlock]], aliases: dict[StorageBlock, StorageBlock]
+) -> list[list[StorageBlock]]:
     """The blocks that may be in use during each level of concurrent launches."""
-    levels: list[list[Block]] = [[] for _ in steps]
+    levels: list[list[StorageBlock]] = [[] for _ in steps]
     for step, used in zip(steps, blocks, strict=True):
-        for level in step.waves:
+        for level in step.levels:
             levels[level] += [aliases.get(block, block) for block in used]
     return levels
 
 
-def _in_place_aliases(steps: Sequence[OrderedTask]) -> dict[Block, Block]:
+def _in_place_aliases(steps: Sequence[OrderedTask]) -> dict[StorageBlock, StorageBlock]:
     """Each result that can overwrite a residual, with the block that first owned that memory.
 
     This needs a matmul that runs alone, is the residual's last reader, and is the result's only writer.
@@ -80,7 +82,7 @@ def _in_place_aliases(steps: Sequence[OrderedTask]) -> dict[Block, Block]:
         for block, buffer in zip(task.blocks, task.problem.parameters, strict=True)
         if not buffer.read_only
     )
-    aliases: dict[Block, Block] = {}
+    aliases: dict[StorageBlock, StorageBlock] = {}
     for step in steps:
         if step.exclusive and (pair := step.task.problem.overwritable()):
             result, residual = (step.task.blocks[step.task.problem.parameters.index(buffer)] for buffer in pair)

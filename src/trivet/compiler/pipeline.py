@@ -21,7 +21,7 @@ from trivet.compiler.kernels import Problem, Schedule, Task, lower
 from trivet.compiler.kernels.attention import widest_head
 from trivet.compiler.linker import link
 from trivet.compiler.tuning import records
-from trivet.compiler.tuning.tuner import Tuning, tune
+from trivet.compiler.tuning.tuner import TuningOptions, tune
 from trivet.runtime.artifact import Artifact, TensorSpec
 from trivet.runtime.signature import Variant
 from trivet.targets import Target
@@ -37,7 +37,7 @@ def compile_plan(
     keep_fp32: Sequence[str] = (),
     cache: Cache,
     toolchain: Toolchain | None = None,
-    tuning: Tuning | None = None,
+    tuning: TuningOptions | None = None,
 ) -> Artifact:
     """An artifact with one plan."""
     if keep_fp32:
@@ -74,7 +74,11 @@ def lower_groups(storage: Storage, target: Target) -> list[Task]:
 
 
 def build_binaries(
-    tasks: list[Task], target: Target, cache: Cache, toolchain: Toolchain | None = None, tuning: Tuning | None = None
+    tasks: list[Task],
+    target: Target,
+    cache: Cache,
+    toolchain: Toolchain | None = None,
+    tuning: TuningOptions | None = None,
 ) -> dict[Problem[Any], Binary]:
     """A binary for each distinct problem, with the schedule that tuning finds, or that is on record, or the default."""
     compiler = KernelCompiler(target, toolchain or toolchain_for(target), cache)

@@ -22,7 +22,7 @@ from trivet.support.threads import compiling
 from trivet.targets import Target
 
 if TYPE_CHECKING:
-    from trivet.compiler.tuning.tuner import Tuning
+    from trivet.compiler.tuning.tuner import TuningOptions
 
 _log = logging.getLogger("trivet")
 
@@ -52,14 +52,14 @@ class PlanCompiler:
     def tune(self, variant: Variant, device: Device, seconds: float) -> Artifact:
         """The same, after a search for better schedules on `device`."""
         from trivet.compiler.tuning.progress import tuning_progress
-        from trivet.compiler.tuning.tuner import Tuning
+        from trivet.compiler.tuning.tuner import TuningOptions
 
         with tuning_progress(f"Tuning for {self._target.name} on {device.info}") as progress:
-            artifact = self._compile(variant, Tuning(device, seconds, progress))
+            artifact = self._compile(variant, TuningOptions(device, seconds, progress))
         self._cache.put_artifact(self._key(variant), artifact)  # Only now is the records' revision final.
         return artifact
 
-    def _compile(self, variant: Variant, tuning: Tuning | None) -> Artifact:
+    def _compile(self, variant: Variant, tuning: TuningOptions | None) -> Artifact:
         from trivet.compiler.pipeline import compile_plan
 
         _log.info("Compiling for %s.", self._target.name)

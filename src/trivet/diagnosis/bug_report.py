@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from trivet.diagnosis import knowledge
-from trivet.diagnosis.facts import CppCompiler, Facts, Gpu, Kernel, Library, Nvidia, Soc, System, Toolkit
-from trivet.diagnosis.results import FrameworkProbe, Results
+from trivet.diagnosis.facts import CppCompiler, Facts, Gpu, Library, LinuxKernel, Nvidia, Soc, System, Toolkit
+from trivet.diagnosis.results import FrameworkProbe, ProbeResults
 
 _IS = r"""["'`*]{0,3}(?:[ _]version)?["'`*]{0,3} {0,40}(?:[:=|]{1,2}|is)? {0,4}["'`*]{0,3} ?v?"""
 _DRIVER = r"(\d{3}(?:\.\d{2,3}){0,2})(?![\d.]?\d)"
@@ -70,13 +70,13 @@ def read_facts(text: str) -> Facts:
         soc=Soc(chip="nvidia") if jetson else None,
         gpus=(*_nvidia_gpus(report), *_amd_gpus(report)) or None,
         nvidia=_nvidia(report),
-        kernel=Kernel(secure_boot=secure_boot.lower() in _ON if secure_boot else None),
+        kernel=LinuxKernel(secure_boot=secure_boot.lower() in _ON if secure_boot else None),
         libraries=_libraries(variables),
         toolkits=_toolkits(report),
         rocm=(Toolkit(version=rocm),) if rocm else None,
         compiler=CppCompiler("gcc", gcc) if gcc and not report.first("ccbin", "cudahostcxx") else CppCompiler(),
         variables=variables,
-        results=Results(frameworks=_torch(report)),
+        results=ProbeResults(frameworks=_torch(report)),
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trivet.diagnosis.results import Link, Results
+from trivet.diagnosis.results import Link, ProbeResults
 
 Vendor = Literal["nvidia", "amd", "intel", "other"]
 
@@ -104,7 +104,7 @@ class DkmsModule:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class LinuxKernel:
     """The running Linux kernel, as far as it concerns GPUs."""
 
     modules: tuple[str, ...] | None = None  # Loaded: "nvidia_uvm", "nouveau", "vfio_pci"
@@ -118,7 +118,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Node:
+class DeviceNode:
     """A device node that exists."""
 
     path: str = ""  # "/dev/nvidia0", "/dev/kfd", "/dev/dri/renderD128", "/dev/dxg"
@@ -190,12 +190,12 @@ class Facts:
     soc: Soc | None = None
     gpus: tuple[Gpu, ...] | None = None
     nvidia: Nvidia = Nvidia()
-    kernel: Kernel = Kernel()
-    nodes: tuple[Node, ...] | None = None
+    kernel: LinuxKernel = LinuxKernel()
+    nodes: tuple[DeviceNode, ...] | None = None
     libraries: tuple[Library, ...] | None = None  # In the loader's order: the first of each name wins
     vulkan: Vulkan = Vulkan()
     toolkits: tuple[Toolkit, ...] | None = None  # The one on PATH comes first
     rocm: tuple[Toolkit, ...] | None = None
     compiler: CppCompiler = CppCompiler()
     variables: Mapping[str, str] = field(default_factory=dict)  # The variables that are set and affect GPUs
-    results: Results = field(default_factory=Results)
+    results: ProbeResults = field(default_factory=ProbeResults)

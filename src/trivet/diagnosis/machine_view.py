@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from trivet.diagnosis import knowledge
-from trivet.diagnosis.facts import Facts, Gpu, Library, Node, Toolkit
+from trivet.diagnosis.facts import DeviceNode, Facts, Gpu, Library, Toolkit
 from trivet.diagnosis.knowledge import version
 from trivet.diagnosis.results import BackendProbe, DeviceProbe
 
@@ -105,7 +105,7 @@ class MachineView:
         """The copy of a library that the dynamic loader finds first."""
         return next((library for library in self.facts.libraries or () if library.name == name), None)
 
-    def nodes(self, *prefixes: str) -> list[Node]:
+    def nodes(self, *prefixes: str) -> list[DeviceNode]:
         return [node for node in self.facts.nodes or () if node.path.startswith(prefixes)]
 
     def lacks_node(self, prefix: str) -> bool:

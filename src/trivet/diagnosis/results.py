@@ -16,7 +16,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Step:
+class ProbeStep:
     """One probe step. It passed, unless it has a failure or a reason for being skipped."""
 
     name: str
@@ -78,7 +78,7 @@ class DeviceProbe:
     architecture: str | None = None  # "sm_90", "gfx942"; None on Vulkan.
     pci_address: str | None = None
     memory_bytes: int | None = None
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ProbeStep, ...] = ()
     upload_bytes_per_second: float | None = None
     download_bytes_per_second: float | None = None
     link: Link | None = None
@@ -152,7 +152,7 @@ class BinaryProbe:
 
 
 @dataclass(frozen=True)
-class Results:
+class ProbeResults:
     backends: tuple[BackendProbe, ...] = ()
     frameworks: tuple[FrameworkProbe, ...] = ()
     binary: BinaryProbe | None = None

@@ -108,7 +108,7 @@ class RecordsRoundTrips(Protocol):
 
 
 @runtime_checkable
-class FinishesKernels(Protocol):
+class BuildsPipelines(Protocol):
     """A device whose driver compiles a kernel further when it is first recorded, and can compile many in parallel."""
 
-    def finish_kernels(self, kernels: Sequence[Resource]) -> None: ...
+    def build_pipelines(self, kernels: Sequence[Resource]) -> None: ...

@@ -17,7 +17,7 @@ from trivet.runtime.artifact import Artifact, Plan, TensorSpec, tensor_bytes
 from trivet.runtime.backends.gpu.interop import DeviceTensor, DlpackInterop
 from trivet.runtime.device import Call, Device, RecordsRoundTrips, Resource, RoundTrip, Span
 from trivet.runtime.faults import FaultWords, check_indices
-from trivet.runtime.pool import Pool
+from trivet.runtime.pool import ResourcePool
 from trivet.runtime.signature import check_feeds, check_variant
 from trivet.support.extras import numpy_type
 
@@ -28,7 +28,7 @@ _MAX_REPEATS = 50
 class Executable:
     """The memory, kernels and recording of a plan. It serves one thread at a time."""
 
-    def __init__(self, device: Device, artifact: Artifact, plan: Plan, pool: Pool | None = None) -> None:
+    def __init__(self, device: Device, artifact: Artifact, plan: Plan, pool: ResourcePool | None = None) -> None:
         self.plan = plan
         self._device = device
         self._output_types = [(spec.name, tuple(map(int, spec.shape)), numpy_type(spec.dtype)) for spec in plan.outputs]
@@ -37,7 +37,7 @@ class Executable:
         self._finalizer.atexit = False  # Another thread may still be running it.
         try:
             host.require_memory(sum(map(tensor_bytes, plan.outputs)))
-            pool = pool or Pool(device)
+            pool = pool or ResourcePool(device)
             self._arena = pool.arena(plan.arena_bytes, self._resources)
             self._inputs = self._place(plan.inputs, plan.input_offsets, self._zeros)
             self._outputs = self._place(plan.outputs, plan.output_offsets, self._allocate)
@@ -123,7 +123,7 @@ class Executable:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _load(self, artifact: Artifact, pool: Pool) -> list[Call]:
+    def _load(self, artifact: Artifact, pool: ResourcePool) -> list[Call]:
         memory = {
             ("arena", ""): self._arena,
             ("counters", ""): self._zeros(self.plan.counter_bytes).memory,

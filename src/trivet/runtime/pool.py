@@ -13,7 +13,7 @@ from trivet.runtime.device import Device, Resource, Span
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-class Pool:
+class ResourcePool:
     """Each resource is on the device once. It is freed when the last `owner` that asked for it closes.
 
     The executables that share a pool must take turns, since they share an arena.

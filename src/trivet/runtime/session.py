@@ -22,14 +22,14 @@ from trivet.runtime.dlpack import DeviceInput, describe
 from trivet.runtime.executable import Executable
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.plans import missing_plan, plans_for
-from trivet.runtime.pool import Pool
+from trivet.runtime.pool import ResourcePool
 from trivet.runtime.signature import Shapes, Values, Variant, bind, bind_shapes, check_feeds, wrong_type
 
 PlanSource = Callable[[Variant, Container[str]], tuple[Artifact, Sequence[Plan]]]
 """Takes a variant and the keys of the weights on the device. Gives its plans, best first, in an artifact that may
 lack those weights."""
 
-OverflowHandler = Callable[[Fp16OverflowError, Mapping[str, NDArray[Any]] | None, Pool], None]
+OverflowHandler = Callable[[Fp16OverflowError, Mapping[str, NDArray[Any]] | None, ResourcePool], None]
 """Makes the source's later plans avoid an overflow, or raises it. It gets the inputs, unless they were on the GPU."""
 
 _log = logging.getLogger("trivet")
@@ -58,7 +58,7 @@ class Session:
         self._lock = threading.RLock()
         self._kept: dict[object, Executable] = {}  # Plans that are never evicted, by `Variant.key`.
         self._recent: OrderedDict[object, Executable] = OrderedDict()
-        self._open: tuple[Device, Pool, PlanSource] | None = device, Pool(device), provide
+        self._open: tuple[Device, ResourcePool, PlanSource] | None = device, ResourcePool(device), provide
         self._on_overflow = on_overflow
         self._pending_faults: FaultWords | None = None  # Of a run on GPU tensors that nothing has waited for.
         self._process = os.getpid()
@@ -254,7 +254,7 @@ class Session:
         while self._kept:
             self._kept.popitem()[1].close()
 
-    def _require_open(self) -> tuple[Device, Pool, PlanSource]:
+    def _require_open(self) -> tuple[Device, ResourcePool, PlanSource]:
         if self._open is None:
             raise UsageError("This session is closed. Load the model again.")
         if self._inherited:

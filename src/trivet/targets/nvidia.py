@@ -17,7 +17,7 @@ def _architecture(number: int, shared_kib: int, processors: int) -> Target:
         registers=255,
         processors=processors,
         units=(MMA_M16N8K16, in_bfloat16(MMA_M16N8K16), fma(32)) if number >= 80 else (MMA_M16N8K8, fma(32)),
-        async_copy=number >= 80,
+        cp_async=number >= 80,
         dependent_launch=number >= 90,
         warpgroups=number == 90,
     )

@@ -17,11 +17,13 @@ class Target:
     registers: int  # Of one thread: vectors on a CPU, else 32-bit words.
     processors: int  # The multiprocessors or cores of a typical device, which default schedules aim to fill.
     units: tuple[MatrixUnit, ...]  # Best first.
-    sharers: int = 1  # How many workgroups that each use all of `shared_bytes` fit on one multiprocessor.
-    async_copy: bool = False  # It has `cp.async`.
+    workgroups_per_processor: int = (
+        1  # How many workgroups that each use all of `shared_bytes` fit on one multiprocessor.
+    )
+    cp_async: bool = False  # It has `cp.async`.
     dependent_launch: bool = False  # A kernel can start before the previous one ends (programmatic dependent launch).
     warpgroups: bool = False  # It has clusters, mbarriers, TMA and `wgmma`, as Hopper does.
-    lockstep: bool = True  # It has subgroup barriers and shuffles. If not, they are emulated in shared memory.
+    subgroup_ops: bool = True  # It has subgroup barriers and shuffles. If not, they are emulated in shared memory.
     binding_bytes: int | None = None  # The most that one argument can span. A larger buffer is several arguments.
     allocation_bytes: int | None = None  # No argument may straddle a multiple of this in the arena.
 

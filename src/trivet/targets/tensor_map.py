@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-SWIZZLE_BYTES = 1024
+SWIZZLE_ALIGNMENT = 1024
 """Every swizzle pattern repeats within this many bytes of shared memory, so a box may start at any multiple of it."""
 
 

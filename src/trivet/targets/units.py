@@ -81,7 +81,7 @@ class FragmentLayouts:
         return self.c.shape[1] // self.across
 
     @functools.cached_property
-    def chained(self) -> bool:
+    def c_matches_a(self) -> bool:
         """Whether C has the layout of A, so that one MMA's accumulators can be the next one's operand in registers."""
         per_c, (_, width) = self.c.elements, self.c.shape
         lanes = math.prod(self.c.shape) // per_c

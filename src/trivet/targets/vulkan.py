@@ -30,13 +30,13 @@ PLAIN = Target(
     registers=96,
     processors=16,
     units=(fma(16),),
-    lockstep=False,
+    subgroup_ops=False,
     binding_bytes=128 << 20,
     allocation_bytes=ALLOCATION_BYTES,
 )
 
 
-def can_use(subgroup: int, shape: tuple[int, int, int]) -> bool:
+def supports_matrix_shape(subgroup: int, shape: tuple[int, int, int]) -> bool:
     """Whether the templates can divide the elements of a cooperative matrix of this shape among a subgroup's lanes."""
     return all(size in (8, 16, 32) for size in shape) and subgroup <= shape[0] * shape[1] <= 256
 
@@ -57,7 +57,7 @@ def profile(subgroup: int, shared_kib: int, shape: tuple[int, int, int] | None =
         registers=255 if desktop else 96,
         processors=132 if desktop else 16,
         units=(*cooperative, fma(subgroup)),
-        sharers=4 if desktop else 1,
+        workgroups_per_processor=4 if desktop else 1,
         binding_bytes=ALLOCATION_BYTES if desktop else 128 << 20,
         allocation_bytes=ALLOCATION_BYTES,
     )
@@ -68,5 +68,7 @@ def named(name: str) -> Target | None:
         return PLAIN if name == PLAIN.name else None
     subgroup, shared_kib, m, n, k = (int(number or 0) for number in match.groups())
     shape = (m, n, k) if match[3] else None
-    valid = subgroup in SUBGROUPS and shared_kib in SHARED_KIB and (shape is None or can_use(subgroup, shape))
+    valid = (
+        subgroup in SUBGROUPS and shared_kib in SHARED_KIB and (shape is None or supports_matrix_shape(subgroup, shape))
+    )
     return profile(subgroup, shared_kib, shape) if valid else None

@@ -105,7 +105,7 @@ def test_fp64_functions_are_refused():
 
 def test_the_simulator_has_its_own_lane_layouts(monkeypatch):
     confused = replace(amd.WMMA_RDNA4, layouts=replace(amd.WMMA_RDNA4.layouts, c=amd.WMMA_RDNA3.layouts.c))
-    monkeypatch.setitem(hip._MULTIPLY_ADD, confused, hip._MULTIPLY_ADD[amd.WMMA_RDNA4])
+    monkeypatch.setitem(hip._MMA_BUILTINS, confused, hip._MMA_BUILTINS[amd.WMMA_RDNA4])
     with pytest.raises(AssertionError, match="Mismatched"):
         CASES["matmul with an epilogue"]().check(Simulated(replace(named("gfx1201"), units=(confused,))), "fp16")
 

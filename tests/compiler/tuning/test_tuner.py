@@ -12,7 +12,7 @@ import pytest
 
 from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import FP32_ERROR, Case, assert_close
-from tests.helpers.rigged import FewSchedules, WrongUnlessDefault
+from tests.helpers.tuner_problems import FewSchedules, WrongUnlessDefault
 from trivet.compiler.binaries import KernelCompiler
 from trivet.compiler.cache import Cache
 from trivet.compiler.codegen import toolchain_for
@@ -22,7 +22,7 @@ from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.tuning import records
 from trivet.compiler.tuning.measure import DeviceRunner, Workload
 from trivet.compiler.tuning.search import Search
-from trivet.compiler.tuning.tuner import Tuning
+from trivet.compiler.tuning.tuner import TuningOptions
 from trivet.runtime import Executable
 from trivet.targets import named
 
@@ -59,7 +59,7 @@ def pretend_times(monkeypatch, share):
 def compiled(backend, case, cache, progress=None):
     """The schedule of the one launch, after checking its answer. It is tuned if `progress` is a list."""
     with backend.open() as device:
-        tuning = None if progress is None else Tuning(device, 600, progress.append)
+        tuning = None if progress is None else TuningOptions(device, 600, progress.append)
         artifact = backend.compile(device, case.model, case.feeds, cache=cache, tuning=tuning)
         executable = Executable(device, artifact, artifact.plans[0])
         assert_close(executable.run(case.feeds)["y"], case.expected["y"], FP32_ERROR)

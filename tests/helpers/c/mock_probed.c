@@ -35,7 +35,7 @@ static int fault(const char *name) { return getenv("MOCK_FAULT") && !strcmp(gete
 static int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
 /* Each kernel gets its words, its rounds and its threads. */
-static void churn(void *const *arguments, long block, void *shared) {
+static void checksum(void *const *arguments, long block, void *shared) {
     unsigned *words = arguments[0];
     for (size_t i = block * (size_t)arguments[2]; i < (block + 1) * (size_t)arguments[2]; i++) {
         unsigned times = 1664525, plus = i;
@@ -67,7 +67,7 @@ static void multiply(void *const *arguments, long block, void *shared) {
 }
 
 static void idle(void *const *arguments, long block, void *shared) {}
-static struct CUfunc_st churning = {churn}, multiplying = {multiply}, waiting = {idle};
+static struct CUfunc_st checksumming = {checksum}, multiplying = {multiply}, waiting = {idle};
 
 static CUresult then_wait(CUresult status, CUstream stream) {
     return status ? status : append(&stream->queue, (struct work){KERNEL, .count = 1, .function = &waiting});
@@ -121,7 +121,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     return CUDA_SUCCESS;
 }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-    *function = strcmp(name, "churn") ? &multiplying : &churning;
+    *function = strcmp(name, "checksum") ? &multiplying : &checksumming;
     return CUDA_SUCCESS;
 }
 CUresult cuLaunchKernel(CUfunction function, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned threads,

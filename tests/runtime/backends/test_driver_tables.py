@@ -12,7 +12,7 @@ from trivet.diagnosis import ranking
 from trivet.diagnosis.signatures import signatures as error_signatures
 from trivet.runtime.backends.gpu.cuda import CUDA
 from trivet.runtime.backends.gpu.driver import LaunchAttribute, LaunchConfig
-from trivet.runtime.backends.gpu.rocm import ROCM, Properties
+from trivet.runtime.backends.gpu.rocm import ROCM, HipDeviceProp
 
 CUDA_FACTS = {
     "CU_STREAM_NON_BLOCKING": CUDA.constants.stream_non_blocking,
@@ -32,9 +32,9 @@ HIP_FACTS = {
     "hipStreamSetCaptureDependencies": ROCM.constants.capture_set_flag,
     "hipEventDisableTiming": ROCM.constants.event_disable_timing,
     "hipErrorOutOfMemory": ROCM.constants.out_of_memory,
-    "alignof(hipDeviceProp_t)": ctypes.alignment(Properties),
-    "offsetof(hipDeviceProp_t, gcnArchName)": Properties.architecture.offset,
-    "sizeof(hipDeviceProp_t::gcnArchName)": Properties.architecture.size,
+    "alignof(hipDeviceProp_t)": ctypes.alignment(HipDeviceProp),
+    "offsetof(hipDeviceProp_t, gcnArchName)": HipDeviceProp.architecture.offset,
+    "sizeof(hipDeviceProp_t::gcnArchName)": HipDeviceProp.architecture.size,
 }
 HIP_CAUSES = {
     "out-of-memory": ["OutOfMemory"],

@@ -20,7 +20,7 @@ from trivet.runtime.backends.gpu.rocm import ROCM
 from trivet.runtime.device import Call, Span
 from trivet.targets import named
 from trivet.tools.simulator import Simulator
-from trivet.tools.simulator.memory import Memory
+from trivet.tools.simulator.memory import SimulatedAllocation
 
 Accepts = CFUNCTYPE(c_int, c_void_p, c_size_t, c_char_p)
 Prepare = CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_uint, c_uint, c_uint, POINTER(POINTER(c_void_p)))
@@ -59,7 +59,7 @@ class Mock(mocks.Mock):
             """From there to the end of its allocation, since a launch says no more."""
             size = c_size_t()
             start = self.library.mock_allocation(c_void_p(address), ctypes.byref(size))
-            memory = allocations.setdefault(start, Memory(0))
+            memory = allocations.setdefault(start, SimulatedAllocation(0))
             memory.data = np.ctypeslib.as_array((ctypes.c_ubyte * size.value).from_address(start))
             return Span(memory, address - start, start + size.value - address)
 

@@ -377,7 +377,7 @@ def test_what_can_not_be_bound_is_refused(device):
         device.record([call(kernel, 1, span, span, span)])
     with pytest.raises(DeviceError, match="lacks its argument 0"):
         device.record([call(kernel, 1)])
-    device._context.adapter.limits.maxPerStageDescriptorStorageBuffers = 2
+    device._context.physical.limits.maxPerStageDescriptorStorageBuffers = 2
     with pytest.raises(DeviceError, match="takes 3 buffers, and this Vulkan device can bind only 2"):
         device.load(binary, "main")
 

@@ -14,7 +14,7 @@ from tests.helpers import native
 from trivet.cli.devices import devices as show_devices
 from trivet.errors import DeviceError
 from trivet.runtime import backends, host, open_device
-from trivet.runtime.backends.vulkan import adapter, instance, vk
+from trivet.runtime.backends.vulkan import instance, physical_device, vk
 from trivet.runtime.backends.vulkan.memory import CACHED, COHERENT, LOCAL, VISIBLE, choose_memory_types
 
 F16, F32 = vk.COMPONENT_TYPE_FLOAT16_KHR, vk.COMPONENT_TYPE_FLOAT32_KHR
@@ -111,7 +111,9 @@ def install(monkeypatch):
             return lambda handle, *rest: getattr(self.cards[handle - 1], name)(*rest)
 
     def install(*cards):
-        monkeypatch.setattr(adapter, "shared_instance", lambda: SimpleNamespace(api=Driver(cards=cards), handle=None))
+        monkeypatch.setattr(
+            physical_device, "shared_instance", lambda: SimpleNamespace(api=Driver(cards=cards), handle=None)
+        )
         monkeypatch.setattr(backend, "open", lambda index: SimpleNamespace(info=backend.devices()[index]))
 
     backend = backends.BACKENDS["vulkan"]
@@ -161,14 +163,14 @@ def test_the_profiles_that_a_card_runs(install, card, expected):
 )
 def test_the_memory_that_a_card_uses(install, card, expected):
     install(card)
-    assert choose_memory_types(adapter.adapters()[0], allowed=-1, staged=False) == expected
+    assert choose_memory_types(physical_device.physical_devices()[0], allowed=-1, staged=False) == expected
 
 
 def test_a_device_without_memory_of_its_own_uses_the_hosts(install, capsys):
     install(replace(PHONE, heaps_gib=(2, 8), own_heap=None, memory_types=((MAPPED, 1), (MAPPED | CACHED, 1))))
     show_devices()
     assert "8.0 GiB" in capsys.readouterr().out
-    assert choose_memory_types(adapter.adapters()[0], allowed=-1, staged=False) == (1, 1, True)
+    assert choose_memory_types(physical_device.physical_devices()[0], allowed=-1, staged=False) == (1, 1, True)
 
 
 def test_devices_come_best_first_and_auto_takes_the_first(install):
@@ -192,7 +194,7 @@ def test_vulkan_is_not_started_when_a_vendors_api_serves(monkeypatch):
     info = replace(open_device("cpu").info, name="cuda:0", backend="cuda")
     gpu = SimpleNamespace(devices=lambda: [info], open=lambda index: info)
     monkeypatch.setitem(backends.BACKENDS, "cuda", gpu)
-    monkeypatch.setattr(adapter, "shared_instance", lambda: pytest.fail("Vulkan was started."))
+    monkeypatch.setattr(physical_device, "shared_instance", lambda: pytest.fail("Vulkan was started."))
     assert open_device() is info
     assert open_device("cpu").info.name == "cpu"
 
@@ -201,7 +203,7 @@ def test_a_card_without_a_loader_or_a_driver_is_listed_with_the_remedy(install, 
     monkeypatch.setattr(host, "count_display_cards", lambda maker: maker == 0x1002)
     with monkeypatch.context() as patch:
         patch.setattr(instance, "LOADERS", ("libabsent.so",))
-        patch.setattr(adapter, "shared_instance", instance.Instance)
+        patch.setattr(physical_device, "shared_instance", instance.Instance)
         assert "libvulkan1" in trivet.devices()[-1].problem
         with pytest.raises(DeviceError, match=r"loader, libabsent\.so, is missing"):
             open_device("vulkan")

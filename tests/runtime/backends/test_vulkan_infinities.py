@@ -11,7 +11,7 @@ from tests.helpers import native
 from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import FP16_ERROR, FP32_ERROR, Case
 from trivet.runtime.backends.vulkan import pipeline
-from trivet.runtime.backends.vulkan.adapter import Adapter
+from trivet.runtime.backends.vulkan.physical_device import PhysicalDevice
 from trivet.runtime.backends.vulkan.spirv import ShaderModule
 
 SPECIAL = np.float32([-np.inf, -2, -0.0, 0, 3, np.inf, np.nan])
@@ -113,13 +113,13 @@ def test_a_module_asks_for_each_width_that_it_uses(loaded, backend, dtype, preci
 @pytest.mark.parametrize("preserved", [[16, 32], []], ids=["preserved", "assumed away"])
 @pytest.mark.parametrize("name", CASES)
 def test_softmax_and_max(loaded, monkeypatch, name, preserved):
-    monkeypatch.setattr(Adapter, "preserved_widths", preserved)
+    monkeypatch.setattr(PhysicalDevice, "preserved_widths", preserved)
     check(CASES[name], "lavapipe_subgroups" if preserved else "lavapipe_plain")
     assert ("SignedZeroInfNanPreserve" in "".join(loaded)) == bool(preserved)
 
 
 def test_the_bits_give_what_ieee_754_does(loaded, monkeypatch):
-    monkeypatch.setattr(Adapter, "preserved_widths", [])
+    monkeypatch.setattr(PhysicalDevice, "preserved_widths", [])
     results = ["Add(a, b)", "Sub(a, b)", "Mul(a, lowest)", "Mul(a, factor)", "Exp(a)", "Abs(a)", "Neg(a)"]
     tests = ["Less(a, b)", "LessOrEqual(a, b)", "Equal(a, b)", "IsNaN(a)"]
     nodes = [f"t{i} = {test}; r{i} = Cast<to=1>(t{i})" for i, test in enumerate(tests)]

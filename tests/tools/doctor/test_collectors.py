@@ -9,7 +9,7 @@ import pytest
 
 from tests.helpers import mocks
 from tests.helpers.fake_machines import DRIVER, KERNEL, LIB, STUB, Tree, geforce, radeon, ubuntu
-from trivet.diagnosis.facts import CppCompiler, DkmsModule, Gpu, Health, Icd, Kernel, Nvidia, Soc, System, Toolkit
+from trivet.diagnosis.facts import CppCompiler, DkmsModule, Gpu, Health, Icd, LinuxKernel, Nvidia, Soc, System, Toolkit
 from trivet.diagnosis.results import Link
 from trivet.tools.doctor import saved
 from trivet.tools.doctor.collectors import collect, nvml
@@ -46,7 +46,7 @@ def test_a_geforce_and_its_driver(tmp_path):
     )
     assert facts.nvidia == Nvidia("550.54.14", False, "550.54.14", nvswitches=0)
     modules, built = ("nvidia", "nvidia_uvm"), DkmsModule("nvidia", "550.54.14", (KERNEL,))
-    assert facts.kernel == Kernel(modules, modules, ("nouveau",), (), False, True, (built,), log=None)
+    assert facts.kernel == LinuxKernel(modules, modules, ("nouveau",), (), False, True, (built,), log=None)
     assert [node.path for node in facts.nodes] == ["/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia-uvm"]
     assert facts.vulkan.icds == (Icd("/usr/share/vulkan/icd.d/nvidia_icd.json", "libGLX_nvidia.so.0", True, False),)
     assert facts.compiler == CppCompiler("gcc", "13.2.0", "/usr/bin/gcc")
@@ -167,7 +167,7 @@ def test_a_new_kernel_under_secure_boot(tmp_path):
             "/lib/modprobe.d/nvidia.conf": "blacklist nvidia",  # The one in /etc replaces it.
         }
     )
-    assert facts_of(tree, kernel="6.11.0").kernel == Kernel(
+    assert facts_of(tree, kernel="6.11.0").kernel == LinuxKernel(
         modules=("nvidia", "nvidia_uvm"),
         installed=("nouveau", "nvidia_drm"),
         blacklisted=("nouveau", "nova_core", "nvidia_uvm"),
@@ -293,7 +293,7 @@ def test_linux_only_facts_are_unknown_on_windows_and_macos(tmp_path):
     assert mac.soc == Soc("Apple M2", "apple,silicon")
     for facts in (windows, mac):
         assert (facts.gpus, facts.nodes, facts.libraries, facts.vulkan.loader) == (None,) * 4
-        assert facts.kernel == Kernel()
+        assert facts.kernel == LinuxKernel()
 
 
 @pytest.mark.parametrize("make", [geforce, radeon])

@@ -8,7 +8,7 @@ import pytest
 
 from trivet.diagnosis.results import FrameworkProbe
 from trivet.errors import UsageError
-from trivet.tools.doctor.probes import frameworks, guest
+from trivet.tools.doctor.probes import framework_script, frameworks
 
 ARRAY = """
 import os, sys
@@ -97,5 +97,5 @@ def test_a_path_that_is_not_an_interpreter_is_refused(python):
 
 
 def test_the_written_model_is_a_matmul():
-    (node,) = onnx.load_from_string(guest._MODEL).graph.node
+    (node,) = onnx.load_from_string(framework_script._MODEL).graph.node
     assert (node.op_type, list(node.input)) == ("MatMul", ["x", "x"])

@@ -5,8 +5,16 @@ from dataclasses import replace
 import pytest
 
 from tests.helpers.fake_machines import Tree
-from trivet.diagnosis.facts import Facts, Gpu, Health, Kernel, Library, Link, Node, Nvidia, System, Toolkit
-from trivet.diagnosis.results import BackendProbe, BinaryProbe, DeviceProbe, Failure, FrameworkProbe, Results, Step
+from trivet.diagnosis.facts import DeviceNode, Facts, Gpu, Health, Library, Link, LinuxKernel, Nvidia, System, Toolkit
+from trivet.diagnosis.results import (
+    BackendProbe,
+    BinaryProbe,
+    DeviceProbe,
+    Failure,
+    FrameworkProbe,
+    ProbeResults,
+    ProbeStep,
+)
 from trivet.errors import InputError
 from trivet.tools.doctor import saved
 from trivet.tools.doctor.privacy import anonymise
@@ -20,13 +28,13 @@ VERSION_1 = """{"format": "trivet-facts", "version": 1, "trivet": "0.1.0", "fact
  "results": {"backends": [{"backend": "cuda", "devices": [{"name": "cuda:0", "steps": [{"name": "kernel",
   "failure": {"kind": "error", "step": "kernel", "message": "no kernel image", "status": 209}}]}]}]}}}"""
 
-STEP = Step("kernel", Failure("error", "kernel", "no kernel image", 209))
+STEP = ProbeStep("kernel", Failure("error", "kernel", "no kernel image", 209))
 FACTS = Facts(
     system=System("linux", wsl=0, container="", locked_memory=-1),
     gpus=(Gpu("nvidia", capability="8.6", link=Link(width=16), health=Health(power=21, throttled=())),),
     nvidia=Nvidia("550.54.14", False),
     variables={"CUDA_VISIBLE_DEVICES": ""},
-    results=Results((BackendProbe("cuda", devices=(DeviceProbe("cuda:0", steps=(STEP,)),)),)),
+    results=ProbeResults((BackendProbe("cuda", devices=(DeviceProbe("cuda:0", steps=(STEP,)),)),)),
 )
 
 
@@ -107,12 +115,12 @@ def test_names_leave_every_kind_of_text(tmp_path, machine, text, clean):
         failure = Failure("error", "import", text)
         return Facts(
             nvidia=Nvidia(nvml_error=text),
-            kernel=Kernel(log=(text,)),
-            nodes=(Node(group=text),),
+            kernel=LinuxKernel(log=(text,)),
+            nodes=(DeviceNode(group=text),),
             libraries=(Library(path=text),),
             toolkits=(Toolkit(text),),
             variables={"LD_LIBRARY_PATH": text},
-            results=Results((), (FrameworkProbe("torch", text, output=text, failure=failure),), BinaryProbe(text)),
+            results=ProbeResults((), (FrameworkProbe("torch", text, output=text, failure=failure),), BinaryProbe(text)),
         )
 
     saved.save(holding(text), tmp_path / "facts.json", machine)
@@ -125,7 +133,7 @@ def test_a_name_that_is_also_a_word_costs_no_fact(tmp_path, user, host):
         FACTS,
         system=System("linux", "Ubuntu 24.04"),
         gpus=(Gpu("nvidia", "NVIDIA H100", driver="nvidia"),),
-        kernel=Kernel(("nvidia",), log=("nvidia 0000:01:00.0: probe failed with error -1",)),
+        kernel=LinuxKernel(("nvidia",), log=("nvidia 0000:01:00.0: probe failed with error -1",)),
         libraries=(Library("libcuda.so.1", version="550.54.14"),),
     )
     assert anonymise(facts, Tree(tmp_path).machine(host=host, USER=user)) == facts

@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 from tests.helpers.kernel_cases import DIALECTS, STYLES, by_kind, kernel, sizes, spec
 from tests.helpers.small_models import command
 from trivet.tools.kernelcheck.compare import compare
-from trivet.tools.kernelcheck.launch import ArrayArgument, Launch
+from trivet.tools.kernelcheck.launch import ArrayArgument, BoundCase
 from trivet.tools.kernelcheck.report import Run
 from trivet.tools.kernelcheck.sizes import AWKWARD, SizeSweep
 from trivet.tools.kernelcheck.spec import Spec
@@ -198,7 +198,7 @@ def test_tolerances_admit_any_order_of_summation_but_no_lost_term(dtype, count):
             ArrayArgument("x", terms, None, False),
             ArrayArgument("sum", np.zeros(1, dtype), terms.sum(dtype="f8")[None], False),
         ]
-        launch = Launch(count, (1, 1, 1), (1, 1, 1), 0, buffers, [], {}, rtol, None)
+        launch = BoundCase(count, (1, 1, 1), (1, 1, 1), 0, buffers, [], {}, rtol, None)
         return [finding.kind for finding in compare(launch, [terms, np.array([total], dtype)])]
 
     for seed in range(20):

@@ -195,7 +195,7 @@ class CFamilyPrinter(ABC):
                     self.define(var, self.text(value))
                 case Store(place, value):
                     self._assign(place, self.place(place), self.text(value))
-                case Copy(place, source, count, background=False):
+                case Copy(place, source, count, asynchronous=False):
                     self._copy(place, source, self.vector_type(count * place.dtype.itemsize))
                 case If(condition, inner):
                     with self.block(f"if ({self.text(condition)})"):

@@ -75,7 +75,7 @@ class CudaPrinter(GpuPrinter):
             self.ptx("griddepcontrol.launch_dependents")
 
     def primitive(self, node: Apply, args: list[str]) -> str:
-        if node.dtype is F32 and self.target.async_copy:  # `max.NaN` needs sm_80, as `cp.async` does.
+        if node.dtype is F32 and self.target.cp_async:  # `max.NaN` needs sm_80, as `cp.async` does.
             match node:
                 case Apply("max" | "min" as name):
                     return f"{self.use(f'{name}_nan')}({', '.join(args)})"

@@ -7,7 +7,7 @@ from trivet.compiler.codegen.c_family import CFamilyPrinter
 from trivet.compiler.ir import F32, Buffer, DType, Load
 from trivet.compiler.ir import kernel as k
 from trivet.targets import MatrixUnit
-from trivet.targets.tensor_map import SWIZZLE_BYTES
+from trivet.targets.tensor_map import SWIZZLE_ALIGNMENT
 
 
 class GpuPrinter(CFamilyPrinter):
@@ -49,7 +49,7 @@ class GpuPrinter(CFamilyPrinter):
         self.define(self.kernel.group, self.render("group"))
         self.define(self.kernel.thread, self.render("thread"))
         if self.kernel.shared:
-            alignment = SWIZZLE_BYTES if self.kernel.maps else 16
+            alignment = SWIZZLE_ALIGNMENT if self.kernel.maps else 16
             self.line(f"extern {self.render('shared', alignment)} unsigned char shared[];")
 
     def declaration(self, buffer: Buffer) -> str:

@@ -51,7 +51,7 @@ template <int mask, class T> {_INLINE} T shuffle_xor(T value) {{
 }}""",
 }
 
-_MULTIPLY_ADD = {
+_MMA_BUILTINS = {
     amd.MFMA: "__builtin_amdgcn_mfma_f32_16x16x16f16({}, 0, 0, 0)",
     amd.WMMA_RDNA3: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32({})",
     amd.WMMA_RDNA4: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12({})",
@@ -123,5 +123,5 @@ class HipPrinter(GpuPrinter):
 {_INLINE} void {unit.name}(float *c, half *a, half *b) {{
   typedef {element} Operand __attribute__((vector_size({2 * unit.layouts.a.elements}), aligned(2)));
   typedef float Sums __attribute__((vector_size({4 * unit.layouts.c.elements}), aligned(4)));
-  *(Sums *)c = {_MULTIPLY_ADD[unit].format("*(Operand *)a, *(Operand *)b, *(Sums *)c")};
+  *(Sums *)c = {_MMA_BUILTINS[unit].format("*(Operand *)a, *(Operand *)b, *(Sums *)c")};
 }}"""

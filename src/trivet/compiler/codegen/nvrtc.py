@@ -50,9 +50,9 @@ class Nvrtc:
         return " ".join((self._name, *_OPTIONS))
 
     def build(self, source: str, target: Target) -> bytes:
-        return self.build_naming(source, target, (), ())[0]
+        return self.build_with_symbols(source, target, (), ())[0]
 
-    def build_naming(
+    def build_with_symbols(
         self, source: str, target: Target, names: Sequence[str], extra: Sequence[str]
     ) -> tuple[bytes, list[bytes]]:
         """Build with `extra` options, and also return the mangled symbol of each name, such as `&reduce<float>`."""

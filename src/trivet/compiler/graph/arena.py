@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trivet.compiler.graph.storage import Block
+from trivet.compiler.graph.storage import StorageBlock
 
 
 @dataclass(frozen=True)
 class Arena:
-    offsets: dict[Block, int]
+    offsets: dict[StorageBlock, int]
     nbytes: int
     live_bytes: int  # The most that is alive at one step: a lower bound on `nbytes`.
 
 
-def plan_arena(steps: Sequence[Sequence[Block]], aligned: Callable[[int, int], int]) -> Arena:
+def plan_arena(steps: Sequence[Sequence[StorageBlock]], aligned: Callable[[int, int], int]) -> Arena:
     """Place the blocks that each step uses. A block lives from the first step that uses it to the last.
 
     `aligned(offset, nbytes)` is the first offset, from the given one on, where a block may start.
     """
-    spans: dict[Block, range] = {}
+    spans: dict[StorageBlock, range] = {}
     for step, blocks in enumerate(steps):
         for block in blocks:
             spans[block] = range(spans[block].start if block in spans else step, step + 1)
@@ -29,7 +29,7 @@ def plan_arena(steps: Sequence[Sequence[Block]], aligned: Callable[[int, int], i
     for block, span in spans.items():
         live[span.start : span.stop] += sizes[block]
 
-    def first_fit(order: list[Block]) -> Arena:
+    def first_fit(order: list[StorageBlock]) -> Arena:
         # Thousands of blocks may be alive at once, so each is compared with all before it in a few array operations.
         firsts, lasts, starts, ends = placed = np.zeros((4, len(order)), np.int64)
         for count, block in enumerate(order):

@@ -44,7 +44,7 @@ def fold(tensor: Tensor) -> Array | None:
             value = evaluate(op.apply(*operands), {v: c.compact for v, c in zip(operands, known, strict=True)})
         case ops.Im2col() if tensor.size > _LARGEST_IM2COL:
             return None
-        case ops.Light() as op:
+        case ops.Inlinable() as op:
             value = _by_elements(tensor, op, known)
         case _:
             return None
@@ -60,7 +60,7 @@ def _scan(op: ops.Scan, x: Array) -> Array:
     return np.moveaxis((running[:-1] if op.exclusive else running[1:])[::step], 0, op.axis)
 
 
-def _by_elements(tensor: Tensor, op: ops.Light, known: list[ops.Constant]) -> Array:
+def _by_elements(tensor: Tensor, op: ops.Inlinable, known: list[ops.Constant]) -> Array:
     """Evaluate the op's own definition of an element, at every index at once."""
     buffers: dict[Buffer, Array] = {}
 

@@ -48,7 +48,7 @@ class Fusion:
 
     def is_inline(self, tensor: Tensor) -> bool:
         """Whether a kernel that needs `tensor` computes it, as opposed to loading it."""
-        return isinstance(tensor.op, ops.Light) and tensor not in self.producer
+        return isinstance(tensor.op, ops.Inlinable) and tensor not in self.producer
 
     def reached(self, *tensors: Tensor) -> list[Tensor]:
         """All that reading `tensors` involves: what is computed inline, and what is loaded for it."""
@@ -62,7 +62,7 @@ class Fusion:
                 if len(tensor.inputs) > _MOST_MEMBERS:
                     self._copy_together(tensor.inputs)
                 self._last_writer[tensor] = max(map(self._make_writable, tensor.inputs))
-            case ops.Light():
+            case ops.Inlinable():
                 self._visit_inlinable(tensor, shared=shared)
             case _:
                 # A matmul reads each element many times, and its asynchronous copies can't compute anything.

@@ -1,6 +1,6 @@
 """The ops of the graph.
 
-A `Light` op defines each element of its result on its own, so a kernel can inline it wherever that element is needed.
+An `Inlinable` op defines each element of its result on its own, so a kernel can compute it wherever it is needed.
 (TVM calls such ops injective.) An *anchor* op, such as a matmul, combines many elements and needs a kernel of its own.
 """
 
@@ -72,12 +72,12 @@ class Constant(Op):
 # ---- Ops that can be inlined ----
 
 
-class Light(Op, ABC):
+class Inlinable(Op, ABC):
     @abstractmethod
     def element(self, result: Tensor, index: Index, read: Read) -> Expr: ...
 
 
-class Pointwise(Light):
+class Pointwise(Inlinable):
     """A function of the operands' elements at one index. Operands broadcast."""
 
     @abstractmethod
@@ -126,7 +126,7 @@ class Flatten(Pointwise):
 
 
 @dataclass(frozen=True)
-class Gather(Light):
+class Gather(Inlinable):
     """Reads its first operand at positions that the others give, which broadcast to the result.
 
     For each axis of the data, `axes` names the result's axis that runs along it, or None if the next operand holds
@@ -154,7 +154,7 @@ class Gather(Light):
 # ---- Views, which only move elements ----
 
 
-class View(Light):
+class View(Inlinable):
     @abstractmethod
     def source(self, result: Tensor, index: Index) -> Index:
         """Where in the operand an element of the result lies."""
@@ -298,8 +298,8 @@ Combiner = Literal["sum", "prod", "max", "min"]
 COMBINE: dict[Combiner, Callable[[Expr, Expr], Expr]] = {
     "sum": operator.add,
     "prod": operator.mul,
-    "max": mathlib.greatest,
-    "min": mathlib.least,
+    "max": mathlib.max_nan,
+    "min": mathlib.min_nan,
 }
 
 

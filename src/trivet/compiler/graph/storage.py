@@ -23,7 +23,7 @@ from trivet.compiler.ir.semantics import Array
 
 
 @dataclass(eq=False)
-class Block:
+class StorageBlock:
     """A contiguous range of device memory. Inputs and outputs have a name, and weights have their contents."""
 
     space: Literal["input", "output", "weight", "arena", "counters", "faults"]
@@ -38,31 +38,31 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """Where in a block each element of a tensor lies."""
 
-    block: Block
+    block: StorageBlock
     coordinates: tuple[Var, ...]
     offset: Expr
 
     @staticmethod
-    def dense(block: Block, shape: Shape, order: Order | None = None) -> Place:
+    def dense(block: StorageBlock, shape: Shape, order: Order | None = None) -> Placement:
         """The axes in `order`, or row-major. An axis of size one is broadcast."""
         axes = range(len(shape)) if order is None else order
         index = coordinates(shape)
-        return Place(block, index, flatten([index[axis] for axis in axes], [shape[axis] for axis in axes]))
+        return Placement(block, index, flatten([index[axis] for axis in axes], [shape[axis] for axis in axes]))
 
     def address(self, index: Index) -> Expr:
         return substitute(self.offset, dict(zip(self.coordinates, index, strict=True)))
 
-    def part(self, shape: Shape, move: Callable[[Index], Index]) -> Place:
+    def part(self, shape: Shape, move: Callable[[Index], Index]) -> Placement:
         """Where a tensor of `shape` lies, if `move` maps its indices to this tensor's."""
         index = coordinates(shape)
-        return Place(self.block, index, self.address(move(index)))
+        return Placement(self.block, index, self.address(move(index)))
 
 
-def weight_block(array: Array, dtype: DType) -> Block:
-    return Block("weight", dtype, array.size, contents=np.ascontiguousarray(array, dtype.numpy))
+def weight_block(array: Array, dtype: DType) -> StorageBlock:
+    return StorageBlock("weight", dtype, array.size, contents=np.ascontiguousarray(array, dtype.numpy))
 
 
 class Storage:
@@ -71,9 +71,9 @@ class Storage:
     def __init__(self, fusion: Fusion) -> None:
         self.fusion, graph = fusion, fusion.graph
         self.layouts = AxisOrders(graph.tensors())
-        self.writes: dict[Group, list[tuple[Tensor, Place]]] = defaultdict(list)
-        self.owners: dict[Block, Tensor] = {}  # The tensor that each block of the arena was made for.
-        self._homes: dict[Tensor, Place] = {}
+        self.writes: dict[Group, list[tuple[Tensor, Placement]]] = defaultdict(list)
+        self.owners: dict[StorageBlock, Tensor] = {}  # The tensor that each block of the arena was made for.
+        self._homes: dict[Tensor, Placement] = {}
 
         self.loaded = {
             x
@@ -83,25 +83,27 @@ class Storage:
         }
         for tensor in reversed(graph.tensors()):  # A Concat comes before its pieces, which can then live inside it.
             if tensor in self.loaded and tensor.inputs and tensor not in self._homes:
-                block = Block("arena", tensor.dtype, tensor.size)
+                block = StorageBlock("arena", tensor.dtype, tensor.size)
                 self.owners[block] = tensor
-                self._write(tensor, Place.dense(block, tensor.shape, self.layouts[tensor]), readable=True)
+                self._write(tensor, Placement.dense(block, tensor.shape, self.layouts[tensor]), readable=True)
         for output in graph.outputs:
             if output.tensor.size:
-                block = Block("output", output.dtype, output.tensor.size, output.name)
-                self._write(output.tensor, Place.dense(block, output.tensor.shape), readable=False)
+                block = StorageBlock("output", output.dtype, output.tensor.size, output.name)
+                self._write(output.tensor, Placement.dense(block, output.tensor.shape), readable=False)
 
-    def home(self, tensor: Tensor) -> Place:
+    def home(self, tensor: Tensor) -> Placement:
         """Where a kernel loads `tensor` from."""
         if tensor not in self._homes:
             match tensor.op:
                 case ops.Input(name):
-                    self._homes[tensor] = Place.dense(Block("input", tensor.dtype, tensor.size, name), tensor.shape)
+                    self._homes[tensor] = Placement.dense(
+                        StorageBlock("input", tensor.dtype, tensor.size, name), tensor.shape
+                    )
                 case ops.Constant() as op:
-                    self._homes[tensor] = Place.dense(weight_block(op.compact, tensor.dtype), op.compact.shape)
+                    self._homes[tensor] = Placement.dense(weight_block(op.compact, tensor.dtype), op.compact.shape)
         return self._homes[tensor]
 
-    def _write(self, tensor: Tensor, place: Place, *, readable: bool) -> None:
+    def _write(self, tensor: Tensor, place: Placement, *, readable: bool) -> None:
         """Have `tensor` written to `place`. If that is `readable`, its users may load it from there."""
         pending = [(tensor, place, readable)]
         while pending:

@@ -103,11 +103,11 @@ class Builder:
 
     def barrier(self, scope: Literal["workgroup", "subgroup"] = "workgroup") -> None:
         if not self.target.is_cpu:
-            self.emit(Barrier(scope if self.target.lockstep else "workgroup"))
+            self.emit(Barrier(scope if self.target.subgroup_ops else "workgroup"))
 
     def shuffle(self, value: Expr, mask: int) -> Expr:
         """The `value` of lane `lane ^ mask`, where `mask` is one bit. Every thread of the workgroup must take part."""
-        if self.target.lockstep:
+        if self.target.subgroup_ops:
             var = self.var("other", dtype=value.dtype)
             self.emit(Shuffle(var, value, mask))
             return var
@@ -139,7 +139,7 @@ class Builder:
     def serial(self, extent: int | Var) -> Iterator[Expr]:
         return self._loop(extent, "serial")
 
-    def counted(self, count: Expr) -> Iterator[Expr]:
+    def dynamic_loop(self, count: Expr) -> Iterator[Expr]:
         """A serial loop whose trip count may be known only when the kernel runs."""
         return self.serial(count.lo) if count.lo == count.hi else self._loop(count.hi, "serial", count)
 

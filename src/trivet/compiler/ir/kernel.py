@@ -36,13 +36,13 @@ class Store(Statement):
 class Copy(Statement):
     """Move `count` adjacent elements in one access. A false guard on `source` gives zeros.
 
-    A `background` copy is a `cp.async` from global to shared memory. It is complete only after a `CpAsyncWait`.
+    A `asynchronous` copy is a `cp.async` from global to shared memory. It is complete only after a `CpAsyncWait`.
     """
 
     place: Load
     source: Load
     count: int
-    background: bool = False
+    asynchronous: bool = False
 
 
 @dataclass(frozen=True)

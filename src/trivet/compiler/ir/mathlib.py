@@ -50,12 +50,12 @@ def is_nan(x: Expr) -> Expr:
     return ~x.equals(x)
 
 
-def greatest(a: Expr, b: Expr) -> Expr:
+def max_nan(a: Expr, b: Expr) -> Expr:
     """The larger operand, or NaN if either is one."""
     return select(is_nan(b), b, maximum(a, b)) if a.dtype.is_float else maximum(a, b)
 
 
-def least(a: Expr, b: Expr) -> Expr:
+def min_nan(a: Expr, b: Expr) -> Expr:
     """The smaller operand, or NaN if either is one."""
     return select(is_nan(b), b, minimum(a, b)) if a.dtype.is_float else minimum(a, b)
 

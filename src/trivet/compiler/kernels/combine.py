@@ -20,7 +20,7 @@ def all_reduce(b: Builder, combine: Combine, values: Sequence[Expr], threads: in
     Butterfly shuffles do it within a subgroup, and shared memory between subgroups.
     """
     values = [b.let("part", value) for value in values]
-    while threads > 1 and (stride < b.target.subgroup or not b.target.lockstep):
+    while threads > 1 and (stride < b.target.subgroup or not b.target.subgroup_ops):
         values = [b.let("part", combine(value, b.shuffle(value, stride))) for value in values]
         threads, stride = threads // 2, stride * 2
     if threads == 1:

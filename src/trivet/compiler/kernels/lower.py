@@ -9,7 +9,7 @@ import numpy as np
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.fusion import Fusion, Group
-from trivet.compiler.graph.storage import Block, Place, Storage, weight_block
+from trivet.compiler.graph.storage import Placement, Storage, StorageBlock, weight_block
 from trivet.compiler.graph.tensor import Origin, Tensor
 from trivet.compiler.ir import I32, ZERO, Assert, Buffer, Const, DType, Expr, Index, Load, Var, stride, substitute
 from trivet.compiler.ir.assertions import assertions_in
@@ -35,7 +35,7 @@ class Task:
     """One launch of a model: a problem, and the memory behind each of its parameters."""
 
     problem: Problem[Any]
-    blocks: tuple[Block, ...]
+    blocks: tuple[StorageBlock, ...]
     origins: tuple[Origin, ...]
     traffic_bytes: int  # About what it reads and writes.
     asserted: tuple[Tensor, ...]  # For each fault word, the indices or the fp16 tensor that it checks.
@@ -63,7 +63,7 @@ class _GroupLowering:
     def __init__(self, group: Group, fusion: Fusion, storage: Storage, target: Target) -> None:
         self._group, self._fusion, self._storage, self._target = group, fusion, storage, target
         self._anchor = group.anchor
-        self._buffers: dict[tuple[Block, bool], Buffer] = {}
+        self._buffers: dict[tuple[StorageBlock, bool], Buffer] = {}
         self._elements: dict[tuple[Tensor, Index], Expr] = {}
         self._computed: dict[Tensor, Expr] = {}  # The element of each member that the epilogue has computed.
         self._assertions = Assertions()
@@ -234,7 +234,7 @@ class _GroupLowering:
     def _parameters(self) -> tuple[Buffer, ...]:
         return tuple(self._buffers.values())
 
-    def _access(self, place: Place, index: Index, *, writing: bool = False) -> Load:
+    def _access(self, place: Placement, index: Index, *, writing: bool = False) -> Load:
         block = place.block
         if (block, writing) not in self._buffers:
             space: Space = "output" if writing else "weight" if block.space == "weight" else "input"
@@ -256,7 +256,7 @@ class _GroupLowering:
 
     def _compute(self, tensor: Tensor, index: Index) -> Expr:
         """An element of a light op's result, with the assertions that go with it."""
-        assert isinstance(tensor.op, ops.Light)
+        assert isinstance(tensor.op, ops.Inlinable)
         value = tensor.op.element(tensor, index, self._read)
         match tensor.op:
             case ops.Checked(valid):
@@ -274,7 +274,7 @@ class _GroupLowering:
         if not (self._target.is_cpu and isinstance(tensor.op, ops.Constant)) or tensor.op.compact.size == 1:
             return self._read(tensor, index)
         weights = np.swapaxes(tensor.op.compact, -1, -2)
-        place = Place.dense(weight_block(weights, tensor.dtype), weights.shape)
+        place = Placement.dense(weight_block(weights, tensor.dtype), weights.shape)
         return self._access(place, (*index[:-2], index[-1], index[-2])).to(tensor.dtype.arithmetic)
 
     def _epilogue(self, parameters: tuple[Var, ...], index: Index) -> StoreFunction:
@@ -292,14 +292,14 @@ class _GroupLowering:
         )
         return StoreFunction((*parameters, result), tuple(stores))
 
-    def _stored(self, member: Tensor, block: Block) -> Expr:
+    def _stored(self, member: Tensor, block: StorageBlock) -> Expr:
         """The value that a member writes to a block, which is where a narrowed tensor is rounded."""
         value, owner = self._computed[member], self._storage.owners.get(block)
         return self._assertions.fits_fp16(value, owner) if owner and owner.narrowed else value
 
     def _traffic(self) -> int:
         """Roughly the bytes moved. A block counts only as far as the kernel can load it, since a gather skips most."""
-        operands = () if isinstance(self._anchor.op, ops.Light) else self._anchor.inputs
+        operands = () if isinstance(self._anchor.op, ops.Inlinable) else self._anchor.inputs
         most = max(x.size for x in (self._anchor, *operands))
         read = sum(min(block.size, most) * block.dtype.itemsize for block, writing in self._buffers if not writing)
         return read + sum(x.size * place.block.dtype.itemsize for x, place in self._storage.writes[self._group])

@@ -37,9 +37,9 @@ class MmaConfig:
         return MmaConfig(target, unit, DType(unit.operand or stored.arithmetic.value), stored.arithmetic)
 
     @property
-    def chained(self) -> bool:
+    def c_matches_a(self) -> bool:
         """Whether one MMA's result can be the next one's first operand without leaving the registers."""
-        return self.unit.instruction and self.unit.layouts is not None and self.unit.layouts.chained
+        return self.unit.instruction and self.unit.layouts is not None and self.unit.layouts.c_matches_a
 
     def lhs(self, rows: int, block_k: int, *, transposed: bool = False) -> TileLayout:
         """The tile of an operand that is `transposed`, or not, in global memory. It keeps that orientation."""
@@ -67,7 +67,7 @@ class MmaConfig:
 
     def copy_registers(self, elements: int, threads: int) -> float:
         """About how many it needs to copy tiles: for addresses and, without `cp.async`, for the data too."""
-        return elements * self.operand.itemsize / (4 * threads) * (1 if self.target.async_copy else 1.95)
+        return elements * self.operand.itemsize / (4 * threads) * (1 if self.target.cp_async else 1.95)
 
     def tiled_mma(self, b: Builder, block_m: int, block_n: int, subgroups_n: int = 1) -> TiledMma:
         """An MMA of the whole workgroup, whose subgroups form a grid with `subgroups_n` columns."""
@@ -183,7 +183,7 @@ class RegisterMma(TiledMma):
         self._b.fill(self._accumulators, 0)
 
     def as_operand(self) -> Buffer:
-        """The accumulators, rounded to be the first operand of another MMA. The unit's layouts must be `chained`."""
+        """The accumulators, rounded to be the first operand of another MMA. This needs `c_matches_a`."""
         operand = self._b.private("operand", self.config.operand, self.per_thread)
         for i in self._b.vector(operand.size):
             self._b.store(operand[i], self._accumulators[i])

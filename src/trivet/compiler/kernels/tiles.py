@@ -12,7 +12,7 @@ from trivet.compiler.ir.indexing import ceil_div, flatten, round_up
 from trivet.compiler.ir.kernel import CpAsyncCommit, CpAsyncWait, Store
 from trivet.compiler.kernels.vectors import access_width, copy_vector, fetch, is_weight, write
 from trivet.targets import Target
-from trivet.targets.tensor_map import SWIZZLE_BYTES
+from trivet.targets.tensor_map import SWIZZLE_ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class TileLayout:
         return round_up(self.size * self.dtype.itemsize, SHARED_ALIGNMENT)
 
     def allocate(self, b: Builder, name: str, stages: int = 1) -> Tile:
-        alignment = SWIZZLE_BYTES if self.swizzled else SHARED_ALIGNMENT
+        alignment = SWIZZLE_ALIGNMENT if self.swizzled else SHARED_ALIGNMENT
         return Tile(self, b.shared(name, self.dtype, stages * self.size, alignment), ZERO)
 
 
@@ -92,7 +92,7 @@ class TileCopy:
         self._value = source(self._step, self._row, self._k).to(layout.dtype)
         self.is_weight = is_weight(self._value)
         self.is_async = (  # `cp.async` converts nothing, and moves at least 4 bytes.
-            b.target.async_copy
+            b.target.cp_async
             and isinstance(self._value, Load)
             and access_width(b.target, self._elem, self._value) * layout.dtype.itemsize >= 4
         )
@@ -154,7 +154,7 @@ class MultistagePipeline:
                 b.barrier()
                 _fill(self._copies, step, ZERO)
                 self._commit()
-            if b.target.async_copy:
+            if b.target.cp_async:
                 b.emit(CpAsyncWait(max(self._ahead - 1, 0)))
             b.barrier()  # This step's tiles have arrived, and the previous step's are free.
             later = step + self._ahead
@@ -171,7 +171,7 @@ class MultistagePipeline:
                     finish()
 
     def _commit(self) -> None:
-        if self._b.target.async_copy:
+        if self._b.target.cp_async:
             self._b.emit(CpAsyncCommit())
 
 

@@ -13,7 +13,7 @@ from trivet.compiler.ir import BF16, F16, Buffer, DType, round_up
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Task
 from trivet.runtime.artifact import ALIGNMENT
-from trivet.runtime.device import Call, Device, FinishesKernels, Resource, Span
+from trivet.runtime.device import BuildsPipelines, Call, Device, Resource, Span
 from trivet.targets import Target
 
 _POISON = 0xFF  # Repeated, this byte is a NaN in every float type.
@@ -51,8 +51,8 @@ class DeviceRunner:
             for code, entry in new.items():
                 self.kernels[code] = keep(self.device.load(code, entry), owner)
                 owner.callback(self.kernels.pop, code)
-            if isinstance(self.device, FinishesKernels):
-                self.device.finish_kernels([self.kernels[code] for code in new])
+            if isinstance(self.device, BuildsPipelines):
+                self.device.build_pipelines([self.kernels[code] for code in new])
             yield
 
     def allocate(self, nbytes: int, owner: ExitStack) -> Span:

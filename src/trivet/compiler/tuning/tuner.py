@@ -39,7 +39,7 @@ class TuningProgress:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class TuningOptions:
     device: Device
     seconds: float
     progress: Callable[[TuningProgress], None] | None = None
@@ -82,7 +82,7 @@ class _TuningTask:
 
 
 def tune(
-    tasks: Sequence[Task], start: Mapping[Problem[Any], Binary], compiler: KernelCompiler, tuning: Tuning
+    tasks: Sequence[Task], start: Mapping[Problem[Any], Binary], compiler: KernelCompiler, tuning: TuningOptions
 ) -> dict[Problem[Any], tuple[Schedule, float]]:
     """The best schedule found, and its time, for one problem of each signature that was searched."""
     began = time.monotonic()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from trivet.diagnosis.machine_view import MachineView
-from trivet.diagnosis.results import BackendProbe, DeviceProbe, Step
+from trivet.diagnosis.results import BackendProbe, DeviceProbe, ProbeStep
 from trivet.diagnosis.rules import vulkan
 from trivet.diagnosis.rules.rule import (
     CUDA,
@@ -78,7 +78,7 @@ def devices(machine: MachineView) -> Verdicts:
                 yield from (_not_run(name, device.name, own) for name in _ALWAYS if name not in ran)
 
 
-def _judge(machine: MachineView, backend: str, device: DeviceProbe, step: Step) -> Verdict:
+def _judge(machine: MachineView, backend: str, device: DeviceProbe, step: ProbeStep) -> Verdict:
     if step.skipped:
         return skipped(step.skipped)
     if step.failure:

@@ -28,10 +28,10 @@ _COMMON = """
 # Fields that only the hardware or Trivet fills in. They are left alone, so a host called "h100" keeps its GPU's name.
 _IMPERSONAL = frozenset(
     """
-    System.os System.release System.machine System.container Kernel.modules Kernel.installed Kernel.blacklisted
-    Library.name Library.source Node.path Node.driver CppCompiler.name Toolkit.targets Step.name Failure.step
-    DeviceProbe.name DeviceProbe.description DeviceProbe.architecture FrameworkProbe.architectures
-    FrameworkProbe.devices GpuCode.target_sets
+    System.os System.release System.machine System.container LinuxKernel.modules LinuxKernel.installed
+    LinuxKernel.blacklisted Library.name Library.source DeviceNode.path DeviceNode.driver CppCompiler.name
+    Toolkit.targets ProbeStep.name Failure.step DeviceProbe.name DeviceProbe.description DeviceProbe.architecture
+    FrameworkProbe.architectures FrameworkProbe.devices GpuCode.target_sets
     """.split()  # noqa: SIM905
 )
 

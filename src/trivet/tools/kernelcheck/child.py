@@ -14,7 +14,7 @@ from trivet.errors import DeviceError
 from trivet.runtime.backends.gpu.cuda import CUDA
 from trivet.runtime.backends.gpu.driver import Driver
 from trivet.support.channel import Channel
-from trivet.tools.kernelcheck.launch import Launch
+from trivet.tools.kernelcheck.launch import BoundCase
 from trivet.tools.kernelcheck.report import Timing
 from trivet.tools.kernelcheck.spec import Array, is_blank
 
@@ -37,7 +37,7 @@ class LaunchRequest:
     binary: bytes
     entry: bytes
     symbols: dict[str, bytes]
-    launch: Launch
+    launch: BoundCase
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class LaunchResult:
     timing: Timing
 
 
-class _Gpu:
+class _KernelRunner:
     def __init__(self, index: int) -> None:
         symbols = {name: symbol for name, (symbol, _) in _EXTRA.items()}
         signatures = {name: signature for name, (_, signature) in _EXTRA.items()}
@@ -110,7 +110,7 @@ def serve(parent: Channel) -> None:
     while True:
         job = pickle.loads(parent.receive().read_bytes())
         try:
-            gpu = gpu or _Gpu(job.device)
+            gpu = gpu or _KernelRunner(job.device)
             parent.send(gpu.run(job, bare=False))
         except DeviceError as error:
             parent.send(error)
@@ -119,7 +119,7 @@ def serve(parent: Channel) -> None:
 def run_bare(*names: str) -> None:
     jobs = [pickle.loads(Path(name).read_bytes()) for name in names]
     try:
-        gpu = _Gpu(jobs[0].device)
+        gpu = _KernelRunner(jobs[0].device)
         for job in jobs:
             gpu.run(job, bare=True)
     except DeviceError as error:

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from trivet.tools.kernelcheck.launch import ArrayArgument, Launch
+from trivet.tools.kernelcheck.launch import ArrayArgument, BoundCase
 from trivet.tools.kernelcheck.report import Finding, Line
 from trivet.tools.kernelcheck.spec import Array, is_blank, is_float
 
@@ -18,7 +18,7 @@ _FEW = 32  # With fewer results, their size says nothing about the size of the t
 
 
 def compare(
-    launch: Launch, results: Sequence[Array], writer: Callable[[int, int], Line | None] = lambda *_: None
+    launch: BoundCase, results: Sequence[Array], writer: Callable[[int, int], Line | None] = lambda *_: None
 ) -> Iterator[Finding]:
     """`writer` gives the line that last wrote an element of a buffer, where that is known."""
     for number, (buffer, result) in enumerate(zip(launch.buffers, results, strict=True)):
@@ -59,7 +59,7 @@ def _bits(array: Array) -> Array:
     return array.view(f"u{array.itemsize}" if array.itemsize in (1, 2, 4, 8) else f"V{array.itemsize}")
 
 
-def _differs(found: Array, expected: Array, launch: Launch) -> Array:
+def _differs(found: Array, expected: Array, launch: BoundCase) -> Array:
     if found.dtype.names:
         expected = expected.astype(found.dtype)
         masks = [_differs(found[name].reshape(-1), expected[name].reshape(-1), launch) for name in found.dtype.names]
@@ -73,7 +73,7 @@ def _differs(found: Array, expected: Array, launch: Launch) -> Array:
     return ~np.isclose(found.astype(wide), expected.astype(wide), rtol, atol, equal_nan=True)
 
 
-def _tolerances(expected: Array, dtype: np.dtype[np.generic], launch: Launch) -> tuple[float, float]:
+def _tolerances(expected: Array, dtype: np.dtype[np.generic], launch: BoundCase) -> tuple[float, float]:
     """Default rtol and atol. They follow the launch's coarsest type, and grow with the square root of the terms."""
     floats = [buffer.data for buffer in launch.buffers if is_float(buffer.data.dtype)]
     own = _finfo(dtype)

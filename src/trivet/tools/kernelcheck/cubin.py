@@ -47,7 +47,9 @@ def build(source: Source, unit: TranslationUnit, kernel: str, target: Target, sy
     headers += ["cuda_fp16.h"] * bool(re.search(r"\b(__)?half2?\b", code) and "cuda_fp16.h" not in headers)
     text = "\n".join([*(f"#include <{header}>" for header in headers), '#include "standard.h"', _ASSERT, code])
     options = ["-lineinfo", "-w", "-default-device", *(f"-I{folder}" for folder in (NATIVE, *_header_folders(nvrtc)))]
-    binary, (entry, *found) = nvrtc.build_naming(text, target, [f"&{name}" for name in (kernel, *symbols)], options)
+    binary, (entry, *found) = nvrtc.build_with_symbols(
+        text, target, [f"&{name}" for name in (kernel, *symbols)], options
+    )
     return Cubin(binary, entry, dict(zip(symbols, found, strict=True)))
 
 

@@ -12,7 +12,7 @@ from trivet.runtime import DeviceInfo
 from trivet.support.processes import Child, ChildEndedError
 from trivet.tools.kernelcheck import child, compare, sanitizer
 from trivet.tools.kernelcheck.cubin import Cubin
-from trivet.tools.kernelcheck.launch import Launch
+from trivet.tools.kernelcheck.launch import BoundCase
 from trivet.tools.kernelcheck.report import Finding, Run
 from trivet.tools.kernelcheck.simulation import Simulation
 from trivet.tools.kernelcheck.sizes import AWKWARD, LARGE, SizeSweep
@@ -71,7 +71,7 @@ def check(simulation: Simulation, cubin: Cubin, device: DeviceInfo, unsimulated:
     return [run, memcheck, *(each for each in others if not each.obstacle)]
 
 
-def _judge(run: Run, launch: Launch, reply: Reply) -> Finding | None:
+def _judge(run: Run, launch: BoundCase, reply: Reply) -> Finding | None:
     """Add what the reply shows to the run. The result is the fault that ended the launch, if one did."""
     if isinstance(reply, child.LaunchResult):
         strays = [Finding("out-of-bounds", f"it writes outside {name}", None, launch.size) for name in reply.overrun]

@@ -28,7 +28,7 @@ class ArrayArgument:
 
 
 @dataclass(frozen=True)
-class Launch:
+class BoundCase:
     size: int
     grid: Extent
     block: Extent
@@ -44,7 +44,7 @@ class Launch:
         return sum(buffer.data.nbytes for buffer in self.buffers)
 
 
-def bind(case: Case, parameters: Sequence[Parameter]) -> Launch:
+def bind(case: Case, parameters: Sequence[Parameter]) -> BoundCase:
     """An array that is passed twice is one buffer."""
     if len(case.args) != len(parameters):
         names = ", ".join(parameter.name for parameter in parameters)
@@ -69,7 +69,7 @@ def bind(case: Case, parameters: Sequence[Parameter]) -> Launch:
             buffers.append(ArrayArgument(parameter.name, data, expected, bool(named) and expected is None))
     if wrong := [index for index in case.expect if not parameters[index].pointer]:
         raise UsageError(f"`expect` names argument {wrong[0]}, which the kernel takes by value. Name an output.")
-    return Launch(case.size, case.grid, case.block, case.shared, buffers, values, case.symbols, case.rtol, case.atol)
+    return BoundCase(case.size, case.grid, case.block, case.shared, buffers, values, case.symbols, case.rtol, case.atol)
 
 
 def _is_aggregate(parameter: Parameter) -> bool:

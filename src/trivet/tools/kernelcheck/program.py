@@ -16,7 +16,7 @@ import numpy as np
 from trivet.compiler.cache import Cache
 from trivet.compiler.codegen.programs import Program, ProgramError, scratch_folder
 from trivet.errors import ToolchainError, UsageError
-from trivet.tools.kernelcheck.launch import Launch
+from trivet.tools.kernelcheck.launch import BoundCase
 from trivet.tools.kernelcheck.report import Finding, Line
 from trivet.tools.kernelcheck.source import NATIVE, Source
 from trivet.tools.kernelcheck.spec import Array
@@ -63,7 +63,7 @@ class HostProgram:
         lines = subprocess.run([self._path, "describe"], capture_output=True, text=True).stdout.splitlines()
         return [(pointer == "1", kind, int(nbytes)) for pointer, kind, nbytes in map(str.split, lines)]
 
-    def run(self, launch: Launch, poison: int, time_limit: float) -> SimulationResult:
+    def run(self, launch: BoundCase, poison: int, time_limit: float) -> SimulationResult:
         """Run one launch. Unset shared memory holds `poison`, and each block gets `time_limit` seconds of CPU time."""
         request = _request(launch, poison, time_limit)
         try:
@@ -109,7 +109,7 @@ def _hooks(version: str) -> tuple[str, ...]:
     return _GCC if re.search(r"\) (\d|1[01])\.", version) else (*_GCC, _POISON_LOCALS)
 
 
-def _request(launch: Launch, poison: int, time_limit: float) -> bytes:
+def _request(launch: BoundCase, poison: int, time_limit: float) -> bytes:
     items: list[int | bytes] = [*launch.grid, *launch.block, launch.shared, poison, round(time_limit * 1e6)]
     items.append(len(launch.symbols))
     for name, data in launch.symbols.items():

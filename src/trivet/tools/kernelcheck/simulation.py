@@ -8,7 +8,7 @@ from trivet.compiler.codegen.programs import ProgramError
 from trivet.errors import ToolchainError, UsageError
 from trivet.tools.kernelcheck import compare, instrument
 from trivet.tools.kernelcheck.declarations import TranslationUnit
-from trivet.tools.kernelcheck.launch import Launch, Parameter, bind
+from trivet.tools.kernelcheck.launch import BoundCase, Parameter, bind
 from trivet.tools.kernelcheck.program import HostProgram, SimulationResult
 from trivet.tools.kernelcheck.report import Finding, Run
 from trivet.tools.kernelcheck.sizes import AWKWARD, SizeSweep
@@ -61,7 +61,7 @@ class Simulation:
                 raise source.rejection(error.log) from None
         self._parameters = self._describe()
 
-    def bind(self, case: Case) -> Launch:
+    def bind(self, case: Case) -> BoundCase:
         variables = {name for each in self._needed if each.is_symbol for name in each.names}
         if unknown := [name for name in case.symbols if name.rpartition("::")[2] not in variables]:
             raise UsageError(
@@ -101,7 +101,7 @@ class Simulation:
             run.findings, later = [], run.findings
             run.add([*found, *later], [])
 
-    def _judge(self, launch: Launch) -> tuple[list[Finding], list[Finding], int | None]:
+    def _judge(self, launch: BoundCase) -> tuple[list[Finding], list[Finding], int | None]:
         """Simulate a launch. Return its findings, its notes and its work, which is None if it was cut short."""
         if launch.nbytes > _MAX_BYTES:
             return [Finding("unmodelled", f"arrays of more than {_MAX_BYTES >> 20} MiB", None, launch.size)], [], None
@@ -127,7 +127,7 @@ class Simulation:
                 notes.append(Finding("symbols", f"`{min(missing)}` is all zeros. Set it with `symbols` in the case"))
         return list(found.values()), notes, outcome.work
 
-    def _launch(self, launch: Launch, poison: int) -> tuple[SimulationResult, dict[str, Finding]]:
+    def _launch(self, launch: BoundCase, poison: int) -> tuple[SimulationResult, dict[str, Finding]]:
         outcome = self._program.run(launch, poison, self.time_limit)
         findings = list(outcome.findings)
         if outcome.results is not None:

@@ -15,7 +15,7 @@ from trivet.runtime.device import Call, DeviceInfo, Resource, Span
 from trivet.targets import Target
 from trivet.tools.simulator import library, tensor_maps
 from trivet.tools.simulator.launch import SimulationError, simulate
-from trivet.tools.simulator.memory import Bytes, Memory, view
+from trivet.tools.simulator.memory import Bytes, SimulatedAllocation, view
 
 _MEMORY_BYTES = 4 << 30
 _MAX_CLUSTER = 8
@@ -47,7 +47,7 @@ class Simulator:
     def allocate(self, nbytes: int) -> Resource:
         if nbytes > _MEMORY_BYTES:
             raise OutOfMemoryError(f"The simulator has {_MEMORY_BYTES} bytes, and {nbytes} were asked for.")
-        return Memory(nbytes)
+        return SimulatedAllocation(nbytes)
 
     def fill(self, span: Span, byte: int) -> None:
         view(span).fill(byte)

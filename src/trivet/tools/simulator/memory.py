@@ -24,7 +24,7 @@ _GUARD_BYTES = 1 << 28
 _WIDEST_ACCESS = 16
 
 
-class Memory:
+class SimulatedAllocation:
     def __init__(self, nbytes: int) -> None:
         self.data: Bytes | None = np.full(nbytes, POISON, np.uint8)
 
@@ -33,7 +33,7 @@ class Memory:
 
 
 def view(span: Span) -> Bytes:
-    if not isinstance(span.memory, Memory) or span.memory.data is None:
+    if not isinstance(span.memory, SimulatedAllocation) or span.memory.data is None:
         raise DeviceError("The simulator was given memory that is released, or is another device's.")
     data, stop = span.memory.data, span.offset + span.nbytes
     if not 0 <= span.offset <= stop <= data.size:

@@ -16,9 +16,9 @@ from trivet.tools.verify.experiment import Experiment, run_past_overflow
 from trivet.tools.verify.localise import locate_fault
 from trivet.tools.verify.precision import blame_precision
 from trivet.tools.verify.reference import Reference, half_types
-from trivet.tools.verify.report import Comparison, Finding, Report, error_of
+from trivet.tools.verify.report import Comparison, Discrepancy, Verification, error_of
 
-__all__ = ["Finding", "Report", "verify"]
+__all__ = ["Discrepancy", "Verification", "verify"]
 
 _TOLERANCES = {F32: 1e-4, F16: 1e-2, BF16: 8e-2}
 _log = logging.getLogger("trivet")
@@ -33,7 +33,7 @@ def verify(
     keep_fp32: Sequence[str] = (),
     reference: str = "auto",
     tolerance: float | None = None,
-) -> Report:
+) -> Verification:
     """The verdict comes from the very plan that `compile` gives for these options. Others run only to explain it."""
     if tolerance is not None and not 0 <= tolerance < 1:
         raise UsageError(f"The tolerance is a share of an output's largest value, from 0 to 1, but is {tolerance}.")
@@ -46,7 +46,7 @@ def verify(
     limit = max(_TOLERANCES.get(dtype, 0) for dtype in types) if tolerance is None else tolerance
     errors = {name: error_of(array, expected[name]) for name, array in actual.items()}
     outputs = tuple(Comparison(name, error, error <= limit) for name, error in errors.items())
-    report = Report(info.name, precision, oracle.name, limit, outputs)
+    report = Verification(info.name, precision, oracle.name, limit, outputs)
     if report.agrees:
         if overflow:
             _log.warning("The outputs agree, but an artifact would refuse these inputs. %s", overflow)

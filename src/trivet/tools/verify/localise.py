@@ -8,10 +8,12 @@ import onnx
 from trivet.compiler.frontend.protos import name_of, values_read
 from trivet.tools.verify.experiment import Experiment, Values
 from trivet.tools.verify.reference import Reference, single_node_model, with_outputs_of
-from trivet.tools.verify.report import Finding, error_of
+from trivet.tools.verify.report import Discrepancy, error_of
 
 
-def locate_fault(experiment: Experiment, oracle: Reference, precision: str | None, keep_fp32: Sequence[str]) -> Finding:
+def locate_fault(
+    experiment: Experiment, oracle: Reference, precision: str | None, keep_fp32: Sequence[str]
+) -> Discrepancy:
     """Every node's result is made an output. That undoes fusion, so if it also undoes the fault, fusion is to blame."""
     if precision and not experiment.passes(None, ()):
         precision, keep_fp32 = None, ()  # Unfused halves would bring errors of their own.
@@ -24,22 +26,22 @@ def locate_fault(experiment: Experiment, oracle: Reference, precision: str | Non
     if experiment.agrees(actual):
         node = nodes[bisect.bisect_left(range(1, len(nodes)), True, key=lambda count: experiment.agrees(run(count)))]
         detail = "The outputs are right once its result is stored apart, so it is fused or rewritten wrongly."
-        return Finding("fault", name_of(node), node.op_type, detail)
+        return Discrepancy("fault", name_of(node), node.op_type, detail)
 
     expected = oracle.run(with_outputs_of(oracle.proto, nodes), experiment.feeds)
     wrong = {name for name, array in actual.items() if error_of(array, expected[name]) > experiment.tolerance}
     path = _path_of_errors(nodes, wrong, set(experiment.expected))
     if not path:
-        return Finding("fault", None, None, "The output that differs is no node's result.")
+        return Discrepancy("fault", None, None, "The output that differs is no node's result.")
     known = {**experiment.feeds, **actual}
     for node in path:
         operands = {name: known[name] for name in values_read(node) if name in known}
         results = oracle.run(single_node_model(oracle.proto, node, operands), operands)
         if (error := max(error_of(actual[name], array) for name, array in results.items())) > experiment.tolerance:
             detail = f"Given the same operands, it is off by {error:.2g} from {oracle.name}."
-            return Finding("fault", name_of(node), node.op_type, detail)
+            return Discrepancy("fault", name_of(node), node.op_type, detail)
     detail = "Given the same operands each node is right, but this one magnifies tiny differences in them."
-    return Finding("rounding", name_of(path[0]), path[0].op_type, detail)
+    return Discrepancy("rounding", name_of(path[0]), path[0].op_type, detail)
 
 
 def _path_of_errors(nodes: list[onnx.NodeProto], wrong: set[str], outputs: set[str]) -> list[onnx.NodeProto]:

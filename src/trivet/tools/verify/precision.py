@@ -13,16 +13,16 @@ from trivet.compiler.graph.tensor import topological
 from trivet.compiler.ir import BF16, DType
 from trivet.compiler.ir.semantics import Array
 from trivet.tools.verify.experiment import Experiment, Values
-from trivet.tools.verify.report import Finding, Kind, error_of, peak_of
+from trivet.tools.verify.report import Discrepancy, Kind, error_of, peak_of
 
 _ROUNDS = 4  # Keeping a node in fp32 can move the trouble to the next one.
 
 
-def blame_precision(experiment: Experiment, precision: str | None, keep_fp32: Sequence[str]) -> Finding | None:
+def blame_precision(experiment: Experiment, precision: str | None, keep_fp32: Sequence[str]) -> Discrepancy | None:
     """None if the outputs would be wrong without halves too."""
-    findings: list[Finding] = []
+    findings: list[Discrepancy] = []
 
-    def kept(findings: list[Finding]) -> tuple[str, ...]:
+    def kept(findings: list[Discrepancy]) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*keep_fp32, *(node for finding in findings for node in finding.keep_fp32)]))
 
     for _ in range(_ROUNDS):
@@ -44,7 +44,7 @@ def blame_precision(experiment: Experiment, precision: str | None, keep_fp32: Se
     return replace(findings[0], keep_fp32=()) if findings else None
 
 
-def _is_harmless(finding: Finding, experiment: Experiment, precision: str, others: Sequence[str]) -> bool:
+def _is_harmless(finding: Discrepancy, experiment: Experiment, precision: str, others: Sequence[str]) -> bool:
     """Whether the outputs are right with only the `others` in fp32, and this node left in halves."""
     graph = experiment.graph(precision, others)
     in_fp32 = {x.origin.node for x in graph.tensors() if x.keep_fp32 and x.origin}
@@ -64,7 +64,7 @@ class _Trace:
     def agrees_in_fp32(self) -> bool:
         return self._experiment.agrees({x.name: _rounded(self._exact[x.tensor], x.dtype) for x in self._graph.outputs})
 
-    def out_of_range(self) -> list[Finding]:
+    def out_of_range(self) -> list[Discrepancy]:
         """The tensors that a half can't hold, even when all before them is exact."""
         findings, narrow = [], {x.tensor for x in self._graph.outputs if x.dtype.is_half}
         for x in self._traced:
@@ -80,10 +80,10 @@ class _Trace:
                 findings.append(self._finding("overflow" if peak > 1 else "underflow", x, detail, [x]))
         return findings
 
-    def fault(self) -> Finding | None:
+    def fault(self) -> Discrepancy | None:
         """The first kernel whose result is not what fp32 makes of the very operands that it read."""
         if self._experiment.agrees(self._outputs):
-            return Finding("fault", None, None, "The same kernels are right when none reuses another's memory.")
+            return Discrepancy("fault", None, None, "The same kernels are right when none reuses another's memory.")
         recomputed = self._in_fp32(self._stored)
         allowance = max(_four_ulps(x.dtype) for x in self._graph.tensors() if x.dtype.is_half)
         for x in filter(self._actual.__contains__, self._traced):
@@ -94,7 +94,7 @@ class _Trace:
                 return self._finding("fault", x, detail, [])
         return None
 
-    def rounding(self) -> Finding:
+    def rounding(self) -> Discrepancy:
         """The first tensor whose rounding error exceeds the tolerance, or else the one with the largest."""
         errors = {x: error_of(self._actual[x], self._exact[x]) for x in self._traced if x in self._actual}
         x = max(errors, key=lambda x: min(errors[x], self._experiment.tolerance))
@@ -119,10 +119,10 @@ class _Trace:
         results = self._experiment.run(Graph(tuple(outputs.values())), feeds)
         return {x: results[output.name] for x, output in outputs.items()}
 
-    def _finding(self, kind: Kind, x: Tensor, detail: str, suspects: list[Tensor]) -> Finding:
+    def _finding(self, kind: Kind, x: Tensor, detail: str, suspects: list[Tensor]) -> Discrepancy:
         node, op = next(((origin.node, origin.kind) for origin in self._origins[x]), (None, None))
         nodes = tuple(origin.node for each in suspects for origin in self._origins[each])
-        return Finding(kind, node, op, detail, nodes)
+        return Discrepancy(kind, node, op, detail, nodes)
 
 
 def _origins(graph: Graph) -> dict[Tensor, list[Origin]]:

@@ -19,7 +19,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Discrepancy:
     """Why the outputs differ. A remedy is given only if a run with it has agreed with the reference."""
 
     kind: Kind
@@ -31,13 +31,13 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Report:
+class Verification:
     device: str
     precision: str | None
     reference: str
     tolerance: float
     outputs: tuple[Comparison, ...]
-    finding: Finding | None = None
+    finding: Discrepancy | None = None
 
     @property
     def agrees(self) -> bool:

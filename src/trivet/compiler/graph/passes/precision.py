@@ -135,7 +135,7 @@ def _keep_masked_logits(graph: Graph) -> None:
     """Mark the sums of an input and a score on their way to a softmax. The input may be a mask, of -1e9 or less."""
 
     def passes_on(x: Tensor) -> bool:
-        return isinstance(x.op, ops.Light | ops.Concat)
+        return isinstance(x.op, ops.Inlinable | ops.Concat)
 
     tensors = graph.tensors()
     logits = [x for tensor in tensors for x in _logits_of(tensor)]
@@ -198,7 +198,7 @@ def _is_sensitive(tensor: Tensor, sensitive: set[Tensor]) -> bool:
             return True
         case ops.Reduce() if tensor.size == 1:  # The range of a whole tensor, from which a tiny scale may be made.
             return True
-        case ops.Light() | ops.Concat() | ops.Reduce():
+        case ops.Inlinable() | ops.Concat() | ops.Reduce():
             return _comes_only_from(tensor, sensitive)
     return False
 

@@ -60,8 +60,8 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         s, target, threads = self, config.target, self.subgroups * config.unit.lanes
         q, k, p, v = s._layouts(problem, config)
         shared = q.nbytes + min(s.stages, ceil_div(problem.keys, s.block_n)) * (k.nbytes + v.nbytes)
-        shared += (0 if config.chained else p.nbytes) + 2 * config.shared_bytes(s.subgroups)
-        shared += 0 if target.lockstep else 4 * threads + SHARED_ALIGNMENT  # For emulated shuffles.
+        shared += (0 if config.c_matches_a else p.nbytes) + 2 * config.shared_bytes(s.subgroups)
+        shared += 0 if target.subgroup_ops else 4 * threads + SHARED_ALIGNMENT  # For emulated shuffles.
         useful = (s.subgroups == 1 or s.block_m < 2 * problem.queries) and (s.stages == 1 or s.block_n < problem.keys)
         return useful and shared <= target.shared_bytes and threads <= min(256, target.max_threads)
 
@@ -69,7 +69,7 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         s, threads, value_dim = self, self.subgroups * config.unit.lanes, problem.value_dim
         accumulators = 2 * s.block_m * (s.block_n + value_dim) / threads  # Scores and mask; output and its update.
         fragments = config.fragment_registers(s.block_m // s.subgroups, max(s.block_n, value_dim))
-        copied = 0 if config.target.async_copy else s.block_n * (problem.head_dim + value_dim)
+        copied = 0 if config.target.cp_async else s.block_n * (problem.head_dim + value_dim)
         return accumulators + fragments + config.copy_registers(copied, threads)
 
     @staticmethod
@@ -102,7 +102,7 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         q_layout, k_layout, p_layout, v_layout = s._layouts(problem, config)
         q = q_layout.allocate(b, "tile")
         k, v = (layout.allocate(b, "tile", min(s.stages, steps)) for layout in (k_layout, v_layout))
-        p = None if config.chained else p_layout.allocate(b, "tile")
+        p = None if config.c_matches_a else p_layout.allocate(b, "tile")
         qk, pv = config.tiled_mma(b, s.block_m, s.block_n), config.tiled_mma(b, s.block_m, v_layout.rows)
 
         def read(load: LoadFunction, *index: Expr) -> Expr:

@@ -99,7 +99,7 @@ class OnlineSoftmax:
         """Divide each row by the sum of its probabilities, and run the epilogue."""
         b, problem, pv, index = self._b, self._problem, self._pv, self._index
         vector, elem = index.vector, index.elem
-        if paired := b.target.lockstep and pv.run == 2 and vector.extent % 2 == 0:
+        if paired := b.target.subgroup_ops and pv.run == 2 and vector.extent % 2 == 0:
             vector, elem = b.var("j", vector.extent // 2), b.var("elem", 4)
         for i in b.unrolled(index.i):
             (total,) = all_reduce(b, operator.add, [self._sum[i]], pv.lanes_per_row)

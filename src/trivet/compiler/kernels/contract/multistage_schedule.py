@@ -57,7 +57,7 @@ class MultistageSchedule(Mainloop[ContractProblem]):
     def costs(target: Target) -> MultistageCosts | CpuCosts:
         if target.is_cpu:
             return costs.MULTISTAGE_ON_CPU
-        return costs.MULTISTAGE_WITH_ASYNC_COPY if target.async_copy else costs.MULTISTAGE_THROUGH_REGISTERS
+        return costs.MULTISTAGE_WITH_ASYNC_COPY if target.cp_async else costs.MULTISTAGE_THROUGH_REGISTERS
 
     def estimate(self, problem: ContractProblem, target: Target, c: MultistageCosts | CpuCosts) -> float:
         arguments = MmaConfig.of(target, problem.dtype), problem.shape, self
@@ -105,9 +105,9 @@ _TILE_PADDING = 1.15  # About how much padding adds to a tile.
 
 def _gpu_space(config: MmaConfig, shape: GemmShape) -> Iterator[tuple[int, ...]]:
     target, unit = config.target, config.unit
-    max_block_k = (128 if target.async_copy else 256) if unit.instruction else 32
+    max_block_k = (128 if target.cp_async else 256) if unit.instruction else 32
     blocks_k = tile_sizes(powers_of_two(16, max_block_k), shape.k, max(unit.k, 16))[-4:]
-    stage_counts = (2, 3, 4, 6, 9, 12) if target.async_copy else (1, 2)
+    stage_counts = (2, 3, 4, 6, 9, 12) if target.cp_async else (1, 2)
     for block_m, block_n, subgroups_m, subgroups_n in _workgroup_tiles(config, shape):
         threads = subgroups_m * subgroups_n * unit.lanes
         accumulators = block_m * block_n * config.result.itemsize // (4 * threads)
@@ -171,10 +171,10 @@ def _gpu_estimate(config: MmaConfig, shape: GemmShape, s: MultistageSchedule, c:
 
     issuing = tile_bytes / threads / _VECTOR_BYTES * c.load_issue_cycles
     running = multiplying * max(1, SCHEDULERS / s.subgroups) + issuing + c.barrier_latency
-    waiting = (0 if stages == steps else c.global_latency / (stages - 1)) if target.async_copy else c.global_latency
+    waiting = (0 if stages == steps else c.global_latency / (stages - 1)) if target.cp_async else c.global_latency
     latency = c.prologue_cycles + steps * math.hypot(running, waiting)
 
-    copy_registers = 0 if target.async_copy else tile_bytes / 4
+    copy_registers = 0 if target.cp_async else tile_bytes / 4
     resident = occupancy(target, threads, _TILE_PADDING * stages * tile_bytes, outputs, copy_registers)
     reducing = c.split_k_latency + (s.split_k + 1) * outputs * 4 / c.split_k_bytes_per_cycle if s.split_k > 1 else 0
     return gpu_cycles(target, math.prod(s.grid(shape)), resident, work, latency) + reducing

@@ -95,7 +95,7 @@ class _Producer:
         b.grid_dependency_wait()
         for k in b.unrolled(first_steps):
             self._load(origin, k, k, lhs=True, rhs=not rhs_is_weight)
-        for n in b.counted(group.tile_count(ZERO, 1)) if group.grid.iterations * steps > first_steps else ():
+        for n in b.dynamic_loop(group.tile_count(ZERO, 1)) if group.grid.iterations * steps > first_steps else ():
             origin = group.tile_origin(n)
             for k in b.serial(steps):
                 step = n * steps + k
@@ -133,7 +133,7 @@ class _Consumer:
 
     def emit(self) -> None:
         sets = self._s.pingpong_sets
-        for iteration in self._b.counted(self._group.tile_count(self._pingpong_set, sets)):
+        for iteration in self._b.dynamic_loop(self._group.tile_count(self._pingpong_set, sets)):
             self._compute_tile(iteration * sets + self._pingpong_set)
 
     def _compute_tile(self, number: Expr) -> None:

@@ -10,14 +10,14 @@ from trivet.targets import Target
 from trivet.targets.amd import AMD, rocm_targets
 
 
-class Properties(ctypes.Structure):
+class HipDeviceProp(ctypes.Structure):
     """`hipDeviceProp_tR0600`, whose name fixes its layout."""
 
     _fields_ = (("before", c_uint64 * 145), ("architecture", c_char * 256), ("after", c_uint64 * 7))
 
 
 def _targets(driver: Driver, device: int) -> tuple[Target, ...]:
-    properties = Properties()
+    properties = HipDeviceProp()
     driver.call("device_properties", properties, device)
     architecture = properties.architecture.decode(errors="replace")
     if targets := rocm_targets(architecture):
@@ -78,7 +78,7 @@ ROCM = Vendor(
     },
     signatures={
         **SIGNATURES,
-        "device_properties": (POINTER(Properties), c_int),
+        "device_properties": (POINTER(HipDeviceProp), c_int),
         # HIP's contexts are deprecated. A device's number serves as one.
         "context_get": (POINTER(c_int),),
         "context_set": (c_int,),

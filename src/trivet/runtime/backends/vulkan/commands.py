@@ -12,7 +12,7 @@ from typing import NamedTuple
 from trivet.runtime.backends.vulkan import vk
 from trivet.runtime.backends.vulkan.context import VulkanContext
 from trivet.runtime.backends.vulkan.instance import array
-from trivet.runtime.backends.vulkan.memory import Region
+from trivet.runtime.backends.vulkan.memory import BufferRange
 from trivet.runtime.backends.vulkan.pipeline import ComputePipeline
 from trivet.targets.vulkan import GRID_WIDTH
 
@@ -32,12 +32,12 @@ HOST = PipelineStage(vk.PIPELINE_STAGE_HOST_BIT, vk.ACCESS_HOST_READ_BIT, vk.ACC
 class Dispatch:
     pipeline: ComputePipeline
     grid: int
-    arguments: dict[int, Region]  # By binding.
+    arguments: dict[int, BufferRange]  # By binding.
     descriptors: int
 
 
 def bind(
-    context: VulkanContext, calls: Sequence[tuple[ComputePipeline, int, dict[int, Region]]], owner: ExitStack
+    context: VulkanContext, calls: Sequence[tuple[ComputePipeline, int, dict[int, BufferRange]]], owner: ExitStack
 ) -> list[Dispatch]:
     """Make a dispatch, with a descriptor set of its own, from each pipeline, grid and arguments."""
     if not calls:
@@ -68,8 +68,8 @@ def bind(
     return dispatches
 
 
-def waves(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
-    """Split them, in order, into waves that need no barrier inside: none writes what another reads or writes."""
+def levels(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
+    """Split them, in order, into levels that need no barrier inside: none writes what another reads or writes."""
     found: list[list[Dispatch]] = []
     for dispatch in dispatches:
         if found and not any(_hazard(earlier, dispatch) for earlier in found[-1]):
@@ -88,7 +88,7 @@ def _hazard(first: Dispatch, second: Dispatch) -> bool:
     )
 
 
-class Commands:
+class CommandBuffer:
     """A command buffer: written once, within `writing`, and executed any number of times."""
 
     def __init__(self, context: VulkanContext, owner: ExitStack) -> None:
@@ -113,20 +113,20 @@ class Commands:
         barrier = vk.MemoryBarrier(srcAccessMask=before.writes, dstAccessMask=after.reads | after.writes)
         self._api.vkCmdPipelineBarrier(self.handle, before.bit, after.bit, 0, 1, barrier, 0, None, 0, None)
 
-    def copy(self, source: Region, target: Region) -> None:
+    def copy(self, source: BufferRange, target: BufferRange) -> None:
         extent = vk.BufferCopy(source.offset, target.offset, source.nbytes)
         self._api.vkCmdCopyBuffer(self.handle, source.block.buffer, target.block.buffer, 1, extent)
 
-    def fill(self, region: Region, byte: int) -> None:
+    def fill(self, region: BufferRange, byte: int) -> None:
         """The region must be of whole words."""
         self._api.vkCmdFillBuffer(self.handle, region.block.buffer, region.offset, region.nbytes, byte * 0x01010101)
 
-    def dispatch(self, waves: Sequence[Sequence[Dispatch]]) -> None:
+    def dispatch(self, levels: Sequence[Sequence[Dispatch]]) -> None:
         api, point = self._api, vk.PIPELINE_BIND_POINT_COMPUTE
-        for index, wave in enumerate(waves):
+        for index, level in enumerate(levels):
             if index:
                 self.barrier(COMPUTE, COMPUTE)
-            for dispatch in wave:
+            for dispatch in level:
                 pipeline, descriptors = dispatch.pipeline, c_uint64(dispatch.descriptors)
                 api.vkCmdBindPipeline(self.handle, point, pipeline.handle)
                 api.vkCmdBindDescriptorSets(self.handle, point, pipeline.layout, 0, 1, descriptors, 0, None)

@@ -16,8 +16,8 @@ from typing import Any, Generic, TypeVar
 
 from trivet.errors import DeviceError, UsageError
 from trivet.runtime.backends.vulkan import vk
-from trivet.runtime.backends.vulkan.adapter import Adapter
 from trivet.runtime.backends.vulkan.instance import DeviceLostError, DispatchTable, chain, strings
+from trivet.runtime.backends.vulkan.physical_device import PhysicalDevice
 from trivet.targets import Target
 
 _POLLING_SECONDS = 0.01  # Sleeping on a fence adds tens of microseconds, which only short work would notice.
@@ -43,21 +43,21 @@ class VulkanContext:
     The garbage collector can release a resource at any moment. If the context is in use, it is destroyed afterwards.
     """
 
-    def __init__(self, adapter: Adapter, targets: Sequence[Target]) -> None:
-        self.adapter, self.targets = adapter, targets
+    def __init__(self, physical: PhysicalDevice, targets: Sequence[Target]) -> None:
+        self.physical, self.targets = physical, targets
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._live: dict[VulkanResource[Any], ExitStack] = {}  # In the order of creation.
         self._discarded: deque[VulkanResource[Any]] = deque()
         self._error: Callable[[], Exception] | None = None  # Set once the device is closed or lost.
-        self._polling_seconds = 0 if adapter.software else _POLLING_SECONDS  # A software driver needs the core.
-        self.device, self._queue = _create_device(adapter, targets), c_void_p()
-        self.api = api = DispatchTable(functools.partial(adapter.api.vkGetDeviceProcAddr, self.device))
+        self._polling_seconds = 0 if physical.software else _POLLING_SECONDS  # A software driver needs the core.
+        self.device, self._queue = _create_device(physical, targets), c_void_p()
+        self.api = api = DispatchTable(functools.partial(physical.api.vkGetDeviceProcAddr, self.device))
         with ExitStack() as owner:
             owner.callback(api.vkDestroyDevice, self.device, None)
-            api.vkGetDeviceQueue(self.device, adapter.family, 0, self._queue)
+            api.vkGetDeviceQueue(self.device, physical.family, 0, self._queue)
             self._fence = c_uint64(self.create(owner, api.vkCreateFence, api.vkDestroyFence, vk.FenceCreateInfo()))
-            pool = vk.CommandPoolCreateInfo(queueFamilyIndex=adapter.family)
+            pool = vk.CommandPoolCreateInfo(queueFamilyIndex=physical.family)
             self.command_pool = self.create(owner, api.vkCreateCommandPool, api.vkDestroyCommandPool, pool)
             self.owner = owner.pop_all()  # It owns what lasts until the context closes.
 
@@ -130,10 +130,10 @@ class VulkanContext:
                 self._lock.release()
 
 
-def _create_device(adapter: Adapter, targets: Sequence[Target]) -> c_void_p:
-    features = adapter.features(targets)
+def _create_device(physical: PhysicalDevice, targets: Sequence[Target]) -> c_void_p:
+    features = physical.features(targets)
     queue = vk.DeviceQueueCreateInfo(
-        queueFamilyIndex=adapter.family, queueCount=1, pQueuePriorities=pointer(c_float(1))
+        queueFamilyIndex=physical.family, queueCount=1, pQueuePriorities=pointer(c_float(1))
     )
     info = vk.DeviceCreateInfo(
         queueCreateInfoCount=1,
@@ -141,7 +141,7 @@ def _create_device(adapter: Adapter, targets: Sequence[Target]) -> c_void_p:
         enabledExtensionCount=len(features),
         ppEnabledExtensionNames=strings(list(features)),
     )
-    core = vk.PhysicalDeviceFeatures2(features=vk.PhysicalDeviceFeatures(shaderFloat64=adapter.float64))
+    core = vk.PhysicalDeviceFeatures2(features=vk.PhysicalDeviceFeatures(shaderFloat64=physical.float64))
     device = c_void_p()
-    adapter.api.vkCreateDevice(adapter.handle, chain(info, core, *filter(None, features.values())), None, device)
+    physical.api.vkCreateDevice(physical.handle, chain(info, core, *filter(None, features.values())), None, device)
     return device

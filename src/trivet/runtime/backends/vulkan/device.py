@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from trivet.errors import DeviceError
 from trivet.runtime import advice, host
-from trivet.runtime.backends.vulkan.adapter import adapters
-from trivet.runtime.backends.vulkan.commands import Commands, bind
+from trivet.runtime.backends.vulkan.commands import CommandBuffer, bind
 from trivet.runtime.backends.vulkan.context import VulkanContext, VulkanResource
-from trivet.runtime.backends.vulkan.memory import Allocation, Region, heaps, padded
+from trivet.runtime.backends.vulkan.memory import Allocation, BufferRange, heaps, padded
+from trivet.runtime.backends.vulkan.physical_device import physical_devices
 from trivet.runtime.backends.vulkan.pipeline import ComputePipeline, build_pipelines
 from trivet.runtime.backends.vulkan.recording import HostMapping, RoundTripRecording, TimedRecording
 from trivet.runtime.device import Call, DeviceInfo, Resource, RoundTrip, Span
@@ -32,7 +32,7 @@ class VulkanBackend:
     def devices(self) -> list[DeviceInfo]:
         problem: DeviceError = advice.MissingDriverError("No Vulkan driver serves it", "vulkan-no-driver")
         try:
-            found = [adapter.describe(index) for index, adapter in enumerate(adapters())]
+            found = [physical.describe(index) for index, physical in enumerate(physical_devices())]
         except DeviceError as error:
             found, problem = [], error
         if all(info.software for info in found):
@@ -54,9 +54,9 @@ class VulkanDevice:
     def __init__(
         self, index: int = 0, *, only: Target | None = None, staged: bool = False, piece_bytes: int = ALLOCATION_BYTES
     ) -> None:
-        found = adapters()
+        found = physical_devices()
         if index >= len(found):
-            served = any(not adapter.software for adapter in found)
+            served = any(not physical.software for physical in found)
             remedy = "`trivet devices` lists them." if served else advice.remedy("vulkan-no-driver")
             raise DeviceError(f"There is no device vulkan:{index}: the Vulkan drivers see {len(found)}. {remedy}")
         info = found[index].describe(index)
@@ -77,7 +77,7 @@ class VulkanDevice:
         for start, end in ((0, head), (head + words, span.nbytes)):
             self.upload(_part(span, start, end - start), np.full(end - start, byte, np.uint8))
         with self._context, ExitStack() as owner:
-            commands = Commands(self._context, owner)
+            commands = CommandBuffer(self._context, owner)
             with commands.writing():
                 for region in _regions(_part(span, head, words)):
                     commands.fill(region, byte)
@@ -96,7 +96,7 @@ class VulkanDevice:
     def load(self, binary: bytes, entry: str) -> Resource:
         return self._context.hold(lambda owner: ComputePipeline(self._context, binary, entry, owner))
 
-    def finish_kernels(self, kernels: Sequence[Resource]) -> None:
+    def build_pipelines(self, kernels: Sequence[Resource]) -> None:
         """These are a tuner's candidates, so their pipelines are not worth keeping on disk."""
         with self._context:
             build_pipelines(
@@ -141,10 +141,10 @@ class VulkanDevice:
     ) -> RoundTripRecording:
         written = [HostMapping(self._context, _regions(span), self._upload_staging, owner) for span in inputs]
         read = [HostMapping(self._context, _regions(span), self._download_staging, owner) for span in outputs]
-        return RoundTripRecording(self._context, written, recording.waves if recording else (), read, owner)
+        return RoundTripRecording(self._context, written, recording.levels if recording else (), read, owner)
 
-    def _arguments(self, call: Call) -> dict[int, Region]:
-        arguments, most = {}, self._context.adapter.limits.maxStorageBufferRange
+    def _arguments(self, call: Call) -> dict[int, BufferRange]:
+        arguments, most = {}, self._context.physical.limits.maxStorageBufferRange
         for binding in _pipeline(call).interface.bindings:
             if binding >= len(call.arguments):
                 raise DeviceError(f"A kernel for Vulkan lacks its argument {binding}. Compile the model again.")
@@ -167,7 +167,7 @@ def _recording(resource: Resource) -> TimedRecording:
     return cast("VulkanResource[TimedRecording]", resource).value
 
 
-def _regions(span: Span) -> list[Region]:
+def _regions(span: Span) -> list[BufferRange]:
     return cast("VulkanResource[Allocation]", span.memory).value.regions(span.offset, span.nbytes)
 
 

@@ -12,8 +12,8 @@ from trivet.errors import OutOfMemoryError
 from trivet.runtime import host
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.backends.vulkan import vk
-from trivet.runtime.backends.vulkan.adapter import Adapter
 from trivet.runtime.backends.vulkan.context import VulkanContext
+from trivet.runtime.backends.vulkan.physical_device import PhysicalDevice
 
 _SMALLEST_BLOCK, _LARGEST_SHARED_BLOCK = 4 << 20, 64 << 20
 _USAGE = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT
@@ -50,11 +50,11 @@ class MemoryBlock:
     def empty(self) -> bool:
         return self._free_ranges == [(0, self.nbytes)]
 
-    def take(self, nbytes: int) -> Region | None:
+    def take(self, nbytes: int) -> BufferRange | None:
         for index, (start, end) in enumerate(self._free_ranges):
             if start + nbytes <= end:
                 self._free_ranges[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
-                return Region(self, start, nbytes)
+                return BufferRange(self, start, nbytes)
         return None
 
     def free(self, start: int, end: int) -> None:
@@ -67,7 +67,7 @@ class MemoryBlock:
         self._free_ranges.insert(index, (start, end))
 
 
-class Region(NamedTuple):
+class BufferRange(NamedTuple):
     """A range of bytes in one block."""
 
     block: MemoryBlock
@@ -78,7 +78,7 @@ class Region(NamedTuple):
     def end(self) -> int:
         return self.offset + self.nbytes
 
-    def overlaps(self, other: Region) -> bool:
+    def overlaps(self, other: BufferRange) -> bool:
         return self.block is other.block and self.offset < other.end and other.offset < self.end
 
 
@@ -86,17 +86,17 @@ class Region(NamedTuple):
 class Allocation:
     """Memory of any size, as pieces that each fit in a block."""
 
-    pieces: list[Region]
+    pieces: list[BufferRange]
     piece_bytes: int
 
-    def regions(self, offset: int, nbytes: int) -> list[Region]:
+    def regions(self, offset: int, nbytes: int) -> list[BufferRange]:
         regions, end = [], offset + nbytes
         while offset < end:
             index, within = divmod(offset, self.piece_bytes)
             piece, size = self.pieces[index], min(end - offset, self.piece_bytes - within)
             if within + size > piece.nbytes:
                 raise ValueError("The span lies outside its memory.")
-            regions.append(Region(piece.block, piece.offset + within, size))
+            regions.append(BufferRange(piece.block, piece.offset + within, size))
             offset += size
         return regions
 
@@ -106,7 +106,7 @@ class Heap:
 
     def __init__(self, context: VulkanContext, memory_type: int, piece_bytes: int, mapped: bool) -> None:
         self._context, self._type, self._piece_bytes, self._mapped = context, memory_type, piece_bytes, mapped
-        memory = context.adapter.memory
+        memory = context.physical.memory
         self.flags: int = memory.memoryTypes[memory_type].propertyFlags
         self._capacity: int = memory.memoryHeaps[memory.memoryTypes[memory_type].heapIndex].size
         self._blocks: list[MemoryBlock] = []
@@ -118,14 +118,14 @@ class Heap:
         try:
             if size > self._capacity:
                 raise OutOfMemoryError
-            if self._context.adapter.software:
+            if self._context.physical.software:
                 host.require_memory(size)
             return Allocation([self._take(min(piece, size - at), owner) for at in range(0, size, piece)], piece)
         except OutOfMemoryError as error:
-            name = self._context.adapter.properties.deviceName.decode(errors="replace")
+            name = self._context.physical.properties.deviceName.decode(errors="replace")
             raise host.out_of_memory(name if self.flags & LOCAL else "This machine", nbytes) from error
 
-    def _take(self, nbytes: int, owner: ExitStack) -> Region:
+    def _take(self, nbytes: int, owner: ExitStack) -> BufferRange:
         while not (region := next(filter(None, (block.take(nbytes) for block in self._blocks)), None)):
             self._grow(nbytes)
         owner.callback(self._free, region)
@@ -139,7 +139,7 @@ class Heap:
         preferred = min(max(held, _SMALLEST_BLOCK), _LARGEST_SHARED_BLOCK, self._piece_bytes)
         self._blocks.append(MemoryBlock(self._context, self._type, max(nbytes, preferred), self._mapped))
 
-    def _free(self, region: Region) -> None:
+    def _free(self, region: BufferRange) -> None:
         region.block.free(region.offset, region.end)
         if region.block.empty:
             self._trim(_LARGEST_SHARED_BLOCK)
@@ -161,14 +161,14 @@ def heaps(context: VulkanContext, piece_bytes: int, staged: bool) -> tuple[Heap,
     """
     with ExitStack() as owner:
         allowed = _create_buffer(context, ALIGNMENT, owner)[1].memoryTypeBits
-    own, visible, unified = choose_memory_types(context.adapter, allowed, staged)
+    own, visible, unified = choose_memory_types(context.physical, allowed, staged)
     local, staging = Heap(context, own, piece_bytes, mapped=unified), Heap(context, visible, piece_bytes, mapped=True)
     return local, None if unified else staging, None if unified and local.flags & CACHED else staging
 
 
-def choose_memory_types(adapter: Adapter, allowed: int, staged: bool) -> tuple[int, int, bool]:
+def choose_memory_types(physical: PhysicalDevice, allowed: int, staged: bool) -> tuple[int, int, bool]:
     """The memory types for device-local memory and for staging, and whether the host maps the first."""
-    memory = adapter.memory
+    memory = physical.memory
     types = {index: memory.memoryTypes[index] for index in range(memory.memoryTypeCount) if allowed >> index & 1}
 
     def choose(*preferences: int) -> int:
@@ -183,7 +183,7 @@ def choose_memory_types(adapter: Adapter, allowed: int, staged: bool) -> tuple[i
     own, mappable = choose(local), choose(direct | CACHED, direct, local)
     unified = (
         not staged
-        and adapter.properties.deviceType != vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
+        and physical.properties.deviceType != vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
         and types[mappable].propertyFlags & direct == direct
         and types[mappable].heapIndex == types[own].heapIndex  # Not a small BAR aperture.
     )

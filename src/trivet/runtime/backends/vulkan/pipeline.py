@@ -27,7 +27,7 @@ class ComputePipeline:
         module = ShaderModule(binary)
         self.interface = reflect(module, entry)
         self._check_device()
-        keep_infinities(module, context.adapter.preserved_widths)
+        keep_infinities(module, context.physical.preserved_widths)
         self._binary = bytes(module)
         api, storage, compute = context.api, vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.SHADER_STAGE_COMPUTE_BIT
         bindings = [vk.DescriptorSetLayoutBinding(index, storage, 1, compute) for index in self.interface.bindings]
@@ -59,11 +59,11 @@ class ComputePipeline:
                 self._save_cache(cache, path)
 
     def _check_device(self) -> None:
-        if self.interface.float64 and not self._context.adapter.float64:
+        if self.interface.float64 and not self._context.physical.float64:
             raise UnsupportedError(
                 "The model computes in float64, which this Vulkan device lacks. Export it in float32, or use 'cpu'."
             )
-        limits, width = self._context.adapter.limits, self.interface.subgroup
+        limits, width = self._context.physical.limits, self.interface.subgroup
         most = min(
             limits.maxPerStageDescriptorStorageBuffers,
             limits.maxDescriptorSetStorageBuffers,
@@ -74,7 +74,7 @@ class ComputePipeline:
                 f"The kernel {self._entry} takes {count} buffers, and this Vulkan device can bind only {most}. "
                 "Use smaller inputs, or another device."
             )
-        if width and not any(target.lockstep and target.subgroup == width for target in self._context.targets):
+        if width and not any(target.subgroup_ops and target.subgroup == width for target in self._context.targets):
             raise DeviceError(
                 f"The kernel {self._entry} needs subgroups of {width}, which this Vulkan device lacks. "
                 "Compile for the target 'vulkan', or for one that `trivet devices` shows."
@@ -89,14 +89,14 @@ class ComputePipeline:
             module=context.create(owner, api.vkCreateShaderModule, api.vkDestroyShaderModule, info),
             pName=self._entry.encode(),
         )
-        if width and context.adapter.full_subgroups:
+        if width and context.physical.full_subgroups:
             stage.flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
-        if width and context.adapter.sized_subgroups:
+        if width and context.physical.sized_subgroups:
             chain(stage, vk.PipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=width))
         return stage
 
     def _cache_path(self) -> Path:
-        chip = self._context.adapter.properties
+        chip = self._context.physical.properties
         facts = chip.vendorID, chip.deviceID, chip.driverVersion, bytes(chip.pipelineCacheUUID), self._entry
         return cache_folder() / "pipeline" / f"{hashlib.sha256(repr(facts).encode() + self._binary).hexdigest()}.cached"
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.backends.vulkan import vk
-from trivet.runtime.backends.vulkan.commands import COMPUTE, COPIES, Commands, Dispatch, waves
+from trivet.runtime.backends.vulkan.commands import COMPUTE, COPIES, CommandBuffer, Dispatch, levels
 from trivet.runtime.backends.vulkan.context import VulkanContext
-from trivet.runtime.backends.vulkan.memory import COHERENT, Heap, Region, padded
+from trivet.runtime.backends.vulkan.memory import COHERENT, BufferRange, Heap, padded
 
 
 class TimedRecording:
@@ -19,15 +19,15 @@ class TimedRecording:
 
     def __init__(self, context: VulkanContext, dispatches: Sequence[Dispatch], owner: ExitStack) -> None:
         self._context, api = context, context.api
-        self._timestamp_bits = context.adapter.timestamp_bits
+        self._timestamp_bits = context.physical.timestamp_bits
         info = vk.QueryPoolCreateInfo(queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=2)
         self._queries = context.create(owner, api.vkCreateQueryPool, api.vkDestroyQueryPool, info)
-        self.waves = waves(dispatches)
-        self.commands = Commands(context, owner)
+        self.levels = levels(dispatches)
+        self.commands = CommandBuffer(context, owner)
         with self.commands.writing():
             api.vkCmdResetQueryPool(self.commands.handle, self._queries, 0, 2)
             self._write_timestamp(0)
-            self.commands.dispatch(self.waves)
+            self.commands.dispatch(self.levels)
             self._write_timestamp(1)
 
     def time(self) -> float:
@@ -39,7 +39,7 @@ class TimedRecording:
         ticks, flags = (c_uint64 * 2)(), vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
         context.api.vkGetQueryPoolResults(context.device, self._queries, 0, 2, 16, ticks, 8, flags)
         elapsed = max((ticks[1] - ticks[0]) % (1 << self._timestamp_bits), 1)
-        return float(elapsed * context.adapter.limits.timestampPeriod * 1e-9)
+        return float(elapsed * context.physical.limits.timestampPeriod * 1e-9)
 
     def _write_timestamp(self, index: int) -> None:
         if self._timestamp_bits:
@@ -51,7 +51,7 @@ class HostMapping:
     """The host's access to some device memory: through a staging buffer or, with no `staging` heap, directly."""
 
     def __init__(
-        self, context: VulkanContext, regions: Sequence[Region], staging: Heap | None, owner: ExitStack
+        self, context: VulkanContext, regions: Sequence[BufferRange], staging: Heap | None, owner: ExitStack
     ) -> None:
         self._context = context
         self.staged_pairs = [(staging.allocate(r.nbytes, owner).regions(0, r.nbytes)[0], r) for r in regions if staging]
@@ -96,7 +96,7 @@ class RoundTripRecording:
         self._inputs, self._outputs = inputs, outputs
         uploads = [(staged, region) for mapping in inputs for staged, region in mapping.staged_pairs]
         downloads = [(region, staged) for mapping in outputs for staged, region in mapping.staged_pairs]
-        self._commands = commands = Commands(context, owner) if uploads or kernels or downloads else None
+        self._commands = commands = CommandBuffer(context, owner) if uploads or kernels or downloads else None
         if commands:
             with commands.writing():
                 for source, target in uploads:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from trivet.diagnosis.facts import DkmsModule, Kernel, System
+from trivet.diagnosis.facts import DkmsModule, LinuxKernel, System
 from trivet.tools.doctor.machine import Machine, base_name
 
 _MODULE = re.compile(
@@ -18,10 +18,10 @@ _PARAMETER = re.compile(
 _MODPROBE_FOLDERS = ("/etc/modprobe.d", "/run/modprobe.d", "/usr/lib/modprobe.d", "/lib/modprobe.d")
 
 
-def collect(machine: Machine, system: System) -> Kernel:
+def collect(machine: Machine, system: System) -> LinuxKernel:
     loaded = re.findall(r"^\S+", machine.text("/proc/modules"), re.MULTILINE) + machine.names("/sys/module")
     booted = machine.text("/proc/cmdline").split()
-    kernel = Kernel(
+    kernel = LinuxKernel(
         modules=_for_gpus(loaded) if loaded else None,
         parameters=tuple(filter(_PARAMETER.match, booted)) if booted else None,
     )

@@ -2,7 +2,7 @@
 
 import stat
 
-from trivet.diagnosis.facts import Node
+from trivet.diagnosis.facts import DeviceNode
 from trivet.tools.doctor.machine import Machine, base_name, find
 
 _PATTERNS = (
@@ -11,19 +11,19 @@ _PATTERNS = (
 )
 
 
-def collect(machine: Machine) -> tuple[Node, ...] | None:
+def collect(machine: Machine) -> tuple[DeviceNode, ...] | None:
     if not machine.names("/dev"):
         return None
     paths = (path for pattern in _PATTERNS for path in machine.glob("/dev", pattern))
     return tuple(filter(None, (_node(machine, path) for path in paths)))
 
 
-def _node(machine: Machine, path: str) -> Node | None:
+def _node(machine: Machine, path: str) -> DeviceNode | None:
     if not (found := machine.stat(path)):
         return None
     status = machine.text("/proc/self/status")
     own, others = find(r"^Gid:\s+\d+\s+(\d+)", status), find(r"^Groups:(.*)", status) or ""
-    return Node(
+    return DeviceNode(
         path=path,
         usable=machine.usable(path),
         mode=stat.S_IMODE(found.st_mode),

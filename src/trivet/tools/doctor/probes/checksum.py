@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Words = NDArray[np.uint32]
 
-ENTRY = "churn"
+ENTRY = "checksum"
 THREADS = 128
 FACTOR = 1664525
 

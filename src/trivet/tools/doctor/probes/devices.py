@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trivet.diagnosis.facts import Facts
-from trivet.diagnosis.results import BackendProbe, DeviceProbe, Step
+from trivet.diagnosis.results import BackendProbe, DeviceProbe, ProbeStep
 from trivet.support.libraries import DRIVERS
 from trivet.tools.doctor import child
 from trivet.tools.doctor.child import Outcome
@@ -75,11 +75,11 @@ class DeviceProber:
             done[sender.name] = _final_record(sender, replace(outcome, results=[]))
         return [done.get(device.name, device) for device in devices]
 
-    def _probe_nvcc(self, index: int) -> Step:
+    def _probe_nvcc(self, index: int) -> ProbeStep:
         if not self.nvcc:
-            return Step("nvcc", skipped="There is no nvcc. Only building CUDA programs needs one.")
+            return ProbeStep("nvcc", skipped="There is no nvcc. Only building CUDA programs needs one.")
         outcome = self._run("nvcc:build_and_run", self.nvcc, index)
-        step: Step = Step("nvcc", outcome.failure) if outcome.failure else outcome.results[0]
+        step: ProbeStep = ProbeStep("nvcc", outcome.failure) if outcome.failure else outcome.results[0]
         return step
 
     def _run(self, work: str, *arguments: object) -> Outcome[Any]:
@@ -96,7 +96,7 @@ def find_nvcc(facts: Facts) -> str | None:
 def _final_record(device: DeviceProbe, outcome: Outcome[DeviceProbe]) -> DeviceProbe:
     device = outcome.results[-1] if outcome.results else device
     if failure := outcome.failure:
-        return replace(device, steps=(*device.steps, Step(failure.step, failure)))
+        return replace(device, steps=(*device.steps, ProbeStep(failure.step, failure)))
     return device
 
 

@@ -72,7 +72,7 @@ class GpuApi:
             memory_bytes=driver.get("device_memory", device),
         )
         if self._vendor.backend == "rocm":  # Its peak bandwidth can't be derived from the memory clock.
-            driver.call("device_properties", properties := rocm.Properties(), device)
+            driver.call("device_properties", properties := rocm.HipDeviceProp(), device)
             return replace(found, architecture=properties.architecture.decode(errors="replace").partition(":")[0])
         major, minor, khz, bits = (
             driver.get("device_attribute", key, device) for key in (MAJOR, MINOR, MEMORY_KHZ, MEMORY_BITS)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from trivet.diagnosis.results import Failure, Step
+from trivet.diagnosis.results import Failure, ProbeStep
 from trivet.tools.doctor.child import Begin
 from trivet.tools.doctor.probes import checksum, steps
 
@@ -34,7 +34,7 @@ int main(int, char **arguments) {{
 """
 
 
-def build_and_run(nvcc: str, index: int) -> Iterator[Begin | Step]:
+def build_and_run(nvcc: str, index: int) -> Iterator[Begin | ProbeStep]:
     """The program holds only machine code for this card, so a toolkit newer than the driver needs no PTX compiled."""
     yield Begin("nvcc", _BUILDING_SECONDS + 2 * _RUNNING_SECONDS)  # Longer than the two limits of `_run`.
     architecture = steps.api_of("cuda").describe(index).architecture or ""
@@ -45,9 +45,9 @@ def build_and_run(nvcc: str, index: int) -> Iterator[Begin | Step]:
             build = [str(Path(nvcc).absolute()), "-gencode", target, "check.cu", "-o", "check"]
             failure = _run(build, folder, _BUILDING_SECONDS) or _run(["./check", str(index)], folder, _RUNNING_SECONDS)
     except OSError as error:  # A temporary folder may be read-only, or may forbid programs.
-        yield Step("nvcc", skipped=f"A program can't be built and started in the temporary folder: {error}.")
+        yield ProbeStep("nvcc", skipped=f"A program can't be built and started in the temporary folder: {error}.")
     else:
-        yield Step("nvcc", failure)
+        yield ProbeStep("nvcc", failure)
 
 
 def _run(command: list[str], folder: str, limit: float) -> Failure | None:

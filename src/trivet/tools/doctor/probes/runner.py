@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from trivet.diagnosis.facts import Facts
-from trivet.diagnosis.results import Results
+from trivet.diagnosis.results import ProbeResults
 from trivet.support.libraries import DRIVERS
 from trivet.tools.doctor import child
 from trivet.tools.doctor.machine import Machine
@@ -50,7 +50,7 @@ def _run_all(facts: Facts, python: str | None, binary: str | None, stress: float
         backends = [run.result() for run in runs]
         if stress:
             backends = prober.stress(backends, stress)
-    return replace(facts, results=Results(tuple(backends), tuple(tried), inspected))
+    return replace(facts, results=ProbeResults(tuple(backends), tuple(tried), inspected))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from trivet.diagnosis.results import DeviceProbe, Failure, MatmulRate, Peer, Step, Stress
+from trivet.diagnosis.results import DeviceProbe, Failure, MatmulRate, Peer, ProbeStep, Stress
 from trivet.tools.doctor.child import Begin
 from trivet.tools.doctor.probes import checksum, gpu, gpu_apis, sensors
 from trivet.tools.doctor.probes.dut import ComputeApi, DeviceUnderTest, SkipError, WrongResultError, compare, pattern
@@ -27,7 +27,7 @@ def run_steps(backend: str, index: int) -> Iterator[Begin | DeviceProbe]:
     """Run each step that needs only this device, and stop at the first that fails."""
     api = api_of(backend)
     yield Begin("properties")
-    yield (device := replace(api.describe(index), steps=(Step("properties"),)))
+    yield (device := replace(api.describe(index), steps=(ProbeStep("properties"),)))
     yield Begin("memory")
     dut = api.open(index)
     steps: list[tuple[Begin, Callable[[DeviceUnderTest, DeviceProbe], dict[str, Any]]]] = [
@@ -49,11 +49,11 @@ def run_steps(backend: str, index: int) -> Iterator[Begin | DeviceProbe]:
 def run_step(device: DeviceProbe, name: str, step: Callable[..., dict[str, Any]], *arguments: object) -> DeviceProbe:
     """Run a step and add its result to the record. An unexpected error ends the child, which reports it."""
     try:
-        return replace(device, **step(*arguments), steps=(*device.steps, Step(name)))
+        return replace(device, **step(*arguments), steps=(*device.steps, ProbeStep(name)))
     except SkipError as reason:
-        return replace(device, steps=(*device.steps, Step(name, skipped=str(reason))))
+        return replace(device, steps=(*device.steps, ProbeStep(name, skipped=str(reason))))
     except WrongResultError as error:
-        return replace(device, steps=(*device.steps, Step(name, Failure("wrong", name, str(error)))))
+        return replace(device, steps=(*device.steps, ProbeStep(name, Failure("wrong", name, str(error)))))
 
 
 def copy_to_peers(backend: str, devices: Sequence[DeviceProbe]) -> Iterator[Begin | DeviceProbe]:
@@ -87,7 +87,7 @@ def stress(backend: str, device: DeviceProbe, seconds: float) -> Iterator[Begin 
     try:
         matmul = dut.matmul()
     except SkipError as reason:
-        yield replace(device, steps=(*device.steps, Step("stress", skipped=str(reason))))
+        yield replace(device, steps=(*device.steps, ProbeStep("stress", skipped=str(reason))))
         return
     words, rates, wrong = pattern(copier), list[float](), 0
     with sensors.sampling(sensors.card_at(device.pci_address), seconds) as readings:
@@ -103,7 +103,8 @@ def stress(backend: str, device: DeviceProbe, seconds: float) -> Iterator[Begin 
         first, last = sum(rates[:tenth]) / tenth, sum(rates[-tenth:]) / tenth
         found = Stress(time.monotonic() - start, len(rates), wrong, first, last)
     failure = Failure("wrong", "stress", f"{wrong} of {len(rates)} rounds gave wrong results.") if wrong else None
-    yield replace(device, stress=sensors.with_readings(found, readings), steps=(*device.steps, Step("stress", failure)))
+    steps = *device.steps, ProbeStep("stress", failure)
+    yield replace(device, stress=sensors.with_readings(found, readings), steps=steps)
 
 
 def index_of(device: DeviceProbe) -> int:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from trivet.diagnosis.results import DeviceProbe
-from trivet.runtime.backends.vulkan.adapter import adapters
-from trivet.runtime.backends.vulkan.commands import COPIES, Commands
+from trivet.runtime.backends.vulkan.commands import COPIES, CommandBuffer
 from trivet.runtime.backends.vulkan.device import VulkanDevice
-from trivet.runtime.backends.vulkan.memory import Heap, Region
+from trivet.runtime.backends.vulkan.memory import BufferRange, Heap
+from trivet.runtime.backends.vulkan.physical_device import physical_devices
 from trivet.runtime.device import Call, Resource, Span
 from trivet.tools.doctor.probes.checksum import Words
 from trivet.tools.doctor.probes.dut import HOST_BYTES, BufferName, CheckedMatmul, buffer_bytes
@@ -29,13 +29,16 @@ _SOFTWARE_BYTES = 4 << 20
 
 class VulkanApi:
     def devices(self) -> list[DeviceProbe]:
-        return [DeviceProbe(f"vulkan:{index}", software=adapter.software) for index, adapter in enumerate(adapters())]
+        return [
+            DeviceProbe(f"vulkan:{index}", software=physical.software)
+            for index, physical in enumerate(physical_devices())
+        ]
 
     def describe(self, index: int) -> DeviceProbe:
-        adapter = adapters()[index]
-        info = adapter.describe(index)
+        physical = physical_devices()[index]
+        info = physical.describe(index)
         return DeviceProbe(
-            info.name, info.description, info.software, pci_address=adapter.pci_address, memory_bytes=info.memory_bytes
+            info.name, info.description, info.software, pci_address=physical.pci_address, memory_bytes=info.memory_bytes
         )
 
     def open(self, index: int) -> "VulkanUnderTest":
@@ -64,10 +67,10 @@ class VulkanUnderTest(VulkanDevice):
         ends = [self._buffers[buffer].value.pieces[0] for buffer in (source, target)]
         nbytes = min(end.nbytes for end in ends)
         with self._context, ExitStack() as owner:
-            commands = Commands(self._context, owner)
+            commands = CommandBuffer(self._context, owner)
             with commands.writing():
                 for _ in range(_REPEATS):
-                    commands.copy(*(Region(end.block, end.offset, nbytes) for end in ends))
+                    commands.copy(*(BufferRange(end.block, end.offset, nbytes) for end in ends))
                     commands.barrier(COPIES, COPIES)
             start = time.perf_counter()
             commands.execute()

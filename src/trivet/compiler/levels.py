@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trivet.compiler.graph.storage import Block
+from trivet.compiler.graph.storage import StorageBlock
 from trivet.compiler.kernels import Task
 from trivet.targets import Target
 
@@ -26,7 +26,7 @@ class OrderedTask:
 
     task: Task
     depends_on: tuple[int, ...]  # The fewest earlier steps that imply all those that it must wait for.
-    waves: range  # The levels during which it may be running, from its own on. Its memory is reserved for all.
+    levels: range  # The levels during which it may be running, from its own on. Its memory is reserved for all.
     exclusive: bool  # It follows every earlier step, and every later one follows it.
 
 
@@ -74,7 +74,7 @@ def _producers(tasks: Sequence[Task]) -> list[set[int]]:
 
     No element is written twice, so a writer need not wait for a block's other writers, or for its earlier readers.
     """
-    writers: dict[Block, list[int]] = defaultdict(list)
+    writers: dict[StorageBlock, list[int]] = defaultdict(list)
     producers = []
     for index, task in enumerate(tasks):
         uses = list(zip(task.blocks, task.problem.parameters, strict=True))

@@ -11,7 +11,7 @@ import pytest
 from tests.helpers import networks
 from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import FP32_ERROR, Case, assert_close
-from trivet.compiler import waves
+from trivet.compiler import levels
 from trivet.runtime import Executable
 from trivet.runtime.backends.vulkan import commands, recording
 from trivet.targets import named
@@ -54,8 +54,8 @@ def shuffled(launches, rng):
 
 @pytest.mark.parametrize("network", [networks.detector, lambda: towers(6, 7)])
 def test_every_order_that_a_plan_allows_is_right(network, monkeypatch):
-    """The CPU runs the list as it stands, so it is given a GPU's waves and then other orders of them."""
-    monkeypatch.setattr(waves, "_is_small", lambda task, target: task.problem.template != "attention")
+    """The CPU runs the list as it stands, so it is given a GPU's levels and then other orders of them."""
+    monkeypatch.setattr(levels, "_is_small", lambda task, target: task.problem.template != "attention")
     case, backend, rng, orders = network(), BACKENDS["cpu"], random.Random(0), set()
     with backend.open() as device:
         artifact = backend.compile(device, case.model, case.feeds)
@@ -78,30 +78,30 @@ def test_launches_that_may_meet_have_their_own_counters_and_scratch():
 
 
 def test_branches_meet_only_at_their_join():
-    steps = waves.arrange(towers(3, 2).tasks(HOPPER), HOPPER)
+    steps = levels.arrange(towers(3, 2).tasks(HOPPER), HOPPER)
     assert [step.depends_on for step in steps] == [(), (), (), (0,), (1,), (2,), (3, 4, 5)]
 
 
 def test_long_branches_stay_close_and_no_edge_is_implied_by_others():
-    steps = waves.arrange(towers(6, 12).tasks(HOPPER), HOPPER)
+    steps = levels.arrange(towers(6, 12).tasks(HOPPER), HOPPER)
     before = ancestors(steps)
     assert not any(a in before[b] for step in steps for a, b in itertools.permutations(step.depends_on, 2))
     for a, b in itertools.combinations(range(len(steps)), 2):
-        assert a in before[b] or steps[b].waves.start in steps[a].waves
-    assert max(len(step.waves) for step in steps) == 4
+        assert a in before[b] or steps[b].levels.start in steps[a].levels
+    assert max(len(step.levels) for step in steps) == 4
 
 
 @pytest.mark.parametrize(("target", "rows"), [("cpu", 4), ("sm_90", 1 << 18)])
 def test_large_launches_and_those_of_a_cpu_are_a_chain(target, rows):
     tasks = towers(2, 2, rows).tasks(named(target))
-    steps = waves.arrange(tasks, named(target))
+    steps = levels.arrange(tasks, named(target))
     assert all(step.task is task for step, task in zip(steps, tasks, strict=True))
-    assert [(step.depends_on, len(step.waves)) for step in steps] == [((), 1), *(((i,), 1) for i in range(4))]
+    assert [(step.depends_on, len(step.levels)) for step in steps] == [((), 1), *(((i,), 1) for i in range(4))]
 
 
 def test_vulkan_has_a_barrier_only_between_waves(monkeypatch):
     found = []
-    monkeypatch.setattr(recording, "waves", lambda dispatches: found.append(commands.waves(dispatches)) or found[-1])
+    monkeypatch.setattr(recording, "levels", lambda dispatches: found.append(commands.levels(dispatches)) or found[-1])
     nodes = "a = MatMul(x, v); y0 = MatMul(a, v); b = MatMul(x, w); y1 = MatMul(b, w)"
     Case(nodes, {"x": (4, 6)}, {"v": (6, 6), "w": (6, 6)}).check(BACKENDS["lavapipe_plain"])
     assert [list(map(len, each)) for each in found] == [[2, 2]]

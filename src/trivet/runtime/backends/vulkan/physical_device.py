@@ -35,15 +35,17 @@ _DEVICE_TYPES = (  # Best first.
 _SHUFFLES = vk.SUBGROUP_FEATURE_BASIC_BIT | vk.SUBGROUP_FEATURE_SHUFFLE_BIT
 
 
-def adapters() -> list[Adapter]:
+def physical_devices() -> list[PhysicalDevice]:
     """In the order of their indices: best first."""
     instance = shared_instance()
     handles = enumerate_all(c_void_p, instance.api.vkEnumeratePhysicalDevices, instance.handle)
-    found = [Adapter(instance, handle) for handle in handles]
-    return sorted(found, key=lambda adapter: (not adapter.targets, _DEVICE_TYPES.index(adapter.properties.deviceType)))
+    found = [PhysicalDevice(instance, handle) for handle in handles]
+    return sorted(
+        found, key=lambda physical: (not physical.targets, _DEVICE_TYPES.index(physical.properties.deviceType))
+    )
 
 
-class Adapter:
+class PhysicalDevice:
     def __init__(self, instance: Instance, handle: int) -> None:
         self.api, self.handle = instance.api, handle
         self.properties, self.memory = vk.PhysicalDeviceProperties(), vk.PhysicalDeviceMemoryProperties()
@@ -104,7 +106,7 @@ class Adapter:
     def features(self, targets: Sequence[Target]) -> dict[str, Any]:
         """The extensions that these targets need, each with the structure that turns its features on, if it has any."""
         features: dict[str, Any] = {_FLOAT_CONTROLS: None} if self.preserved_widths else {}
-        if self.full_subgroups and any(target.lockstep for target in targets):
+        if self.full_subgroups and any(target.subgroup_ops for target in targets):
             features[_SIZE_CONTROL] = vk.PhysicalDeviceSubgroupSizeControlFeatures(
                 subgroupSizeControl=self.sized_subgroups, computeFullSubgroups=True
             )
@@ -118,7 +120,7 @@ class Adapter:
         profiles = [
             vulkan.profile(width, shared_kib, shape)
             for shape, shared_kib, width in choices
-            if shape is None or vulkan.can_use(width, shape)
+            if shape is None or vulkan.supports_matrix_shape(width, shape)
         ]
         fitting = [target for target in profiles if target.max_threads <= widths[target.subgroup]]
         return tuple(filter(self._within_limits, [*fitting, vulkan.PLAIN]))
