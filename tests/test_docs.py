@@ -6,7 +6,9 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from onnx import numpy_helper, parser
 
 import trivet
 from tests.helpers import ROOT, native
@@ -32,6 +34,17 @@ def test_the_tutorial_runs_as_written(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
     assert "The answers are PyTorch's." in done.stdout
     assert len(trivet.Artifact.open(tmp_path / "model.trivet").plans) == 8
+
+
+def test_the_architecture_page_quotes_the_kernel_that_its_model_gets():
+    (text,), (quoted,) = blocks("architecture.md", "onnx"), blocks("architecture.md", "cuda")
+    model, rng = parser.parse_model(text), np.random.default_rng(0)
+    for name, shape in ("weight", (256, 128)), ("bias", 128):
+        model.graph.initializer.append(numpy_helper.from_array(rng.standard_normal(shape, np.float32), name))
+    artifact = trivet.compile(model, "sm_80", precision="fp16")
+    _, matmul = artifact.plans[0].launches
+    lines = iter(artifact.sources[matmul.binary].splitlines())
+    assert [line for line in quoted.splitlines() if "//" not in line and line not in lines] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
