@@ -182,6 +182,13 @@ def test_a_utf16_file_that_is_cut_short_is_refused(cli, tmp_path):
     assert (status, "Save it as UTF-8" in err) == (2, True)
 
 
+def test_a_spec_that_is_not_utf8_is_refused(cli, tmp_path):
+    (path := tmp_path / "latin.py").write_text("# é" + spec(), "cp1252")
+    status, _, err = cli.run("check", COPY, path)
+    assert status == 2
+    assert all(words in err for words in (str(path), "can't decode byte 0xe9", "Save it as UTF-8"))
+
+
 def test_default_sizes_stop_before_they_cost_too_much():
     run, tried = Run("", ()), []
     for case in (sweep := SizeSweep(Spec(EXAMPLES / "vector_add.py"), run, AWKWARD)):

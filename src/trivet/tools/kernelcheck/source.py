@@ -77,7 +77,7 @@ class Source:
         for number, known in enumerate(self.files):
             if known.path.samefile(path):
                 return number
-        number, file = len(self.files), File(path, read_text(path))
+        number, file = len(self.files), File(path, read_text(path, "surrogateescape"))
         self.files.append(file)
         for name in filter(None, map(included, tokenize(file.text))):
             places = (folder / name for folder in (path.parent, self.files[0].path.parent))
@@ -97,14 +97,14 @@ def included(token: Token) -> str | None:
     return match[1] if match else None
 
 
-def read_text(path: Path) -> str:
-    """Read a source file. Bytes that are not UTF-8, as in an old comment, are kept as surrogate escapes."""
+def read_text(path: Path, errors: str = "strict") -> str:
+    """Read a source file. "surrogateescape" keeps the bytes that are not UTF-8, as in an old C++ comment."""
     with path.open("rb") as file:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise UsageError(f"{path} is larger than {_MAX_BYTES >> 20} MiB. Move the kernel to a file of its own.")
     try:
-        text: str = webencodings.decode(data, "utf-8", "surrogateescape")[0]
+        text: str = webencodings.decode(data, "utf-8", errors)[0]
     except UnicodeError as error:
         raise UsageError(f"Can't read {path} as text: {error}. Save it as UTF-8.") from None
     if "\0" in text:
