@@ -177,7 +177,7 @@ def test_stress_reaches_each_card_once(monkeypatch):
         DeviceProber({}, None, 1).stress([BackendProbe(each.name[:-2], devices=(each,)) for each in found], 1)
         return sorted(seen)
 
-    none, software = child.Outcome([], None, ""), DeviceProbe("vulkan:2", software=True)
+    none, software = child.ChildResult([], None, ""), DeviceProbe("vulkan:2", software=True)
     cards = [
         DeviceProbe(name, pci_address=at, matmul=MatmulRate(1, "float16", ""))
         for name, at in {"cuda:0": "a", "vulkan:0": "a", "vulkan:1": "b"}.items()

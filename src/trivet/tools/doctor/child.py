@@ -39,7 +39,7 @@ class Begin:
 
 
 @dataclass(frozen=True)
-class Outcome(Generic[T]):
+class ChildResult(Generic[T]):
     results: list[T]
     failure: Failure | None
     output: str  # The last lines that the child printed.
@@ -50,7 +50,7 @@ def run(
     *arguments: object,
     limit: float = 10.0,
     environment: Mapping[str, str] | None = None,
-) -> Outcome[Any]:
+) -> ChildResult[Any]:
     """Call `work`, named as "module:function" so that only the child need import it, with `limit` seconds for each
     step. Its arguments and its results are pickled.
     """
@@ -59,7 +59,7 @@ def run(
 
 def run_script(
     python: str, script: Path, *arguments: str, limit: float, environment: Mapping[str, str] | None = None
-) -> Outcome[Any]:
+) -> ChildResult[Any]:
     """The same for an interpreter that may lack Trivet. The script's `work(*arguments)` yields a string to begin a
     step, and plain data as results.
     """
@@ -92,16 +92,16 @@ def _serve(parent: Channel, work: str, arguments: tuple[object, ...]) -> None:
 
 def _watch(
     function: str, python: str | None, arguments: Iterable[object], limit: float, environment: Mapping[str, str] | None
-) -> Outcome[Any]:
+) -> ChildResult[Any]:
     try:  # The child stays in the terminal's process group, so that Ctrl-C ends it too.
         child = Child(function, *arguments, python=python, environment=environment, stderr=PIPE, own_group=False)
     except OSError as error:
-        return Outcome([], Failure("error", "start", f"{python or sys.executable}: {error.strerror}"), "")
+        return ChildResult([], Failure("error", "start", f"{python or sys.executable}: {error.strerror}"), "")
     results: list[Any] = []
     with child:
         output = _keep_tail(cast(IO[bytes], child.process.stderr))
         failure = _follow(child, results, limit, output)
-    return Outcome(results, failure, output())
+    return ChildResult(results, failure, output())
 
 
 def _follow(child: Child, results: list[Any], usual: float, output: Callable[[], str]) -> Failure | None:

@@ -12,7 +12,7 @@ from trivet.diagnosis.facts import Facts
 from trivet.diagnosis.results import BackendProbe, DeviceProbe, ProbeStep
 from trivet.support.libraries import DRIVERS
 from trivet.tools.doctor import child
-from trivet.tools.doctor.child import Outcome
+from trivet.tools.doctor.child import ChildResult
 from trivet.tools.doctor.probes.listing import only_software
 
 STEP_SECONDS = 20.0  # Starting a driver can take ten seconds when it has many idle cards to wake.
@@ -82,7 +82,7 @@ class DeviceProber:
         step: ProbeStep = ProbeStep("nvcc", outcome.failure) if outcome.failure else outcome.results[0]
         return step
 
-    def _run(self, work: str, *arguments: object) -> Outcome[Any]:
+    def _run(self, work: str, *arguments: object) -> ChildResult[Any]:
         environment = {**self.environment, "OPENBLAS_NUM_THREADS": "1"}  # NumPy's threads would busy-wait.
         return child.run(f"{__package__}.{work}", *arguments, limit=STEP_SECONDS, environment=environment)
 
@@ -93,7 +93,7 @@ def find_nvcc(facts: Facts) -> str | None:
     return shutil.which("nvcc", path=os.pathsep.join([*os.get_exec_path(), *map(str, folders)]))
 
 
-def _final_record(device: DeviceProbe, outcome: Outcome[DeviceProbe]) -> DeviceProbe:
+def _final_record(device: DeviceProbe, outcome: ChildResult[DeviceProbe]) -> DeviceProbe:
     device = outcome.results[-1] if outcome.results else device
     if failure := outcome.failure:
         return replace(device, steps=(*device.steps, ProbeStep(failure.step, failure)))
