@@ -89,7 +89,7 @@ def fake_nvcc(folder, program="exit 0"):
 def test_a_child_that_fails_names_its_step_and_keeps_what_came_before(tmp_path, monkeypatch, ending, kind, words):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "w.py").write_text(f"def work(x):\n yield [x]\n print('noise', end='')\n yield 'second'\n {ending}")
-    outcome = child.run_script(sys.executable, tmp_path / "w.py", "given", limit=1 if kind == "timeout" else 60)
+    outcome = child.run(f"{tmp_path}/w.py:work", "given", limit=1 if kind == "timeout" else 60, python=sys.executable)
     assert (outcome.results, outcome.failure.kind, outcome.failure.step) == ([["given"]], kind, "second")
     assert words in outcome.failure.message
     assert outcome.output.startswith("noise")
@@ -128,7 +128,7 @@ def test_an_interrupt_kills_the_children(tmp_path, number, status):
 import signal, sys
 from trivet.tools.doctor import child
 signal.signal(signal.SIGINT, signal.default_int_handler)
-child.interruptibly(lambda: print(child.run_script(sys.executable, sys.argv[1], limit=60)))"""
+child.interruptibly(lambda: print(child.run(sys.argv[1] + ":work", limit=60, python=sys.executable)))"""
     done = python("-c", parent, tmp_path / "w.py")
     assert ("killed by signal 9" in done.out, done.status) == (True, status)
 

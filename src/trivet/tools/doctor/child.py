@@ -5,20 +5,17 @@ failure names its step and loses nothing that came before it.
 """
 
 import contextlib
-import pkgutil
 import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from pathlib import Path
 from subprocess import PIPE
 from typing import IO, Any, Generic, TypeVar, cast
 
 from trivet.diagnosis.results import Failure
-from trivet.support.channel import Channel
 from trivet.support.processes import EXIT_SECONDS, Child, ChildEndedError, kill_children
 from trivet.support.threads import in_daemon_thread
 from trivet.tools.doctor import wire
@@ -49,21 +46,25 @@ def run(
     work: str,
     *arguments: object,
     limit: float = 10.0,
+    python: str | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> ChildResult[Any]:
     """Call `work`, named as "module:function" so that only the child need import it, with `limit` seconds for each
     step. Its arguments and its results are pickled.
-    """
-    return _watch(f"{__name__}:_serve", None, (work, arguments), limit, environment)
 
-
-def run_script(
-    python: str, script: Path, *arguments: str, limit: float, environment: Mapping[str, str] | None = None
-) -> ChildResult[Any]:
-    """The same for an interpreter that may lack Trivet. The script's `work(*arguments)` yields a string to begin a
-    step, and plain data as results.
+    Another `python` may lack Trivet. Its work is named as "file.py:function", and yields plain data, with a step's name
+    in place of `Begin`.
     """
-    return _watch(f"{wire.__file__}:serve_script", python, (str(script), *arguments), limit, environment)
+    serve = f"{wire.__file__}:serve"
+    try:  # The child stays in the terminal's process group, so that Ctrl-C ends it too.
+        child = Child(serve, work, arguments, python=python, environment=environment, stderr=PIPE, own_group=False)
+    except OSError as error:
+        return ChildResult([], Failure("error", "start", f"{python or sys.executable}: {error.strerror}"), "")
+    results: list[Any] = []
+    with child:
+        output = _keep_tail(cast(IO[bytes], child.process.stderr))
+        failure = _follow(child, results, limit, output)
+    return ChildResult(results, failure, output())
 
 
 def interruptibly(function: Callable[[], T]) -> T:
@@ -81,29 +82,6 @@ def interruptibly(function: Callable[[], T]) -> T:
                 kill_children()
 
 
-def _serve(parent: Channel, work: str, arguments: tuple[object, ...]) -> None:
-    def messages() -> Iterable[tuple[Any, ...]]:
-        yield "begin", "start", None, False
-        for item in pkgutil.resolve_name(work)(*arguments):
-            yield ("begin", item.step, item.limit, item.alone) if isinstance(item, Begin) else ("result", item)
-
-    wire.serve(parent, messages())
-
-
-def _watch(
-    function: str, python: str | None, arguments: Iterable[object], limit: float, environment: Mapping[str, str] | None
-) -> ChildResult[Any]:
-    try:  # The child stays in the terminal's process group, so that Ctrl-C ends it too.
-        child = Child(function, *arguments, python=python, environment=environment, stderr=PIPE, own_group=False)
-    except OSError as error:
-        return ChildResult([], Failure("error", "start", f"{python or sys.executable}: {error.strerror}"), "")
-    results: list[Any] = []
-    with child:
-        output = _keep_tail(cast(IO[bytes], child.process.stderr))
-        failure = _follow(child, results, limit, output)
-    return ChildResult(results, failure, output())
-
-
 def _follow(child: Child, results: list[Any], usual: float, output: Callable[[], str]) -> Failure | None:
     step, limit = "start", max(usual, _START_SECONDS)
     with contextlib.ExitStack() as turn:
@@ -117,13 +95,15 @@ def _follow(child: Child, results: list[Any], usual: float, output: Callable[[],
             except Exception as error:  # Another interpreter may send an object of a class that this one lacks.
                 return Failure("crash", step, f"Its answer can't be read: {error}")
             match message:
-                case "begin", step, own_limit, alone:
+                case "item", str(step):
+                    limit = usual
+                case "item", Begin(step, own_limit, alone):
                     limit = own_limit or usual
                     turn.close()
                     if alone:
                         turn.enter_context(_ALONE)
                         child.send("go")
-                case "result", result:
+                case "item", result:
                     results.append(result)
                 case "error", text, status:
                     return Failure("error", step, text, status)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import runpy
 import signal
 import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
     from trivet.support.channel import Channel
 
 
-def serve(parent: Channel, messages: Iterable[tuple[Any, ...]]) -> NoReturn:
+def serve(parent: Channel, work: str, arguments: tuple[object, ...]) -> NoReturn:
     os.dup2(2, 1)  # The parent keeps what drivers print on either stream.
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for a hung call.
     if sys.platform != "win32":
@@ -27,9 +27,12 @@ def serve(parent: Channel, messages: Iterable[tuple[Any, ...]]) -> NoReturn:
         parent.send(message)
 
     try:
-        for message in messages:
-            send(*message)
-            if message[0] == "begin" and message[-1]:
+        send("item", "start")  # Python has started, so the usual limit applies from here.
+        place, _, name = work.rpartition(":")
+        names = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
+        for item in names[name](*arguments):
+            send("item", item)
+            if getattr(item, "alone", False):
                 parent.receive()  # The parent answers once no other child is measuring.
         send("done")
     except Exception as error:
@@ -39,8 +42,3 @@ def serve(parent: Channel, messages: Iterable[tuple[Any, ...]]) -> NoReturn:
         text = str(error).partition(". ")[0] if ours else f"{type(error).__name__}: {error}"
         send("error", text, status if isinstance(status, int) else None)
     os._exit(0)  # A broken driver can hang or crash as it unloads.
-
-
-def serve_script(parent: Channel, path: str, *arguments: str) -> NoReturn:
-    items = runpy.run_path(path)["work"](*arguments)
-    serve(parent, (("begin", item, None, False) if isinstance(item, str) else ("result", item) for item in items))

@@ -11,6 +11,7 @@ from typing import Any
 from trivet.diagnosis.facts import Facts
 from trivet.diagnosis.results import BackendProbe, DeviceProbe, ProbeStep
 from trivet.support.libraries import DRIVERS
+from trivet.support.processes import ONE_BLAS_THREAD
 from trivet.tools.doctor import child
 from trivet.tools.doctor.child import ChildResult
 from trivet.tools.doctor.probes.listing import only_software
@@ -83,7 +84,7 @@ class DeviceProber:
         return step
 
     def _run(self, work: str, *arguments: object) -> ChildResult[Any]:
-        environment = {**self.environment, "OPENBLAS_NUM_THREADS": "1"}  # NumPy's threads would busy-wait.
+        environment = {**self.environment, **ONE_BLAS_THREAD}  # NumPy's threads would busy-wait.
         return child.run(f"{__package__}.{work}", *arguments, limit=STEP_SECONDS, environment=environment)
 
 

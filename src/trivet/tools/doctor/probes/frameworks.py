@@ -14,7 +14,7 @@ from trivet.tools.doctor import child
 
 STEP_SECONDS = 60.0  # Allows for a first import from a slow disk, or for compiling PTX for a new card.
 
-_SCRIPT = Path(__file__).with_name("framework_script.py")
+_WORK = f"{Path(__file__).with_name('framework_script.py')}:work"
 _OUTPUT_CHARACTERS = 2000
 _SETTINGS = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Otherwise JAX takes three quarters of the card's memory.
@@ -26,7 +26,7 @@ _SETTINGS = {
 def installed(python: str | None, environment: Mapping[str, str]) -> list[FrameworkProbe]:
     """List the installed frameworks from their packages' metadata, without importing them."""
     interpreter = sys.executable if python is None else _find(python)
-    outcome = child.run_script(interpreter, _SCRIPT, limit=STEP_SECONDS, environment=environment)
+    outcome = child.run(_WORK, limit=STEP_SECONDS, python=interpreter, environment=environment)
     if outcome.failure:
         raise UsageError(
             f"{interpreter} does not run as Python 3.8 or newer. {outcome.failure.message.rstrip('.')}. "
@@ -37,7 +37,7 @@ def installed(python: str | None, environment: Mapping[str, str]) -> list[Framew
 
 def exercise(framework: FrameworkProbe, environment: Mapping[str, str]) -> FrameworkProbe:
     settings = {**environment, **_SETTINGS}
-    outcome = child.run_script(framework.python, _SCRIPT, framework.name, limit=STEP_SECONDS, environment=settings)
+    outcome = child.run(_WORK, framework.name, limit=STEP_SECONDS, python=framework.python, environment=settings)
     fields = {name: value for found in outcome.results for name, value in found.items()}
     wrong = None if fields.pop("correct", True) else Failure("wrong", "operation", "It gave a wrong result.")
     output = re.sub(r"\x1b\[[\d;]*m", "", outcome.output)[-_OUTPUT_CHARACTERS:]
