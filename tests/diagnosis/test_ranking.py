@@ -7,9 +7,10 @@ import re
 import pytest
 
 from tests.helpers.small_models import python
-from trivet.diagnosis import explain, knowledge
+from trivet.diagnosis import knowledge
 from trivet.diagnosis.bug_report import read_facts
 from trivet.diagnosis.catalogue import causes, diagnose
+from trivet.diagnosis.ranking import explain
 from trivet.diagnosis.signatures import MessageText, signatures
 
 

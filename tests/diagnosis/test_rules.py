@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from trivet.diagnosis import judge, knowledge, rules
+from trivet.diagnosis import knowledge, rules
 from trivet.diagnosis import results as live
 from trivet.diagnosis.catalogue import causes
 from trivet.diagnosis.facts import (
@@ -27,6 +27,7 @@ from trivet.diagnosis.facts import (
     Vulkan,
 )
 from trivet.diagnosis.results import BackendProbe, DeviceProbe, Failure, FrameworkProbe, Link, ProbeResults, ProbeStep
+from trivet.diagnosis.rules import judge
 from trivet.targets import cuda_targets
 
 STEPS = ("properties", "memory", "kernel", "host bandwidth", "device bandwidth", "matmul", "streams", "nvcc")

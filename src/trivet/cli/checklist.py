@@ -8,7 +8,7 @@ from rich.text import Text
 
 from trivet.cli import display
 from trivet.cli.display import plain, size
-from trivet.diagnosis import Checklist
+from trivet.diagnosis.checklist import Checklist
 from trivet.diagnosis.facts import Facts, Gpu, Toolkit
 from trivet.support.version import __version__
 

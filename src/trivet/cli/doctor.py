@@ -47,7 +47,7 @@ def doctor(
 ) -> None:
     """Prove that this machine can run GPU work, or name what is broken. It changes nothing."""
     from trivet.cli import checklist
-    from trivet.diagnosis import judge
+    from trivet.diagnosis.rules import judge
     from trivet.tools.doctor import saved
     from trivet.tools.doctor.collectors import collect
     from trivet.tools.doctor.machine import Machine

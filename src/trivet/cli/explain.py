@@ -22,12 +22,12 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Name the likeliest causes of a GPU error, or of a whole bug report, with a fix for each."""
-    from trivet import diagnosis
+    from trivet.diagnosis import ranking
 
     text, _ = webencodings.decode(_read(file), "utf-8", "replace")  # The messages that matter are in ASCII.
     if re.match(r'\s*\{\s*"format":\s*"trivet-facts"', text):  # Not every error in such a file is a fault.
         raise UsageError("These are facts that the doctor saved. Judge them with `trivet doctor --from FILE`.")
-    diagnoses = diagnosis.explain(text)
+    diagnoses = ranking.explain(text)
     if as_json:
         display.print_json({"diagnoses": list(map(asdict, diagnoses))})
     elif not diagnoses:

@@ -21,7 +21,7 @@ _NEWLINES = re.compile(r"(?<!\\)(?:\\r)?\\n(?!v(?:cc|cuda|ml|rtc)\w{0,20}\.)")  
 
 
 def explain(text: str) -> list[Diagnosis]:
-    """The likeliest causes first, and none if nothing is recognised."""
+    """The likely causes of a pasted error or bug report, likeliest first, and none if nothing is recognised."""
     text = _cleaned(text)
     machine = MachineView(read_facts(text))
     candidates = {scored.cause: scored for scored in recognise(text, machine)}

@@ -12,8 +12,8 @@ from rich.console import Console
 from tests.helpers import native
 from tests.helpers.fake_machines import LIB, STUB, geforce, radeon, ubuntu
 from tests.helpers.small_models import command
-from trivet.diagnosis import judge
 from trivet.diagnosis.facts import Facts, Gpu, Nvidia, System, Toolkit
+from trivet.diagnosis.rules import judge
 from trivet.tools.doctor import collectors, saved
 from trivet.tools.doctor.collectors import collect, nvml
 from trivet.tools.doctor.probes import runner

@@ -1,11 +1,12 @@
 """The rules, ordered from causes to effects, and how their verdicts become a checklist."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import cast, get_args
 
 from trivet.diagnosis.catalogue import diagnose
 from trivet.diagnosis.checklist import Check, Checklist, Diagnosis, Layer
+from trivet.diagnosis.facts import Facts
 from trivet.diagnosis.machine_view import MachineView
 from trivet.diagnosis.rules import (
     amd,
@@ -46,10 +47,11 @@ def verdicts(machine: MachineView) -> Iterator[tuple[str, Verdict]]:
             yield name, replace(verdict, chain=chain)
 
 
-def checklist(machine: MachineView) -> Checklist:
+def judge(facts: Facts, require: Collection[str] = ()) -> Checklist:
+    """`require` names the back ends (cuda, rocm, vulkan) whose absence is a fault."""
     checks: list[Check] = []
     diagnoses: dict[str, Diagnosis] = {}
-    for name, verdict in verdicts(machine):
+    for name, verdict in verdicts(MachineView(facts, require)):
         diagnosis = diagnose(verdict.cause, verdict.detail, verdict.blanks) if verdict.cause else None
         layer = cast("Layer", name.partition(".")[0])
         checks.append(Check(name, layer, verdict.status, verdict.detail, diagnosis.fix if diagnosis else ""))
