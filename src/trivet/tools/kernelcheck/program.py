@@ -7,14 +7,13 @@ import re
 import shutil
 import struct
 import subprocess
-import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from trivet.compiler.cache import Cache
-from trivet.compiler.codegen.programs import Program, ProgramError, scratch_folder
+from trivet.compiler.codegen.programs import ProgramError
 from trivet.errors import ToolchainError, UsageError
 from trivet.tools.kernelcheck.launch import BoundCase
 from trivet.tools.kernelcheck.report import Finding, Line
@@ -123,23 +122,13 @@ def _request(launch: BoundCase, poison: int, time_limit: float) -> bytes:
     return b"".join(struct.pack("Q", x) if isinstance(x, int) else struct.pack("Q", len(x)) + x for x in items)
 
 
-_building = threading.Lock()
-
-
 def _runtime() -> bytes:
-    compiler, cache = library.compiler(), Cache()
     text = b"".join(file.read_bytes() for file in sorted(NATIVE.iterdir()))
-    key = hashlib.sha256(library.identity().encode() + text).hexdigest()
-    with _building:
-        if (built := cache.get("checker", key)) is None:
-            cache.put("checker", key, built := _build_runtime(compiler))
-    return built
-
-
-def _build_runtime(compiler: Program) -> bytes:
-    with scratch_folder() as folder:
+    cache, key = Cache(), hashlib.sha256(library.identity().encode() + text).hexdigest()
+    if (built := cache.get("checker", key)) is None:
         try:
-            compiler.run([*_COMMON, "-std=c++20", "-O2", "-c", str(NATIVE / "runtime.cpp"), "-o", "runtime.o"], folder)
+            built = library.build('#include "runtime.cpp"', [*_COMMON, "-std=c++20", "-O2", "-c"])
         except ProgramError as error:  # Trivet's own runtime failed to build, so the kernel is not to blame.
             raise ToolchainError(str(error)) from None
-        return (folder / "runtime.o").read_bytes()
+        cache.put("checker", key, built)
+    return built

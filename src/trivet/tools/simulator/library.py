@@ -24,8 +24,9 @@ _INSTALL = "Install one as `c++`, or run: pip install 'trivet[zig]'."
 
 _OPTIONS = ("-std=c++17", "-shared", "-fPIC", "-s", "-fno-exceptions", "-fno-strict-aliasing", "-fwrapv")
 # A fortified longjmp refuses to leave a fiber's stack.
-_SCHEDULER_OPTIONS = ("-O2", "-U_FORTIFY_SOURCE", "-lm")
+_SCHEDULER_OPTIONS = (*_OPTIONS, "-O2", "-U_FORTIFY_SOURCE", "-lm")
 _KERNEL_OPTIONS = (
+    *_OPTIONS,
     "-O0",
     "-fno-sanitize=undefined",  # Zig turns it on at -O0.
     "-fvisibility=hidden",
@@ -85,7 +86,7 @@ class LoadedKernel:
 
 
 def build_kernel(source: str, backend: str) -> bytes:
-    return _compile(translate(source, backend), _KERNEL_OPTIONS)
+    return build(translate(source, backend), _KERNEL_OPTIONS)
 
 
 @functools.cache
@@ -108,7 +109,7 @@ def scheduler() -> ctypes.CDLL:
 @functools.cache
 def _scheduler() -> ctypes.CDLL:
     source = "".join(f'#include "{file.name}"\n' for file in sorted(NATIVE.glob("*.cpp")))
-    library = _load(_compile(source, _SCHEDULER_OPTIONS), ctypes.RTLD_GLOBAL)
+    library = _load(build(source, _SCHEDULER_OPTIONS), ctypes.RTLD_GLOBAL)
     library.trivet_run.argtypes, library.trivet_run.restype = (POINTER(LaunchParams), POINTER(Fault)), c_bool
     library.trivet_map.argtypes, library.trivet_map.restype = (c_size_t, c_size_t), c_void_p
     library.trivet_unmap.argtypes, library.trivet_unmap.restype = (c_void_p, c_size_t, c_size_t), None
@@ -126,11 +127,12 @@ def _load(binary: bytes, mode: int) -> ctypes.CDLL:
             raise DeviceError(f"The simulator can't load a binary ({error}). Build it with Simulator.build.") from None
 
 
-def _compile(source: str, options: Sequence[str]) -> bytes:
+def build(source: str, options: Sequence[str]) -> bytes:
+    """Compile C++ to a shared library or an object file, as the options say."""
     with scratch_folder() as folder:
         (folder / "unit.cpp").write_text(source, encoding="utf-8")
-        compiler().run(["unit.cpp", f"-I{NATIVE}", "-o", "unit.so", *_OPTIONS, *options], folder)
-        return (folder / "unit.so").read_bytes()
+        compiler().run(["unit.cpp", f"-I{NATIVE}", "-o", "unit.out", *options], folder)
+        return (folder / "unit.out").read_bytes()
 
 
 def compiler() -> Program:
