@@ -35,15 +35,21 @@ template <class Action> void once_for_warp(Site site, Action action) {
   converge_in_warpgroup(site, [](void *const *actions, unsigned) { (*static_cast<Action *>(actions[0]))(); }, &action);
 }
 
-// One warp's 16 rows of a wgmma.
-struct Wgmma {
+// One lane's operands of a wgmma.
+struct LaneOperands {
   Site site;
-  unsigned columns, group;
+  float *accumulators;
+  unsigned columns;
   Address a, b;  // Matrix descriptors. `a` is zero if A is in `a_registers`.
   bool transposed;
   ToFloat to_float;
-  float *accumulators[WARP];
-  unsigned a_registers[WARP][4];
+  unsigned a_registers[4];
+};
+
+// One warp's 16 rows of a wgmma.
+struct Wgmma {
+  LaneOperands lanes[WARP];
+  unsigned group;
 };
 
 Wgmma queues[MAX_CLUSTER][MAX_WARPS][QUEUE];
@@ -73,20 +79,21 @@ void read_operand(Site site, ToFloat to_float, Address descriptor, bool transpos
 }
 
 // Half e of register 2j + h of lane l is in row l / 4 + 8h, at k = 8j + 2 (l % 4) + e.
-void read_registers(ToFloat to_float, const unsigned a[][4], float values[][MAX_N]) {
+void read_registers(ToFloat to_float, const LaneOperands *lanes, float values[][MAX_N]) {
   for (unsigned lane = 0; lane < WARP; ++lane)
     for (unsigned i = 0; i < 8; ++i)
-      values[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = to_float(a[lane][i / 2] >> i % 2 * 16);
+      values[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] =
+          to_float(lanes[lane].a_registers[i / 2] >> i % 2 * 16);
 }
 
 // Accumulator 4j + 2h + e of lane l is in row l / 4 + 8h and column 8j + 2 (l % 4) + e.
 void finish_oldest(Warp &warp) {
   using Four = float __attribute__((vector_size(16), aligned(4)));
   static float a[K][MAX_N], b[K][MAX_N];
-  const Wgmma &op = queued(warp.finished++);
+  const LaneOperands *lanes = queued(warp.finished++).lanes, &op = lanes[0];
   const unsigned first_row = thread_index.x % WARPGROUP / WARP * 16;
   if (op.a) read_operand(op.site, op.to_float, op.a, false, first_row, 16, a);
-  else read_registers(op.to_float, op.a_registers, a);
+  else read_registers(op.to_float, lanes, a);
   read_operand(op.site, op.to_float, op.b, op.transposed, 0, op.columns, b);
   for (unsigned row = 0; row < 16; ++row)
     for (unsigned column = 0; column < op.columns; column += 8) {
@@ -95,23 +102,12 @@ void finish_oldest(Warp &warp) {
         const Four *eight = reinterpret_cast<const Four *>(&b[k][column]);
         left += a[k][row] * eight[0], right += a[k][row] * eight[1];
       }
-      float *const *lanes = op.accumulators + row % 8 * 4;
+      const LaneOperands *quad = lanes + row % 8 * 4;
       const unsigned pair = column / 2 + row / 8 * 2;
       for (unsigned i = 0; i < 4; ++i)
-        lanes[i / 2][pair + i % 2] += left[i], lanes[2 + i / 2][pair + i % 2] += right[i];
+        quad[i / 2].accumulators[pair + i % 2] += left[i], quad[2 + i / 2].accumulators[pair + i % 2] += right[i];
     }
 }
-
-// One lane's operands of a wgmma.
-struct LaneOperands {
-  Site site;
-  float *accumulators;
-  unsigned columns;
-  Address a, b;
-  bool transposed;
-  ToFloat to_float;
-  unsigned a_registers[4];
-};
 
 void issue(void *const *operands, unsigned) {
   Warp &warp = own_warp();
@@ -119,12 +115,10 @@ void issue(void *const *operands, unsigned) {
   if (!warp.fenced) fault("reached %s without a wgmma.fence", first.site);
   if (warp.issued - warp.finished == QUEUE) finish_oldest(warp);
   Wgmma &op = queued(warp.issued++);
-  op = {first.site, first.columns, warp.committed_groups, first.a, first.b, first.transposed, first.to_float};
+  op.group = warp.committed_groups;
   for (unsigned lane = 0; lane < WARP; ++lane) {
-    const LaneOperands &own = *static_cast<LaneOperands *>(operands[lane]);
+    const LaneOperands &own = op.lanes[lane] = *static_cast<LaneOperands *>(operands[lane]);
     if (own.a != first.a || own.b != first.b) fault("gave %s descriptors that differ between lanes", first.site);
-    op.accumulators[lane] = own.accumulators;
-    memcpy(op.a_registers[lane], own.a_registers, sizeof own.a_registers);
   }
   warp.record(first.columns), warp.record(first.a), warp.record(first.b);
   if (!wgmma_is_late()) finish_oldest(warp);
@@ -206,7 +200,7 @@ void require_warpgroups_finished() {
     const Warp &warp = warps[rank][index].get();
     if (warp.finished < warp.issued)
       fault("ended its workgroup, but no wgmma.wait_group of warp %u had covered %s", index,
-            queues[rank][index][warp.finished % QUEUE].site);
+            queues[rank][index][warp.finished % QUEUE].lanes[0].site);
     if (warp.history != warps[rank][index / 4 * 4].get().history)
       fault("ended its workgroup, in which warps %u and %u of one warpgroup differ in their wgmma or setmaxnreg",
             index / 4 * 4, index);
