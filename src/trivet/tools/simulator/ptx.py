@@ -180,15 +180,15 @@ def _operands(text: str, bindings: list[_Binding], writes: bool) -> tuple[str, l
 
 
 def _wgmma_arguments(arguments: list[str], count: int) -> list[str]:
-    """The model takes its many accumulators as an array, then A as a descriptor or as four words, and then B."""
+    """The model takes its accumulators as an array. If A is in registers, they come last and its descriptor is 0."""
     accumulators, (*rest, transposed) = arguments[:count], arguments[count:]
-    operands, immediates = (rest[:2], rest[2:]) if len(rest) == 6 else (rest[:5], [*rest[5:], "0"])
+    registers, (a, b, *immediates) = ([], rest) if len(rest) == 6 else (rest[:4], ["0", *rest[4:], "0"])
     array = accumulators[0].removeprefix("(").removesuffix("[0])")
     if accumulators != [f"({array}[{index}])" for index in range(len(accumulators))]:
         raise ValueError("its accumulators should be `c[0]`, `c[1]` and so on, of one array")
     if immediates != ["1", "1", "1", "0"]:
         raise ValueError("it has a model only for the immediates `1, 1, 1`, and for an A that is not transposed")
-    return [array, str(2 * count), *operands, transposed]
+    return [array, str(2 * count), a, b, transposed, *registers]
 
 
 def _scalar(text: str, bindings: list[_Binding], written: bool) -> tuple[str, str]:

@@ -43,9 +43,8 @@ void cp_async_bulk_tensor(Site site, unsigned to, Address map, Operands... opera
 
 // warpgroup.cpp
 void wgmma_fence(Site);
-void wgmma(Site, ToFloat, float *accumulators, unsigned n, Address a, Address b, bool transposed);
-void wgmma(Site, ToFloat, float *accumulators, unsigned n, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
-           Address b, bool transposed);
+void wgmma(Site, ToFloat, float *accumulators, unsigned n, Address a, Address b, bool transposed, unsigned a0 = 0,
+           unsigned a1 = 0, unsigned a2 = 0, unsigned a3 = 0);
 void wgmma_commit(Site);
 void wgmma_wait(Site, unsigned pending);
 void setmaxnreg_dec(Site, unsigned count);

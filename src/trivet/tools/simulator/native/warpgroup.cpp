@@ -164,16 +164,10 @@ void wgmma_fence(Site site) {
   once_for_warp(site, [] { own_warp().fenced = true; });
 }
 
-void wgmma(Site site, ToFloat to_float, float *accumulators, unsigned columns, Address a, Address b, bool transposed) {
+void wgmma(Site site, ToFloat to_float, float *accumulators, unsigned columns, Address a, Address b, bool transposed,
+           unsigned a0, unsigned a1, unsigned a2, unsigned a3) {
   require_grid_dependency_wait();
-  LaneOperands own = {site, accumulators, columns, a, b, transposed, to_float};
-  converge_in_warpgroup(site, issue, &own);
-}
-
-void wgmma(Site site, ToFloat to_float, float *accumulators, unsigned columns, unsigned a0, unsigned a1,
-           unsigned a2, unsigned a3, Address b, bool transposed) {
-  require_grid_dependency_wait();
-  LaneOperands own = {site, accumulators, columns, 0, b, transposed, to_float, {a0, a1, a2, a3}};
+  LaneOperands own = {site, accumulators, columns, a, b, transposed, to_float, {a0, a1, a2, a3}};
   converge_in_warpgroup(site, issue, &own);
 }
 
