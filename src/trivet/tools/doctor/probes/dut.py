@@ -4,7 +4,6 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from trivet.diagnosis.results import DeviceProbe
 from trivet.tools.doctor.probes.checksum import Words
 
 BufferName = Literal["host", "first", "second"]
@@ -56,15 +55,6 @@ class DeviceUnderTest(Protocol):
         """Run the checksum kernel on the first `count` words of the first buffer."""
 
     def matmul(self) -> CheckedMatmul: ...
-
-
-class ComputeApi(Protocol):
-    def devices(self) -> list[DeviceProbe]:
-        """List the devices without querying them, so that one broken card does not hide the rest."""
-
-    def describe(self, index: int) -> DeviceProbe: ...
-
-    def open(self, index: int) -> DeviceUnderTest: ...
 
 
 def buffer_bytes(memory_bytes: int) -> int:

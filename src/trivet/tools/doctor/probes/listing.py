@@ -17,6 +17,7 @@ def list_devices(backend: str, names: Sequence[str]) -> Iterator[Begin | DeviceP
     yield Begin("start")
     from trivet.tools.doctor.probes.steps import api_of, run_steps
 
+    # The devices are listed without being queried, so that one broken card does not hide the rest.
     yield from (devices := api_of(backend).devices())
     if only_software(devices):  # With no real card to isolate, test it here and save starting another child.
         yield from run_steps(backend, 0)

@@ -9,7 +9,7 @@ from typing import Any, cast
 from trivet.diagnosis.results import DeviceProbe, Failure, MatmulRate, Peer, ProbeStep, Stress
 from trivet.tools.doctor.child import Begin
 from trivet.tools.doctor.probes import checksum, gpu, gpu_apis, sensors
-from trivet.tools.doctor.probes.dut import ComputeApi, DeviceUnderTest, SkipError, WrongResultError, compare, pattern
+from trivet.tools.doctor.probes.dut import DeviceUnderTest, SkipError, WrongResultError, compare, pattern
 from trivet.tools.doctor.probes.vulkan import VulkanApi
 
 _MEASURING_SECONDS = 0.15  # Enough for an idle card to raise its clocks. The fastest run counts.
@@ -18,7 +18,7 @@ _COMPILING_SECONDS = 60.0
 _KERNEL_WORDS, _KERNEL_ROUNDS = 1 << 18, 16
 
 
-def api_of(backend: str) -> ComputeApi:
+def api_of(backend: str) -> gpu_apis.GpuApi | VulkanApi:
     vendors = {"cuda": gpu_apis.CUDA, "rocm": gpu_apis.ROCM}
     return VulkanApi() if backend == "vulkan" else gpu_apis.GpuApi(vendors[backend])
 
