@@ -69,17 +69,7 @@ void require_release(Scope scope, Site site) {
 
 }  // namespace
 
-void mfma(Site site, ToFloat to_float, const void *a, const void *b, float *c) {
-  accumulate<Cdna>(site, to_float, a, b, c);
-}
-
-void wmma_rdna3(Site site, ToFloat to_float, const void *a, const void *b, float *c) {
-  accumulate<Rdna3>(site, to_float, a, b, c);
-}
-
-void wmma_rdna4(Site site, ToFloat to_float, const void *a, const void *b, float *c) {
-  accumulate<Rdna4>(site, to_float, a, b, c);
-}
+const MatrixInstruction mfma = accumulate<Cdna>, wmma_rdna3 = accumulate<Rdna3>, wmma_rdna4 = accumulate<Rdna4>;
 
 // The pattern holds three masks of five bits, for and, or and xor. They act within each group of 32 lanes.
 int ds_swizzle(Site site, int value, unsigned pattern) {
