@@ -28,15 +28,16 @@ SCALARS = {
 HEADER = '''"""The part of Vulkan that Trivet uses. tools/generate_vulkan.py writes this file: do not edit it."""
 
 import ctypes as c
-from typing import Any
+from typing import Any, ClassVar
 
 Result = c.c_int32
 
 
 class Tagged(c.Structure):
-    """A structure that fills in its own `sType`."""
+    """The header that Vulkan's extensible structures start with. It fills in its own `sType`."""
 
     tag: int
+    _fields_: ClassVar[Any] = (("sType", c.c_int32), ("pNext", c.c_void_p))
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(self.tag, **fields)
@@ -81,7 +82,8 @@ class Binding:
     def structure(self, name: str) -> str:
         short, struct = name.removeprefix("Vk"), self.registry.structs[name]
         if name not in self.classes:
-            fields = ", ".join(f"({member.name!r}, {self.declared(member)})" for member in struct.members)
+            members = struct.members[2:] if struct.sType else struct.members  # `Tagged` has the first two.
+            fields = ", ".join(f"({member.name!r}, {self.declared(member)})" for member in members)
             head = f"(Tagged):\n    tag = {self.values()[struct.sType]}" if struct.sType else "(c.Structure):"
             self.classes[name] = f"class {short}{head}\n    _fields_ = ({fields},)"
         return short

@@ -81,7 +81,7 @@ class Card:
         }
         tag = ctypes.c_int32.from_address(head.pNext).value
         (kind,) = (kind for kind in vk.Tagged.__subclasses__() if kind.tag == tag)
-        for name, _ in kind._fields_[2:]:
+        for name, _ in kind._fields_:
             setattr(kind.from_address(head.pNext), name, facts.get(name, 1))  # It has every feature.
 
     vkGetPhysicalDeviceProperties2 = vkGetPhysicalDeviceFeatures2

@@ -1,15 +1,16 @@
 """The part of Vulkan that Trivet uses. tools/generate_vulkan.py writes this file: do not edit it."""
 
 import ctypes as c
-from typing import Any
+from typing import Any, ClassVar
 
 Result = c.c_int32
 
 
 class Tagged(c.Structure):
-    """A structure that fills in its own `sType`."""
+    """The header that Vulkan's extensible structures start with. It fills in its own `sType`."""
 
     tag: int
+    _fields_: ClassVar[Any] = (("sType", c.c_int32), ("pNext", c.c_void_p))
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(self.tag, **fields)
@@ -67,8 +68,6 @@ WHOLE_SIZE = 18446744073709551615
 class ApplicationInfo(Tagged):
     tag = 0
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("pApplicationName", c.c_char_p),
         ("applicationVersion", c.c_uint32),
         ("pEngineName", c.c_char_p),
@@ -88,8 +87,6 @@ class BufferCopy(c.Structure):
 class BufferCreateInfo(Tagged):
     tag = 12
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("size", c.c_uint64),
         ("usage", c.c_uint32),
@@ -102,8 +99,6 @@ class BufferCreateInfo(Tagged):
 class CommandBufferAllocateInfo(Tagged):
     tag = 40
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("commandPool", c.c_uint64),
         ("level", c.c_int32),
         ("commandBufferCount", c.c_uint32),
@@ -113,8 +108,6 @@ class CommandBufferAllocateInfo(Tagged):
 class CommandBufferBeginInfo(Tagged):
     tag = 42
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("pInheritanceInfo", c.c_void_p),
     )
@@ -123,8 +116,6 @@ class CommandBufferBeginInfo(Tagged):
 class CommandPoolCreateInfo(Tagged):
     tag = 39
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("queueFamilyIndex", c.c_uint32),
     )
@@ -133,8 +124,6 @@ class CommandPoolCreateInfo(Tagged):
 class PipelineShaderStageCreateInfo(Tagged):
     tag = 18
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("stage", c.c_uint32),
         ("module", c.c_uint64),
@@ -146,8 +135,6 @@ class PipelineShaderStageCreateInfo(Tagged):
 class ComputePipelineCreateInfo(Tagged):
     tag = 29
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("stage", PipelineShaderStageCreateInfo),
         ("layout", c.c_uint64),
@@ -159,8 +146,6 @@ class ComputePipelineCreateInfo(Tagged):
 class CooperativeMatrixPropertiesKHR(Tagged):
     tag = 1000506001
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("MSize", c.c_uint32),
         ("NSize", c.c_uint32),
         ("KSize", c.c_uint32),
@@ -176,8 +161,6 @@ class CooperativeMatrixPropertiesKHR(Tagged):
 class DebugUtilsMessengerCallbackDataEXT(Tagged):
     tag = 1000128003
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("pMessageIdName", c.c_char_p),
         ("messageIdNumber", c.c_int32),
@@ -194,8 +177,6 @@ class DebugUtilsMessengerCallbackDataEXT(Tagged):
 class DebugUtilsMessengerCreateInfoEXT(Tagged):
     tag = 1000128004
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("messageSeverity", c.c_uint32),
         ("messageType", c.c_uint32),
@@ -222,8 +203,6 @@ class DescriptorPoolSize(c.Structure):
 class DescriptorPoolCreateInfo(Tagged):
     tag = 33
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("maxSets", c.c_uint32),
         ("poolSizeCount", c.c_uint32),
@@ -234,8 +213,6 @@ class DescriptorPoolCreateInfo(Tagged):
 class DescriptorSetAllocateInfo(Tagged):
     tag = 34
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("descriptorPool", c.c_uint64),
         ("descriptorSetCount", c.c_uint32),
         ("pSetLayouts", c.POINTER(c.c_uint64)),
@@ -255,8 +232,6 @@ class DescriptorSetLayoutBinding(c.Structure):
 class DescriptorSetLayoutCreateInfo(Tagged):
     tag = 32
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("bindingCount", c.c_uint32),
         ("pBindings", c.POINTER(DescriptorSetLayoutBinding)),
@@ -266,8 +241,6 @@ class DescriptorSetLayoutCreateInfo(Tagged):
 class DeviceQueueCreateInfo(Tagged):
     tag = 2
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("queueFamilyIndex", c.c_uint32),
         ("queueCount", c.c_uint32),
@@ -338,8 +311,6 @@ class PhysicalDeviceFeatures(c.Structure):
 class DeviceCreateInfo(Tagged):
     tag = 3
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("queueCreateInfoCount", c.c_uint32),
         ("pQueueCreateInfos", c.POINTER(DeviceQueueCreateInfo)),
@@ -360,18 +331,12 @@ class ExtensionProperties(c.Structure):
 
 class FenceCreateInfo(Tagged):
     tag = 8
-    _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
-        ("flags", c.c_uint32),
-    )
+    _fields_ = (("flags", c.c_uint32),)
 
 
 class InstanceCreateInfo(Tagged):
     tag = 1
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("pApplicationInfo", c.POINTER(ApplicationInfo)),
         ("enabledLayerCount", c.c_uint32),
@@ -384,8 +349,6 @@ class InstanceCreateInfo(Tagged):
 class MappedMemoryRange(Tagged):
     tag = 6
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("memory", c.c_uint64),
         ("offset", c.c_uint64),
         ("size", c.c_uint64),
@@ -395,8 +358,6 @@ class MappedMemoryRange(Tagged):
 class MemoryAllocateInfo(Tagged):
     tag = 5
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("allocationSize", c.c_uint64),
         ("memoryTypeIndex", c.c_uint32),
     )
@@ -405,8 +366,6 @@ class MemoryAllocateInfo(Tagged):
 class MemoryBarrier(Tagged):
     tag = 46
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("srcAccessMask", c.c_uint32),
         ("dstAccessMask", c.c_uint32),
     )
@@ -423,8 +382,6 @@ class MemoryRequirements(c.Structure):
 class PhysicalDeviceCooperativeMatrixFeaturesKHR(Tagged):
     tag = 1000506000
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("cooperativeMatrix", c.c_uint32),
         ("cooperativeMatrixRobustBufferAccess", c.c_uint32),
     )
@@ -432,27 +389,17 @@ class PhysicalDeviceCooperativeMatrixFeaturesKHR(Tagged):
 
 class PhysicalDeviceCooperativeMatrixPropertiesKHR(Tagged):
     tag = 1000506002
-    _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
-        ("cooperativeMatrixSupportedStages", c.c_uint32),
-    )
+    _fields_ = (("cooperativeMatrixSupportedStages", c.c_uint32),)
 
 
 class PhysicalDeviceFeatures2(Tagged):
     tag = 1000059000
-    _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
-        ("features", PhysicalDeviceFeatures),
-    )
+    _fields_ = (("features", PhysicalDeviceFeatures),)
 
 
 class PhysicalDeviceFloatControlsProperties(Tagged):
     tag = 1000197000
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("denormBehaviorIndependence", c.c_int32),
         ("roundingModeIndependence", c.c_int32),
         ("shaderSignedZeroInfNanPreserveFloat16", c.c_uint32),
@@ -499,8 +446,6 @@ class PhysicalDeviceMemoryProperties(c.Structure):
 class PhysicalDevicePCIBusInfoPropertiesEXT(Tagged):
     tag = 1000212000
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("pciDomain", c.c_uint32),
         ("pciBus", c.c_uint32),
         ("pciDevice", c.c_uint32),
@@ -645,18 +590,12 @@ class PhysicalDeviceProperties(c.Structure):
 
 class PhysicalDeviceProperties2(Tagged):
     tag = 1000059001
-    _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
-        ("properties", PhysicalDeviceProperties),
-    )
+    _fields_ = (("properties", PhysicalDeviceProperties),)
 
 
 class PhysicalDeviceShaderFloat16Int8Features(Tagged):
     tag = 1000082000
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("shaderFloat16", c.c_uint32),
         ("shaderInt8", c.c_uint32),
     )
@@ -665,8 +604,6 @@ class PhysicalDeviceShaderFloat16Int8Features(Tagged):
 class PhysicalDeviceSubgroupProperties(Tagged):
     tag = 1000094000
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("subgroupSize", c.c_uint32),
         ("supportedStages", c.c_uint32),
         ("supportedOperations", c.c_uint32),
@@ -677,8 +614,6 @@ class PhysicalDeviceSubgroupProperties(Tagged):
 class PhysicalDeviceSubgroupSizeControlFeatures(Tagged):
     tag = 1000225002
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("subgroupSizeControl", c.c_uint32),
         ("computeFullSubgroups", c.c_uint32),
     )
@@ -687,8 +622,6 @@ class PhysicalDeviceSubgroupSizeControlFeatures(Tagged):
 class PhysicalDeviceSubgroupSizeControlProperties(Tagged):
     tag = 1000225000
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("minSubgroupSize", c.c_uint32),
         ("maxSubgroupSize", c.c_uint32),
         ("maxComputeWorkgroupSubgroups", c.c_uint32),
@@ -699,8 +632,6 @@ class PhysicalDeviceSubgroupSizeControlProperties(Tagged):
 class PhysicalDeviceVulkanMemoryModelFeatures(Tagged):
     tag = 1000211000
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("vulkanMemoryModel", c.c_uint32),
         ("vulkanMemoryModelDeviceScope", c.c_uint32),
         ("vulkanMemoryModelAvailabilityVisibilityChains", c.c_uint32),
@@ -710,8 +641,6 @@ class PhysicalDeviceVulkanMemoryModelFeatures(Tagged):
 class PipelineCacheCreateInfo(Tagged):
     tag = 17
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("initialDataSize", c.c_size_t),
         ("pInitialData", c.c_void_p),
@@ -721,8 +650,6 @@ class PipelineCacheCreateInfo(Tagged):
 class PipelineLayoutCreateInfo(Tagged):
     tag = 30
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("setLayoutCount", c.c_uint32),
         ("pSetLayouts", c.POINTER(c.c_uint64)),
@@ -733,18 +660,12 @@ class PipelineLayoutCreateInfo(Tagged):
 
 class PipelineShaderStageRequiredSubgroupSizeCreateInfo(Tagged):
     tag = 1000225001
-    _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
-        ("requiredSubgroupSize", c.c_uint32),
-    )
+    _fields_ = (("requiredSubgroupSize", c.c_uint32),)
 
 
 class QueryPoolCreateInfo(Tagged):
     tag = 11
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("queryType", c.c_int32),
         ("queryCount", c.c_uint32),
@@ -772,8 +693,6 @@ class QueueFamilyProperties(c.Structure):
 class ShaderModuleCreateInfo(Tagged):
     tag = 16
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("flags", c.c_uint32),
         ("codeSize", c.c_size_t),
         ("pCode", c.POINTER(c.c_uint32)),
@@ -783,8 +702,6 @@ class ShaderModuleCreateInfo(Tagged):
 class SubmitInfo(Tagged):
     tag = 4
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("waitSemaphoreCount", c.c_uint32),
         ("pWaitSemaphores", c.POINTER(c.c_uint64)),
         ("pWaitDstStageMask", c.POINTER(c.c_uint32)),
@@ -798,8 +715,6 @@ class SubmitInfo(Tagged):
 class WriteDescriptorSet(Tagged):
     tag = 35
     _fields_ = (
-        ("sType", c.c_int32),
-        ("pNext", c.c_void_p),
         ("dstSet", c.c_uint64),
         ("dstBinding", c.c_uint32),
         ("dstArrayElement", c.c_uint32),
