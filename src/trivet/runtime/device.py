@@ -35,6 +35,12 @@ class Resource(Protocol):
         """Free it. Doing so twice is harmless."""
 
 
+def owned(resource: Resource, owner: ExitStack) -> Resource:
+    """The resource, which is released when `owner` closes."""
+    owner.callback(resource.release)
+    return resource
+
+
 @dataclass(frozen=True)
 class Span:
     """A range of bytes in one allocation."""

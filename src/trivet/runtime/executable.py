@@ -15,7 +15,7 @@ from trivet.errors import UsageError
 from trivet.runtime import host
 from trivet.runtime.artifact import Artifact, Plan, TensorSpec, tensor_bytes
 from trivet.runtime.backends.gpu.interop import DeviceTensor, DlpackInterop
-from trivet.runtime.device import Call, Device, RecordsRoundTrips, Resource, RoundTrip, Span
+from trivet.runtime.device import Call, Device, RecordsRoundTrips, RoundTrip, Span, owned
 from trivet.runtime.faults import FaultWords, check_indices
 from trivet.runtime.pool import ResourcePool
 from trivet.runtime.signature import check_feeds, check_variant
@@ -43,7 +43,7 @@ class Executable:
             self._outputs = self._place(plan.outputs, plan.output_offsets, self._allocate)
             self.faults = FaultWords(device, plan, self._zeros(plan.fault_bytes)) if plan.assertions else None
             self._calls = self._load(artifact, pool)
-            self._recording = self._own(device.record(self._calls))
+            self._recording = owned(device.record(self._calls), self._resources)
             self._round_trip = self._record_round_trip()
         except BaseException:
             self.close()
@@ -173,23 +173,17 @@ class Executable:
                 self._device.upload(self._inputs[name], array)
 
     def _allocate(self, nbytes: int) -> Span:
-        return Span(self._own(self._device.allocate(nbytes)), 0, nbytes)
+        return Span(owned(self._device.allocate(nbytes), self._resources), 0, nbytes)
 
     def _zeros(self, nbytes: int) -> Span:
         span = self._allocate(nbytes)
         self._device.fill(span, 0)
         return span
 
-    def _own(self, resource: Resource) -> Resource:
-        self._resources.callback(resource.release)
-        return resource
-
     def _fastest(self, calls: Sequence[Call], replays: int) -> float:
-        recording = self._device.record([replace(call, depends_on=None) for call in calls])
-        try:
+        with ExitStack() as owner:
+            recording = owned(self._device.record([replace(call, depends_on=None) for call in calls]), owner)
             return min(self._device.time(recording) for _ in range(replays))
-        finally:
-            recording.release()
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:

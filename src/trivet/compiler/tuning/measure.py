@@ -13,7 +13,7 @@ from trivet.compiler.ir import BF16, F16, Buffer, DType, round_up
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Task
 from trivet.runtime.artifact import ALIGNMENT
-from trivet.runtime.device import BuildsPipelines, Call, Device, Resource, Span
+from trivet.runtime.device import BuildsPipelines, Call, Device, Resource, Span, owned
 from trivet.targets import Target
 
 _POISON = 0xFF  # Repeated, this byte is a NaN in every float type.
@@ -49,14 +49,14 @@ class DeviceRunner:
         new = {binary.code: binary.entry for binary in binaries if binary.code not in self.kernels}
         with ExitStack() as owner:
             for code, entry in new.items():
-                self.kernels[code] = keep(self.device.load(code, entry), owner)
+                self.kernels[code] = owned(self.device.load(code, entry), owner)
                 owner.callback(self.kernels.pop, code)
             if isinstance(self.device, BuildsPipelines):
                 self.device.build_pipelines([self.kernels[code] for code in new])
             yield
 
     def allocate(self, nbytes: int, owner: ExitStack) -> Span:
-        return Span(keep(self.device.allocate(nbytes), owner), 0, nbytes)
+        return Span(owned(self.device.allocate(nbytes), owner), 0, nbytes)
 
     def cold_span(self, weight: Span) -> Span:
         """Memory of the weight's size that is out of the cache. A very large weight is out of it anyway."""
@@ -78,11 +78,6 @@ class DeviceRunner:
         elements = self._downloads[: span.nbytes].view(buffer.dtype.numpy)
         self.device.download(span, elements)
         return elements
-
-
-def keep(resource: Resource, owner: ExitStack) -> Resource:
-    owner.callback(resource.release)
-    return resource
 
 
 class Workload:
@@ -141,7 +136,7 @@ class Workload:
 
             launch = runner.kernels[binary.code], binary.groups, binary.threads, binary.shared_bytes
             calls = [Call(*launch, tuple(arguments()), target.dependent_launch, binary.maps) for _ in range(repeats)]
-            yield keep(self._device.record(calls), owner)
+            yield owned(self._device.record(calls), owner)
 
     def _results(self, binary: Binary) -> Iterator[Array]:
         """Each output, valid until the next."""
