@@ -13,7 +13,7 @@ from trivet.runtime import Device, Executable, Session
 from trivet.runtime.artifact import Artifact, Plan
 from trivet.runtime.faults import keep_fp32_flags
 from trivet.runtime.pool import ResourcePool
-from trivet.runtime.signature import Variant
+from trivet.runtime.signature import Variant, shapes_of
 
 _log = logging.getLogger("trivet")
 
@@ -60,8 +60,7 @@ class Jit:
         """All the nodes that these inputs overflow. In a real run, the infinities from the first hide the others."""
         from trivet.compiler.graph.passes.precision import DRY_RUN
 
-        shapes = {name: array.shape for name, array in arrays.items()}
-        variant = Variant(shapes, {name: arrays[name] for name in shapes if name in self._model.deciding})
+        variant = Variant(shapes_of(arrays), {name: arrays[name] for name in arrays if name in self._model.deciding})
         artifact = self._compiler_for(DRY_RUN).build(variant, pool.resident)
         try:
             with Executable(self._device, artifact, artifact.plans[0], pool) as executable:

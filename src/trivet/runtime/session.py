@@ -23,7 +23,7 @@ from trivet.runtime.executable import Executable
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.plans import missing_plan, plans_for
 from trivet.runtime.pool import ResourcePool
-from trivet.runtime.signature import Shapes, Values, Variant, bind, bind_shapes, check_feeds, wrong_type
+from trivet.runtime.signature import Values, Variant, bind, bind_shapes, check_feeds, shapes_of, wrong_type
 
 PlanSource = Callable[[Variant, Container[str]], tuple[Artifact, Sequence[Plan]]]
 """Takes a variant and the keys of the weights on the device. Gives its plans, best first, in an artifact that may
@@ -177,7 +177,7 @@ class Session:
             raise
 
     def _run_padded(self, arrays: Mapping[str, Any], buckets: Buckets) -> dict[str, Any]:
-        given = bind_shapes(self.inputs, _shapes(arrays))
+        given = bind_shapes(self.inputs, shapes_of(arrays))
         padded = {name: pad(arrays[name], shape) for name, shape in buckets.round_up(given).items()}
         return buckets.trim(self._run_on_host(padded), given)
 
@@ -197,7 +197,7 @@ class Session:
                 if borrowed.dtype != spec.dtype:
                     raise wrong_type(spec, borrowed.dtype)
         assert interop
-        if self._buckets and self._buckets.round_up(_shapes(tensors)) != _shapes(tensors):
+        if self._buckets and self._buckets.round_up(shapes_of(tensors)) != shapes_of(tensors):
             raise InputError(f"Tensors on a GPU are not padded. Pad them to a bucket first: {self._buckets.sizes}.")
         executable = self._executable_for(tensors)
         results = executable.run_on_gpu(interop, tensors, self._pending_faults)
@@ -211,7 +211,7 @@ class Session:
         key: tuple[object, ...] = tuple([array.shape for array in arrays.values()])
         for name in self._deciding:
             key += (arrays[name].tobytes(),)
-        return self._loaded(key) or self.executable(_shapes(arrays), {name: arrays[name] for name in self._deciding})
+        return self._loaded(key) or self.executable(shapes_of(arrays), {name: arrays[name] for name in self._deciding})
 
     def _loaded(self, key: object) -> Executable | None:
         if executable := self._recent.get(key):
@@ -280,7 +280,3 @@ def _unlock_sessions() -> None:
 
 
 os.register_at_fork(after_in_child=_unlock_sessions)
-
-
-def _shapes(arrays: Mapping[str, Any]) -> Shapes:
-    return {name: array.shape for name, array in arrays.items()}

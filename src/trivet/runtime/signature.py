@@ -66,7 +66,11 @@ def bind(
                 raise InputError(
                     f"The shape and the value that are given for {spec.name!r} differ. Give the value alone."
                 )
-    return Variant(bind_shapes(specs, {**shapes, **{name: array.shape for name, array in arrays.items()}}), arrays)
+    return Variant(bind_shapes(specs, {**shapes, **shapes_of(arrays)}), arrays)
+
+
+def shapes_of(arrays: Mapping[str, Any]) -> Shapes:
+    return {name: array.shape for name, array in arrays.items()}
 
 
 def batched_inputs(specs: Sequence[TensorSpec], deciding: Sequence[str]) -> tuple[str, ...]:

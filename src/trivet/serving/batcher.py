@@ -19,7 +19,7 @@ from trivet.errors import ArtifactError, InputError, ModelError, OutOfMemoryErro
 from trivet.runtime import Session
 from trivet.runtime.artifact import Artifact, Plan, TensorSpec
 from trivet.runtime.buckets import Arrays
-from trivet.runtime.signature import Variant, batched_inputs, bind_shapes, check_feeds
+from trivet.runtime.signature import Variant, batched_inputs, bind_shapes, check_feeds, shapes_of
 from trivet.serving.trials import batch_sizes_agree
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Batcher:
     def item(self, feeds: Mapping[str, Any]) -> BatchItem:
         """Check the inputs' names, types and shapes. They have the model's rank, with any number of rows."""
         arrays = check_feeds(self._inputs, feeds)
-        shapes = bind_shapes(self._inputs, {name: array.shape for name, array in arrays.items()})
+        shapes = bind_shapes(self._inputs, shapes_of(arrays))
         group, rows = self.group(Variant(shapes, {name: arrays[name] for name in self._source.deciding}))
         return self.item_in(group, rows, arrays)
 

@@ -12,6 +12,7 @@ from trivet.inputs import Feeds
 from trivet.runtime import Session
 from trivet.runtime.artifact import Artifact
 from trivet.runtime.buckets import Buckets, pad
+from trivet.runtime.signature import shapes_of
 from trivet.serving.batch.job import BatchJob
 from trivet.serving.trials import agree
 
@@ -55,7 +56,7 @@ def _hides_padding(session: Session, job: BatchJob, buckets: Buckets) -> bool:
     """
     short, long = _LENGTHS[:2]
     exact, padded = _trial(job, buckets, short, long)
-    plans = [session.executable(_shapes(each), job.values).plan for each in (exact, padded)]
+    plans = [session.executable(shapes_of(each), job.values).plan for each in (exact, padded)]
     buckets.learn(session.outputs, plans)
     if not _agree(session, job, exact, padded):
         return False
@@ -86,8 +87,4 @@ def _agree(session: Session, job: BatchJob, exact: Feeds, padded: Feeds) -> bool
     if any(actual[name].ndim != array.ndim for name, array in expected.items()):
         return False
     trimmed = {name: actual[name][(*map(slice, array.shape), ...)] for name, array in expected.items()}
-    return agree(expected, trimmed, session.executable(_shapes(padded), job.values).plan)
-
-
-def _shapes(feeds: Feeds) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in feeds.items()}
+    return agree(expected, trimmed, session.executable(shapes_of(padded), job.values).plan)

@@ -12,7 +12,7 @@ from trivet.inputs import Feeds
 from trivet.inputs.layout import is_stack_of_planes
 from trivet.runtime.artifact import Artifact, TensorSpec
 from trivet.runtime.buckets import Buckets, pad
-from trivet.runtime.signature import batched_inputs, bind_shapes, check_feeds
+from trivet.runtime.signature import batched_inputs, bind_shapes, check_feeds, shapes_of
 from trivet.serving.batcher import with_open_batch
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Sample:
         feeds = feeds | {name: feeds[name][None] for name in bare}
         self._bare = bool(bare)
         self._given = self.arrays = check_feeds(input_format.inputs, values | feeds)
-        self._shapes = bind_shapes(input_format.inputs, {name: array.shape for name, array in self.arrays.items()})
+        self._shapes = bind_shapes(input_format.inputs, shapes_of(self.arrays))
         self._batched = input_format.batched
         counts = {self._shapes[name][0] for name in input_format.batched}
         self.rows = counts.pop() if len(counts) == 1 else 0  # It is 0 if the sample can't be stacked.

@@ -14,7 +14,7 @@ from trivet.compiler.frontend.deciding import MOST_ELEMENTS
 from trivet.errors import InputError, ModelError, OutOfMemoryError, ToolchainError, TrivetError, UsageError
 from trivet.runtime.artifact import Artifact, Plan, tensor_bytes
 from trivet.runtime.buckets import Arrays, Buckets, pad
-from trivet.runtime.signature import Shapes, Variant, batched_inputs, bind
+from trivet.runtime.signature import Shapes, Variant, batched_inputs, bind, shapes_of
 from trivet.serving.batcher import Batcher, BatchItem, PlanGroup
 from trivet.serving.http.confined import ConfinedCompiler
 from trivet.serving.http.protocol import RequestError
@@ -90,7 +90,7 @@ class PlanRegistry:
 
     async def route(self, arrays: Arrays) -> Route:
         """Check the shapes, and compile for them if that is needed and allowed."""
-        source, given = self._source, {name: array.shape for name, array in arrays.items()}
+        source, given = self._source, shapes_of(arrays)
         if vast := [name for name in source.deciding if arrays[name].size > MOST_ELEMENTS]:
             raise InputError(f"Input {vast[0]!r} decides a shape, so it may have at most {MOST_ELEMENTS} elements.")
         values = bind(source.inputs, source.deciding, given, {name: arrays[name] for name in source.deciding}).values
