@@ -19,6 +19,7 @@ from trivet.errors import ArtifactError, InputError, ModelError, OutOfMemoryErro
 from trivet.runtime import Session
 from trivet.runtime.artifact import Artifact, Plan, TensorSpec
 from trivet.runtime.buckets import Arrays
+from trivet.runtime.plans import runnable
 from trivet.runtime.signature import Variant, batched_inputs, bind_shapes, check_feeds, shapes_of
 from trivet.serving.trials import batch_sizes_agree
 
@@ -133,8 +134,7 @@ class Batcher:
             return [self._fixed]
         if not isinstance(self._source, Artifact):
             return sorted({min(1 << power, group.max_rows) for power in range(group.max_rows.bit_length() + 1)})
-        runnable = {target.isa for target in self.session.device.targets}
-        found = (self.group(Variant.of(plan)) for plan in self._source.plans if plan.isa in runnable)
+        found = (self.group(Variant.of(plan)) for plan in runnable(self._source, self.session.device))
         return sorted({rows for each, rows in found if each is group})
 
     def prepare(self, group: PlanGroup, size: int) -> None:

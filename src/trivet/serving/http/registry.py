@@ -14,6 +14,7 @@ from trivet.compiler.frontend.deciding import MOST_ELEMENTS
 from trivet.errors import InputError, ModelError, OutOfMemoryError, ToolchainError, TrivetError, UsageError
 from trivet.runtime.artifact import Artifact, Plan, tensor_bytes
 from trivet.runtime.buckets import Arrays, Buckets, pad
+from trivet.runtime.plans import runnable
 from trivet.runtime.signature import Shapes, Variant, batched_inputs, bind, shapes_of
 from trivet.serving.batcher import Batcher, BatchItem, PlanGroup
 from trivet.serving.http.confined import ConfinedCompiler
@@ -133,8 +134,7 @@ class PlanRegistry:
 
     def _load_artifact(self, artifact: Artifact, variants: list[Variant]) -> None:
         """Load all of its plans for this device, or only those of the `variants`' groups."""
-        runnable = {target.isa for target in self.session.device.targets}
-        held = [Variant.of(plan) for plan in artifact.plans if plan.isa in runnable]
+        held = [Variant.of(plan) for plan in runnable(artifact, self.session.device)]
         for group in dict.fromkeys(self.batcher.group(variant)[0] for variant in variants or held):
             for size in self.batcher.batch_sizes(group) or [1]:  # Without any, loading says how to build one.
                 self._load(group, size)
