@@ -70,7 +70,7 @@ def tasks_of(graph: Graph, target: Target, precision: str | None, keep_fp32: Seq
 
 
 def lower_groups(storage: Storage, target: Target) -> list[Task]:
-    return [lower(group, storage.fusion, storage, target) for group in storage.fusion.groups]
+    return [lower(group, storage, target) for group in storage.fusion.groups]
 
 
 def build_binaries(

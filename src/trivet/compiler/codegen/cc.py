@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -37,8 +36,8 @@ def compiler_command() -> list[str]:
 
 
 class HostCompiler:
-    def __init__(self, command: Sequence[str] | None = None) -> None:
-        self._command = list(command or compiler_command())
+    def __init__(self) -> None:
+        self._command = compiler_command()
         self._dispatcher = resources.files("trivet.compiler.codegen").joinpath("dispatch.c").read_text()
         self._program = Program("C compiler", self._command, _INSTALL)
         banner = self._program.version()

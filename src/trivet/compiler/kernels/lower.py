@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trivet.compiler.graph import ops
-from trivet.compiler.graph.fusion import Fusion, Group
+from trivet.compiler.graph.fusion import Group
 from trivet.compiler.graph.storage import Placement, Storage, StorageBlock, weight_block
 from trivet.compiler.graph.tensor import Origin, Tensor
 from trivet.compiler.ir import I32, ZERO, Assert, Buffer, Const, DType, Expr, Index, Load, Var, stride, substitute
@@ -41,8 +41,8 @@ class Task:
     asserted: tuple[Tensor, ...]  # For each fault word, the indices or the fp16 tensor that it checks.
 
 
-def lower(group: Group, fusion: Fusion, storage: Storage, target: Target) -> Task:
-    return _GroupLowering(group, fusion, storage, target).task()
+def lower(group: Group, storage: Storage, target: Target) -> Task:
+    return _GroupLowering(group, storage, target).task()
 
 
 def _index_of(rank: int, *parts: tuple[Sequence[int], Sequence[Expr]]) -> Index:
@@ -60,8 +60,8 @@ def _with_coordinate(index: Index, axis: int, coordinate: Expr) -> Index:
 
 
 class _GroupLowering:
-    def __init__(self, group: Group, fusion: Fusion, storage: Storage, target: Target) -> None:
-        self._group, self._fusion, self._storage, self._target = group, fusion, storage, target
+    def __init__(self, group: Group, storage: Storage, target: Target) -> None:
+        self._group, self._fusion, self._storage, self._target = group, storage.fusion, storage, target
         self._anchor = group.anchor
         self._buffers: dict[tuple[StorageBlock, bool], Buffer] = {}
         self._elements: dict[tuple[Tensor, Index], Expr] = {}
