@@ -70,16 +70,6 @@ class FragmentLayouts:
     b: LaneLayout
     c: LaneLayout
 
-    @property
-    def across(self) -> int:
-        """How many adjacent lanes share a row of C."""
-        return self.c.column[0].size
-
-    @property
-    def run(self) -> int:
-        """How many adjacent columns of C one lane holds."""
-        return self.c.shape[1] // self.across
-
     @functools.cached_property
     def c_matches_a(self) -> bool:
         """Whether C has the layout of A, so that one MMA's accumulators can be the next one's operand in registers."""
@@ -117,8 +107,9 @@ class MatrixUnit:
         owned = {c.locate(lane, element) for lane in range(self.lanes) for element in range(c.elements)}
         if not len(owned) == self.m * self.n == self.lanes * c.elements:
             raise ValueError(f"{self.name}: each accumulator must belong to exactly one lane")
-        run = self.layouts.run
-        if c.column != (lane(self.layouts.across), element(run))[: 1 + (run > 1)]:
+        lanes_per_row = c.column[0].size
+        run = self.n // lanes_per_row
+        if c.column != (lane(lanes_per_row), element(run))[: 1 + (run > 1)]:
             raise ValueError(f"{self.name}: a row of accumulators must lie in adjacent lanes, a run in each")
 
 
