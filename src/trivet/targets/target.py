@@ -17,9 +17,7 @@ class Target:
     registers: int  # Of one thread: vectors on a CPU, else 32-bit words.
     processors: int  # The multiprocessors or cores of a typical device, which default schedules aim to fill.
     units: tuple[MatrixUnit, ...]  # Best first.
-    workgroups_per_processor: int = (
-        1  # How many workgroups that each use all of `shared_bytes` fit on one multiprocessor.
-    )
+    workgroups_per_processor: int = 1  # How many fit on one multiprocessor, if each uses all of `shared_bytes`.
     cp_async: bool = False  # It has `cp.async`.
     dependent_launch: bool = False  # A kernel can start before the previous one ends (programmatic dependent launch).
     warpgroups: bool = False  # It has clusters, mbarriers, TMA and `wgmma`, as Hopper does.

@@ -17,13 +17,8 @@ def occupancy(target: Target, threads: int, shared_bytes: float, accumulators: i
     """About how many workgroups of a matmul a processor holds at once. The arguments are totals for one workgroup."""
     per_thread = _BASE_REGISTERS + (_REGISTERS_PER_ACCUMULATOR * accumulators + more_registers) / threads
     by_registers = REGISTER_FILE // (threads * min(MAX_THREAD_REGISTERS, per_thread))
-    return max(
-        1,
-        min(
-            target.shared_bytes * target.workgroups_per_processor // (shared_bytes + RESERVED_SHARED_BYTES),
-            by_registers,
-        ),
-    )
+    by_shared_memory = target.shared_bytes * target.workgroups_per_processor // (shared_bytes + RESERVED_SHARED_BYTES)
+    return max(1, min(by_shared_memory, by_registers))
 
 
 def throughput_cycles(target: Target, workgroups: int, work: float) -> float:

@@ -103,10 +103,7 @@ class IoWorker:
         with self._timed("wait"):
             self._device_worker.send(request)
             answers: list[Layout | str] = self._device_worker.receive()
-        outcomes = [
-            result_or_error if isinstance(result_or_error, str) else self._shared.get(result_or_error)
-            for result_or_error in answers
-        ]
+        outcomes = [answer if isinstance(answer, str) else self._shared.get(answer) for answer in answers]
         if len(outcomes) == len(samples):
             return outcomes
         (whole,) = outcomes

@@ -27,9 +27,8 @@ _log = logging.getLogger("trivet")
 def choose_buckets(session: Session, source: Model | Artifact, job: BatchJob) -> Buckets | None:
     """An artifact's own buckets, or the default lengths if a trial shows that the attention mask hides padding."""
     if isinstance(source, Artifact):
-        batches = {
-            spec.shape[0] for spec in source.inputs if spec.name in job.input_format.batched
-        }  # The batcher pads those.
+        # The batcher pads the batch axes.
+        batches = {spec.shape[0] for spec in source.inputs if spec.name in job.input_format.batched}
         if not (sizes := {axis: each for axis, each in source.buckets.items() if axis not in batches}):
             return None
         buckets = Buckets(source.inputs, source.deciding, sizes)
