@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
@@ -26,6 +27,14 @@ Space: TypeAlias = Literal["weight", "input", "output", "workspace", "counters",
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
 os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
+
+
+def _operator(op: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: simplify.apply(op, self, other)
+
+
+def _reflected(op: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: simplify.apply(op, other, self)
 
 
 class Expr:
@@ -73,29 +82,14 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value until the kernel runs")
 
-    def __add__(self, other: Operand) -> Expr:
-        return simplify.apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return simplify.apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return simplify.apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return simplify.apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return simplify.apply("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return simplify.apply("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return simplify.apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return simplify.apply("div", other, self)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __lt__, __gt__ = _operator("lt"), _reflected("lt")
+    __le__, __ge__ = _operator("le"), _reflected("le")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
 
     def __floordiv__(self, divisor: int) -> Expr:
         return simplify.apply("floordiv", self, divisor)
@@ -108,24 +102,6 @@ class Expr:
 
     def __abs__(self) -> Expr:
         return simplify.apply("abs", self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return simplify.apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return simplify.apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return simplify.apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return simplify.apply("le", other, self)
-
-    def __and__(self, other: Operand) -> Expr:
-        return simplify.apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return simplify.apply("or", self, other)
 
     def __invert__(self) -> Expr:
         return simplify.apply("not", self)
