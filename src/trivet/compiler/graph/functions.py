@@ -58,14 +58,14 @@ def _power(a: Expr, b: Expr) -> Expr:
 def _shift_left(x: Expr, bits: Expr) -> Expr:
     """C leaves two shifts undefined: one into the sign bit, and one by the type's width or more."""
     unsigned, last = DType(f"uint{8 * x.dtype.itemsize}"), 8 * x.dtype.itemsize - 1
-    shifted = apply("shl", x.to(unsigned), bits.to(unsigned) & last).to(x.dtype)
+    shifted = (x.to(unsigned) << (bits.to(unsigned) & last)).to(x.dtype)
     return select((bits < 0) | (bits > last), 0, shifted)
 
 
 def _shift_right(x: Expr, bits: Expr) -> Expr:
     last = 8 * x.dtype.itemsize - 1
-    sign = apply("shr", x, last) if x.dtype.limits[0] else 0
-    return select((bits < 0) | (bits > last), sign, apply("shr", x, bits & last))
+    sign = x >> last if x.dtype.limits[0] else 0
+    return select((bits < 0) | (bits > last), sign, x >> (bits & last))
 
 
 def _sign(x: Expr) -> Expr:

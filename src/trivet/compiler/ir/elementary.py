@@ -101,7 +101,7 @@ def _decompose(x: Expr) -> tuple[Expr, Expr]:
     bits = _magnitude(x)
     subnormal = bits < _LEAST_NORMAL
     offset = select(subnormal, bitcast(bits.to(F32), I32), bits) - _ROOT_HALF
-    exponent = apply("shr", offset, 23) - select(subnormal, Const(149, I32), 0)
+    exponent = (offset >> 23) - select(subnormal, Const(149, I32), 0)
     return exponent.to(F32), bitcast((offset & 0x7FFFFF) + _ROOT_HALF, F32)
 
 
@@ -129,7 +129,7 @@ def _exp2_of_sum(*terms: Expr) -> Expr:
         fraction += _opaque(term - whole)
         exponent += select(abs(whole) < 1000, whole, 0).to(I32)
     exponent = clamp(exponent, -200, 200)
-    half = apply("shr", exponent, 1)  # Two steps reach the subnormal numbers and infinity.
+    half = exponent >> 1  # Two steps reach the subnormal numbers and infinity.
     scaled = bitcast(apply("exp2", select(abs(fraction) < 2, fraction, 0)), I32) + half * (1 << 23)
     return bitcast(scaled, F32) * power_of_two(exponent - half)
 
@@ -142,8 +142,8 @@ def _reduce_angle(x: Expr) -> Expr:
     """
     bits = bitcast(_magnitude(x), U32)
     integer = bits & 0x7FFFFF | 0x800000
-    position = apply("shr", bits, 23) - 118
-    word, shift = apply("shr", position, 5), position & 31
+    position = (bits >> 23) - 118
+    word, shift = position >> 5, position & 31
 
     def digits(offset: int) -> Expr:
         found: Expr = Const(_TURNS_PER_RADIAN[offset], U32)
@@ -151,9 +151,7 @@ def _reduce_angle(x: Expr) -> Expr:
             found = select(word.equals(i), _TURNS_PER_RADIAN[offset + i], found)
         return found
 
-    high, low = (
-        apply("shl", digits(i), shift) | apply("shr", apply("shr", digits(i + 1), 1), 31 - shift) for i in (0, 1)
-    )
+    high, low = (digits(i) << shift | digits(i + 1) >> 1 >> (31 - shift) for i in (0, 1))
     return integer * high + (integer.to(F32) * low.to(F32) * 2**-32).to(U32)
 
 
@@ -161,7 +159,7 @@ def _shifted_sine(x: Expr, quarters: int) -> Expr:
     """The sine of |x| plus some quarter turns."""
     small = abs(x) < math.pi / 4
     phase = select(small, 0, _reduce_angle(x))
-    quadrant = apply("shr", phase + (1 << 29), 30) + quarters
-    r = select(small, abs(x), bitcast(apply("shl", phase, 2), I32).to(F32) * (2 * math.pi / 2**34))
+    quadrant = ((phase + (1 << 29)) >> 30) + quarters
+    r = select(small, abs(x), bitcast(phase << 2, I32).to(F32) * (2 * math.pi / 2**34))
     result = select((quadrant & 1).equals(0), r * polynomial(r * r, _SIN), polynomial(r * r, _COS))
     return select(_magnitude(x) < _INFINITY, select((quadrant & 2).equals(0), result, -result), math.nan)

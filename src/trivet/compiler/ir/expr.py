@@ -90,6 +90,8 @@ class Expr:
     __le__, __ge__ = _operator("le"), _reflected("le")
     __and__ = _operator("and")
     __or__ = _operator("or")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("shr")
 
     def __floordiv__(self, divisor: int) -> Expr:
         return simplify.apply("floordiv", self, divisor)

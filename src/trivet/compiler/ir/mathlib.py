@@ -168,7 +168,7 @@ def acos(x: Expr) -> Expr:
 
 def power_of_two(exponent: Expr) -> Expr:
     """2^exponent for an int32 in [-127, 128]; the ends give zero and infinity."""
-    return bitcast(apply("shl", exponent + 127, 23), F32)
+    return bitcast((exponent + 127) << 23, F32)
 
 
 def _round_to_nearest(x: Expr) -> tuple[Expr, Expr]:

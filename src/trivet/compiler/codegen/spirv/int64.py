@@ -18,14 +18,6 @@ def constant(value: int) -> Int64:
     return Int64(Const(value & 0xFFFFFFFF, U32), Const(value >> 32 & 0xFFFFFFFF, U32))
 
 
-def _shl(x: Expr, bits: int) -> Expr:
-    return apply("shl", x, bits)
-
-
-def _shr(x: Expr, bits: int) -> Expr:
-    return apply("shr", x, bits)
-
-
 def _choose(condition: Expr, a: Int64, b: Int64) -> Int64:
     return Int64(select(condition, a.low, b.low), select(condition, a.high, b.high))
 
@@ -40,10 +32,10 @@ def _subtract(a: Int64, b: Int64) -> Int64:
 
 
 def _multiply(a: Int64, b: Int64) -> Int64:
-    (a0, a1), (b0, b1) = ((x & 0xFFFF, _shr(x, 16)) for x in (a.low, b.low))
-    first = a1 * b0 + _shr(a0 * b0, 16)
+    (a0, a1), (b0, b1) = ((x & 0xFFFF, x >> 16) for x in (a.low, b.low))
+    first = a1 * b0 + (a0 * b0 >> 16)
     second = a0 * b1 + (first & 0xFFFF)
-    carry = a1 * b1 + _shr(first, 16) + _shr(second, 16)
+    carry = a1 * b1 + (first >> 16) + (second >> 16)
     return Int64(a.low * b.low, carry + a.low * b.high + a.high * b.low)
 
 
@@ -65,12 +57,10 @@ def _divide(a: Int64, b: Int64, *, signed: bool) -> tuple[Int64, Int64]:
     a_negative, b_negative = _is_negative(a, signed=signed), _is_negative(b, signed=signed)
     quotient, divisor, remainder = _negate_if(a_negative, a), _negate_if(b_negative, b), constant(0)
     for _ in range(64):  # The dividend's bits leave `quotient` at the top as the quotient's enter at the bottom.
-        remainder = Int64(
-            _shl(remainder.low, 1) | _shr(quotient.high, 31), _shl(remainder.high, 1) | _shr(remainder.low, 31)
-        )
+        remainder = Int64(remainder.low << 1 | quotient.high >> 31, remainder.high << 1 | remainder.low >> 31)
         fits = ~_less(remainder, divisor, signed=False)
         remainder = _choose(fits, _subtract(remainder, divisor), remainder)
-        quotient = Int64(_shl(quotient.low, 1) | fits.to(U32), _shl(quotient.high, 1) | _shr(quotient.low, 31))
+        quotient = Int64(quotient.low << 1 | fits.to(U32), quotient.high << 1 | quotient.low >> 31)
     return _negate_if(apply("xor", a_negative, b_negative), quotient), _negate_if(a_negative, remainder)
 
 
@@ -78,12 +68,12 @@ def _shift(a: Int64, bits: Expr, *, left: bool, signed: bool) -> Int64:
     """Shift by less than 64. Bits that cross between words move in two steps, since a shift by 32 is undefined."""
     within, far = bits & 31, bits > 31
     if left:
-        low, crossing = apply("shl", a.low, within), apply("shr", _shr(a.low, 1), 31 - within)
-        return _choose(far, Int64(_ZERO, low), Int64(low, apply("shl", a.high, within) | crossing))
+        low, crossing = a.low << within, a.low >> 1 >> (31 - within)
+        return _choose(far, Int64(_ZERO, low), Int64(low, a.high << within | crossing))
     top = a.high.to(I32) if signed else a.high
-    high, crossing = apply("shr", top, within.to(top.dtype)).to(U32), apply("shl", _shl(a.high, 1), 31 - within)
-    sign = _shr(top, 31).to(U32) if signed else _ZERO
-    return _choose(far, Int64(high, sign), Int64(apply("shr", a.low, within) | crossing, high))
+    high, crossing = (top >> within.to(top.dtype)).to(U32), a.high << 1 << (31 - within)
+    sign = (top >> 31).to(U32) if signed else _ZERO
+    return _choose(far, Int64(high, sign), Int64(a.low >> within | crossing, high))
 
 
 def primitive(op: str, operands: list[Int64], *, signed: bool) -> tuple[Expr, ...]:
@@ -115,7 +105,7 @@ def extend(x: Expr) -> Int64:
     if x.dtype.is_float:
         high = apply("floor", abs(x) * 2.0**-32)
         return _negate_if(x < 0, Int64((abs(x) - high * 2.0**32).to(U32), high.to(U32)))
-    return Int64(x.to(U32), _shr(x.to(I32), 31).to(U32) if x.lo < 0 else _ZERO)
+    return Int64(x.to(U32), (x.to(I32) >> 31).to(U32) if x.lo < 0 else _ZERO)
 
 
 def to_float(x: Int64, dtype: DType, *, signed: bool) -> Expr:
@@ -127,7 +117,7 @@ def to_float(x: Int64, dtype: DType, *, signed: bool) -> Expr:
 
 def _to_single(low: Expr, high: Expr) -> Expr:
     """Sum two parts that convert exactly, so that there is one rounding. Lower bits are kept as a sticky bit."""
-    upper, lower = _shl(high, 8) | _shr(low, 24), low & 0xFFFFFF
+    upper, lower = high << 8 | low >> 24, low & 0xFFFFFF
     small = upper.to(F32) * 2.0**24 + lower.to(F32)
-    upper, lower = _shr(high, 8), _shl(high & 0xFF, 16) | _shr(low, 16) | (low & 0xFFFF).to(BOOL).to(U32)
+    upper, lower = high >> 8, (high & 0xFF) << 16 | low >> 16 | (low & 0xFFFF).to(BOOL).to(U32)
     return select(high < 1 << 16, small, upper.to(F32) * 2.0**40 + lower.to(F32) * 2.0**16)

@@ -75,7 +75,7 @@ def _wrap(x: Expr, dtype: DType) -> Expr:
     spare = 32 - 8 * dtype.itemsize
     if spare <= 0 or dtype is BOOL:
         return x
-    return apply("shr", apply("shl", x, spare), spare) if x.dtype is I32 else x & (0xFFFFFFFF >> spare)
+    return x << spare >> spare if x.dtype is I32 else x & (0xFFFFFFFF >> spare)
 
 
 def _reinterpret(word: Expr, dtype: DType) -> Expr:
@@ -86,13 +86,13 @@ def _reinterpret(word: Expr, dtype: DType) -> Expr:
 def _to_half(x: Expr) -> Expr:
     """Round to fp16's precision first: some drivers would otherwise round towards zero, and the bias adds up."""
     bits = bitcast(x, U32)
-    rounded = bitcast((bits + 0xFFF + (apply("shr", bits, 13) & 1)) & 0xFFFFE000, F32)
+    rounded = bitcast((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000, F32)
     return Apply("pack_half", (select(is_nan(x) | (abs(x) < 2.0**-14), x, rounded),), U32)
 
 
 def _to_bfloat(x: Expr) -> Expr:
     bits = bitcast(x, U32)
-    return select(is_nan(x), 0x7FFF, apply("shr", bits + 0x7FFF + (apply("shr", bits, 16) & 1), 16))
+    return select(is_nan(x), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 
 
 class _TypeLegalizer:
@@ -147,8 +147,8 @@ class _TypeLegalizer:
             for i, word in enumerate(words):
                 yield k.Store(Load(first.buffer, first.index + i, first.guard), _reinterpret(word, first.dtype))
             return
-        mask = apply("shl", Const(256**place.dtype.itemsize - 1, U32), self._shift(place))
-        bits = apply("shl", words[0].to(U32), self._shift(place)) & mask
+        mask = Const(256**place.dtype.itemsize - 1, U32) << self._shift(place)
+        bits = (words[0].to(U32) << self._shift(place)) & mask
         yield k.Store(first, first & ~mask | bits) if place.buffer.space == "private" else StoreBits(first, bits, mask)
 
     @staticmethod
@@ -185,7 +185,7 @@ class _TypeLegalizer:
                     return (Apply("pack_double", pair, F64),) if node.dtype is F64 else pair
                 if node.dtype.itemsize == 4:
                     return (_reinterpret(first, register),)
-                word = apply("shr", first, self._shift(node))
+                word = first >> self._shift(node)
                 return ((word & 0xFF).to(BOOL) if node.dtype is BOOL else _wrap(word.to(register), node.dtype),)
             case Apply("cast", (operand,)):
                 return _cast(node, operand.dtype, args[0])
@@ -218,7 +218,7 @@ def _cast(node: Expr, old: DType, words: _Words) -> _Words:
             return words
         x = int64.to_float(Int64(*words), new, signed=old is DType.I64) if new.is_float else words[0]
     elif old is BF16:
-        x = bitcast(apply("shl", words[0], 16), F32)
+        x = bitcast(words[0] << 16, F32)
     else:
         x = Apply("unpack_half", words, F32) if old is F16 else words[0]
     if _is_int64(new):
