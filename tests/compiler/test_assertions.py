@@ -8,8 +8,10 @@ import pytest
 
 import trivet
 from tests.helpers.oracle import FP16_ERROR, Case, assert_close, reference
+from tests.helpers.small_models import command, saved
 from trivet.errors import Fp16OverflowError, InputError
 from trivet.runtime import Executable
+from trivet.runtime.signature import Variant
 
 TABLE = np.arange(10, 42, dtype=np.float32).reshape(4, 8)
 
@@ -74,6 +76,7 @@ INDEXING = {
         ints([3, 7], [4, 0]),
         4,
     ),
+    "two_at_once": (lambda: Case("[bad] y = Gather(t, x)", dict(x=ints(0, 1)), dict(t=TABLE)), ints(8, 9), "[89]"),
     "scatter_elements": (
         lambda: Case("i = Neg(x); [bad] y = ScatterElements(t, i, u)", dict(x=ints([1, -3]), u=(1, 2)), dict(t=TABLE)),
         ints([1, -4]),
@@ -200,6 +203,49 @@ def test_what_a_norm_and_the_weights_keep_in_range_is_not_asserted():
     assert [assertion.node for assertion in plan.assertions] == ["sum"]
 
 
+def test_one_dry_run_finds_the_pieces_of_a_concat_that_have_other_readers(caplog):
+    nodes = "t1 = MatMul(x, big); t2 = MatMul(t1, big); t3 = MatMul(t2, one); t4 = MatMul(t3, one);"
+    weights = dict(big=np.eye(8, dtype=np.float32) * np.float32(1e3), one=np.eye(8, dtype=np.float32), g=(32,))
+    case = Case(f"{nodes} c = Concat<axis=1>(t1, t2, t3, t4); y = LayerNormalization(c, g)", dict(x=(2, 8)), weights)
+    with trivet.load(case.model, "cpu", precision="fp16") as session:
+        np.testing.assert_allclose(session.run(case.feeds)["y"], case.expected["y"], atol=4e-3)
+    assert len(warnings(caplog)) == 1
+
+
+def test_the_rows_that_fill_a_bucket_fail_no_assertion():
+    case = Case("i = Sub(x, first); y = Gather(t, i)", dict(x=ints(1000, 1003, 1001)), dict(t=TABLE, first=ints(1000)))
+    for value in case.model.graph.input[0], case.model.graph.output[0]:
+        value.type.tensor_type.shape.dim[0].dim_param = "rows"
+    with trivet.load(trivet.compile(case.model, "cpu", buckets={"rows": [8]}), "cpu") as session:
+        np.testing.assert_array_equal(session.run(case.feeds)["y"], case.expected["y"])
+
+
+def test_zeros_that_only_warm_a_plan_up_change_nothing(caplog):
+    nodes = "s = Add(x, tiny); r = Reciprocal(s); y = MatMul(r, w)"
+    case = Case(nodes, dict(x=np.ones((2, 8), np.float32)), dict(tiny=1e-6, w=(8, 8)))
+    with trivet.load(case.model, "cpu", precision="fp16") as session:
+        session.warm_up(Variant({"x": (2, 8)}))
+        assert_close(session.run(case.feeds)["y"], case.expected["y"], FP16_ERROR)
+        assert (session.executable({}).plan.keep_fp32, warnings(caplog)) == ((), [])
+
+
+def test_bench_times_the_plan_that_survives_an_overflow(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("trivet.cli.bench._ceilings", lambda *_: None)
+    case = OVERFLOWING["operand"][0]()
+    np.save(x := tmp_path / "x.npy", case.feeds["x"] * np.float32(1e5))
+    model = saved(case.model, tmp_path / "m.onnx")
+    status, _, err = command(capsys, "bench", model, "-i", x, "--precision=fp16", "--device=cpu", "--runs=1")
+    assert (status, "--keep-fp32 bad" in err) == (0, True)
+
+
+@pytest.mark.parametrize("length", [-1, 4])
+def test_attention_checks_its_number_of_keys(length):
+    inputs = dict(q=(1, 1, 2, 8), k=(1, 1, 3, 8), n=ints(3))
+    case = Case("[bad] y = Attention(q, k, k, , , , n)", inputs, opset=24)
+    with pytest.raises(InputError, match=f"'bad' got the index {length},"):
+        trivet.load(case.model, "cpu").run(case.feeds | {"n": ints(length)})
+
+
 def test_buckets_are_compiled_again_after_an_overflow():
     case = OVERFLOWING["operand"][0]()
     for value in case.model.graph.input[0], case.model.graph.output[0]:
@@ -250,6 +296,26 @@ def test_a_mask_that_is_an_input_may_hide_a_whole_row(backend, name, lowest):
     mask[5] = lowest
     q, k, v = (np.random.default_rng(n).normal(0, 0.4, (2, 24, 16)).astype(np.float32) for n in range(3))
     Case(MASKED[name], dict(q=q, k=k.swapaxes(1, 2).copy(), v=v, mask=mask)).check(backend, "fp16")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("nodes", "mask"),
+    [
+        ("f = Cast<to=1>(mask); h = Sub(one, f); m = Mul(h, far)", np.tri(8, k=-1, dtype=np.int64)),
+        ("m = Where(mask, zero, far)", np.tri(8, k=-1, dtype=bool)),
+        ("m = Cast<to=1>(mask)", np.triu(np.full((8, 8), -1e4, np.float16))),
+        ("m = Identity(fixed)", np.zeros(1, bool)),
+    ],
+)
+def test_a_row_that_a_moderate_mask_hides_keeps_its_scores(nodes, mask, precision):
+    """-10,000 fits in a half, but leaves it no digits for the score."""
+    weights = dict(one=1.0, zero=0.0, far=-1e4, fixed=np.triu(np.full((8, 8), -1e4, np.float32)))
+    case = Case(
+        f"{nodes}; s = MatMul(q, k); t = Add(s, m); y = Softmax(t)", dict(q=(8, 2), k=(2, 8), mask=mask), weights
+    )
+    y = trivet.load(case.model, "cpu", precision=precision).run(case.feeds)["y"]
+    np.testing.assert_allclose(y, case.expected["y"], atol={"fp16": 2e-3, "bf16": 1.6e-2}[precision])
 
 
 WINDOWS = {

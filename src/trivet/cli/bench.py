@@ -49,14 +49,14 @@ def bench(
     feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value)
     with api.load(source, device, precision=precision, keep_fp32=keep_fp32 or (), tune=tune) as session:
         shapes = {name: array.shape for name, array in feeds.items()}
-        executable = session.executable(shapes, {name: feeds[name] for name in source.deciding})
 
         def host_to_host() -> float:
             start = time.perf_counter()
             session.run(feeds)
             return time.perf_counter() - start
 
-        typical = _warm_up(host_to_host)
+        typical = _warm_up(host_to_host)  # If the inputs overflow fp16, this replaces the plan.
+        executable = session.executable(shapes, {name: feeds[name] for name in source.deciding})
         runs = runs or max(10, round(_SAMPLING_SECONDS / typical))
         host = [host_to_host() for _ in range(runs)]
         on_device = [executable.time(feeds) for _ in range(runs)]

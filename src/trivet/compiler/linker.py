@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from trivet.compiler.binaries import Binary
-from trivet.compiler.graph import Tensor, ops
+from trivet.compiler.graph import Origin, Tensor, ops
 from trivet.compiler.graph.storage import StorageBlock
 from trivet.compiler.ir import round_up
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Problem, Task
+from trivet.compiler.kernels.assertions import Subject
 from trivet.compiler.levels import OrderedTask, arrange
 from trivet.compiler.memory import MemoryPlan
 from trivet.runtime.artifact import ALIGNMENT, Argument, Artifact, Assertion, Launch, Plan, TensorSpec
@@ -94,12 +95,13 @@ class _Linker:
         return [Argument(space, size, key, start + offset) for offset, size in self._target.pages(block.nbytes)]
 
 
-def _assertion(subject: Tensor, word: int) -> Assertion:
-    if isinstance(op := subject.op, ops.Checked):
-        assert subject.origin is not None
-        return Assertion(word, "index", subject.origin.kind, subject.origin.node, bounds=(op.valid[0], op.valid[-1]))
-    first, *_ = subject.narrowed
-    return Assertion(word, "overflow", first.kind, first.node, keep_fp32=tuple(x.node for x in subject.narrowed))
+def _assertion(subject: Subject, word: int) -> Assertion:
+    match subject:
+        case Tensor(ops.Checked(valid), origin=Origin(op, node)):
+            return Assertion(word, "index", op, node, bounds=(valid[0], valid[-1]))
+        case (Origin(op, node), *_) as origins:
+            return Assertion(word, "overflow", op, node, keep_fp32=tuple({x.node: None for x in origins}))
+    raise AssertionError(subject)
 
 
 def _argument_blocks(task: Task, binary: Binary) -> list[StorageBlock]:

@@ -8,9 +8,10 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from trivet.errors import ArtifactError, DeviceError, Fp16OverflowError, InputError, OutOfMemoryError, UsageError
@@ -23,7 +24,17 @@ from trivet.runtime.executable import Executable
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.plans import missing_plan, plans_for
 from trivet.runtime.pool import ResourcePool
-from trivet.runtime.signature import Values, Variant, bind, bind_shapes, check_feeds, shapes_of, wrong_type
+from trivet.runtime.signature import (
+    Values,
+    Variant,
+    batched_inputs,
+    bind,
+    bind_shapes,
+    check_feeds,
+    shapes_of,
+    wrong_type,
+)
+from trivet.support.extras import numpy_type
 
 PlanSource = Callable[[Variant, Container[str]], tuple[Artifact, Sequence[Plan]]]
 """Takes a variant and the keys of the weights on the device. Gives its plans, best first, in an artifact that may
@@ -113,6 +124,12 @@ class Session:
             self._kept[key] = self._recent.pop(key, executable)
             return executable
 
+    def warm_up(self, variant: Variant) -> None:
+        """Run a variant's plan on zeros. Those may be no valid input, so what its kernels assert is ignored."""
+        zeros = {x.name: np.zeros(variant.shapes[x.name], numpy_type(x.dtype)) for x in self.inputs}
+        with self._lock, suppress(InputError):
+            self.executable(variant.shapes, variant.values).run({**zeros, **variant.values})
+
     def pinned(self, array: NDArray[Any]) -> AbstractContextManager[None]:
         """Page-lock an array for the block, so that CUDA and ROCm upload inputs within it without a staging copy."""
         device, _, _ = self._require_open()
@@ -179,6 +196,10 @@ class Session:
     def _run_padded(self, arrays: Mapping[str, Any], buckets: Buckets) -> dict[str, Any]:
         given = bind_shapes(self.inputs, shapes_of(arrays))
         padded = {name: pad(arrays[name], shape) for name, shape in buckets.round_up(given).items()}
+        if not self._executable_for(padded).plan.why_unbatchable:  # Zeros might fail an assertion, unlike a real row.
+            for name in batched_inputs(self.inputs, self._deciding):
+                if 0 < (rows := given[name][0]) < len(padded[name]):
+                    padded[name][rows:] = padded[name][0]
         return buckets.trim(self._run_on_host(padded), given)
 
     def _run_on_gpu(self, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -208,6 +208,7 @@ BAD_INDICES = [
     ("y = ScatterElements(x, i, x)", np.full((5, 3), 2**40), (5, 3)),
     ("y = ScatterND(x, i, x)", [[0], [1], [2], [3], [-6]], (5, 3)),
     ("y = TensorScatter<axis=1>(x, x, i)", [0, 0, 1, 0, 0], (5, 3)),
+    ('y = TensorScatter<axis=1, mode="circular">(x, x, i)', [0, 0, -1, 7, 0], (5, 3)),
     ("y = TensorScatter<axis=1>(x, x, i)", [0, 0, -1, 0, 0], (5, 3)),
 ]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -44,6 +44,7 @@ class Placement:
     block: StorageBlock
     coordinates: tuple[Var, ...]
     offset: Expr
+    loaded_as: tuple[Tensor, ...] = ()  # The tensors that kernels load from there: a Concat, and then its piece.
 
     @staticmethod
     def dense(block: StorageBlock, shape: Shape, order: Order | None = None) -> Placement:
@@ -58,7 +59,7 @@ class Placement:
     def part(self, shape: Shape, move: Callable[[Index], Index]) -> Placement:
         """Where a tensor of `shape` lies, if `move` maps its indices to this tensor's."""
         index = coordinates(shape)
-        return Placement(self.block, index, self.address(move(index)))
+        return Placement(self.block, index, self.address(move(index)), self.loaded_as)
 
 
 def weight_block(array: Array, dtype: DType) -> StorageBlock:
@@ -72,7 +73,6 @@ class Storage:
         self.fusion, graph = fusion, fusion.graph
         self.layouts = AxisOrders(graph.tensors())
         self.writes: dict[Group, list[tuple[Tensor, Placement]]] = defaultdict(list)
-        self.owners: dict[StorageBlock, Tensor] = {}  # The tensor that each block of the arena was made for.
         self._homes: dict[Tensor, Placement] = {}
 
         self.loaded = {
@@ -84,7 +84,6 @@ class Storage:
         for tensor in reversed(graph.tensors()):  # A Concat comes before its pieces, which can then live inside it.
             if tensor in self.loaded and tensor.inputs and tensor not in self._homes:
                 block = StorageBlock("arena", tensor.dtype, tensor.size)
-                self.owners[block] = tensor
                 self._write(tensor, Placement.dense(block, tensor.shape, self.layouts[tensor]), readable=True)
         for output in graph.outputs:
             if output.tensor.size:
@@ -110,6 +109,7 @@ class Storage:
             tensor, place, readable = pending.pop()
             tensor = self.fusion.copies.get(tensor, tensor)
             if readable and place.block.dtype is tensor.dtype:
+                place = replace(place, loaded_as=(*place.loaded_as, tensor)) if tensor in self.loaded else place
                 self._homes.setdefault(tensor, place)
             if tensor in self.fusion.producer:
                 self.writes[self.fusion.producer[tensor]].append((tensor, place))

@@ -76,7 +76,7 @@ class _AssertionLowering:
         for statement in loop.body:
             for node in assertions_in(*expressions(statement)):
                 terms = _conjuncts(_strip_assertions(node.violated))
-                if not isinstance(node.evidence, Const):
+                if not isinstance(node.evidence, Const) or loop.var not in node.violated.free:
                     body.append(self._report(node, all_of(terms)))
                     continue
                 flags = self._new_flags(loop.var.extent)

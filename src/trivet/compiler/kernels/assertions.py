@@ -1,16 +1,19 @@
 """What a kernel asserts: that an index is in range, and that a value fits in the fp16 that it is rounded to."""
 
-from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.graph.tensor import Origin, Tensor
 from trivet.compiler.ir import F16, I32, I64, Apply, Assert, Const, DType, Expr, bitcast, clamp
 
 _LEAST_OVERFLOWING, _INFINITY = 0x477FF000, 0x7F800000  # The bits of 65,520 and of infinity, in fp32.
 
+Subject = Tensor | tuple[Origin, ...]
+"""What an assertion is about: a table of indices, or the nodes that need fp32 if a value overflows."""
+
 
 class Assertions:
-    """One kernel's assertions. `subjects[site]` is the tensor that the assertions of that site check."""
+    """One kernel's assertions. Those with one subject share a site."""
 
     def __init__(self) -> None:
-        self.subjects: list[Tensor] = []
+        self.subjects: list[Subject] = []
 
     def in_range(self, index: Expr, subject: Tensor, valid: range) -> Expr:
         """The fault word gets the index itself. That is never zero, since an empty axis is refused when compiling."""
@@ -20,7 +23,7 @@ class Assertions:
         violated = (wide < valid.start) | (wide >= valid.stop)
         return Assert(index, violated, clamp(wide, *I32.limits).to(I32), self._site(subject))
 
-    def fits_fp16(self, value: Expr, subject: Tensor) -> Expr:
+    def fits_fp16(self, value: Expr, subject: tuple[Origin, ...]) -> Expr:
         """Infinity and NaN lose nothing by rounding. Comparing bits lets them pass on any device."""
         if _is_fp16(value):
             return value
@@ -28,7 +31,7 @@ class Assertions:
         violated = unsigned - 2 * _LEAST_OVERFLOWING < 2 * (_INFINITY - _LEAST_OVERFLOWING)
         return Assert(value, violated, Const(1, I32), self._site(subject))
 
-    def _site(self, subject: Tensor) -> int:
+    def _site(self, subject: Subject) -> int:
         if subject not in self.subjects:
             self.subjects.append(subject)
         return self.subjects.index(subject)

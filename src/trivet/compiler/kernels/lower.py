@@ -16,7 +16,7 @@ from trivet.compiler.ir.assertions import assertions_in
 from trivet.compiler.ir.expr import Space
 from trivet.compiler.ir.indexing import coordinates, unflatten
 from trivet.compiler.ir.kernel import Store
-from trivet.compiler.kernels.assertions import Assertions
+from trivet.compiler.kernels.assertions import Assertions, Subject
 from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem, GemmShape
 from trivet.compiler.kernels.map import MapProblem
@@ -38,7 +38,7 @@ class Task:
     blocks: tuple[StorageBlock, ...]
     origins: tuple[Origin, ...]
     traffic_bytes: int  # About what it reads and writes.
-    asserted: tuple[Tensor, ...]  # For each fault word, the indices or the fp16 tensor that it checks.
+    asserted: tuple[Subject, ...]  # One for each fault word.
 
 
 def lower(group: Group, storage: Storage, target: Target) -> Task:
@@ -262,7 +262,7 @@ class _GroupLowering:
             case ops.Checked(valid):
                 return self._assertions.in_range(value, tensor, valid)
             case ops.CastOnLoad() if tensor.narrowed:
-                return self._assertions.fits_fp16(value, tensor)
+                return self._assertions.fits_fp16(value, tensor.narrowed)
             case ops.Gather():  # Data that is constant along an axis drops that index, which must still be checked.
                 positions = (self._read(x, ops.broadcast_index(index, x.shape)) for x in tensor.inputs[1:])
                 for unused in [node for node in assertions_in(*positions) if node not in assertions_in(value)]:
@@ -287,15 +287,17 @@ class _GroupLowering:
             if member is not self._anchor:
                 self._computed[member] = self._compute(member, place)
         stores = (
-            Store(self._access(place, places[member], writing=True), self._stored(member, place.block))
+            Store(self._access(place, places[member], writing=True), self._stored(member, place))
             for member, place in self._storage.writes[self._group]
         )
         return StoreFunction((*parameters, result), tuple(stores))
 
-    def _stored(self, member: Tensor, block: StorageBlock) -> Expr:
-        """The value that a member writes to a block, which is where a narrowed tensor is rounded."""
-        value, owner = self._computed[member], self._storage.owners.get(block)
-        return self._assertions.fits_fp16(value, owner) if owner and owner.narrowed else value
+    def _stored(self, member: Tensor, place: Placement) -> Expr:
+        """The value that a member writes to a place. An overflow there spoils every tensor that is loaded from it."""
+        value = self._computed[member]
+        if place.loaded_as and place.loaded_as[0].narrowed:
+            return self._assertions.fits_fp16(value, tuple(node for x in place.loaded_as[::-1] for node in x.narrowed))
+        return value
 
     def _traffic(self) -> int:
         """Roughly the bytes moved. A block counts only as far as the kernel can load it, since a gather skips most."""

@@ -3,10 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Hashable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from trivet import api
 from trivet.compiler.frontend import Model
@@ -21,7 +18,6 @@ from trivet.serving.http.confined import ConfinedCompiler
 from trivet.serving.http.protocol import RequestError
 from trivet.serving.http.settings import Settings
 from trivet.serving.http.threads import in_background
-from trivet.support.extras import numpy_type
 
 DEFAULT_COMPILES = 32
 _LATE_BATCH = 8  # The only batch size that is compiled for a client's shape, once requests for it have to queue.
@@ -168,9 +164,7 @@ class PlanRegistry:
         """Load a plan permanently, and run it once, so that no client pays for its first run."""
         variant = group.at(size)
         plan = self.session.keep(variant).plan
-        zeros = {spec.name: np.zeros(variant.shapes[spec.name], numpy_type(spec.dtype)) for spec in plan.inputs}
-        with suppress(InputError):  # Zeros may be invalid for the model.
-            self.session.run({**zeros, **variant.values})
+        self.session.warm_up(variant)
         self._plans.setdefault(group, plan)
         group.max_rows = max(group.max_rows, size)
         self.batcher.prepare(group, size)

@@ -46,7 +46,7 @@ def simulate(kernel: LoadedKernel, call: Call, subgroup: int, time_limit: float)
     """Device memory changes only if the call has no fault."""
     access = kernel.descriptor.access.decode()
     found = alias_sets(call.arguments)
-    written = [alias_set for alias_set in found if any(access[index] == "w" for index in alias_set.arguments)]
+    written = [alias_set for alias_set in found if any(access[index] != "r" for index in alias_set.arguments)]
 
     def run(backwards: bool) -> list[Bytes]:
         with contextlib.ExitStack() as stack:
@@ -60,7 +60,7 @@ def simulate(kernel: LoadedKernel, call: Call, subgroup: int, time_limit: float)
                 copy.data[:] = view(alias_set.span)
                 for index, span in alias_set.arguments.items():
                     address = addresses[index] = copy.address + span.offset - alias_set.span.offset
-                    buffers.append(_Mapping(f"argument {index}", copy, address, span.nbytes, access[index] == "w"))
+                    buffers.append(_Mapping(f"argument {index}", copy, address, span.nbytes, access[index] != "r"))
                 if alias_set in written:
                     copies.append(copy)
                 else:
@@ -84,7 +84,7 @@ def simulate(kernel: LoadedKernel, call: Call, subgroup: int, time_limit: float)
 
     results = run(backwards=False)
     for alias_set, first, second in zip(written, results, run(backwards=True), strict=True):
-        if not np.array_equal(first, second):
+        if any(access[index] == "w" for index in alias_set.arguments) and not np.array_equal(first, second):
             raise SimulationError(kernel.name, _describe_race(alias_set, int(np.argmax(first != second)), access))
     for alias_set, result in zip(written, results, strict=True):
         view(alias_set.span)[:] = result
@@ -130,7 +130,7 @@ def _describe_race(alias_set: AliasSet, byte: int, access: str) -> str:
     index, span = next(
         (index, span)
         for index, span in alias_set.arguments.items()
-        if access[index] == "w" and 0 <= offset - span.offset < span.nbytes
+        if access[index] != "r" and 0 <= offset - span.offset < span.nbytes
     )
     return (
         f"byte {offset - span.offset} of argument {index} depends on the order in which threads run: "

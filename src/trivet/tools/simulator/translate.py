@@ -44,6 +44,12 @@ def translate(source: str, backend: str) -> str:
     return f'#include "{header}"\n#line 1 "{name}"\n{body}\n{_export(source)}'
 
 
+def _access(pointer: str) -> str:
+    """Read, write, or fault words, which threads may race to write, since any winner reports a true fault."""
+    kind, _, name = pointer.partition("*")
+    return "r" if "const" in kind.split() else "f" if name.strip() == "faults" else "w"
+
+
 def _export(source: str) -> str:
     kernels = list(_KERNEL.finditer(source))
     if len(kernels) != 1:
@@ -57,7 +63,7 @@ def _export(source: str) -> str:
         raise ToolchainError(
             f"The simulator passes only pointers and then tensor maps, but the kernel {name} takes something else."
         )
-    access = "".join("r" if "const" in pointer.partition("*")[0].split() else "w" for pointer in pointers)
+    access = "".join(map(_access, pointers))
     casts = [""] * len(pointers) + [f"*(const {kind} *)" for kind in maps]
     arguments = ", ".join(f"{cast}trivet::Pointer{{trivet_arguments[{index}]}}" for index, cast in enumerate(casts))
     limits = f"{kernel['bound'] or 'trivet::MAX_THREADS'}, {kernel['min_blocks'] or 1}, {kernel['cluster'] or 1}"

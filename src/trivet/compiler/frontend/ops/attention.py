@@ -73,7 +73,7 @@ def _position_mask(node: Node, queries: int, keys: int, past: int) -> Tensor | N
     """The causal, sliding-window and padding masks as one, or None if every query sees every key."""
     key, query, conditions = arange(keys), along(arange(queries), 0, 2), []
     if lengths := node.optional(6):
-        lengths = along(build.cast(lengths, I32), 0, 4)
+        lengths = along(build.cast(checked(lengths, keys + 1, from_end=False), I32), 0, 4)
         conditions.append(elementwise("lt", key, lengths))
     query = add(query, sub(lengths, queries) if lengths else past)
     left, right = node.attribute("left_window_size", -1), node.attribute("right_window_size", -1)

@@ -78,8 +78,7 @@ def _tensor_scatter(node: Node) -> Tensor:
     build.require(fits, "its update does not fit its cache")
     if update.size == 0:
         return cache
-    if mode == "linear":
-        starts = checked(starts, size - length + 1, from_end=False)
+    starts = checked(starts, size - length + 1 if mode == "linear" else I64.limits[1], from_end=False)
     starts = build.reshape(starts, starts.shape + (1,) * (cache.rank - 1))
     offsets = build.sub(build.constant(np.arange(size).reshape(size, *[1] * (cache.rank - 1 - axis))), starts)
     offsets = build.elementwise("mod", offsets, size) if mode == "circular" else offsets

@@ -35,6 +35,9 @@ HALVES = {"fp16": F16, "bf16": BF16, DRY_RUN: F16}
 _SMALL_CONSTANT = 1 << 16
 """Biases, scales and the like are read so rarely that halving them would gain nothing."""
 
+_LEAST_MASK = 100
+"""A constant beyond this may hide a position from a softmax. Beside it, fp16 keeps only sixteenths of a score."""
+
 _LARGEST = {F16: 65504.0, BF16: float.fromhex("0x1.fep127")}
 
 
@@ -132,18 +135,23 @@ def _keep_operands(graph: Graph) -> None:
 
 
 def _keep_masked_logits(graph: Graph) -> None:
-    """Mark the sums of an input and a score on their way to a softmax. The input may be a mask, of -1e9 or less."""
+    """Mark what may be a mask, or a score with one added, on its way to a softmax.
+
+    A mask comes from an input or from a large constant. In a row that it hides wholly, halves would lose the scores.
+    """
 
     def passes_on(x: Tensor) -> bool:
         return isinstance(x.op, ops.Inlinable | ops.Concat)
 
-    tensors = graph.tensors()
-    logits = [x for tensor in tensors for x in _logits_of(tensor)]
-    masked = {x for x in tensors if isinstance(x.op, ops.Input) and x.dtype is F32}
+    logits = [x for tensor in graph.tensors() for x in _logits_of(tensor)]
+    masked: set[Tensor] = set()
     for x in topological(logits, passes_on):
-        if passes_on(x) and x.dtype is F32 and not masked.isdisjoint(x.inputs):
+        large = isinstance(x.op, ops.Constant) and x.dtype.is_float and _exceeds(x.op.compact, _LEAST_MASK)
+        if large or isinstance(x.op, ops.Input):
             masked.add(x)
-            x.keep_fp32 = True
+        elif passes_on(x) and not masked.isdisjoint(x.inputs):
+            masked.add(x)
+            x.keep_fp32 |= x.dtype is F32
 
 
 def _logits_of(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -164,17 +172,18 @@ def _is_small_constant(tensor: Tensor) -> bool:
     return isinstance(tensor.op, ops.Constant) and tensor.op.compact.size <= _SMALL_CONSTANT
 
 
-def _overflows(values: Array, half: DType) -> bool:
-    if values.min(initial=0) >= -_LARGEST[half] and values.max(initial=0) <= _LARGEST[half]:
+def _exceeds(values: Array, limit: float) -> bool:
+    """Whether any finite value is larger in magnitude."""
+    if float(values.min(initial=0)) >= -limit and float(values.max(initial=0)) <= limit:
         return False
-    return bool((np.isfinite(values) & (np.abs(values) > _LARGEST[half])).any())
+    return bool((np.isfinite(values) & (np.abs(values) > np.float64(limit))).any())
 
 
 def _is_out_of_range(tensor: Tensor, out_of_range: set[Tensor], half: DType) -> bool:
     match tensor.op:
         case ops.Constant() as op:
-            return _overflows(op.compact, half)
-        case ops.Pad(fill=fill) if _overflows(np.array(fill), half):
+            return _exceeds(op.compact, _LARGEST[half])
+        case ops.Pad(fill=fill) if _exceeds(np.array(fill), _LARGEST[half]):
             return True
         case ops.Softmax(log=False) | ops.Normalize():
             return False

@@ -6,7 +6,7 @@ namespace trivet {
 // What a kernel's library exports. Mirrored in library.py, as is LaunchParams.
 struct KernelDescriptor {
   void (*thread)(void *const *arguments);
-  const char *access;  // 'r' or 'w' for each pointer.
+  const char *access;  // For each pointer: 'r', 'w', or 'f' for fault words.
   unsigned maps;       // How many tensor maps follow the pointers.
   unsigned max_threads, min_blocks, cluster;
 };
