@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +11,7 @@ from typer import Exit, Option
 from trivet import api
 from trivet.cli import display, options
 from trivet.cli.inputs import Preprocessing, gather_feeds
+from trivet.runtime.faults import keep_fp32_flags
 
 if TYPE_CHECKING:
     from trivet.tools.verify import Discrepancy, Verification
@@ -72,8 +72,7 @@ def _remedies(finding: Discrepancy, precision: str | None) -> list[str]:
         return ["Please report it, with the model and the command. Until then, try another --device or --precision."]
     remedies = []
     if finding.keep_fp32:
-        flags = " ".join(f"--keep-fp32 {shlex.quote(node)}" for node in finding.keep_fp32)
-        remedies.append(f"The outputs agree with: --precision {precision} {flags}")
+        remedies.append(f"The outputs agree with: --precision {precision} {keep_fp32_flags(finding.keep_fp32)}")
     if finding.bf16_agrees:
         remedies.append("The outputs agree, at its tolerance, with: --precision bf16")
     wider = "Leave --precision out" if precision else "Export the model with this node in a wider type"

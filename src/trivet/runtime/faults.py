@@ -36,10 +36,10 @@ class FaultWords:
         self.stale = bool(np.count_nonzero(self.words))
         if not self.stale:
             return
-        failed = {each: int(self.words[each.word]) for each in self.assertions if self.words[each.word]}
-        for first, word in failed.items():
+        if failed := [each for each in self.assertions if self.words[each.word]]:
+            first = failed[0]
             if first.kind == "index":
-                raise _out_of_range(first, word)
+                raise _out_of_range(first, int(self.words[first.word]))
             raise _overflow(first, tuple(dict.fromkeys(node for each in failed for node in each.keep_fp32)))
 
 

@@ -65,6 +65,7 @@ class Session:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.device = device.info
         self._deciding = tuple(spec.name for spec in inputs if spec.name in deciding)
+        self._batched = batched_inputs(self.inputs, self._deciding)
         self._buckets: Buckets | None = None
         self._lock = threading.RLock()
         self._kept: dict[object, Executable] = {}  # Plans that are never evicted, by `Variant.key`.
@@ -197,7 +198,7 @@ class Session:
         given = bind_shapes(self.inputs, shapes_of(arrays))
         padded = {name: pad(arrays[name], shape) for name, shape in buckets.round_up(given).items()}
         if not self._executable_for(padded).plan.why_unbatchable:  # Zeros might fail an assertion, unlike a real row.
-            for name in batched_inputs(self.inputs, self._deciding):
+            for name in self._batched:
                 if 0 < (rows := given[name][0]) < len(padded[name]):
                     padded[name][rows:] = padded[name][0]
         return buckets.trim(self._run_on_host(padded), given)

@@ -265,7 +265,8 @@ class _GroupLowering:
                 return self._assertions.fits_fp16(value, tensor.narrowed)
             case ops.Gather():  # Data that is constant along an axis drops that index, which must still be checked.
                 positions = (self._read(x, ops.broadcast_index(index, x.shape)) for x in tensor.inputs[1:])
-                for unused in [node for node in assertions_in(*positions) if node not in assertions_in(value)]:
+                kept = assertions_in(value)
+                for unused in [node for node in assertions_in(*positions) if node not in kept]:
                     value = Assert(value, unused.violated, unused.evidence, unused.site)
         return value
 
