@@ -21,6 +21,7 @@ class Target:
     cp_async: bool = False  # It has `cp.async`.
     dependent_launch: bool = False  # A kernel can start before the previous one ends (programmatic dependent launch).
     warpgroups: bool = False  # It has clusters, mbarriers, TMA and `wgmma`, as Hopper does.
+    tf32x3: bool = False  # Its TF32 unit is so much faster than FMA that three products of split operands still gain.
     subgroup_ops: bool = True  # It has subgroup barriers and shuffles. If not, they are emulated in shared memory.
     binding_bytes: int | None = None  # The most that one argument can span. A larger buffer is several arguments.
     allocation_bytes: int | None = None  # No argument may straddle a multiple of this in the arena.
@@ -38,3 +39,7 @@ class Target:
     def unit_for(self, *dtypes: str) -> MatrixUnit:
         """The best unit that multiplies operands of one of these types."""
         return next(unit for unit in self.units if unit.operand in (*dtypes, None))
+
+    def effective(self, precision: str | None) -> str | None:
+        """What a precision comes to here: without a unit for it, "tf32" is plain fp32."""
+        return None if precision == "tf32" and not self.unit_for("tfloat32").instruction else precision

@@ -1,6 +1,6 @@
 """Scalar and index expressions with their simplifier; sizes; the kernel IR and its builder."""
 
-from trivet.compiler.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, INDEX, U32, DType
+from trivet.compiler.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, INDEX, TF32, U32, DType
 from trivet.compiler.ir.expr import (
     FALSE,
     TRUE,
@@ -40,7 +40,7 @@ from trivet.compiler.ir.sizes import (
 from trivet.compiler.ir.traverse import evaluate, guarded, loads, masked, rewrite, stride, substitute, walk
 
 __all__ = [
-    "BF16", "BOOL", "F16", "F32", "F64", "FALSE", "I32", "I64", "INDEX", "TRUE", "U32", "ZERO",
+    "BF16", "BOOL", "F16", "F32", "F64", "FALSE", "I32", "I64", "INDEX", "TF32", "TRUE", "U32", "ZERO",
     "Apply", "Assert", "Buffer", "Const", "DType", "Expr", "Index", "Load", "NotStaticError", "Operand", "Point",
     "Shape", "Size", "Sum", "Symbol", "Var",
     "all_of", "apply", "as_expr", "as_size", "bitcast", "capacity", "ceil_div", "clamp", "coordinates", "divides",
