@@ -15,6 +15,68 @@ _NETWORKS = {
     "yolov8n": ("YOLOv8n", (640, 640)),
     "lraspp": ("LR-ASPP", (512, 512)),
 }
+# Built by their makers' libraries (`architectures/`). Each has its usual batch too.
+_WIDE = {
+    "vae": ("Stable Diffusion's decoder", (64, 64), 1),
+    "unet": ("Diffusion U-Net", (64, 64), 8),
+    "mobilevit": ("MobileViT-S", (224, 224), 32),
+    "deberta": ("DeBERTa-v3-small", (512,), 8),
+    "llama": ("Llama-3.2-1B, 4 layers", (2048,), 1),
+    "resnext": ("ResNeXt-50", (224, 224), 32),
+    "lstm": ("Bidirectional LSTM", (200,), 16),
+    "densenet": ("DenseNet-121", (224, 224), 32),
+    "whisper": ("Whisper-base's encoder", (3000,), 1),
+    "depth": ("Depth Anything", (518, 518), 1),
+    "r3d": ("R3D-18", (16, 112, 112), 8),
+    "efficientnet": ("EfficientNet-B0", (224, 224), 32),
+    "convnext": ("ConvNeXt-T", (224, 224), 32),
+    "swin": ("Swin-T", (224, 224), 32),
+    "t5": ("T5-small's encoder", (512,), 8),
+    "segformer": ("SegFormer-B0", (512, 512), 8),
+    "regnet": ("RegNetY-3.2GF", (224, 224), 32),
+    "wav2vec2": ("wav2vec 2.0", (160000,), 1),
+    "hifigan": ("HiFi-GAN", (500,), 1),
+}
+_SWEPT = {
+    "textunet": ("U-Net with cross-attention", (64, 64), 2),
+    "dit": ("DiT-XL/2, 4 layers", (32, 32), 8),
+    "vaeencoder": ("Stable Diffusion's encoder", (512, 512), 1),
+    "taesd": ("TAESD's decoder", (64, 64), 1),
+    "swin2sr": ("Swin2SR, 4 layers", (256, 256), 1),
+    "sam": ("SAM's encoder, 3 layers", (1024, 1024), 1),
+    "clip": ("CLIP ViT-B/32, 4 layers", (224, 224), 32),
+    "cliptext": ("CLIP's text encoder, 4 layers", (77,), 32),
+    "detr": ("DETR", (640, 640), 4),
+    "rtdetr": ("RT-DETR", (640, 640), 4),
+    "retinanet": ("RetinaNet", (640, 640), 4),
+    "deeplab": ("DeepLabv3", (520, 520), 4),
+    "conformer": ("Conformer, 3 layers", (160000,), 4),
+    "encodec": ("EnCodec's decoder", (150,), 8),
+    "videomae": ("VideoMAE, 3 layers", (16, 224, 224), 4),
+    "r2plus1d": ("R(2+1)D-18", (16, 112, 112), 4),
+    "gpt2": ("GPT-2, 3 layers", (1024,), 2),
+    "modernbert": ("ModernBERT, 3 layers", (2048,), 4),
+    "inception": ("Inception v3", (299, 299), 32),
+    "shufflenet": ("ShuffleNet V2", (224, 224), 32),
+    "mobilenet": ("MobileNetV3", (224, 224), 32),
+    "maxvit": ("MaxViT-Nano", (256, 256), 32),
+    "mixer": ("MLP-Mixer-S", (224, 224), 32),
+    "resnest": ("ResNeSt-26", (224, 224), 32),
+}
+_UNSEEN = {
+    "xception": ("Xception-41", (299, 299), 16),
+    "coatnet": ("CoAtNet-0", (224, 224), 32),
+    "res2net": ("Res2Net-50", (224, 224), 32),
+    "upernet": ("UPerNet", (384, 384), 4),
+    "pythia": ("Pythia-160M, 6 layers", (1024,), 4),
+    "convbert": ("ConvBERT, 6 layers", (256,), 16),
+    "ast": ("AST, 6 layers", (1024,), 4),
+    "dac": ("DAC's decoder", (256,), 1),
+    "timesformer": ("TimeSformer, 4 layers", (8, 224, 224), 4),
+    "pixart": ("PixArt, 4 layers", (64, 64), 2),
+}
+_ARCHITECTURES = _WIDE | _SWEPT | _UNSEEN
+_NETWORKS |= {model: (title, size) for model, (title, size, _) in _ARCHITECTURES.items()}
 # Single kernels in fp16, which show a device's peak rates. The last three read and write some 250 MiB each way.
 _KERNELS = {
     "matmul": ("Matmul", (4096,)),
@@ -32,6 +94,10 @@ SUITES = {
     "kernels": tuple(_KERNELS),
 }
 SUITES["headline"] = tuple(name for suite in SUITES.values() for name in suite)
+SUITES |= {
+    suite: tuple(f"{model}-{batch}" for model, (_, _, batch) in models.items())
+    for suite, models in {"wide": _WIDE, "swept": _SWEPT, "unseen": _UNSEEN}.items()
+}
 
 _NAME = re.compile(r"(\w+)(?:-([1-9]\d*))?(?:@([1-9]\d*(?:x[1-9]\d*)*))?")
 

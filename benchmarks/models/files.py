@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.models.cases import Case
 from benchmarks.models.check import Arrays
 
-_RECIPE = ("export.py", "graphs.py", "networks.py", "lraspp.py", "yolo.py")
+_RECIPE = ("export.py", "graphs.py", "networks.py", "lraspp.py", "yolo.py", "architectures/*.py")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Files:
 
 def files_of(case: Case, root: Path) -> Files:
     """The folder is named after all that decides its contents, so that a stale export is never reused."""
-    recipe = "".join(Path(__file__).with_name(name).read_text() for name in _RECIPE)
+    recipe = "".join(path.read_text() for name in _RECIPE for path in sorted(Path(__file__).parent.glob(name)))
     digest = hashlib.sha256(f"{recipe}{case}{version('torch')}".encode()).hexdigest()[:8]
     return Files(root / f"{case.name}-{case.weights}-{digest}")
 

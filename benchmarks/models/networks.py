@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from benchmarks.models import lraspp, yolo
+from benchmarks.models.architectures import ARCHITECTURES
 from benchmarks.models.cases import Case, Size
 
 
@@ -184,3 +185,4 @@ NETWORKS = {
     ),
     "lraspp": Network(("segments",), image_inputs, seeded_lraspp),
 }
+NETWORKS |= {model: Network(("y",), draw, build) for model, (draw, build) in ARCHITECTURES.items()}
