@@ -9,6 +9,11 @@ from typing import Generic, TypeVar
 SWIZZLE_ALIGNMENT = 1024
 """Every swizzle pattern repeats within this many bytes of shared memory, so a box may start at any multiple of it."""
 
+SWIZZLE_BYTES = 32, 64, 128
+
+ITEMSIZES = {"float16": 2, "float32": 4, "tfloat32": 4}
+"""The types of a map. "float16" serves any 16-bit type, and "tfloat32" rounds floats to TF32 as it loads them."""
+
 ROW_LENGTH = 16
 OFFSET, SHAPE, STRIDES, LOWER, UPPER = 0, slice(1, 6), slice(6, 10), slice(10, 13), slice(13, 16)
 """Where `TensorMap.row` has each field. A table of such rows lets a run size and check all its maps at once."""
@@ -19,10 +24,10 @@ _Other = TypeVar("_Other")
 
 @dataclass(frozen=True)
 class TensorMap(Generic[_Size]):
-    """A tensor of halves in one of a kernel's arguments, and the box that each copy takes from it.
+    """A tensor in one of a kernel's arguments, and the box that each copy takes from it.
 
-    Axes go innermost first. A box is written to shared memory as rows of `box[0]` halves, swizzled over that length,
-    which is 32, 64 or 128 bytes. Whatever lies outside `shape` reads as zero.
+    Axes go innermost first. A box is written to shared memory as rows of `box[0]` elements, swizzled over that length,
+    which is one of `SWIZZLE_BYTES`. Whatever lies outside `shape` reads as zero.
 
     A map with `steps` is an im2col map of [channels, *image, batch]. Its box is [channels, pixels]: one filter tap of
     that many consecutive windows. Along each axis of the image, the corner of a window moves by `steps` from `lower`
@@ -39,6 +44,15 @@ class TensorMap(Generic[_Size]):
     steps: tuple[int, ...] = ()
     lower: tuple[_Size, ...] = ()
     upper: tuple[_Size, ...] = ()
+    dtype: str = "float16"
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[self.dtype]
+
+    @property
+    def swizzle_bytes(self) -> int:
+        return self.box[0] * self.itemsize
 
     @property
     def row(self) -> tuple[_Size | int, ...]:
@@ -55,14 +69,17 @@ class TensorMap(Generic[_Size]):
     def with_row(self, row: Sequence[int]) -> TensorMap[int]:
         fields = (SHAPE, self.shape), (STRIDES, self.strides), (LOWER, self.lower), (UPPER, self.upper)
         shape, strides, lower, upper = (tuple(row[field][: len(old)]) for field, old in fields)
-        return TensorMap(self.argument, row[OFFSET], shape, strides, self.box, self.steps, lower, upper)
+        return TensorMap(self.argument, row[OFFSET], shape, strides, self.box, self.steps, lower, upper, self.dtype)
 
     def placeholder(self) -> TensorMap[int]:
         """A map of one element. It stands in for that of an empty tensor, which the driver would refuse."""
         rank, corner = len(self.shape), (0,) * len(self.steps)
-        return TensorMap(self.argument, 0, (1,) * rank, (16,) * (rank - 1), self.box, self.steps, corner, corner)
+        shape, strides = (1,) * rank, (16,) * (rank - 1)
+        return TensorMap(self.argument, 0, shape, strides, self.box, self.steps, corner, corner, self.dtype)
 
     def with_sizes(self, convert: Callable[[_Size], _Other]) -> TensorMap[_Other]:
         shape, strides = tuple(map(convert, self.shape)), tuple(map(convert, self.strides))
         lower, upper = tuple(map(convert, self.lower)), tuple(map(convert, self.upper))
-        return TensorMap(self.argument, convert(self.offset), shape, strides, self.box, self.steps, lower, upper)
+        return TensorMap(
+            self.argument, convert(self.offset), shape, strides, self.box, self.steps, lower, upper, self.dtype
+        )

@@ -16,6 +16,7 @@ from trivet.runtime.artifact.weights import DTYPES
 from trivet.support import records
 from trivet.support.extras import numpy_type
 from trivet.targets import Target, TensorMap, vulkan
+from trivet.targets.tensor_map import ITEMSIZES, SWIZZLE_BYTES
 
 FORMAT = "trivet"
 OLDEST_VERSION, VERSION = 3, 4
@@ -73,6 +74,8 @@ def _migrate(document: dict[str, Any]) -> None:
             plan |= {name: [] for name in _ADDED_SINCE_3}
             for record in plan, *plan["launches"]:
                 record |= {new: record.pop(old) for old, new in _RENAMED_SINCE_3.items() if old in record}
+            for tensor_map in (each for launch in plan["launches"] for each in launch["maps"]):
+                tensor_map["dtype"] = "float16"
 
 
 def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[str, int], whole: bool) -> None:
@@ -205,13 +208,15 @@ def _check_map(tensor_map: TensorMap[Size], launch: Launch, where: str) -> None:
     strides, box, rank = tensor_map.strides, tensor_map.box, len(tensor_map.shape)
     lengths = [len(field) for field in (strides, box, tensor_map.steps, tensor_map.lower, tensor_map.upper)]
     expected = [rank - 1, 2, *[rank - 2] * 3] if tensor_map.steps else [rank - 1, rank, 0, 0, 0]
-    if not 2 <= rank <= 5 or lengths != expected or box[0] not in (16, 32, 64):
+    known = 2 <= rank <= 5 and lengths == expected and tensor_map.dtype in ITEMSIZES
+    if not known or tensor_map.swizzle_bytes not in SWIZZLE_BYTES:
         raise ValueError(f"{where} has a malformed tensor map")
     if tensor_map.argument >= len(launch.arguments):
         raise ValueError(f"{where} has a tensor map that reaches outside its argument")
     if tensor_map.is_fixed:
         try:
-            check_maps(np.array([tensor_map.row], float), launch.arguments[tensor_map.argument].nbytes)
+            nbytes = launch.arguments[tensor_map.argument].nbytes
+            check_maps(np.array([tensor_map.row], float), tensor_map.itemsize, nbytes)
         except ValueError as error:
             raise ValueError(f"{where} {error}") from None
 

@@ -41,6 +41,7 @@ class Sizer:
         maps = [(index, each) for index, launch in enumerate(plan.launches) for each in launch.maps]
         self._owners = np.array([index for index, _ in maps], np.intp)
         self._nbytes = np.array([plan.launches[index].arguments[each.argument].nbytes for index, each in maps], float)
+        self._itemsizes = np.array([each.itemsize for _, each in maps], float)
         self._placeholders = rows_of(each.placeholder() for _, each in maps)
         sizes = [*plan.extent_words, *(x.grid for x in plan.launches), *(x for _, each in maps for x in each.row)]
         names = list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
@@ -70,7 +71,7 @@ class Sizer:
         if len(maps):
             maps = np.where(maps[:, SHAPE].all(1, keepdims=True), maps, self._placeholders)
             used = grids[self._owners] > 0
-            check_maps(maps[used].astype(float), self._nbytes[used])
+            check_maps(maps[used].astype(float), self._itemsizes[used], self._nbytes[used])
         return Sizing(extents, words, outputs, LaunchSizes(live, maps))
 
 
@@ -78,7 +79,9 @@ def rows_of(maps: Iterable[TensorMap[int]]) -> Table:
     return np.array([each.row for each in maps], np.int64).reshape(-1, ROW_LENGTH)
 
 
-def check_maps(sizes: NDArray[np.float64], nbytes: float | NDArray[np.float64]) -> None:
+def check_maps(
+    sizes: NDArray[np.float64], itemsize: float | NDArray[np.float64], nbytes: float | NDArray[np.float64]
+) -> None:
     """The driver checks its own limits, but knows nothing of the size of each map's argument, `nbytes`.
 
     The rows are given as floats, which can't wrap around.
@@ -86,5 +89,5 @@ def check_maps(sizes: NDArray[np.float64], nbytes: float | NDArray[np.float64]) 
     shape, corners = sizes[:, SHAPE], sizes[:, LOWER.start :]
     if (shape < 1).any() or (sizes[:, : LOWER.start] < 0).any() or (abs(corners) >= 2**31).any():
         raise ValueError("has a malformed tensor map")
-    if (sizes[:, OFFSET] + 2 * shape[:, 0] + ((shape[:, 1:] - 1) * sizes[:, STRIDES]).sum(1) > nbytes).any():
+    if (sizes[:, OFFSET] + itemsize * shape[:, 0] + ((shape[:, 1:] - 1) * sizes[:, STRIDES]).sum(1) > nbytes).any():
         raise ValueError("has a tensor map that reaches outside its argument")
