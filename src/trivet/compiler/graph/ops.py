@@ -14,6 +14,7 @@ from types import UnionType
 from typing import Any, Literal, TypeVar, cast
 
 from trivet.compiler.graph.functions import FUNCTIONS
+from trivet.compiler.graph.score import Band, Score
 from trivet.compiler.graph.tensor import Op, Tensor
 from trivet.compiler.ir import (
     I32,
@@ -26,7 +27,6 @@ from trivet.compiler.ir import (
     Index,
     Shape,
     Size,
-    Var,
     apply,
     as_expr,
     capacity,
@@ -547,13 +547,10 @@ class MatMul(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """MatMul(Softmax(score(MatMul(q, k))), v), for operands q, k, v and then any that `score` needs.
+    """MatMul(Softmax(score(MatMul(q, k))), v), for operands q, k, v and then any that `score` needs."""
 
-    `score` is an expression over `parameters`: the product, and then an element of each further operand.
-    """
-
-    parameters: tuple[Var, ...]
-    score: Expr
+    score: Score
+    band: Band
     zero_nans: bool  # A row with no finite score gives zeros.
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.fusion import Group
+from trivet.compiler.graph.score import PRODUCT
 from trivet.compiler.graph.storage import Packing, Placement, Storage, StorageBlock
 from trivet.compiler.graph.tensor import Origin, Tensor
 from trivet.compiler.ir import (
@@ -223,12 +224,12 @@ class _GroupLowering:
         q, k, v, *others = self._anchor.inputs
         load_q, load_k, load_v = (self._matrices(x, self._read) for x in (q, k, v))
         parameters, index = self._matrix_index((*q.shape[:-1], k.shape[-2]))
-        dot, *operands = op.parameters
-        elements = (self._read(x, ops.broadcast_index(index, x.shape)) for x in others)
-        score = LoadFunction((*parameters, dot), substitute(op.score, dict(zip(operands, elements, strict=True))))
+        bindings = op.score.bindings(index, others, self._read)
+        score = LoadFunction((*parameters, PRODUCT), substitute(op.score.value, bindings))
+        band = op.band.bound(bindings)
         store = self._epilogue(*self._matrix_index(self._anchor.shape))
         dtype = _operand_type(q, k, v)
-        return AttentionProblem(store, self._parameters(), dtype, load_q, load_k, load_v, score, op.zero_nans)
+        return AttentionProblem(store, self._parameters(), dtype, load_q, load_k, load_v, score, band, op.zero_nans)
 
     def _row_index(self, x: Tensor, axes: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
         """Variables for the row and column of `x`, whose rows run along `axes`, and the index that they make."""

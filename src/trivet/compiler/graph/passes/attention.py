@@ -7,8 +7,9 @@ import functools
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.passes.match import operands_of, unscaled
+from trivet.compiler.graph.score import PRODUCT, Band, Score
 from trivet.compiler.graph.tensor import Graph, Origin, Tensor
-from trivet.compiler.ir import F32, Const, Expr, Shape, Var
+from trivet.compiler.ir import F32, Const, Expr, Shape, Var, coordinates
 
 _LONGEST_SCORE = 32  # The most ops between the matmul and the softmax. Quantising and dequantising takes about ten.
 
@@ -46,7 +47,7 @@ def _attention(tensor: Tensor, widest_head: int) -> Tensor | None:
 
     (q, q_scale), (k, k_scale) = map(_unscaled_view, product.inputs)
     q, k = (build.reshape(x, (*tensor.shape[:-2], *x.shape[-2:])) for x in (q, k))
-    parameters = {product: Var("product", dtype=F32)}
+    parameters = {product: PRODUCT}
 
     @functools.cache
     def score(x: Tensor, shape: Shape, depth: int) -> Expr:
@@ -63,7 +64,9 @@ def _attention(tensor: Tensor, widest_head: int) -> Tensor | None:
         return parameters.setdefault(x, Var(f"operand{len(parameters)}", dtype=x.dtype.arithmetic))
 
     expression = score(softmax.inputs[0], softmax.shape, _LONGEST_SCORE)
-    op = ops.Attention(tuple(parameters.values()), expression, zero_nans)
+    index = coordinates(weights.shape)
+    elements = tuple((var, ops.broadcast_index(index, x.shape)) for x, var in parameters.items() if x is not product)
+    op = ops.Attention(Score(weights.shape, elements, expression), Band(), zero_nans)
     origin = Origin("Attention", tensor.origin.node if tensor.origin else "")
     return Tensor(op, (q, k, v, *list(parameters)[1:]), tensor.shape, tensor.dtype, origin)
 

@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from trivet.compiler.graph.score import Band
 from trivet.compiler.ir import TRUE, DType, Expr, Shape, Size, guarded, masked, product, static
 from trivet.compiler.kernels.problem import LoadFunction, MainloopProblem
 from trivet.compiler.kernels.tma import TiledTmaOperand
@@ -27,6 +28,7 @@ class AttentionProblem(MainloopProblem):
     k: LoadFunction
     v: LoadFunction
     score: LoadFunction
+    band: Band
     zero_nans: bool
 
     @property
