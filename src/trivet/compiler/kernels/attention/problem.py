@@ -61,7 +61,8 @@ class AttentionProblem(MainloopProblem):
         """The queries, keys and values, each with a row for each token, if TMA can load all three."""
         head, column, key = self.v.parameters
         q, k, v = map(TiledTmaOperand.of, (self.q, self.k, LoadFunction((head, key, column), self.v.value)))
-        return (q, k, v) if q and k and v and {x.array.buffer.dtype for x in (q, k, v)} == {self.dtype} else None
+        alike = q and k and v and self.dtype.is_half and {x.array.buffer.dtype for x in (q, k, v)} == {self.dtype}
+        return (q, k, v) if q and k and v and alike else None
 
     def masked_score(self, head: Expr, query: Expr, key: Expr, dot: Expr, *, whole: bool) -> Expr:
         """The score for any query and key of a tile. Keys past the end score minus infinity. A `whole` one has none."""
