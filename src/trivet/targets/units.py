@@ -131,15 +131,17 @@ def in_bfloat16(unit: MatrixUnit) -> MatrixUnit:
     return replace(unit, name=f"{unit.name}_bf16", operand="bfloat16")
 
 
-def _mma_sync(k: int) -> MatrixUnit:
-    quad_row, pair = lane(8, 4), (lane(4), element(2))
+def _mma_sync(k: int, operand: str, packed: int, suffix: str = "") -> MatrixUnit:
+    """Each 32-bit register of an operand has `packed` elements that are adjacent along K."""
+    quad_row, run, runs = lane(8, 4), (lane(4), element(packed)), k // (4 * packed)
     layouts = FragmentLayouts(
-        a=LaneLayout((element(2, 2), quad_row), (element(k // 8, 4), *pair)),
-        b=LaneLayout((quad_row,), (element(k // 8, 2), *pair)),
-        c=LaneLayout((element(2, 2), quad_row), pair),
+        a=LaneLayout((element(2, packed), quad_row), (element(runs, 2 * packed), *run)),
+        b=LaneLayout((quad_row,), (element(runs, packed), *run)),
+        c=LaneLayout((element(2, 2), quad_row), (lane(4), element(2))),
     )
-    return MatrixUnit(f"mma_m16n8k{k}", 16, 8, k, 32, "float16", layouts, ldmatrix=True)
+    return MatrixUnit(f"mma_m16n8k{k}{suffix}", 16, 8, k, 32, operand, layouts, ldmatrix=True)
 
 
-MMA_M16N8K8 = _mma_sync(8)
-MMA_M16N8K16 = _mma_sync(16)
+MMA_M16N8K8 = _mma_sync(8, "float16", 2)
+MMA_M16N8K16 = _mma_sync(16, "float16", 2)
+MMA_M16N8K8_TF32 = _mma_sync(8, "tfloat32", 1, "_tf32")

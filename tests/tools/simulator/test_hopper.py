@@ -417,7 +417,7 @@ def test_impossible_launches_are_refused(options, message):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("{%0, %1,", "{%1, %0,", "of one array"), ("1, 0, 0;", "1, 1, 0;", "only for the immediates")],
+    [("{%0, %1,", "{%1, %0,", "of one array"), ("1, 0, 0;", "1, 1, 0;", "not transposed")],
 )
 def test_other_forms_of_wgmma_are_refused(old, new, message):
     with pytest.raises(ToolchainError, match=message):

@@ -5,10 +5,10 @@ from typing import ClassVar
 from trivet.compiler.codegen.c_family import bfloat_helpers
 from trivet.compiler.codegen.gpu import GpuPrinter
 from trivet.compiler.codegen.ptx import (
-    HALF_TYPES,
     INLINE,
+    MMA_TYPES,
     bind,
-    bind_pairs,
+    bind_words,
     pure_asm,
     shared_address,
     vector,
@@ -40,8 +40,8 @@ _HELPERS = {
 def _ldmatrix(name: str, count: int, *, transposed: bool) -> str:
     opcode = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
     instruction = f"{opcode} {vector(0, count)}, [%{count}];"
-    inputs, outputs = bind("r", [shared_address("row")]), bind_pairs("=r", "to", count)
-    return volatile_asm(name, "half *to, const half *row", instruction, inputs, outputs)
+    inputs, outputs = bind("r", [shared_address("row")]), bind_words("=r", "to", count)
+    return volatile_asm(name, "void *to, const void *row", instruction, inputs, outputs)
 
 
 def _cp_async(name: str, nbytes: int, *, cached: bool) -> str:
@@ -94,14 +94,14 @@ class CudaPrinter(GpuPrinter):
 
     def mma_helper(self, unit: MatrixUnit) -> str:
         assert unit.layouts is not None
-        a, b, c = unit.layouts.a.elements // 2, unit.layouts.b.elements // 2, unit.layouts.c.elements
-        half = HALF_TYPES[DType(unit.operand)]
+        dtype, c = DType(unit.operand).storage, unit.layouts.c.elements
+        a, b = (layout.elements * dtype.itemsize // 4 for layout in (unit.layouts.a, unit.layouts.b))
         return f"""\
-{INLINE} void {unit.name}(float *c, half *a, half *b) {{
-  asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.f32.{half}.{half}.f32 "
+{INLINE} void {unit.name}(float *c, void *a, void *b) {{
+  asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.f32.{MMA_TYPES[dtype]}.{MMA_TYPES[dtype]}.f32 "
       "{vector(0, c)}, {vector(c, a)}, {vector(c + a, b)}, {vector(0, c)};"
       : {bind("+f", (f"c[{i}]" for i in range(c)))}
-      : {bind_pairs("r", "a", a)}, {bind_pairs("r", "b", b)});
+      : {bind_words("r", "a", a)}, {bind_words("r", "b", b)});
 }}"""
 
     def instruction(self, statement: k.Statement) -> None:

@@ -1,7 +1,7 @@
 """The CUDA printer with the statements of `ir/warpgroups.py` added. Every NVIDIA target is printed by it."""
 
 from trivet.compiler.codegen.cuda import CudaPrinter
-from trivet.compiler.codegen.ptx import HALF_TYPES, INLINE, bind, bind_pairs, shared_address, vector, volatile_asm
+from trivet.compiler.codegen.ptx import INLINE, MMA_TYPES, bind, bind_words, shared_address, vector, volatile_asm
 from trivet.compiler.ir import ZERO, Load
 from trivet.compiler.ir import kernel as k
 from trivet.compiler.ir import warpgroups as w
@@ -43,9 +43,9 @@ _HELPERS = {
 }}""",
     **{name: volatile_asm(name, *parts) for name, parts in _WRAPPERS.items()},
     "fence_operands": f"""\
-template <int N> {INLINE} void fence_operands(float (&accumulators)[N]) {{
+template <int N> {INLINE} void fence_operands(float (&registers)[N]) {{
 #pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(accumulators[i]) :: "memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i]) :: "memory");
 }}""",
 }
 
@@ -59,7 +59,7 @@ def _tma_load(name: str, axes: int, im2col_axes: int, multicast: int) -> str:
     if multicast > 1:
         opcode, operands = f"{opcode}.multicast::cluster", f"{operands}, %{3 + axes + im2col_axes}"
     inputs = f'"r"({shared_address("to")})', '"l"(&map)', _MBAR_OPERAND, bind("r", coordinates), bind("h", shorts)
-    parameters = ", ".join(["half *to", _MBAR, "const TensorMap &map", *(f"int {x}" for x in coordinates + offsets)])
+    parameters = ", ".join(["void *to", _MBAR, "const TensorMap &map", *(f"int {x}" for x in coordinates + offsets)])
     return volatile_asm(name, parameters, f"{opcode} {operands};", ", ".join(filter(None, inputs)))
 
 
@@ -78,23 +78,31 @@ def _matrix_descriptor(name: str, swizzle_bytes: int) -> str:
     """
     upper = _SWIZZLE_MODES[swizzle_bytes] << 30 | 8 * swizzle_bytes // 16
     return f"""\
-{INLINE} unsigned long long {name}(const half *tiles, unsigned offset) {{
+{INLINE} unsigned long long {name}(const void *tiles, unsigned offset) {{
   return {upper:#x}ull << 32 | (({shared_address("tiles")} & 0x3ffff) / 16 + 0x10000 + offset);
 }}"""
 
 
-def _wgmma(name: str, n: int, half: str, *, a_in_registers: bool, transposed: bool) -> str:
-    """The immediates say to accumulate, to negate neither operand, and whether to transpose each shared operand."""
-    count = n // 2
-    if a_in_registers:
-        parameter, inputs, operands = "half *a", bind_pairs("r", "a", 4), f"{vector(count, 4)}, %{count + 4}, 1, 1, 1"
+def _wgmma(statement: w.Wgmma) -> tuple[str, str]:
+    """Its wrapper's name and definition.
+
+    The immediates say whether to accumulate, to negate neither operand and, for halves, to transpose each shared one.
+    """
+    n, count, dtype = statement.n, statement.n // 2, statement.b.dtype
+    in_registers = statement.a.buffer.space == "private"
+    if in_registers:
+        parameter, inputs, operands = "void *a", bind_words("r", "a", 4), f"{vector(count, 4)}, %{count + 4}"
     else:
-        parameter, inputs, operands = "unsigned long long a", '"l"(a)', f"%{count}, %{count + 1}, 1, 1, 1, 0"
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{half}.{half}"
-    return volatile_asm(
+        parameter, inputs, operands = "unsigned long long a", '"l"(a)', f"%{count}, %{count + 1}"
+    transposes = [*[False] * (not in_registers), statement.transposed] if dtype.is_half else []
+    immediates = ", ".join(str(int(flag)) for flag in (statement.accumulates, True, True, *transposes))
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{n}k{32 // dtype.itemsize}.f32.{MMA_TYPES[dtype]}.{MMA_TYPES[dtype]}"
+    suffix = "_trans" * statement.transposed + "_first" * (not statement.accumulates)
+    name = f"wgmma_n{n}_{'rs' if in_registers else 'ss'}{suffix}"
+    return name, volatile_asm(
         name,
         f"float *c, {parameter}, unsigned long long b",
-        f"{opcode} {vector(0, count)}, {operands}, {int(transposed)};",
+        f"{opcode} {vector(0, count)}, {operands}, {immediates};",
         f'{inputs}, "l"(b)',
         bind("+f", (f"c[{i}]" for i in range(count))),
     )
@@ -148,24 +156,23 @@ class HopperPrinter(CudaPrinter):
             case w.StoreAsync(place, mbarrier, source, count, rank):
                 name = f"st_async_v{count}"
                 self.call(self.use(name, _st_async(name, count)), place, mbarrier, source, self.text(rank))
+            case w.AsyncProxyFence():
+                self.ptx("fence.proxy.async.shared::cta")
             case w.WgmmaFence():
                 self.ptx("wgmma.fence.sync.aligned")
-            case w.Wgmma(c, a, b, n, swizzle_bytes, transposed):
-                private = a.buffer.space == "private"
-                name = f"wgmma_n{n}_{'rs' if private else 'ss'}{'_trans' * transposed}"
-                self.use(name, _wgmma(name, n, HALF_TYPES[b.dtype], a_in_registers=private, transposed=transposed))
-                left = a if private else self._descriptor(a, swizzle_bytes)
-                self.call(name, c, left, self._descriptor(b, swizzle_bytes))
+            case w.Wgmma(c, a, b, _, swizzle_bytes):
+                left = a if a.buffer.space == "private" else self._descriptor(a, swizzle_bytes)
+                self.call(self.use(*_wgmma(statement)), c, left, self._descriptor(b, swizzle_bytes))
             case w.WgmmaCommit():
                 self.ptx("wgmma.commit_group.sync.aligned")
             case w.WgmmaWait(pending):
                 self.ptx(f"wgmma.wait_group.sync.aligned {pending}")
-            case w.FenceOperands(accumulators):
-                self.call(self.use("fence_operands"), accumulators.name)
+            case w.FenceOperands(registers):
+                self.call(self.use("fence_operands"), registers.name)
             case _:
                 super().instruction(statement)
 
     def _descriptor(self, tile: Load, swizzle_bytes: int) -> str:
         name = f"matrix_descriptor_sw{swizzle_bytes}"
         self.use(name, _matrix_descriptor(name, swizzle_bytes))
-        return f"{name}({tile.buffer.name}, {self.text(tile.index // 8)})"
+        return f"{name}({tile.buffer.name}, {self.text(tile.index // (16 // tile.dtype.itemsize))})"

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from trivet.compiler.ir import BF16, F16
+from trivet.compiler.ir import BF16, F16, F32
 
 INLINE = "static __device__ __forceinline__"
-HALF_TYPES = {F16: "f16", BF16: "bf16"}
+MMA_TYPES = {F16: "f16", BF16: "bf16", F32: "tf32"}
+"""What a matrix instruction reads each stored type as."""
 
 
 def shared_address(pointer: str) -> str:
@@ -23,9 +24,9 @@ def bind(constraint: str, values: Iterable[str]) -> str:
     return ", ".join(f'"{constraint}"({value})' for value in values)
 
 
-def bind_pairs(constraint: str, halves: str, count: int) -> str:
-    """Bind an array of halves to `count` 32-bit operands."""
-    return bind(constraint, (f"((unsigned *){halves})[{i}]" for i in range(count)))
+def bind_words(constraint: str, array: str, count: int) -> str:
+    """Bind an array of any type to `count` 32-bit operands."""
+    return bind(constraint, (f"((unsigned *){array})[{i}]" for i in range(count)))
 
 
 def pure_asm(name: str, opcode: str, result: str, **parameters: str) -> str:

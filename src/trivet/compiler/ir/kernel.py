@@ -107,7 +107,10 @@ class AtomicIncrement(Statement):
 
 @dataclass(frozen=True)
 class Ldmatrix(Statement):
-    """The subgroup loads `count` 8 x 8 matrices of halves. Lane `8 * i + j` gives the address of row j of matrix i."""
+    """The subgroup loads `count` matrices of 8 rows of 16 bytes. Lane `8 * i + j` addresses row j of matrix i.
+
+    Only matrices of 16-bit elements can be `transposed`.
+    """
 
     place: Load
     source: Load

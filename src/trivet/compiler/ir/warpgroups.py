@@ -97,16 +97,21 @@ class StoreAsync(Statement):
 
 
 @dataclass(frozen=True)
+class AsyncProxyFence(Statement):
+    """Order this thread's ordinary accesses to shared memory before later ones by TMA or `wgmma`."""
+
+
+@dataclass(frozen=True)
 class WgmmaFence(Statement):
     """Start a group of `Wgmma`. Nothing else may touch their accumulators until the group has been waited for."""
 
 
 @dataclass(frozen=True)
 class Wgmma(Statement):
-    """The warpgroup starts `c += a * b`, with M = 64, N = `n` and K = 16.
+    """The warpgroup starts `c += a * b`, with M = 64, N = `n` and 32 bytes of K. Floats are read as TF32.
 
     The operands are shared tiles, swizzled over rows of `swizzle_bytes`, except that `a` may be in registers. Both
-    are K-major, unless `b` is `transposed`.
+    are K-major, unless `b` is `transposed`, which only halves can be.
     """
 
     c: Load
@@ -115,6 +120,7 @@ class Wgmma(Statement):
     n: int
     swizzle_bytes: int
     transposed: bool
+    accumulates: bool = True  # If not, it is `c = a * b`.
 
 
 @dataclass(frozen=True)
@@ -131,6 +137,6 @@ class WgmmaWait(Statement):
 
 @dataclass(frozen=True)
 class FenceOperands(Statement):
-    """Keep the native compiler from moving accesses to accumulators past here. It takes `wgmma` to be synchronous."""
+    """Keep the native compiler from moving accesses to these floats past here. It takes `wgmma` to be synchronous."""
 
-    accumulators: Buffer
+    registers: Buffer

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from trivet.errors import ToolchainError
 
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
-_TO_FLOAT = {"f16": "::trivet::from_half", "bf16": "::trivet::from_bfloat"}
+_MMA_K = {"f16": 16, "bf16": 16, "tf32": 8}  # For each type of operand.
 
 
 def _vector(kind: str, count: int) -> str:
@@ -29,8 +29,8 @@ _MODELS = {
     "rcp.approx.ftz.f32": ("rcp_ftz", "F,f"),
     "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": ("mma", "{F,F,F,F},{r,r},r,{f,f,f,f}"),
     **{
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32": ("mma", "{F,F,F,F},{r,r,r,r},{r,r},{f,f,f,f}")
-        for half in _TO_FLOAT
+        f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32": ("mma", "{F,F,F,F},{r,r,r,r},{r,r},{f,f,f,f}")
+        for kind, k in _MMA_K.items()
     },
     **{
         f"ldmatrix.sync.aligned.m8n8.x{count}{order}.shared.b16": ("ldmatrix", f"{_vector('R', count)},[r]")
@@ -61,6 +61,7 @@ _MODELS = {
         f"st.async.weak.shared::cluster.{_COMPLETE_TX}.v{count}.f32": ("st_async", f"[r],{_vector('f', count)},[r]")
         for count in (2, 4)
     },
+    "fence.proxy.async.shared::cta": ("fence_proxy_async", ""),
     "prefetch.tensormap": ("prefetch_tensormap", "[l]"),
     **{
         f"cp.async.bulk.tensor.{axes}d.shared::cluster.global{'.im2col' * im2col}.{_COMPLETE_TX}"
@@ -76,12 +77,13 @@ _MODELS = {
     "wgmma.commit_group.sync.aligned": ("wgmma_commit", ""),
     "wgmma.wait_group.sync.aligned": ("wgmma_wait", "n"),
     **{
-        f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{half}.{half}": (
+        f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.f32.{kind}.{kind}": (
             "wgmma",
-            f"{_vector('F', n // 2)},(l,l,n|{_vector('r', 4)},l),n,n,n,n",
+            f"{_vector('F', n // 2)},(l,l{transpose}|{_vector('r', 4)},l),n,n,n{transpose}",
         )
         for n in range(8, 257, 8)
-        for half in _TO_FLOAT
+        for kind, k in _MMA_K.items()
+        for transpose in [",n" if k == 16 else ""]  # Only halves can be transposed.
     },
     "setmaxnreg.dec.sync.aligned.u32": ("setmaxnreg_dec", "n"),
     "setmaxnreg.inc.sync.aligned.u32": ("setmaxnreg_inc", "n"),
@@ -154,11 +156,11 @@ def _call(text: str, bindings: list[_Binding]) -> str:
     if not re.fullmatch(pattern, form):
         raise ValueError(f"its operands have the form `{form}`, and should have `{expected}`")
     if model == "wgmma":
-        arguments = _wgmma_arguments(arguments, form.count("F"))
+        arguments = _wgmma_arguments(arguments, form.count("F"), in_registers=form.count("l") == 1)
     if model == "ldmatrix":
         arguments = [str(".trans" in opcode).lower(), arguments[-1], *arguments[:-1]]
     if model in ("mma", "wgmma"):
-        arguments.insert(0, _TO_FLOAT[opcode.split(".")[-2]])
+        arguments.insert(0, f"::trivet::{opcode.split('.')[-2].upper()}")
     site = f'TRIVET_SITE("{opcode}")'
     return f"::trivet::ptx::{model}({', '.join([site, *arguments])});"
 
@@ -179,16 +181,17 @@ def _operands(text: str, bindings: list[_Binding], writes: bool) -> tuple[str, l
     return re.sub(r"\{(\w)\}", r"\1", re.sub(r"[^][{},]+", kind_of, text)), arguments
 
 
-def _wgmma_arguments(arguments: list[str], count: int) -> list[str]:
+def _wgmma_arguments(arguments: list[str], count: int, *, in_registers: bool) -> list[str]:
     """The model takes its accumulators as an array. If A is in registers, they come last and its descriptor is 0."""
-    accumulators, (*rest, transposed) = arguments[:count], arguments[count:]
-    registers, (a, b, *immediates) = ([], rest) if len(rest) == 6 else (rest[:4], ["0", *rest[4:], "0"])
+    accumulators, rest = arguments[:count], arguments[count:]
+    registers, (a, b, accumulates, *immediates) = (rest[:4], ["0", *rest[4:]]) if in_registers else ([], rest)
+    transposed = immediates.pop() if len(immediates) > 2 else "0"
     array = accumulators[0].removeprefix("(").removesuffix("[0])")
     if accumulators != [f"({array}[{index}])" for index in range(len(accumulators))]:
         raise ValueError("its accumulators should be `c[0]`, `c[1]` and so on, of one array")
-    if immediates != ["1", "1", "1", "0"]:
-        raise ValueError("it has a model only for the immediates `1, 1, 1`, and for an A that is not transposed")
-    return [array, str(2 * count), a, b, transposed, *registers]
+    if immediates != ["1", "1", "0"][: len(immediates)]:
+        raise ValueError("it has a model only for operands that are not negated, and for an A that is not transposed")
+    return [array, str(2 * count), a, b, accumulates, transposed, *registers]
 
 
 def _scalar(text: str, bindings: list[_Binding], written: bool) -> tuple[str, str]:

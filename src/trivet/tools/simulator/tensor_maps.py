@@ -15,8 +15,8 @@ _CORNER_BITS = {3: 16, 4: 8, 5: 5}  # By the number of axes.
 def encode(tensor_map: TensorMap[int], argument_address: int) -> Bytes:
     """The `TensorMap` of `native/tma.cpp`."""
     m = tensor_map
-    words = [argument_address + m.offset, len(m.shape), bool(m.steps)]
-    for values in (m.shape, (2, *m.strides), m.box, (0, *m.steps), (0, *m.lower), (0, *m.upper)):
+    words = [argument_address + m.offset, len(m.shape), bool(m.steps), m.dtype == "tfloat32"]
+    for values in (m.shape, (m.itemsize, *m.strides), m.box, (0, *m.steps), (0, *m.lower), (0, *m.upper)):
         words += [*values, *[0] * (_MAX_AXES - len(values))]
     return np.array(words, np.int64).view(np.uint8)
 
@@ -42,8 +42,8 @@ def violations(tensor_map: TensorMap[int], arguments: Sequence[Span]) -> Iterato
             yield f"has {name} {values}, where each must be {low} to {high}"
     if any(stride % 16 for stride in m.strides):
         yield f"has strides {m.strides}, where each must be a multiple of 16 bytes"
-    if 2 * m.box[0] not in (32, 64, 128):
-        yield f"has rows of {2 * m.box[0]} bytes, and a swizzle takes 32, 64 or 128"
+    if m.swizzle_bytes not in (32, 64, 128):
+        yield f"has rows of {m.swizzle_bytes} bytes, and a swizzle takes 32, 64 or 128"
     if any(low >= size + high for low, size, high in zip(m.lower, m.shape[1:], m.upper, strict=False)):
         yield f"has no windows between its corners {m.lower} and {m.upper}"
     if not 0 <= m.argument < len(arguments):
@@ -51,6 +51,7 @@ def violations(tensor_map: TensorMap[int], arguments: Sequence[Span]) -> Iterato
     span = arguments[m.argument]
     if (span.offset + m.offset) % 16:
         yield f"starts at byte {m.offset} of argument {m.argument}, whose address is not a multiple of 16"
-    stop = m.offset + 2 * m.shape[0] + sum((n - 1) * stride for n, stride in zip(m.shape[1:], m.strides, strict=True))
+    last_row = sum((n - 1) * stride for n, stride in zip(m.shape[1:], m.strides, strict=True))
+    stop = m.offset + last_row + m.itemsize * m.shape[0]
     if m.offset < 0 or stop > span.nbytes:
         yield f"reaches from byte {m.offset} to {stop} of argument {m.argument}, which has {span.nbytes}"

@@ -32,6 +32,7 @@ struct TmaLoad {
 
 void start_tma_load(Site, const TmaLoad &);
 void prefetch_tensormap(Site, Address map);
+inline void fence_proxy_async(Site) {}
 
 template <int axes, int im2col, int multicast, class... Operands>
 void cp_async_bulk_tensor(Site site, unsigned to, Address map, Operands... operands) {
@@ -43,8 +44,8 @@ void cp_async_bulk_tensor(Site site, unsigned to, Address map, Operands... opera
 
 // warpgroup.cpp
 void wgmma_fence(Site);
-void wgmma(Site, ToFloat, float *accumulators, unsigned n, Address a, Address b, bool transposed, unsigned a0 = 0,
-           unsigned a1 = 0, unsigned a2 = 0, unsigned a3 = 0);
+void wgmma(Site, OperandType, float *accumulators, unsigned n, Address a, Address b, bool accumulates, bool transposed,
+           unsigned a0 = 0, unsigned a1 = 0, unsigned a2 = 0, unsigned a3 = 0);
 void wgmma_commit(Site);
 void wgmma_wait(Site, unsigned pending);
 void setmaxnreg_dec(Site, unsigned count);

@@ -37,4 +37,16 @@ unsigned short to_bfloat(float value) {
 
 float flush_to_zero(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
 
+unsigned round_to_tf32(unsigned bits) {
+  return (bits & 0x7F800000) == 0x7F800000 ? bits : (bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu;
+}
+
+float from_tf32(unsigned bits) { return bit_cast<float>(bits & ~0x1FFFu); }
+
+float round_toward_zero(double x) {
+  const float nearest = x;
+  const bool grew = __builtin_fabs(nearest) > __builtin_fabs(x) && __builtin_fabs(x) < 0x1p128;
+  return bit_cast<float>(bit_cast<unsigned>(nearest) - grew);
+}
+
 }  // namespace trivet

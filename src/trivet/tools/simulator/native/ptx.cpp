@@ -8,35 +8,39 @@
 namespace trivet::ptx {
 namespace {
 
-// One lane's registers. Element i of A or B is in register i / 2, and in its lower half if i is even.
-template <int K> struct Fragments {
-  unsigned a[K / 4], b[K / 8];
+// One lane's registers. Each of A's and B's is one word of a row of 16 bytes along K, which four lanes share.
+template <int CHUNKS> struct Fragments {
+  unsigned a[2 * CHUNKS], b[CHUNKS];
   float c[4];
-  ToFloat to_float;
-
-  float element(const unsigned *registers, int i) const { return to_float(registers[i / 2] >> i % 2 * 16); }
+  OperandType type;
 };
 
-template <int K> void multiply(void *const *operands, unsigned) {
-  float a[16][K], b[K][8], product[16][8] = {};
+// The sum is exact, and is then truncated.
+template <int CHUNKS> void multiply(void *const *operands, unsigned) {
+  const OperandType type = static_cast<Fragments<CHUNKS> *>(operands[0])->type;
+  double a[16][8 * CHUNKS], b[8 * CHUNKS][8], product[16][8] = {};
   for (unsigned lane = 0; lane < WARP; ++lane) {
-    const auto &own = *static_cast<Fragments<K> *>(operands[lane]);
-    const int group = lane >> 2, pair = lane % 4 * 2;
-    for (int i = 0; i < K / 2; ++i)
-      a[group + (i & 2 ? 8 : 0)][pair + (i & 1) + (i >= 4 ? 8 : 0)] = own.element(own.a, i);
-    for (int i = 0; i < K / 4; ++i) b[pair + (i & 1) + (i >= 2 ? 8 : 0)][group] = own.element(own.b, i);
+    const auto &own = *static_cast<Fragments<CHUNKS> *>(operands[lane]);
+    for (unsigned chunk = 0; chunk < CHUNKS; ++chunk)
+      for (unsigned i = 0; i < type.packed; ++i) {
+        const unsigned k = (4 * chunk + lane % 4) * type.packed + i;
+        a[lane / 4][k] = type.read(own.a[2 * chunk], i);
+        a[lane / 4 + 8][k] = type.read(own.a[2 * chunk + 1], i);
+        b[k][lane / 4] = type.read(own.b[chunk], i);
+      }
   }
   for (int m = 0; m < 16; ++m)
-    for (int k = 0; k < K; ++k)
+    for (unsigned k = 0; k < 4 * CHUNKS * type.packed; ++k)
       for (int n = 0; n < 8; ++n) product[m][n] += a[m][k] * b[k][n];
   for (unsigned lane = 0; lane < WARP; ++lane) {
-    auto &own = *static_cast<Fragments<K> *>(operands[lane]);
-    for (int i = 0; i < 4; ++i) own.c[i] += product[(lane >> 2) + (i >= 2 ? 8 : 0)][lane % 4 * 2 + (i & 1)];
+    auto &own = *static_cast<Fragments<CHUNKS> *>(operands[lane]);
+    for (int i = 0; i < 4; ++i)
+      own.c[i] = round_toward_zero(own.c[i] + product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
   }
 }
 
-template <int K> void accumulate(Site site, float &d0, float &d1, float &d2, float &d3, Fragments<K> own) {
-  converge_warp(site, multiply<K>, &own);
+template <int CHUNKS> void accumulate(Site site, float &d0, float &d1, float &d2, float &d3, Fragments<CHUNKS> own) {
+  converge_warp(site, multiply<CHUNKS>, &own);
   d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3];
 }
 
@@ -104,14 +108,14 @@ void end_thread() {
 
 void griddepcontrol_wait(Site) { self().waited = true; }
 
-void mma(Site site, ToFloat to_float, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1,
+void mma(Site site, OperandType type, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1,
          unsigned b0, float c0, float c1, float c2, float c3) {
-  accumulate<8>(site, d0, d1, d2, d3, {{a0, a1}, {b0}, {c0, c1, c2, c3}, to_float});
+  accumulate<1>(site, d0, d1, d2, d3, {{a0, a1}, {b0}, {c0, c1, c2, c3}, type});
 }
 
-void mma(Site site, ToFloat to_float, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1,
+void mma(Site site, OperandType type, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1,
          unsigned a2, unsigned a3, unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {
-  accumulate<16>(site, d0, d1, d2, d3, {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}, to_float});
+  accumulate<2>(site, d0, d1, d2, d3, {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}, type});
 }
 
 void load_matrices(Site site, bool transposed, unsigned row, int count, unsigned *const *destinations) {

@@ -26,11 +26,11 @@ inline void rcp_ftz(Site, float &d, float a) { d = flush_to_zero(1 / flush_to_ze
 inline void max_nan(Site, float &d, float a, float b) { d = a < b || b != b ? b : a; }
 inline void min_nan(Site, float &d, float a, float b) { d = b < a || b != b ? b : a; }
 
-// m16n8k8, then m16n8k16.
-void mma(Site, ToFloat, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0,
+// m16n8 with 16 bytes of K, and then with 32.
+void mma(Site, OperandType, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0,
          float c0, float c1, float c2, float c3);
-void mma(Site, ToFloat, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
-         unsigned b0, unsigned b1, float c0, float c1, float c2, float c3);
+void mma(Site, OperandType, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned a2,
+         unsigned a3, unsigned b0, unsigned b1, float c0, float c1, float c2, float c3);
 
 // The destinations come last here, since there may be one, two or four.
 void load_matrices(Site, bool transposed, unsigned row, int count, unsigned *const *destinations);

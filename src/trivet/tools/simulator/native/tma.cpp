@@ -10,8 +10,10 @@ constexpr int MAX_AXES = 5;
 
 // Written by tensor_maps.py, which has checked it. Every array is indexed by axis.
 struct alignas(64) TensorMap {
-  long long address, axes, im2col;
+  long long address, axes, im2col, rounds_to_tf32;
   long long shape[MAX_AXES], strides[MAX_AXES], box[MAX_AXES], steps[MAX_AXES], lower[MAX_AXES], upper[MAX_AXES];
+
+  long long itemsize() const { return strides[0]; }
 };
 
 const TensorMap &map_at(Site site, Address address) {
@@ -42,7 +44,7 @@ AxisCursor cursor_along(Site site, const TensorMap &map, const TmaLoad &copy, in
 void gather(Site site, const TensorMap &map, const TmaLoad &copy, unsigned bytes, unsigned char *box) {
   AxisCursor cursors[MAX_AXES];
   for (int axis = 1; axis < map.axes; ++axis) cursors[axis] = cursor_along(site, map, copy, axis);
-  const unsigned swizzle_bytes = 2 * map.box[0];
+  const unsigned swizzle_bytes = map.itemsize() * map.box[0];
   memset(box, 0, bytes);
   for (unsigned row = 0; row < bytes; row += swizzle_bytes) {
     long long source = map.address;
@@ -53,10 +55,13 @@ void gather(Site site, const TensorMap &map, const TmaLoad &copy, unsigned bytes
       if (inside) source += at * map.strides[axis];
     }
     for (unsigned chunk = 0; inside && chunk < swizzle_bytes; chunk += 16) {
-      const long long first = copy.coordinates[0] + static_cast<long long>(chunk / 2), left = map.shape[0] - first;
+      const long long first = copy.coordinates[0] + chunk / map.itemsize();
+      const long long left = (map.shape[0] - first) * map.itemsize();
       if (first < 0 || left <= 0) continue;
       unsigned char *to = box + (swizzled(copy.to + row + chunk, swizzle_bytes) - copy.to);
-      memcpy(to, reinterpret_cast<const void *>(source + 2 * first), left < 8 ? 2 * left : 16);
+      memcpy(to, reinterpret_cast<const void *>(source + first * map.itemsize()), left < 16 ? left : 16);
+      unsigned *words = reinterpret_cast<unsigned *>(to);
+      for (int i = 0; map.rounds_to_tf32 && i < 4; ++i) words[i] = round_to_tf32(words[i]);
     }
     for (AxisCursor *on = cursors + 1; on < cursors + map.axes && (on->at += on->step) > on->last; ++on)
       on->at = on->first;
@@ -72,13 +77,14 @@ void start_tma_load(Site site, const TmaLoad &copy) {
   const TensorMap &map = map_at(site, copy.map);
   if (map.axes != copy.axes || map.im2col != (copy.offsets != nullptr))
     fault("gave %s a map of %lld axes, for %s", site, map.axes, map.im2col ? "im2col" : "tiles");
-  if (copy.coordinates[0] % 8)
-    fault("gave %s a misaligned first coordinate, %d, which must be a multiple of 8", site, copy.coordinates[0]);
-  long long bytes = 2;
+  if (const int multiple = 16 / map.itemsize(); copy.coordinates[0] % multiple)
+    fault("gave %s a misaligned first coordinate, %d, which must be a multiple of %d", site, copy.coordinates[0],
+          multiple);
+  long long bytes = map.itemsize();
   for (int axis = 0; axis < (map.im2col ? 2 : map.axes); ++axis) bytes *= map.box[axis];
   if (bytes > launch.shared_bytes) fault("gave %s a box of %lld bytes, more than its shared memory", site, bytes);
 
-  static unsigned char box[MAX_SHARED];
+  alignas(16) static unsigned char box[MAX_SHARED];
   const SharedLocation to = cluster_shared(site, copy.to, bytes, 128);
   gather(site, map, copy, bytes, box);
   if (!copy.cta_mask) return write_async(site, to, box, bytes, copy.barrier);

@@ -8,7 +8,8 @@
 namespace trivet::ptx {
 namespace {
 
-constexpr unsigned WARPGROUP = 4 * WARP, MAX_WARPS = MAX_THREADS / WARP, MAX_N = 256, K = 16;
+constexpr unsigned WARPGROUP = 4 * WARP, MAX_WARPS = MAX_THREADS / WARP, MAX_N = 256;
+constexpr unsigned K_WORDS = 8, MAX_K = 2 * K_WORDS;
 constexpr unsigned QUEUE = 64, REGISTER_FILE = 64 << 10;
 
 struct Warp {
@@ -41,8 +42,8 @@ struct LaneOperands {
   float *accumulators;
   unsigned columns;
   Address a, b;  // Matrix descriptors. `a` is zero if A is in `a_registers`.
-  bool transposed;
-  ToFloat to_float;
+  bool accumulates, transposed;
+  OperandType type;
   unsigned a_registers[4];
 };
 
@@ -58,54 +59,54 @@ Wgmma &queued(unsigned number) { return queues[rank][thread_index.x / WARP][numb
 
 // Read `count` rows of an operand, from `first` on, as `values[k][row]`.
 // A line of shared memory holds one row or, if `transposed`, one k of every row.
-void read_operand(Site site, ToFloat to_float, Address descriptor, bool transposed, unsigned first, unsigned count,
-                  float values[][MAX_N]) {
+void read_operand(Site site, OperandType type, Address descriptor, bool transposed, unsigned first, unsigned count,
+                  double values[][MAX_N]) {
   const unsigned start = (descriptor & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4, mode = descriptor >> 62;
   if (!mode || descriptor & 0x3FFFC000C000C000)
     fault("gave %s the descriptor %#llx, which has no swizzle, a base offset or reserved bits", site, descriptor);
   const unsigned swizzle_bytes = 256 >> mode, pattern_bytes = 8 * swizzle_bytes;
-  const unsigned lines = transposed ? K : count, length = transposed ? count : K;
-  if (start % pattern_bytes + 2 * length > swizzle_bytes || stride % pattern_bytes)
+  const unsigned lines = transposed ? K_WORDS * type.packed : count, words = transposed ? count / type.packed : K_WORDS;
+  if (start % pattern_bytes + 4 * words > swizzle_bytes || stride % pattern_bytes)
     fault("gave %s a misaligned operand, at byte %d with a stride of %u, where the swizzle repeats every %u", site,
           static_cast<int>(start - SHARED_BASE), stride, pattern_bytes);
   for (unsigned line = 0; line < lines; ++line)
-    for (unsigned along = 0; along < length; along += 8) {
-      const unsigned at = start + (first + line) / 8 * stride + line % 8 * swizzle_bytes + 2 * along;
-      unsigned short halves[8];
-      memcpy(halves, own_shared(site, rank * SHARED_WINDOW + swizzled(at, swizzle_bytes), 16, 16).pointer(), 16);
-      for (unsigned i = 0; i < 8; ++i)
-        (transposed ? values[line][along + i] : values[along + i][line]) = to_float(halves[i]);
+    for (unsigned word = 0; word < words; word += 4) {
+      const unsigned at = start + (first + line) / 8 * stride + line % 8 * swizzle_bytes + 4 * word;
+      unsigned chunk[4];
+      memcpy(chunk, own_shared(site, rank * SHARED_WINDOW + swizzled(at, swizzle_bytes), 16, 16).pointer(), 16);
+      for (unsigned i = 0, along = word * type.packed; i < 4; ++i)
+        for (unsigned e = 0; e < type.packed; ++e, ++along)
+          (transposed ? values[line][along] : values[along][line]) = type.read(chunk[i], e);
     }
 }
 
-// Half e of register 2j + h of lane l is in row l / 4 + 8h, at k = 8j + 2 (l % 4) + e.
-void read_registers(ToFloat to_float, const LaneOperands *lanes, float values[][MAX_N]) {
+// Register 2j + h of lane l is word 4j + l % 4 of row l / 4 + 8h.
+void read_registers(OperandType type, const LaneOperands *lanes, double values[][MAX_N]) {
   for (unsigned lane = 0; lane < WARP; ++lane)
-    for (unsigned i = 0; i < 8; ++i)
-      values[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] =
-          to_float(lanes[lane].a_registers[i / 2] >> i % 2 * 16);
+    for (unsigned i = 0; i < 4; ++i)
+      for (unsigned e = 0; e < type.packed; ++e)
+        values[(i / 2 * 4 + lane % 4) * type.packed + e][lane / 4 + i % 2 * 8] = type.read(lanes[lane].a_registers[i], e);
 }
 
 // Accumulator 4j + 2h + e of lane l is in row l / 4 + 8h and column 8j + 2 (l % 4) + e.
+// The sum is exact, and is then truncated.
 void finish_oldest(Warp &warp) {
-  using Four = float __attribute__((vector_size(16), aligned(4)));
-  static float a[K][MAX_N], b[K][MAX_N];
+  using Two = double __attribute__((vector_size(16), aligned(8)));
+  static double a[MAX_K][MAX_N], b[MAX_K][MAX_N];
   const LaneOperands *lanes = queued(warp.finished++).lanes, &op = lanes[0];
   const unsigned first_row = thread_index.x % WARPGROUP / WARP * 16;
-  if (op.a) read_operand(op.site, op.to_float, op.a, false, first_row, 16, a);
-  else read_registers(op.to_float, lanes, a);
-  read_operand(op.site, op.to_float, op.b, op.transposed, 0, op.columns, b);
+  if (op.a) read_operand(op.site, op.type, op.a, false, first_row, 16, a);
+  else read_registers(op.type, lanes, a);
+  read_operand(op.site, op.type, op.b, op.transposed, 0, op.columns, b);
   for (unsigned row = 0; row < 16; ++row)
     for (unsigned column = 0; column < op.columns; column += 8) {
-      Four left = {}, right = {};
-      for (unsigned k = 0; k < K; ++k) {
-        const Four *eight = reinterpret_cast<const Four *>(&b[k][column]);
-        left += a[k][row] * eight[0], right += a[k][row] * eight[1];
+      Two pairs[4] = {};
+      for (unsigned k = 0; k < K_WORDS * op.type.packed; ++k)
+        for (unsigned i = 0; i < 4; ++i) pairs[i] += a[k][row] * reinterpret_cast<const Two *>(&b[k][column])[i];
+      for (unsigned i = 0; i < 8; ++i) {
+        float &sum = lanes[row % 8 * 4 + i / 2].accumulators[column / 2 + row / 8 * 2 + i % 2];
+        sum = round_toward_zero((op.accumulates ? sum : 0) + pairs[i / 2][i % 2]);
       }
-      const LaneOperands *quad = lanes + row % 8 * 4;
-      const unsigned pair = column / 2 + row / 8 * 2;
-      for (unsigned i = 0; i < 4; ++i)
-        quad[i / 2].accumulators[pair + i % 2] += left[i], quad[2 + i / 2].accumulators[pair + i % 2] += right[i];
     }
 }
 
@@ -164,10 +165,10 @@ void wgmma_fence(Site site) {
   once_for_warp(site, [] { own_warp().fenced = true; });
 }
 
-void wgmma(Site site, ToFloat to_float, float *accumulators, unsigned columns, Address a, Address b, bool transposed,
-           unsigned a0, unsigned a1, unsigned a2, unsigned a3) {
+void wgmma(Site site, OperandType type, float *accumulators, unsigned columns, Address a, Address b, bool accumulates,
+           bool transposed, unsigned a0, unsigned a1, unsigned a2, unsigned a3) {
   require_grid_dependency_wait();
-  LaneOperands own = {site, accumulators, columns, a, b, transposed, to_float, {a0, a1, a2, a3}};
+  LaneOperands own = {site, accumulators, columns, a, b, accumulates, transposed, type, {a0, a1, a2, a3}};
   converge_in_warpgroup(site, issue, &own);
 }
 
