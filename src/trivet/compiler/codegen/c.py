@@ -5,6 +5,7 @@ from typing import ClassVar
 from trivet.compiler.codegen.c_family import CFamilyPrinter, bfloat_helpers
 from trivet.compiler.ir import F32, F64, Apply, Buffer, DType, apply, mathlib
 from trivet.compiler.ir.kernel import ClearFragment, For, Mma, MoveFragment, Statement
+from trivet.compiler.ir.simd import Prefetch, TransposeBlock
 
 _INLINE = "static inline __attribute__((always_inline))"
 
@@ -57,7 +58,7 @@ class CPrinter(CFamilyPrinter):
 
     def declaration(self, buffer: Buffer) -> str:
         if buffer.fragment and buffer.fragment[1] != "a":
-            return f"{self._floats()} {buffer.name}[{buffer.size}];"
+            return f"{self._register(buffer.dtype)} {buffer.name}[{buffer.size}];"
         return f"_Alignas({self.target.vector_bytes}) {self.type(buffer.dtype)} {buffer.name}[{buffer.size}];"
 
     def loop_hint(self, loop: For) -> str | None:
@@ -66,8 +67,10 @@ class CPrinter(CFamilyPrinter):
     def _vector(self, name: str, element: str, nbytes: int) -> str:
         return self.use(name, f"typedef {element} {name} __attribute__((vector_size({nbytes}), aligned(1)));")
 
-    def _floats(self) -> str:
-        return self._vector("floats", "float", self.target.vector_bytes)
+    def _register(self, dtype: DType, lanes: int | None = None) -> str:
+        """A vector of that many elements, or of as many as fill a register."""
+        lanes = lanes or self.target.vector_bytes // dtype.itemsize
+        return self._vector(f"{dtype.value}x{lanes}", self.type(dtype), lanes * dtype.itemsize)
 
     def vector_type(self, nbytes: int) -> str:
         return self._vector(f"bytes{nbytes}", "int" if nbytes >= 4 else "char", nbytes)
@@ -89,12 +92,31 @@ class CPrinter(CFamilyPrinter):
         match statement:
             case MoveFragment(place, source):
                 fragment = place.buffer.fragment or source.buffer.fragment
-                view = "" if fragment and fragment[1] == "a" else f"*({self._floats()} *)&"
+                view = "" if fragment and fragment[1] == "a" else f"*({self._register(place.dtype)} *)&"
                 left, right = ((self.place(x) if x.buffer.fragment else view + self.place(x)) for x in (place, source))
                 self.line(f"{left} = {right};")
             case ClearFragment(place):
-                self.line(f"{self.place(place)} = {self.zero_vector(self._floats())};")
+                self.line(f"{self.place(place)} = {self.zero_vector(self._register(place.dtype))};")
             case Mma(_, c, a, b):
                 self.line(f"{self.place(c)} += {self.place(a)} * {self.place(b)};")
+            case Prefetch(source):
+                self.line(f"__builtin_prefetch(&{self.place(source)}, 0, 2);")
+            case TransposeBlock(block, width):
+                self._transpose(block, width)
             case _:
                 raise NotImplementedError(statement)
+
+    def _transpose(self, block: Buffer, width: int) -> None:
+        """Each stage interleaves row `i` with row `i + width / 2`. After log2(width) stages the block is transposed."""
+        vector, half = self._register(block.dtype, width), width // 2
+        with self.block(""):
+            rows = [f"(({vector} *){block.name})[{i}]" for i in range(width)]
+            names = rows
+            for stage in range(half.bit_length()):
+                previous, names = names, [f"stage{stage}_{i}" for i in range(width)]
+                for i, name in enumerate(names):
+                    lanes = ", ".join(str(i % 2 * half + lane // 2 + lane % 2 * width) for lane in range(width))
+                    pair = f"{previous[i // 2]}, {previous[i // 2 + half]}"
+                    self.line(f"const {vector} {name} = __builtin_shufflevector({pair}, {lanes});")
+            for row, name in zip(rows, names, strict=True):
+                self.line(f"{row} = {name};")

@@ -223,6 +223,7 @@ class CFamilyPrinter(ABC):
                 self.define(loop.var, "0")
                 self._statements(loop.body)
             return
+        extent = f"({extent})" if isinstance(loop.count, Apply) and " " in extent else extent
         if hint := self.loop_hint(loop):
             self.line(hint)
         with self.block(f"for ({self.index_type} {name} = 0; {name} < {extent}; ++{name})"):

@@ -27,6 +27,7 @@ from trivet.compiler.ir.affine import alignment, terms_of
 from trivet.compiler.ir.assertions import conjuncts
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Copy, Store
+from trivet.compiler.ir.simd import TransposeBlock
 from trivet.compiler.kernels.problem import LoadFunction, powers_of_two
 from trivet.targets import Target
 
@@ -133,6 +134,19 @@ def write(b: Builder, stores: Sequence[Store], elem: Var) -> None:
     for store in stores:
         if isinstance(store.value, Load):
             copy_vector(b, store.place, store.value, elem)
+
+
+def write_transposed(b: Builder, stores: Sequence[Store], down: Var, across: Var) -> None:
+    """Perform the stores for a square block, on a CPU. Vectors are computed along `down`, and stored along `across`."""
+    width = down.capacity
+    blocks = [b.private("block", store.place.dtype, width * width) for store in stores]
+    for _ in b.over(across):
+        write(b, [Store(block[across * width + down], x.value) for block, x in zip(blocks, stores, strict=True)], down)
+    for block in blocks:
+        b.emit(TransposeBlock(block, width))
+    for _ in b.over(down):
+        for block, store in zip(blocks, stores, strict=True):
+            copy_vector(b, store.place, block[down * width + across], across)
 
 
 def largest_load(value: Expr) -> Load | None:

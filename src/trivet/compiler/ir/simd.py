@@ -1,0 +1,21 @@
+"""The statements that only a CPU has."""
+
+from dataclasses import dataclass
+
+from trivet.compiler.ir.expr import Buffer, Load
+from trivet.compiler.ir.kernel import Statement
+
+
+@dataclass(frozen=True)
+class Prefetch(Statement):
+    """Start to bring a cache line into the L2 cache. It may lie outside its buffer."""
+
+    source: Load
+
+
+@dataclass(frozen=True)
+class TransposeBlock(Statement):
+    """Transpose a square private array in place, by shuffles. Each of its rows is a vector of `width` elements."""
+
+    block: Buffer
+    width: int

@@ -1,0 +1,330 @@
+"""The mainloop of a CPU, after BLIS: loops round a microkernel, over blocks that suit the caches.
+
+A workgroup computes one tile of the result, in steps of `block_k`. The second operand's block for one step stays in the
+L2 cache, and passes through the microkernel once for each MR rows. Weights already lie in panels, so nothing is
+packed for them, and each step prefetches those of the next.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from trivet.compiler.ir import (
+    TRUE,
+    Expr,
+    Load,
+    Size,
+    as_expr,
+    capacity,
+    ceil_div,
+    divides,
+    inside,
+    is_static,
+    larger,
+    masked,
+    minimum,
+    product,
+    round_up,
+    select,
+    static,
+    unflatten,
+)
+from trivet.compiler.ir.builder import Builder
+from trivet.compiler.ir.kernel import Kernel
+from trivet.compiler.ir.simd import Prefetch
+from trivet.compiler.kernels.contract.problem import ContractProblem
+from trivet.compiler.kernels.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of, register_blocks
+from trivet.compiler.kernels.packing import PackedTile, has_plain_rows, vector_stride
+from trivet.compiler.kernels.problem import Mainloop, balanced_tile
+from trivet.compiler.kernels.vectors import is_weight, write
+from trivet.targets import Target
+
+_BLOCK_VECTORS = 3 << 10  # The most in the second operand's block. Chips with wider vectors have larger L2 caches.
+_MOST_PACKED_K = 512
+_LEAST_PREFETCHED_BYTES = 64 << 10
+
+
+class RowTile(ABC):
+    """The rows of the first operand that one workgroup takes."""
+
+    count: Size
+
+    @abstractmethod
+    def row(self, i: Expr) -> Expr:
+        """Which row of the problem is the tile's `i`th."""
+
+    @abstractmethod
+    def elements(self, i: Expr) -> Callable[[Expr, Expr], Load]:
+        """Find the tile's `i`th row. The function gives its element for a step, and a position within the step."""
+
+    def begin_step(self, step: Expr) -> None:  # noqa: B027 (only rows that are packed step by step have work to do)
+        pass
+
+    def positions(self, b: Builder, count: Size) -> Iterator[Expr]:
+        """Open the loop over the positions of a step."""
+        return b.serial(count)
+
+
+@dataclass(frozen=True)
+class CpuMainloop(Mainloop[ContractProblem]):
+    """A subclass says how the rows are cut into tiles, and where the microkernel finds them."""
+
+    block_n: int
+    block_k: int
+    mr: int
+    nr: int
+
+    @abstractmethod
+    def tile_rows(self) -> int: ...
+
+    @abstractmethod
+    def row_tiles(self, problem: ContractProblem) -> Size:
+        """How many tiles the rows of one matrix make."""
+
+    @abstractmethod
+    def row_tile(self, b: Builder, problem: ContractProblem, matrix: Expr, number: Expr) -> RowTile: ...
+
+    @staticmethod
+    def costs(target: Target) -> CpuCosts:
+        return CPU_COSTS
+
+    def build(self, problem: ContractProblem, target: Target) -> Kernel:
+        batch, _, n, _ = problem.extents
+        tiles = self.row_tiles(problem), ceil_div(n, self.block_n)
+        b = Builder(problem.template, target, problem.parameters, product((batch, *tiles)), 1)
+        order = -1 if self._shares_columns(problem) else 1
+        matrix, *numbers = unflatten(b.group, (batch, *tiles[::order]))
+        tile_m, tile_n = numbers[::order]
+        _Tile(b, problem, self, self.row_tile(b, problem, matrix, tile_m), matrix, tile_n).emit()
+        return b.finish()
+
+    def _shares_columns(self, problem: ContractProblem) -> bool:
+        """Adjacent workgroups run on one core, so they share a block of the larger operand."""
+        _, m, n, k = problem.shape
+        return n * k > m * problem.lhs_run
+
+    def _estimate(
+        self, problem: ContractProblem, target: Target, c: CpuCosts, tiles: int, rows: float, loading: float
+    ) -> float:
+        """For that many tiles of that many `rows` on average, which take `loading` cycles to get ready."""
+        (batch, _, n, k), lanes = problem.shape, lanes_of(target, problem.dtype)
+        steps, columns = ceil_div(k, self.block_k), ceil_div(n, self.block_n)
+        calls = steps * rows / self.mr * ceil_div(n, self.nr * lanes) / columns
+        vectors = k * self.block_n / lanes
+        cycles = loading + calls * c.microkernel(target, self.mr, self.nr, k / steps)
+        fetches = 1 / tiles if steps == 1 and (columns == 1 or self._shares_columns(problem)) else 1
+        cycles += fetches * vectors * target.vector_bytes / c.l3_bytes_per_cycle / 2
+        if self.packs_columns(problem, target):
+            cycles += vectors * c.copy_cycles * (1 if problem.transposed[1] else 2)
+        return c.launch(target, batch * tiles * columns, cycles)
+
+    def packs_columns(self, problem: ContractProblem, target: Target) -> bool:
+        """Columns that are not in panels would crowd into a few of a cache's sets, which matters if they are reused."""
+        lanes = lanes_of(target, problem.dtype)
+        stride = vector_stride(problem.rhs, problem.dtype.arithmetic, lanes)
+        return stride is None or (stride > 4 * lanes and self.tile_rows() > self.mr)
+
+
+def column_blocks(problem: ContractProblem, target: Target, nr: int) -> list[tuple[int, int]]:
+    """The choices of `block_n`, each with the most that `block_k` may then be."""
+    lanes = lanes_of(target, problem.dtype)
+    blocks = {balanced_tile(problem.shape.n, count * nr * lanes, nr * lanes) for count in (1, 2, 4)}
+    return [(block_n, _BLOCK_VECTORS * lanes // block_n) for block_n in sorted(blocks)]
+
+
+@dataclass(frozen=True)
+class CpuGemm(CpuMainloop):
+    block_m: int
+
+    @classmethod
+    def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
+        if not target.is_cpu:
+            return
+        (_, m, n, _), (_, most_m, _, most_k) = problem.shape, problem.capacities
+        lanes, packs = lanes_of(target, problem.dtype), not has_plain_rows(problem.lhs, problem.dtype.arithmetic)
+        for mr, nr in register_blocks(target, m, ceil_div(n, lanes)):
+            if is_static(problem.domain[1]):
+                blocks_m = {balanced_tile(m, most, mr) for most in (32, 64, 144, 288)}
+            else:  # The last tile is trimmed to the rows that there are.
+                blocks_m = {round_up(min(most, most_m), mr) for most in (32, 64, 144, 288)}
+            for block_m, (block_n, most) in itertools.product(sorted(blocks_m), column_blocks(problem, target, nr)):
+                block_k = _even_steps(most_k, problem.lhs_run, min(most, _MOST_PACKED_K) if packs else most)
+                elements = packs * block_m * block_k + block_n * block_k + block_m * block_n
+                if elements * problem.dtype.arithmetic.itemsize <= target.shared_bytes // 2:
+                    yield cls(block_n, block_k, mr, nr, block_m)
+
+    def tile_rows(self) -> int:
+        return self.block_m
+
+    def row_tiles(self, problem: ContractProblem) -> Size:
+        return ceil_div(problem.extents[1], self.block_m)
+
+    def row_tile(self, b: Builder, problem: ContractProblem, matrix: Expr, number: Expr) -> RowTile:
+        kind = _PlainRows if has_plain_rows(problem.lhs, problem.dtype.arithmetic) else _PackedRows
+        return kind(b, problem, self, matrix, number * self.block_m)
+
+    def estimate(self, problem: ContractProblem, target: Target, c: CpuCosts) -> float:
+        (_, m, _, k), lanes = problem.shape, lanes_of(target, problem.dtype)
+        tiles = ceil_div(m, self.block_m)
+        rows = round_up(m, self.mr) / tiles
+        loading = rows * k / lanes * target.vector_bytes / c.l3_bytes_per_cycle / 2
+        if not has_plain_rows(problem.lhs, problem.dtype.arithmetic):
+            loading += rows * k * (c.copy_cycles / lanes + c.copy_run_cycles / min(problem.lhs_run, self.block_k))
+        return self._estimate(problem, target, c, tiles, rows, loading)
+
+
+def _even_steps(k: int, run: int, most: int) -> int:
+    """A `block_k` of up to `most`, which cuts none of a convolution's runs of channels unevenly if that is possible."""
+    if k <= most:
+        return k
+    even = (n for n in range(most, most // 2, -1) if k % n == 0 and (n % run == 0 or run % n == 0))
+    return next(even, balanced_tile(k, most, 16))
+
+
+class _PlainRows(RowTile):
+    def __init__(self, b: Builder, problem: ContractProblem, s: CpuGemm, matrix: Expr, first: Expr) -> None:
+        self._b, self._problem, self._block_k, self._matrix, self._first = b, problem, s.block_k, matrix, first
+        self.count = trimmed(b, problem.domain[1], first, s.block_m)
+
+    def row(self, i: Expr) -> Expr:
+        return self._b.let("row", self._first + i, self._problem.domain[1])
+
+    def elements(self, i: Expr) -> Callable[[Expr, Expr], Load]:
+        start = self._problem.lhs(self._matrix, self.row(i), as_expr(0))
+        assert isinstance(start, Load)
+        offset = self._b.let("offset", start.index, start.buffer.size)
+        return lambda step, k: start.buffer[offset + step * self._block_k + k]
+
+
+class _PackedRows(_PlainRows):
+    def __init__(self, b: Builder, problem: ContractProblem, s: CpuGemm, matrix: Expr, first: Expr) -> None:
+        super().__init__(b, problem, s, matrix, first)
+        self._tile = PackedTile(b, "rows", problem.dtype.arithmetic, s.block_m, s.block_k)
+
+    def begin_step(self, step: Expr) -> None:
+        def source(i: Expr, k: Expr) -> Expr:
+            index = self._first + i, step * self._block_k + k
+            return masked(self._problem.lhs(self._matrix, *index), inside(index, self._problem.domain[1::2]))
+
+        self._tile.pack(source, self.count)
+
+    def elements(self, i: Expr) -> Callable[[Expr, Expr], Load]:
+        return lambda _, k: self._tile.at(i, k)
+
+
+def trimmed(b: Builder, extent: Size, first: Expr, block: int) -> Size:
+    """How much of the block that starts at `first` lies within the extent."""
+    return block if divides(block, extent) else b.let("count", minimum(extent - first, block), block + 1)
+
+
+class _Tile:
+    """The code of one workgroup."""
+
+    def __init__(
+        self, b: Builder, problem: ContractProblem, s: CpuMainloop, rows: RowTile, matrix: Expr, tile_n: Expr
+    ) -> None:
+        self._b, self._problem, self._s, self._rows, self._matrix = b, problem, s, rows, matrix
+        self._dtype, self._lanes = problem.dtype.arithmetic, lanes_of(b.target, problem.dtype)
+        self._tile_n, self._steps = tile_n, larger(ceil_div(problem.extents[3], s.block_k), 1)
+        packs = s.packs_columns(problem, b.target)
+        self._packed = PackedTile(b, "columns", self._dtype, s.block_k, s.block_n) if packs else None
+
+    def emit(self) -> None:
+        b, s, rows, (_, _, n, k) = self._b, self._s, self._rows, self._problem.domain
+        width, single = s.nr * self._lanes, capacity(self._steps) == 1
+        blocks_m, blocks_n = ceil_div(s.tile_rows(), s.mr), s.block_n // width
+        sums = b.shared("sums", self._dtype, s.mr * width * (1 if single else blocks_m * blocks_n))
+        microkernel = Microkernel(b, self._dtype, s.mr, s.nr)
+        columns = trimmed(b, round_up(n, width), self._tile_n * s.block_n, s.block_n)
+        for step in b.serial(self._steps):
+            count = trimmed(b, k, step * s.block_k, s.block_k)
+            rows.begin_step(step)
+            self._pack_columns(step, count)
+            for i in b.serial(ceil_div(rows.count, s.mr)):
+                # Rows past the end repeat the last one, and store nothing.
+                lhs = [rows.elements(clamped(b, i * s.mr + r, rows.count)) for r in range(s.mr)]
+                for j in b.serial(columns // width):
+                    first = 0 if single else (i * blocks_n + j) * s.mr * width
+
+                    def place(row: Size, column: Size, first: Size = first) -> Load:
+                        return sums[first + row * width + column]
+
+                    rhs, ahead = self._columns(step, j), self._ahead(step, i, j)
+                    microkernel.clear()
+                    with b.when(step > 0):
+                        microkernel.load(lambda r, v: place(r, v * self._lanes))
+                    for position in rows.positions(b, count):
+                        if ahead:
+                            b.emit(Prefetch(ahead(position)))
+                        microkernel.update([row(step, position) for row in lhs], rhs(position))
+                    microkernel.store(lambda r, v: place(r, v * self._lanes))
+                    with b.when(step.equals(self._steps - 1)):
+                        self._epilogue(place, i * s.mr, self._tile_n * s.block_n + j * width)
+
+    def _pack_columns(self, step: Expr, count: Size) -> None:
+        def source(k: Expr, j: Expr) -> Expr:
+            index = self._tile_n * self._s.block_n + j, step * self._s.block_k + k
+            return masked(self._problem.rhs(self._matrix, *index), inside(index, self._problem.domain[2:]))
+
+        if self._packed:
+            self._packed.pack(source, count)
+
+    def _vector(self, number: Expr, k: Expr) -> Load:
+        load = self._problem.rhs(self._matrix, number * self._lanes, k)
+        assert isinstance(load, Load)
+        return load
+
+    def _columns(self, step: Expr, j: Expr) -> Callable[[Expr], list[Load]]:
+        """The vectors of one block of columns, for a position within the step. Any past the end repeat the last."""
+        s, lanes, packed = self._s, self._lanes, self._packed
+        if packed:
+            return lambda k: [packed.at(k, (j * s.nr + v) * lanes) for v in range(s.nr)]
+        first, vectors = self._tile_n * s.block_n // lanes + j * s.nr, ceil_div(self._problem.domain[2], lanes)
+        numbers = [first + v if divides(s.nr, vectors) else clamped(self._b, first + v, vectors) for v in range(s.nr)]
+        return lambda k: [self._vector(number, step * s.block_k + k) for number in numbers]
+
+    def _ahead(self, step: Expr, i: Expr, j: Expr) -> Callable[[Expr], Load] | None:
+        """What to prefetch at each position. The blocks of rows share out the panels of the next step or tile."""
+        b, s, lanes, (_, _, n, k) = self._b, self._s, self._lanes, self._problem.capacities
+        shares, small = ceil_div(s.tile_rows(), s.mr) // s.nr, n * k * self._dtype.itemsize < _LEAST_PREFETCHED_BYTES
+        if self._packed or small or not shares or not is_weight(self._problem.rhs.value):
+            return None
+        last = step.equals(self._steps - 1)
+        tile = select(last, (self._tile_n + 1) % ceil_div(n, s.block_n), self._tile_n)
+        number = clamped(b, tile * (s.block_n // lanes) + j * s.nr + i % s.nr, ceil_div(n, lanes))
+        start = self._vector(number, select(last, 0, step + 1) * s.block_k)
+        pace = math.ceil(lanes / shares)
+        offset = b.let("ahead", start.index + i // s.nr * s.block_k * pace, 2 * start.buffer.size)
+        return lambda position: start.buffer[offset + position * pace]
+
+    def _epilogue(self, place: Callable[[Size, Size], Load], top: Expr, left: Expr) -> None:
+        b, s, lanes, n = self._b, self._s, self._lanes, self._problem.domain[2]
+
+        def store(row: Expr, r: Expr, column: Expr, start: Expr, width: int, *, checked: bool = False) -> None:
+            elem = b.var("elem", width)
+            exists = start + elem < n if checked else TRUE
+            total = place(r, column + elem)
+            write(b, self._problem.store(self._matrix, row, start + elem, total, where=exists), elem)
+
+        whole, tail = divmod(static(n), lanes) if is_static(n) else (ceil_div(n, lanes), 0)
+        vectors = minimum(whole - left // lanes, s.nr) if tail else trimmed(b, whole, left // lanes, s.nr)
+        for r in b.serial(trimmed(b, self._rows.count, top, s.mr)):
+            row = self._rows.row(top + r)
+            for v in b.serial(vectors if whole != 0 else 0):
+                start = b.let("vector", left // lanes + v, whole) * lanes
+                store(row, r, v * lanes, start, lanes, checked=not is_static(n))
+            if tail:
+                with b.when(left + s.nr * lanes > n):
+                    store(row, r, as_expr(whole % s.nr * lanes), as_expr(whole * lanes), tail)
+
+
+def clamped(b: Builder, index: Expr, count: Size) -> Expr:
+    """The index, or the last that there is."""
+    if is_static(count) and index.hi < static(count):
+        return index
+    return b.let("index", minimum(index, count - 1), capacity(count))

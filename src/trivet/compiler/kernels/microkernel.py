@@ -1,0 +1,94 @@
+"""A CPU's microkernel: a block of MR rows by NR vectors of a matrix product, which stays in the vector registers.
+
+Each step along K loads NR vectors of the second operand, and broadcasts MR elements of the first against them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from trivet.compiler.ir import DType, Load
+from trivet.compiler.ir.builder import Builder
+from trivet.compiler.ir.kernel import ClearFragment, Mma, MoveFragment
+from trivet.targets import Target
+from trivet.targets.units import vector_fma
+
+_MOST_ROWS = 10  # Each row's address takes a general register.
+_MOST_VECTORS = 8
+
+Places = Callable[[int, int], Load]
+"""Where the vector at a row and a column of the block starts in memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuCosts:
+    """Of one core. Its multiply-adds, loads and copies are of whole vectors."""
+
+    fmas_per_cycle: float = 2
+    loads_per_cycle: float = 1.8
+    fma_latency: float = 4.5
+    l2_bytes_per_cycle: float = 24
+    l3_bytes_per_cycle: float = 24
+    accumulator_cycles: float = 1.5  # To load and store one, around each call of the microkernel.
+    call_cycles: float = 30
+    copy_cycles: float = 3
+    copy_run_cycles: float = 4  # To find a run of adjacent elements, and see whether it is padding.
+    softmax_row_cycles: float = 30
+    workgroup_cycles: float = 300
+
+    def microkernel(self, target: Target, mr: int, nr: int, k: float) -> float:
+        """The cycles of one call, whose second operand streams from the L2 cache."""
+        streaming = nr * target.vector_bytes / self.l2_bytes_per_cycle
+        loading = (mr + nr) / self.loads_per_cycle
+        step = max(mr * nr / self.fmas_per_cycle, loading, streaming, self.fma_latency) + loading / 32
+        return k * step + self.accumulator_cycles * mr * nr + self.call_cycles
+
+    def launch(self, target: Target, workgroups: int, cycles: float) -> float:
+        """The number of cores is not known until it runs. On a typical machine, each idles for half a workgroup."""
+        return (cycles + self.workgroup_cycles) * (workgroups + target.processors / 2)
+
+
+CPU_COSTS = CpuCosts()
+
+
+def lanes_of(target: Target, dtype: DType) -> int:
+    """How many elements fill a vector register, in the type that `dtype` is computed in."""
+    return target.vector_bytes // dtype.arithmetic.itemsize
+
+
+def register_blocks(target: Target, rows: int, vectors: int) -> Iterator[tuple[int, int]]:
+    """The choices of MR and NR for a product of that size: for each NR, the few tallest that the registers hold."""
+    for nr in range(1, min(vectors, _MOST_VECTORS) + 1):
+        tallest = min((target.registers - nr - 1) // nr, _MOST_ROWS, rows)
+        yield from ((mr, nr) for mr in range(tallest, max(2 * tallest // 3 - 1, 0), -1))
+
+
+class Microkernel:
+    def __init__(self, b: Builder, dtype: DType, mr: int, nr: int) -> None:
+        self._b, self._nr, self._unit = b, nr, vector_fma(lanes_of(b.target, dtype))
+        self._row = b.private("a", dtype, 1, (self._unit, "a"))[0]
+        self._columns = b.private("b", dtype, nr, (self._unit, "b"))
+        self._sums = b.private("c", dtype, mr * nr, (self._unit, "c"))
+
+    def clear(self) -> None:
+        for n in range(self._sums.size):
+            self._b.emit(ClearFragment(self._sums[n]))
+
+    def load(self, places: Places) -> None:
+        for n in range(self._sums.size):
+            self._move(self._sums[n], places(*divmod(n, self._nr)))
+
+    def store(self, places: Places) -> None:
+        for n in range(self._sums.size):
+            self._move(places(*divmod(n, self._nr)), self._sums[n])
+
+    def update(self, lhs: Sequence[Load], rhs: Sequence[Load]) -> None:
+        """Add the outer product of an element for each row, and a vector for each column."""
+        for j, source in enumerate(rhs):
+            self._move(self._columns[j], source)
+        for i, source in enumerate(lhs):
+            self._move(self._row, source)
+            for j in range(self._nr):
+                self._b.emit(Mma(self._unit, self._sums[i * self._nr + j], self._row, self._columns[j]))
+
+    def _move(self, place: Load, source: Load) -> None:
+        self._b.emit(MoveFragment(place, source, 0))

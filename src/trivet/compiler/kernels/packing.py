@@ -1,0 +1,95 @@
+"""How a CPU's microkernel gets its operands: where they lie if it can, and else packed into scratch memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from trivet.compiler.ir import (
+    TRUE,
+    Assert,
+    DType,
+    Expr,
+    Load,
+    Size,
+    Var,
+    capacity,
+    ceil_div,
+    round_up,
+    stride,
+    walk,
+)
+from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
+from trivet.compiler.ir.kernel import Store
+from trivet.compiler.kernels.problem import LoadFunction
+from trivet.compiler.kernels.vectors import contiguous_run, is_contiguous, write, write_transposed
+
+Element = Callable[[Expr, Expr], Expr]
+"""From a line of a tile, and a position along it."""
+
+
+class PackedTile:
+    """Scratch memory for `lines` of `length` elements. They are padded to whole vectors, and so is their number."""
+
+    def __init__(self, b: Builder, name: str, dtype: DType, lines: int, length: int) -> None:
+        self._b, self._lines, self._length = b, lines, length
+        self._lanes, cache_line = b.target.vector_bytes // dtype.itemsize, SHARED_ALIGNMENT // dtype.itemsize
+        self._stride = (ceil_div(length, cache_line) | 1) * cache_line  # An odd one spreads over a cache's sets.
+        self._buffer = b.shared(name, dtype, round_up(lines, self._lanes) * self._stride)
+
+    def at(self, line: Expr | int, position: Expr | int) -> Load:
+        return self._buffer[line * self._stride + position]
+
+    def pack(self, source: Element, lines: Size | None = None) -> None:
+        """Fill the first `lines`, or all. `source` is also asked for the padding, so it must guard its loads."""
+        b, lanes, lines = self._b, self._lanes, self._lines if lines is None else lines
+        line, position = Var("line", self._lines, depth=-2), Var("position", self._length, depth=-1)
+        value = source(line, position)
+
+        def store(line: Expr, position: Expr) -> Store:
+            return Store(self.at(line, position), source(line, position))
+
+        if not is_contiguous(value, line) or is_contiguous(value, position):
+            for i in b.serial(lines):
+                pack_line(b, functools.partial(store, i), self._length, lanes)
+            return
+        down, across = b.var("down", lanes), b.var("across", lanes)
+        for j in b.serial(ceil_div(self._length, lanes)):
+            for i in b.serial(ceil_div(lines, lanes)):
+                write_transposed(b, [store(i * lanes + down, j * lanes + across)], down, across)
+
+
+def pack_line(b: Builder, store: Callable[[Expr], Store], length: int, lanes: int) -> None:
+    """Perform the store for each position of a line, whose place has room up to a whole vector.
+
+    An address and a guard are worked out once for each run of adjacent elements, or else for each vector.
+    """
+    run = contiguous_run(lambda x: store(x).value, length) or lanes
+    elem = b.var("elem", run)
+    for i in b.serial(ceil_div(length, run)):
+        write(b, [store(i * run + elem)], elem)
+
+
+def plain_load(value: Expr, dtype: DType) -> Load | None:
+    """`value`, if it is an unguarded load of that type whose address depends on no data."""
+    if not (isinstance(value, Load) and value.guard is TRUE and value.dtype is dtype):
+        return None
+    return None if any(isinstance(node, Load | Assert) for node in walk([value.index])) else value
+
+
+@functools.lru_cache(maxsize=16)  # A cost model asks for each of a problem's schedules.
+def has_plain_rows(matrix: LoadFunction, dtype: DType) -> bool:
+    """Whether each row lies in memory as it is, so that a microkernel can broadcast from there."""
+    load, k = plain_load(matrix.value, dtype), matrix.parameters[-1]
+    return load is not None and k not in (load.index - k).free
+
+
+@functools.lru_cache(maxsize=16)
+def vector_stride(matrix: LoadFunction, dtype: DType, lanes: int) -> int | None:
+    """The stride along K of a matrix `[n, k]`, if a microkernel can load whole vectors along N from where it lies."""
+    *batch, n, k = matrix.parameters
+    vector, elem = Var("vector", ceil_div(capacity(n.size), lanes), depth=-2), Var("elem", lanes, depth=-1)
+    load = plain_load(matrix(*batch, vector * lanes + elem, k), dtype)
+    if load is None or elem in (load.index - elem).free or load.index.hi >= load.buffer.size:
+        return None
+    return stride(load.index, k)
