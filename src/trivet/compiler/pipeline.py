@@ -17,7 +17,6 @@ from trivet.compiler.frontend.names import require_nodes
 from trivet.compiler.graph import Graph
 from trivet.compiler.graph.fusion import Fusion
 from trivet.compiler.graph.passes import run_passes
-from trivet.compiler.graph.passes.precision import DRY_RUN, dry_run, half_for
 from trivet.compiler.graph.storage import Storage
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Problem, Schedule, Task, lower
@@ -54,6 +53,7 @@ def compile_plan(
     if keep_fp32:
         require_nodes(model, keep_fp32)
     parts: list[Artifact] = []
+    precision = target.effective(precision)
     recorded = Variant(shapes, values or {}).recorded
     with _remembering_weights(model, cache):
         for ranged in lower_ranges(model.lowerer(values), shapes, axes, exhaustive=exhaustive):
@@ -79,10 +79,7 @@ def _remembering_weights(model: Model, cache: Cache) -> Iterator[None]:
 
 
 def optimise(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str]) -> Graph:
-    unit, half = target.unit_for("float16"), half_for(precision, target)
-    matrix_unit = unit if unit.instruction and not target.is_cpu else None
-    graph = run_passes(graph, half=half, keep_fp32=keep_fp32, widest_head=widest_head(target), matrix_unit=matrix_unit)
-    return dry_run(graph) if precision == DRY_RUN else graph
+    return run_passes(graph, target, target.effective(precision), keep_fp32, widest_head(target))
 
 
 def tasks_of(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str] = ()) -> list[Task]:

@@ -15,7 +15,9 @@ from trivet.compiler.ir.semantics import Array
 from trivet.errors import ModelError, UnsupportedError
 
 _TYPES: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType if dtype is not DType.INDEX
+    onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
+    for dtype in DType
+    if dtype not in (DType.INDEX, DType.TF32)
 }
 
 

@@ -405,6 +405,13 @@ def arg_reduce(x: Tensor, kind: Literal["max", "min"], axis: int, *, last: bool)
     return make(ops.ArgReduce(axes, kind, last), [x], _collapsed(x, axes), I64)
 
 
+def moments(means: Tensor, variances: Tensor, shares: Tensor, axes: Sequence[int]) -> Tensor:
+    """The mean and the variance, side by side along the first of the axes."""
+    shape = list(_collapsed(means, axes := axes_of(axes, means.rank)))
+    shape[axes[0]] = ops.Moments.statistics
+    return make(ops.Moments(axes), [means, variances, shares], shape, means.dtype.arithmetic)
+
+
 def softmax(x: Tensor, axes: Sequence[int], *, log: bool = False) -> Tensor:
     return make(ops.Softmax(axes_of(axes, x.rank), log), [x], x.shape)
 
@@ -430,3 +437,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         rows = reshape(a, (product(a.shape[:-1]), k))
         return reshape(matmul(rows, reshape(b, (n, k))), (*batch, m, n))
     return make(ops.MatMul(), [broadcast(a, (*batch, m, k)), broadcast(b, (*batch, n, k))], (*batch, m, n))
+
+
+def multiply_windows(windows: Tensor, filters: Tensor, groups: int) -> Tensor:
+    """[batch, *positions, *window, channels] times [outputs, *window, channels of a group]: a convolution."""
+    outputs, *window, depth = filters.shape
+    positions, taps = windows.shape[: -1 - len(window)], product(window)
+    count = product(positions)
+    rows = move_axis(reshape(windows, (count, taps, groups, depth)), 2, 0) if groups > 1 else windows
+    columns = reshape(filters, (groups, outputs // groups, taps * depth))
+    result = matmul(reshape(rows, (groups, count, taps * depth)), columns)
+    return reshape(move_axis(result, 0, 1), (*positions, outputs))

@@ -6,22 +6,29 @@ A group is built round one *anchor*. An op that can be inlined is computed in on
 - else *inline*, by whichever kernel reads it, if it is a view or has one user;
 - else as the anchor of a group of its own.
 
+Costs make two exceptions. What a broadcast would compute very many times over is stored. What only a reduction reads
+stays out of an epilogue if it would be one more store there.
+
 The pieces of a wide Concat would each be a tiny kernel to build and launch, so those of one shape share groups.
 
 Groups run in the order that they are made, and a tensor only ever joins the latest group that it depends on, so no
 cycle can form.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.tensor import Graph, Tensor, topological
-from trivet.compiler.ir import Index, Shape, coordinates
+from trivet.compiler.ir import Apply, Index, Shape, Var, coordinates, walk
 from trivet.compiler.ir.traverse import postorder
 
 _MOST_INLINE = 24  # The most tensors that computing one inline may involve.
 _MOST_MEMBERS = 32
+_MOST_RECOMPUTED = 1 << 24  # Operations that a broadcast may repeat. More take longer than a launch.
+_FREE_OPERATIONS = 4
+_SLOW = frozenset(["div", "rem", "sqrt", "exp", "log", "pow", "sin", "cos"])  # Each counts as eight.
 _MOST_LOADED = 24  # Buffers read by a Concat's pieces in one kernel. Some Vulkan devices bind only about 30 buffers.
 
 
@@ -39,9 +46,10 @@ class Fusion:
         self.producer: dict[Tensor, Group] = {}
         self.copies: dict[Tensor, Tensor] = {}  # The Pack that stores an input, a constant or a view, where one must.
         self._last_writer: dict[Tensor, int] = {}  # For a Concat, the last group to write a piece of it.
-        uses = graph.uses()
+        self._uses = graph.uses()
+        self._reduced = _only_reduced(graph, self._uses)
         for tensor in _shallow_first(graph):
-            self._visit(tensor, shared=uses[tensor] > 1)
+            self._visit(tensor)
         for output in graph.outputs:
             if output.tensor.capacity:
                 self._make_writable(output.tensor)
@@ -54,7 +62,7 @@ class Fusion:
         """All that reading `tensors` involves: what is computed inline, and what is loaded for it."""
         return topological(tensors, self.is_inline)
 
-    def _visit(self, tensor: Tensor, *, shared: bool) -> None:
+    def _visit(self, tensor: Tensor) -> None:
         match tensor.op:
             case _ if not tensor.inputs:
                 pass
@@ -63,22 +71,38 @@ class Fusion:
                     self._copy_together(tensor.inputs)
                 self._last_writer[tensor] = max(map(self._make_writable, tensor.inputs))
             case ops.Inlinable():
-                self._visit_inlinable(tensor, shared=shared)
+                self._visit_inlinable(tensor)
             case _:
                 # A matmul reads each element many times, and its asynchronous copies can't compute anything.
                 for operand in ops.multiplied(tensor):
                     self._materialise_base(operand)
                 self._start_group(tensor)
 
-    def _visit_inlinable(self, tensor: Tensor, *, shared: bool) -> None:
+    def _visit_inlinable(self, tensor: Tensor) -> None:
         if isinstance(tensor.op, ops.Im2col):
             self._materialise_base(tensor.inputs[0])  # Windows overlap, so each element is read many times.
-        if isinstance(tensor.op, ops.Pointwise) and self._join_epilogue(tensor):
+        for operand in tensor.inputs:
+            if (tensor.capacity - operand.capacity) * self._operations(operand) > _MOST_RECOMPUTED:
+                self._materialise_base(operand)
+        if isinstance(tensor.op, ops.Pointwise) and not self._adds_a_store(tensor) and self._join_epilogue(tensor):
             return
         if isinstance(tensor.op, ops.Pack) or len(self.reached(tensor)) > _MOST_INLINE:
             self._start_group(tensor)
-        elif shared:
+        elif self._uses[tensor] > 1:
             self._materialise_base(tensor)
+
+    def _operations(self, tensor: Tensor) -> int:
+        """How much arithmetic reading an element takes, beyond the little that hides behind a load."""
+        inline = [x for x in self.reached(tensor) if self.is_inline(x) and isinstance(x.op, ops.Pointwise)]
+        return max(sum(map(_operations_of, inline)) - _FREE_OPERATIONS, 0)
+
+    def _adds_a_store(self, tensor: Tensor) -> bool:
+        """Whether the reduction that reads it had better compute it, from what is narrower or is stored anyway."""
+        if tensor not in self._reduced:
+            return False
+        large = [x for x in tensor.inputs if x.shape == tensor.shape]
+        widens = len(large) == 1 and isinstance(tensor.op, ops.Cast) and large[0].dtype.is_half
+        return widens or all(self._uses[x] > 1 for x in large)
 
     def _start_group(self, anchor: Tensor) -> Group:
         index = ops.broadcast_index(coordinates(anchor.shape), anchor.shape)
@@ -151,6 +175,22 @@ class Fusion:
             index = self._index_in(tensor.inputs[0], group)
             return None if index is None else tensor.op.target(tensor, index)
         return group.members.get(tensor)
+
+
+def _operations_of(tensor: Tensor) -> int:
+    assert isinstance(tensor.op, ops.Pointwise)
+    value = tensor.op.apply(*(Var(f"operand{i}", dtype=x.dtype.arithmetic) for i, x in enumerate(tensor.inputs)))
+    return sum(8 if node.op in _SLOW else 1 for node in walk([value]) if isinstance(node, Apply))
+
+
+def _only_reduced(graph: Graph, uses: Counter[Tensor]) -> set[Tensor]:
+    """The tensors whose elements are each read once, on their way into one reduction."""
+    found: set[Tensor] = set()
+    for tensor in reversed(graph.tensors()):
+        passes_on = tensor in found and not isinstance(tensor.op, ops.Pack | ops.Im2col | ops.Repeat | ops.Gather)
+        if isinstance(tensor.op, ops.Reduce) or (passes_on and isinstance(tensor.op, ops.Inlinable)):
+            found.update(x for x in tensor.inputs if uses[x] == 1 and not isinstance(x.op, ops.Pack))
+    return found
 
 
 def _shallow_first(graph: Graph) -> list[Tensor]:

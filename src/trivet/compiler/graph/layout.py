@@ -6,79 +6,101 @@ adjacently, and the order follows the data through the views and ops after it: t
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from trivet.compiler.graph import ops
-from trivet.compiler.graph.tensor import Graph, Tensor
+from trivet.compiler.graph.tensor import Tensor, topological
 from trivet.compiler.ir import capacity
 
 Order = tuple[int, ...]
 """Axes from the outermost in memory to the innermost."""
 
 
-class AxisOrders(dict[Tensor, Order]):
-    """The order of the given tensors, and of any added with `infer`. Each must come after its inputs."""
+class Layout(NamedTuple):
+    """A reshape may merge axes that lie apart in memory, which no `order` of the new axes can say.
 
-    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
-        for tensor in tensors:
-            self.infer(tensor)
+    So the order is also kept for the *digits* of an element's row-major position, which a reshape doesn't change.
+    """
 
-    def infer(self, tensor: Tensor) -> None:
-        self[tensor] = self._inherited(tensor) or tuple(range(tensor.rank))
+    order: Order
+    digits: tuple[int, ...]  # The place value of each, from the outermost in memory.
+    depth: int  # How many matmuls in a row lead to it.
+
+    @staticmethod
+    def of(tensor: Tensor, order: Iterable[int], depth: int) -> "Layout":
+        order, steps = tuple(order), _steps(tensor)
+        return Layout(order, tuple(steps[axis] for axis in order if tensor.shape[axis] != 1), depth)
+
+    def place_of(self, step: int) -> int:
+        """How far in, from the outermost digit, a step of the position falls."""
+        within = [digit for digit in self.digits if digit <= step]
+        return self.digits.index(max(within)) if within else -1
+
+
+def _steps(tensor: Tensor) -> list[int]:
+    """How far a step along each axis moves the row-major position."""
+    return [max(1, math.prod(map(capacity, tensor.shape[axis + 1 :]))) for axis in range(tensor.rank)]
+
+
+class Layouts(dict[Tensor, Layout]):
+    """The layout of each tensor, which is inferred when it is first asked for."""
+
+    def __missing__(self, tensor: Tensor) -> Layout:
+        for x in topological([tensor], lambda x: x not in self):
+            if x not in self:
+                self[x] = self._infer(x)
+        return self[tensor]
 
     def innermost(self, tensor: Tensor) -> int | None:
         """The axis along which neighbours are adjacent."""
-        return next((axis for axis in reversed(self[tensor]) if tensor.shape[axis] != 1), None)
+        return next((axis for axis in reversed(self[tensor].order) if tensor.shape[axis] != 1), None)
 
-    def _inherited(self, tensor: Tensor) -> Order | None:
+    def _infer(self, tensor: Tensor) -> Layout:
+        depth = max((self[x].depth for x in tensor.inputs), default=0) + bool(ops.multiplied(tensor))
         match tensor.op:
-            case ops.Pack() | ops.CastOnLoad() | ops.MatMul() | ops.Attention():
-                return None
             case ops.Transpose(axes):
-                return tuple(axes.index(axis) for axis in self[tensor.inputs[0]])
+                return self._transposed(tensor, axes)
             case ops.Reshape():
                 return self._reshaped(tensor)
-        # The largest operand decides. In a tie, one that is not row-major wins, since row-major is only the default.
-        alike = [x for x in tensor.inputs if x.rank == tensor.rank and not isinstance(x.op, ops.Constant)]
-        if isinstance(tensor.op, ops.Concat | ops.Pointwise):
-            leader = max(alike, key=lambda x: (x.capacity, self.innermost(x) != x.rank - 1), default=None)
-            return self[leader] if leader else None
-        return self[tensor.inputs[0]] if tensor.inputs and tensor.inputs[0] in alike else None
+        if (leader := self._leader(tensor)) is None:
+            return Layout.of(tensor, range(tensor.rank), depth)
+        layout = self[leader]
+        return layout._replace(depth=depth) if leader.shape == tensor.shape else Layout.of(tensor, layout.order, depth)
 
-    def _reshaped(self, tensor: Tensor) -> Order:
-        """Each new axis goes where the old axis that it steps along was."""
+    def _leader(self, tensor: Tensor) -> Tensor | None:
+        """The operand whose order a tensor takes.
+
+        That is the largest or, in a tie, the last to be computed, whose epilogue will write the tensor. Failing that,
+        one that is not row-major wins, since row-major is only the default.
+        """
+        if isinstance(tensor.op, ops.Pack | ops.CastOnLoad) or ops.multiplied(tensor):
+            return None
+        operands = tensor.inputs if isinstance(tensor.op, ops.Concat | ops.Pointwise) else tensor.inputs[:1]
+        alike = [x for x in operands if x.rank == tensor.rank and not isinstance(x.op, ops.Constant)]
+        return max(alike, key=lambda x: (x.capacity, self[x].depth, self.innermost(x) != x.rank - 1), default=None)
+
+    def _transposed(self, tensor: Tensor, axes: Order) -> Layout:
         (operand,) = tensor.inputs
-        before, after = (list(map(capacity, x.shape)) for x in (operand, tensor))
+        layout, before, after = self[operand], _steps(operand), _steps(tensor)
+        long_axes = [axis for axis in range(operand.rank) if operand.shape[axis] != 1]
 
-        def old_depth(axis: int) -> int:
-            step = math.prod(after[axis + 1 :])
-            old = [a for a in range(operand.rank) if math.prod(before[a:]) > step]
-            return self[operand].index(old[-1]) if old else -1
+        def moved(digit: int) -> int:
+            axis = next((axis for axis in long_axes if before[axis] <= digit), 0)
+            return digit // before[axis] * after[axes.index(axis)]
 
-        return tuple(sorted(range(tensor.rank), key=old_depth))
+        cuts = {*layout.digits, *(before[axis] for axis in long_axes)}
+        digits = map(moved, sorted(cuts, key=lambda digit: (layout.place_of(digit), -digit)))
+        return Layout(tuple(map(axes.index, layout.order)), tuple(digits), layout.depth)
 
+    def _reshaped(self, tensor: Tensor) -> Layout:
+        """Each axis goes where its outermost digit is, except that one whose neighbours are adjacent goes last."""
+        layout, steps = self[tensor.inputs[0]], _steps(tensor)
 
-def pack_operands(graph: Graph) -> Graph:
-    """Lay operands out as matmuls and windows want them. A `Pack` that joins an epilogue costs nothing.
+        def place(axis: int) -> int:
+            step, end = steps[axis], steps[axis] * capacity(tensor.shape[axis])
+            if layout.digits[-1:] == (step,):
+                return len(layout.digits)
+            inner = (layout.place_of(digit) for digit in layout.digits if step < digit < end)
+            return min([layout.place_of(step), *inner]) if step < tensor.capacity else -1
 
-    An image is channels-last before windows slide over it, and attention writes its heads side by side.
-    """
-    orders = AxisOrders()
-
-    def packed(x: Tensor) -> Tensor:
-        orders.infer(copy := Tensor(ops.Pack(), (x,), x.shape, x.dtype))
-        return copy
-
-    def rule(tensor: Tensor) -> Tensor:
-        if isinstance(tensor.op, ops.Im2col):
-            (image,) = tensor.inputs
-            if image.shape[-1] != 1 and orders.innermost(image) != image.rank - 1:
-                tensor = tensor.with_inputs(packed(image))
-        elif isinstance(tensor.op, ops.MatMul):
-            rows, columns = tensor.inputs
-            from_attention = isinstance(ops.base_of(rows, ops.Bijection).op, ops.Attention)
-            if from_attention and orders.innermost(rows) == rows.rank - 1:
-                tensor = tensor.with_inputs(packed(rows), columns)
-        orders.infer(tensor)
-        return tensor
-
-    return graph.rewrite(rule)
+        return layout._replace(order=tuple(sorted(range(tensor.rank), key=place)))

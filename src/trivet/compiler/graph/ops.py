@@ -8,10 +8,10 @@ import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import UnionType
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from trivet.compiler.graph.functions import FUNCTIONS
 from trivet.compiler.graph.score import Band, Score
@@ -198,6 +198,17 @@ class Pack(Pointwise):
 
     def apply(self, *values: Expr) -> Expr:
         return values[0]
+
+
+@dataclass(frozen=True)
+class Standardize(Pointwise):
+    """The last step of a `Normalize` over `length` elements, given their mean and their inverse deviation."""
+
+    length: int
+
+    def apply(self, *values: Expr) -> Expr:
+        x, mean, scale = values
+        return (x - mean) * scale
 
 
 @dataclass(frozen=True)
@@ -428,12 +439,17 @@ def neutral(combiner: Combiner, dtype: DType) -> float:
 
 @dataclass(frozen=True)
 class Row:
-    """A row as its op sees it. `value` is the element at `column`, and `reduce` combines a function of it."""
+    """A row as its op sees it. `values` are its operands at `column`, and `reduce` combines a function of them."""
 
-    value: Expr
+    values: Sequence[Expr]
     column: Expr
     length: Size
     reduce: Callable[[Combiner, Expr], Expr]
+    statistic: Expr  # Which one is wanted, if the op gives several.
+
+    @property
+    def value(self) -> Expr:
+        return self.values[0]
 
     def mean(self, value: Expr) -> Expr:
         return self.reduce("sum", value) / as_expr(self.length, value.dtype)
@@ -443,8 +459,11 @@ class Row:
 class RowOp(Op, ABC):
     """Treats each row alone, a row being all the elements that differ only in `axes`.
 
-    The result keeps those axes, whole or at size one.
+    The result has the same axes. They are whole if the op gives no `statistics`; else the first holds those, and the
+    others have size one. Any further operands broadcast to the first.
     """
+
+    statistics: ClassVar[int] = 1
 
     axes: tuple[int, ...]
 
@@ -475,7 +494,22 @@ class ArgReduce(RowOp):
 
 
 @dataclass(frozen=True)
+class Moments(RowOp):
+    """The mean and the variance of a mixture, from the mean, the variance and the share of each of its parts."""
+
+    statistics = 2
+
+    def compute(self, row: Row) -> Expr:
+        value, variance, share = row.values
+        mean = row.reduce("sum", share * value)
+        deviation = value - mean
+        return select(row.statistic.equals(0), mean, row.reduce("sum", share * (deviation * deviation + variance)))
+
+
+@dataclass(frozen=True)
 class Softmax(RowOp):
+    statistics = 0
+
     log: bool = False
 
     def compute(self, row: Row) -> Expr:
@@ -492,6 +526,8 @@ class Softmax(RowOp):
 @dataclass(frozen=True)
 class Normalize(RowOp):
     """LayerNorm if `centre`, else RMSNorm, both without their scale and bias."""
+
+    statistics = 0
 
     epsilon: float
     centre: bool
@@ -566,9 +602,14 @@ def base_of(tensor: Tensor, through: type | UnionType = View) -> Tensor:
     return tensor
 
 
-def windows_under(matrix: Tensor) -> Tensor | None:
-    """The windows of an image, if `matrix` is one matrix with each of them as a row."""
-    if not isinstance(matrix.op, Reshape) or not isinstance(op := (windows := matrix.inputs[0]).op, Im2col) or op.fill:
+def windows_under(matrices: Tensor) -> Tensor | None:
+    """The windows of an image, if each is a row of `matrices`. There is one matrix for each group of channels."""
+    windows = base_of(matrices, Reshape | Transpose)
+    if not isinstance(op := windows.op, Im2col) or op.fill or matrices is windows:
         return None
-    rank = 1 + len(op.strides)
-    return windows if matrix.shape[-2:] == (product(windows.shape[:rank]), product(windows.shape[rank:])) else None
+    rank, (*batch, rows, depth) = 1 + len(op.strides), matrices.shape
+    count, taps, channels = product(windows.shape[:rank]), product(windows.shape[rank:-1]), windows.shape[-1]
+    if (moved := base_of(matrices, Reshape)) is windows:
+        return windows if (rows, depth) == (count, taps * channels) else None
+    by_group = moved.op == Transpose((2, 0, 1, 3)) and moved.shape[:3] == (*batch, count, taps) and rows == count
+    return windows if by_group and base_of(moved.inputs[0], Reshape) is windows else None

@@ -16,7 +16,7 @@ import numpy as np
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.fusion import Fusion, Group
-from trivet.compiler.graph.layout import AxisOrders, Order
+from trivet.compiler.graph.layout import Layouts, Order
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import DType, Expr, Index, Shape, Size, Var, capacity, coordinates, flatten, substitute
 from trivet.compiler.ir.semantics import Array
@@ -89,7 +89,7 @@ class Storage:
 
     def __init__(self, fusion: Fusion) -> None:
         self.fusion, graph = fusion, fusion.graph
-        self.layouts = AxisOrders(graph.tensors())
+        self.layouts = Layouts()
         self.writes: dict[Group, list[tuple[Tensor, Placement]]] = defaultdict(list)
         self._homes: dict[Tensor, Placement] = {}
 
@@ -101,8 +101,8 @@ class Storage:
         }
         for tensor in reversed(graph.tensors()):  # A Concat comes before its pieces, which can then live inside it.
             if tensor in self.loaded and tensor.inputs and tensor not in self._homes:
-                block = StorageBlock("arena", tensor.dtype, tensor.size)
-                self._write(tensor, Placement.dense(block, tensor.shape, self.layouts[tensor]), readable=True)
+                block, order = StorageBlock("arena", tensor.dtype, tensor.size), self.layouts[tensor].order
+                self._write(tensor, Placement.dense(block, tensor.shape, order), readable=True)
         for output in graph.outputs:
             if output.tensor.capacity:
                 block = StorageBlock("output", output.dtype, output.tensor.size, output.name)

@@ -39,6 +39,7 @@ class Tensor:
     dtype: DType
     origin: Origin | None = None
     keep_fp32: bool = False  # It stays fp32 at any precision, and so does whatever a pass replaces it with.
+    tf32: bool = False  # It is a matmul or an attention that may round its operands to TF32.
     narrowed: tuple[Origin, ...] = ()  # If it was narrowed to fp16 and might overflow, the nodes that then need fp32.
 
     @property

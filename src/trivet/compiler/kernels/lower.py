@@ -165,11 +165,13 @@ class _GroupLowering:
         return StencilProblem(store, self._parameters(), combiner, load)
 
     def _reduce(self, op: ops.RowOp) -> ReduceProblem:
-        (x,) = self._anchor.inputs
-        parameters, index = self._row_index(x, op.axes)
-        load = LoadFunction(parameters, self._read(x, index))
+        operands = self._anchor.inputs
+        parameters, index = self._row_index(operands[0], op.axes)
+        loads = tuple(LoadFunction(parameters, self._read(x, ops.broadcast_index(index, x.shape))) for x in operands)
+        if op.statistics:
+            index = _with_coordinate(index, op.axes[0], parameters[1])
         store = self._epilogue(parameters, ops.broadcast_index(index, self._anchor.shape))
-        return ReduceProblem(store, self._parameters(), op, self._anchor.shape == x.shape, load)
+        return ReduceProblem(store, self._parameters(), op, loads)
 
     def _scan(self, op: ops.Scan) -> ScanProblem:
         (x,) = self._anchor.inputs
@@ -206,7 +208,7 @@ class _GroupLowering:
         a, b = self._anchor.inputs
         lhs, rhs = self._matrices(a, self._read), self._matrices(b, self._read_packed)
         store = self._epilogue(*self._matrix_index(self._anchor.shape))
-        return ContractProblem(store, self._parameters(), _operand_type(a, b), lhs, rhs, self._windows(a))
+        return ContractProblem(store, self._parameters(), _operand_type(self._anchor), lhs, rhs, self._windows(a))
 
     def _windows(self, matrix: Tensor) -> ConvWindows | None:
         windows = ops.windows_under(matrix)
@@ -214,7 +216,7 @@ class _GroupLowering:
             return None
         (image,), rank = windows.inputs, len(op.strides)
         positions, taps = windows.shape[1 : 1 + rank], windows.shape[1 + rank : -1]
-        if not is_static(*taps, image.shape[-1]):
+        if not is_static(*taps, image.shape[-1]) or product(matrix.shape[:-2]) != 1:
             return None
         index = coordinates(image.shape)
         axes = map(ConvAxis, positions, map(static, taps), op.strides, op.dilations, op.before)
@@ -228,12 +230,12 @@ class _GroupLowering:
         score = LoadFunction((*parameters, PRODUCT), substitute(op.score.value, bindings))
         band = op.band.bound(bindings)
         store = self._epilogue(*self._matrix_index(self._anchor.shape))
-        dtype = _operand_type(q, k, v)
+        dtype = _operand_type(self._anchor)
         return AttentionProblem(store, self._parameters(), dtype, load_q, load_k, load_v, score, band, op.zero_nans)
 
     def _row_index(self, x: Tensor, axes: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
         """Variables for the row and column of `x`, whose rows run along `axes`, and the index that they make."""
-        order = self._storage.layouts[x]
+        order = self._storage.layouts[x].order
         kept, along = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
         row, column = parameters = coordinates([product(x.shape[axis] for axis in part) for part in (kept, along)])
         index = _index_of(x.rank, (kept, _unflatten_axes(row, x, kept)), (along, _unflatten_axes(column, x, along)))
@@ -345,11 +347,11 @@ class _GroupLowering:
             for member in self._group.members
             for x in (*filter(self._fusion.is_inline, self._fusion.reached(*member.inputs)), member)
         )
-        return tuple(
-            dict.fromkeys(x.origin for x in involved if x.origin and not isinstance(x.op, ops.View | ops.Pack))
-        )
+        computed = (x for x in involved if x.inputs and not isinstance(x.op, ops.View | ops.Pack))
+        return tuple(dict.fromkeys(x.origin for x in computed if x.origin))
 
 
-def _operand_type(*operands: Tensor) -> DType:
-    dtype = operands[0].dtype
-    return dtype if all(x.dtype is dtype for x in operands) else dtype.arithmetic
+def _operand_type(product: Tensor) -> DType:
+    first, *others = (x.dtype for x in ops.multiplied(product))
+    dtype = first if all(other is first for other in others) else first.arithmetic
+    return DType.TF32 if product.tf32 and dtype is DType.F32 else dtype

@@ -37,13 +37,17 @@ class RowSchedule(Schedule):
 
 @dataclass(frozen=True)
 class ReduceProblem(Problem[RowSchedule]):
-    """`store(row, column, op(load(row, ...)))`, for column 0 or, if `broadcasts`, for every column."""
+    """`store(row, column, op(loads(row, ...)))`, for each statistic or, if `broadcasts`, for every column."""
 
     template = "reduce"
 
     op: ops.RowOp
-    broadcasts: bool  # The result has the input's shape, as in softmax.
-    load: LoadFunction
+    loads: tuple[LoadFunction, ...]
+
+    @property
+    def broadcasts(self) -> bool:
+        """Whether the result has the input's shape, as in softmax."""
+        return not self.op.statistics
 
     @property
     def traits(self) -> tuple[int, ...]:
@@ -51,7 +55,7 @@ class ReduceProblem(Problem[RowSchedule]):
 
     @functools.cached_property
     def column_major(self) -> bool:
-        return is_column_major(self.load)
+        return is_column_major(self.loads[0])
 
     def vector_shape(self, width: int) -> tuple[int, int]:
         """The rows and the columns that one vector covers."""
@@ -122,28 +126,29 @@ class _RowReduction:
     def emit(self) -> None:
         b, problem, step, elem, (rows, columns) = self.b, self.problem, self.step, self.elem, self.problem.domain
         inside = (self.row < rows) & (self.column < columns)
-        value = guarded(problem.load(self.row, self.column), inside)
-        result = problem.store.parameters[-1]
+        values = [guarded(load(self.row, self.column), inside) for load in problem.loads]
+        result, statistic = problem.store.parameters[-1], b.var("statistic", problem.op.statistics or 1)
         writes = inside if problem.broadcasts else (self.row < rows) & self.thread_in_row.equals(0)
-        stores = problem.store(self.row, self.column, result, where=writes)
+        stores = problem.store(self.row, self.column if problem.broadcasts else statistic, result, where=writes)
 
         if self.in_registers:  # Issue all the loads at once, the weights first, and compute each element only once.
-            stores = fetch_stores(b, stores, elem, step, weights_only=True)
-            (value,) = fetch(b, [value], elem, step, weights_only=True)
+            stores = fetch_stores(b, stores, elem, step, statistic, weights_only=True)
+            values = fetch(b, values, elem, step, weights_only=True)
         b.grid_dependency_wait()
         if self.in_registers:
-            (value,) = fetch(b, [value], elem, step)
-            stores = fetch_stores(b, stores, elem, step)
+            values = fetch(b, values, elem, step)
+            stores = fetch_stores(b, stores, elem, step, statistic)
         if self.in_registers and problem.broadcasts:
-            value = self._cache(value)
+            values = list(map(self._cache, values))
 
-        answer = problem.op.compute(ops.Row(value, self.column, columns, self._reduce))
+        answer = problem.op.compute(ops.Row(values, self.column, columns, self._reduce, statistic))
         stores = [Store(store.place, substitute(store.value, {result: answer})) for store in stores]
         if problem.broadcasts:
             for _ in self._steps():
                 write(b, stores, elem)
         else:
-            write(b, stores, elem if problem.column_major else b.var("elem", 1))
+            for _ in b.unrolled(statistic):
+                write(b, stores, elem if problem.column_major else b.var("elem", 1))
 
     def _steps(self) -> Iterator[Expr]:
         return self.b.unrolled(self.step) if self.in_registers else self.b.over(self.step)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from trivet import api
 from trivet.compiler.frontend import Model
 from trivet.compiler.graph.passes.precision import HALVES, supports_half
-from trivet.compiler.ir import BF16, F16, F32
+from trivet.compiler.ir import BF16, F16, F32, TF32
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import UsageError
 from trivet.runtime import open_device
@@ -21,7 +21,7 @@ from trivet.tools.verify.report import Comparison, Discrepancy, Verification, er
 
 __all__ = ["Discrepancy", "Verification", "verify"]
 
-_TOLERANCES = {F32: 1e-4, F16: 1e-2, BF16: 8e-2}
+_TOLERANCES = {F32: 1e-4, TF32: 1e-2, F16: 1e-2, BF16: 8e-2}
 _log = logging.getLogger("trivet")
 
 
@@ -45,7 +45,8 @@ def verify(
         executable, info = session.executable(shapes_of(feeds), ahead["values"]), session.device
         actual, overflow = run_past_overflow(executable, feeds)
     expected = oracle.run(oracle.proto, feeds)
-    types = half_types(oracle.proto) | {HALVES[precision] if precision else F32}
+    precision = executable.plan.precision
+    types = half_types(oracle.proto) | {{"tf32": TF32, **HALVES}[precision] if precision else F32}
     limit = max(_TOLERANCES.get(dtype, 0) for dtype in types) if tolerance is None else tolerance
     errors = {name: error_of(array, expected[name]) for name, array in actual.items()}
     outputs = tuple(Comparison(name, error, error <= limit) for name, error in errors.items())
@@ -61,6 +62,9 @@ def verify(
         if executable.plan.axes and experiment.passes(precision, keep_fp32):
             detail = "The plan for exactly these shapes agrees. The one with run-time axes does not, so use `--shape`."
             return replace(report, finding=Discrepancy("fault", None, None, detail))
+        if precision == "tf32" and experiment.passes(None, ()):
+            detail = "The outputs agree in fp32, so rounding the operands to TF32 has moved them."
+            return replace(report, finding=Discrepancy("rounding", None, None, detail))
         finding = blame_precision(experiment, precision, keep_fp32)
         finding = finding or locate_fault(experiment, oracle, precision, keep_fp32)
         if precision == "fp16" and finding.kind in ("overflow", "underflow") and supports_half(experiment.target, BF16):

@@ -56,7 +56,9 @@ def _group_norm(node: Node) -> Tensor:
     problem, count = "it needs a scale and a bias for each channel", node[1].size
     build.require(equal(count, groups) | equal(count, channels), problem)
     scale, bias = (along(build.repeat(build.relabel(node[i], [count], problem), [channels]), 1, x.rank) for i in (1, 2))
-    return add(mul(y, scale), bias)
+    # PyTorch exports GroupNorm as an InstanceNorm with ones and zeros, between reshapes that cancel without those.
+    y = y if build.scalar_of(build.unrepeated(scale)) == 1 else mul(y, scale)
+    return y if build.scalar_of(build.unrepeated(bias)) == 0 else add(y, bias)
 
 
 @lowers("LpNormalization")

@@ -10,7 +10,7 @@ import numpy as np
 
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
 from trivet.compiler.frontend.ops.common import along, choice, item, quotient, unsqueeze
-from trivet.compiler.frontend.ops.windows import multiply_windows, window_axes
+from trivet.compiler.frontend.ops.windows import window_axes
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.graph.build import add, arange, div, elementwise, mul, pack, sub, widen
 from trivet.compiler.graph.indices import checked
@@ -148,5 +148,5 @@ def _deform_conv(node: Node) -> Tensor:
         windows = mul(windows, build.reshape(mask, (*windows.shape[:-1], 1)))
     windows = build.reshape(windows, (batch, offset_groups, product(window), product(positions), images.shape[1]))
     windows = build.reshape(build.transpose(windows, (0, 3, 2, 1, 4)), (batch, *positions, *window, channels))
-    y = multiply_windows(windows, build.move_axis(filters, 1, -1), groups)
+    y = build.multiply_windows(windows, build.move_axis(filters, 1, -1), groups)
     return build.move_axis(add(y, node[3]) if node.optional(3) else y, -1, 1)

@@ -15,7 +15,7 @@ from trivet.compiler.graph.assumptions import always
 from trivet.compiler.graph.build import arange, elementwise, pad_axis
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.graph.ordering import scatter
-from trivet.compiler.ir import I32, I64, Size, as_size, ceil_div, larger, product, smaller, static
+from trivet.compiler.ir import I32, I64, Size, as_expr, as_size, ceil_div, larger, product, smaller, static
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,21 @@ def im2col(image: Tensor, axes: Sequence[WindowAxis], fill: float = 0) -> Tensor
     shape = (image.shape[0], *(a.positions for a in axes), *(a.taps for a in axes), image.shape[-1])
     if image.size == 0:
         return build.full(shape, fill, image.dtype)
+    image, border = _without_border(image, fill)
+    before = tuple(map(as_size, map(operator.add, before, border)))
     return build.make(ops.Im2col(strides, dilations, before, fill), [image], shape)
+
+
+def _without_border(image: Tensor, fill: float) -> tuple[Tensor, Sequence[Size]]:
+    """An image without the border that a Pad gave it, which windows can add themselves, and its size at the start."""
+    axes = image.op.axes if isinstance(image.op, ops.Transpose) else range(image.rank)
+    padded = ops.base_of(image, ops.Transpose)
+    if isinstance(op := padded.op, ops.Pad) and op.fill == fill and set(op.padded_axes(padded)) <= set(axes[1:-1]):
+        inner, before = build.transpose(padded.inputs[0], axes), [op.before[axis] for axis in axes[1:-1]]
+        after = (new - old - first for new, old, first in zip(image.shape[1:], inner.shape[1:], before, strict=False))
+        if all(as_expr(amount).lo >= 0 for amount in (*before, *after)):
+            return inner, before
+    return image, [0] * (image.rank - 2)
 
 
 def _reduce_windows(windows: Tensor, kind: ops.Combiner) -> Tensor:
@@ -109,7 +123,7 @@ def _convolve(image: Tensor, filters: Tensor, axes: Sequence[WindowAxis], groups
     quotient(outputs, groups, problem)
     image = build.relabel_axis(image, -1, groups * depth, problem)
     if depth != 1 or groups == 1:
-        return multiply_windows(im2col(image, axes), filters, groups)
+        return build.multiply_windows(im2col(image, axes), filters, groups)
     image = build.repeat(image, (*image.shape[:-1], outputs))
     taps = build.move_axis(build.reshape(filters, (outputs, *window)), 0, -1)
     return _reduce_windows(build.mul(im2col(image, axes), taps), "sum")
@@ -125,16 +139,6 @@ def convolve(node: Node, image: Tensor, filters: Tensor, bias: Tensor | None = N
 @lowers("Conv")
 def _conv(node: Node) -> Tensor:
     return convolve(node, node[0], node[1], node.optional(2))
-
-
-def multiply_windows(windows: Tensor, filters: Tensor, groups: int) -> Tensor:
-    outputs, *window, depth = filters.shape
-    positions, taps = windows.shape[: -1 - len(window)], product(window)
-    count = product(positions)
-    rows = build.move_axis(build.reshape(windows, (count, taps, groups, depth)), 2, 0) if groups > 1 else windows
-    columns = build.reshape(filters, (groups, outputs // groups, taps * depth))
-    result = build.matmul(build.reshape(rows, (groups, count, taps * depth)), columns)
-    return build.reshape(build.move_axis(result, 0, 1), (*positions, outputs))
 
 
 @lowers("ConvTranspose")

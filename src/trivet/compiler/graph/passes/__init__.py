@@ -2,31 +2,47 @@
 
 from collections.abc import Collection
 
-from trivet.compiler.graph.layout import pack_operands
 from trivet.compiler.graph.passes.attention import recognise_attention
 from trivet.compiler.graph.passes.broadcasts import postpone_broadcasts
 from trivet.compiler.graph.passes.input_channels import pad_input_channels
 from trivet.compiler.graph.passes.long_rows import split_long_rows
+from trivet.compiler.graph.passes.narrow_groups import merge_narrow_groups
+from trivet.compiler.graph.passes.operands import pack_operands
 from trivet.compiler.graph.passes.positions import generate_positions
-from trivet.compiler.graph.passes.precision import mark_keep_fp32, to_half
+from trivet.compiler.graph.passes.precision import (
+    DRY_RUN,
+    HALVES,
+    allow_tf32,
+    dry_run,
+    half_for,
+    mark_keep_fp32,
+    to_half,
+)
 from trivet.compiler.graph.passes.recognise import recognise
 from trivet.compiler.graph.passes.siblings import merge_siblings
 from trivet.compiler.graph.tensor import Graph
-from trivet.compiler.ir import DType
-from trivet.targets import MatrixUnit
+from trivet.targets import MatrixUnit, Target
 
 
 def run_passes(
-    graph: Graph,
-    *,
-    half: DType | None,
-    keep_fp32: Collection[str] = (),
-    widest_head: int,
-    matrix_unit: MatrixUnit | None,
+    graph: Graph, target: Target, precision: str | None, keep_fp32: Collection[str], widest_head: int
 ) -> Graph:
-    """`matrix_unit` is the target's instruction that multiplies halves, if it is a GPU that has one."""
+    half = half_for(precision, target)
+    unit = _matrix_unit(target, precision)
     mark_keep_fp32(graph, keep_fp32)
     graph = recognise_attention(recognise(generate_positions(graph)), widest_head)
-    graph = pad_input_channels(merge_siblings(postpone_broadcasts(graph)), matrix_unit if half else None)
-    graph = pack_operands(split_long_rows(graph))
-    return to_half(graph, half) if half else graph
+    graph = merge_siblings(postpone_broadcasts(graph))
+    if unit and half:
+        graph = merge_narrow_groups(graph, unit)
+    graph = pack_operands(split_long_rows(pad_input_channels(graph, unit)), target)
+    if half:
+        graph = to_half(graph, half)
+    elif precision == "tf32":
+        allow_tf32(graph)
+    return dry_run(graph) if precision == DRY_RUN else graph
+
+
+def _matrix_unit(target: Target, precision: str | None) -> MatrixUnit | None:
+    """The instruction that multiplies in this precision, if the target is a GPU that has one."""
+    unit = target.unit_for("float16" if precision in HALVES else "tfloat32")
+    return unit if unit.instruction and (precision or target.tf32x3) and not target.is_cpu else None

@@ -12,11 +12,11 @@ from trivet.targets import MatrixUnit
 
 
 def pad_input_channels(graph: Graph, unit: MatrixUnit | None) -> Graph:
-    """`unit` is given if convolutions run on it in halves. They may then load each pixel once, converting it."""
+    """`unit` is given if convolutions run on it. They may then load each pixel once, converting it."""
 
     def rule(tensor: Tensor) -> Tensor | None:
         windows = ops.windows_under(tensor.inputs[0]) if isinstance(tensor.op, ops.MatMul) else None
-        if windows is None or not isinstance(op := windows.op, ops.Im2col):
+        if windows is None or product(tensor.shape[:-2]) != 1 or not isinstance(op := windows.op, ops.Im2col):
             return None
         if not is_static(*windows.shape[1 + len(op.strides) :]):
             return None

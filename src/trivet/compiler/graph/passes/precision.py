@@ -3,7 +3,7 @@
 Kernels compute in fp32 whatever is stored, so this pass only changes types. Four kinds of tensor stay fp32:
 
 - those marked `keep_fp32`: the results of the nodes that the user names, and masks on their way to a softmax;
-- those *out of range*: computed from a constant that overflows the half type, as an attention mask is;
+- those *out of range*: a constant that overflows the half type reaches their magnitude, as in an attention mask;
 - *positions*: extents and wide integers cast to float, and whatever is computed from those alone;
 - numerically *sensitive* ones: inputs and statistics, and whatever is computed from those alone.
 
@@ -36,6 +36,8 @@ _SMALL_CONSTANT = 1 << 16
 _LEAST_MASK = 100
 """A constant beyond this may hide a position from a softmax. Beside it, fp16 keeps only sixteenths of a score."""
 
+_BOUNDED = frozenset(["sigmoid", "tanh", "erf", "sin", "cos", "sign"])
+
 _LARGEST = {F16: 65504.0, BF16: float.fromhex("0x1.fep127")}
 
 
@@ -45,12 +47,12 @@ def supports_half(target: Target, half: DType) -> bool:
 
 
 def half_for(precision: str | None, target: Target) -> DType | None:
-    if precision and not supports_half(target, HALVES[precision]):
+    if (half := HALVES.get(precision or "")) and not supports_half(target, half):
         raise UsageError(
             f"The target {target.name} has no matrix unit for {precision}. NVIDIA's GPUs have one from sm_80 on, as do "
             "AMD's CDNA 2, RDNA 3 and later. Use fp16, and keep in fp32 any nodes that `trivet verify` names."
         )
-    return HALVES[precision] if precision else None
+    return half
 
 
 def mark_keep_fp32(graph: Graph, nodes: Collection[str]) -> None:
@@ -89,7 +91,7 @@ def to_half(graph: Graph, half: DType) -> Graph:
             return tensor
         if isinstance(tensor.op, ops.CastOnLoad) and not tensor.keep_fp32:
             return as_half(tensor)
-        if _is_out_of_range(tensor, out_of_range, half):
+        if _is_out_of_range(tensor, out_of_range, sensitive, half):
             out_of_range.add(tensor)
         elif _is_position(tensor, positions):
             positions.add(tensor)
@@ -107,6 +109,16 @@ def to_half(graph: Graph, half: DType) -> Graph:
         bounds, safe = magnitudes(graph), _LARGEST[F16] / 2  # The margin is for rounding.
         _mark_narrowed(graph, {x for x in narrowed if bounds.get(x, 0) > safe})
     return graph
+
+
+def allow_tf32(graph: Graph) -> None:
+    """Mark the products that may round their operands. As with halves, an outer product of positions may not."""
+    positions: set[Tensor] = set()
+    for tensor in graph.tensors():
+        if tensor.dtype is F32 and _is_position(tensor, positions):
+            positions.add(tensor)
+        elif ops.multiplied(tensor):
+            tensor.tf32 = not tensor.keep_fp32
 
 
 def _mark_narrowed(graph: Graph, narrowed: set[Tensor]) -> None:
@@ -178,17 +190,36 @@ def _exceeds(op: Op, limit: float) -> bool:
     return isinstance(op, ops.Constant) and largest_finite(op) > limit
 
 
-def _is_out_of_range(tensor: Tensor, out_of_range: set[Tensor], half: DType) -> bool:
+def _is_out_of_range(tensor: Tensor, out_of_range: set[Tensor], sensitive: set[Tensor], half: DType) -> bool:
+    """Whether a huge constant can reach the tensor's magnitude. One that is only a limit, or a count, can't."""
+    operands = tensor.inputs
     match tensor.op:
         case ops.Constant() | ops.Generated() as op:
             return _exceeds(op, _LARGEST[half])
         case ops.Pad(fill=fill) if _LARGEST[half] < abs(fill) < math.inf:
             return True
-        case ops.Softmax(log=False) | ops.Normalize():
+        case ops.Softmax(log=False) | ops.Normalize() | ops.Standardize():
             return False
         case ops.Attention():
-            return tensor.inputs[2] in out_of_range
-    return not out_of_range.isdisjoint(tensor.inputs)
+            operands = operands[2:3]
+        case ops.Moments():
+            operands = operands[:2]
+        case ops.Elementwise(function) if function in _BOUNDED:
+            return False
+        case ops.Elementwise("div") if operands[0] in sensitive and _is_constant(operands[1]):
+            operands = operands[:1]  # A mean, or an input's scale. Of a tensor in halves, the quotient would underflow.
+        case ops.Elementwise("clip") if all(_is_constant(x) and x not in out_of_range for x in operands[1:]):
+            return False
+        case ops.Elementwise("clip"):
+            operands = tuple(x for x, sign in zip(operands, (0, -1, 1), strict=True) if not _has_sign(x, sign))
+        case ops.Elementwise("min" | "max" as function):
+            operands = tuple(x for x in operands if not _has_sign(x, 1 if function == "min" else -1))
+    return not out_of_range.isdisjoint(operands)
+
+
+def _has_sign(x: Tensor, sign: int) -> bool:
+    """Whether it is one number of that sign. An upper limit that is positive makes nothing larger."""
+    return sign * (build.scalar_of(x) or 0) > 0
 
 
 def _is_position(tensor: Tensor, positions: set[Tensor]) -> bool:
@@ -206,7 +237,7 @@ def _is_position(tensor: Tensor, positions: set[Tensor]) -> bool:
 
 def _is_sensitive(tensor: Tensor, sensitive: set[Tensor]) -> bool:
     match tensor.op:
-        case ops.Input() | ops.Reduce(windows=False, kind="sum" | "mean" | "prod") | ops.Scan():
+        case ops.Input() | ops.Reduce(windows=False, kind="sum" | "mean" | "prod") | ops.Moments() | ops.Scan():
             return True
         case ops.Reduce() if tensor.size == 1:  # The range of a whole tensor, from which a tiny scale may be made.
             return True

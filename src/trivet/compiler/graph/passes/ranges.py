@@ -61,6 +61,8 @@ def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
             return 1
         case ops.Normalize(axes, epsilon) if epsilon > 0:
             return math.sqrt(math.prod(capacity(tensor.shape[axis]) for axis in axes))
+        case ops.Standardize(length):
+            return math.sqrt(length)
         case ops.Attention():  # An average of the values.
             return operands[2]
         case ops.MatMul() if math.isfinite(operands[0]) and isinstance(rhs := tensor.inputs[1].op, ops.Constant):

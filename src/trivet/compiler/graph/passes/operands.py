@@ -1,0 +1,154 @@
+"""Store the operands of matmuls and windows as those want to read them, where that costs less than it saves.
+
+A view costs a map nothing. But a matmul reads each element once for every tile of columns, and it is fast only if it
+can copy them: in vectors, and on Hopper by TMA, which needs a strided array. A `Pack` makes any view one. It is free if
+it can take the place of a store that is made anyway.
+"""
+
+from enum import Enum, auto
+
+from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.assumptions import typical
+from trivet.compiler.graph.layout import Layouts
+from trivet.compiler.graph.tensor import Graph, Tensor, set_origin
+from trivet.compiler.ir import (
+    TRUE,
+    Buffer,
+    Expr,
+    Index,
+    Load,
+    Size,
+    Var,
+    as_size,
+    ceil_div,
+    coordinates,
+    divides,
+    flatten,
+    is_static,
+    static,
+)
+from trivet.compiler.ir.affine import alignment, strides_of
+from trivet.targets import Target
+
+_VECTOR = 8
+
+# Costs, in the cycles of one processor.
+_LAUNCH = 3000
+_COPIED_ELEMENT = 0.25
+_GATHERED_ELEMENT = 0.2  # Each time that a matmul loads it alone,
+_TILE_COLUMNS = 128  # which is once for this many columns.
+_FMA_WITHOUT_TMA = 1 / 6000  # What each multiply-add costs more in the multistage mainloop than in Hopper's own.
+
+
+class Access(Enum):
+    """The best way to load an operand."""
+
+    STRIDED = auto()
+    VECTORS = auto()
+    ELEMENTS = auto()
+
+
+def pack_operands(graph: Graph, target: Target) -> Graph:
+    return graph.replace(_Packer(graph, target).replacements)
+
+
+class _Packer:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._target, self._uses, self._layouts = target, graph.uses(), Layouts()
+        self._packs: dict[tuple[Tensor, int], Tensor] = {}
+        self.replacements: dict[Tensor, Tensor] = {}
+        for tensor in graph.tensors():
+            match tensor.op:
+                case ops.Im2col() if self._is_channels_first(tensor.inputs[0]):
+                    self._replace_image(tensor)
+                case ops.MatMul() if windows := ops.windows_under(tensor.inputs[0]):
+                    self._convolution(tensor, windows)
+                case ops.MatMul():
+                    self._matmul(tensor)
+
+    def _is_channels_first(self, image: Tensor) -> bool:
+        return image.shape[-1] != 1 and self._layouts.innermost(image) != image.rank - 1
+
+    def _convolution(self, matmul: Tensor, windows: Tensor) -> None:
+        (image,) = windows.inputs
+        if divides(_VECTOR, image.shape[-1]) and self._pays(image, matmul, matmul.shape[-1], batch_axes=0):
+            self._replace_image(windows)
+
+    def _replace_image(self, windows: Tensor) -> None:
+        self.replacements[windows] = windows.with_inputs(self._packed(windows.inputs[0]))
+
+    def _matmul(self, matmul: Tensor) -> None:
+        """If K is no multiple of a vector, both operands are padded or neither is."""
+        (lhs, rhs), (*batch, m, n), k = matmul.inputs, matmul.shape, matmul.inputs[0].shape[-1]
+        padding = -static(k) % _VECTOR if is_static(k) else 0
+        chosen = [
+            not isinstance(x.op, ops.Constant) and self._pays(x, matmul, columns, len(batch), padded=bool(padding))
+            for x, columns in ((lhs, n), (rhs, m))
+        ]
+        if any(chosen):
+            operands = zip(matmul.inputs, chosen, strict=True)
+            inputs = (self._packed(x, padding) if pack or padding else x for x, pack in operands)
+            self.replacements[matmul] = matmul.with_inputs(*inputs)
+
+    def _packed(self, x: Tensor, padding: int = 0) -> Tensor:
+        if (x, padding) not in self._packs:
+            self._packs[x, padding] = build.pack(build.pad_axis(x, -1, 0, padding))
+            set_origin([self._packs[x, padding]], x.origin)
+        return self._packs[x, padding]
+
+    def _pays(self, x: Tensor, matmul: Tensor, columns: Size, batch_axes: int, *, padded: bool = False) -> bool:
+        """Whether to pack `x`, each of whose elements meets so many `columns` of the other operand."""
+        access = self._access(x, batch_axes)
+        if access is Access.STRIDED:
+            return False
+        if not padded and self._is_free(x):
+            return True
+        if self._target.is_cpu:  # It packs each tile as it is.
+            return False
+        fmas = typical(matmul.size) * typical(matmul.inputs[0].shape[-1])
+        loads = fmas / max(typical(columns), 1) * ceil_div(typical(columns), _TILE_COLUMNS)
+        saved = fmas * _FMA_WITHOUT_TMA * self._target.warpgroups
+        saved += loads * _GATHERED_ELEMENT * (access is Access.ELEMENTS)
+        return saved > typical(x.size) * _COPIED_ELEMENT + _LAUNCH * self._target.processors
+
+    def _is_free(self, x: Tensor) -> bool:
+        """Whether one kernel computes `x` for no other use, and can write it row-major in vectors."""
+        if self._layouts.innermost(x) != x.rank - 1:
+            return False
+        while isinstance(x.op, ops.Bijection):
+            (x,) = x.inputs
+            if self._uses[x] > 1:
+                return False
+        return bool(x.inputs) and not isinstance(x.op, ops.View | ops.Concat)
+
+    def _access(self, x: Tensor, batch_axes: int) -> Access:
+        """Any function of the batch axes can pick a matrix. Each other axis needs a stride of its own."""
+        *_, last = index = coordinates(x.shape)
+        if not isinstance(load := self._element(x, index), Load):
+            return Access.ELEMENTS
+        strides, offset = strides_of(load.index)
+        contiguous = as_size(strides.pop(last, 0)) == 1
+        aligned = divides(_VECTOR, offset) and all(divides(_VECTOR, stride) for stride in strides.values())
+        linear = all(isinstance(atom, Var) or atom.free <= set(index[:batch_axes]) for atom in strides)
+        if contiguous and aligned and linear and load.guard is TRUE:
+            return Access.STRIDED
+        vectors = (self._is_vector(x, axis) for axis in (x.rank - 1, x.rank - 2))
+        return Access.VECTORS if any(vectors) else Access.ELEMENTS
+
+    def _is_vector(self, x: Tensor, axis: int) -> bool:
+        """Whether whole, aligned vectors lie along an axis."""
+        index: list[Expr] = [*coordinates(x.shape)]
+        elem, vectors = Var("elem", _VECTOR, depth=x.rank), ceil_div(x.shape[axis], _VECTOR)
+        index[axis] = Var("vector", vectors, depth=axis) * _VECTOR + elem
+        load = self._element(x, tuple(index))
+        if not isinstance(load, Load) or elem in (start := load.index - elem).free | load.guard.free:
+            return False
+        return alignment(start) % _VECTOR == 0
+
+    def _element(self, x: Tensor, index: Index) -> Expr:
+        """An element of a view, as a load from what will be stored."""
+        if isinstance(x.op, ops.View):
+            return x.op.element(x, index, self._element)
+        order = self._layouts[x].order
+        address = flatten([index[axis] for axis in order], [x.shape[axis] for axis in order])
+        return Buffer("base", x.dtype.arithmetic, x.capacity, "input")[address]
