@@ -14,8 +14,9 @@ from trivet.targets import TensorMap
 from trivet.targets.tensor_map import LOWER, OFFSET, ROW_LENGTH, SHAPE, STRIDES, UPPER
 
 MAP_BYTES = 128  # It is aligned to its size.
-FLOAT16, NO_INTERLEAVE, PROMOTE_128_BYTES, ZERO_FILL = 6, 0, 2, 0
-SWIZZLES = {16: 1, 32: 2, 64: 3}  # By the number of fp16 elements in the box's inner dimension.
+NO_INTERLEAVE, PROMOTE_128_BYTES, ZERO_FILL = 0, 2, 0
+DATA_TYPES = {"float16": 6, "float32": 7, "tfloat32": 11}
+SWIZZLES = {32: 1, 64: 2, 128: 3}  # By the bytes in a row of the box.
 
 
 class TensorMaps:
@@ -53,8 +54,8 @@ class TensorMaps:
         rank, box = len(tensor_map.shape), tensor_map.box
         address = c_void_p.from_address(self._addresses[number:].ctypes.data)
         extents = (self._rows[number, field].ctypes.data_as(POINTER(c_uint64)) for field in (SHAPE, STRIDES))
-        tensor = self.slots[number], FLOAT16, rank, address, *extents
-        options = NO_INTERLEAVE, SWIZZLES[box[0]], PROMOTE_128_BYTES, ZERO_FILL
+        tensor = self.slots[number], DATA_TYPES[tensor_map.dtype], rank, address, *extents
+        options = NO_INTERLEAVE, SWIZZLES[tensor_map.swizzle_bytes], PROMOTE_128_BYTES, ZERO_FILL
         if not tensor_map.steps:
             return "tensor_map_tiled", *tensor, _array(*box), _array(*[1] * rank), *options
         corners = (self._corners[number, field].ctypes.data_as(POINTER(c_int)) for field in (LOWER, UPPER))
