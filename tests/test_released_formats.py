@@ -201,7 +201,10 @@ def test_a_compile_finds_and_uses_every_tuning_record(model, target, processors,
     # A record may name the default schedule, so only damaging it shows that it is looked up.
     compiled_with(dict.fromkeys(stored, ""))
     assert [path for path in stored if str(path) not in caplog.text] == []
-    assert compiled_with(stored) == {kernel_of(json.loads(text)) for text in stored.values()}
+    used, recorded = compiled_with(stored), {kernel_of(json.loads(text)) for text in stored.values()}
+    if target.is_cpu:  # Its matmul has another loop now, which takes the nearest sizes: see test_cpu_records.py.
+        used, recorded = ({x[:2] if x[0] == "contract" else x for x in each} for each in (used, recorded))
+    assert used == recorded
     assert "tuning record" not in caplog.text
 
 

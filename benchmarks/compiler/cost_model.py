@@ -31,6 +31,7 @@ from trivet.compiler.codegen import toolchain_for
 from trivet.compiler.frontend import read_model
 from trivet.compiler.kernels import Problem, Schedule, Task
 from trivet.compiler.kernels.contract import ContractProblem, MultistageGemm, costs
+from trivet.compiler.kernels.microkernel import CPU_COSTS
 from trivet.compiler.pipeline import tasks_of
 from trivet.compiler.tuning.measure import DeviceRunner, Workload
 from trivet.compiler.tuning.workers import Workers
@@ -119,7 +120,8 @@ class Layer:
 
     def schedules(self, problem: Problem[Any], target: Target, count: int) -> list[Schedule]:
         """The default, and a sample of the others that favours its close rivals."""
-        space = MultistageGemm.space(problem, target) if self.portable else problem.space(target)
+        portable = self.portable and not target.is_cpu
+        space = MultistageGemm.space(problem, target) if portable else problem.space(target)
         default, *others = sorted(space, key=partial(problem.estimate, target))
         if len(others) >= count:
             odds = 1 / np.arange(1, len(others) + 1)
@@ -189,7 +191,7 @@ def describe(device: Device) -> dict[str, Any]:
 Costs = dict[str, Any]
 """Tables of coefficients, by their names in costs.py."""
 
-CURRENT: Costs = {name: table for name, table in vars(costs).items() if name.isupper()}
+CURRENT: Costs = {name: table for name, table in vars(costs).items() if name.isupper()} | {"CPU_COSTS": CPU_COSTS}
 
 _COMMON_WEIGHT = 0.3  # An error that all of a layer's schedules share changes no choice, so it counts less.
 _PRIOR_WEIGHT = 0.1  # It keeps a coefficient that the times say nothing about where it is.

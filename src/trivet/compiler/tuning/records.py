@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trivet.compiler.cache import Cache
+from trivet.compiler.tuning import cpu_records
 from trivet.support.files import atomic_write
 from trivet.targets import Target
 from trivet.targets.nvidia import NVIDIA
@@ -87,6 +88,8 @@ def recall(cache: Cache, target: Target, problem: Problem[Any], space: Sequence[
                 if (record["format"], record["version"]) != (FORMAT, version):
                     raise ValueError(path)
                 fields = {renamed.get(name, name): value for name, value in dict(record["schedule"]).items()}
+                if version == 1 and target.is_cpu:
+                    return cpu_records.nearest(fields, space)
                 return space[[vars(schedule) for schedule in space].index(fields)]
             except (FileNotFoundError, NotADirectoryError):
                 pass

@@ -1,11 +1,13 @@
 """The contract template: a batched matmul, or GEMM. A convolution is an implicit GEMM over the windows of an image."""
 
+from trivet.compiler.kernels.contract.cpu import CpuGemm
+from trivet.compiler.kernels.contract.cpu_conv import CpuConv
 from trivet.compiler.kernels.contract.multistage import MultistageGemm
 from trivet.compiler.kernels.contract.patch import PatchConv
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
 from trivet.compiler.kernels.contract.warp_specialized import WarpSpecializedGemm
 
-__all__ = ["ContractProblem", "GemmShape", "MultistageGemm", "PatchConv", "WarpSpecializedGemm"]
+__all__ = ["ContractProblem", "CpuConv", "CpuGemm", "GemmShape", "MultistageGemm", "PatchConv", "WarpSpecializedGemm"]
 
 # The mainloops import their problem, so it can't name them itself.
-ContractProblem.mainloops = PatchConv, WarpSpecializedGemm, MultistageGemm
+ContractProblem.mainloops = CpuConv, CpuGemm, PatchConv, WarpSpecializedGemm, MultistageGemm

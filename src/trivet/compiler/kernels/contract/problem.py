@@ -60,7 +60,9 @@ class ContractProblem(MainloopProblem):
 
     def space(self, target: Target) -> list[Mainloop[Any]]:
         """The multistage loop has many schedules, which are not worth listing where another loop is sure to win."""
-        *specialized, multistage = (mainloop.space(self, target) for mainloop in self.mainloops)
+        conv, gemm, *specialized, multistage = (mainloop.space(self, target) for mainloop in self.mainloops)
+        if target.is_cpu:
+            return [*conv, *gemm]
         patch, warp_specialized = map(list, specialized)
         beaten = (patch and self.converts_pixels) or (warp_specialized and capacity(self.flops) > _SMALL_FLOPS)
         return [*patch, *warp_specialized, *(() if beaten else multistage)]
