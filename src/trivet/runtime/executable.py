@@ -141,12 +141,16 @@ class Executable:
             self.faults.extents = size.sizing.extents
         return dict(zip(self._outputs, results, strict=True))
 
-    def time(self, last: Mapping[str, Any] | None = None) -> float:
+    def time(self, last: Mapping[str, Any] | None = None, *, queued: int = 0) -> float:
         """The device's seconds for one replay on the last inputs, or on zeros at capacity before there were any.
 
         A run overwrites inputs that lie in the arena. Give them again as `last`, if their values matter.
+        That many `queued` replays go just before the timed one, so that the device is under load and need not wait.
         """
-        return self._device.time(self._prepare_timing(last).recording)
+        recording = self._prepare_timing(last).recording
+        for _ in range(queued):
+            self._device.replay(recording)
+        return self._device.time(recording)
 
     def time_launches(self, last: Mapping[str, Any] | None = None) -> list[float]:
         """The seconds of each launch by itself, with warm caches. Each reads what the earlier ones wrote."""
