@@ -10,6 +10,7 @@ from trivet.compiler.cache import Cache
 from trivet.compiler.codegen import Toolchain, source_for
 from trivet.compiler.ir import Buffer, Expr, Size
 from trivet.compiler.kernels import Problem, Schedule
+from trivet.compiler.kernels.counters import Counters, counters_of
 from trivet.runtime import host
 from trivet.targets import Target, TensorMap
 
@@ -31,6 +32,7 @@ class Binary:
     extents: tuple[Expr, ...]  # What its parameter in the space "extents" must hold.
     source: str
     code: bytes
+    counters: Counters
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class KernelCompiler:
             if self.cache:
                 self.cache.put("binary", key, code)
         launch = kernel.name, kernel.group.size, kernel.thread.capacity, kernel.shared_bytes
-        return Binary(schedule, *launch, kernel.parameters, kernel.maps, kernel.extents, source, code)
+        counters = counters_of(kernel, self.target, problem.point)
+        return Binary(schedule, *launch, kernel.parameters, kernel.maps, kernel.extents, source, code, counters)
 
     def build_all(
         self, kernels: Iterable[tuple[Problem[Any], Schedule]], progress: Progress | None = None

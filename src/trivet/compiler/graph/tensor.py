@@ -41,6 +41,7 @@ class Tensor:
     keep_fp32: bool = False  # It stays fp32 at any precision, and so does whatever a pass replaces it with.
     tf32: bool = False  # It is a matmul or an attention that may round its operands to TF32.
     narrowed: tuple[Origin, ...] = ()  # If it was narrowed to fp16 and might overflow, the nodes that then need fp32.
+    why_fp32: str = ""  # If a precision left it in fp32, the reason, for the user.
 
     @property
     def rank(self) -> int:

@@ -63,6 +63,7 @@ class Task:
     origins: tuple[Origin, ...]
     traffic_bytes: Size  # About what it reads and writes.
     asserted: tuple[Subject, ...]  # One for each fault word.
+    why_fp32: str  # Of the largest tensor that it loads or stores, if a precision left that in fp32.
     cases: tuple[tuple[Expr, Problem[Any]], ...] = ()  # Conditions on its extents, with the problem to launch for each.
 
     @property
@@ -100,7 +101,8 @@ class _GroupLowering:
     def task(self) -> Task:
         problem = self._problem()
         blocks = tuple(block for block, _ in self._buffers)
-        return Task(problem, blocks, self._origins(), self._traffic(), tuple(self._assertions.subjects))
+        asserted = tuple(self._assertions.subjects)
+        return Task(problem, blocks, self._origins(), self._traffic(), asserted, self._why_fp32())
 
     def _problem(self) -> Problem[Any]:
         match self._anchor.op:
@@ -339,6 +341,11 @@ class _GroupLowering:
         read = [(smaller(block.size, most), block) for block, writing in self._buffers if not writing]
         written = [(x.size, place.block) for x, place in self._storage.writes[self._group]]
         return as_size(sum(size * block.dtype.itemsize for size, block in read + written))
+
+    def _why_fp32(self) -> str:
+        loaded = [x for x, _ in self._elements if not self._fusion.is_inline(x)]
+        moved = [*loaded, *(x for x, _ in self._storage.writes[self._group])]
+        return max(moved, key=lambda x: x.capacity * (1 + bool(x.why_fp32))).why_fp32
 
     def _origins(self) -> tuple[Origin, ...]:
         """The model's nodes that this kernel computes. Views are left out, since they cost nothing."""

@@ -105,6 +105,10 @@ def to_half(graph: Graph, half: DType) -> Graph:
         return tensor
 
     graph = graph.rewrite(rule)
+    _explain(out_of_range, "it comes from a constant that is too large for halves")
+    _explain(positions, "it comes only from positions")
+    _explain(sensitive, "it comes only from inputs and statistics")
+    _explain({x for x in graph.tensors() if x.keep_fp32}, "a mask or `keep_fp32` keeps it so")
     if half is F16:  # bf16 has the range of fp32.
         bounds, safe = magnitudes(graph), _LARGEST[F16] / 2  # The margin is for rounding.
         _mark_narrowed(graph, {x for x in narrowed if bounds.get(x, 0) > safe})
@@ -119,6 +123,16 @@ def allow_tf32(graph: Graph) -> None:
             positions.add(tensor)
         elif ops.multiplied(tensor):
             tensor.tf32 = not tensor.keep_fp32
+
+
+def _explain(tensors: set[Tensor], reason: str) -> None:
+    """Tell these tensors why they stay fp32, and at which node that began."""
+    for x in topological(tensors, tensors.__contains__):
+        if x in tensors and x.inputs and not x.why_fp32:
+            inherited = next((each.why_fp32 for each in x.inputs if each in tensors and each.why_fp32), "")
+            x.why_fp32 = inherited or reason + (
+                f", from the {x.origin.kind} node {x.origin.node!r} on" if x.origin else ""
+            )
 
 
 def _mark_narrowed(graph: Graph, narrowed: set[Tensor]) -> None:
