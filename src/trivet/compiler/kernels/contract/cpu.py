@@ -38,6 +38,7 @@ from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.ir.simd import Prefetch
 from trivet.compiler.kernels.contract.problem import ContractProblem
+from trivet.compiler.kernels.edges import clamped, trimmed
 from trivet.compiler.kernels.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of, register_blocks
 from trivet.compiler.kernels.packing import PackedTile, has_plain_rows, vector_stride
 from trivet.compiler.kernels.problem import Mainloop, balanced_tile
@@ -217,11 +218,6 @@ class _PackedRows(_PlainRows):
         return lambda _, k: self._tile.at(i, k)
 
 
-def trimmed(b: Builder, extent: Size, first: Expr, block: int) -> Size:
-    """How much of the block that starts at `first` lies within the extent."""
-    return block if divides(block, extent) else b.let("count", minimum(extent - first, block), block + 1)
-
-
 class _Tile:
     """The code of one workgroup."""
 
@@ -321,10 +317,3 @@ class _Tile:
             if tail:
                 with b.when(left + s.nr * lanes > n):
                     store(row, r, as_expr(whole % s.nr * lanes), as_expr(whole * lanes), tail)
-
-
-def clamped(b: Builder, index: Expr, count: Size) -> Expr:
-    """The index, or the last that there is."""
-    if is_static(count) and index.hi < static(count):
-        return index
-    return b.let("index", minimum(index, count - 1), capacity(count))
