@@ -6,8 +6,8 @@ A group is built round one *anchor*. An op that can be inlined is computed in on
 - else *inline*, by whichever kernel reads it, if it is a view or has one user;
 - else as the anchor of a group of its own.
 
-Costs make two exceptions. What a broadcast would compute very many times over is stored. What only a reduction reads
-stays out of an epilogue if it would be one more store there.
+Costs make two exceptions. What a broadcast would compute very many times over is stored. And an op leaves an epilogue
+for its one reader if it would be one more store there, or a wider one.
 
 The pieces of a wide Concat would each be a tiny kernel to build and launch, so those of one shape share groups.
 
@@ -15,7 +15,6 @@ Groups run in the order that they are made, and a tensor only ever joins the lat
 cycle can form.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -47,12 +46,13 @@ class Fusion:
         self.copies: dict[Tensor, Tensor] = {}  # The Pack that stores an input, a constant or a view, where one must.
         self._last_writer: dict[Tensor, int] = {}  # For a Concat, the last group to write a piece of it.
         self._uses = graph.uses()
-        self._reduced = _only_reduced(graph, self._uses)
+        self._pinned: set[Tensor] = set()  # These must be stored as they are.
         for tensor in _shallow_first(graph):
             self._visit(tensor)
         for output in graph.outputs:
             if output.tensor.capacity:
                 self._make_writable(output.tensor)
+        self._sink_stores()
 
     def is_inline(self, tensor: Tensor) -> bool:
         """Whether a kernel that needs `tensor` computes it, as opposed to loading it."""
@@ -76,15 +76,19 @@ class Fusion:
                 # A matmul reads each element many times, and its asynchronous copies can't compute anything.
                 for operand in ops.multiplied(tensor):
                     self._materialise_base(operand)
+                if not isinstance(tensor.op, ops.RowOp):
+                    self._pinned.update(self.reached(*tensor.inputs))
                 self._start_group(tensor)
 
     def _visit_inlinable(self, tensor: Tensor) -> None:
         if isinstance(tensor.op, ops.Im2col):
             self._materialise_base(tensor.inputs[0])  # Windows overlap, so each element is read many times.
         for operand in tensor.inputs:
-            if (tensor.capacity - operand.capacity) * self._operations(operand) > _MOST_RECOMPUTED:
-                self._materialise_base(operand)
-        if isinstance(tensor.op, ops.Pointwise) and not self._adds_a_store(tensor) and self._join_epilogue(tensor):
+            if (repeats := tensor.capacity - operand.capacity) > 0 and operand.inputs:
+                if repeats * self._operations(operand) > _MOST_RECOMPUTED:
+                    self._materialise_base(operand)
+                self._pinned.update(self.reached(operand))
+        if isinstance(tensor.op, ops.Pointwise) and self._join_epilogue(tensor):
             return
         if isinstance(tensor.op, ops.Pack) or len(self.reached(tensor)) > _MOST_INLINE:
             self._start_group(tensor)
@@ -96,13 +100,32 @@ class Fusion:
         inline = [x for x in self.reached(tensor) if self.is_inline(x) and isinstance(x.op, ops.Pointwise)]
         return max(sum(map(_operations_of, inline)) - _FREE_OPERATIONS, 0)
 
-    def _adds_a_store(self, tensor: Tensor) -> bool:
-        """Whether the reduction that reads it had better compute it, from what is narrower or is stored anyway."""
-        if tensor not in self._reduced:
-            return False
-        large = [x for x in tensor.inputs if x.shape == tensor.shape]
-        widens = len(large) == 1 and isinstance(tensor.op, ops.Cast) and large[0].dtype.is_half
-        return widens or all(self._uses[x] > 1 for x in large)
+    def _sink_stores(self) -> None:
+        """Move ops from an epilogue to their one reader, if it can load less instead, or what is stored anyway."""
+        loaded = self.loaded()
+        for tensor in [x for x in self.producer if x in loaded and x not in self._pinned and self._uses[x] == 1]:
+            group = self.producer[tensor]
+
+            def moves(x: Tensor, group: Group = group) -> bool:
+                in_epilogue = x in group.members and x is not group.anchor and not isinstance(x.op, ops.Pack)
+                return self._uses[x] == 1 and (in_epilogue or self.is_inline(x))
+
+            if isinstance(tensor.op, ops.Cast) and tensor.inputs[0].dtype.itemsize < tensor.dtype.itemsize:
+                moved = [tensor] if moves(tensor) and tensor.inputs[0].dtype.is_float else []
+            else:
+                cone = [x for x in topological([tensor], lambda x: moves(x) or self.is_inline(x)) if x in group.members]
+                moved = list(filter(moves, cone)) if all(moves(x) or x in loaded for x in cone) else []
+            for x in moved:
+                del group.members[x], self.producer[x]
+
+    def loaded(self) -> set[Tensor]:
+        """The tensors that some kernel reads from memory."""
+        return {
+            x
+            for group in self.groups
+            for x in self.reached(*(operand for member in group.members for operand in member.inputs))
+            if not self.is_inline(x) and x not in group.members
+        }
 
     def _start_group(self, anchor: Tensor) -> Group:
         index = ops.broadcast_index(coordinates(anchor.shape), anchor.shape)
@@ -116,6 +139,7 @@ class Fusion:
             (tensor,) = tensor.inputs
         if self.is_inline(tensor) and tensor.inputs:
             self._start_group(tensor)
+        self._pinned.add(tensor)
 
     def _make_writable(self, tensor: Tensor) -> int:
         """Ensure that groups compute `tensor`, so that they can store it anywhere. Gives the number of the last."""
@@ -125,6 +149,7 @@ class Fusion:
         tensor = self.copies.get(tensor, tensor)
         if self.is_inline(tensor):
             self._start_group(tensor)
+        self._pinned.add(tensor)
         return self._ready_after(tensor)
 
     def _copy_together(self, pieces: Sequence[Tensor]) -> None:
@@ -181,16 +206,6 @@ def _operations_of(tensor: Tensor) -> int:
     assert isinstance(tensor.op, ops.Pointwise)
     value = tensor.op.apply(*(Var(f"operand{i}", dtype=x.dtype.arithmetic) for i, x in enumerate(tensor.inputs)))
     return sum(8 if node.op in _SLOW else 1 for node in walk([value]) if isinstance(node, Apply))
-
-
-def _only_reduced(graph: Graph, uses: Counter[Tensor]) -> set[Tensor]:
-    """The tensors whose elements are each read once, on their way into one reduction."""
-    found: set[Tensor] = set()
-    for tensor in reversed(graph.tensors()):
-        passes_on = tensor in found and not isinstance(tensor.op, ops.Pack | ops.Im2col | ops.Repeat | ops.Gather)
-        if isinstance(tensor.op, ops.Reduce) or (passes_on and isinstance(tensor.op, ops.Inlinable)):
-            found.update(x for x in tensor.inputs if uses[x] == 1 and not isinstance(x.op, ops.Pack))
-    return found
 
 
 def _shallow_first(graph: Graph) -> list[Tensor]:

@@ -75,7 +75,9 @@ class Layouts(dict[Tensor, Layout]):
         """
         if isinstance(tensor.op, ops.Pack | ops.CastOnLoad) or ops.multiplied(tensor):
             return None
-        operands = tensor.inputs if isinstance(tensor.op, ops.Concat | ops.Pointwise) else tensor.inputs[:1]
+        operands = (
+            tensor.inputs if isinstance(tensor.op, ops.Concat | ops.InlineConcat | ops.Pointwise) else tensor.inputs[:1]
+        )
         alike = [x for x in operands if x.rank == tensor.rank and not isinstance(x.op, ops.Constant)]
         return max(alike, key=lambda x: (x.capacity, self[x].depth, self.innermost(x) != x.rank - 1), default=None)
 

@@ -34,6 +34,7 @@ from trivet.compiler.ir import (
     clamp,
     coordinates,
     flatten,
+    guarded,
     inside,
     larger,
     masked,
@@ -293,6 +294,23 @@ class Transpose(Bijection):
         return tuple(index[axis] for axis in self.axes)
 
 
+@dataclass(frozen=True)
+class Roll(Bijection):
+    """A rotation of one axis, which then begins at the operand's element `start`."""
+
+    axis: int
+    start: int
+
+    def source(self, result: Tensor, index: Index) -> Index:
+        return self._rotated(result, index, self.start)
+
+    def target(self, result: Tensor, index: Index) -> Index:
+        return self._rotated(result, index, result.shape[self.axis] - self.start)
+
+    def _rotated(self, result: Tensor, index: Index, by: Size) -> Index:
+        return tuple((i + by) % result.shape[axis] if axis == self.axis else i for axis, i in enumerate(index))
+
+
 class _Identity(Bijection):
     def source(self, result: Tensor, index: Index) -> Index:
         return index
@@ -348,7 +366,8 @@ class Padded(View):
         (operand,) = result.inputs
         source, axes = self.source(result, index), self.padded_axes(result)
         shown = inside([source[axis] for axis in axes], [operand.shape[axis] for axis in axes])
-        return masked(read(operand, source), shown, self.fill)
+        inner = coordinates(operand.shape)  # These are in range, which lets the operand's own views cancel.
+        return masked(substitute(read(operand, inner), dict(zip(inner, source, strict=True))), shown, self.fill)
 
     @abstractmethod
     def padded_axes(self, result: Tensor) -> list[int]:
@@ -418,6 +437,23 @@ class Concat(Op):
 
     def shift(self, index: Index, by: Size) -> Index:
         return tuple(i + by if axis == self.axis else i for axis, i in enumerate(index))
+
+
+@dataclass(frozen=True)
+class InlineConcat(Inlinable):
+    """A Concat that is computed: each element is read from the piece that holds it."""
+
+    concat: Concat
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        value: Expr | None = None
+        for piece, start in self.concat.pieces(result):
+            inner, source, axis = coordinates(piece.shape), self.concat.shift(index, -start), self.concat.axis
+            element = substitute(read(piece, inner), dict(zip(inner, source, strict=True)))
+            element = guarded(element, inside([source[axis]], [piece.shape[axis]]))
+            value = element if value is None else select(source[axis] < 0, value, element)
+        assert value is not None
+        return value
 
 
 # ---- Anchor ops ----

@@ -93,12 +93,7 @@ class Storage:
         self.writes: dict[Group, list[tuple[Tensor, Placement]]] = defaultdict(list)
         self._homes: dict[Tensor, Placement] = {}
 
-        self.loaded = {
-            x
-            for group in fusion.groups
-            for x in fusion.reached(*(operand for member in group.members for operand in member.inputs))
-            if not fusion.is_inline(x) and x not in group.members
-        }
+        self.loaded = fusion.loaded()
         for tensor in reversed(graph.tensors()):  # A Concat comes before its pieces, which can then live inside it.
             if tensor in self.loaded and tensor.inputs and tensor not in self._homes:
                 block, order = StorageBlock("arena", tensor.dtype, tensor.size), self.layouts[tensor].order

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from trivet.compiler.graph.passes.attention import recognise_attention
 from trivet.compiler.graph.passes.broadcasts import postpone_broadcasts
+from trivet.compiler.graph.passes.concats import inline_concats
 from trivet.compiler.graph.passes.input_channels import pad_input_channels
 from trivet.compiler.graph.passes.long_rows import split_long_rows
 from trivet.compiler.graph.passes.narrow_groups import merge_narrow_groups
@@ -29,12 +30,13 @@ def run_passes(
 ) -> Graph:
     half = half_for(precision, target)
     unit = _matrix_unit(target, precision)
+    vector = target.vector_bytes // (2 if half and not target.is_cpu else 4)
     mark_keep_fp32(graph, keep_fp32)
     graph = recognise_attention(recognise(generate_positions(graph)), widest_head)
-    graph = merge_siblings(postpone_broadcasts(graph))
+    graph = inline_concats(merge_siblings(postpone_broadcasts(graph)), vector)
     if unit and half:
         graph = merge_narrow_groups(graph, unit)
-    graph = pack_operands(split_long_rows(pad_input_channels(graph, unit)), target)
+    graph = pack_operands(split_long_rows(pad_input_channels(graph, unit)), target, vector)
     if half:
         graph = to_half(graph, half)
     elif precision == "tf32":

@@ -5,7 +5,10 @@ can copy them: in vectors, and on Hopper by TMA, which needs a strided array. A 
 it can take the place of a store that is made anyway.
 """
 
+from dataclasses import replace
 from enum import Enum, auto
+
+import numpy as np
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.assumptions import typical
@@ -25,19 +28,18 @@ from trivet.compiler.ir import (
     divides,
     flatten,
     is_static,
+    product,
     static,
 )
 from trivet.compiler.ir.affine import alignment, strides_of
 from trivet.targets import Target
-
-_VECTOR = 8
 
 # Costs, in the cycles of one processor.
 _LAUNCH = 3000
 _COPIED_ELEMENT = 0.25
 _GATHERED_ELEMENT = 0.2  # Each time that a matmul loads it alone,
 _TILE_COLUMNS = 128  # which is once for this many columns.
-_FMA_WITHOUT_TMA = 1 / 6000  # What each multiply-add costs more in the multistage mainloop than in Hopper's own.
+_FMA_WITHOUT_TMA = 1 / 3500  # What each multiply-add costs more in the multistage mainloop than in Hopper's own.
 
 
 class Access(Enum):
@@ -48,13 +50,14 @@ class Access(Enum):
     ELEMENTS = auto()
 
 
-def pack_operands(graph: Graph, target: Target) -> Graph:
-    return graph.replace(_Packer(graph, target).replacements)
+def pack_operands(graph: Graph, target: Target, vector: int) -> Graph:
+    """`vector` is how many elements one access can move."""
+    return graph.replace(_Packer(graph, target, vector).replacements)
 
 
 class _Packer:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._target, self._uses, self._layouts = target, graph.uses(), Layouts()
+    def __init__(self, graph: Graph, target: Target, vector: int) -> None:
+        self._target, self._vector, self._uses, self._layouts = target, vector, graph.uses(), Layouts()
         self._packs: dict[tuple[Tensor, int], Tensor] = {}
         self.replacements: dict[Tensor, Tensor] = {}
         for tensor in graph.tensors():
@@ -70,17 +73,34 @@ class _Packer:
         return image.shape[-1] != 1 and self._layouts.innermost(image) != image.rank - 1
 
     def _convolution(self, matmul: Tensor, windows: Tensor) -> None:
-        (image,) = windows.inputs
-        if divides(_VECTOR, image.shape[-1]) and self._pays(image, matmul, matmul.shape[-1], batch_axes=0):
+        (image,), channels = windows.inputs, windows.shape[-1]
+        padding = self._padding(channels)
+        if isinstance(image.op, ops.CastOnLoad):  # The patch mainloop reads it only once.
+            return
+        if padding and (product(matmul.shape[:-2]) != 1 or typical(channels) < self._vector):
+            return
+        if not self._pays(image, matmul, matmul.shape[-1], batch_axes=0, padded=bool(padding)):
+            return
+        if padding:
+            self._pad_channels(matmul, windows, padding)
+        else:
             self._replace_image(windows)
+
+    def _pad_channels(self, matmul: Tensor, windows: Tensor, padding: int) -> None:
+        (image,), (_, filters), channels = windows.inputs, matmul.inputs, windows.shape[-1]
+        taps = product(windows.shape[windows.rank // 2 : -1])
+        filters = self._packed(build.reshape(filters, (*filters.shape[:-1], taps, channels)), padding)
+        wider = build.make(windows.op, [self._packed(image, padding)], (*windows.shape[:-1], channels + padding))
+        operands = zip((wider, filters), matmul.inputs, strict=True)
+        k = taps * (channels + padding)
+        self.replacements[matmul] = matmul.with_inputs(*(build.reshape(x, (*old.shape[:-1], k)) for x, old in operands))
 
     def _replace_image(self, windows: Tensor) -> None:
         self.replacements[windows] = windows.with_inputs(self._packed(windows.inputs[0]))
 
     def _matmul(self, matmul: Tensor) -> None:
         """If K is no multiple of a vector, both operands are padded or neither is."""
-        (lhs, rhs), (*batch, m, n), k = matmul.inputs, matmul.shape, matmul.inputs[0].shape[-1]
-        padding = -static(k) % _VECTOR if is_static(k) else 0
+        (lhs, rhs), (*batch, m, n), padding = matmul.inputs, matmul.shape, self._padding(matmul.inputs[0].shape[-1])
         chosen = [
             not isinstance(x.op, ops.Constant) and self._pays(x, matmul, columns, len(batch), padded=bool(padding))
             for x, columns in ((lhs, n), (rhs, m))
@@ -90,18 +110,48 @@ class _Packer:
             inputs = (self._packed(x, padding) if pack or padding else x for x, pack in operands)
             self.replacements[matmul] = matmul.with_inputs(*inputs)
 
+    def _padding(self, k: Size) -> int:
+        return -static(k) % self._vector if is_static(k) and not self._target.is_cpu else 0
+
     def _packed(self, x: Tensor, padding: int = 0) -> Tensor:
         if (x, padding) not in self._packs:
-            self._packs[x, padding] = build.pack(build.pad_axis(x, -1, 0, padding))
+            if padding and (wider := self._widened(x, x.rank - 1, padding)):
+                real = build.constant(np.arange(static(wider.shape[-1])) < static(x.shape[-1]))
+                padded = build.elementwise("select", real, wider, 0)
+            else:
+                padded = build.pad_axis(x, -1, 0, padding)
+            self._packs[x, padding] = build.pack(padded)
             set_origin([self._packs[x, padding]], x.origin)
         return self._packs[x, padding]
+
+    def _widened(self, x: Tensor, axis: int, extra: int) -> Tensor | None:
+        """`x` with any values in so many more columns, if the matmul whose epilogue it is can compute those too."""
+        if isinstance(x.op, ops.Constant):
+            return x if axis < 0 or x.shape[axis] == 1 else build.pad_axis(x, axis, 0, extra)
+        if self._uses[x] != 1 or axis < 0 or x.shape[axis] == 1:
+            return None
+        inputs: list[Tensor | None]
+        match x.op, x.inputs:
+            case ops.MatMul(), (_, Tensor(ops.Constant())) if axis == x.rank - 1:
+                lhs, rhs = self.replacements.get(x, x).inputs
+                inputs = [lhs, self._widened(rhs, axis - 1, extra)]
+            case ops.Transpose(axes), (operand,):
+                inputs = [self._widened(operand, axes[axis], extra)]
+            case ops.Reshape(), (operand,) if x.shape[axis:] == operand.shape[axis - x.rank :]:
+                inputs = [self._widened(operand, axis - x.rank + operand.rank, extra)]
+            case ops.Elementwise(), operands:
+                inputs = [self._widened(operand, axis - x.rank + operand.rank, extra) for operand in operands]
+            case _:
+                return None
+        shape = *x.shape[:axis], x.shape[axis] + extra, *x.shape[axis + 1 :]
+        return None if None in inputs else replace(x, inputs=tuple(filter(None, inputs)), shape=shape)
 
     def _pays(self, x: Tensor, matmul: Tensor, columns: Size, batch_axes: int, *, padded: bool = False) -> bool:
         """Whether to pack `x`, each of whose elements meets so many `columns` of the other operand."""
         access = self._access(x, batch_axes)
-        if access is Access.STRIDED:
+        if access is Access.STRIDED and not padded:
             return False
-        if not padded and self._is_free(x):
+        if self._widened(x, x.rank - 1, 1) if padded else self._is_free(x):
             return True
         if self._target.is_cpu:  # It packs each tile as it is.
             return False
@@ -128,7 +178,7 @@ class _Packer:
             return Access.ELEMENTS
         strides, offset = strides_of(load.index)
         contiguous = as_size(strides.pop(last, 0)) == 1
-        aligned = divides(_VECTOR, offset) and all(divides(_VECTOR, stride) for stride in strides.values())
+        aligned = divides(self._vector, offset) and all(divides(self._vector, stride) for stride in strides.values())
         linear = all(isinstance(atom, Var) or atom.free <= set(index[:batch_axes]) for atom in strides)
         if contiguous and aligned and linear and load.guard is TRUE:
             return Access.STRIDED
@@ -138,12 +188,12 @@ class _Packer:
     def _is_vector(self, x: Tensor, axis: int) -> bool:
         """Whether whole, aligned vectors lie along an axis."""
         index: list[Expr] = [*coordinates(x.shape)]
-        elem, vectors = Var("elem", _VECTOR, depth=x.rank), ceil_div(x.shape[axis], _VECTOR)
-        index[axis] = Var("vector", vectors, depth=axis) * _VECTOR + elem
+        elem, vectors = Var("elem", self._vector, depth=x.rank), ceil_div(x.shape[axis], self._vector)
+        index[axis] = Var("vector", vectors, depth=axis) * self._vector + elem
         load = self._element(x, tuple(index))
         if not isinstance(load, Load) or elem in (start := load.index - elem).free | load.guard.free:
             return False
-        return alignment(start) % _VECTOR == 0
+        return alignment(start) % self._vector == 0
 
     def _element(self, x: Tensor, index: Index) -> Expr:
         """An element of a view, as a load from what will be stored."""

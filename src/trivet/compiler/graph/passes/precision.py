@@ -19,6 +19,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.passes.match import operands_of
 from trivet.compiler.graph.passes.ranges import largest_finite, magnitudes
 from trivet.compiler.graph.tensor import Graph, Op, Tensor, topological
 from trivet.compiler.ir import BF16, F16, F32, Const, DType, walk
@@ -32,6 +33,9 @@ HALVES = {"fp16": F16, "bf16": BF16, DRY_RUN: F16}
 
 _SMALL_CONSTANT = 1 << 16
 """Biases, scales and the like are read so rarely that halving them would gain nothing."""
+
+_SHORT_SUM = 8
+"""A large tensor of sums of no more terms than this is a layer's result, and no statistic."""
 
 _LEAST_MASK = 100
 """A constant beyond this may hide a position from a softmax. Beside it, fp16 keeps only sixteenths of a score."""
@@ -222,10 +226,12 @@ def _is_out_of_range(tensor: Tensor, out_of_range: set[Tensor], sensitive: set[T
             return False
         case ops.Elementwise("div") if operands[0] in sensitive and _is_constant(operands[1]):
             operands = operands[:1]  # A mean, or an input's scale. Of a tensor in halves, the quotient would underflow.
-        case ops.Elementwise("clip") if all(_is_constant(x) and x not in out_of_range for x in operands[1:]):
+        case ops.Elementwise("clip") if out_of_range.isdisjoint(operands[1:]):
             return False
-        case ops.Elementwise("clip"):
-            operands = tuple(x for x, sign in zip(operands, (0, -1, 1), strict=True) if not _has_sign(x, sign))
+        case ops.Elementwise("min") if operands_of(operands[0], "max"):  # As Clip is lowered.
+            x, low, high = *operands[0].inputs, operands[1]
+            limits = [limit for limit, sign in ((low, -1), (high, 1)) if not _has_sign(limit, sign)]
+            operands = (*limits, x) if low in out_of_range or high in out_of_range else ()
         case ops.Elementwise("min" | "max" as function):
             operands = tuple(x for x in operands if not _has_sign(x, 1 if function == "min" else -1))
     return not out_of_range.isdisjoint(operands)
@@ -251,6 +257,8 @@ def _is_position(tensor: Tensor, positions: set[Tensor]) -> bool:
 
 def _is_sensitive(tensor: Tensor, sensitive: set[Tensor]) -> bool:
     match tensor.op:
+        case ops.Reduce() if tensor.capacity > max(_SMALL_CONSTANT, tensor.inputs[0].capacity // (_SHORT_SUM + 1)):
+            return _comes_only_from(tensor, sensitive)
         case ops.Input() | ops.Reduce(windows=False, kind="sum" | "mean" | "prod") | ops.Moments() | ops.Scan():
             return True
         case ops.Reduce() if tensor.size == 1:  # The range of a whole tensor, from which a tiny scale may be made.

@@ -53,7 +53,7 @@ def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
             return max(operands[0], abs(fill))
         case ops.View() | ops.Pack() | ops.Gather() | ops.Reduce(kind="max" | "min" | "mean"):
             return operands[0]
-        case ops.Concat():
+        case ops.Concat() | ops.InlineConcat():
             return max(operands)
         case ops.Elementwise(function) if function in _FUNCTIONS:
             return _FUNCTIONS[function](operands)

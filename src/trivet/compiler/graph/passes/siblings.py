@@ -62,12 +62,14 @@ class _Layer:
                 break
             self.chain.append(user)
         # After merging, the result is a slice. No further op can fuse into it, nor can it be stored into an output
-        # or a Concat, so such users would each cost a kernel.
+        # or a Concat, so such users would each cost a kernel. One that is sliced already, as for a rotary
+        # embedding, is stored and read again either way.
         ends = [self.chain[-1]]
         for end in ends:
             ends += [user for user in users[end] if isinstance(user.op, ops.Bijection)]
-        fuses_further = any(isinstance(user.op, ops.Pointwise | ops.Concat) for end in ends for user in users[end])
-        self.can_merge = outputs.isdisjoint(ends) and not fuses_further
+        after = [user.op for end in ends for user in users[end]]
+        fusing = ops.Concat if any(isinstance(op, ops.Slice) for op in after) else ops.Pointwise | ops.Concat
+        self.can_merge = outputs.isdisjoint(ends) and not any(isinstance(op, fusing) for op in after)
 
 
 def _by_column(x: Tensor, index: Index, column: Var) -> Array | None:
