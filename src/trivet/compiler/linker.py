@@ -152,7 +152,7 @@ class _Linker:
     def _add_weight(self, packing: Packing) -> str:
         """Its key, which takes packing and hashing only the first time that a plan of the model needs it."""
         pack = functools.cache(packing.pack)
-        key = packing.constant.fact(f"key {packing.dtype!r} {packing.transposed}", lambda: weight_key(pack()))
+        key = packing.constant.fact(f"key {packing.dtype!r}", lambda: weight_key(pack()))
         small = packing.constant.count * packing.dtype.itemsize < SHARED_BYTES
         if key not in self.weights and (small or key not in self._resident):
             self.weights[key] = pack()

@@ -24,20 +24,17 @@ from trivet.compiler.ir.semantics import Array
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """A constant as kernels read it: without its repeats, in their type, and perhaps with its last two axes swapped."""
+    """A constant as kernels read it: without its repeats, and in their type."""
 
     constant: ops.Constant
     dtype: DType
-    transposed: bool = False
 
     def placement(self) -> Placement:
-        block, rank = StorageBlock("weight", self.dtype, self.constant.count, contents=self), len(self.constant.stored)
-        order = (*range(rank - 2), rank - 1, rank - 2) if self.transposed else None
-        return Placement.dense(block, self.constant.stored, order)
+        block = StorageBlock("weight", self.dtype, self.constant.count, contents=self)
+        return Placement.dense(block, self.constant.stored)
 
     def pack(self) -> Array:
-        array = self.constant.compact
-        return np.ascontiguousarray(array.swapaxes(-1, -2) if self.transposed else array, self.dtype.numpy).reshape(-1)
+        return np.ascontiguousarray(self.constant.compact, self.dtype.numpy).reshape(-1)
 
 
 @dataclass(eq=False)

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.fusion import Group
 from trivet.compiler.graph.score import PRODUCT
-from trivet.compiler.graph.storage import Packing, Placement, Storage, StorageBlock
+from trivet.compiler.graph.storage import Placement, Storage, StorageBlock
 from trivet.compiler.graph.tensor import Origin, Tensor
 from trivet.compiler.ir import (
     I32,
@@ -43,6 +43,7 @@ from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.assertions import Assertions, Subject
 from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem
+from trivet.compiler.kernels.cpu_map import CpuMapProblem
 from trivet.compiler.kernels.map import MapProblem
 from trivet.compiler.kernels.ordering import AccumulateProblem, MergeProblem, SearchSortedProblem
 from trivet.compiler.kernels.problem import LoadFunction, Problem, StoreFunction
@@ -127,17 +128,22 @@ class _GroupLowering:
     # The templates. Making a load or store function adds buffers, so each template makes those before `_parameters()`.
 
     def _map(self) -> MapProblem:
-        (position,) = parameters = coordinates([self._anchor.size])
-        index = self._map_index(position)
-        load = LoadFunction(parameters, self._compute(self._anchor, index))
-        return MapProblem(self._epilogue(parameters, index), self._parameters(), load)
-
-    def _map_index(self, position: Expr) -> Index:
-        """A map follows the layout that it writes. If it reads along another axis, a GPU tiles those two axes."""
+        """A map follows the layout that it writes."""
         anchor, (written, place) = self._anchor, self._storage.writes[self._group][0]
         address, axes = place.address(self._group.members[written]), coordinates(anchor.shape)
         order = sorted(range(anchor.rank), key=lambda axis: -abs(stride(address, axes[axis]) or 0))
         order = [axis for axis in order if anchor.shape[axis] != 1]
+        (position,) = parameters = coordinates([anchor.size])
+        index = self._map_index(position, order, place)
+        load = LoadFunction(parameters, self._compute(anchor, index))
+        parts = self._epilogue(parameters, index), self._parameters(), load
+        if self._target.is_cpu:
+            return CpuMapProblem(*parts, tuple(anchor.shape[axis] for axis in order))
+        return MapProblem(*parts)
+
+    def _map_index(self, position: Expr, order: Sequence[int], place: Placement) -> Index:
+        """If a map reads along another axis than it writes, a GPU tiles those two axes."""
+        anchor, axes = self._anchor, coordinates(self._anchor.shape)
         source = largest_load(self._compute(anchor, axes))
         read = next((axis for axis in order if source is not None and stride(source.index, axes[axis]) == 1), None)
         if self._target.is_cpu or source is None or read is None or read == order[-1]:
@@ -208,7 +214,7 @@ class _GroupLowering:
 
     def _contract(self) -> ContractProblem:
         a, b = self._anchor.inputs
-        lhs, rhs = self._matrices(a, self._read), self._matrices(b, self._read_packed)
+        lhs, rhs = self._matrices(a), self._matrices(b)
         store = self._epilogue(*self._matrix_index(self._anchor.shape))
         return ContractProblem(store, self._parameters(), _operand_type(self._anchor), lhs, rhs, self._windows(a))
 
@@ -226,7 +232,7 @@ class _GroupLowering:
 
     def _attention(self, op: ops.Attention) -> AttentionProblem:
         q, k, v, *others = self._anchor.inputs
-        load_q, load_k, load_v = (self._matrices(x, self._read) for x in (q, k, v))
+        load_q, load_k, load_v = map(self._matrices, (q, k, v))
         parameters, index = self._matrix_index((*q.shape[:-1], k.shape[-2]))
         bindings = op.score.bindings(index, others, self._read)
         score = LoadFunction((*parameters, PRODUCT), substitute(op.score.value, bindings))
@@ -260,9 +266,9 @@ class _GroupLowering:
         matrix, row, column = parameters = coordinates([product(shape[:-2]), *shape[-2:]])
         return parameters, (*unflatten(matrix, shape[:-2]), row, column)
 
-    def _matrices(self, tensor: Tensor, read: Callable[[Tensor, Index], Expr]) -> LoadFunction:
+    def _matrices(self, tensor: Tensor) -> LoadFunction:
         parameters, index = self._matrix_index(tensor.shape)
-        return LoadFunction(parameters, read(tensor, index))
+        return LoadFunction(parameters, self._read(tensor, index))
 
     # Loads and stores.
 
@@ -304,13 +310,6 @@ class _GroupLowering:
                 for unused in [node for node in assertions_in(*positions) if node not in kept]:
                     value = Assert(value, unused.violated, unused.evidence, unused.site)
         return value
-
-    def _read_packed(self, tensor: Tensor, index: Index) -> Expr:
-        """Read the second operand of a matmul. On a CPU, a weight is stored transposed, as its tiles are."""
-        if not (self._target.is_cpu and isinstance(tensor.op, ops.Constant)) or tensor.op.count == 1:
-            return self._read(tensor, index)
-        place = Packing(tensor.op, tensor.dtype, transposed=True).placement()
-        return self._access(place, index).to(tensor.dtype.arithmetic)
 
     def _epilogue(self, parameters: tuple[Var, ...], index: Index) -> StoreFunction:
         """The epilogue, for the anchor's element at `index`."""

@@ -9,6 +9,7 @@ from trivet.compiler.graph.passes.input_channels import pad_input_channels
 from trivet.compiler.graph.passes.long_rows import split_long_rows
 from trivet.compiler.graph.passes.narrow_groups import merge_narrow_groups
 from trivet.compiler.graph.passes.operands import pack_operands
+from trivet.compiler.graph.passes.panels import pack_panels
 from trivet.compiler.graph.passes.positions import generate_positions
 from trivet.compiler.graph.passes.precision import (
     DRY_RUN,
@@ -21,6 +22,7 @@ from trivet.compiler.graph.passes.precision import (
 )
 from trivet.compiler.graph.passes.recognise import recognise
 from trivet.compiler.graph.passes.siblings import merge_siblings
+from trivet.compiler.graph.passes.stems import read_stems_in_place
 from trivet.compiler.graph.tensor import Graph
 from trivet.targets import MatrixUnit, Target
 
@@ -36,11 +38,14 @@ def run_passes(
     graph = inline_concats(merge_siblings(postpone_broadcasts(graph)), vector)
     if unit and half:
         graph = merge_narrow_groups(graph, unit)
-    graph = pack_operands(split_long_rows(pad_input_channels(graph, unit)), target, vector)
+    graph = read_stems_in_place(graph) if target.is_cpu else pad_input_channels(graph, unit)
+    graph = pack_operands(split_long_rows(graph), target, vector)
     if half:
         graph = to_half(graph, half)
     elif precision == "tf32":
         allow_tf32(graph)
+    if target.is_cpu:
+        graph = pack_panels(graph, target.vector_bytes)
     return dry_run(graph) if precision == DRY_RUN else graph
 
 
