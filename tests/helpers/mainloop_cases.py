@@ -36,13 +36,13 @@ CASES = {
 }
 
 
-def heads(queries, keys, head_dim, value_dim, tail="p = Softmax(t)", groups=2, **inputs):
+def heads(queries, keys, head_dim, value_dim, tail="p = Softmax(t)", groups=2, weights=None, **inputs):
     """Heads lie side by side, as projections leave them."""
     nodes = f"""
         qh = Transpose<perm=[0,2,1,3]>(q); kh = Transpose<perm=[0,2,3,1]>(k); vh = Transpose<perm=[0,2,1,3]>(v)
         s = MatMul(qh, kh); t = Mul(s, scale); {tail}; y = MatMul(p, vh)"""
     shapes = dict(q=(2, queries, 2, head_dim), k=(2, keys, groups, head_dim), v=(2, keys, groups, value_dim))
-    return Case(nodes, shapes | inputs, dict(scale=head_dim**-0.5))
+    return Case(nodes, shapes | inputs, dict(scale=head_dim**-0.5, **weights or {}))
 
 
 HEADS = {

@@ -59,9 +59,10 @@ def test_matmul_of_other_types(chip, dtype):
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("name", ["sm_75", "gfx1030", "gfx1100", "vulkan", "vulkan-wave64-32k-8x32x32", "cpu"])
-def test_awkward_sizes_have_a_schedule_within_the_targets_limits(name, precision):
+def test_awkward_sizes_have_a_schedule_within_the_targets_limits(name, precision, monkeypatch):
     target = named(name)
     wide = widest_head(target)
+    monkeypatch.setattr("trivet.compiler.graph.passes.attention._MOST_STORED_SCORES", 0)
     cases = [Case("y = MatMul(a, b)", dict(a=(m, k), b=(k, n))) for m, n, k in [(1, 1, 1), (700, 1, 3), (3, 300, 1100)]]
     cases += [Case("y = LogSoftmax<axis=0>(x)", dict(x=shape)) for shape in [(2, 1), (900, 64)]]
     nodes = "t = Transpose(q); s = MatMul(t, k); p = Softmax(s); y = MatMul(p, v)"

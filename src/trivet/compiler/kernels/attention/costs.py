@@ -9,6 +9,7 @@ class WarpSpecializedAttentionCosts:
     global_bytes_per_cycle: float = 40
     softmax_key_cycles: float = 4.5  # For the scores of one key with a warpgroup's 64 queries.
     softmax_step_cycles: float = 60
+    spill_factor: float = 2
     step_latency: float = 300
     tile_latency: float = 500
     prologue_cycles: float = 2500

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from trivet.compiler.ir import Expr, capacity, ceil_div, inside, is_static, larger, masked, product, round_up, unflatten
+from trivet.compiler.ir import Expr, capacity, ceil_div, inside, is_static, masked, product, round_up
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.kernels.attention.costs import MultistageAttentionCosts
@@ -76,8 +76,8 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         return MultistageAttentionCosts()
 
     def estimate(self, problem: AttentionProblem, target: Target, c: MultistageAttentionCosts) -> float:
-        s, unit, (heads, queries, keys, _) = self, MmaConfig.of(target, problem.dtype).unit, problem.sizes
-        steps, dims = ceil_div(keys, s.block_n), problem.head_dim + problem.value_dim
+        s, unit, (heads, queries, *_) = self, MmaConfig.of(target, problem.dtype).unit, problem.sizes
+        (steps, longest), dims = problem.typical_steps(s.block_m, s.block_n), problem.head_dim + problem.value_dim
         per_processor = ceil_div(heads * ceil_div(queries, s.block_m), target.processors)
         if target.is_cpu:
             multiplying = s.block_n * dims * (s.block_m / unit.n + c.cpu_pack_element_cycles)
@@ -87,17 +87,20 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         subgroup_step = scoring + s.block_n * dims / c.shared_elements_per_cycle + c.softmax_row_cycles * rows
         step_bytes = s.block_n * dims * problem.dtype.itemsize
         issuing = step_bytes / (c.thread_bytes_per_cycle * s.subgroups * unit.lanes)
-        latency = steps * (subgroup_step + issuing + (c.step_latency if s.stages > 1 else c.single_stage_step_latency))
+        latency = longest * (
+            subgroup_step + issuing + (c.step_latency if s.stages > 1 else c.single_stage_step_latency)
+        )
         step_work = subgroup_step * s.subgroups / SCHEDULERS + step_bytes / c.global_bytes_per_cycle
         return latency + per_processor * steps * step_work
 
     def build(self, problem: AttentionProblem, target: Target) -> Kernel:
         s, config = self, MmaConfig.of(target, problem.dtype)
-        heads, *lengths, _ = problem.extents
-        grid, steps = (heads, ceil_div(lengths[0], s.block_m)), larger(ceil_div(lengths[1], s.block_n), 1)
-        b = Builder(problem.template, target, problem.parameters, product(grid), s.subgroups * target.subgroup)
-        head, tile = unflatten(b.group, grid)
-        first = tile * s.block_m
+        heads, queries, *_ = problem.extents
+        tiles = product((heads, ceil_div(queries, s.block_m)))
+        b = Builder(problem.template, target, problem.parameters, tiles, s.subgroups * target.subgroup)
+        head, first = problem.tile_at(b.group, s.block_m)
+        b.grid_dependency_wait()
+        start, steps = problem.let_steps(b, head, first, s.block_m, s.block_n)
 
         q_layout, k_layout, p_layout, v_layout = s._layouts(problem, config)
         q = q_layout.allocate(b, "tile")
@@ -111,16 +114,16 @@ class MultistageAttention(Mainloop[AttentionProblem]):
             return masked(load(head, *index), inside(index, load.shape[1:]))
 
         once = TileCopy(b, q, 1, lambda _, row, d: read(problem.q, first + row, d))
-        keys = TileCopy(b, k, steps, lambda step, key, d: read(problem.k, step * s.block_n + key, d))
-        values = TileCopy(b, v, steps, lambda step, d, key: read(problem.v, d, step * s.block_n + key))
+        keys = TileCopy(b, k, steps, lambda step, key, d: read(problem.k, (start + step) * s.block_n + key, d))
+        values = TileCopy(b, v, steps, lambda step, d, key: read(problem.v, d, (start + step) * s.block_n + key))
         pipeline = MultistagePipeline(b, [keys, values], steps, s.stages)
 
         pipeline.load_weights()
-        b.grid_dependency_wait()
         pipeline.load_inputs(once)
         softmax = OnlineSoftmax(b, problem, head, first, pv)
         for step, stage in pipeline:
-            update_softmax = softmax.prepare(qk, step * s.block_n)
+            first_key = (start + step) * s.block_n
+            update_softmax = softmax.prepare(qk, first_key, problem.is_edge(first, first_key, s.block_m, s.block_n))
             _multiply(qk, q, k.stage(stage))
             update_softmax(p)
             if pv.in_place and steps != 1:

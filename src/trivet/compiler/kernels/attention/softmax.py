@@ -13,7 +13,9 @@ from trivet.compiler.ir import (
     BF16,
     F16,
     F32,
+    FALSE,
     I32,
+    ZERO,
     Apply,
     Const,
     DType,
@@ -24,6 +26,7 @@ from trivet.compiler.ir import (
     apply,
     as_expr,
     bitcast,
+    clamp,
     inside,
     maximum,
     select,
@@ -50,8 +53,10 @@ class OnlineSoftmax:
         b.fill(self._sum, 0)
         self._set_outputs(lambda *_: 0)
 
-    def prepare(self, qk: TiledMma, first_key: Expr, *, whole: bool = False) -> Callable[[Tile | None], None]:
-        """Start to load a step's mask, if there is one. A `whole` step has no key past the end.
+    def prepare(
+        self, qk: TiledMma, first_key: Expr, edge: Expr, *, ragged: bool = True
+    ) -> Callable[[Tile | None], None]:
+        """Start to load what a step's scores need. Only at an `edge` are any masked, or `ragged`: past the last key.
 
         Call the function that this returns once `qk` holds the step's products. It turns them into probabilities in
         place, and also writes those to a tile if it is given one.
@@ -60,24 +65,41 @@ class OnlineSoftmax:
         accumulator, elem = qk.accumulator(index.i, index.j), index.elem
         problem, to_base_two = _in_base_two(self._problem)
         query, key = self._first + index.row, first_key + index.column
-        score = problem.masked_score(self._head, query, key, accumulator, whole=whole)
+        inner, masked = problem.scores(self._head, query, key, accumulator, ragged=ragged)
+        masked = inner if edge is FALSE else masked
         if not b.target.is_cpu:
-            (score,) = fetch(b, [score], elem, index.i, index.vector)
+            inner, masked = fetch(b, [inner, masked], elem, index.i, index.vector)
+
+        def is_visible() -> Expr:
+            """The row's bounds are counted from the thread's first key, so that each of its keys is a constant."""
+            own, most = first_key + qk.column(ZERO), (offset := index.column - qk.column(ZERO)).hi + 1
+            start, stop = (b.let("bound", clamp(x - own, 0, most), most + 1) for x in problem.visible(query))
+            return (offset >= start) & (offset < stop)
+
+        def set_row(value: Expr, then: Callable[[], None] = lambda: None) -> None:
+            for _ in b.unrolled(index.vector):
+                (term,) = fetch(b, [value], elem)
+                for _ in b.vector(elem):
+                    if term is not accumulator:
+                        b.store(accumulator, term)
+                    then()
 
         def set_and_reduce(value: Expr, combine: Combine, start: float) -> Expr:
             """Set each of the thread's accumulators in the row to `value`, and combine them."""
             totals = b.private("totals", F32, elem.capacity)
             b.fill(totals, start)
-            for _ in b.unrolled(index.vector):
-                (term,) = fetch(b, [value], elem)
-                for _ in b.vector(elem):
-                    b.store(accumulator, term)
-                    b.store(totals[elem], combine(totals[elem], accumulator))
+            set_row(value, lambda: b.store(totals[elem], combine(totals[elem], accumulator)))
             return horizontal(b, combine, totals)
 
         def update(probabilities: Tile | None) -> None:
+            with b.when(~edge):
+                for _ in index.rows():
+                    set_row(inner)
+            with b.when(edge):
+                for _ in index.rows():
+                    set_row(select(is_visible(), masked, -math.inf))
             for i in index.rows():
-                (top,) = all_reduce(b, maximum, [set_and_reduce(score, maximum, -math.inf)], qk.lanes_per_row)
+                (top,) = all_reduce(b, maximum, [set_and_reduce(accumulator, maximum, -math.inf)], qk.lanes_per_row)
                 top = b.let("top", maximum(self._max[i], top))
                 shift = b.let("shift", select(top > -math.inf, top, 0))  # So far, the row may be wholly masked.
                 b.store(self._rescale[i], apply("exp2", (self._max[i] - shift) * to_base_two))
@@ -143,6 +165,6 @@ def _truncate(probability: Expr, operand: DType) -> Expr:
 def _in_base_two(problem: AttentionProblem) -> tuple[AttentionProblem, float]:
     """The problem, and the factor that makes its scores fit for `exp2`. A score that only scales absorbs the factor."""
     match problem.score.value:
-        case Apply("mul", (Var() as product, Const(scale))):
+        case Apply("mul", (Var() as product, Const(scale))) if problem.band.unbanded is None:
             return replace(problem, score=replace(problem.score, value=product * (scale * LOG2_E))), 1
     return problem, LOG2_E

@@ -1,13 +1,32 @@
 """Attention on Hopper. Each warpgroup takes 64 queries, and while one runs its MMAs, the others run their softmax."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
-from trivet.compiler.ir import ZERO, Expr, as_expr, capacity, ceil_div, larger, product, round_up, smaller, unflatten
+from trivet.compiler.ir import (
+    I32,
+    INDEX,
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Size,
+    capacity,
+    ceil_div,
+    clamp,
+    larger,
+    maximum,
+    product,
+    round_up,
+    smaller,
+    static,
+)
 from trivet.compiler.ir import warpgroups as w
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
@@ -20,6 +39,7 @@ from trivet.compiler.kernels.tma import TiledTmaOperand
 from trivet.compiler.kernels.warp_specialization import WGMMA_M, TmaPipeline, WarpgroupMma, WarpRoles, strided_count
 from trivet.targets import Target
 
+_WGMMA_K = 16
 _MAX_STAGES = 8
 
 
@@ -41,10 +61,19 @@ class WarpSpecializedAttention(Mainloop[AttentionProblem]):
         return WGMMA_M * self.warpgroups
 
     def roles(self, problem: AttentionProblem) -> WarpRoles:
-        accumulators = (self.block_n + math.prod(_boxes(problem.value_dim))) // 2
-        mask = self.block_n // 4 * (len(problem.parameters) > 3)
-        live = accumulators + max(mask, self.block_n // 16)
-        return WarpRoles(self.warpgroups, self.occupancy, live, self.block_n // 2)
+        """With room for all that it would keep in registers, if there is so much."""
+        wanted = self._roles(problem, problem.score_registers(self.block_n), overlaps=self.overlaps(problem))
+        return wanted if wanted.fits else self._roles(problem, 0)
+
+    def _roles(self, problem: AttentionProblem, loaded: int, *, overlaps: bool = False) -> WarpRoles:
+        accumulators = (self.block_n + round_up(problem.value_dim, _WGMMA_K)) // 2
+        others = loaded + self.block_n // 4 - 8 if overlaps else max(loaded, self.block_n // 16)
+        return WarpRoles(self.warpgroups, self.occupancy, accumulators + others, self.block_n // 2)
+
+    def overlaps(self, problem: AttentionProblem) -> bool:
+        """Whether a step's softmax runs beside the MMA of the previous step's values. That takes more registers."""
+        roles = self._roles(problem, problem.score_registers(self.block_n), overlaps=True)
+        return self.stages > 1 and roles.fits
 
     def tiles(self, sizes: Sequence[int]) -> int:
         heads, queries, *_ = sizes
@@ -55,12 +84,13 @@ class WarpSpecializedAttention(Mainloop[AttentionProblem]):
         return ceil_div(self.tiles(sizes), target.processors * self.occupancy)
 
     def query_stages(self, problem: AttentionProblem, target: Target) -> int:
-        return min(self.iterations(problem.capacities, target), 2)
+        return min(self.iterations(problem.capacities, target), 2 if problem.head_dim <= 256 else 1)
 
     def last_step(self, problem: AttentionProblem) -> int:
         """The keys that the last step multiplies. It can be narrower only if their number is fixed."""
         keys = problem.domain[2]
-        return round_up((keys - 1) % self.block_n + 1, 16) if isinstance(keys, int) else self.block_n
+        is_fixed = isinstance(keys, int) and (not problem.band or keys <= self.block_n)
+        return round_up((static(keys) - 1) % self.block_n + 1, _WGMMA_K) if is_fixed else self.block_n
 
     @classmethod
     def space(cls, problem: AttentionProblem, target: Target) -> Iterator[Self]:
@@ -72,7 +102,7 @@ class WarpSpecializedAttention(Mainloop[AttentionProblem]):
         blocks_n = {min(keys, most) for most in (32, *limits)} | {balanced_tile(keys, most, 16) for most in limits}
         for warpgroups, block_n, occupancy in itertools.product((1, 2, 3, 4), sorted(blocks_n), (1, 2, 3)):
             s = cls(warpgroups, block_n, 1, occupancy)
-            roles = s.roles(problem)
+            roles = s._roles(problem, 0)
             free = roles.shared_bytes(target) - s.query_stages(problem, target) * 2 * s.block_m * head_dim
             wanted = s.iterations(sizes, target) * ceil_div(typical_keys, block_n)
             stages = min(free // (2 * block_n * (head_dim + value_dim)), wanted, _MAX_STAGES)
@@ -85,10 +115,12 @@ class WarpSpecializedAttention(Mainloop[AttentionProblem]):
         return WarpSpecializedAttentionCosts()
 
     def estimate(self, problem: AttentionProblem, target: Target, c: WarpSpecializedAttentionCosts) -> float:
-        steps = ceil_div(problem.sizes[2], self.block_n)
+        steps, _ = problem.typical_steps(WGMMA_M, self.block_n)
         keys, dims = (steps - 1) * self.block_n + self.last_step(problem), problem.head_dim + problem.value_dim
         multiplying = WGMMA_M * keys * dims / c.matrix_fmas_per_cycle
         softmax = c.softmax_key_cycles * keys + steps * (c.softmax_step_cycles + problem.value_dim)
+        if not self._roles(problem, problem.score_registers(self.block_n)).fits:
+            softmax *= c.spill_factor
         latency = multiplying + softmax + c.step_latency * steps + c.tile_latency
         copying = 2 * (keys * dims + self.block_m * problem.head_dim) / c.global_bytes_per_cycle
         per_processor = ceil_div(self.tiles(problem.sizes), target.processors)
@@ -99,27 +131,74 @@ class WarpSpecializedAttention(Mainloop[AttentionProblem]):
         return _AttentionWorkgroup(self, problem, target).build()
 
 
-class _OperandStages:
-    """The shared tiles of the queries, keys or values: for each stage, a row of boxes along the head dimension."""
+class _Ring:
+    """The shared tiles of the queries, keys or values. Each stage is a row of boxes along the head dimension."""
+
+    pipeline: TmaPipeline
 
     def __init__(
         self, b: Builder, problem: AttentionProblem, operand: TiledTmaOperand, tokens: int, stages: int, is_v: bool
     ) -> None:
-        self._b, self._operand, self._stages = b, operand, stages
-        self.boxes, self.width = _boxes(operand.segment)
-        rows, block_k = (self.width, tokens) if is_v else (tokens, self.width)  # The values' K is the tokens.
+        self._b, self._operand, self.stages = b, operand, stages
+        boxes, self._width = _boxes(operand.segment)
+        dim = round_up(operand.segment, _WGMMA_K)
+        self.boxes = [(left, min(self._width, dim - left)) for left in range(0, dim, self._width)]  # Start and width.
+        rows, block_k = (self._width, tokens) if is_v else (tokens, self._width)  # The values' K is the tokens.
         layout = TileLayout(b.target, problem.dtype, rows, block_k, transposed=is_v, swizzled=True)
-        self._tiles = layout.allocate(b, "tile", stages * self.boxes)
-        self._map = b.tensor_map(operand.tensor_map(problem.parameters, tokens, self.width))
-        self.stage_bytes = 2 * self.boxes * layout.size
+        self._tiles = layout.allocate(b, "tile", stages * boxes)
+        self._map = b.tensor_map(operand.tensor_map(problem.parameters, tokens, self._width))
 
-    def tile(self, step: Expr, box: Expr) -> Tile:
-        return self._tiles.stage(step % self._stages * self.boxes + box)
+    def tile(self, step: Expr, left: int) -> Tile:
+        """The box that starts at this column."""
+        return self._tiles.stage(step % self.stages * len(self.boxes) + left // self._width)
 
-    def load(self, pipeline: TmaPipeline, step: Expr, head: Expr, first_token: Expr) -> None:
-        for box in self._b.unrolled(self.boxes):
-            at = self._operand.coordinates(head, first_token, ZERO, box * self.width)
-            self._b.emit(w.TmaLoad(self.tile(step, box).at(ZERO, ZERO), pipeline.full(step), self._map, *at))
+    def load(self, step: Expr, head: Expr, first_token: Expr) -> None:
+        self.pipeline.producer_acquire(step, len(self.boxes) * self._tiles.layout.nbytes)
+        for left, _ in self.boxes:
+            at = self._operand.coordinates(head, first_token, ZERO, Const(left))
+            self._b.emit(w.TmaLoad(self.tile(step, left).at(ZERO, ZERO), self.pipeline.full(step), self._map, *at))
+
+
+class _AttentionMma(WarpgroupMma):
+    """One of attention's two products. Neither multiplies the padding of a head's last box."""
+
+    def start_scores(self, q: _Ring, n: Expr, k: _Ring, step: Expr) -> None:
+        self.fence()
+        for left, width in q.boxes:
+            lhs, rhs = q.tile(n, left), k.tile(step, left)
+            for d in map(Const, range(0, width, _WGMMA_K)):
+                operands = self._accumulators[0], lhs.at(self._first_row, d), rhs.at(ZERO, d)
+                swizzle_bytes, accumulates = 2 * rhs.layout.line_length, bool(left or d)
+                self._b.emit(w.Wgmma(*operands, self._block_n, swizzle_bytes, False, accumulates))
+        self.commit()
+
+    def start_values(self, probabilities: Buffer, v: _Ring, step: Expr) -> None:
+        self.fence()
+        for left, width in v.boxes:
+            rhs = v.tile(step, left)
+            for j in self._b.unrolled(probabilities.size // 8):
+                operands = self._accumulators[left // 2], probabilities[8 * j], rhs.at(ZERO, _WGMMA_K * j)
+                self._b.emit(w.Wgmma(*operands, width, 2 * rhs.layout.line_length, True))
+        self.commit()
+
+    def pin(self) -> None:
+        """Keep what the threads do with the accumulators on its side of this point."""
+        self._b.emit(w.FenceOperands(self._accumulators))
+
+    def round_into(self, operand: Buffer) -> None:
+        for i in self._b.vector(self.per_thread):
+            self._b.store(operand[i], self._accumulators[i])
+        for i in self._b.vector(operand.size - self.per_thread):
+            self._b.store(operand[self.per_thread + i], 0)
+
+
+class _QueryTile(NamedTuple):
+    number: Expr  # Among this workgroup's.
+    head: Expr
+    first: Expr
+    last_step: Expr  # Steps run from the last key to the first, so that only the first can be ragged.
+    steps: Size
+    taken: Expr  # The steps of the workgroup's earlier tiles.
 
 
 class _AttentionWorkgroup:
@@ -129,75 +208,122 @@ class _AttentionWorkgroup:
         assert problem.tma_operands is not None
         self._s, self._problem, self._roles = s, problem, s.roles(problem)
         (heads, queries, keys, _), iterations = problem.extents, s.iterations(problem.capacities, target)
-        self._grid, self._steps = (heads, ceil_div(queries, s.block_m)), larger(ceil_div(keys, s.block_n), 1)
-        launch = smaller(product(self._grid), target.processors * s.occupancy), self._roles.subgroups * target.subgroup
+        self._count = product((heads, ceil_div(queries, s.block_m)))
+        self._most_steps = iterations * capacity(larger(ceil_div(keys, s.block_n), 1))
+        launch = smaller(self._count, target.processors * s.occupancy), self._roles.subgroups * target.subgroup
         self._b = b = Builder(problem.template, target, problem.parameters, *launch, occupancy=s.occupancy)
         q, k, v = problem.tma_operands
-        self._q = _OperandStages(b, problem, q, s.block_m, s.query_stages(problem, target), is_v=False)
-        self._k = _OperandStages(b, problem, k, s.block_n, s.stages, is_v=False)
-        self._v = _OperandStages(b, problem, v, s.block_n, s.stages, is_v=True)
-        self._q_pipeline = TmaPipeline(b, s.query_stages(problem, target), iterations, 4 * s.warpgroups)
-        self._kv_pipeline = TmaPipeline(b, s.stages, iterations * capacity(self._steps), 4 * s.warpgroups)
+        self._q = _Ring(b, problem, q, s.block_m, s.query_stages(problem, target), is_v=False)
+        self._k = _Ring(b, problem, k, s.block_n, s.stages, is_v=False)
+        self._v = _Ring(b, problem, v, s.block_n, s.stages, is_v=True)
+        for ring in self._q, self._k, self._v:  # The mbarriers come after all the tiles, which are aligned coarsely.
+            ring.pipeline = TmaPipeline(
+                b, ring.stages, iterations if ring is self._q else self._most_steps, 4 * s.warpgroups
+            )
 
     def build(self) -> Kernel:
         def init() -> None:
-            self._q_pipeline.init()
-            self._kv_pipeline.init()
+            for ring in self._q, self._k, self._v:
+                ring.pipeline.init()
 
         self._roles.emit(self._b, init, self._produce, self._consume)
         return self._b.finish()
 
-    def _tiles(self) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Open the loop over this workgroup's tiles, giving the number, head and first query of each."""
-        b, tiles = self._b, product(self._grid)
+    def _tiles(self) -> Iterator[_QueryTile]:
+        """Open the loop over this workgroup's tiles. Those of a band shorten, so they are dealt to and fro."""
+        b, s, problem, groups = self._b, self._s, self._problem, self._b.group.capacity
+
+        def place(n: Size) -> Expr:
+            return b.group + n % 2 * (groups - 1 - 2 * b.group) if problem.band else b.group
+
         b.grid_dependency_wait()
-        for n in b.serial(strided_count(tiles, b.group, b.group.capacity)):
-            head, row = unflatten(b.let("tile", b.group + n * b.group.capacity, tiles), self._grid)
-            yield n, head, row * self._s.block_m
+        counter = b.private("taken", I32, 1)[0] if problem.band else None
+        if counter is not None:
+            b.store(counter, 0)
+        for n in b.serial(strided_count(self._count, place(self._count // groups), groups)):
+            head, first = problem.tile_at(b.let("tile", n * groups + place(n), self._count), s.block_m)
+            start, steps = problem.let_steps(b, head, first, s.block_m, s.block_n)
+            if counter is None:
+                taken = n * steps
+            else:
+                taken = b.let("taken", clamp(counter, 0, self._most_steps).to(INDEX), self._most_steps)
+                b.store(counter, taken + steps)
+            yield _QueryTile(n, head, first, start + steps - 1, steps, taken)
 
     def _produce(self) -> None:
-        for n, head, first in self._tiles():
-            self._q_pipeline.producer_acquire(n, self._q.stage_bytes)
-            self._q.load(self._q_pipeline, n, head, first)
-            for k in self._b.serial(self._steps):
-                step = n * self._steps + k
-                self._kv_pipeline.producer_acquire(step, self._k.stage_bytes + self._v.stage_bytes)
-                for operand in (self._k, self._v):
-                    operand.load(self._kv_pipeline, step, head, k * self._s.block_n)
+        for tile in self._tiles():
+            self._q.load(tile.number, tile.head, tile.first)
+            for j in self._b.serial(tile.steps):
+                for ring in self._k, self._v:
+                    ring.load(tile.taken + j, tile.head, (tile.last_step - j) * self._s.block_n)
 
     def _consume(self, subgroup: Expr) -> None:
-        b, last = self._b, self._steps - 1
-        mma = functools.partial(WarpgroupMma, b, self._problem.dtype, subgroup, 1)
-        pv = mma(self._v.boxes * self._v.width)
-        for n, head, first in self._tiles():
-            softmax = OnlineSoftmax(b, self._problem, head, first, pv)
-            self._q_pipeline.consumer_wait(n)
-            for k in b.serial(last):
-                self._step(softmax, mma(self._s.block_n), pv, n, k, whole=True)
-            self._step(softmax, mma(self._s.last_step(self._problem)), pv, n, as_expr(last), whole=False)
-            self._q_pipeline.consumer_release(n)
-            softmax.finish()
+        """A warpgroup passes over the steps that only the others' queries need."""
+        b, s, problem = self._b, self._s, self._problem
+        for tile in self._tiles():
+            if not (problem.band and s.warpgroups > 1):
+                self._attend(tile, subgroup)
+                continue
+            start, steps = problem.let_steps(b, tile.head, tile.first + subgroup // 4 * WGMMA_M, WGMMA_M, s.block_n)
+            before = b.let("before", tile.last_step - (start + steps - 1), capacity(tile.steps))
+            self._pass_over(tile.taken, before)
+            self._attend(tile._replace(last_step=start + steps - 1, steps=steps, taken=tile.taken + before), subgroup)
+            if problem.band.lower is not None or problem.band.unbanded is not None:
+                self._pass_over(tile.taken + before + steps, maximum(tile.steps - before - steps, 0))
 
-    def _step(
-        self, softmax: OnlineSoftmax, qk: WarpgroupMma, pv: WarpgroupMma, n: Expr, k: Expr, *, whole: bool
-    ) -> None:
-        """Step `k` of the nth tile."""
-        b, step = self._b, n * self._steps + k
-        update_softmax = softmax.prepare(qk, k * self._s.block_n, whole=whole)
-        qk.clear()
-        self._kv_pipeline.consumer_wait(step)
-        qk.fence()
-        for box in b.unrolled(self._q.boxes):
-            qk.multiply(self._q.tile(n, box), self._k.tile(step, box))
-        qk.commit()
+    def _pass_over(self, first: Expr, steps: Expr) -> None:
+        for j in self._b.serial(steps):
+            for ring in self._k, self._v:
+                ring.pipeline.consumer_wait(first + j)
+                ring.pipeline.consumer_release(first + j)
+
+    def _attend(self, tile: _QueryTile, subgroup: Expr) -> None:
+        """As in FlashAttention-3, each turn of the loop multiplies one step's keys and the previous step's values."""
+        b, s, problem, q, k, v = self._b, self._s, self._problem, self._q, self._k, self._v
+        mma, overlaps = functools.partial(_AttentionMma, b, problem.dtype, subgroup, 1), s.overlaps(problem)
+        pv, ragged = mma(round_up(problem.value_dim, _WGMMA_K)), s.last_step(problem)
+        probabilities = b.private("probabilities", problem.dtype, (ragged if tile.steps == 1 else s.block_n) // 2)
+        softmax = OnlineSoftmax(b, problem, tile.head, tile.first, pv)
+
+        def start_scores(qk: _AttentionMma, j: Expr) -> Callable[[None], None]:
+            first_key = (tile.last_step - j) * s.block_n
+            corner = tile.first + subgroup // 4 * WGMMA_M, first_key, WGMMA_M, 4 * qk.thread_columns
+            edge = problem.is_edge(*corner) if j is ZERO else ~problem.band.covers(*corner)
+            update = softmax.prepare(qk, first_key, edge, ragged=j is ZERO)
+            k.pipeline.consumer_wait(tile.taken + j)
+            qk.start_scores(q, tile.number, k, tile.taken + j)
+            return update
+
+        def finish_values(j: Size) -> None:
+            pv.wait()
+            v.pipeline.consumer_release(tile.taken + j)
+
+        q.pipeline.consumer_wait(tile.number)
+        update = start_scores(qk := mma(ragged), ZERO)
         qk.wait()
-        update_softmax(None)
-        if k is not ZERO:
+        k.pipeline.consumer_release(tile.taken)
+        update(None)
+        qk.round_into(probabilities)
+        v.pipeline.consumer_wait(tile.taken)
+        for j in b.serial(tile.steps - 1):
+            if not overlaps:
+                pv.start_values(probabilities, v, tile.taken + j)
+                finish_values(j)
+            update = start_scores(qk := mma(s.block_n), j + 1)
+            if overlaps:
+                pv.start_values(probabilities, v, tile.taken + j)
+            qk.wait(pending=int(overlaps))
+            qk.pin()
+            k.pipeline.consumer_release(tile.taken + j + 1)
+            update(None)
+            qk.pin()
+            v.pipeline.consumer_wait(tile.taken + j + 1)  # Its loop also keeps ptxas from hoisting the next wait.
+            if overlaps:
+                finish_values(j)
+                qk.pin()
             softmax.rescale()
-        probabilities = qk.as_operand()
-        pv.fence()
-        for box in b.unrolled(self._v.boxes):
-            pv.multiply(probabilities, self._v.tile(step, box), left=box * self._v.width, k=4 * qk.thread_columns)
-        pv.commit()
-        pv.wait()
-        self._kv_pipeline.consumer_release(step)
+            qk.round_into(probabilities)
+        q.pipeline.consumer_release(tile.number)
+        pv.start_values(probabilities, v, tile.taken + tile.steps - 1)
+        finish_values(tile.steps - 1)
+        softmax.finish()

@@ -1,0 +1,125 @@
+"""Recognise attention: a matmul, any pointwise function of it, a softmax over its columns, and a second matmul.
+
+Reshapes may come anywhere between, as when heads are folded into the batch, or a bias is added over a grid of keys.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.passes.attention.bands import with_band
+from trivet.compiler.graph.passes.attention.diagonals import Diagonals, diagonals_of
+from trivet.compiler.graph.passes.attention.scores import ScoreBuilder
+from trivet.compiler.graph.passes.match import operands_of, unscaled
+from trivet.compiler.graph.score import PRODUCT
+from trivet.compiler.graph.tensor import Graph, Origin, Tensor
+from trivet.compiler.ir import F32, Expr, Index, Size, ceil_div, coordinates, reshaped
+
+_LONGEST_SCORE = 32  # The most ops between the matmul and the softmax. Quantising and dequantising takes about ten.
+_WIDEST_VALUES = 256  # A thread keeps its share of a row of the result in registers.
+_MOST_STORED_SCORES = 1 << 27
+
+
+def recognise_attention(graph: Graph, widest_head: int) -> Graph:
+    """Wider heads than the template can hold stay as two matmuls and a softmax."""
+    diagonals = functools.cache(diagonals_of)  # All the layers have the same mask.
+    return graph.rewrite(lambda tensor: _attention(tensor, widest_head, diagonals))
+
+
+def _attention(
+    tensor: Tensor, widest_head: int, diagonals: Callable[[ops.Constant], Diagonals | None]
+) -> Tensor | None:
+    if not isinstance(tensor.op, ops.MatMul) or tensor.dtype.arithmetic is not F32:
+        return None
+    weights, v = tensor.inputs
+    softmax, zero_nans = _softmax_under(weights)
+    if softmax.op != ops.Softmax((softmax.rank - 1,)):
+        return None
+
+    @functools.cache
+    def find_product(x: Tensor, depth: int) -> Tensor | None:
+        """The first matmul that `x` is a pointwise function of, with no broadcasting between."""
+        if x.size != weights.size:
+            return None
+        if isinstance(x.op, ops.MatMul):
+            return x if x.dtype.arithmetic is F32 and x.shape[-2:] == weights.shape[-2:] else None
+        if not depth or not isinstance(x.op, ops.Pointwise | ops.Reshape):
+            return None
+        return next(filter(None, (find_product(operand, depth - 1) for operand in x.inputs)), None)
+
+    product = find_product(softmax.inputs[0], _LONGEST_SCORE)
+    if product is None:
+        return None
+    parts = _parts(product.inputs[0].shape[-1], tensor.shape[-1], weights.capacity, widest_head)
+    if not parts:
+        return None
+
+    (q, q_scale), (k, k_scale) = map(_unscaled_view, product.inputs)
+    *batch, queries, keys = weights.shape
+    q, k = (build.reshape(x, (*batch, *x.shape[-2:])) for x in (q, k))
+    if parts > 1:
+        batch.append(parts)
+        q, k = (
+            build.repeat(build.reshape(x, (*batch[:-1], 1, *x.shape[-2:])), (*batch, *x.shape[-2:])) for x in (q, k)
+        )
+        v = build.reshape(v, (*batch, v.shape[-2] // parts, keys))
+    builder = ScoreBuilder((*batch, queries, keys), diagonals)
+
+    @functools.cache
+    def read(x: Tensor, index: Index, depth: int) -> Expr:
+        if x is product:
+            return PRODUCT * (q_scale * k_scale)
+        if isinstance(x.op, ops.Inlinable) and find_product(x, depth) is product:
+            return x.op.element(x, index, functools.partial(read, depth=depth - 1))
+        return builder.read(x, index)
+
+    *matrix, query, key = coordinates((*batch, queries, keys))
+    index = reshaped((*matrix[: weights.rank - 2], query, key), weights.shape, softmax.shape)
+    score, band, operands = with_band(*builder.finish(read(softmax.inputs[0], index, _LONGEST_SCORE)))
+    origin, shape = Origin("Attention", tensor.origin.node if tensor.origin else ""), (*batch, queries, v.shape[-2])
+    result = Tensor(ops.Attention(score, band, zero_nans), (q, k, v, *operands), shape, tensor.dtype, origin)
+    return result if parts == 1 else build.reshape(build.move_axis(result, -3, -2), tensor.shape)
+
+
+def _parts(head_dim: Size, value_dim: Size, scores: int, widest_head: int) -> int | None:
+    """How many heads to part each head's values among, or None if the attention is not to be fused.
+
+    Each part computes the scores again. So very wide heads are faster unfused, and are fused only to save memory.
+    """
+    if not (isinstance(head_dim, int) and isinstance(value_dim, int) and max(head_dim, value_dim) <= widest_head):
+        return None
+    if max(head_dim, value_dim) > _WIDEST_VALUES and scores <= _MOST_STORED_SCORES:
+        return None
+    return next(n for n in itertools.count(ceil_div(value_dim, _WIDEST_VALUES)) if value_dim % n == 0)
+
+
+def _regroups_rows(x: Tensor) -> bool:
+    return isinstance(x.op, ops.Reshape) and x.shape[-1:] == x.inputs[0].shape[-1:]
+
+
+def _softmax_under(weights: Tensor) -> tuple[Tensor, bool]:
+    """Look through reshapes, changes of float type and `where(isnan(x), 0, x)`, and say whether the last was there."""
+    zero_nans = False
+    while True:
+        operands = operands_of(weights, "select")
+        if _regroups_rows(weights) or (isinstance(weights.op, ops.Cast) and weights.inputs[0].dtype.arithmetic is F32):
+            (weights,) = weights.inputs
+        elif operands and operands_of(operands[0], "isnan") == operands[2:] and build.scalar_of(operands[1]) == 0:
+            if operands[2].shape != weights.shape:
+                return weights, zero_nans
+            weights, zero_nans = operands[2], True
+        else:
+            return weights, zero_nans
+
+
+def _unscaled_view(x: Tensor) -> tuple[Tensor, float]:
+    """Take a constant factor off Q or K, so that it costs nothing and they stay views of their projections."""
+    scale = 1.0
+
+    def strip(base: Tensor) -> Tensor:
+        nonlocal scale
+        base, scale = unscaled(base)
+        return base
+
+    return build.under_views(x, strip, through=ops.Bijection), scale

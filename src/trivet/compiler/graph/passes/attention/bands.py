@@ -1,0 +1,178 @@
+"""Find the band of keys that a query sees, from the comparisons of their positions in the score."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.assumptions import always
+from trivet.compiler.graph.score import PRODUCT, Band, Score
+from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.ir import (
+    F32,
+    I32,
+    INDEX,
+    TRUE,
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Index,
+    Var,
+    as_expr,
+    as_size,
+    capacity,
+    clamp,
+    coordinates,
+    guarded,
+    larger,
+    rewrite,
+    select,
+    smaller,
+    substitute,
+    symbols_in,
+    walk,
+)
+from trivet.compiler.ir.affine import terms_of
+
+MASKED = -65504
+"""The lowest half. A score with this added, or less, has no weight beside one without."""
+
+_FEW_KEYS = 128  # Skipping some of these would save less than the launch that finds the exempt queries.
+_BEYOND = Var("beyond", 1 << 30, depth=-1)
+
+
+def with_band(score: Score, operands: Sequence[Tensor]) -> tuple[Score, Band, Sequence[Tensor]]:
+    """The score within its band, the band, and the operands that they still need."""
+    *_, query, key = coordinates(score.shape)
+    edges = {node: edge for node in walk([score.value]) if (edge := _edge(node, query, key)) is not None}
+
+    def level(distance: Expr) -> float:
+        return _level(substitute(score.value, {key: query + distance}))
+
+    lowers = {edge: fill for edge in edges.values() if (fill := level(edge - 1 - _BEYOND)) <= MASKED}
+    uppers = {edge: fill for edge in edges.values() if (fill := level(edge + _BEYOND)) <= MASKED}
+    if not (lowers or uppers):
+        return _pruned(score, Band(), operands)
+    band = Band(
+        functools.reduce(larger, map(as_size, lowers)) if lowers else None,
+        functools.reduce(smaller, (as_size(edge - 1) for edge in uppers)) if uppers else None,
+    )
+    decided: dict[Expr, Expr] = {}
+    for comparison, edge in edges.items():
+        if any((edge <= lower) is TRUE for lower in lowers):
+            decided[comparison] = substitute(comparison, {key: query + edge})
+        elif any((upper <= edge) is TRUE for upper in uppers):
+            decided[comparison] = substitute(comparison, {key: query + edge - 1})
+    within = replace(score, value=_without_zero_terms(substitute(score.value, decided)))
+    if max(*lowers.values(), *uppers.values(), -math.inf) == -math.inf or _every_query_sees_a_key(within, band):
+        return _pruned(within, band, operands)
+    if capacity(key.size) <= _FEW_KEYS:
+        return _pruned(score, Band(), operands)
+
+    exempt, element = _exempt_queries(score, band, operands), Var("exempt", dtype=I32)
+    if (known := build.value_of(exempt)) is not None and not known.any():
+        return _pruned(within, band, operands)
+    elements = *score.elements, (element, ops.broadcast_index(coordinates(score.shape), exempt.shape))
+    band = replace(band, exempt=clamp(element, 0, capacity(score.shape[-2])).to(INDEX), unbanded=score.value)
+    return _pruned(replace(within, elements=elements), band, [*operands, exempt])
+
+
+def _edge(node: Expr, query: Var, key: Var) -> Expr | None:
+    """If `node` compares `key - query` with an extent, the least distance that lies past the turn."""
+    match node:
+        case Apply("lt", (a, b)) if a.dtype is INDEX and (sign := terms_of(a - b)[0].get(key)) in (1, -1):
+            rest = a - b - sign * (key - query)
+            return None if not rest.is_extent else -rest if sign == 1 else rest + 1
+    return None
+
+
+def _without_zero_terms(value: Expr) -> Expr:
+    """Exporters combine masks by multiplying them. The other factor of a zero is taken to be finite."""
+
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Apply("mul", (Const(0) as zero, _) | (_, Const(0) as zero)):
+                return zero
+        return node
+
+    return rewrite(value, rule)
+
+
+def _level(score: Expr) -> float:
+    """The most that a score can be, if the product and the operands count as zero beside its constants."""
+    score, levels = _without_zero_terms(score), dict[Expr, float]()
+    for node in walk([score]):
+        args = [levels[arg] for arg in node.args]
+        match node:
+            case _ if not node.dtype.is_float:
+                level = 0.0
+            case Const(value):
+                level = value
+            case Apply("add"):
+                level = sum(args)
+            case Apply("sub", (_, Const(value))):
+                level = args[0] - value
+            case Apply("mul", (_, Const(factor))) if factor > 0:
+                level = args[0] * factor
+            case Apply("select"):
+                level = max(args[1:])
+            case Apply("max" | "cast"):
+                level = max(args)
+            case Apply("min"):
+                level = min(args)
+            case _:  # Any other function of a mask may undo it.
+                masks = (levels[arg] <= MASKED for arg in node.args if not isinstance(arg, Const))
+                level = math.inf if any(masks) else 0
+        levels[node] = math.inf if math.isnan(level) else level
+    return levels[score]
+
+
+def _every_query_sees_a_key(score: Score, band: Band) -> bool:
+    *_, queries, keys = score.shape
+    lower = 1 - queries if band.lower is None else band.lower
+    upper = keys - 1 if band.upper is None else band.upper
+    if score.value.free - {PRODUCT} or not score.value.free or _level(score.value) <= MASKED / 2:
+        return False
+    return always((as_expr(lower) <= upper) & (as_expr(upper) >= 0) & (as_expr(queries - 1 + lower) < keys))
+
+
+def _exempt_queries(score: Score, band: Band, operands: Sequence[Tensor]) -> Tensor:
+    """For each matrix of scores, how many queries there are up to the last that may see no key in its band."""
+    *batch, _, _ = coordinates(score.shape)
+    used = score.value.free.union(*(i.free for _, index in score.elements for i in index))
+    shape = *(axis.size if axis in used else 1 for axis in batch), score.shape[-2]
+    blind = build.make(_BlindQueries(score, band), operands, (*shape, 1), I32)
+    return build.reduce(blind, "max", [-2])
+
+
+@dataclass(frozen=True)
+class _BlindQueries(ops.Inlinable):
+    """A query's position plus one if both ends of its band are masked, and else zero. Padding hides only one end."""
+
+    score: Score
+    band: Band
+
+    @property
+    def extents(self) -> list[Expr]:
+        return [*symbols_in(*self.score.shape, self.score.value)]
+
+    def element(self, result: Tensor, index: Index, read: ops.Read) -> Expr:
+        (*batch, query, _), keys = index, as_expr(self.score.shape[-1])
+
+        def sees(key: Expr) -> Expr:
+            bindings = self.score.bindings((*batch, query, clamp(key, 0, larger(keys - 1, 0))), result.inputs, read)
+            return guarded(substitute(self.score.value, bindings | {PRODUCT: Const(0, F32)}), keys > 0) > MASKED / 2
+
+        first = ZERO if self.band.lower is None else query + self.band.lower
+        last = keys if self.band.upper is None else query + self.band.upper
+        return select(sees(first) | sees(last), 0, query + 1).to(I32)
+
+
+def _pruned(score: Score, band: Band, operands: Sequence[Tensor]) -> tuple[Score, Band, Sequence[Tensor]]:
+    used = score.value.free | band.exempt.free | (score.value if band.unbanded is None else band.unbanded).free
+    for element, index in reversed(score.elements):
+        used = used.union(*(i.free for i in index if element in used))
+    kept = [number for number, (element, _) in enumerate(score.elements) if element in used]
+    return replace(score, elements=tuple(score.elements[n] for n in kept)), band, [operands[n] for n in kept]

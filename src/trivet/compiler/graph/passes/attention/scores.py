@@ -1,0 +1,146 @@
+"""Attention's masks and biases, in the form that is cheapest to compute for every score.
+
+An operand that comes from positions is not read as a matrix. Its ops become part of the score, so that a causal mask
+is a comparison, a relative bias is a short table, and a padding mask that was combined with either is one row again.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.passes.attention.diagonals import Diagonals
+from trivet.compiler.graph.score import Score
+from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.ir import (
+    F32,
+    INDEX,
+    Apply,
+    Const,
+    DType,
+    Expr,
+    Index,
+    Shape,
+    Size,
+    Var,
+    capacity,
+    larger,
+    minimum,
+    rewrite,
+    select,
+    walk,
+)
+
+_DEEPEST = 16  # The most ops between an operand and the positions that it comes from.
+
+
+class ScoreBuilder:
+    def __init__(self, shape: Shape, diagonals: Callable[[ops.Constant], Diagonals | None]) -> None:
+        self._shape, self._diagonals = shape, diagonals
+        self._elements: dict[tuple[Tensor, Index], Var] = {}
+        self.read = functools.cache(self._read)
+        self._is_positional = functools.cache(self._comes_from_positions)
+
+    def finish(self, value: Expr) -> tuple[Score, Sequence[Tensor]]:
+        """The score, and its operands."""
+        elements = tuple((element, index) for (_, index), element in self._elements.items())
+        return Score(self._shape, elements, _with_plain_factors(value)), [x for x, _ in self._elements]
+
+    def _read(self, x: Tensor, index: Index) -> Expr:
+        if (value := build.scalar_of(x)) is not None:
+            return Const(value, x.dtype.arithmetic)
+        match x.op:
+            case ops.Constant() as op if diagonals := self._diagonals(op):
+                return self._along_diagonals(x, diagonals, index)
+            case ops.Gather() as op if _picks_for_each_score(x):
+                return self._gathered(x, op, index)
+            case ops.Inlinable() as op if not x.inputs or self._is_positional(x, _DEEPEST):
+                return op.element(x, index, self.read)
+        return self._element(x, index)
+
+    def _comes_from_positions(self, x: Tensor, depth: int) -> bool:
+        match x.op:
+            case ops.Constant() as op:
+                return self._diagonals(op) is not None
+            case ops.Generated(value):
+                return len(value.free) > 1
+            case ops.Gather():
+                return _picks_for_each_score(x)
+            case ops.Pack() | ops.Checked() | ops.Padded():
+                return False
+            case ops.Pointwise() | ops.View() if depth:
+                return any(self._is_positional(operand, depth - 1) for operand in x.inputs)
+        return False
+
+    def _element(self, x: Tensor, index: Index) -> Expr:
+        element = Var(f"operand{len(self._elements)}", dtype=x.dtype.arithmetic)
+        return self._elements.setdefault((x, index), element)
+
+    def _along_diagonals(self, x: Tensor, diagonals: Diagonals, index: Index) -> Expr:
+        *batch, row, column = index
+        if diagonals.inside is not None:
+            inside: Expr = Const(diagonals.inside, x.dtype.arithmetic)
+        elif table := diagonals.table:
+            inside = self._element(table, ops.broadcast_index((*batch, column - row + x.shape[-2] - 1), table.shape))
+        else:
+            inside = self._element(x, index)
+        return select(diagonals.band.covers(row, column), inside, diagonals.fill)
+
+    def _gathered(self, x: Tensor, op: ops.Gather, index: Index) -> Expr:
+        """Every head of every layer has the same positions, so they are checked and narrowed just once."""
+        data, positions = x.inputs
+        size = data.shape[op.axes.index(None)]
+        if isinstance(positions.op, ops.Constant) and (diagonals := self._diagonals(positions.op)) and diagonals.table:
+            narrow = replace(diagonals, table=_narrowed(diagonals.table, size))
+            position = self._along_diagonals(positions, narrow, ops.broadcast_index(index, positions.shape))
+        else:
+            narrowed = build.pack(_narrowed(_unrepeated(positions), size))
+            position = self._element(narrowed, ops.broadcast_index(index, narrowed.shape))
+        picked = minimum(position.to(INDEX), larger(size - 1, 0))
+        return self._element(data, tuple(picked if axis is None else index[axis] for axis in op.axes))
+
+
+def _picks_for_each_score(x: Tensor) -> bool:
+    """Whether it gathers from activations by a matrix of positions. From a weight, one result serves many layers."""
+    if not isinstance(x.op, ops.Gather) or len(x.inputs) != 2:
+        return False
+    data, positions = x.inputs
+    is_matrix = positions.rank > 1 and 1 not in _unrepeated(positions).shape[-2:]
+    fits = capacity(data.shape[x.op.axes.index(None)]) <= DType.U16.limits[1]
+    return is_matrix and fits and not isinstance(ops.base_of(data).op, ops.Constant)
+
+
+def _unrepeated(positions: Tensor) -> Tensor:
+    if isinstance(positions.op, ops.Constant):
+        return build.constant(positions.op.compact)
+    if not isinstance(positions.op, ops.Checked):
+        return build.unrepeated(positions)
+    unchecked = build.unrepeated(positions.inputs[0])
+    return replace(positions, inputs=(unchecked,), shape=unchecked.shape)
+
+
+def _narrowed(positions: Tensor, size: Size) -> Tensor:
+    from_end = build.elementwise("lt", positions, 0)
+    return build.cast(build.elementwise("select", from_end, build.add(positions, size), positions), DType.U16)
+
+
+def _with_plain_factors(score: Expr) -> Expr:
+    """Multiply where the model divides by a number, and merge factors, unless quantising would magnify the change."""
+    if any(isinstance(node, Apply) and node.op in ("round", "floor", "ceil") for node in walk([score])):
+        return score
+
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Apply("div", (x, Const(divisor))) if node.dtype is F32 and _is_moderate(divisor):
+                return rule(x * (1 / divisor))
+            case Apply("mul", (Const() as factor, x)):
+                return rule(x * factor)
+            case Apply("mul", (Apply("mul", (x, Const(a))), Const(b))) if node.dtype is F32 and _is_moderate(a, b):
+                return x * (a * b)
+        return node
+
+    return rewrite(score, rule)
+
+
+def _is_moderate(*factors: float) -> bool:
+    return all(2**-30 < abs(factor) < 2**30 for factor in factors)
