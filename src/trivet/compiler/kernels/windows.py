@@ -28,10 +28,12 @@ class ConvWindows:
     image: LoadFunction  # Its coordinates are the image, the pixel along each axis, and the channel.
     axes: tuple[ConvAxis, ...]
     margins: tuple[int, int]  # How many elements at the start and at the end of each row of taps are zero.
+    groups: int = 1  # Each group of channels has a matrix of its own.
 
     @property
     def channels(self) -> int:
-        return static(self.image.shape[-1])
+        """Of one group."""
+        return static(self.image.shape[-1]) // self.groups
 
     @property
     def traits(self) -> tuple[int, ...]:

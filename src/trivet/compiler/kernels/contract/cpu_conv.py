@@ -59,6 +59,8 @@ class CpuConv(CpuMainloop):
         windows = problem.windows
         if not target.is_cpu or windows is None or any(windows.margins) or problem.lhs_run == problem.shape.k:
             return
+        if windows.groups > 1:
+            return
         lanes = lanes_of(target, problem.dtype)
         height, width = (1, *(axis.positions for axis in windows.axes))[-2:]
         tiles = [
