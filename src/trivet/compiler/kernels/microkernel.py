@@ -3,7 +3,7 @@
 Each step along K loads NR vectors of the second operand, and broadcasts MR elements of the first against them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trivet.compiler.ir import DType, Load
@@ -14,9 +14,6 @@ from trivet.targets.units import vector_fma
 
 _MOST_ROWS = 10  # Each row's address takes a general register.
 _MOST_VECTORS = 8
-
-Places = Callable[[int, int], Load]
-"""Where the vector at a row and a column of the block starts in memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +30,7 @@ class CpuCosts:
     copy_cycles: float = 3
     copy_run_cycles: float = 4  # To find a run of adjacent elements, and see whether it is padding.
     softmax_row_cycles: float = 30
+    softmax_vector_cycles: float = 12
     workgroup_cycles: float = 300
 
     def microkernel(self, target: Target, mr: int, nr: int, k: float) -> float:
@@ -73,13 +71,14 @@ class Microkernel:
         for n in range(self._sums.size):
             self._b.emit(ClearFragment(self._sums[n]))
 
-    def load(self, places: Places) -> None:
-        for n in range(self._sums.size):
-            self._move(self._sums[n], places(*divmod(n, self._nr)))
+    def load(self, places: Sequence[Load]) -> None:
+        """`places` has the start of each vector, row by row."""
+        for n, place in enumerate(places):
+            self._move(self._sums[n], place)
 
-    def store(self, places: Places) -> None:
-        for n in range(self._sums.size):
-            self._move(places(*divmod(n, self._nr)), self._sums[n])
+    def store(self, places: Sequence[Load]) -> None:
+        for n, place in enumerate(places):
+            self._move(place, self._sums[n])
 
     def update(self, lhs: Sequence[Load], rhs: Sequence[Load]) -> None:
         """Add the outer product of an element for each row, and a vector for each column."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 
@@ -36,9 +37,16 @@ class PackedTile:
         self._lanes, cache_line = b.target.vector_bytes // dtype.itemsize, SHARED_ALIGNMENT // dtype.itemsize
         self._stride = (ceil_div(length, cache_line) | 1) * cache_line  # An odd one spreads over a cache's sets.
         self._buffer = b.shared(name, dtype, round_up(lines, self._lanes) * self._stride)
+        self._top: Size = 0
+
+    def below(self, top: Expr) -> PackedTile:
+        """A view of the lines from `top` on."""
+        view = copy.copy(self)
+        view._top += top
+        return view
 
     def at(self, line: Expr | int, position: Expr | int) -> Load:
-        return self._buffer[line * self._stride + position]
+        return self._buffer[(self._top + line) * self._stride + position]
 
     def pack(self, source: Element, lines: Size | None = None) -> None:
         """Fill the first `lines`, or all. `source` is also asked for the padding, so it must guard its loads."""

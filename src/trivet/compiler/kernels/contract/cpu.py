@@ -246,21 +246,18 @@ class _Tile:
                 lhs = [rows.elements(clamped(b, i * s.mr + r, rows.count)) for r in range(s.mr)]
                 for j in b.serial(columns // width):
                     first = 0 if single else (i * blocks_n + j) * s.mr * width
-
-                    def place(row: Size, column: Size, first: Size = first) -> Load:
-                        return sums[first + row * width + column]
-
+                    places = [sums[first + vector * self._lanes] for vector in range(s.mr * s.nr)]
                     rhs, ahead = self._columns(step, j), self._ahead(step, i, j)
                     microkernel.clear()
                     with b.when(step > 0):
-                        microkernel.load(lambda r, v: place(r, v * self._lanes))
+                        microkernel.load(places)
                     for position in rows.positions(b, count):
                         if ahead:
                             b.emit(Prefetch(ahead(position)))
                         microkernel.update([row(step, position) for row in lhs], rhs(position))
-                    microkernel.store(lambda r, v: place(r, v * self._lanes))
+                    microkernel.store(places)
                     with b.when(step.equals(self._steps - 1)):
-                        self._epilogue(place, i * s.mr, self._tile_n * s.block_n + j * width)
+                        self._epilogue(places[0], i * s.mr, self._tile_n * s.block_n + j * width)
 
     def _pack_columns(self, step: Expr, count: Size) -> None:
         def source(k: Expr, j: Expr) -> Expr:
@@ -298,13 +295,14 @@ class _Tile:
         offset = b.let("ahead", start.index + i // s.nr * s.block_k * pace, 2 * start.buffer.size)
         return lambda position: start.buffer[offset + position * pace]
 
-    def _epilogue(self, place: Callable[[Size, Size], Load], top: Expr, left: Expr) -> None:
+    def _epilogue(self, sums: Load, top: Expr, left: Expr) -> None:
+        """For the microkernel's block, which starts at `sums`."""
         b, s, lanes, n = self._b, self._s, self._lanes, self._problem.domain[2]
 
         def store(row: Expr, r: Expr, column: Expr, start: Expr, width: int, *, checked: bool = False) -> None:
             elem = b.var("elem", width)
             exists = start + elem < n if checked else TRUE
-            total = place(r, column + elem)
+            total = sums.buffer[sums.index + r * s.nr * lanes + column + elem]
             write(b, self._problem.store(self._matrix, row, start + elem, total, where=exists), elem)
 
         whole, tail = divmod(static(n), lanes) if is_static(n) else (ceil_div(n, lanes), 0)
