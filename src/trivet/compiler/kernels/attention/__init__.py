@@ -1,10 +1,11 @@
 """The attention template, after FlashAttention: a block of queries meets all the keys, and no score is stored."""
 
+from trivet.compiler.kernels.attention.cpu import CpuAttention
 from trivet.compiler.kernels.attention.multistage import MultistageAttention
 from trivet.compiler.kernels.attention.problem import AttentionProblem, widest_head
 from trivet.compiler.kernels.attention.warp_specialized import WarpSpecializedAttention
 
-__all__ = ["AttentionProblem", "MultistageAttention", "WarpSpecializedAttention", "widest_head"]
+__all__ = ["AttentionProblem", "CpuAttention", "MultistageAttention", "WarpSpecializedAttention", "widest_head"]
 
 # The mainloops import their problem, so it can't name them itself.
-AttentionProblem.mainloops = MultistageAttention, WarpSpecializedAttention
+AttentionProblem.mainloops = CpuAttention, MultistageAttention, WarpSpecializedAttention

@@ -28,6 +28,3 @@ class MultistageAttentionCosts:
     thread_bytes_per_cycle: float = 4
     step_latency: float = 500
     single_stage_step_latency: float = 700
-    # One core of a CPU.
-    cpu_pack_element_cycles: float = 4
-    cpu_softmax_row_cycles: float = 100

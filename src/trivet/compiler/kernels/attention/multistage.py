@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from trivet.compiler.ir import Expr, capacity, ceil_div, inside, is_static, masked, product, round_up
+from trivet.compiler.ir import Expr, capacity, ceil_div, inside, masked, product, round_up
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.kernels.attention.costs import MultistageAttentionCosts
@@ -27,12 +27,11 @@ class MultistageAttention(Mainloop[AttentionProblem]):
 
     @classmethod
     def space(cls, problem: AttentionProblem, target: Target) -> Iterator[Self]:
+        if target.is_cpu:
+            return iter(())
         config, (_, queries, keys, _) = MmaConfig.of(target, problem.dtype), problem.sizes
         min_block_n = max(config.unit.k, config.unit.n, 8)
         blocks_n = powers_of_two(min_block_n, max(min_block_n, min(128, 2 * keys - 1)))
-        if target.is_cpu:
-            blocks_m = sorted({balanced_tile(queries, most, 6) for most in (36, 72, 144)})
-            return (cls(block_m, block_n, 1, 1) for block_m in blocks_m for block_n in blocks_n)
         blocks_n = sorted({*blocks_n, *(balanced_tile(keys, most, min_block_n) for most in (64, 128))})
         schedules = (
             cls(rows * subgroups, block_n, subgroups, stages)
@@ -79,9 +78,6 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         s, unit, (heads, queries, *_) = self, MmaConfig.of(target, problem.dtype).unit, problem.sizes
         (steps, longest), dims = problem.typical_steps(s.block_m, s.block_n), problem.head_dim + problem.value_dim
         per_processor = ceil_div(heads * ceil_div(queries, s.block_m), target.processors)
-        if target.is_cpu:
-            multiplying = s.block_n * dims * (s.block_m / unit.n + c.cpu_pack_element_cycles)
-            return per_processor * steps * (multiplying + s.block_m * (c.cpu_softmax_row_cycles + problem.value_dim))
         rows, fmas = s.block_m // s.subgroups, c.matrix_fmas_per_cycle if unit.instruction else c.scalar_fmas_per_cycle
         scoring = rows * s.block_n * (dims / fmas + c.softmax_score_cycles)
         subgroup_step = scoring + s.block_n * dims / c.shared_elements_per_cycle + c.softmax_row_cycles * rows
@@ -107,8 +103,6 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         k, v = (layout.allocate(b, "tile", min(s.stages, capacity(steps))) for layout in (k_layout, v_layout))
         p = None if config.c_matches_a else p_layout.allocate(b, "tile")
         qk, pv = config.tiled_mma(b, s.block_m, s.block_n), config.tiled_mma(b, s.block_m, v_layout.rows)
-        if target.is_cpu and not is_static(queries := problem.domain[1]):
-            qk.rows = pv.rows = queries - first
 
         def read(load: LoadFunction, *index: Expr) -> Expr:
             return masked(load(head, *index), inside(index, load.shape[1:]))

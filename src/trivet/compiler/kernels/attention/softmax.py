@@ -67,8 +67,7 @@ class OnlineSoftmax:
         query, key = self._first + index.row, first_key + index.column
         inner, masked = problem.scores(self._head, query, key, accumulator, ragged=ragged)
         masked = inner if edge is FALSE else masked
-        if not b.target.is_cpu:
-            inner, masked = fetch(b, [inner, masked], elem, index.i, index.vector)
+        inner, masked = fetch(b, [inner, masked], elem, index.i, index.vector)
 
         def is_visible() -> Expr:
             """The row's bounds are counted from the thread's first key, so that each of its keys is a constant."""
