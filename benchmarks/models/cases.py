@@ -51,7 +51,7 @@ _SWEPT = {
     "retinanet": ("RetinaNet", (640, 640), 4),
     "deeplab": ("DeepLabv3", (520, 520), 4),
     "conformer": ("Conformer, 3 layers", (160000,), 4),
-    "encodec": ("EnCodec's decoder", (150,), 8),
+    "univnet": ("UnivNet", (500,), 4),
     "videomae": ("VideoMAE, 3 layers", (16, 224, 224), 4),
     "r2plus1d": ("R(2+1)D-18", (16, 112, 112), 4),
     "gpt2": ("GPT-2, 3 layers", (1024,), 2),

@@ -164,7 +164,7 @@ def test_inspect_compiles_for_a_gpu_that_is_not_here(cli):
     (plan,) = document["plans"]
     assert (plan["target"], plan["precision"], plan["inputs"][0]["shape"]) == ("sm_90", "fp16", [1, 16])
     assert all("__global__" in document["sources"][kernel["binary"]] for kernel in plan["kernels"])
-    keys = "binary entry grid threads shared_bytes template summary ops schedule flops traffic_bytes"
+    keys = "binary entry grid threads shared_bytes template summary ops schedule flops traffic_bytes cliffs"
     assert list(plan["kernels"][0]) == keys.split()
 
     brief, full = (succeeded(cli(f"inspect m.onnx --target sm_90 {flag}")) for flag in ("", "--source"))

@@ -87,7 +87,7 @@ ARCHITECTURES: Architectures = {
     "retinanet": (images, from_torchvision("retinanet_resnet50_fpn", _retinanet, **_SCRATCH)),
     "deeplab": (images, from_torchvision("deeplabv3_resnet50", lambda m, x: m(x)["out"], **_SCRATCH)),
     "conformer": (normal(), from_transformers("Wav2Vec2ConformerModel", **_CONFORMER)),
-    "encodec": (normal(128), from_transformers("EncodecModel", lambda m, x: m.decoder(x))),
+    "univnet": (normal(after=(100,)), from_transformers("UnivNetModel", lambda m, x: m(x, x[..., :64])[0])),
     "videomae": (frames, from_transformers("VideoMAEModel", num_hidden_layers=3)),
     "r2plus1d": (images, from_torchvision("r2plus1d_18")),
     "gpt2": (tokens(50257), from_transformers("GPT2LMHeadModel", n_layer=3, use_cache=False)),

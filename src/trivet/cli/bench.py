@@ -173,6 +173,7 @@ def _print_report(report: dict[str, Any]) -> None:
             for index, kernel in enumerate(report["kernels"])
         ),
     )
+    display.print_cliffs(report["kernels"])
     print("\nEach kernel was timed by itself with warm caches, so the times need not add up to the model's.")
     if ceilings := report["ceilings"]:
         print(

@@ -78,6 +78,17 @@ def launch_json(launch: Launch, extents: Extents) -> dict[str, Any]:
     return {field: value for field, value in asdict(launch).items() if field not in internal} | sizes
 
 
+def print_cliffs(kernels: Sequence[dict[str, Any]]) -> None:
+    """Each cliff of these `launch_json`s once, with the numbers of the kernels that have it."""
+    numbers: dict[tuple[str, str], list[str]] = {}
+    for number, kernel in enumerate(kernels):
+        for cliff in kernel["cliffs"] if kernel["grid"] else ():
+            numbers.setdefault((cliff["kind"], cliff["reason"]), []).append(f"#{number}")
+    if numbers:
+        print("\nThese kernels miss their fast path:")
+        print_table(["Cliff", "Kernels", "Why"], ((kind, fused(x), reason) for (kind, reason), x in numbers.items()))
+
+
 def fused(ops: Sequence[str]) -> str:
     """The operations of one kernel, cut short where a table has no room for all."""
     return " ".join(ops) if len(ops) <= 8 else f"{' '.join(ops[:7])} and {len(ops) - 7} more"

@@ -28,7 +28,7 @@ def inspect(
     source: Annotated[bool, Option("--source", help="Show the generated code too.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show inputs, outputs, targets, kernels, what fused, and memory.
+    """Show inputs, outputs, targets, kernels, what fused, cliffs, and memory.
 
     An ONNX model is compiled first. With an artifact, the options choose among its plans.
     A plan with run-time axes is shown at --shape, or else at its capacities.
@@ -129,6 +129,7 @@ def _print_plan(plan: Plan, known: shapes.Shapes) -> None:
             for i, x in enumerate(plan.launches)
         ),
     )
+    display.print_cliffs([display.launch_json(launch, extents) for launch in plan.launches])
 
 
 def _print_axes(plan: Plan) -> None:

@@ -17,10 +17,11 @@ from trivet.compiler.ir import Expr, as_expr, capacity, is_static, round_up, sel
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Problem, Task
 from trivet.compiler.kernels.assertions import Subject
+from trivet.compiler.kernels.cliffs import Roofline
 from trivet.compiler.levels import OrderedTask, arrange
 from trivet.compiler.memory import MemoryPlan
 from trivet.runtime.artifact import ALIGNMENT, Argument, Artifact, Assertion, Launch, Plan, TensorSpec
-from trivet.runtime.artifact.plan import Guard
+from trivet.runtime.artifact.plan import Cliff, Guard
 from trivet.runtime.artifact.weights import weight_key
 from trivet.targets import Target
 
@@ -128,6 +129,9 @@ class _Linker:
             schedule=str(binary.schedule),
             flops=name(problem.flops),
             traffic_bytes=name(task.traffic_bytes),
+            cliffs=tuple(
+                Cliff(x.kind, x.reason) for x in Roofline(task, problem, binary.counters, self._target).cliffs()
+            ),
         )
 
     def _fault_words(self, task: Task, count: int) -> Argument:

@@ -74,6 +74,8 @@ def _migrate(document: dict[str, Any]) -> None:
             plan |= {name: [] for name in _ADDED_SINCE_3}
             for record in plan, *plan["launches"]:
                 record |= {new: record.pop(old) for old, new in _RENAMED_SINCE_3.items() if old in record}
+            for launch in plan["launches"]:
+                launch["cliffs"] = []
             for tensor_map in (each for launch in plan["launches"] for each in launch["maps"]):
                 tensor_map["dtype"] = "float16"
 

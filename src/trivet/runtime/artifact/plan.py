@@ -106,6 +106,14 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Cliff:
+    """One reason why a kernel missed its fast path."""
+
+    kind: str  # Such as "strided access".
+    reason: str
+
+
+@dataclass(frozen=True)
 class Launch:
     """One kernel, run once by `grid` workgroups of `threads` each. A launch with no workgroups is skipped."""
 
@@ -125,6 +133,7 @@ class Launch:
     schedule: str
     flops: Size
     traffic_bytes: Size
+    cliffs: tuple[Cliff, ...] = ()  # The steepest comes first.
 
 
 @dataclass(frozen=True)
