@@ -65,12 +65,12 @@ def _model(name: str, exports: Path) -> Path:
     if name.endswith(".onnx"):
         return Path(name)
     case = parse_case(name)
-    files = files_of(case, exports)
+    files = files_of(case, exports / "alone")
     if not files.folder.exists():
-        from benchmarks.models.export import export
+        from benchmarks.models.export import export_model
 
-        exports.mkdir(parents=True, exist_ok=True)
-        export(case, files)
+        files.folder.parent.mkdir(parents=True, exist_ok=True)
+        export_model(case, files)
     return files.model
 
 

@@ -14,8 +14,8 @@ class Caches:
     """Those of one case and device. No other case's tuning changes them, so a cached plan stays valid."""
 
     def __init__(self, root: Path, case: Case, device: DeviceInfo) -> None:
-        self._untuned = root / "untuned" / case.name
-        self._tuned = root / "tuned" / f"{case.name}-{device.targets[0].isa}"
+        self._untuned = root / "untuned" / case.stem
+        self._tuned = root / "tuned" / f"{case.stem}-{device.targets[0].isa}"
         self._ledger = self._tuned / "seconds.json"
 
     def use(self, *, tuned: bool) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -71,14 +72,16 @@ class Heat:
     def time(self, device: DeviceInfo) -> None:
         if not (ours := self._ours(device)):
             return
-        best, pace = ours[-1], timing.pace_of(self._case, device)  # The tuned one, if there is one.
+        best, pace = ours[-1], timing.pace_of(device)  # The tuned one, if there is one.
         lanes = [(runner, runner.entrant.clock) for runner in self._runners if runner.entrant.device == device]
         if self._case.is_network and best.entrant.clock != "host_ms":
             lanes.append((best, "host_ms"))
         with self._attempt(f"timing on {device}"):
-            latencies = timing.race([partial(self._turn, *lane, pace) for lane in lanes], pace.rounds)
-            for (runner, clock), latency in zip(lanes, latencies, strict=True):
-                setattr(runner.entry, clock, latency)
+            for clock in ("device_ms", "host_ms"):  # In one race, the host's turns would be rests for the device.
+                runners = [runner for runner, its in lanes if its == clock]
+                latencies = timing.race([partial(self._turn, runner, clock, pace) for runner in runners], pace.rounds)
+                for runner, latency in zip(runners, latencies, strict=True):
+                    setattr(runner.entry, clock, latency)
             if self._options.json:
                 best.entry.launch_times = best.remote.call("launch_times", seconds=self._limit)
         if self._case.is_network and device.backend == "cpu":
@@ -99,7 +102,7 @@ class Heat:
     def _export(self) -> bool:
         if not self._files.folder.exists():
             with _SLOTS, self._attempt("export"):
-                self._worker(PYTORCH).run(partial(_export, self._case, self._files))
+                self._worker(PYTORCH).run(partial(_export, self._case, self._files), self._seconds_left())
         return self._files.folder.exists()
 
     def _enter(self, entrant: Entrant, exported: Future[bool]) -> _Runner | None:
@@ -107,12 +110,12 @@ class Heat:
             return None
         with self._attempt(str(entrant)):
             with _SLOTS:
-                remote = self._worker(entrant.process).keep(entrant.make, self._limit)
+                remote = self._worker(entrant.process).keep(entrant.make, self._seconds_left())
             if entrant.chooses_algorithms:
                 with _ALGORITHMS:
-                    remote.call("choose_algorithms", seconds=self._limit)
+                    remote.call("choose_algorithms", seconds=self._seconds_left())
             with _SLOTS:
-                remote.call("compile", seconds=self._limit)
+                remote.call("compile", seconds=self._seconds_left())
             if not exported.result():
                 raise CheckError("there is no reference to check it against")
             with _SLOTS:
@@ -140,6 +143,10 @@ class Heat:
         except WorkerError as error:
             self.result.failures.append(f"timing {runner.entrant}: {error}".partition("\n")[0])
             return None
+
+    def _seconds_left(self) -> float:
+        """For a step of the preparation. There is always time for one that has nothing to do."""
+        return min(self._limit, max(2, self._options.deadline - time.monotonic()))
 
     def _ours(self, device: DeviceInfo) -> list[_Runner]:
         return [runner for runner in self._runners if runner.entry.target and runner.entrant.device == device]

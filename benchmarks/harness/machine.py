@@ -15,7 +15,7 @@ from trivet.runtime.host import cores
 def describe(devices: Sequence[DeviceInfo]) -> dict[str, str]:
     facts = {device.name: f"({device.description})" for device in devices}
     facts |= {"host cores": str(cores()), "Trivet": trivet.__version__, "Python": platform.python_version()}
-    for package in ("torch", "transformers", "onnxruntime", "ncnn"):
+    for package in ("torch", "transformers", "timm", "diffusers", "onnxruntime", "ncnn"):
         with contextlib.suppress(PackageNotFoundError):
             facts[package] = version(package)
     if any(device.backend != "cpu" for device in devices) and shutil.which("nvidia-smi"):

@@ -4,7 +4,7 @@ import functools
 import shutil
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from benchmarks.harness.contender import Contender, Entrant
 from benchmarks.harness.options import Options
 from benchmarks.harness.results import LaunchTime
 from benchmarks.harness.startup import startup_seconds
-from benchmarks.harness.timing import Clock, Timer, clock_of, host_timer
+from benchmarks.harness.timing import Clock, Timer, clock_of, device_timer, host_timer
 from benchmarks.models.cases import Case
 from benchmarks.models.check import TOLERANCES, Arrays, relative_errors, same_bits
 from benchmarks.models.files import Files
@@ -42,7 +42,7 @@ def ready_entrants(case: Case, device: DeviceInfo, options: Options) -> list[Ent
     """Those that can be made side by side, since they need no search."""
     timed = options.timed_precision(case, device)
     targets = [None, *(target.name for target in device.targets if target.name in options.targets)]
-    precisions = [timed] if options.one_precision else case.precisions
+    precisions = [timed] if options.one_precision else dict.fromkeys([*case.precisions, timed])
     variants = [Variant(precision, target=target) for target in targets for precision in precisions]
     if timed in Caches(options.cache, case, device).tuned_seconds() and not options.tune[case, device.name]:
         variants.append(Variant(timed, tuned=True))
@@ -81,6 +81,8 @@ class Trivet(Contender):
         self._case, self._device, self._variant = case, device, variant
         self._files, self._caches = options.files[case], Caches(options.cache, case, device)
         self._precision = case.precision_option(variant.precision)
+        best = device.targets[0]
+        self._target = replace(best, warpgroups=False) if case.model == "portable" else best
         self._session = self._load(options.tune[case, device.name] if variant.tuned else 0)
         self._executable = self._session.executable(self._files.shapes())
         if options.save:  # Before the first run: a model that crashes is the one most wanted for a sanitizer.
@@ -104,7 +106,7 @@ class Trivet(Contender):
 
     def timer(self, clock: Clock) -> Timer:
         if clock == "device_ms":
-            return partial(self._executable.time, self._files.feeds())
+            return device_timer(self._executable, self._files.feeds())
         return host_timer(partial(self._session.run, self._files.feeds()))
 
     def launch_times(self) -> list[LaunchTime]:
@@ -123,8 +125,11 @@ class Trivet(Contender):
             self._caches.share_default_kernels()
         self._caches.use(tuned=self._variant.tuned)
         model, start = _read_model(self._files.model), time.monotonic()
-        shapes = self._files.shapes()
-        session = trivet.load(model, self._device.name, precision=self._precision, shapes=shapes, tune=tune)
+        shapes, device = self._files.shapes(), self._device.name
+        if self._case.model == "portable":
+            session = trivet.load(api.build(model, [self._target], [shapes], self._precision, tune, device), device)
+        else:
+            session = trivet.load(model, device, precision=self._precision, shapes=shapes, tune=tune)
         if tune:
             self._caches.add_tuning(self._variant.precision, time.monotonic() - start)
         return session
@@ -135,10 +140,10 @@ class Trivet(Contender):
         if self._variant.target:
             return trivet.compile(model, [self._variant.target], shapes=shapes, precision=self._precision)
         # A session's very kernels. The name of its target may mean a more portable one, as "cpu" does.
-        return api.build(model, self._device.targets[:1], [shapes], self._precision)
+        return api.build(model, [self._target], [shapes], self._precision)
 
     def _save(self, folder: Path) -> None:
-        name, variant = self._case.name, self._variant
+        name, variant = self._case.stem, self._variant
         suffix = "-tuned" if variant.tuned else "-named" if variant.target else ""
         shutil.copyfile(self._files.inputs, folder / f"{name}.npz")
         self._artifact().save(folder / f"{name}-{self._executable.plan.target}-{variant.precision}{suffix}.trivet")

@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,8 @@ from trivet.runtime import DeviceInfo, open_device
 _DESCRIPTION = """
 Checks Trivet against ONNX Runtime on real networks, in fp32 and fp16, then times it beside its peers: PyTorch in a CUDA
 graph on CUDA, ncnn on Vulkan, and ONNX Runtime on the CPU. Besides Trivet this needs torch, transformers, onnxscript
-and onnxruntime, and ncnn for Vulkan. The exit status is 1 if any step failed.
+and onnxruntime; ncnn for Vulkan; and timm, torchvision and diffusers for the suites wide, swept and unseen, which are
+checked against PyTorch in fp32. The exit status is 1 if any step failed.
 """
 _DEFAULT_CASES = ("resnet50", "bert", "yolov8n", "minilm", "lraspp", "matmul")
 
@@ -50,6 +52,7 @@ class Options:
     inductor: list[Inductor]
     check_only: bool
     time_limit: float
+    deadline: float  # For all exports and compiles, by `time.monotonic`.
     baseline: str | None
     margin: float
     cache: Path
@@ -59,7 +62,7 @@ class Options:
 
     def timed_precision(self, case: Case, device: DeviceInfo) -> str:
         wanted = self.precision or ("fp32" if device.backend == "cpu" else "fp16")
-        return wanted if wanted in case.precisions else case.precisions[0]
+        return case.precisions[0] if len(case.precisions) == 1 else wanted
 
 
 def parse_options(scratch: Path) -> Options:
@@ -107,6 +110,7 @@ def parse_options(scratch: Path) -> Options:
         inductor=[Inductor({}, cases), *extras] if given.torch_compile else extras,
         check_only=given.check_only,
         time_limit=given.time_limit,
+        deadline=time.monotonic() + given.prepare_limit,
         baseline=given.baseline,
         margin=given.margin,
         cache=given.cache or scratch,
@@ -125,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=_DEFAULT_CASES,
         metavar="CASE",
-        help=f"MODEL[-BATCH][@SIZE], as in resnet18-8@320x256, or a suite. Models: {', '.join(MODELS)}. "
+        help=f"MODEL[-BATCH][@SIZE][:PRECISION], as in resnet18-8@320x256, or a suite. Models: {', '.join(MODELS)}. "
         f"Suites: {', '.join(SUITES)}. Default: {' '.join(_DEFAULT_CASES)}",
     )
     add("--batch", type=int, default=1, help="for a network whose name gives none")
@@ -154,6 +158,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--time-limit", type=_seconds, default=600, metavar="SECONDS", help="for each contender's compile; default: 600"
+    )
+    add(
+        "--prepare-limit",
+        type=_seconds,
+        default=math.inf,
+        metavar="SECONDS",
+        help="give up all exports and compiles that are not done by then, and time the rest",
     )
     add("--no-peers", action="store_true", help="time Trivet alone")
     add("--check-only", action="store_true", help="check Trivet's outputs, and time nothing")

@@ -50,7 +50,7 @@ class Worker:
                 self._pipe.send(job)
                 if not self._pipe.poll(seconds):
                     self.kill()
-                    raise WorkerError(f"no result within {seconds:g} s; --time-limit allows more")
+                    raise WorkerError(f"no result within {seconds:.3g} s; see --time-limit and --prepare-limit")
                 error, value = self._pipe.recv()
             except (EOFError, OSError):
                 self._process.join(_SECONDS_TO_EXIT)

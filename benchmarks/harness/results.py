@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from benchmarks.harness.timing import Latency
 from benchmarks.models.cases import Case
 
+PINNED_COPY = "Pinned copy"
+"""The entry that only moves a network's inputs to the GPU and its outputs back."""
+
 
 @dataclass(frozen=True)
 class LaunchTime:

@@ -4,10 +4,12 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from benchmarks.models.cases import Case
-from trivet.runtime import DeviceInfo
+from benchmarks.models.check import Arrays
+from trivet.runtime import DeviceInfo, Executable
 
 Timer = Callable[[], float]
 """Runs a model once, and returns the seconds that it took."""
@@ -21,14 +23,16 @@ class Pace:
     """How many turns each contender gets, and the seconds of each part of one."""
 
     rounds: int
-    rest: float  # Spinning threads go to sleep, and no turn inherits the heat of the one before.
+    rest: float  # Spinning threads go to sleep.
     warm: float
     timed: float
 
 
 _CPU = Pace(9, 0.1, 0.05, 0.15)
-_GPU = Pace(7, 0.03, 0.015, 0.025)
-_BURSTS = Pace(7, 0.1, 0.002, 0.01)  # Without long rests, a large matmul drives a GPU into its power limit.
+_GPU = Pace(5, 0, 0.025, 0.075)  # With no rests, a GPU meets its power limit as it does in use.
+
+QUEUED = 3
+"""How many replays go just before each timed one, so that the GPU runs them back to back."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,21 @@ class Latency:
     high: float
 
 
-def pace_of(case: Case, device: DeviceInfo) -> Pace:
-    return _BURSTS if not case.is_network else _CPU if device.backend == "cpu" else _GPU
+def pace_of(device: DeviceInfo) -> Pace:
+    return _CPU if device.backend == "cpu" else _GPU
 
 
 def clock_of(case: Case, device: DeviceInfo) -> Clock:
     """The one by which contenders are compared."""
     return "host_ms" if case.is_network and device.backend == "cpu" else "device_ms"
+
+
+def device_timer(executable: Executable, feeds: Arrays) -> Timer:
+    """A plan that overwrites its inputs needs them again before each replay, so its replays can't be back to back."""
+    if executable.plan.input_offsets:
+        return partial(executable.time, feeds)
+    executable.time(feeds)
+    return partial(executable.time, queued=QUEUED)
 
 
 def host_timer(step: Callable[[], object]) -> Timer:

@@ -80,6 +80,7 @@ _NETWORKS |= {model: (title, size) for model, (title, size, _) in _ARCHITECTURES
 # Single kernels in fp16, which show a device's peak rates. The last three read and write some 250 MiB each way.
 _KERNELS = {
     "matmul": ("Matmul", (4096,)),
+    "portable": ("Matmul, by the portable loop", (4096,)),  # As on a GPU without TMA and `wgmma`.
     "elementwise": ("Elementwise", (32768, 4096)),
     "layernorm": ("LayerNorm", (163840, 768)),
     "softmax": ("Softmax", (131072, 1024)),
@@ -91,15 +92,17 @@ SUITES = {
     "batch-1": ("resnet50-1", "bert-1", "vit-1", "yolov8n-1", "lraspp-1"),
     "batch-32": ("resnet50-32", "bert-32", "vit-32", "yolov8n-32"),
     "held-out": ("resnet18-8@320x256", "minilm-5@77"),  # Nobody works on these, so they show whether gains are general.
-    "kernels": tuple(_KERNELS),
+    "kernels": ("matmul", "elementwise", "layernorm", "softmax"),
 }
 SUITES["headline"] = tuple(name for suite in SUITES.values() for name in suite)
 SUITES |= {
     suite: tuple(f"{model}-{batch}" for model, (_, _, batch) in models.items())
     for suite, models in {"wide": _WIDE, "swept": _SWEPT, "unseen": _UNSEEN}.items()
 }
+SUITES["fp32"] = ("resnet50-32:fp32", "bert-32:fp32", "resnet50-32:tf32", "bert-32:tf32")
+SUITES["host"] = ("resnet50-32", "yolov8n-32", "segformer-8")  # They move the most bytes for their time.
 
-_NAME = re.compile(r"(\w+)(?:-([1-9]\d*))?(?:@([1-9]\d*(?:x[1-9]\d*)*))?")
+_NAME = re.compile(r"(\w+)(?:-([1-9]\d*))?(?:@([1-9]\d*(?:x[1-9]\d*)*))?(?::(fp32|tf32|fp16))?")
 
 
 @dataclass(frozen=True)
@@ -110,13 +113,19 @@ class Case:
     batch: int
     size: Size
     pretrained: bool = False
+    precision: str | None = None  # The only one that it is run in, whatever the options say.
 
     @property
     def name(self) -> str:
         """What `parse_case` takes."""
         batch = f"-{self.batch}" if self.is_network else ""
         size = "" if self.size == MODELS[self.model][1] else "@" + "x".join(map(str, self.size))
-        return f"{self.model}{batch}{size}"
+        return f"{self.model}{batch}{size}" + (f":{self.precision}" if self.precision else "")
+
+    @property
+    def stem(self) -> str:
+        """For the names of files. A colon would divide a search path."""
+        return self.name.replace(":", "-")
 
     @property
     def title(self) -> str:
@@ -127,8 +136,19 @@ class Case:
         return self.model in _NETWORKS
 
     @property
-    def is_vision(self) -> bool:
-        return self.is_network and len(self.size) == 2
+    def is_architecture(self) -> bool:
+        """Whether it is a library's own module. Those are many, so PyTorch is their reference and their only peer."""
+        return self.model in _ARCHITECTURES
+
+    @property
+    def group(self) -> str:
+        """The networks that it shares a table and a mean with."""
+        if self.precision:
+            return f"In {self.precision}"
+        for title, models in {"Wide set": _WIDE, "Swept set": _SWEPT, "Unseen set": _UNSEEN}.items():
+            if self.model in models:
+                return title
+        return "Held out" if self.name in SUITES["held-out"] else f"Batch {self.batch}"
 
     @property
     def weights(self) -> str:
@@ -136,20 +156,21 @@ class Case:
 
     @property
     def precisions(self) -> tuple[str, ...]:
-        """The model's own comes first."""
+        if self.precision:
+            return (self.precision,)
         return ("fp32", "fp16") if self.is_network else ("fp16",)
 
     def precision_option(self, precision: str) -> str | None:
         """What Trivet's `precision=` takes for it."""
-        return None if precision == self.precisions[0] else precision
+        return precision if self.is_network and precision != "fp32" else None
 
 
 def parse_case(name: str, batch: int = 1, *, pretrained: bool = False) -> Case:
-    """MODEL[-BATCH][@SIZE], with `batch` for a network whose name gives none."""
+    """MODEL[-BATCH][@SIZE][:PRECISION], with `batch` for a network whose name gives none."""
     match = _NAME.fullmatch(name)
     if not match or match[1] not in MODELS:
         raise ValueError(
-            f"{name!r} is no case. Give MODEL[-BATCH][@SIZE], as in resnet18-8@320x256, with a model among "
+            f"{name!r} is no case. Give MODEL[-BATCH][@SIZE][:PRECISION], as in resnet18-8@320x256, with a model among "
             f"{', '.join(MODELS)}; or one of the suites {', '.join(SUITES)}"
         )
     model, usual = match[1], MODELS[match[1]][1]
@@ -157,7 +178,9 @@ def parse_case(name: str, batch: int = 1, *, pretrained: bool = False) -> Case:
     if len(size) != len(usual):
         raise ValueError(f"{name!r} needs a size like {'x'.join(map(str, usual))}")
     if model in _KERNELS:
-        if match[2]:
-            raise ValueError(f"{model} has no batch. Give it a size, as in {model}@{'x'.join(map(str, usual))}")
+        if match[2] or match[4]:
+            raise ValueError(
+                f"{model} has no batch or precision. Give it a size, as in {model}@{'x'.join(map(str, usual))}"
+            )
         return Case(model, 1, size)
-    return Case(model, int(match[2] or batch), size, pretrained and model in PRETRAINED)
+    return Case(model, int(match[2] or batch), size, pretrained and model in PRETRAINED, match[4])

@@ -6,7 +6,7 @@ import numpy as np
 
 Arrays = Mapping[str, np.ndarray]
 
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}
 
 # Under one norm, coordinates in the hundreds would hide any error in scores below one.
 _DETECTIONS = {"boxes": np.s_[:, :4], "scores": np.s_[:, 4:]}

@@ -44,7 +44,7 @@ def files_of(case: Case, root: Path) -> Files:
     """The folder is named after all that decides its contents, so that a stale export is never reused."""
     recipe = "".join(path.read_text() for name in _RECIPE for path in sorted(Path(__file__).parent.glob(name)))
     digest = hashlib.sha256(f"{recipe}{case}{version('torch')}".encode()).hexdigest()[:8]
-    return Files(root / f"{case.name}-{case.weights}-{digest}")
+    return Files(root / f"{case.stem}-{case.weights}-{digest}")
 
 
 @functools.cache

@@ -60,4 +60,10 @@ def _softmax(x: np.ndarray, _: Draw) -> Graph:
     return [helper.make_node("Softmax", ["x"], ["y"])], {}, powers / powers.sum(axis=1, keepdims=True)
 
 
-_GRAPHS = {"matmul": _matmul, "elementwise": _elementwise, "layernorm": _layernorm, "softmax": _softmax}
+_GRAPHS = {
+    "matmul": _matmul,
+    "portable": _matmul,
+    "elementwise": _elementwise,
+    "layernorm": _layernorm,
+    "softmax": _softmax,
+}

@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.harness.contender import Contender, Entrant
 from benchmarks.harness.options import Inductor, Options
+from benchmarks.harness.results import PINNED_COPY
 from benchmarks.harness.timing import Clock, Timer, clock_of, host_timer
 from benchmarks.models.cases import Case
 from benchmarks.models.check import TOLERANCES, Arrays
@@ -27,7 +28,7 @@ _NCNN_SETTINGS = {
     "Winograd off": {"use_winograd_convolution": False},
     "Winograd off, fp32 sums": {"use_winograd_convolution": False, "use_fp16_arithmetic": False},
 }
-_NCNN_TOLERANCE = 5e-2  # It sums in fp16 by default. Trivet's own limit could rule out its fastest setting.
+_LOOSE_TOLERANCE = 5e-2  # Trivet's own limit could rule out a peer that rounds more, or sums in fp16 as ncnn does.
 
 
 def peers_for(case: Case, device: DeviceInfo, options: Options) -> Iterator[Entrant]:
@@ -40,23 +41,33 @@ def peers_for(case: Case, device: DeviceInfo, options: Options) -> Iterator[Entr
     if device.backend == "vulkan" and case.model in _NCNN_MODELS and (case.batch, precision) == (1, "fp16"):
         for name, settings in _NCNN_SETTINGS.items():
             make = partial(_ncnn, files, device, settings)
-            yield Entrant(f"ncnn, {name}", device, precision, make, _NCNN_TOLERANCE, "host_ms", process="ncnn")
+            yield Entrant(f"ncnn, {name}", device, precision, make, _LOOSE_TOLERANCE, "host_ms", process="ncnn")
 
 
 def _pytorch_peers(case: Case, device: DeviceInfo, options: Options) -> Iterator[Entrant]:
-    files, precision = options.files[case], options.timed_precision(case, device)
+    files, precision, on_gpu = options.files[case], options.timed_precision(case, device), device.backend == "cuda"
+    if on_gpu and precision == "fp32":  # People who want speed from fp32 turn this on.
+        precision = "tf32"
 
     def peer(name: str, make: Callable[[], Contender], process: str = PYTORCH) -> Entrant:
-        tolerance, clock = TOLERANCES[precision], clock_of(case, device)
-        steps = {"needs_export": process == PYTORCH, "chooses_algorithms": device.backend == "cuda" and case.is_vision}
+        tolerance, clock = _LOOSE_TOLERANCE if case.is_architecture else TOLERANCES[precision], clock_of(case, device)
+        steps = {"needs_export": process == PYTORCH, "chooses_algorithms": on_gpu and case.is_network}
         return Entrant(name, device, precision, make, tolerance, clock, process, **steps)
 
     if case.is_network:
-        yield peer("PyTorch eager", partial(_pytorch, "Network", case, device.name, precision))
-        for inductor in (inductor for inductor in options.inductor if case in inductor.cases):
+        # Dynamo does not trace an LSTM, which is one call of cuDNN.
+        inductors = [inductor for inductor in options.inductor if case in inductor.cases and case.model != "lstm"]
+        only_compiled = case.is_architecture and inductors
+        if not only_compiled:
+            yield peer("PyTorch eager", partial(_pytorch, "Network", case, device.name, precision))
+        for inductor in inductors:
             make = partial(_torch_compile, case, device.name, precision, inductor, options.cache)
-            yield peer(inductor.name, make, process=f"{inductor.name} on {device}")
-    elif case.model == "matmul":
+            first = only_compiled and inductor is inductors[0]  # Many cases' processes must fit in memory together.
+            yield peer(inductor.name, make, process=PYTORCH if first else f"{inductor.name} on {device}")
+        if on_gpu:
+            make = partial(_pytorch, "PinnedCopy", files, device.name)
+            yield Entrant(PINNED_COPY, device, "fp32", make, 0, "host_ms", process=PYTORCH)
+    elif case.model in ("matmul", "portable"):
         for name, transposed in {"torch.matmul": False, "torch.matmul, transposed weights": True}.items():
             yield peer(name, partial(_pytorch, "Product", files, device.name, transposed=transposed))
     else:
@@ -74,8 +85,10 @@ def _torch_compile(case: Case, device: str, precision: str, inductor: Inductor, 
     """Each set of settings has a cache of its own, so that none inherits another's autotuning."""
     digest = hashlib.sha256(inductor.name.encode()).hexdigest()[:8]
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.resolve() / "inductor" / digest)
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(min(cores(), 4))  # Every case has such a pool.
-    return _pytorch("Network", case, device, precision, inductor.settings)
+    from benchmarks.peers import pytorch
+
+    pytorch.autotune_in_turns(cache / "autotuning.lock")
+    return pytorch.Network(case, device, precision, inductor.settings)
 
 
 class _HostToHost(Contender):

@@ -1,8 +1,10 @@
 """PyTorch as a peer, with its data on the device and, on CUDA, its work captured in a CUDA graph."""
 
 import contextlib
+import fcntl
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import onnx
 import torch
@@ -10,10 +12,11 @@ import torch._dynamo.config
 import torch._inductor.config
 from onnx import numpy_helper
 from torch import Tensor, nn
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.harness.contender import Contender
-from benchmarks.harness.timing import Clock, Timer, host_timer
+from benchmarks.harness.timing import QUEUED, Clock, Timer, host_timer
 from benchmarks.models.cases import Case
 from benchmarks.models.check import Arrays, relative_errors
 from benchmarks.models.files import Files
@@ -25,6 +28,7 @@ _ATTENTION = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class _Function(Contender):
@@ -69,20 +73,21 @@ class Network(_Function):
         self._attention = _ATTENTION[settings.pop("attention")] if settings and "attention" in settings else None
         torch.set_num_threads(cores() if device == "cpu" else 1)  # Idle ones spin, and other cases want the cores.
         torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = False
-        self._placement = _select(device), getattr(torch, precision.replace("fp", "float"))
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        self._placement = _select(device), torch.float16 if precision == "fp16" else torch.float32
         self._module, inputs = _for_inference(case, *self._placement, dynamic), _inputs(case, *self._placement)
         tensors = *self._module.parameters(), *self._module.buffers(), *inputs
         self._resident_bytes = sum(tensor.nbytes for tensor in tensors)
-        function = self._module if settings is None else _compiled(self._module, settings, dynamic)
+        function = self._module if settings is None else _compiled(self._module, settings, case, dynamic)
         super().__init__(function, inputs, NETWORKS[case.model].outputs)
-        if case.is_vision:  # Load cuDNN now, and not while others wait for their turn.
-            nn.functional.conv2d(inputs[0][:1], inputs[0].new_ones(8, 3, 3, 3))
+        ones = torch.ones(8, 8, 8, 8).to(*self._placement)
+        nn.functional.conv2d(ones, ones) @ ones[0, 0, :1]  # Load the libraries now, and not while others wait.
 
     @torch.no_grad()
     def choose_algorithms(self) -> None:
         """cuDNN times each convolution when it first meets it, and the compiled model inherits the choice."""
-        self._module(*self._inputs)
+        if any(isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) for layer in self._module.modules()):
+            self._module(*self._inputs)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
@@ -124,6 +129,41 @@ class Copy(_Function):
         return {"errors": relative_errors(self.outputs(), files.feeds())}
 
 
+class PinnedCopy(Contender):
+    """Moves a network's inputs from pinned memory to the GPU, and then its expected outputs back."""
+
+    def __init__(self, files: Files, device: str) -> None:
+        def pinned(arrays: Arrays) -> list[Tensor]:
+            return [torch.tensor(array).pin_memory() for array in arrays.values()]
+
+        self._names, device = list(files.expected()), _select(device)
+        self._uploads = [(x.to(device), x) for x in pinned(files.feeds())]
+        self._downloads = [(x, x.to(device)) for x in pinned(files.expected())]
+        for result, _ in self._downloads:
+            result.zero_()
+
+    def outputs(self) -> Arrays:
+        for target, source in *self._uploads, *self._downloads:
+            target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize()
+        return {name: result.numpy() for name, (result, _) in zip(self._names, self._downloads, strict=True)}
+
+    def timer(self, clock: Clock) -> Timer:
+        return host_timer(self.outputs)
+
+
+def autotune_in_turns(lock: Path) -> None:
+    """Let processes compile side by side, but keep Inductor's measurements from overlapping."""
+    measure = benchmarker.benchmark_gpu
+
+    def alone(*arguments: object, **keywords: object) -> object:
+        with lock.open("w") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            return measure(*arguments, **keywords)
+
+    benchmarker.benchmark_gpu = alone
+
+
 class _CudaGraph:
     def __init__(self, step: Callable[[], Sequence[Tensor]]) -> None:
         self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
@@ -144,8 +184,10 @@ class _CudaGraph:
         return self._results
 
     def time(self) -> float:
-        """One replay between two events, just as `Executable.time` does it."""
+        """One replay between two events and behind others, just as `Executable.time` does it."""
         start, end = self._events
+        for _ in range(QUEUED):
+            self._graph.replay()
         start.record(self._stream)
         self._graph.replay()
         end.record(self._stream)
@@ -177,27 +219,38 @@ def _select(device: str) -> str:
     return device
 
 
-def _compiled(module: nn.Module, settings: Mapping[str, object], dynamic: bool) -> Callable[..., object]:
+def _compiled(module: nn.Module, settings: Mapping[str, object], case: Case, dynamic: bool) -> Callable[..., object]:
     """The settings are global: as `options=` they would reach Inductor but not Dynamo, which then freezes nothing."""
-    for name, value in {"freezing": True, **settings}.items():
+    threads = min(cores(), 4)  # Every case has such a pool.
+    for name, value in {"freezing": True, "compile_threads": threads, **settings}.items():
         setattr(torch._inductor.config, name, value)
     torch._dynamo.config.recompile_limit = 32  # Even a dynamic one compiles again when a size breaks a guard.
-    return torch.compile(module, fullgraph=True, dynamic=dynamic)
+    return torch.compile(module, fullgraph=not case.is_architecture, dynamic=dynamic)
 
 
 def _for_inference(case: Case, device: str, dtype: torch.dtype, dynamic: bool) -> nn.Module:
-    """The module on the device: channels last, with each BatchNorm folded into its convolution."""
+    """The module on the device: channels last, with each BatchNorm folded into its convolution.
+
+    In a library's module, adjacent layers need not run in turn. There, Inductor's freezing does the folding.
+    """
     module = NETWORKS[case.model].build(case, dynamic=dynamic)
-    for parent in list(module.modules()):
+    for parent in [] if case.is_architecture else list(module.modules()):
         for (name, layer), (next_name, following) in itertools.pairwise(list(parent.named_children())):
             if isinstance(layer, nn.Conv2d) and isinstance(following, nn.BatchNorm2d):
                 setattr(parent, name, nn.utils.fuse_conv_bn_eval(layer, following))
                 setattr(parent, next_name, nn.Identity())
     if isinstance(module, Encoder):
         module = _MaskOnDevice(module, dtype)
-    return module.eval().to(device, dtype, memory_format=torch.channels_last)
+    for layer in module.eval().to(device, dtype).modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d):
+            layer.to(memory_format=_CHANNELS_LAST[layer.weight.ndim])
+    return module
 
 
 def _inputs(case: Case, device: str, dtype: torch.dtype) -> list[Tensor]:
-    inputs = NETWORKS[case.model].inputs(case).values()
-    return [x.to(device, dtype, memory_format=torch.channels_last) if x.ndim == 4 else x.to(device) for x in inputs]
+    def placed(x: Tensor) -> Tensor:
+        is_image = x.ndim in _CHANNELS_LAST and x.shape[1] <= 4
+        layout = _CHANNELS_LAST[x.ndim] if is_image else torch.contiguous_format
+        return x.to(device, dtype if x.is_floating_point() else x.dtype, memory_format=layout)
+
+    return list(map(placed, NETWORKS[case.model].inputs(case).values()))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness.results import Entry, Result
 from benchmarks.harness.timing import Latency
-from benchmarks.models.cases import SUITES, Case
+from benchmarks.models.cases import Case
 from benchmarks.reports.summary import Figures, Summary, mean_speedup
 from trivet.support.files import atomic_write
 
@@ -17,7 +17,8 @@ _ENTRIES = (
     *("On the device, ms (range)", "Host to host, ms (range)", "Launches", "Arena / live MiB"),
 )
 _NETWORKS = (
-    *("Case", "Trivet, ms", "Peer, ms", "Speed-up", "Untuned / tuned", "Tuning, s", "Host to host adds, ms"),
+    *("Trivet, ms", "Peer, ms", "Speed-up", "Untuned / tuned", "Tuning, s"),
+    *("Host to host, ms", "Pinned copy, ms", "The trip over the copy"),
     *("Trivet, MiB", "Peer, MiB", "Peer"),
 )
 _KERNELS = ("Case", "Trivet", "Peer's rate", "Share of the peer's", "Untuned / tuned", "Tuning, s", "Peer")
@@ -80,32 +81,31 @@ def _summary_blocks(summary: Summary) -> Iterator[str]:
     if not any(figures.ms for figures in summary.cases.values()):
         return
     yield f"## {summary.card}, {summary.backend}"
-    batches = summary.by_batch()
-    yield _table(_NETWORKS, [_network_cells(*item) for items in batches.values() for item in items])
-    yield _list(filter(None, (_mean(batch, items) for batch, items in batches.items())))
-    held_out = [_network_cells(*item) for item in summary.items() if item[0].name in SUITES["held-out"]]
-    yield _table(("Held out", *_NETWORKS[1:]), held_out)
+    for title, items in summary.groups().items():
+        yield _table((title, *_NETWORKS), [_network_cells(*item) for item in items])
+        yield _mean(title, items)
     yield _table(_KERNELS, [_kernel_cells(*item) for item in summary.items() if not item[0].is_network])
 
 
-def _mean(batch: int, items: Sequence[tuple[Case, Figures]]) -> str | None:
+def _mean(title: str, items: Sequence[tuple[Case, Figures]]) -> str:
     if not (compared := {case.name: figures for case, figures in items if figures.speedup}):
-        return None
+        return ""
     least = min(compared, key=lambda name: compared[name].speedup)
     return (
-        f"Batch {batch}: geometric mean **{mean_speedup(compared.values()):.2f}** over {len(compared)} of {len(items)} "
+        f"{title}: geometric mean **{mean_speedup(compared.values()):.2f}** over {len(compared)} of {len(items)} "
         f"cases; the least is {compared[least].speedup:.2f}, for {least}."
     )
 
 
 def _network_cells(case: Case, figures: Figures) -> tuple[str, ...]:
-    overhead = figures.host_ms and figures.host_ms - figures.ms
+    trip = figures.host_ms and figures.copy_ms and (figures.host_ms - figures.ms) / figures.copy_ms
     return (
         case.name,
         *(_number(ms, ".3f") for ms in (figures.ms, figures.peer_ms)),
         _number(figures.speedup, ".2f"),
         *_tuning_cells(figures),
-        _number(overhead, ".3f"),
+        *(_number(ms, ".3f") for ms in (figures.host_ms, figures.copy_ms)),
+        _number(trip, ".2f"),
         *(_number(nbytes and nbytes / 2**20, ".1f") for nbytes in (figures.memory_bytes, figures.peer_bytes)),
         figures.peer or "",
     )
@@ -113,7 +113,8 @@ def _network_cells(case: Case, figures: Figures) -> tuple[str, ...]:
 
 def _kernel_cells(case: Case, figures: Figures) -> tuple[str, ...]:
     """Bandwidth counts each fp16 element twice, as it is read and as it is written."""
-    work, unit = (2 * case.size[0] ** 3, "TFLOP/s") if case.model == "matmul" else (4 * math.prod(case.size), "TB/s")
+    is_matmul = len(case.size) == 1
+    work, unit = (2 * case.size[0] ** 3, "TFLOP/s") if is_matmul else (4 * math.prod(case.size), "TB/s")
     rates = (f"{work / ms / 1e9:.4g} {unit}" if ms else "" for ms in (figures.ms, figures.peer_ms))
     return case.name, *rates, _number(figures.speedup, ".1%"), *_tuning_cells(figures), figures.peer or ""
 

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.results import Entry, Result
+from benchmarks.harness.results import PINNED_COPY, Entry, Result
 from benchmarks.harness.timing import clock_of
-from benchmarks.models.cases import SUITES, Case, parse_case
+from benchmarks.models.cases import Case, parse_case
 from trivet.runtime import DeviceInfo
 
 
@@ -22,9 +22,12 @@ class Figures:
     tuned_ms: float | None = None
     tuning_seconds: float | None = None
     host_ms: float | None = None  # Host array to host array.
+    copy_ms: float | None = None  # Of the same bytes to and from pinned memory, under CUDA.
+    error: float | None = None
     memory_bytes: int | None = None
     peer: str | None = None  # The fastest that passed its check.
     peer_ms: float | None = None
+    peer_error: float | None = None
     peer_bytes: int | None = None
 
     @property
@@ -46,11 +49,10 @@ class Summary:
     def items(self) -> list[tuple[Case, Figures]]:
         return [(parse_case(name), figures) for name, figures in self.cases.items()]
 
-    def by_batch(self) -> dict[int, list[tuple[Case, Figures]]]:
-        """The networks that count towards the means, which the held-out ones don't."""
-        counted = [item for item in self.items() if item[0].is_network and item[0].name not in SUITES["held-out"]]
-        batches = sorted({case.batch for case, _ in counted})
-        return {batch: [item for item in counted if item[0].batch == batch] for batch in batches}
+    def groups(self) -> dict[str, list[tuple[Case, Figures]]]:
+        """The networks, by the title of their group."""
+        networks = [item for item in self.items() if item[0].is_network]
+        return {case.group: [item for item in networks if item[0].group == case.group] for case, _ in networks}
 
     def as_json(self) -> dict[str, Any]:
         cases = {name: {k: v for k, v in asdict(f).items() if v is not None} for name, f in self.cases.items()}
@@ -86,20 +88,27 @@ def _figures(result: Result, device: DeviceInfo) -> Figures:
         latency = entry and getattr(entry, clock)
         return latency and float(f"{latency.median:.4g}")
 
+    def error(entry: Entry) -> float:
+        return float(f"{max(entry.errors.values()):.2g}")
+
     timed = [entry for entry in result.entries if entry.device == device.name and ms(entry)]
     untuned = next((entry for entry in timed if entry.target and not entry.tuned_seconds), None)
     tuned = next((entry for entry in timed if entry.tuned_seconds), None)
     if not (ours := tuned or untuned):
         return Figures()
     peer = min((entry for entry in timed if not entry.target), key=ms, default=None)
+    copy = next((entry for entry in result.entries if entry.name == PINNED_COPY), None)
     return Figures(
         precision=ours.precision,
         untuned_ms=ms(untuned),
         tuned_ms=ms(tuned),
         tuning_seconds=tuned and round(tuned.tuned_seconds, 1),
         host_ms=ms(ours, "host_ms") if clock == "device_ms" else None,
+        copy_ms=ms(copy, "host_ms") if clock == "device_ms" else None,
+        error=error(ours),
         memory_bytes=ours.memory_bytes,
         peer=peer and peer.name,
         peer_ms=ms(peer),
+        peer_error=peer and error(peer),
         peer_bytes=peer and peer.memory_bytes,
     )

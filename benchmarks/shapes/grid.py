@@ -97,7 +97,7 @@ class Run:
         points = self._points[sweep.model]
         for case in sweep.cases:
             with self._step(case.name):
-                point, pace = sweeper.call("resize", case), pace_of(case, self._device)
+                point, pace = sweeper.call("resize", case), pace_of(self._device)
                 turns = [partial(sweeper.call, "turn", plan, pace) for plan in point.plans]
                 if peer:
                     with self._step(f"{case.name}, torch.compile"):

@@ -10,7 +10,7 @@ import trivet
 from benchmarks.harness.contender import Contender
 from benchmarks.harness.measure import launch_times
 from benchmarks.harness.results import LaunchTime
-from benchmarks.harness.timing import Latency, Pace, host_timer, take_turn
+from benchmarks.harness.timing import Latency, Pace, device_timer, host_timer, take_turn
 from benchmarks.models.cases import Case, parse_case
 from benchmarks.models.check import TOLERANCES, Arrays, CheckError, relative_errors, require_agreement
 from benchmarks.models.files import Files, files_of
@@ -81,10 +81,10 @@ class Sweep:
 
     def export(self) -> None:
         if not self.files.folder.exists():
-            from benchmarks.models.export import export_dynamic
+            from benchmarks.models.export import export_model
 
             self.files.folder.parent.mkdir(parents=True, exist_ok=True)
-            export_dynamic(self.example, AXES[self.model], self.files)
+            export_model(self.example, self.files, AXES[self.model])
 
     def load(self, case: Case | None) -> trivet.Session:
         """With the case's exact plan, or else with one plan for all."""
@@ -144,7 +144,7 @@ class Sweeper:
         return errors
 
     def turn(self, plan: str, pace: Pace) -> float:
-        return take_turn(partial(self._executable(plan).time, self._feeds), pace)
+        return take_turn(device_timer(self._executable(plan), self._feeds), pace)
 
     def _cost(self, plan: str) -> PlanCost:
         timer = host_timer(partial(self._sessions[plan].run, self._feeds))

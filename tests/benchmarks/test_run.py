@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 from benchmarks.harness.processes import Worker, WorkerError
-from benchmarks.harness.results import Entry, Result
+from benchmarks.harness.results import PINNED_COPY, Entry, Result
 from benchmarks.harness.timing import Latency, race
 from benchmarks.models import check
 from benchmarks.models.cases import SUITES, Case, parse_case
@@ -37,6 +37,7 @@ def result(case, untuned, tuned, peer, memory=10 * MIB):
         entry("PyTorch eager", 3 * peer, memory_bytes=50 * MIB),
         entry("torch.compile", peer, memory_bytes=30 * MIB),
         entry("torch.compile, never timed", None),
+        entry(PINNED_COPY, None, 0.2),
     ]
     if tuned:
         entries.append(entry("Trivet, tuned", tuned, tuned + 0.25, tuned_seconds=17, **ours))
@@ -61,10 +62,17 @@ def written(path, results, device=CARD):
 def test_a_case_is_named_by_model_batch_and_size():
     assert parse_case("resnet18-8@320x256") == Case("resnet18", 8, (320, 256))
     assert parse_case("bert", batch=4) == parse_case("bert-4@128") == Case("bert", 4, (128,))
-    assert tuple(parse_case(name).name for name in SUITES["headline"]) == SUITES["headline"]
+    assert parse_case("bert-32:tf32").precisions == ("tf32",)
+    for suite in SUITES.values():
+        assert tuple(parse_case(name).name for name in suite) == suite
 
 
-@pytest.mark.parametrize("name", ["", "alexnet", "bert-0", "bert@3x4", "vit@224", "matmul-2", "bert-1@"])
+def test_the_unseen_architectures_are_in_no_other_suite():
+    others = {parse_case(name).model for suite, names in SUITES.items() if suite != "unseen" for name in names}
+    assert others.isdisjoint(parse_case(name).model for name in SUITES["unseen"])
+
+
+@pytest.mark.parametrize("name", ["", "alexnet", "bert-0", "bert@3x4", "vit@224", "matmul-2", "bert-1@", "bert-1:fp8"])
 def test_a_bad_case_is_refused_by_name(name):
     with pytest.raises(ValueError, match=name.partition("-")[0] or "no case"):
         parse_case(name)
@@ -84,7 +92,9 @@ def test_bits_are_compared_and_not_values():
 
 def test_the_report_sets_trivet_against_the_fastest_peer():
     text = report.markdown({}, RESULTS, [summarize(CARD, {}, RESULTS)], {"timing": 3})
-    assert "| resnet50-1 | 1.000 | 2.000 | 2.00 | 1.50 | 17 | 0.250 | 10.0 | 30.0 | torch.compile |" in text
+    assert (
+        "| resnet50-1 | 1.000 | 2.000 | 2.00 | 1.50 | 17 | 1.250 | 0.200 | 1.25 | 10.0 | 30.0 | torch.compile |" in text
+    )
     assert "Batch 1: geometric mean **4.00** over 2 of 2 cases; the least is 2.00, for resnet50-1." in text
     assert "Batch 32: geometric mean **1.50**" in text
     assert "Batch 5" not in text
@@ -144,11 +154,19 @@ def test_the_chart_draws_speedups_to_scale_and_the_same_from_a_baseline(tmp_path
     assert (tmp_path / "run.svg").read_bytes() == (tmp_path / "baseline.svg").read_bytes()
 
     svg = ElementTree.parse(tmp_path / "run.svg").getroot()
-    ours, peers = ([float(s.get("width")) for s in svg if s.get("class") == kind][1:] for kind in ("ours", "peer"))
-    assert np.divide(ours, peers) == pytest.approx([2, 8, 1.5], rel=0.01)
+    bars, (line, _) = ([s for s in svg if s.get("class") == kind] for kind in ("ours", "peer"))
+    unit = float(line.get("x")) - float(bars[0].get("x"))
+    assert [float(bar.get("width")) / unit for bar in bars] == pytest.approx([8, 2, 1.5], rel=0.01)
     words = " ".join(svg.itertext())
-    assert all(part in words for part in (CARD.description, "over torch.compile", "0.500 ms", "4.00 ms", "Batch 32"))
+    assert all(part in words for part in (CARD.description, "over torch.compile", "0.500 ms", "Batch 32"))
     assert "MiniLM" not in words
+
+
+def test_the_chart_joins_runs_and_shows_the_slow_and_the_failed(tmp_path):
+    wide = written(tmp_path / "wide.json", [result("vae-1", 4, None, 1), Result(parse_case("unet-8"))])
+    chart.main([written(tmp_path / "run.json", RESULTS), wide, str(tmp_path / "chart.svg")])
+    words = " ".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert all(part in words for part in ("Batch 1, tuned", "Wide set, untuned", "0.25", "U-Net", "failed"))
 
 
 def test_a_contender_that_drops_out_costs_the_others_nothing():
