@@ -67,7 +67,7 @@ _UNSEEN = {
     "xception": ("Xception-41", (299, 299), 16),
     "coatnet": ("CoAtNet-0", (224, 224), 32),
     "res2net": ("Res2Net-50", (224, 224), 32),
-    "upernet": ("UPerNet", (384, 384), 4),
+    "ssd": ("SSD300", (300, 300), 8),
     "pythia": ("Pythia-160M, 6 layers", (1024,), 4),
     "convbert": ("ConvBERT, 6 layers", (256,), 16),
     "ast": ("AST, 6 layers", (1024,), 4),

@@ -75,6 +75,11 @@ def from_torchvision(name: str, call: Callable[..., Tensor] = nn.Module.__call__
     return build
 
 
+def detector_heads(m: nn.Module, x: Tensor) -> Tensor:
+    """Every anchor's box and scores from a detector of torchvision's, before any is suppressed."""
+    return torch.cat(list(m.head(list(m.backbone(x).values())).values()), dim=-1)
+
+
 def from_transformers(kind: str, call: Callable[..., Tensor] | None = None, **settings: object) -> Build:
     """By the name of its class, and what differs from that class's default configuration."""
 

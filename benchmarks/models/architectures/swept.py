@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from benchmarks.models.architectures.parts import (
     Architectures,
     Call,
+    detector_heads,
     frames,
     from_timm,
     from_torchvision,
@@ -58,11 +59,6 @@ def _taesd(_: Size) -> nn.Module:
     return AutoencoderTiny().decoder
 
 
-def _retinanet(m: nn.Module, x: Tensor) -> Tensor:
-    """Every anchor's box and scores, before any is suppressed."""
-    return torch.cat(list(m.head(list(m.backbone(x).values())).values()), dim=-1)
-
-
 def _detections(m: nn.Module, x: Tensor) -> Tensor:
     found = m(x)
     return torch.cat([found.pred_boxes, found.logits], dim=-1)
@@ -84,7 +80,7 @@ ARCHITECTURES: Architectures = {
     "cliptext": (tokens(49408), from_transformers("CLIPTextModel", num_hidden_layers=4)),
     "detr": (images, from_transformers("DetrForObjectDetection", _detections, backbone_config=_RESNET)),
     "rtdetr": (images, from_transformers("RTDetrForObjectDetection", _detections, decoder_layers=2)),
-    "retinanet": (images, from_torchvision("retinanet_resnet50_fpn", _retinanet, **_SCRATCH)),
+    "retinanet": (images, from_torchvision("retinanet_resnet50_fpn", detector_heads, **_SCRATCH)),
     "deeplab": (images, from_torchvision("deeplabv3_resnet50", lambda m, x: m(x)["out"], **_SCRATCH)),
     "conformer": (normal(), from_transformers("Wav2Vec2ConformerModel", **_CONFORMER)),
     "univnet": (normal(after=(100,)), from_transformers("UnivNetModel", lambda m, x: m(x, x[..., :64])[0])),

@@ -6,8 +6,10 @@ from torch import Tensor, nn
 from benchmarks.models.architectures.parts import (
     Architectures,
     Call,
+    detector_heads,
     frames,
     from_timm,
+    from_torchvision,
     from_transformers,
     images,
     normal,
@@ -36,18 +38,12 @@ _pythia = from_transformers(
     intermediate_size=3072,
     use_cache=False,
 )
-_upernet = from_transformers(
-    "UperNetForSemanticSegmentation",
-    backbone_config={"model_type": "resnet", "out_features": ["stage1", "stage2", "stage3", "stage4"]},
-    use_auxiliary_head=False,
-    num_labels=19,
-)
 
 ARCHITECTURES: Architectures = {
     "xception": (images, from_timm("xception41")),
     "coatnet": (images, from_timm("coatnet_0_rw_224")),
     "res2net": (images, from_timm("res2net50_26w_4s")),
-    "upernet": (images, _upernet),
+    "ssd": (images, from_torchvision("ssd300_vgg16", detector_heads, weights_backbone=None)),
     "pythia": (tokens(50000), _pythia),
     "convbert": (tokens(30000), from_transformers("ConvBertModel", num_hidden_layers=6)),
     "ast": (normal(after=(128,)), from_transformers("ASTModel", num_hidden_layers=6)),
