@@ -84,7 +84,8 @@ class Roofline:
         access, worst = max(wasteful.items(), key=lambda item: _cycles(*item))
         cycles = sum(_cycles(*item) for item in wasteful.items()) / self._busy
         what = {"input": "reads an operand", "weight": "reads a weight"}.get(access.buffer.space, "writes its result")
-        if 2 * worst.nbytes <= SECTOR_BYTES * worst.sectors and worst.sectors > 4 * worst.count:
+        # A misaligned vector is read an element at a time, but spans no more lines than it would whole.
+        if 2 * worst.nbytes <= SECTOR_BYTES * worst.sectors and worst.lines > 5 * worst.count:
             run = 1 << round(math.log2(worst.nbytes / worst.sectors))
             yield Finding("strided access", f"it {what} in scattered runs of {run} bytes", cycles)
         elif access.nbytes <= 4:
