@@ -29,7 +29,7 @@ Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Model | 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 BucketSizes: TypeAlias = Mapping[str, Sequence[int]]
 
-PRECISIONS = ("fp16", "bf16")
+PRECISIONS = ("fp16", "bf16", "tf32")
 
 _log = logging.getLogger("trivet")
 
@@ -51,7 +51,7 @@ def load(
     Args:
         model: An ONNX file, its bytes or its `ModelProto`; "hf://owner/repo"; a `.trivet` file or an `Artifact`.
         device: A name from `devices()`, which never falls back, or "auto" for the best one that works.
-        precision: "fp16", "bf16", or None for the model's own types. Inputs and outputs keep the model's types.
+        precision: "fp16", "bf16", "tf32", or None for the model's own types, which inputs and outputs always keep.
         keep_fp32: The names of nodes that `precision` leaves alone.
         shapes: Input shapes to compile an exact plan for at once. Without them or `max_shapes`, a model with symbolic
             dimensions compiles on its first run, and a few times more if their sizes change.
@@ -79,6 +79,7 @@ def load(
         from trivet.compiler.jit import Jit
 
         opened, count = open_device(device, _missing_toolchain), len(ahead) or 1
+        _warn_of_plain_fp32(precision, opened.info.targets[:1])
         jit = Jit(source, opened, precision, keep_fp32, [tune / count] * count if tune else [])
         session = Session(opened, source.inputs, source.outputs, jit, source.deciding, bucketed)
     plans = [session.keep(variant).plan for variant in ahead]
@@ -104,7 +105,7 @@ def compile(
     Args:
         model: An ONNX file, its bytes or its `ModelProto`, or "hf://owner/repo".
         targets: Names such as "sm_90" and "cpu". By default, the target of this machine's best device.
-        precision: "fp16", "bf16", or None for the model's own types. Inputs and outputs keep the model's types.
+        precision: "fp16", "bf16", "tf32", or None for the model's own types, which inputs and outputs always keep.
         keep_fp32: The names of nodes that `precision` leaves alone.
         shapes: The shape of every input that has a symbolic dimension; or a list of such dicts.
         max_shapes: The largest input shapes. One plan serves every size up to them, and `shapes` adds exact ones.
@@ -169,6 +170,7 @@ def build(
     _check_options(precision, keep_fp32, tune)
     bucketed = Buckets(model.inputs, model.deciding, buckets) if buckets else None
     variants = variants_of(model.inputs, model.deciding, shapes, values, bucketed, max_shapes)
+    _warn_of_plain_fp32(precision, targets)
     compilers = {target: PlanCompiler(model, target, precision, keep_fp32) for target in targets}
     parts: list[Artifact] = []
     if tune:
@@ -208,7 +210,9 @@ def check_artifact(
     """Refuse the options that only compiling could honour."""
     if tune:
         raise UsageError("An artifact can't be tuned. Tune while compiling its ONNX model.")
-    if precision is not None and any(plan.precision != precision for plan in artifact.plans):
+    if precision is not None and any(
+        plan.precision != named(plan.target).effective(precision) for plan in artifact.plans
+    ):
         raise UsageError(f"This artifact was not compiled in {precision}. Compile its ONNX model in that precision.")
     if missing := [node for node in keep_fp32 if any(node not in plan.keep_fp32 for plan in artifact.plans)]:
         raise UsageError(f"This artifact does not keep {missing[0]!r} in fp32. Say so while compiling its ONNX model.")
@@ -216,10 +220,16 @@ def check_artifact(
         raise UsageError("This artifact does not have those buckets. Give them while compiling its ONNX model.")
 
 
+def _warn_of_plain_fp32(precision: str | None, targets: Sequence[Target]) -> None:
+    for target in targets:
+        if target.effective(precision) != precision:
+            _log.warning("The target %s has no matrix unit for %s, so it computes in fp32.", target.name, precision)
+
+
 def _check_options(precision: str | None, keep_fp32: Sequence[str], tune: float) -> None:
     if precision is not None and precision not in PRECISIONS:
         raise UsageError(
-            f"There is no precision {precision!r}. Choose {' or '.join(PRECISIONS)}, "
+            f"There is no precision {precision!r}. Choose {', '.join(PRECISIONS[:-1])} or {PRECISIONS[-1]}, "
             "or leave it out to keep the model's own types."
         )
     if not (isinstance(keep_fp32, list | tuple | set) and all(isinstance(node, str) for node in keep_fp32)):

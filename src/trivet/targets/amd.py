@@ -4,14 +4,15 @@ from trivet.targets.target import Target
 from trivet.targets.units import Digit, FragmentLayouts, LaneLayout, MatrixUnit, element, fma, in_bfloat16, lane
 
 
-def _unit(name: str, lanes: int, k: tuple[Digit, ...], m: tuple[Digit, ...]) -> MatrixUnit:
+def _unit(name: str, lanes: int, k: tuple[Digit, ...], m: tuple[Digit, ...], dtype: str = "float16") -> MatrixUnit:
     """Lane l holds row l % 16 of A and B, and that column of C. Families differ in A's and B's `k`, and C's `m`."""
     operand = LaneLayout((lane(16),), k)
     layouts = FragmentLayouts(operand, operand, LaneLayout(m, (lane(16),)))
-    return MatrixUnit(name, 16, 16, 16, lanes, "float16", layouts)
+    return MatrixUnit(name, 16, 16, operand.shape[1], lanes, dtype, layouts)
 
 
 MFMA = _unit("mfma", 64, k=(lane(4, 16), element(4)), m=(lane(4, 16), element(4)))
+MFMA_XF32 = _unit("mfma_xf32", 64, k=(lane(4, 16), element(2)), m=(lane(4, 16), element(4)), dtype="tfloat32")
 WMMA_RDNA3 = _unit("wmma_rdna3", 32, k=(element(16),), m=(element(8), lane(2, 16)))  # Each half-wave holds all A and B.
 WMMA_RDNA4 = _unit("wmma_rdna4", 32, k=(lane(2, 16), element(8)), m=(lane(2, 16), element(8)))
 
@@ -28,6 +29,7 @@ _FAMILIES: list[tuple[MatrixUnit | None, dict[str, int]]] = [
 
 def _architecture(name: str, unit: MatrixUnit | None, processors: int) -> Target:
     lanes = unit.lanes if unit else 32
+    xf32 = (MFMA_XF32,) if name == "gfx942" else ()  # Its successor dropped it.
     return Target(
         name=name,
         backend="rocm",
@@ -38,7 +40,7 @@ def _architecture(name: str, unit: MatrixUnit | None, processors: int) -> Target
         vector_bytes=16,
         registers=224,  # Fewer than the 256 (512 on CDNA), since addresses take more than the templates expect.
         processors=processors,
-        units=(unit, in_bfloat16(unit), fma(lanes)) if unit else (fma(lanes),),
+        units=(unit, in_bfloat16(unit), *xf32, fma(lanes)) if unit else (fma(lanes),),
     )
 
 

@@ -2,7 +2,10 @@
 
 from trivet.support.cubins import Version, cubin_runs
 from trivet.targets.target import Target
-from trivet.targets.units import MMA_M16N8K8, MMA_M16N8K16, fma, in_bfloat16
+from trivet.targets.units import MMA_M16N8K8, MMA_M16N8K8_TF32, MMA_M16N8K16, fma, in_bfloat16
+
+_AMPERE_UNITS = MMA_M16N8K16, in_bfloat16(MMA_M16N8K16), MMA_M16N8K8_TF32
+_DATA_CENTRE = 80, 90, 100, 103  # TF32 has over seven times the rate of FMA on these, and on a GeForce card no more.
 
 
 def _architecture(number: int, shared_kib: int, processors: int) -> Target:
@@ -16,10 +19,11 @@ def _architecture(number: int, shared_kib: int, processors: int) -> Target:
         vector_bytes=16,
         registers=255,
         processors=processors,
-        units=(MMA_M16N8K16, in_bfloat16(MMA_M16N8K16), fma(32)) if number >= 80 else (MMA_M16N8K8, fma(32)),
+        units=(*_AMPERE_UNITS, fma(32)) if number >= 80 else (MMA_M16N8K8, fma(32)),
         cp_async=number >= 80,
         dependent_launch=number >= 90,
         warpgroups=number == 90,
+        tf32x3=number in _DATA_CENTRE,
     )
 
 

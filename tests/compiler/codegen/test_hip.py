@@ -60,7 +60,8 @@ def test_toolchain_errors(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "precision"), [*((name, "fp16") for name in FAMILIES), ("gfx942", None), ("gfx1100", None)]
+    ("target", "precision"),
+    [*((name, "fp16") for name in FAMILIES), ("gfx942", None), ("gfx942", "tf32"), ("gfx1100", None)],
 )
 @pytest.mark.parametrize("layer", LAYERS)
 def test_default_schedules_do_not_spill(layer, target, precision):

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import bfloat_helpers
 from trivet.compiler.codegen.gpu import GpuPrinter
-from trivet.compiler.ir import F32, F64, Buffer, DType, elementary, loads
+from trivet.compiler.ir import BF16, F16, F32, F64, Buffer, DType, elementary, loads
 from trivet.compiler.ir import kernel as k
 from trivet.errors import UnsupportedError
 from trivet.targets import MatrixUnit, amd
@@ -53,12 +53,14 @@ template <int mask, class T> {_INLINE} T shuffle_xor(T value) {{
 
 _MMA_BUILTINS = {
     amd.MFMA: "__builtin_amdgcn_mfma_f32_16x16x16f16({}, 0, 0, 0)",
+    amd.MFMA_XF32: "__builtin_amdgcn_mfma_f32_16x16x8_xf32({}, 0, 0, 0)",
     amd.WMMA_RDNA3: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32({})",
     amd.WMMA_RDNA4: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12({})",
     in_bfloat16(amd.MFMA): "__builtin_amdgcn_mfma_f32_16x16x16bf16_1k({}, 0, 0, 0)",
     in_bfloat16(amd.WMMA_RDNA3): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32({})",
     in_bfloat16(amd.WMMA_RDNA4): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12({})",
 }
+_MMA_ELEMENTS = {F16: "_Float16", BF16: "short", F32: "float"}  # Clang takes a bfloat16 as its bits.
 _FP64_BUILTINS = ("fabs", "floor", "ceil", "rint", "sqrt", "fmod")
 
 
@@ -118,10 +120,11 @@ class HipPrinter(GpuPrinter):
 
     def mma_helper(self, unit: MatrixUnit) -> str:
         assert unit.layouts is not None
-        element = "_Float16" if unit.operand == "float16" else "short"  # Clang takes a bfloat16 as its bits.
+        dtype = DType(unit.operand).storage
+        element, size = _MMA_ELEMENTS[dtype], dtype.itemsize
         return f"""\
-{_INLINE} void {unit.name}(float *c, half *a, half *b) {{
-  typedef {element} Operand __attribute__((vector_size({2 * unit.layouts.a.elements}), aligned(2)));
+{_INLINE} void {unit.name}(float *c, {self.type(dtype)} *a, {self.type(dtype)} *b) {{
+  typedef {element} Operand __attribute__((vector_size({size * unit.layouts.a.elements}), aligned({size})));
   typedef float Sums __attribute__((vector_size({4 * unit.layouts.c.elements}), aligned(4)));
   *(Sums *)c = {_MMA_BUILTINS[unit].format("*(Operand *)a, *(Operand *)b, *(Sums *)c")};
 }}"""

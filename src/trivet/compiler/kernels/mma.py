@@ -9,11 +9,13 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
 from trivet.compiler.ir import (
+    F32,
+    TF32,
     TRUE,
     ZERO,
     Buffer,
@@ -21,34 +23,51 @@ from trivet.compiler.ir import (
     Expr,
     Index,
     Load,
-    as_expr,
-    ceil_div,
     flatten,
-    minimum,
     select,
     unflatten,
 )
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import ClearFragment, Ldmatrix, Mma, MoveFragment
+from trivet.compiler.kernels import tf32
 from trivet.compiler.kernels.tiles import Tile, TileLayout
 from trivet.compiler.kernels.vectors import copy_vector
 from trivet.targets import LaneLayout, MatrixUnit, Target
-from trivet.targets.units import element, lane
+from trivet.targets.tensor_map import SWIZZLE_BYTES
+from trivet.targets.units import FragmentLayouts, element, lane
 
 
 @dataclass(frozen=True)
 class MmaConfig:
-    """The unit and the types with which a target multiplies operands that are stored in some type."""
+    """The unit and the types with which a target multiplies operands of some type."""
 
     target: Target
     unit: MatrixUnit
     operand: DType  # The type of the tiles.
     result: DType
+    products: int = 1  # Of the unit, for each pair of fragments. It is 3 if they are split into TF32 parts.
 
     @staticmethod
-    def of(target: Target, stored: DType) -> MmaConfig:
-        unit = target.unit_for(stored.value, stored.arithmetic.value)
-        return MmaConfig(target, unit, DType(unit.operand or stored.arithmetic.value), stored.arithmetic)
+    def of(target: Target, dtype: DType) -> MmaConfig:
+        unit = target.unit_for(dtype.value, dtype.arithmetic.value)
+        return MmaConfig(target, unit, DType(unit.operand or dtype.arithmetic.value).storage, dtype.arithmetic)
+
+    @staticmethod
+    def tf32x3(target: Target, dtype: DType) -> MmaConfig | None:
+        """Three TF32 products in place of FMA, where the operands are floats and the target gains by it."""
+        if dtype is F32 and target.tf32x3:
+            return replace(MmaConfig.of(target, TF32), products=len(tf32.PRODUCTS))
+        return None
+
+    @staticmethod
+    def fastest(target: Target, dtype: DType) -> MmaConfig:
+        """The one with the highest peak rate."""
+        return MmaConfig.tf32x3(target, dtype) or MmaConfig.of(target, dtype)
+
+    @property
+    def cost(self) -> float:
+        """The time that a matrix unit takes for a multiply-add, over that for one of halves."""
+        return self.products * self.operand.itemsize / 2
 
     @property
     def c_matches_a(self) -> bool:
@@ -60,15 +79,19 @@ class MmaConfig:
         return TileLayout(self.target, self.operand, rows, block_k, transposed)
 
     def rhs(self, rows: int, block_k: int, *, transposed: bool = False) -> TileLayout:
-        """Likewise, except that a CPU's vectors always run along N."""
-        return TileLayout(self.target, self.operand, rows, block_k, transposed or self.target.is_cpu)
+        return TileLayout(self.target, self.operand, rows, block_k, transposed)
+
+    def swizzled(self, layout: TileLayout) -> TileLayout:
+        """The tile without padding, if `ldmatrix` reads it and its lines allow. `cp.async` fills that much faster."""
+        regular = layout.line_bytes in SWIZZLE_BYTES or layout.line_bytes % max(SWIZZLE_BYTES) == 0
+        return replace(layout, swizzled=True) if self.unit.ldmatrix and regular else layout
 
     def staging(self, subgroups: int) -> TileLayout:
         """Room for each subgroup to store one accumulator fragment of an opaque unit."""
         return TileLayout(self.target, self.result, subgroups * self.unit.m, self.unit.n)
 
     def shared_bytes(self, subgroups: int) -> int:
-        """The shared memory that an MMA needs on a GPU, apart from its operands."""
+        """The shared memory that an MMA needs, apart from its operands."""
         return 0 if self.unit.layouts else self.staging(subgroups).nbytes
 
     def fragment_registers(self, rows: int, columns: int) -> int:
@@ -77,7 +100,7 @@ class MmaConfig:
         if layouts is None:
             return 0  # The driver allocates opaque fragments, and in measurements it has found room for them.
         elements = rows // unit.m * layouts.a.elements + columns // unit.n * layouts.b.elements
-        return elements * self.operand.itemsize // 4
+        return elements * self.operand.itemsize // 4 * min(self.products, 2)
 
     def copy_registers(self, elements: int, threads: int) -> float:
         """About how many it needs to copy tiles: for addresses and, without `cp.async`, for the data too."""
@@ -85,7 +108,7 @@ class MmaConfig:
 
     def tiled_mma(self, b: Builder, block_m: int, block_n: int, subgroups_n: int = 1) -> TiledMma:
         """An MMA of the whole workgroup, whose subgroups form a grid with `subgroups_n` columns."""
-        kind = RegisterMma if self.unit.layouts else _CpuMma if b.target.is_cpu else _OpaqueMma
+        kind = RegisterMma if self.unit.layouts else _OpaqueMma
         height, width = block_m // (b.threads // self.unit.lanes // subgroups_n), block_n // subgroups_n
         top, left = b.subgroup // subgroups_n * height, b.subgroup % subgroups_n * width
         return kind(b, self, block_n, SubgroupTile(top, left, height, width))
@@ -104,7 +127,6 @@ class TiledMma(ABC):
     """Call `clear`, then `accumulate` for each pair of tiles, then `finish`. The accumulators then hold the result."""
 
     in_place: ClassVar[bool] = True  # The accumulators hold the partial sums before `finish` too.
-    rows: Expr | None = None  # If only the tile's first rows matter, a CPU skips the others.
 
     def __init__(self, b: Builder, config: MmaConfig, block_n: int, tile: SubgroupTile) -> None:
         self._b, self.config, self._block_n = b, config, block_n
@@ -182,13 +204,11 @@ class AccumulatorIndex:
         self.elem = b.var("elem", vector_width)
         self.j = self.vector * vector_width + self.elem
         self.row, self.column = mma.row(self.i), mma.column(self.j)
-        self._b, self._exists = b, TRUE if mma.rows is None else self.row < mma.rows
+        self._b = b
 
     def rows(self) -> Iterator[Expr]:
         """Open a loop over `i`."""
-        for i in self._b.unrolled(self.i):
-            with self._b.when(self._exists):
-                yield i
+        return self._b.unrolled(self.i)
 
 
 def _any_layout(unit: MatrixUnit) -> LaneLayout:
@@ -201,6 +221,8 @@ def _any_layout(unit: MatrixUnit) -> LaneLayout:
 class RegisterMma(TiledMma):
     """For a unit with known lane layouts (`mma.sync`, MFMA, WMMA, scalar FMA), whose fragments are plain registers."""
 
+    _deferred: Sequence[Buffer] = ()  # Fragments of A and B that are loaded, but not yet multiplied.
+
     def clear(self) -> None:
         self._b.fill(self._accumulators, 0)
 
@@ -212,25 +234,79 @@ class RegisterMma(TiledMma):
         return operand
 
     def accumulate(self, lhs: Tile | Buffer, rhs: Tile) -> None:
-        b, unit, layouts, height = self._b, self._unit, self._unit.layouts, self._fragments_m
-        assert layouts is not None
         for step in self._steps(rhs):
-            left = self._load(lhs, layouts.a, self._top, height, step * unit.k) if isinstance(lhs, Tile) else lhs
-            start = step * layouts.a.elements if left is lhs else ZERO
-            right = self._load(rhs, layouts.b, self._left, self._fragments_n, step * unit.k)
-            for i in b.unrolled(height):
-                for j in b.unrolled(self._fragments_n):
-                    c = self.accumulator(i * self._lane_rows, j * self.run)
-                    first_a, first_b = start + i * (left.size // height), j * layouts.b.elements
-                    if unit.instruction:
-                        b.emit(Mma(unit, c, left[first_a], right[first_b]))
-                    else:
-                        for k in b.unrolled(unit.k):
-                            b.store(c, c + left[first_a + k] * right[first_b + k])
+            k = step * self._unit.k
+            left = self._load_a(lhs, k) if isinstance(lhs, Tile) else lhs
+            self._multiply(left, self._load_b(rhs, k), step * self._layouts.a.elements if left is lhs else ZERO)
+
+    def start_deferring(self) -> None:
+        """Prepare for `accumulate_deferred`. The first multiplication will be of zeros."""
+        counts = self._fragments_m * self._layouts.a.elements, self._fragments_n * self._layouts.b.elements
+        self._deferred = [self._b.private("deferred", self.config.operand, count) for count in counts]
+        for registers in self._deferred:
+            self._b.fill(registers, 0)
+
+    def accumulate_deferred(self, lhs: Tile, rhs: Tile, k: Expr) -> None:
+        """Load the fragments at `k`, and multiply those of the call before. `finish` multiplies the last.
+
+        The matrix unit so has work while the loads are in flight, even just after a barrier.
+        """
+        loaded = self._load_a(lhs, k), self._load_b(rhs, k)
+        self._multiply(self._deferred[0], self._deferred[1])
+        for deferred, registers in zip(self._deferred, loaded, strict=True):
+            element = self._b.var("element", registers.size)
+            copy_vector(self._b, deferred[element], registers[element], element)
+
+    def finish(self) -> None:
+        if self._deferred:
+            self._multiply(self._deferred[0], self._deferred[1])
+
+    @property
+    def _layouts(self) -> FragmentLayouts:
+        assert self._unit.layouts is not None
+        return self._unit.layouts
+
+    def _multiply(self, left: Buffer, right: Buffer, start: Expr = ZERO) -> None:
+        """Multiply a column of A's fragments by a row of B's. Each row of `left` has its fragment at `start`."""
+        b, unit, height = self._b, self._unit, self._fragments_m
+        lefts, rights = self._operands(left), self._operands(right)
+        for i in b.unrolled(height):
+            for j in b.unrolled(self._fragments_n):
+                c = self.accumulator(i * self._lane_rows, j * self.run)
+                first_a, first_b = start + i * (left.size // height), j * self._layouts.b.elements
+                if self.config.products > 1:
+                    b.fill(partial := b.private("partial", F32, self._layout.elements), 0)
+                    for part_a, part_b in tf32.PRODUCTS:
+                        b.emit(Mma(unit, partial[0], lefts[part_a][first_a], rights[part_b][first_b]))
+                    for n in b.vector(partial.size):
+                        b.store(c.buffer[c.index + n], c.buffer[c.index + n] + partial[n])
+                elif unit.instruction:
+                    b.emit(Mma(unit, c, lefts[0][first_a], rights[0][first_b]))
+                else:
+                    for k in b.unrolled(unit.k):
+                        b.store(c, c + left[first_a + k] * right[first_b + k])
+
+    def _operands(self, fragments: Buffer) -> list[Buffer]:
+        """What the unit is given: the fragments themselves or, for TF32, their rounded values or their two parts."""
+        if self._unit.operand != TF32.value:
+            return [fragments]
+        b, element = self._b, self._b.var("element", fragments.size)
+        values = tf32.split(fragments[element]) if self.config.products > 1 else [tf32.rounded(fragments[element])]
+        parts = [b.private("tf32", F32, fragments.size) for _ in values]
+        for _ in b.vector(element):
+            for part, value in zip(parts, values, strict=True):
+                b.store(part[element], value)
+        return parts
+
+    def _load_a(self, tile: Tile, k: Expr) -> Buffer:
+        return self._load(tile, self._layouts.a, self._top, self._fragments_m, k)
+
+    def _load_b(self, tile: Tile, k: Expr) -> Buffer:
+        return self._load(tile, self._layouts.b, self._left, self._fragments_n, k)
 
     def _load(self, tile: Tile, layout: LaneLayout, top: Expr, fragments: int, k: Expr) -> Buffer:
         """Load this lane's elements of a column of fragments."""
-        b, transposed = self._b, tile.layout.transposed
+        b, transposed, packed = self._b, tile.layout.transposed, 4 // tile.layout.dtype.itemsize
         registers = b.private("fragments", tile.layout.dtype, fragments * layout.elements)
 
         def locate(lane: Expr, register: Expr) -> tuple[Expr, Expr]:
@@ -238,12 +314,13 @@ class RegisterMma(TiledMma):
             return top + register // layout.elements * layout.shape[0] + row, k + column
 
         register = b.var("element", registers.size)
-        if self._unit.ldmatrix:  # Each pair of elements belongs to an 8 x 8 matrix, which starts at lane 0's pair.
-            count = math.gcd(registers.size // 2, 4)
-            for first in b.unrolled(registers.size // 2 // count):
-                row, column = locate(ZERO, (first * count + b.lane // 8 % count) * 2)
+        if self._unit.ldmatrix and (packed == 2 or not transposed):
+            # Each word of `packed` elements belongs to a matrix of 8 lines, which starts at lane 0's word.
+            count = math.gcd(registers.size // packed, 4)
+            for first in b.unrolled(registers.size // packed // count):
+                row, column = locate(ZERO, (first * count + b.lane // 8 % count) * packed)
                 line = tile.at(row, column + b.lane % 8) if transposed else tile.at(row + b.lane % 8, column)
-                b.emit(Ldmatrix(registers[first * count * 2], line, count, transposed))
+                b.emit(Ldmatrix(registers[first * count * packed], line, count, transposed))
         else:
             copy_vector(b, registers[register], tile.at(*locate(b.lane, register)), register)
         if (valid := tile.is_valid(locate(b.lane, register)[1])) is not TRUE:
@@ -280,47 +357,3 @@ class _OpaqueMma(TiledMma):
             b.barrier("subgroup")
             copy_vector(b, self._accumulators[i * elements + element], staging.at(top + row, column), element)
             b.barrier("subgroup")
-
-
-@functools.cache
-def register_block(fragments_m: int, fragments_n: int, registers: int) -> tuple[int, int]:
-    """A CPU microkernel's MR by NR: the divisor of the tile that fits the registers and has the most FMAs per load."""
-    blocks = [
-        (i, j)
-        for i in range(1, min(fragments_m, registers) + 1)
-        for j in range(1, min(fragments_n, registers) + 1)
-        if fragments_m % i == fragments_n % j == 0 and i * j + j + 1 <= registers
-    ]
-    return max(blocks, key=lambda block: (math.prod(block) / sum(block), block[0]))
-
-
-class _CpuMma(TiledMma):
-    """One thread has the whole tile, which is more than its registers hold. A microkernel takes it block by block."""
-
-    @functools.cached_property
-    def _result(self) -> Tile:
-        layout = TileLayout(self._b.target, self.config.result, self.thread_rows, self.thread_columns)
-        return layout.allocate(self._b, "sums")
-
-    def accumulator(self, i: Expr, j: Expr) -> Load:
-        return self._result.at(i, j)
-
-    def clear(self) -> None:
-        self._b.fill(self._result.buffer, 0)
-
-    def accumulate(self, lhs: Tile, rhs: Tile) -> None:
-        b, unit, stride = self._b, self._unit, self._result.layout.stride
-        mr, nr = register_block(self._fragments_m, self._fragments_n, b.target.registers)
-        sums, blocks = self._fragments("c", mr * nr), as_expr(self._fragments_m // mr)
-        if self.rows is not None:
-            blocks = b.let("blocks", minimum(ceil_div(self.rows, mr), blocks), blocks.hi + 1)
-        for j in b.serial(self._fragments_n // nr):
-            for i in b.serial(blocks):
-                top, left = i * mr * unit.m, j * nr * unit.n
-                places = [self.accumulator(top + n // nr * unit.m, left + n % nr * unit.n) for n in range(sums.size)]
-                for n, place in enumerate(places):
-                    b.emit(MoveFragment(sums[n], place, stride))
-                for step in self._steps(rhs):
-                    self._multiply_fragments(sums, nr, lhs, rhs, (top, left, step * unit.k))
-                for n, place in enumerate(places):
-                    b.emit(MoveFragment(place, sums[n], stride))

@@ -15,17 +15,15 @@ from trivet.compiler.ir import (
     Expr,
     Load,
     Size,
-    Var,
     capacity,
     ceil_div,
-    flatten,
     guarded,
     round_up,
     substitute,
 )
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import CpAsyncCommit, CpAsyncWait, Store
-from trivet.compiler.kernels.vectors import access_width, contiguous_run, copy_vector, fetch, is_weight, write
+from trivet.compiler.kernels.vectors import access_width, copy_vector, fetch, is_weight, write
 from trivet.targets import Target
 from trivet.targets.tensor_map import SWIZZLE_ALIGNMENT
 
@@ -39,7 +37,7 @@ class TileLayout:
     rows: int
     block_k: int
     transposed: bool = False
-    swizzled: bool = False  # As TMA writes it. Lines are not padded, and only every eighth has an unswizzled address.
+    swizzled: bool = False  # As TMA writes it. Lines are not padded, but their 16-byte chunks are permuted.
 
     @property
     def lines(self) -> int:
@@ -50,11 +48,15 @@ class TileLayout:
         return self.rows if self.transposed else self.block_k
 
     @property
+    def line_bytes(self) -> int:
+        return self.line_length * self.dtype.itemsize
+
+    @property
     def stride(self) -> int:
-        """Lines are padded to an odd number of accesses, which avoids conflicts in banks, or in a cache's sets."""
+        """Lines are padded to an odd number of accesses, which avoids conflicts in banks."""
         if self.swizzled:
             return self.line_length
-        access = (SHARED_ALIGNMENT if self.target.is_cpu else self.target.vector_bytes) // self.dtype.itemsize
+        access = self.target.vector_bytes // self.dtype.itemsize
         return (ceil_div(self.line_length, access) | 1) * access
 
     @property
@@ -65,9 +67,21 @@ class TileLayout:
     def nbytes(self) -> int:
         return round_up(self.size * self.dtype.itemsize, SHARED_ALIGNMENT)
 
+    @property
+    def alignment(self) -> int:
+        return SWIZZLE_ALIGNMENT if self.swizzled else SHARED_ALIGNMENT
+
+    def swizzle(self, line: Expr, position: Expr) -> Expr:
+        """Where an element lies in its line. The number of its chunk is xored with bits 7 and up of its address."""
+        length = 16 // self.dtype.itemsize
+        chunks = min(self.line_length // length, 8)
+        chunk, key = position // length, line // (8 // chunks)
+        bits = (1 << n for n in range(chunks.bit_length() - 1))
+        permuted = sum(((chunk // bit + key // bit) % 2 * bit for bit in bits), start=chunk // chunks * chunks)
+        return permuted * length + position % length
+
     def allocate(self, b: Builder, name: str, stages: int = 1) -> Tile:
-        alignment = SWIZZLE_ALIGNMENT if self.swizzled else SHARED_ALIGNMENT
-        return Tile(self, b.shared(name, self.dtype, stages * self.size, alignment), ZERO)
+        return Tile(self, b.shared(name, self.dtype, stages * self.size, self.alignment), ZERO)
 
 
 @dataclass(frozen=True)
@@ -78,6 +92,8 @@ class Tile:
 
     def at(self, row: Expr, k: Expr) -> Load:
         line, position = (k, row) if self.layout.transposed else (row, k)
+        if self.layout.swizzled and line % 8 is not ZERO:
+            position = self.layout.swizzle(line, position)
         return self.buffer[self.start + line * self.layout.stride + position]
 
     def is_valid(self, k: Expr) -> Expr:
@@ -94,17 +110,11 @@ class TileCopy:
     def __init__(self, b: Builder, tile: Tile, steps: Size, source: Callable[[Expr, Expr, Expr], Expr]) -> None:
         self._b, self._tile, layout = b, tile, tile.layout
         width = math.gcd(layout.line_length, b.target.vector_bytes // layout.dtype.itemsize)
-        if b.target.is_cpu:  # It works out an address and a guard once for each run.
-            step, across = Var("step", capacity(steps), depth=-2), Var("line", layout.lines, depth=-1)
-            order = -1 if layout.transposed else 1
-            width = contiguous_run(lambda x: source(step, *(across, x)[::order]), layout.line_length) or width
         vectors = layout.line_length // width
-        # A CPU's one thread goes line by line, so that the index arithmetic of a line is done only once.
-        extents = (layout.lines, vectors) if b.target.is_cpu else (ceil_div(layout.lines * vectors, b.threads),)
         self._step = b.var("step", capacity(steps))
-        self._loops = [b.var("i", extent) for extent in extents]
+        self._loop = b.var("i", ceil_div(layout.lines * vectors, b.threads))
         self._elem = b.var("elem", width)
-        vector = flatten(self._loops, extents) * b.threads + b.thread
+        vector = self._loop * b.threads + b.thread
         line, position = vector // vectors, vector % vectors * width + self._elem
         self._row, self._k = (position, line) if layout.transposed else (line, position)
         self._in_tile = line < layout.lines
@@ -123,18 +133,30 @@ class TileCopy:
         value = substitute(self._value, {self._step: step})
 
         def finish() -> None:
-            for _ in b.nest(*self._loops):
+            for _ in b.unrolled(self._loop):
                 with b.when(self._in_tile):
                     if self.is_async and isinstance(value, Load):
                         copy_vector(b, place, value, elem, is_async=True)
                     else:
                         write(b, [Store(place, value)], elem)
 
-        if self.is_async or b.target.is_cpu:
+        if self.is_async:
             finish()
             return lambda: None
-        (value,) = fetch(b, [guarded(value, self._in_tile)], elem, *self._loops)
+        (value,) = fetch(b, [guarded(value, self._in_tile)], elem, self._loop)
         return finish
+
+    def start_part(self, step: Expr, stage: Expr, part: Expr, parts: int, wanted: Expr) -> None:
+        """Start one of so many parts of a step's asynchronous copies. If it is not `wanted`, they write zeros."""
+        b, vector = self._b, self._loop
+        whole = self._tile.stage(stage).at(self._row, self._k), guarded(self._value, wanted)
+        for i in b.unrolled(count := ceil_div(vector.capacity, parts)):
+            at = {self._step: step, vector: part * count + i}
+            place, value = (substitute(x, at) for x in whole)
+            assert isinstance(place, Load)
+            assert isinstance(value, Load)
+            with b.when(substitute(self._in_tile, at) & (at[vector] < vector.capacity)):
+                copy_vector(b, place, value, self._elem, is_async=True)
 
 
 class MultistagePipeline:
@@ -147,7 +169,7 @@ class MultistagePipeline:
     def __init__(self, b: Builder, copies: Sequence[TileCopy], steps: Size, stages: int) -> None:
         self._b, self._copies, self._steps, self._stages = b, copies, steps, min(stages, most := capacity(steps))
         self._weights = [copy for copy in copies if copy.is_weight and b.target.dependent_launch]
-        if b.target.is_cpu or any(copy.is_async for copy in copies):
+        if any(copy.is_async for copy in copies):
             self._ahead = most if stages >= most else stages - 1
         else:
             self._ahead = 1
@@ -169,6 +191,24 @@ class MultistagePipeline:
 
     def __iter__(self) -> Iterator[tuple[Expr, Expr]]:
         """Open the loop's body, giving the step and the stage that holds its tiles."""
+        return self._loop(self._copies)
+
+    def sliced(self, slices: int) -> Iterator[tuple[Expr, Expr]]:
+        """Open a loop over the slices of each step, giving the stage and the slice. Some stage must be refilled.
+
+        Asynchronous copies are spread over a step's first slices, and have no branch, so they issue among the MMAs.
+        """
+        spread = [copy for copy in self._copies if copy.is_async and self._ahead]
+        for step, stage in self._loop([copy for copy in self._copies if copy not in spread], commit=not spread):
+            later = step + self._ahead
+            for number in self._b.unrolled(slices):
+                yield stage, number
+                for copy in spread:
+                    copy.start_part(later, later % self._stages, number, ceil_div(slices, 2), later < self._steps)
+            if spread:
+                self._commit()
+
+    def _loop(self, copies: Sequence[TileCopy], *, commit: bool = True) -> Iterator[tuple[Expr, Expr]]:
         b = self._b
         for step in b.serial(self._steps):
             if not self._ahead:
@@ -181,8 +221,8 @@ class MultistagePipeline:
             later = step + self._ahead
             more = later < self._steps if self._ahead else FALSE
             with b.when(more):
-                finishers = [copy.start(later, later % self._stages) for copy in self._copies if more is not FALSE]
-            if self._ahead:
+                finishers = [copy.start(later, later % self._stages) for copy in copies if more is not FALSE]
+            if self._ahead and commit:
                 self._commit()
             yield step, step % self._stages
             with b.when(more):

@@ -5,13 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from trivet.compiler.ir import (
+    F16,
+    F32,
+    TF32,
     TRUE,
     ZERO,
     Apply,
     Buffer,
+    DType,
     Expr,
     Index,
     Load,
@@ -36,29 +40,31 @@ from trivet.compiler.kernels.windows import ConvAxis, ConvWindows
 from trivet.targets import TensorMap
 
 # The limits of `cuTensorMapEncodeTiled` and `cuTensorMapEncodeIm2col`.
-_ALIGNMENT = 8  # Strides and offsets must be multiples of this many 16-bit elements.
+_ALIGNMENT = 16  # Strides and offsets must be multiples of this many bytes.
 _MAX_BATCH_AXES = 3
 _MAX_TRAVERSAL_STRIDE = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # By the number of spatial axes.
 
 
 class StridedArray(NamedTuple):
-    """An array of 16-bit floats in a buffer. Its axes go outermost first, and one of size 1 has the stride 0."""
+    """An array of floats or halves in a buffer. Its axes go outermost first, and one of size 1 has the stride 0."""
 
     buffer: Buffer
     offset: Size
     shape: Shape
     strides: Shape
+    rounded: bool = False  # TMA rounds its floats to TF32.
 
     @staticmethod
     def of(value: Expr, axes: Sequence[Expr]) -> StridedArray | None:
         """The array that `value` is an element of, if its index is a sum of multiples of these coordinates."""
-        load = value.args[0] if isinstance(value, Apply) and value.op == "cast" else None
-        if not (isinstance(load, Load) and load.dtype.is_float and load.dtype.itemsize == 2 and load.guard is TRUE):
+        load = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
+        if not (isinstance(load, Load) and load.dtype.arithmetic is F32 and load.guard is TRUE):
             return None
         terms, offset = strides_of(load.index)
         strides = tuple(as_size(terms.pop(axis, 0)) for axis in axes)
-        aligned = all(n.lo >= 0 and divides(_ALIGNMENT, n) for n in map(as_expr, (offset, *strides[:-1])))
+        multiple = _ALIGNMENT // load.dtype.itemsize
+        aligned = all(n.lo >= 0 and divides(multiple, n) for n in map(as_expr, (offset, *strides[:-1])))
         if terms or strides[-1] != 1 or not aligned:
             return None
         shape = tuple(size for axis in axes if (size := _size_of(axis)) is not None)
@@ -74,8 +80,10 @@ class StridedArray(NamedTuple):
         self, parameters: Sequence[Buffer], axes: Sequence[tuple[Size, Size]], box: tuple[int, ...]
     ) -> TensorMap[Size]:
         """A map of the array's memory with these sizes and strides, innermost first."""
-        strides = tuple(2 * (_ALIGNMENT if stride == 0 else stride) for _, stride in axes[1:])
-        return TensorMap(parameters.index(self.buffer), 2 * self.offset, tuple(size for size, _ in axes), strides, box)
+        itemsize, shape = self.buffer.dtype.itemsize, tuple(size for size, _ in axes)
+        strides = tuple(_ALIGNMENT if stride == 0 else itemsize * stride for _, stride in axes[1:])
+        dtype = F16 if self.buffer.dtype.is_half else TF32 if self.rounded else F32
+        return TensorMap(parameters.index(self.buffer), itemsize * self.offset, shape, strides, box, dtype=dtype.value)
 
 
 def _size_of(coordinate: Expr) -> Size | None:
@@ -104,6 +112,17 @@ class TmaOperand(ABC):
         return static(self.array.shape[-1])
 
     @property
+    def pads_segments(self) -> bool:
+        """Whether a box may run past the end of a segment, since it reads zeros there."""
+        return True
+
+    def read_as(self, dtype: DType) -> Self | None:
+        """The operand of a unit that multiplies this type, if TMA can give it that."""
+        if self.array.buffer.dtype is not dtype.storage:
+            return None
+        return replace(self, array=self.array._replace(rounded=dtype is TF32))
+
+    @property
     @abstractmethod
     def trait(self) -> int:
         """Its part of a problem's signature. Operands of the same trait and size have the same schedules."""
@@ -126,6 +145,7 @@ class TiledTmaOperand(TmaOperand):
 
     batch_axes: tuple[LoadFunction, ...]  # Each gives one coordinate of a matrix from its number.
     vector_width: int = 2
+    matrix_rows: int = 0  # If the matrices are stacked into one, the rows of each.
 
     @staticmethod
     def of(operand: LoadFunction) -> TiledTmaOperand | None:
@@ -134,6 +154,15 @@ class TiledTmaOperand(TmaOperand):
         batch = [atom for atom in terms if atom.free == {matrix}][:_MAX_BATCH_AXES]
         array = StridedArray.of(operand.value, [*batch, row, k]) if is_static(k.size) else None
         return array and TiledTmaOperand(array, tuple(LoadFunction((matrix,), axis) for axis in batch))
+
+    def stacked(self) -> TiledTmaOperand:
+        """The batch as one tall matrix, if it lies so. Past a matrix's last row, a box then reads the next one's."""
+        match self.batch_axes, self.array.shape, self.array.strides:
+            case [axis], [int(count), int(rows), k], [int(stride), int(pitch), 1] if stride == rows * pitch:
+                if axis.value is axis.parameters[0]:
+                    tall = self.array._replace(shape=(count * rows, k), strides=(pitch, 1))
+                    return TiledTmaOperand(tall, (), matrix_rows=rows)
+        return self
 
     @property
     def trait(self) -> int:
@@ -153,6 +182,7 @@ class TiledTmaOperand(TmaOperand):
         return self.array.tensor_map(parameters, [line, *within, (height // block, block * pitch)], box)
 
     def coordinates(self, matrix: Expr, row: Expr, segment: Expr, k: Expr) -> tuple[Index, Index]:
+        row += matrix * self.matrix_rows
         if self.vector_width == 2:
             return (k, row, *(axis(matrix) for axis in reversed(self.batch_axes))), ()
         return (k, ZERO, ZERO, ZERO, row // (4 * self.vector_width)), ()
@@ -163,12 +193,21 @@ class Im2colTmaOperand(TmaOperand):
     """The windows of a batch of images, for TMA's im2col mode. A segment of K is the channels of one tap."""
 
     axes: tuple[ConvAxis, ...]
+    groups: int  # Each is one matrix.
 
     @staticmethod
     def of(windows: ConvWindows) -> Im2colTmaOperand | None:
         array = StridedArray.of(windows.image.value, windows.image.parameters)
-        operand = array and Im2colTmaOperand(array, windows.axes)
+        operand = array and Im2colTmaOperand(array, windows.axes, windows.groups)
         return operand if operand and operand.within_limits and not any(windows.margins) else None
+
+    @property
+    def segment(self) -> int:
+        return super().segment // self.groups
+
+    @property
+    def pads_segments(self) -> bool:
+        return self.groups == 1
 
     @property
     def trait(self) -> int:
@@ -190,7 +229,8 @@ class Im2colTmaOperand(TmaOperand):
             return False
         corners_fit = all(-limit <= corner.min() and corner.max() < limit for corner in corners)
         taps_fit = all(axis.span(1) <= limit and axis.stride <= _MAX_TRAVERSAL_STRIDE for axis in self.axes)
-        return len(self.axes) in _CORNER_BITS and corners_fit and taps_fit and self.segment % _ALIGNMENT == 0
+        aligned = self.segment * self.array.buffer.dtype.itemsize % _ALIGNMENT == 0
+        return len(self.axes) in _CORNER_BITS and corners_fit and taps_fit and aligned
 
     def tensor_map(self, parameters: Sequence[Buffer], rows: int, block_k: int) -> TensorMap[Size]:
         steps, (lower, upper) = tuple(axis.stride for axis in reversed(self.axes)), self.corners
@@ -203,4 +243,4 @@ class Im2colTmaOperand(TmaOperand):
         taps = unflatten(segment, [axis.taps for axis in self.axes])
         start = [p * axis.stride - axis.padding for p, axis in zip(position, self.axes, strict=True)]
         offsets = [tap * axis.dilation for tap, axis in zip(taps, self.axes, strict=True)]
-        return (k, *reversed(start), image), tuple(reversed(offsets))
+        return (matrix % self.groups * self.segment + k, *reversed(start), image), tuple(reversed(offsets))

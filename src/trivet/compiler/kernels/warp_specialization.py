@@ -4,6 +4,7 @@ One producer thread issues the TMA loads that fill a ring of shared tiles, and c
 The kernels are persistent: a workgroup computes many tiles of the result, so that its pipeline never drains.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,12 +12,14 @@ from trivet.compiler.ir import F32, ZERO, Apply, Buffer, Const, DType, Expr, Loa
 from trivet.compiler.ir import warpgroups as w
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Barrier
+from trivet.compiler.kernels import tf32
 from trivet.compiler.kernels.mma import MmaConfig, RegisterMma, SubgroupTile
 from trivet.compiler.kernels.occupancy import MAX_THREAD_REGISTERS, REGISTER_FILE, RESERVED_SHARED_BYTES
 from trivet.compiler.kernels.tiles import Tile
 from trivet.targets import Target
 
-WGMMA_M, WGMMA_K = 64, 16
+WGMMA_M, WGMMA_K_BYTES = 64, 32
+TRANSFORM_THREADS = 96  # All of the producer's warpgroup but the producer's own subgroup.
 
 _PRODUCER_REGISTERS = 32
 _OVERHEAD_REGISTERS = 40  # What a consumer needs apart from its operands and accumulators.
@@ -31,6 +34,7 @@ class WarpRoles:
     occupancy: int  # Workgroups on each processor.
     live_registers: int  # The operands and accumulators of a consumer thread.
     wgmma_registers: int  # The accumulators of one `wgmma` instruction.
+    transforms: bool = False  # The rest of the producer's warpgroup works on the tiles before the consumers get them.
 
     @property
     def reallocates_registers(self) -> bool:
@@ -39,7 +43,7 @@ class WarpRoles:
 
     @property
     def subgroups(self) -> int:
-        return 4 * self.consumers + (4 if self.reallocates_registers else 1)
+        return 4 * self.consumers + (4 if self.reallocates_registers or self.transforms else 1)
 
     @property
     def fits(self) -> bool:
@@ -55,7 +59,7 @@ class WarpRoles:
     @property
     def _launch_registers(self) -> int:
         """Each thread's registers at launch. An SM's four partitions each have a quarter of the register file."""
-        subgroups = round_up((4 * self.consumers + 1) * self.occupancy, 4)
+        subgroups = round_up((4 * self.consumers + (4 if self.transforms else 1)) * self.occupancy, 4)
         return min(MAX_THREAD_REGISTERS, REGISTER_FILE // (32 * subgroups) // 8 * 8)
 
     @property
@@ -64,9 +68,17 @@ class WarpRoles:
         return (self._launch_registers * (self.consumers + 1) - _PRODUCER_REGISTERS) // self.consumers // 8 * 8
 
     def emit(
-        self, b: Builder, init: Callable[[], None], produce: Callable[[], None], consume: Callable[[Expr], None]
+        self,
+        b: Builder,
+        init: Callable[[], None],
+        produce: Callable[[], None],
+        consume: Callable[[Expr], None],
+        transform: Callable[[Expr], None] | None = None,
     ) -> None:
-        """The producer's subgroup initialises the mbarriers, and the roles branch. `consume` gets its subgroup."""
+        """The producer's subgroup initialises the mbarriers, and the roles branch.
+
+        `consume` gets the number of its subgroup, and `transform` that of its thread.
+        """
         subgroup, producer = b.var("subgroup", self.subgroups), 4 * self.consumers
         b.emit(w.Uniform(subgroup, b.subgroup))
         with b.when(subgroup.equals(producer)):
@@ -83,6 +95,9 @@ class WarpRoles:
                 b.emit(w.SetMaxRegisters(_PRODUCER_REGISTERS, more=False))
             with b.when(b.thread.equals(producer * b.target.subgroup)):
                 produce()
+            if transform:
+                with b.when(subgroup > producer):
+                    transform(b.let("helper", b.thread - (producer + 1) * b.target.subgroup, TRANSFORM_THREADS))
             b.emit(w.Exit())
         if self.reallocates_registers:
             b.emit(w.SetMaxRegisters(self._consumer_registers, more=True))
@@ -152,7 +167,7 @@ class WarpgroupMma(RegisterMma):
     def __init__(self, b: Builder, dtype: DType, subgroup: Expr, wgmmas_m: int, block_n: int) -> None:
         self._first_row = subgroup // 4 * wgmmas_m * WGMMA_M
         tile = SubgroupTile(self._first_row + subgroup % 4 * 16, ZERO, 16 * wgmmas_m, block_n)
-        super().__init__(b, MmaConfig.of(b.target, dtype), block_n, tile)
+        super().__init__(b, MmaConfig.fastest(b.target, dtype), block_n, tile)
 
     def row(self, i: Expr) -> Expr:
         return super().row(i) + i // 2 * (WGMMA_M - 16)
@@ -165,14 +180,14 @@ class WarpgroupMma(RegisterMma):
         """Issue `wgmma` for two tiles, or for their first `k`. A narrow `rhs` adds to the columns from `left` on."""
         b, layout = self._b, rhs.layout
         n = min(layout.rows, self._block_n)
-        for step in b.unrolled((k or layout.block_k) // WGMMA_K):
+        for step in b.unrolled((k or layout.block_k) // self._unit.k):
             for i in b.unrolled(self._fragments_m):
                 if isinstance(lhs, Tile):
-                    a = lhs.at(self._first_row + i * WGMMA_M, step * WGMMA_K)
+                    a = lhs.at(self._first_row + i * WGMMA_M, step * self._unit.k)
                 else:
-                    a = lhs[i * (lhs.size // self._fragments_m) + step * 8]
+                    a = lhs[i * (lhs.size // self._fragments_m) + step * self._layouts.a.elements]
                 c = self.accumulator(2 * i, left // 4)
-                b.emit(w.Wgmma(c, a, rhs.at(ZERO, step * WGMMA_K), n, 2 * layout.line_length, layout.transposed))
+                b.emit(w.Wgmma(c, a, rhs.at(ZERO, step * self._unit.k), n, layout.line_bytes, layout.transposed))
 
     def commit(self) -> None:
         self._b.emit(w.WgmmaCommit())
@@ -190,3 +205,33 @@ class WarpgroupMma(RegisterMma):
         """
         for i in self._b.vector(self.per_thread):
             self._b.store(self._accumulators[i], Apply("add", (self._accumulators[i], Const(0, F32)), F32))
+
+
+class Tf32x3WarpgroupMma(WarpgroupMma):
+    """Three TF32 products for 64 rows of floats: see `tf32.py`. A is split in registers, and B in shared memory."""
+
+    def __init__(self, b: Builder, subgroup: Expr, block_n: int) -> None:
+        super().__init__(b, F32, subgroup, 1, block_n)
+        self._partial = b.private("partial", F32, self.per_thread)
+
+    def split(self, lhs: Tile) -> list[list[Buffer]]:
+        """The parts of each fragment of a tile."""
+        return [self._operands(self._load_a(lhs, Const(k))) for k in range(0, lhs.layout.block_k, self._unit.k)]
+
+    def multiply_parts(self, lhs: list[list[Buffer]], rhs: tuple[Tile, Tile]) -> None:
+        """Compute partial sums from both operands' high and low parts, and wait for them."""
+        b, n, swizzle_bytes = self._b, self._block_n, rhs[0].layout.line_bytes
+        for registers in self._partial, *itertools.chain(*lhs):
+            b.emit(w.FenceOperands(registers))
+        b.emit(w.WgmmaFence())
+        for number, ((part_a, part_b), step) in enumerate(itertools.product(tf32.PRODUCTS, range(len(lhs)))):
+            operands = lhs[step][part_a][0], rhs[part_b].at(ZERO, Const(step * self._unit.k))
+            b.emit(w.Wgmma(self._partial[0], *operands, n, swizzle_bytes, transposed=False, accumulates=number > 0))
+        self.commit()
+        b.emit(w.WgmmaWait(0))
+        b.emit(w.FenceOperands(self._partial))
+
+    def promote(self) -> None:
+        """Add the partial sums to the accumulators."""
+        for i in self._b.vector(self.per_thread):
+            self._b.store(self._accumulators[i], self._accumulators[i] + self._partial[i])

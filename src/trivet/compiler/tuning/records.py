@@ -57,10 +57,14 @@ def _folder(cache: Cache, target: Target) -> Path:
     return cache.root / "tuning" / target.isa
 
 
-def _stems(target: Target, problem: Problem[Any]) -> list[str]:
-    """The name of the target's own record and then, for an unusual card, that of the typical card's."""
+def _stems(target: Target, problem: Problem[Any], version: int) -> list[str]:
+    """The name of the target's own record and then, for an unusual card, that of the typical card's.
+
+    Whatever a signature has gained since version 1 follows a plus sign.
+    """
+    signature = problem.signature.partition(" + ")[0] if version == 1 else problem.signature
     unusual = any(each.isa == target.isa and each.processors != target.processors for each in NVIDIA.values())
-    digest = hashlib.sha256(problem.signature.encode()).hexdigest()[:32]
+    digest = hashlib.sha256(signature.encode()).hexdigest()[:32]
     return [f"{digest}-{target.processors}", digest] if unusual else [digest]
 
 
@@ -80,8 +84,9 @@ def revision(cache: Cache, target: Target) -> str:
 
 def recall(cache: Cache, target: Target, problem: Problem[Any], space: Sequence[Schedule]) -> Schedule | None:
     """The card's own record comes before the typical card's, and then a newer version before an older one."""
-    for stem in (stems := _stems(target, problem)):
-        for version, renamed in _RENAMED_FIELDS.items():
+    cards = zip(*(_stems(target, problem, version) for version in _RENAMED_FIELDS), strict=True)
+    for card, stems in enumerate(cards):
+        for stem, (version, renamed) in zip(stems, _RENAMED_FIELDS.items(), strict=True):
             path = _path(cache, target, stem, version)
             try:
                 record = json.loads(path.read_bytes())
@@ -94,7 +99,7 @@ def recall(cache: Cache, target: Target, problem: Problem[Any], space: Sequence[
             except (FileNotFoundError, NotADirectoryError):
                 pass
             except (OSError, ValueError, KeyError, TypeError):
-                if stem == stems[0]:  # Another card's record need not suit this one.
+                if card == 0:  # Another card's record need not suit this one.
                     _log.warning(_UNUSABLE, path)
     return None
 
@@ -110,7 +115,7 @@ def remember(
         "seconds": seconds,
         "device": device,
     }
-    path = _path(cache, target, _stems(target, problem)[0], VERSION)
+    path = _path(cache, target, _stems(target, problem, VERSION)[0], VERSION)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:

@@ -1,6 +1,6 @@
 """The coefficients of the contract template's cost models. They rank schedules, and predict no more than that.
 
-Those for GPUs are fitted to measurements on an H200. `python -m benchmarks.compiler.cost_model` measures a device and
+They are fitted to measurements on an H200. `python -m benchmarks.compiler.cost_model` measures a device and
 fits them again. A latency is in cycles, and a rate is that of one processor (an SM) unless it says otherwise.
 """
 
@@ -17,6 +17,12 @@ class WarpSpecializedCosts:
     producer_step_cycles: float = 23
     tma_issue_cycles: float = 16  # For each box.
     tma_latency: float = 1500
+    # What three TF32 products add to it.
+    wgmma_issue_cycles: float = 16  # The least that one takes, with A in registers.
+    wgmma_latency: float = 200
+    split_lhs_cycles: float = 4  # For a warpgroup's column of A.
+    split_rhs_cycles: float = 0.2  # For each element of B.
+    promote_cycles: float = 0.6  # For a warpgroup's column of sums.
     # The epilogue, whose memory accesses are counted as so many arithmetic operations.
     store_element_ops: float = 6.8
     store_instruction_ops: float = 45  # Shared between the elements of one vector.
@@ -72,24 +78,8 @@ class PatchCosts:
     convert_pixel_latency: float = 14
 
 
-@dataclass(frozen=True, kw_only=True)
-class CpuCosts:
-    """Of one core. Its multiply-adds and loads are of whole vectors."""
-
-    fmas_per_cycle: float = 2
-    loads_per_cycle: float = 2
-    fma_latency: float = 5
-    accumulator_cycles: float = 2  # To load and store one, around each call of the microkernel.
-    microkernel_overhead_cycles: float = 20
-    pack_lhs_cycles: float = 4  # For each vector.
-    pack_rhs_cycles: float = 8
-    pack_run_cycles: float = 6  # To find a run of a convolution's image, and see whether it is padding.
-    tile_overhead_cycles: float = 1000
-
-
 WARP_SPECIALIZED = WarpSpecializedCosts()
 PATCH = PatchCosts()
-MULTISTAGE_ON_CPU = CpuCosts()
 MULTISTAGE_WITH_ASYNC_COPY = MultistageCosts()
 MULTISTAGE_THROUGH_REGISTERS = MultistageCosts(
     matrix_fmas_per_cycle=2100,

@@ -23,7 +23,7 @@ class Epilogue:
 
     def prefetch(self, *, weights_only: bool = False) -> None:
         """Load its operands now, if there are registers to spare."""
-        if self._mma.per_thread <= _MAX_TO_PREFETCH and not self._b.target.is_cpu:
+        if self._mma.per_thread <= _MAX_TO_PREFETCH:
             self.fetch(weights_only=weights_only)
 
     def fetch(self, *, weights_only: bool = False) -> None:

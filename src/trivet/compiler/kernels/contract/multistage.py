@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from trivet.compiler.ir import (
     I32,
     Expr,
+    Index,
     Load,
+    Shape,
     Size,
     capacity,
     ceil_div,
+    divides,
     inside,
-    is_static,
     masked,
     product,
     unflatten,
@@ -23,28 +25,34 @@ from trivet.compiler.ir.kernel import AtomicIncrement, Fence, Kernel, Store
 from trivet.compiler.kernels.contract.epilogue import Epilogue
 from trivet.compiler.kernels.contract.multistage_schedule import MultistageSchedule, tile_layouts
 from trivet.compiler.kernels.contract.problem import ContractProblem
-from trivet.compiler.kernels.mma import AccumulatorIndex, MmaConfig, TiledMma
+from trivet.compiler.kernels.mma import AccumulatorIndex, MmaConfig, RegisterMma, TiledMma
 from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.kernels.tiles import MultistagePipeline, Tile, TileCopy
 from trivet.compiler.kernels.vectors import fetch, write
 from trivet.targets import Target
+
+_BAND = 8
 
 
 @dataclass(frozen=True)
 class MultistageGemm(MultistageSchedule):
     """A workgroup computes one tile of the result or, with split-K, one slice of that tile's K."""
 
+    @classmethod
+    def space(cls, problem: ContractProblem, target: Target) -> Iterator["MultistageGemm"]:
+        yield from MultistageGemm._schedules(problem, target)
+        if MmaConfig.tf32x3(target, problem.dtype):
+            yield from Tf32x3MultistageGemm._schedules(problem, target)
+
     def build(self, problem: ContractProblem, target: Target) -> Kernel:
-        s, config, (batch, m, n, k) = self, MmaConfig.of(target, problem.dtype), problem.extents
+        s, config, (batch, m, n, k) = self, self.config(problem, target), problem.extents
         grid = batch, ceil_div(m, s.block_m), ceil_div(n, s.block_n), s.split_k
         steps, (_, m, n, k) = ceil_div(k, s.block_k * s.split_k), problem.domain
         b = Builder(problem.template, target, problem.parameters, product(grid), s.subgroups * target.subgroup)
-        matrix, tile_m, tile_n, k_slice = unflatten(b.group, grid)
+        matrix, tile_m, tile_n, k_slice = _rasterise(b.group, grid)
         mma = config.tiled_mma(b, s.block_m, s.block_n, s.subgroups_n)
         layouts = tile_layouts(problem, config, s.block_m, s.block_n, s.block_k)
         lhs, rhs = (layout.allocate(b, "tile", min(s.stages, capacity(steps))) for layout in layouts)
-        if target.is_cpu and not is_static(m):
-            mma.rows = m - tile_m * s.block_m
         width = math.gcd(mma.thread_columns, target.vector_bytes // problem.min_itemsize)
 
         def row_of(row: Expr) -> Expr:
@@ -75,14 +83,41 @@ class MultistageGemm(MultistageSchedule):
         pipeline.load_inputs()
         epilogue.prefetch()
         mma.clear()
-        for _, stage in pipeline:
-            mma.accumulate(lhs.stage(stage), rhs.stage(stage))
+        if isinstance(mma, RegisterMma) and s.defers(config, capacity(steps)):
+            mma.start_deferring()
+            for stage, number in pipeline.sliced(s.block_k // config.unit.k):
+                mma.accumulate_deferred(lhs.stage(stage), rhs.stage(stage), number * config.unit.k)
+        else:
+            for _, stage in pipeline:
+                mma.accumulate(lhs.stage(stage), rhs.stage(stage))
         mma.finish()
         with _split_k_reduction(b, mma, s.split_k):
-            if not target.is_cpu:
-                epilogue.fetch()
+            epilogue.fetch()
             epilogue.write()
         return b.finish()
+
+
+@dataclass(frozen=True)
+class Tf32x3MultistageGemm(MultistageGemm):
+    """The same for floats, with three TF32 products where `MultistageGemm` has FMA."""
+
+    products: int = 3  # It tells a tuning record of this loop from one of that.
+
+    @staticmethod
+    def config(problem: ContractProblem, target: Target) -> MmaConfig:
+        return MmaConfig.fastest(target, problem.dtype)
+
+
+def _rasterise(group: Expr, grid: Shape) -> Index:
+    """A workgroup's place in the grid. Those that run together cover a squarish block, so share their operands in L2.
+
+    They go down a band of a few rows of tiles before they go along it.
+    """
+    batch, rows, columns, slices = grid
+    wide = isinstance(columns, int) and columns > _BAND
+    height = max(n for n in range(1, _BAND + 1) if divides(n, rows)) if wide else 1
+    matrix, band, column, row, k_slice = unflatten(group, (batch, rows // height, columns, height, slices))
+    return matrix, band * height + row, column, k_slice
 
 
 @contextlib.contextmanager

@@ -7,18 +7,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from trivet.compiler.ir import ceil_div, is_static, round_up
+from trivet.compiler.ir import ceil_div, round_up
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT
 from trivet.compiler.kernels.contract import costs
-from trivet.compiler.kernels.contract.costs import CpuCosts, MultistageCosts
+from trivet.compiler.kernels.contract.costs import MultistageCosts
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
-from trivet.compiler.kernels.mma import MmaConfig, register_block
+from trivet.compiler.kernels.mma import MmaConfig
 from trivet.compiler.kernels.occupancy import SCHEDULERS, gpu_cycles, occupancy
-from trivet.compiler.kernels.problem import Mainloop, balanced_tile, powers_of_two, tile_sizes
+from trivet.compiler.kernels.problem import Mainloop, powers_of_two, tile_sizes
 from trivet.compiler.kernels.tiles import TileLayout
 from trivet.targets import Target
 
 _MOST_SPLIT_WAVES = 32  # Split-K's workspace has a part for each workgroup at the capacity, which this bounds.
+_VECTOR_BYTES = 16
+_TILE_PADDING = 1.15  # About how much padding adds to a tile.
+_ADDRESS_REGISTERS = 47  # What the mainloop needs apart from accumulators and fragments.
 
 
 @dataclass(frozen=True)
@@ -41,89 +44,46 @@ class MultistageSchedule(Mainloop[ContractProblem]):
     def workgroups(self, shape: GemmShape) -> int:
         return shape.batch * ceil_div(shape.m, self.block_m) * ceil_div(shape.n, self.block_n) * self.split_k
 
+    @staticmethod
+    def config(problem: ContractProblem, target: Target) -> MmaConfig:
+        return MmaConfig.of(target, problem.dtype)
+
+    def defers(self, config: MmaConfig, steps: int) -> bool:
+        """Whether each slice's fragments are loaded while the previous one's are multiplied, which takes registers."""
+        rows, columns = self.block_m // self.subgroups_m, self.block_n // self.subgroups_n
+        needed = rows * columns // config.unit.lanes + 2 * config.fragment_registers(rows, columns)
+        fits = needed + _ADDRESS_REGISTERS <= config.target.registers
+        return config.unit.ldmatrix and config.target.cp_async and steps > self.stages and fits
+
     @classmethod
-    def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
-        config, largest = MmaConfig.of(target, problem.dtype), GemmShape(*problem.capacities)
+    def _schedules(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
+        config, largest = cls.config(problem, target), GemmShape(*problem.capacities)
 
-        @functools.cache
-        def stage_bytes(block_m: int, block_n: int, block_k: int) -> int:
-            return sum(tile.nbytes for tile in tile_layouts(problem, config, block_m, block_n, block_k))
-
-        for fields in _cpu_space(config, problem) if target.is_cpu else _gpu_space(config, problem.shape):
-            s = cls(*fields)
+        layouts = functools.cache(functools.partial(tile_layouts, problem, config))
+        for s in itertools.starmap(cls, _space(config, problem.shape)):
             if s.split_k > 1 and s.workgroups(largest) > _MOST_SPLIT_WAVES * target.processors:
                 continue
-            tiles = min(s.stages, s.steps(largest)) * stage_bytes(s.block_m, s.block_n, s.block_k)
+            (lhs, rhs), stages = layouts(s.block_m, s.block_n, s.block_k), min(s.stages, s.steps(largest))
+            tiles = round_up(stages * lhs.nbytes, rhs.alignment) + stages * rhs.nbytes
             if tiles + config.shared_bytes(s.subgroups) + SHARED_ALIGNMENT <= target.shared_bytes:
                 yield s
 
     @staticmethod
-    def costs(target: Target) -> MultistageCosts | CpuCosts:
-        if target.is_cpu:
-            return costs.MULTISTAGE_ON_CPU
+    def costs(target: Target) -> MultistageCosts:
         return costs.MULTISTAGE_WITH_ASYNC_COPY if target.cp_async else costs.MULTISTAGE_THROUGH_REGISTERS
 
-    def estimate(self, problem: ContractProblem, target: Target, c: MultistageCosts | CpuCosts) -> float:
-        config = MmaConfig.of(target, problem.dtype)
-        if isinstance(c, CpuCosts):
-            return _cpu_estimate(config, problem, self, c)
-        return _gpu_estimate(config, problem.shape, self, c)
+    def estimate(self, problem: ContractProblem, target: Target, c: MultistageCosts) -> float:
+        return _estimate(self.config(problem, target), problem.shape, self, c)
 
 
 def tile_layouts(problem: ContractProblem, config: MmaConfig, m: int, n: int, k: int) -> tuple[TileLayout, TileLayout]:
     left, right = problem.transposed
-    return config.lhs(m, k, transposed=left), config.rhs(n, k, transposed=right)
+    return config.swizzled(config.lhs(m, k, transposed=left)), config.swizzled(config.rhs(n, k, transposed=right))
 
 
-# ---- A CPU ----
-
-_CPU_BLOCKS_M = 24, 48, 96, 144, 240
-
-
-def _cpu_space(config: MmaConfig, problem: ContractProblem) -> Iterator[tuple[int, ...]]:
-    unit, shape = config.unit, problem.shape
-    if unit.layouts:  # There is no vector unit for this type, so the whole tile is in scalar registers.
-        yield min(shape.m, 4), min(shape.n, 4), min(round_up(shape.k, unit.k), 32), 1, 1, 1, 1
-        return
-
-    if is_static(problem.domain[1]):
-        blocks_m = {balanced_tile(shape.m, most, mr) for most in _CPU_BLOCKS_M for mr in (1, 4, 5, 6)}
-    else:  # The last tile is trimmed to the rows that there are.
-        blocks_m = {min(most, problem.capacities[1]) for most in _CPU_BLOCKS_M}
-    blocks_n = {balanced_tile(shape.n, most, nr * unit.n) for most in (32, 64, 128, 256) for nr in (1, 2, 4)}
-    blocks_k = {balanced_tile(shape.k, most, unit.n) for most in (128, 256)}
-    if (run := problem.lhs_run) < shape.k:  # Steps that cut no run unevenly.
-        blocks_k |= {*[n for n in range(4, 385, 4) if shape.k % n == 0 and (n % run == 0 or run % n == 0)][-2:]}
-    for tile in itertools.product(sorted(blocks_m), sorted(blocks_n), sorted(blocks_k)):
-        yield *tile, 1, 1, 1, 1
-
-
-def _cpu_estimate(config: MmaConfig, problem: ContractProblem, s: MultistageSchedule, c: CpuCosts) -> float:
-    target, width, shape = config.target, config.unit.n, problem.shape
-    mr, nr = register_block(s.block_m, s.block_n // width, target.registers)
-    workgroups, rows = s.workgroups(shape), float(s.block_m)
-    if not is_static(problem.domain[1]):
-        rows = round_up(shape.m, mr) / ceil_div(shape.m, s.block_m)
-    update = max(mr * nr / c.fmas_per_cycle, (mr + nr) / c.loads_per_cycle, c.fma_latency)
-    microkernel = update * s.block_k + c.accumulator_cycles * mr * nr + c.microkernel_overhead_cycles
-    packing = (c.pack_lhs_cycles * rows + c.pack_rhs_cycles * s.block_n) * s.block_k / width
-    if problem.lhs_run < shape.k:
-        packing += c.pack_run_cycles * rows * s.block_k / math.gcd(s.block_k, problem.lhs_run)
-    step = packing + microkernel * rows / mr * (s.block_n // width // nr)
-    tile = s.steps(shape) * step + c.tile_overhead_cycles
-    # The number of cores is not known until it runs: weigh the total work and the critical path on a typical machine.
-    return tile * (workgroups + round_up(workgroups, target.processors) / 2)
-
-
-# ---- A GPU ----
-
-_VECTOR_BYTES = 16
-_TILE_PADDING = 1.15  # About how much padding adds to a tile.
-
-
-def _gpu_space(config: MmaConfig, shape: GemmShape) -> Iterator[tuple[int, ...]]:
+def _space(config: MmaConfig, shape: GemmShape) -> Iterator[tuple[int, ...]]:
     target, unit = config.target, config.unit
-    max_block_k = (128 if target.cp_async else 256) if unit.instruction else 32
+    max_block_k = (256 if target.cp_async else 512) // config.operand.itemsize if unit.instruction else 32
     blocks_k = tile_sizes(powers_of_two(16, max_block_k), shape.k, max(unit.k, 16))[-4:]
     stage_counts = (2, 3, 4, 6, 9, 12) if target.cp_async else (1, 2)
     for block_m, block_n, subgroups_m, subgroups_n in _workgroup_tiles(config, shape):
@@ -175,12 +135,13 @@ def _splits(processors: int, shape: GemmShape, block_m: int, block_n: int, block
     return [1, *splits[-4:]]
 
 
-def _gpu_estimate(config: MmaConfig, shape: GemmShape, s: MultistageSchedule, c: MultistageCosts) -> float:
+def _estimate(config: MmaConfig, shape: GemmShape, s: MultistageSchedule, c: MultistageCosts) -> float:
     target, unit, itemsize = config.target, config.unit, config.operand.itemsize
     steps, threads, outputs = s.steps(shape), s.subgroups * unit.lanes, s.block_m * s.block_n
     stages, tile_bytes = min(s.stages, steps), (s.block_m + s.block_n) * s.block_k * itemsize
 
-    multiplying = outputs * s.block_k / (c.matrix_fmas_per_cycle if unit.instruction else c.scalar_fmas_per_cycle)
+    rate = c.matrix_fmas_per_cycle / config.cost if unit.instruction else c.scalar_fmas_per_cycle
+    multiplying = outputs * s.block_k / rate
     fragment_bytes = (s.block_m * s.subgroups_n + s.block_n * s.subgroups_m) * s.block_k * itemsize
     shared_traffic = (fragment_bytes + tile_bytes) / c.shared_bytes_per_cycle
     global_traffic = (tile_bytes + (s.block_m + s.block_n) * c.row_overhead_bytes) / c.global_bytes_per_cycle

@@ -28,7 +28,10 @@ _MAX_CHANNELS = 96
 
 @dataclass(frozen=True)
 class PatchConv(Mainloop[ContractProblem]):
-    """A workgroup takes `block_h` by `block_w` windows of one image and `block_n` filters. A step is a row of taps."""
+    """A workgroup takes `block_h` by `block_w` windows of one image, and `block_n` filters of one group.
+
+    A step is a row of taps.
+    """
 
     block_h: int
     block_w: int
@@ -47,7 +50,7 @@ class PatchConv(Mainloop[ContractProblem]):
 
     @classmethod
     def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
-        config, windows = MmaConfig.of(target, problem.dtype), problem.windows
+        config, windows = MmaConfig.fastest(target, problem.dtype), problem.windows
         if not (windows and _suits(config, windows)):
             return
         unit, (h, w) = config.unit, windows.axes
@@ -73,7 +76,7 @@ class PatchConv(Mainloop[ContractProblem]):
 
     @property
     def _block(self) -> tuple[int, ...]:
-        return 1, self.block_h, self.block_w, self.block_n
+        return 1, self.block_h, self.block_w, 1, self.block_n
 
     def _patch_shape(self, windows: ConvWindows) -> tuple[int, int, int]:
         """The patch has a row of its tile for each pixel, in the order of `y`, `x % stride` and `x // stride`.
@@ -96,13 +99,14 @@ class PatchConv(Mainloop[ContractProblem]):
         return PATCH
 
     def estimate(self, problem: ContractProblem, target: Target, c: PatchCosts) -> float:
-        s, config, windows, k = self, MmaConfig.of(target, problem.dtype), problem.windows, problem.shape.k
+        s, config, windows, k = self, MmaConfig.fastest(target, problem.dtype), problem.windows, problem.shape.k
         assert windows is not None
         pixels, outputs = math.prod(s._patch_shape(windows)), s.block_m * s.block_n
-        loaded, converted = 2 * (pixels * windows.channels + s.block_n * k), pixels * problem.converts_pixels
+        itemsize, converted = config.operand.itemsize, pixels * problem.converts_pixels
+        loaded = itemsize * (pixels * windows.channels + s.block_n * k)
 
-        multiplying = outputs * k / c.matrix_fmas_per_cycle
-        fragment_bytes = 2 * k * (s.block_m * s.subgroups_n + s.block_n * s.subgroups_m)
+        multiplying = outputs * k * config.cost / c.matrix_fmas_per_cycle
+        fragment_bytes = itemsize * k * (s.block_m * s.subgroups_n + s.block_n * s.subgroups_m)
         shared_traffic = (fragment_bytes + loaded) / c.shared_bytes_per_cycle
         mainloop = math.hypot(multiplying, shared_traffic, loaded / c.global_bytes_per_cycle)
         work = mainloop + outputs / c.stored_elements_per_cycle + c.convert_pixel_cycles * converted
@@ -115,12 +119,12 @@ class PatchConv(Mainloop[ContractProblem]):
         return gpu_cycles(target, workgroups, resident, work, latency + moving / threads)
 
     def build(self, problem: ContractProblem, target: Target) -> Kernel:
-        s, config, windows = self, MmaConfig.of(target, problem.dtype), problem.windows
+        s, config, windows = self, MmaConfig.fastest(target, problem.dtype), problem.windows
         assert windows is not None
         (h, w), shape, n = windows.axes, _result_shape(problem, windows), problem.domain[2]
         grid = [ceil_div(size, block) for size, block in zip(shape, s._block, strict=True)]
         b = Builder(problem.template, target, problem.parameters, product(grid), s.subgroups * target.subgroup)
-        image, tile_y, tile_x, tile_n = unflatten(b.group, grid)
+        image, tile_y, tile_x, group, tile_n = unflatten(b.group, grid)
         top, left = tile_y * s.block_h, tile_x * s.block_w
         mma = config.tiled_mma(b, s.block_m, s.block_n, s.subgroups_n)
         patch_layout, filters_layout = s._layouts(config, windows)
@@ -133,16 +137,18 @@ class PatchConv(Mainloop[ContractProblem]):
         def pixel(_: Expr, row: Expr, channel: Expr) -> Expr:
             y, phase, x = unflatten(row, s._patch_shape(windows))
             at = top * h.stride - h.padding + y, (left + x) * w.stride - w.padding + phase
-            return masked(windows.image(image, *at, channel), inside(at, windows.image.shape[1:3]))
+            return masked(
+                windows.image(image, *at, group * windows.channels + channel), inside(at, windows.image.shape[1:3])
+            )
 
         def weight(step: Expr, column: Expr, k: Expr) -> Expr:
-            value = problem.rhs(ZERO, column_of(column), step * filters_layout.block_k + k)
+            value = problem.rhs(group, column_of(column), step * filters_layout.block_k + k)
             return masked(value, column_of(column) < n)
 
         def stores(row: Expr, column: Expr, total: Expr) -> list[Store]:
-            index = image, top + row // s.block_w, left + row % s.block_w, column_of(column)
+            index = image, top + row // s.block_w, left + row % s.block_w, group, column_of(column)
             return problem.store(
-                ZERO, flatten(index[:3], shape[:3]), index[3], total, where=inside(index[1:], shape[1:])
+                group, flatten(index[:3], shape[:3]), index[4], total, where=inside(index[1:], shape[1:])
             )
 
         pipeline = MultistagePipeline(b, [TileCopy(b, filters, h.taps, weight)], h.taps, s.stages)
@@ -174,7 +180,7 @@ class PatchConv(Mainloop[ContractProblem]):
 
 
 def _result_shape(problem: ContractProblem, windows: ConvWindows) -> Shape:
-    return windows.image.shape[0], *(axis.positions for axis in windows.axes), problem.domain[2]
+    return windows.image.shape[0], *(axis.positions for axis in windows.axes), windows.groups, problem.domain[2]
 
 
 def _suits(config: MmaConfig, windows: ConvWindows) -> bool:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from trivet.compiler.ir import Apply, Buffer, DType, Load, Shape, Size, as_expr, capacity, loads, product, walk
+from trivet.compiler.ir import F32, Apply, Buffer, DType, Load, Shape, Size, as_expr, capacity, loads, product, walk
 from trivet.compiler.ir.affine import alignment
 from trivet.compiler.kernels.problem import LoadFunction, Mainloop, MainloopProblem
 from trivet.compiler.kernels.tma import Im2colTmaOperand, TiledTmaOperand, TmaOperand
@@ -25,7 +25,7 @@ class GemmShape(NamedTuple):
 
 @dataclass(frozen=True)
 class ContractProblem(MainloopProblem):
-    """`store(batch, i, j, sum of lhs(batch, i, k) * rhs(batch, j, k))`, for operands stored as `dtype`."""
+    """`store(batch, i, j, sum of lhs(batch, i, k) * rhs(batch, j, k))`, for operands of the type `dtype`."""
 
     template = "contract"
     depends_on_size = *MainloopProblem.depends_on_size, "shape", "traffic_bytes"
@@ -46,8 +46,31 @@ class ContractProblem(MainloopProblem):
 
     @property
     def traits(self) -> tuple[int, ...]:
-        geometry = self.windows.traits if self.windows else ()
-        return self.dtype.itemsize, *self.transposed, *geometry, *(x.trait for x in self.tma_operands or ())
+        first = () if self._is_grouped else (*self._geometry, *(() if self.dtype is F32 else self._tma_traits))
+        return self.dtype.trait, *self.transposed, *first
+
+    @property
+    def later_traits(self) -> tuple[int, ...]:
+        """Those that the first release's tuning records lack. Only its multistage loop took groups or floats."""
+        if self._is_grouped:
+            return *self._geometry, *self._tma_traits
+        return self._tma_traits if self.dtype is F32 else ()
+
+    @property
+    def signature(self) -> str:
+        return super().signature + " + " * bool(self.later_traits) + " ".join(map(str, self.later_traits))
+
+    @property
+    def _is_grouped(self) -> bool:
+        return self.windows is not None and self.windows.groups > 1
+
+    @property
+    def _geometry(self) -> tuple[int, ...]:
+        return self.windows.traits if self.windows else ()
+
+    @property
+    def _tma_traits(self) -> tuple[int, ...]:
+        return tuple(operand.trait for operand in self.tma_operands or ())
 
     @functools.cached_property
     def column_multiple(self) -> int:
@@ -59,13 +82,17 @@ class ContractProblem(MainloopProblem):
         return 2 * product(self.domain)
 
     def space(self, target: Target) -> list[Mainloop[Any]]:
-        """The multistage loop has many schedules, which are not worth listing where another loop is sure to win."""
+        """The multistage loop has many schedules, which are not worth listing where another loop is sure to win.
+
+        They are listed all the same where a tuning record of the first release may name one.
+        """
         conv, gemm, *specialized, multistage = (mainloop.space(self, target) for mainloop in self.mainloops)
         if target.is_cpu:
             return [*conv, *gemm]
         patch, warp_specialized = map(list, specialized)
         beaten = (patch and self.converts_pixels) or (warp_specialized and capacity(self.flops) > _SMALL_FLOPS)
-        return [*patch, *warp_specialized, *(() if beaten else multistage)]
+        recorded = self.dtype is F32 or self._is_grouped
+        return [*patch, *warp_specialized, *(() if beaten and not recorded else multistage)]
 
     @functools.cached_property
     def epilogue_size(self) -> tuple[int, int]:
@@ -100,7 +127,7 @@ class ContractProblem(MainloopProblem):
     @property
     def converts_pixels(self) -> bool:
         """Whether it is a convolution that must gather and round its image's pixels, instead of copying them."""
-        return self.windows is not None and not isinstance(self.windows.image.value.to(self.dtype), Load)
+        return self.windows is not None and not isinstance(self.windows.image.value.to(self.dtype.storage), Load)
 
     @property
     def lhs_run(self) -> int:
@@ -116,4 +143,6 @@ class ContractProblem(MainloopProblem):
         """Both operands, if TMA can load both."""
         lhs = TiledTmaOperand.of(self.lhs) or (self.windows and Im2colTmaOperand.of(self.windows))
         rhs = TiledTmaOperand.of(self.rhs)
-        return (lhs, rhs) if lhs and rhs and lhs.array.buffer.dtype is rhs.array.buffer.dtype is self.dtype else None
+        rhs = rhs.stacked() if rhs and self._is_grouped else rhs
+        lhs, rhs = lhs and lhs.read_as(self.dtype), rhs and rhs.read_as(self.dtype)
+        return (lhs, rhs) if lhs and rhs else None

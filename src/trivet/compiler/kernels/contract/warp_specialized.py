@@ -1,6 +1,7 @@
 """Hopper's mainloop: a persistent, warp-specialised GEMM with TMA and `wgmma`."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from trivet.compiler.ir import (
@@ -10,6 +11,8 @@ from trivet.compiler.ir import (
     DType,
     Expr,
     Index,
+    Load,
+    all_of,
     ceil_div,
     inside,
     product,
@@ -20,21 +23,52 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir import warpgroups as w
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel, Store
+from trivet.compiler.kernels import tf32
 from trivet.compiler.kernels.contract.epilogue import Epilogue, TileStores, converts_bare_sum, split_addends
 from trivet.compiler.kernels.contract.problem import ContractProblem
-from trivet.compiler.kernels.contract.warp_specialized_schedule import WarpSpecializedSchedule
+from trivet.compiler.kernels.contract.warp_specialized_schedule import Tf32x3Schedule, WarpSpecializedSchedule
 from trivet.compiler.kernels.mma import AccumulatorIndex
 from trivet.compiler.kernels.tiles import Tile, TileLayout
 from trivet.compiler.kernels.vectors import copy_vector, fetch, is_weight, write
-from trivet.compiler.kernels.warp_specialization import TmaPipeline, WarpgroupMma, strided_count
+from trivet.compiler.kernels.warp_specialization import (
+    TRANSFORM_THREADS,
+    Tf32x3WarpgroupMma,
+    TmaPipeline,
+    WarpgroupMma,
+    strided_count,
+)
 from trivet.targets import Target
 
 
 @dataclass(frozen=True)
 class WarpSpecializedGemm(WarpSpecializedSchedule):
+    @classmethod
+    def space(cls, problem: ContractProblem, target: Target) -> Iterator["WarpSpecializedGemm"]:
+        loop = Tf32x3WarpSpecializedGemm if problem.dtype is F32 else WarpSpecializedGemm
+        return loop._schedules(problem, target)
+
     def build(self, problem: ContractProblem, target: Target) -> Kernel:
         group = _Workgroup(self, problem, target)
         self.roles.emit(group.b, group.init, _Producer(group).emit, lambda subgroup: _Consumer(group, subgroup).emit())
+        return group.b.finish()
+
+
+@dataclass(frozen=True)
+class Tf32x3WarpSpecializedGemm(Tf32x3Schedule, WarpSpecializedGemm):
+    """Three TF32 products for floats. The producer's idle subgroups split each tile of the second operand."""
+
+    def build(self, problem: ContractProblem, target: Target) -> Kernel:
+        group = _Workgroup(self, problem, target)
+        splitter = _Splitter(group)
+
+        def init() -> None:
+            group.init()
+            splitter.init()
+
+        def consume(subgroup: Expr) -> None:
+            _Tf32x3Consumer(group, subgroup, splitter).emit()
+
+        self.roles.emit(group.b, init, _Producer(group).emit, consume, splitter.emit)
         return group.b.finish()
 
 
@@ -50,9 +84,11 @@ class _Workgroup:
         launch = problem.parameters, clusters * s.cluster, s.roles.subgroups * target.subgroup
         self.b = b = Builder(problem.template, target, *launch, cluster=s.cluster, occupancy=s.occupancy)
         self.cluster_id, self.rank = b.group // s.cluster, b.group % s.cluster
-        lhs, rhs = (TileLayout(target, problem.dtype, n, s.block_k, swizzled=True) for n in (s.block_m, s.block_n))
+        lhs, rhs = (
+            TileLayout(target, problem.dtype.storage, n, s.block_k, swizzled=True) for n in (s.block_m, s.block_n)
+        )
         self._lhs = lhs.allocate(b, "lhs", s.stages * s.boxes_per_stage)
-        self._rhs = rhs.allocate(b, "rhs", (grid.steps if s.resident_weights else s.stages) * s.boxes_per_stage)
+        self.rhs = rhs.allocate(b, "rhs", (grid.steps if s.resident_weights else s.stages) * s.boxes_per_stage)
         self.pipeline = TmaPipeline(b, s.stages, grid.iterations * grid.steps, 4 * s.warpgroups, s.multicast)
         self._mbarriers = b.shared("mbarriers", DType.U64, s.pingpong_sets + 1)
         self.one_shot = self._mbarriers[s.pingpong_sets]  # For resident weights, or for split-K's partial sums.
@@ -85,7 +121,7 @@ class _Workgroup:
         """Where one box of each operand lies in shared memory."""
         s, stage = self.s, step % self.s.stages
         rhs_stage = k if s.resident_weights else stage
-        return self._lhs.stage(stage * s.boxes_per_stage + box), self._rhs.stage(rhs_stage * s.boxes_per_stage + box)
+        return self._lhs.stage(stage * s.boxes_per_stage + box), self.rhs.stage(rhs_stage * s.boxes_per_stage + box)
 
 
 class _Producer:
@@ -103,11 +139,11 @@ class _Producer:
         steps, origin = group.grid.steps, group.tile_origin(ZERO)
         first_steps, rhs_is_weight = min(s.stages, steps), is_weight(group.problem.rhs.value)
         if s.resident_weights:
-            b.emit(w.MbarrierArrive(group.one_shot, Const(s.resident_bytes(steps))))
+            b.emit(w.MbarrierArrive(group.one_shot, Const(s.resident_bytes(group.problem, steps))))
             for k in b.serial(steps):
                 self._load(origin, k, k, rhs=True)
         for k in b.unrolled(first_steps):
-            pipeline.producer_acquire(k, s.stage_bytes)
+            pipeline.producer_acquire(k, s.loaded_bytes(group.problem))
             self._load(origin, k, k, rhs=rhs_is_weight and not s.resident_weights)
         b.grid_dependency_wait()
         for k in b.unrolled(first_steps):
@@ -117,7 +153,7 @@ class _Producer:
             for k in b.serial(steps):
                 step = n * steps + k
                 with b.when(step >= first_steps):
-                    pipeline.producer_acquire(step, s.stage_bytes)
+                    pipeline.producer_acquire(step, s.loaded_bytes(group.problem))
                     self._load(origin, step, k, lhs=True, rhs=not s.resident_weights)
         pipeline.producer_tail(group.tile_count(ZERO, 1) * steps)
 
@@ -143,10 +179,13 @@ class _Consumer:
         self._group, self._b, self._s = group, b, s = group, group.b, group.s
         self._pingpong_set = subgroup // (4 * s.warpgroups)
         self._subgroup = b.let("member", subgroup % (4 * s.warpgroups), 4 * s.warpgroups)  # Within its set.
-        self._mma = WarpgroupMma(b, group.problem.dtype, self._subgroup, s.wgmmas_m, s.block_n)
+        self._mma = self._make_mma()
         self._index = AccumulatorIndex(b, self._mma, s.vector_width(group.problem))
         self._accumulator = self._mma.accumulator(self._index.i, self._index.j)
         self._addends, self._store = split_addends(group.problem.store)
+
+    def _make_mma(self) -> WarpgroupMma:
+        return WarpgroupMma(self._b, self._group.problem.dtype, self._subgroup, self._s.wgmmas_m, self._s.block_n)
 
     def emit(self) -> None:
         sets = self._s.pingpong_sets
@@ -171,6 +210,8 @@ class _Consumer:
         self._add(addends, lambda addend: not is_weight(addend))
         if s.split_k == 1:
             epilogue.prefetch()
+        if s.pingpong_sets > 1:  # An mbarrier's wait sees only parity, so a set that ran ahead would get stale tiles.
+            b.emit(self._group.order_wait(number))
         self._mainloop(number)
         if s.split_k == 1:
             epilogue.write()
@@ -193,8 +234,6 @@ class _Consumer:
         steps, pipeline, first = group.grid.steps, group.pipeline, number * group.grid.steps
         if s.resident_weights:
             b.emit(w.MbarrierWait(group.one_shot, ZERO))
-        if s.pingpong_sets > 1:  # An mbarrier's wait sees only parity, so a set that ran ahead would get stale tiles.
-            b.emit(group.order_wait(number))
 
         def issue(k: Expr) -> None:
             pipeline.consumer_wait(first + k)
@@ -213,14 +252,18 @@ class _Consumer:
                 with b.when(k > 0):
                     pipeline.consumer_release(first + k - 1)
         issue(Const(steps - 1))
-        if s.pingpong_sets > 1:
-            with b.when(b.lane.equals(0)):
-                b.emit(w.MbarrierArrive(group.order_wait(number + 1).mbarrier))
+        self._pass_turn(number)
         mma.wait()
         for last in range(steps)[-2:]:
             pipeline.consumer_release(first + last)
         if s.split_k == 1 and converts_bare_sum(self._store):
             mma.add_zero()
+
+    def _pass_turn(self, number: Expr) -> None:
+        """Let the other set of a ping-pong start the next tile."""
+        if self._s.pingpong_sets > 1:
+            with self._b.when(self._b.lane.equals(0)):
+                self._b.emit(w.MbarrierArrive(self._group.order_wait(number + 1).mbarrier))
 
     def _split_k_reduction(self, stores: TileStores) -> None:
         """Reduce through distributed shared memory. Rank `piece % split_k` adds a piece's parts, in a fixed order."""
@@ -257,3 +300,82 @@ class _Consumer:
                 )
                 at = dict(zip((index.i, index.vector, self._subgroup), position, strict=True))
                 write(b, stores(substitute(index.row, at), substitute(index.column, at), total), elem)
+
+
+class _Splitter:
+    """Writes the low parts of each stage's second operand beside it, in the same order, whatever that is.
+
+    `wgmma` ignores a float's low bits, so the tile serves as its own high parts, unless it has an infinity.
+    """
+
+    _AT_ONCE = 3  # Vectors that a thread loads before it uses any. It has few registers.
+
+    def __init__(self, group: _Workgroup) -> None:
+        self._group, b, s = group, group.b, group.s
+        self._low = group.rhs.layout.allocate(b, "low", s.stages * s.boxes_per_stage)
+        self._mbarriers = b.shared("mbarriers", DType.U64, s.stages)
+
+    def init(self) -> None:
+        b, stages = self._group.b, self._group.s.stages
+        with b.when(b.lane < stages):
+            b.emit(w.MbarrierInit(self._mbarriers[b.let("stage", b.lane, stages)], TRANSFORM_THREADS))
+
+    def wait(self, step: Expr) -> None:
+        stages = self._group.s.stages
+        self._group.b.emit(w.MbarrierWait(self._mbarriers[step % stages], step // stages))
+
+    def parts(self, high: Tile) -> tuple[Tile, Tile]:
+        return high, replace(self._low, start=high.start)
+
+    def emit(self, thread: Expr) -> None:
+        group, b, s = self._group, self._group.b, self._group.s
+        elem, size = b.var("elem", 4), group.rhs.layout.size * s.boxes_per_stage
+        rounds, rest = divmod(size // 4, self._AT_ONCE * TRANSFORM_THREADS)
+
+        def split(first: Expr, vectors: int) -> None:
+            i = b.var("i", ceil_div(vectors, TRANSFORM_THREADS))
+            at, exists = first + (i * TRANSFORM_THREADS + thread) * 4 + elem, i * TRANSFORM_THREADS + thread < vectors
+            value = b.private("floats", F32, 4 * i.capacity)[4 * i + elem]
+            for _ in b.unrolled(i):
+                copy_vector(b, value, Load(group.rhs.buffer, at, exists), elem)
+            high, low = tf32.split(value)
+            for _ in b.unrolled(i):
+                write(b, [Store(Load(self._low.buffer, at, exists), low)], elem)
+                with b.when(~all_of(substitute(abs(value) < math.inf, {elem: Const(n)}) for n in range(4))):
+                    write(b, [Store(Load(group.rhs.buffer, at, exists), high)], elem)
+
+        for step in b.serial(group.tile_count(ZERO, 1) * group.grid.steps):
+            group.pipeline.consumer_wait(step)
+            start = step % s.stages * size
+            for n in b.serial(rounds):
+                split(start + n * self._AT_ONCE * TRANSFORM_THREADS * 4, self._AT_ONCE * TRANSFORM_THREADS)
+            if rest:
+                split(start + size - 4 * rest, rest)
+            b.emit(w.AsyncProxyFence())
+            b.emit(w.MbarrierArrive(self._mbarriers[step % s.stages]))
+
+
+class _Tf32x3Consumer(_Consumer):
+    _mma: Tf32x3WarpgroupMma
+
+    def __init__(self, group: _Workgroup, subgroup: Expr, splitter: _Splitter) -> None:
+        super().__init__(group, subgroup)
+        self._splitter = splitter
+
+    def _make_mma(self) -> Tf32x3WarpgroupMma:
+        return Tf32x3WarpgroupMma(self._b, self._subgroup, self._s.block_n)
+
+    def _mainloop(self, number: Expr) -> None:
+        group, b, boxes, mma = self._group, self._b, self._s.boxes_per_stage, self._mma
+        for k in b.serial(group.grid.steps):
+            step = number * group.grid.steps + k
+            group.pipeline.consumer_wait(step)
+            for box in b.serial(boxes):
+                lhs, rhs = group.operands(step, k, box)
+                parts = mma.split(lhs)
+                self._splitter.wait(step)
+                mma.multiply_parts(parts, self._splitter.parts(rhs))
+                with b.when(box.equals(boxes - 1)):
+                    group.pipeline.consumer_release(step)
+                mma.promote()
+        self._pass_turn(number)

@@ -10,8 +10,9 @@ from trivet.compiler.ir import ceil_div, is_static, round_up
 from trivet.compiler.kernels.contract.costs import WARP_SPECIALIZED, WarpSpecializedCosts
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.problem import Mainloop, tile_sizes
-from trivet.compiler.kernels.warp_specialization import WGMMA_K, WGMMA_M, WarpRoles
+from trivet.compiler.kernels.warp_specialization import WGMMA_K_BYTES, WGMMA_M, WarpRoles
 from trivet.targets import Target
+from trivet.targets.tensor_map import SWIZZLE_BYTES
 
 _MAX_STAGES = 12
 _CLUSTER_UTILIZATION = 0.91  # The share of the SMs that large clusters can fill, since each must fit in one GPC.
@@ -58,12 +59,19 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         """The `wgmma` instructions that cover one warpgroup's rows."""
         return self.block_m // (WGMMA_M * self.warpgroups)
 
-    @property
-    def stage_bytes(self) -> int:
-        return 2 * (self.block_m + self.block_n * (not self.resident_weights)) * self.block_k * self.boxes_per_stage
+    def row_bytes(self, problem: ContractProblem) -> int:
+        """Of one row of an operand, in a stage."""
+        return self.block_k * self.boxes_per_stage * problem.dtype.itemsize
 
-    def resident_bytes(self, steps: int) -> int:
-        return self.resident_weights * 2 * self.block_n * self.block_k * self.boxes_per_stage * steps
+    def loaded_bytes(self, problem: ContractProblem) -> int:
+        """What TMA writes to a stage."""
+        return (self.block_m + self.block_n * (not self.resident_weights)) * self.row_bytes(problem)
+
+    def stage_bytes(self, problem: ContractProblem) -> int:
+        return self.loaded_bytes(problem)
+
+    def resident_bytes(self, problem: ContractProblem, steps: int) -> int:
+        return self.resident_weights * self.block_n * self.row_bytes(problem) * steps
 
     @property
     def roles(self) -> WarpRoles:
@@ -73,7 +81,7 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
     def vector_width(self, problem: ContractProblem) -> int:
         """How many adjacent columns a thread gets."""
         assert problem.tma_operands is not None
-        block = math.gcd(problem.column_multiple, self.block_n // self.multicast, 32)
+        block = math.gcd(problem.column_multiple, self.block_n // self.multicast, 64 // problem.dtype.itemsize)
         return 2 if problem.tma_operands[1].batch_axes else max(2, block // 4)
 
     def pieces(self, problem: ContractProblem) -> int:
@@ -92,15 +100,18 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         return PersistentGrid(shape, clusters, boxes, k // segment * boxes // (self.boxes_per_stage * self.split_k))
 
     @classmethod
-    def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
+    def _schedules(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
         if not (target.warpgroups and problem.tma_operands) or problem.shape.n < 8:
             return
         (_, m, n, k), segment = problem.shape, problem.tma_operands[0].segment
-        blocks_k = tile_sizes((16, 32, 64), segment)[-1 if segment % 64 == 0 else -2 :]
+        *_, widest = boxes_k = [nbytes // problem.dtype.itemsize for nbytes in SWIZZLE_BYTES]
+        blocks_k = tile_sizes(boxes_k, segment)[-1 if segment % widest == 0 else -2 :]
+        if not problem.tma_operands[0].pads_segments:
+            blocks_k = [size for size in boxes_k if segment % size == 0][-1:]
         blocks_n = [size for size in tile_sizes((16, 32, 48, 64, 80, 96, 128, 144, 192, 256), n) if size >= min(n, 32)]
         for block_m, block_n, block_k in itertools.product(tile_sizes((64, 128, 192, 256), m), blocks_n, blocks_k):
             boxes = k // segment * ceil_div(segment, block_k)
-            per_stage = max(i for i in range(1, 192 // block_k + 1) if boxes % i == 0 and (i == 1 or block_k < 64))
+            per_stage = max(i for i in range(1, 3 * widest // block_k + 1) if boxes % i == 0) if block_k < widest else 1
             for s in cls(block_m, block_n, block_k, per_stage)._variants(problem, target):
                 if s.roles.fits and (stages := s._stages_that_fit(problem, target)):
                     yield replace(s, stages=stages)
@@ -112,7 +123,8 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
             return
         assert problem.tma_operands is not None
         rhs = problem.tma_operands[1]
-        shared_weights = rhs.array.buffer.space == "weight" and not rhs.batch_axes and is_static(problem.domain[2])
+        batched = rhs.batch_axes or rhs.matrix_rows
+        shared_weights = rhs.array.buffer.space == "weight" and not batched and is_static(problem.domain[2])
         for warpgroups in (count for count in (1, 2, 3, 4) if self.block_m % (WGMMA_M * count) == 0):
             s = replace(self, warpgroups=warpgroups)
             for split_k in (2, 3, 4, 6, 8):
@@ -130,13 +142,13 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
     def _stages_that_fit(self, problem: ContractProblem, target: Target) -> int:
         """As many stages as fit and are of use, or 0 if that is too few."""
         grid = self.grid(problem, target)
-        free = self.roles.shared_bytes(target) - self.resident_bytes(grid.steps)
+        free = self.roles.shared_bytes(target) - self.resident_bytes(problem, grid.steps)
         if self.split_k > 1:
             if self.pieces(problem) < self.split_k:
                 return 0
             free -= round_up(self.pieces(problem), self.split_k) * 128 * self.vector_width(problem)
         wanted = grid.steps * grid.iterations
-        stages = min(free // self.stage_bytes, wanted, _MAX_STAGES)
+        stages = min(free // self.stage_bytes(problem), wanted, _MAX_STAGES)
         return stages if stages >= min(wanted, 3 if grid.steps > 1 else 2) else 0
 
     @staticmethod
@@ -150,12 +162,10 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         busy_share = min(1, tiles / target.processors)
         per_processor = math.ceil(tiles / (target.processors * (_CLUSTER_UTILIZATION if s.cluster > 2 else 1)))
 
-        # Each `wgmma` is bound by the tensor cores, or by reading its two operands from shared memory.
-        wgmma_cycles = max(s.block_n / 2, c.wgmma_a_read_cycles + s.block_n / 4)
-        multiplying = s.block_m / WGMMA_M * s.block_k * boxes / WGMMA_K * wgmma_cycles
+        multiplying, multiply_latency = (grid.steps * cycles for cycles in s._step_cycles(problem, c))
         box_rows = (s.block_m + s.block_n * (not s.resident_weights) / s.multicast) * boxes
         cycles_per_byte = max(1 / c.tma_peak_bytes_per_cycle, busy_share / c.l2_bytes_per_cycle)
-        copying = box_rows * (2 * s.block_k + c.tma_row_overhead_bytes) * cycles_per_byte
+        copying = box_rows * (s.block_k * problem.dtype.itemsize + c.tma_row_overhead_bytes) * cycles_per_byte
         operations, operands = problem.epilogue_size
         ops = operations + c.store_element_ops + c.store_instruction_ops / s.vector_width(problem)
         storing = outputs / s.split_k * (ops + c.load_element_ops * operands) / c.epilogue_ops_per_cycle
@@ -163,20 +173,56 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
 
         step_issue = c.producer_step_cycles + c.tma_issue_cycles * s.boxes_per_stage * (2 - s.resident_weights)
         waiting = (grid.steps * grid.iterations > s.stages) * grid.steps * c.tma_latency / max(s.stages - 1, 1)
-        mainloop = _smooth_max(multiplying, copying, grid.steps * step_issue, waiting)
+        mainloop = _smooth_max(multiply_latency, copying, grid.steps * step_issue, waiting)
         stalled = storing * (1 + c.epilogue_stall_ratio / s.warpgroups)
         tile = mainloop + (stalled + c.tile_overhead_cycles + c.epilogue_load_latency * operands)
         iterations = grid.iterations * ceil_div(per_processor, s.occupancy * grid.iterations)
         critical_path = tile + (iterations - 1) * (_smooth_max(mainloop, tile / 2) if s.pingpong_sets > 1 else tile)
 
-        weights = s.resident_bytes(grid.steps)
-        shared = (s.stages * s.stage_bytes + weights) * ceil_div(grid.clusters * s.cluster, target.processors)
+        weights = s.resident_bytes(problem, grid.steps)
+        shared = (s.stages * s.stage_bytes(problem) + weights) * ceil_div(grid.clusters * s.cluster, target.processors)
         # It can't start during the previous kernel if shared memory has no room for both.
         exposed = (2 * shared > target.shared_bytes) * busy_share**2 * c.exposed_launch_cycles
         start = c.prologue_cycles + exposed + weights / c.resident_weight_bytes_per_cycle
         reducing = (s.split_k > 1) * (c.split_k_latency + outputs / c.split_k_elements_per_cycle)
         clustering = reducing + (s.multicast > 1) * c.multicast_latency
         return start + clustering + _smooth_max(work, critical_path, problem.traffic_bytes / c.dram_bytes_per_cycle)
+
+    def _step_cycles(self, problem: ContractProblem, c: WarpSpecializedCosts) -> tuple[float, float]:
+        """How long one step's MMAs keep the processor busy, and how long they take if it has nothing else to do.
+
+        Each `wgmma` is bound by the tensor cores, or by reading its two operands from shared memory.
+        """
+        wgmmas = self.block_m / WGMMA_M * self.row_bytes(problem) / WGMMA_K_BYTES
+        cycles = wgmmas * max(self.block_n / 2, c.wgmma_a_read_cycles + self.block_n / 4)
+        return cycles, cycles
+
+
+@dataclass(frozen=True)
+class Tf32x3Schedule(WarpSpecializedSchedule):
+    """For floats. A stage also holds the low parts of the second operand, and a consumer has partial sums."""
+
+    def stage_bytes(self, problem: ContractProblem) -> int:
+        return self.loaded_bytes(problem) + self.block_n * self.row_bytes(problem)
+
+    @property
+    def roles(self) -> WarpRoles:
+        consumers, sums = self.warpgroups * self.pingpong_sets, self.block_n // 2
+        return WarpRoles(consumers, self.occupancy, 2 * sums + self.block_k, sums, transforms=True)
+
+    def _variants(self, problem: ContractProblem, target: Target) -> Iterator[Self]:
+        return (
+            s for s in super()._variants(problem, target) if s.wgmmas_m == s.multicast == 1 and not s.resident_weights
+        )
+
+    def _step_cycles(self, problem: ContractProblem, c: WarpSpecializedCosts) -> tuple[float, float]:
+        """A warpgroup splits, multiplies and promotes in turn, so only another's MMAs can hide the first and last."""
+        boxes, k = self.boxes_per_stage, self.block_k * self.boxes_per_stage
+        multiplying = 3 * self.row_bytes(problem) / WGMMA_K_BYTES * max(self.block_n / 2, c.wgmma_issue_cycles)
+        arithmetic = c.split_lhs_cycles * k + c.promote_cycles * self.block_n * boxes
+        splitting = c.split_rhs_cycles * self.block_n * k
+        busy = _smooth_max(self.warpgroups * multiplying, self.warpgroups * arithmetic + splitting / 2)
+        return busy, _smooth_max(busy, splitting, multiplying + arithmetic + c.wgmma_latency * boxes)
 
 
 def _smooth_max(*times: float) -> float:

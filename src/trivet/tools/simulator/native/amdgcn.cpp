@@ -6,55 +6,59 @@
 namespace trivet::amdgcn {
 namespace {
 
-// Lane l holds row l % 16 of A, and column l % 16 of B and of C. `g` is l / 16, and `i` numbers the lane's elements.
+// Lane l holds row l % 16 of A, and column l % 16 of B and of C. `g` is l / 16, and `i` numbers the lane's words
+// of an operand, whose row has eight, or its accumulators.
 struct Cdna {
-  static constexpr int LANES = 64, OPERANDS = 4, ACCUMULATORS = 4;
-  static int k(int g, int i) { return 4 * g + i; }
+  static constexpr int LANES = 64, WORDS = 2, ACCUMULATORS = 4;
+  static int word(int g, int i) { return 2 * g + i; }
   static int row(int g, int i) { return 4 * g + i; }
 };
 
 struct Rdna3 {
-  static constexpr int LANES = 32, OPERANDS = 16, ACCUMULATORS = 8;
-  static int k(int, int i) { return i; }
+  static constexpr int LANES = 32, WORDS = 8, ACCUMULATORS = 8;
+  static int word(int, int i) { return i; }
   static int row(int g, int i) { return 2 * i + g; }
 };
 
 struct Rdna4 {
-  static constexpr int LANES = 32, OPERANDS = 8, ACCUMULATORS = 8;
-  static int k(int g, int i) { return 8 * g + i; }
+  static constexpr int LANES = 32, WORDS = 4, ACCUMULATORS = 8;
+  static int word(int g, int i) { return 4 * g + i; }
   static int row(int g, int i) { return 8 * g + i; }
 };
 
 struct Registers {
   Site site;
-  ToFloat to_float;
-  const unsigned short *a, *b;
+  OperandType type;
+  const unsigned *a, *b;
   float *c;
 };
 
 template <class Family> void multiply(void *const *operands, unsigned) {
   auto of_lane = [&](int lane) -> Registers & { return *static_cast<Registers *>(operands[lane]); };
+  const OperandType type = of_lane(0).type;
   float a[16][16], b[16][16], product[16][16] = {};
   for (int lane = 0; lane < Family::LANES; ++lane) {
     const Registers &own = of_lane(lane), &first_half = of_lane(lane % 16);
-    if (Family::OPERANDS == 16 && (memcmp(own.a, first_half.a, 32) || memcmp(own.b, first_half.b, 32)))
+    if (Family::WORDS == 8 && (memcmp(own.a, first_half.a, 32) || memcmp(own.b, first_half.b, 32)))
       fault("ran %s with operands that differ between lanes %d and %d", own.site, lane % 16, lane);
-    for (int i = 0; i < Family::OPERANDS; ++i) {
-      a[lane % 16][Family::k(lane / 16, i)] = own.to_float(own.a[i]);
-      b[Family::k(lane / 16, i)][lane % 16] = own.to_float(own.b[i]);
-    }
+    for (int i = 0; i < Family::WORDS; ++i)
+      for (unsigned e = 0; e < type.packed; ++e) {
+        const unsigned k = Family::word(lane / 16, i) * type.packed + e;
+        a[lane % 16][k] = type.read(own.a[i], e);
+        b[k][lane % 16] = type.read(own.b[i], e);
+      }
   }
   for (int m = 0; m < 16; ++m)
-    for (int k = 0; k < 16; ++k)
+    for (unsigned k = 0; k < 8 * type.packed; ++k)
       for (int n = 0; n < 16; ++n) product[m][n] += a[m][k] * b[k][n];
   for (int lane = 0; lane < Family::LANES; ++lane)
     for (int i = 0; i < Family::ACCUMULATORS; ++i) of_lane(lane).c[i] += product[Family::row(lane / 16, i)][lane % 16];
 }
 
-template <class Family> void accumulate(Site site, ToFloat to_float, const void *a, const void *b, float *c) {
+template <class Family> void accumulate(Site site, OperandType type, const void *a, const void *b, float *c) {
   if (lanes_present() != Family::LANES)
     fault("ran %s on %u lanes, where it takes %d", site, lanes_present(), Family::LANES);
-  Registers own = {site, to_float, static_cast<const unsigned short *>(a), static_cast<const unsigned short *>(b), c};
+  Registers own = {site, type, static_cast<const unsigned *>(a), static_cast<const unsigned *>(b), c};
   converge_subgroup(site, multiply<Family>, &own);
 }
 

@@ -16,8 +16,8 @@ struct Float16 {
 };
 
 template <class Model, class Operand, class Accumulators>
-Accumulators multiply_add(Model model, Site site, ToFloat to_float, Operand a, Operand b, Accumulators c) {
-  model(site, to_float, &a, &b, reinterpret_cast<float *>(&c));
+Accumulators multiply_add(Model model, Site site, OperandType type, Operand a, Operand b, Accumulators c) {
+  model(site, type, &a, &b, reinterpret_cast<float *>(&c));
   return c;
 }
 
@@ -39,15 +39,16 @@ Accumulators multiply_add(Model model, Site site, ToFloat to_float, Operand a, O
 #define __builtin_amdgcn_ds_bpermute(...) ::trivet::amdgcn::ds_bpermute(TRIVET_SITE("ds_bpermute"), __VA_ARGS__)
 
 #define TRIVET_MULTIPLY_ADD(model, type, ...) \
-  ::trivet::multiply_add(::trivet::amdgcn::model, TRIVET_SITE(#model), ::trivet::from_##type, __VA_ARGS__)
+  ::trivet::multiply_add(::trivet::amdgcn::model, TRIVET_SITE(#model), ::trivet::type, __VA_ARGS__)
 #define TRIVET_MFMA(type, a, b, c, cbsz, abid, blgp)                                 \
   ({                                                                                 \
     static_assert(!(cbsz) && !(abid) && !(blgp), "There is no model of broadcasts"); \
     TRIVET_MULTIPLY_ADD(mfma, type, a, b, c);                                        \
   })
-#define __builtin_amdgcn_mfma_f32_16x16x16f16(...) TRIVET_MFMA(half, __VA_ARGS__)
-#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(...) TRIVET_MFMA(bfloat, __VA_ARGS__)
-#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna3, half, a, b, c)
-#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna3, bfloat, a, b, c)
-#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna4, half, a, b, c)
-#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna4, bfloat, a, b, c)
+#define __builtin_amdgcn_mfma_f32_16x16x16f16(...) TRIVET_MFMA(F16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(...) TRIVET_MFMA(BF16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x8_xf32(...) TRIVET_MFMA(TF32, __VA_ARGS__)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna3, F16, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna3, BF16, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna4, F16, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c) TRIVET_MULTIPLY_ADD(wmma_rdna4, BF16, a, b, c)

@@ -3,8 +3,6 @@
 
 namespace trivet {
 
-using ToFloat = float (*)(unsigned short);
-
 float from_half(unsigned short half);
 unsigned short to_half(float value);  // Rounds to nearest, ties to even.
 float from_bfloat(unsigned short bfloat);
@@ -14,7 +12,7 @@ unsigned round_to_tf32(unsigned bits);  // To nearest, ties to even.
 float from_tf32(unsigned bits);         // It ignores the low 13 bits.
 float round_toward_zero(double x);      // It overflows to infinity all the same, as a matrix unit does.
 
-// How one of NVIDIA's matrix instructions reads its operands, which are packed in words.
+// How a matrix instruction reads its operands, which are packed in words.
 struct OperandType {
   unsigned packed;
   float (*read)(unsigned word, unsigned index);
