@@ -20,7 +20,6 @@ from trivet.compiler.graph.passes import run_passes
 from trivet.compiler.graph.storage import Storage
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Problem, Schedule, Task, lower
-from trivet.compiler.kernels.attention import widest_head
 from trivet.compiler.kernels.dispatch import dispatch
 from trivet.compiler.linker import link_ranges
 from trivet.compiler.tuning import records
@@ -79,7 +78,7 @@ def _remembering_weights(model: Model, cache: Cache) -> Iterator[None]:
 
 
 def optimise(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str]) -> Graph:
-    return run_passes(graph, target, target.effective(precision), keep_fp32, widest_head(target))
+    return run_passes(graph, target, target.effective(precision), keep_fp32)
 
 
 def tasks_of(graph: Graph, target: Target, precision: str | None, keep_fp32: Sequence[str] = ()) -> list[Task]:

@@ -8,8 +8,8 @@ import pytest
 from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import Case
 from tests.helpers.template_cases import CASES
+from trivet.compiler.graph.passes.attention import widest_head
 from trivet.compiler.kernels import Problem
-from trivet.compiler.kernels.attention import widest_head
 from trivet.compiler.kernels.contract import MultistageGemm
 from trivet.targets import named
 

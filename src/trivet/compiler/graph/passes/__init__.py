@@ -27,14 +27,12 @@ from trivet.compiler.graph.tensor import Graph
 from trivet.targets import MatrixUnit, Target
 
 
-def run_passes(
-    graph: Graph, target: Target, precision: str | None, keep_fp32: Collection[str], widest_head: int
-) -> Graph:
+def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: Collection[str]) -> Graph:
     half = half_for(precision, target)
     unit = _matrix_unit(target, precision)
     vector = target.vector_bytes // (2 if half and not target.is_cpu else 4)
     mark_keep_fp32(graph, keep_fp32)
-    graph = recognise_attention(recognise(generate_positions(graph)), widest_head)
+    graph = recognise_attention(recognise(generate_positions(graph)), target, vector)
     graph = inline_concats(merge_siblings(postpone_broadcasts(graph)), vector)
     if unit and half:
         graph = merge_narrow_groups(graph, unit)

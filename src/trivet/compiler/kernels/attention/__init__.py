@@ -2,10 +2,10 @@
 
 from trivet.compiler.kernels.attention.cpu import CpuAttention
 from trivet.compiler.kernels.attention.multistage import MultistageAttention
-from trivet.compiler.kernels.attention.problem import AttentionProblem, widest_head
+from trivet.compiler.kernels.attention.problem import AttentionProblem
 from trivet.compiler.kernels.attention.warp_specialized import WarpSpecializedAttention
 
-__all__ = ["AttentionProblem", "CpuAttention", "MultistageAttention", "WarpSpecializedAttention", "widest_head"]
+__all__ = ["AttentionProblem", "CpuAttention", "MultistageAttention", "WarpSpecializedAttention"]
 
 # The mainloops import their problem, so it can't name them itself.
 AttentionProblem.mainloops = CpuAttention, MultistageAttention, WarpSpecializedAttention

@@ -36,14 +36,8 @@ from trivet.compiler.ir.builder import Builder
 from trivet.compiler.kernels.problem import LoadFunction, MainloopProblem
 from trivet.compiler.kernels.tma import TiledTmaOperand
 from trivet.compiler.kernels.vectors import is_column_major
-from trivet.targets import Target
 
 _CACHED_BYTES = 16 << 20  # Of keys and values: about what stays in an L2 cache.
-
-
-def widest_head(target: Target) -> int:
-    """The largest head dimension. A workgroup must hold whole heads of a few queries, keys and values."""
-    return min(512, target.shared_bytes // 256)
 
 
 @dataclass(frozen=True)

@@ -15,21 +15,25 @@ from trivet.compiler.graph.passes.match import operands_of, unscaled
 from trivet.compiler.graph.score import PRODUCT
 from trivet.compiler.graph.tensor import Graph, Origin, Tensor
 from trivet.compiler.ir import F32, Expr, Index, Size, ceil_div, coordinates, reshaped
+from trivet.targets import Target
 
 _LONGEST_SCORE = 32  # The most ops between the matmul and the softmax. Quantising and dequantising takes about ten.
 _WIDEST_VALUES = 256  # A thread keeps its share of a row of the result in registers.
 _MOST_STORED_SCORES = 1 << 27
 
 
-def recognise_attention(graph: Graph, widest_head: int) -> Graph:
-    """Wider heads than the template can hold stay as two matmuls and a softmax."""
+def widest_head(target: Target) -> int:
+    """The largest head dimension. A workgroup must hold whole heads of a few queries and keys."""
+    return min(512, target.shared_bytes // 256)
+
+
+def recognise_attention(graph: Graph, target: Target, vector: int) -> Graph:
+    """`vector` is how many elements one access can move. Too wide a head stays as two matmuls and a softmax."""
     diagonals = functools.cache(diagonals_of)  # All the layers have the same mask.
-    return graph.rewrite(lambda tensor: _attention(tensor, widest_head, diagonals))
+    return graph.rewrite(lambda tensor: _attention(tensor, target, diagonals))
 
 
-def _attention(
-    tensor: Tensor, widest_head: int, diagonals: Callable[[ops.Constant], Diagonals | None]
-) -> Tensor | None:
+def _attention(tensor: Tensor, target: Target, diagonals: Callable[[ops.Constant], Diagonals | None]) -> Tensor | None:
     if not isinstance(tensor.op, ops.MatMul) or tensor.dtype.arithmetic is not F32:
         return None
     weights, v = tensor.inputs
@@ -51,7 +55,7 @@ def _attention(
     product = find_product(softmax.inputs[0], _LONGEST_SCORE)
     if product is None:
         return None
-    parts = _parts(product.inputs[0].shape[-1], tensor.shape[-1], weights.capacity, widest_head)
+    parts = _parts(product.inputs[0].shape[-1], tensor.shape[-1], weights.capacity, widest_head(target))
     if not parts:
         return None
 
@@ -82,12 +86,12 @@ def _attention(
     return result if parts == 1 else build.reshape(build.move_axis(result, -3, -2), tensor.shape)
 
 
-def _parts(head_dim: Size, value_dim: Size, scores: int, widest_head: int) -> int | None:
+def _parts(head_dim: Size, value_dim: Size, scores: int, widest: int) -> int | None:
     """How many heads to part each head's values among, or None if the attention is not to be fused.
 
     Each part computes the scores again. So very wide heads are faster unfused, and are fused only to save memory.
     """
-    if not (isinstance(head_dim, int) and isinstance(value_dim, int) and max(head_dim, value_dim) <= widest_head):
+    if not (isinstance(head_dim, int) and isinstance(value_dim, int) and max(head_dim, value_dim) <= widest):
         return None
     if max(head_dim, value_dim) > _WIDEST_VALUES and scores <= _MOST_STORED_SCORES:
         return None
