@@ -76,6 +76,14 @@ def test_reshaping_there_and_back_leaves_no_arithmetic(shape):
     assert flatten(unflatten(position, shape), shape) is position
 
 
+def test_skewing_a_matrix_by_a_reshape_leaves_a_stride():
+    """This is the relative shift of Transformer-XL."""
+    row, column = coordinates((50, 50))
+    position = 99 * row + column + 50
+    assert position // 100 is row
+    assert position % 100 is column - row + 50
+
+
 def test_a_lane_leaves_divisions_and_bounds_checks():
     vector, lane = Var("vector", 1000), Var("lane", 8, depth=1)
     for channels, rows in itertools.product([8, 24, 64], [3, 50]):

@@ -141,12 +141,23 @@ def _merge_div_mod(terms: Terms) -> list[tuple[Expr, int]]:
 
 @_memoized
 def _split(x: Expr, divisor: int) -> tuple[Expr, Expr]:
-    """`x` as `divisor * whole + rest`, where the least value of `rest` is in `range(divisor)`."""
-    terms, constant = terms_of(x)
-    rest = combine(((atom, c) for atom, c in terms.items() if c % divisor), constant)
-    carry = rest.lo // divisor
-    whole = combine(((atom, c // divisor) for atom, c in terms.items() if c % divisor == 0), carry)
-    return whole, combine([(rest, 1)], -carry * divisor)
+    """`x` as `divisor * whole + rest`, where the least value of `rest` is in `range(divisor)`.
+
+    If rounding every coefficient puts all of `rest` there, as where a reshape skews a matrix, that is preferred.
+    """
+    terms, _ = terms_of(x)
+
+    def split(quotients: Terms) -> tuple[Expr, Expr]:
+        rest = combine([(x, 1), *((atom, -q * divisor) for atom, q in quotients.items())])
+        carry = rest.lo // divisor
+        return combine(quotients.items(), carry), combine([(rest, 1)], -carry * divisor)
+
+    exact = {atom: c // divisor for atom, c in terms.items() if c % divisor == 0}
+    nearest = {atom: q for atom, c in terms.items() if (q := (2 * c + divisor) // (2 * divisor))}
+    plain = split(exact)
+    if plain[1].hi >= divisor and nearest != exact and (skewed := split(nearest))[1].hi < divisor:
+        return skewed
+    return plain
 
 
 def _factor(x: Expr, multiple: int) -> tuple[int, Expr, Expr] | None:
