@@ -26,7 +26,7 @@ from trivet.compiler.ir import (
     Var,
     as_expr,
     as_size,
-    divides,
+    capacity,
     is_static,
     larger,
     product,
@@ -44,6 +44,7 @@ from trivet.compiler.kernels.assertions import Assertions, Subject
 from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem
 from trivet.compiler.kernels.cpu_map import CpuMapProblem
+from trivet.compiler.kernels.cpu_stencil import CpuStencilProblem
 from trivet.compiler.kernels.map import MapProblem
 from trivet.compiler.kernels.ordering import AccumulateProblem, MergeProblem, SearchSortedProblem
 from trivet.compiler.kernels.problem import LoadFunction, Problem, StoreFunction
@@ -159,7 +160,7 @@ class _GroupLowering:
     def _suits_stencil(self, axes: Sequence[int]) -> bool:
         (x,) = self._anchor.inputs
         taps = product(x.shape[axis] for axis in axes)
-        vectorises = not self._target.is_cpu or divides(4, x.shape[-1])  # If not, a CPU does better across windows.
+        vectorises = not self._target.is_cpu or capacity(x.shape[-1]) >= 4  # If not, a CPU does better across windows.
         return isinstance(taps, int) and taps <= MAX_TAPS and vectorises and x.shape[axes[0] - 1] != 1
 
     def _stencil(self, axes: Sequence[int], combiner: ops.Combiner) -> StencilProblem:
@@ -170,7 +171,8 @@ class _GroupLowering:
         index = *unflatten(line, lines), place, *unflatten(row, rows), tap, channel
         load = LoadFunction(parameters, self._read(x, index))
         store = self._epilogue(parameters[:3], ops.broadcast_index(index, self._anchor.shape))
-        return StencilProblem(store, self._parameters(), combiner, load)
+        kind = CpuStencilProblem if self._target.is_cpu else StencilProblem
+        return kind(store, self._parameters(), combiner, load)
 
     def _reduce(self, op: ops.RowOp) -> ReduceProblem:
         operands = self._anchor.inputs
