@@ -30,6 +30,7 @@ CASES = {
     "dilated": lambda: convolution((1, 48, 12, 19), (24, 48, 2, 3), "pads=[2,3,1,3], dilations=[2,3], strides=[1,3]"),
     "1-D": lambda: convolution((2, 24, 150), (16, 24, 5), "pads=[2,2]"),
     "3-D": lambda: convolution((2, 32, 4, 5, 6), (16, 32, 3, 1, 2), "pads=[1,0,0,1,0,1], strides=[2,1,1]"),
+    "grouped": lambda: convolution((2, 48, 9, 11), (72, 16, 3, 3), "pads=[1,1,1,1], group=3"),
     "stem": lambda: convolution((2, 3, 21, 37), (16, 3, 3, 3), "pads=[1,1,1,1], strides=[2,2]"),
     "even stem": lambda: convolution((1, 3, 18, 40), (16, 3, 4, 4), "pads=[2,2,2,2], strides=[2,2]"),
     "wide stem": lambda: convolution((1, 3, 18, 40), (32, 3, 7, 7), "pads=[3,3,3,3], strides=[2,2]"),

@@ -77,7 +77,7 @@ KNOWN_LAYOUTS = ["sm_90", "sm_75", "gfx942", "gfx1100", pytest.param("cuda", mar
 OPAQUE = ["opaque32", "lavapipe_cooperative", pytest.param("vulkan", marks=pytest.mark.gpu)]
 
 
-@pytest.mark.parametrize("case", ["3x3", "strided", "dilated", "even stem"])
+@pytest.mark.parametrize("case", ["3x3", "strided", "dilated", "grouped", "even stem"])
 @pytest.mark.parametrize("chip", KNOWN_LAYOUTS + OPAQUE)
 def test_patches(chip, case, monkeypatch):
     check(case, BACKENDS[chip], monkeypatch, PatchConv, f"{case} {chip}")

@@ -226,11 +226,11 @@ class _GroupLowering:
             return None
         (image,), rank = windows.inputs, len(op.strides)
         positions, taps = windows.shape[1 : 1 + rank], windows.shape[1 + rank : -1]
-        if not is_static(*taps, image.shape[-1]) or product(matrix.shape[:-2]) != 1:
+        if not is_static(*taps, image.shape[-1], groups := product(matrix.shape[:-2])):
             return None
         index = coordinates(image.shape)
         axes = map(ConvAxis, positions, map(static, taps), op.strides, op.dilations, op.before)
-        return ConvWindows(LoadFunction(index, self._read(image, index)), tuple(axes), op.margins)
+        return ConvWindows(LoadFunction(index, self._read(image, index)), tuple(axes), op.margins, static(groups))
 
     def _attention(self, op: ops.Attention) -> AttentionProblem:
         q, k, v, *others = self._anchor.inputs
