@@ -59,8 +59,8 @@ class CpuStencilProblem(StencilProblem):
         channel, has_channel = vector_along(b, vector, elem, channels)
         totals = b.private("totals", dtype, windows * s.vector_width)
         for _ in b.vector(elem):
-            for window in range(windows):
-                b.store(totals[window * s.vector_width + elem], ops.neutral(self.combiner, dtype))
+            for number in range(windows):
+                b.store(totals[number * s.vector_width + elem], ops.neutral(self.combiner, dtype))
         for row in b.serial(rows):
             terms = [guarded(term, has_channel) for term in self._terms(y, x, channel, row, windows)]
             by_pixel = sorted(enumerate(fetch(b, terms, elem, weights_only=True)), key=lambda pair: _offset(pair[1]))

@@ -33,7 +33,7 @@ class PackedTile:
     """Scratch memory for `lines` of `length` elements. They are padded to whole vectors, and so is their number."""
 
     def __init__(self, b: Builder, name: str, dtype: DType, lines: int, length: int) -> None:
-        self._b, self._lines, self._length = b, lines, length
+        self._b, self._lines, self.length = b, lines, length
         self._lanes, cache_line = b.target.vector_bytes // dtype.itemsize, SHARED_ALIGNMENT // dtype.itemsize
         self._stride = (ceil_div(length, cache_line) | 1) * cache_line  # An odd one spreads over a cache's sets.
         self._buffer = b.shared(name, dtype, round_up(lines, self._lanes) * self._stride)
@@ -48,10 +48,10 @@ class PackedTile:
     def at(self, line: Expr | int, position: Expr | int) -> Load:
         return self._buffer[(self._top + line) * self._stride + position]
 
-    def pack(self, source: Element, lines: Size | None = None) -> None:
-        """Fill the first `lines`, or all. `source` is also asked for the padding, so it must guard its loads."""
+    def pack(self, source: Element, lines: Size | None = None, length: Size | None = None) -> None:
+        """Fill at least that part, or all. `source` is also asked for the padding, so it must guard its loads."""
         b, lanes, lines = self._b, self._lanes, self._lines if lines is None else lines
-        line, position = Var("line", self._lines, depth=-2), Var("position", self._length, depth=-1)
+        line, position = Var("line", self._lines, depth=-2), Var("position", self.length, depth=-1)
         value = source(line, position)
 
         def store(line: Expr, position: Expr) -> Store:
@@ -59,10 +59,10 @@ class PackedTile:
 
         if not is_contiguous(value, line) or is_contiguous(value, position):
             for i in b.serial(lines):
-                pack_line(b, functools.partial(store, i), self._length, lanes)
+                pack_line(b, functools.partial(store, i), self.length, lanes)
             return
         down, across = b.var("down", lanes), b.var("across", lanes)
-        for j in b.serial(ceil_div(self._length, lanes)):
+        for j in b.serial(ceil_div(self.length if length is None else length, lanes)):
             for i in b.serial(ceil_div(lines, lanes)):
                 write_transposed(b, [store(i * lanes + down, j * lanes + across)], down, across)
 

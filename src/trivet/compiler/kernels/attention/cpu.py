@@ -15,14 +15,16 @@ from trivet.compiler.ir import (
     Load,
     Size,
     as_expr,
+    as_size,
     ceil_div,
+    clamp,
     inside,
     masked,
     maximum,
-    minimum,
     product,
     round_up,
     select,
+    substitute,
 )
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
@@ -47,9 +49,10 @@ class CpuAttention(Mainloop[AttentionProblem]):
     @classmethod
     def space(cls, problem: AttentionProblem, target: Target) -> Iterator[Self]:
         if target.is_cpu:
-            (_, queries, keys, _), lanes = problem.sizes, lanes_of(target, F32)
+            queries, lanes = problem.sizes[1], lanes_of(target, F32)
             blocks_m = {balanced_tile(queries, most, min(queries, _ROWS)) for most in (36, 72, 144, 288)}
-            blocks_n = {balanced_tile(keys, most, n * lanes) for most in (64, 128, 256) for n in (1, 2, 4)}
+            keys = problem.capacities[2]  # A step stops at its last key, so a long one costs short texts nothing.
+            blocks_n = {balanced_tile(keys, most, n * lanes) for most in (128, 256) for n in (1, 2, 4)}
             yield from (cls(block_m, block_n) for block_m in sorted(blocks_m) for block_n in sorted(blocks_n))
 
     @property
@@ -71,13 +74,13 @@ class CpuAttention(Mainloop[AttentionProblem]):
         tiles, (steps, _) = ceil_div(queries, s.block_m), problem.typical_steps(s.block_m, s.block_n)
         rows, columns = round_up(queries, s.mr) / tiles, keys / ceil_div(keys, s.block_n)
 
-        def multiplying(n: int, k: float) -> float:
-            nr = s.nr(target, n)
-            return rows / s.mr * ceil_div(n, nr * lanes) * c.microkernel(target, s.mr, nr, k)
+        def multiplying(nr: int, n: float, k: float) -> float:
+            return rows / s.mr * math.ceil(n / nr / lanes) * c.microkernel(target, s.mr, nr, k)
 
-        step = multiplying(s.block_n, head_dim) + multiplying(problem.value_dim, columns)
-        step += rows * (c.softmax_row_cycles + c.softmax_vector_cycles * s.block_n / lanes)
-        step += s.block_n * (3 * head_dim + problem.value_dim) / lanes * c.copy_cycles
+        step = multiplying(s.nr(target, s.block_n), columns, head_dim)
+        step += multiplying(s.nr(target, problem.value_dim), problem.value_dim, columns)
+        step += rows * (c.softmax_row_cycles + c.softmax_vector_cycles * columns / lanes)
+        step += columns * (3 * head_dim + problem.value_dim) / lanes * c.copy_cycles
         return c.launch(target, heads * tiles, steps * step)
 
     def build(self, problem: AttentionProblem, target: Target) -> Kernel:
@@ -98,11 +101,10 @@ class _Tile:
         self._outputs = PackedTile(b, "outputs", F32, s.block_m, problem.value_dim)
         self._sums, self._tops = b.shared("sums", F32, s.block_m * self._lanes), b.shared("tops", F32, s.block_m)
         self._shifts, self._rescales = b.private("shifts", F32, s.mr), b.private("rescales", F32, s.mr)
-        self._vector, self._elem = b.var("vector", s.block_n // self._lanes), b.var("elem", self._lanes)
-        self._column = self._vector * self._lanes + self._elem
+        self._column, self._elem = b.var("column", s.block_n), b.var("elem", self._lanes)
 
     def emit(self) -> None:
-        b, problem, s, (_, _, keys, _) = self._b, self._problem, self._s, self._problem.domain
+        b, problem, s = self._b, self._problem, self._s
         start, steps = problem.let_steps(b, self._head, self._first, s.block_m, s.block_n)
         q = PackedTile(b, "queries", F32, s.block_m, problem.head_dim)
         k = PackedTile(b, "keys", F32, problem.head_dim, s.block_n)
@@ -112,27 +114,33 @@ class _Tile:
         b.fill(self._sums, 0)
         for step in b.serial(steps):
             first_key = (start + step) * s.block_n
-            count = b.let("keys", minimum(keys - first_key, s.block_n), s.block_n + 1)
-            self._pack(k, v, first_key, count)
+            self._pack(k, v, first_key)
             for i in b.serial(ceil_div(self._rows, s.mr)):
                 top = i * s.mr
-                rows = trimmed(b, self._rows, top, s.mr)
-                self._multiply(self._scores, q.below(top), k, s.block_n, problem.head_dim)
-                self._find_maxima(top, rows, first_key)
-                self._exponentiate(top, rows, step)
+                rows, count = trimmed(b, self._rows, top, s.mr), self._keys_seen(top + s.mr - 1, first_key)
+                self._multiply(self._scores, q.below(top), k, count, problem.head_dim)
+                self._find_maxima(top, rows, first_key, count)
+                self._exponentiate(top, rows, step, count)
                 self._multiply(self._outputs.below(top), self._scores, v, problem.value_dim, count, step)
         self._finish()
 
-    def _pack(self, k: PackedTile, v: PackedTile, first_key: Expr, count: Expr) -> None:
-        k.pack(lambda d, key: self._read(self._problem.k, first_key + key, d))
-        v.pack(lambda key, d: self._read(self._problem.v, d, first_key + key), count)
+    def _keys_seen(self, row: Size, first_key: Expr) -> Size:
+        """How many of a step's keys a row needs, which is no fewer than the rows above it need."""
+        _, stop = self._problem.visible(self._first + row)
+        return as_size(self._b.let("keys", clamp(stop - first_key, 0, self._s.block_n), self._s.block_n + 1))
+
+    def _pack(self, k: PackedTile, v: PackedTile, first_key: Expr) -> None:
+        problem, s = self._problem, self._s
+        count, width = self._keys_seen(s.block_m - 1, first_key), s.nr(self._b.target, s.block_n) * self._lanes
+        k.pack(lambda d, key: self._read(problem.k, first_key + key, d), length=round_up(count, width))
+        v.pack(lambda key, d: self._read(problem.v, d, first_key + key), count)
 
     def _read(self, load: LoadFunction, *index: Expr) -> Expr:
         return masked(load(self._head, *index), inside(index, load.shape[1:]))
 
-    def _multiply(self, result: PackedTile, lhs: PackedTile, rhs: PackedTile, n: int, k: Size, step: Size = 0) -> None:
+    def _multiply(self, result: PackedTile, lhs: PackedTile, rhs: PackedTile, n: Size, k: Size, step: Size = 0) -> None:
         """After the first step, the product is added to the result."""
-        b, mr, nr, lanes = self._b, self._s.mr, self._s.nr(self._b.target, n), self._lanes
+        b, mr, nr, lanes = self._b, self._s.mr, self._s.nr(self._b.target, result.length), self._lanes
         microkernel = Microkernel(b, F32, mr, nr)
         for j in b.serial(ceil_div(n, nr * lanes)):
             columns = [(j * nr + v) * lanes for v in range(nr)]
@@ -144,16 +152,17 @@ class _Tile:
                 microkernel.update([lhs.at(row, position) for row in range(mr)], [rhs.at(position, x) for x in columns])
             microkernel.store(places)
 
-    def _set_scores(self, score: Load, value: Expr, combine: Combine, totals: Load) -> None:
-        """Set each column of a row of the scores, and combine them into a vector."""
+    def _set_scores(self, row: Expr, value: Expr, combine: Combine, totals: Load, count: Size) -> None:
+        """Set the first `count` columns of a row of the scores, and combine them into a vector."""
         b = self._b
-        for _ in b.over(self._vector):
-            (term,) = fetch(b, [value], self._elem)
+        for vector in b.serial(ceil_div(count, self._lanes)):
+            column = vector * self._lanes + self._elem
+            (term,) = fetch(b, [substitute(value, {self._column: column})], self._elem)
             for _ in b.vector(self._elem):
-                b.store(score, term)
+                b.store(score := self._scores.at(row, column), term)
                 b.store(totals, combine(totals, score))
 
-    def _find_maxima(self, top: Expr, rows: Size, first_key: Expr) -> None:
+    def _find_maxima(self, top: Expr, rows: Size, first_key: Expr, count: Size) -> None:
         b, problem, s = self._b, self._problem, self._s
         greatest = b.private("greatest", F32, self._lanes)
         edge = problem.is_edge(self._first + top, first_key, s.mr, s.block_n)
@@ -164,13 +173,13 @@ class _Tile:
             for whole in True, False:
                 value = problem.masked_score(self._head, query, first_key + self._column, score, whole=whole)
                 with b.when(~edge if whole else edge):
-                    self._set_scores(score, value, maximum, greatest[self._elem])
+                    self._set_scores(r, value, maximum, greatest[self._elem], count)
             new = b.let("top", maximum(self._tops[top + r], horizontal(b, maximum, greatest)))
             b.store(self._shifts[r], select(new > -math.inf, new, 0))  # So far, the row may be wholly masked.
             b.store(self._rescales[r], self._tops[top + r] - self._shifts[r])
             b.store(self._tops[top + r], new)
 
-    def _exponentiate(self, top: Expr, rows: Size, step: Expr) -> None:
+    def _exponentiate(self, top: Expr, rows: Size, step: Expr, count: Size) -> None:
         """Turn the scores into probabilities, and rescale what the earlier steps gave."""
         b, lanes, elem = self._b, self._lanes, self._elem
         totals = b.private("totals", F32, lanes)[elem]
@@ -184,8 +193,7 @@ class _Tile:
                     b.store(self._outputs.at(top + r, column), self._outputs.at(top + r, column) * rescale)
             for _ in b.vector(elem):
                 b.store(totals, sums)
-            score = self._scores.at(r, self._column)
-            self._set_scores(score, fast_exp(score - shift), operator.add, totals)
+            self._set_scores(r, fast_exp(self._scores.at(r, self._column) - shift), operator.add, totals, count)
             for _ in b.vector(elem):
                 b.store(sums, totals)
 

@@ -45,6 +45,7 @@ from trivet.targets import Target
 
 _PATCH_VECTORS = 5 << 10
 _MOST_WINDOWS = 448
+_MOST_UNROLLED = 4
 
 
 @dataclass(frozen=True)
@@ -195,8 +196,9 @@ class _Patch(RowTile):
         digits = next(list(self._digits[n:]) for n in itertools.count() if math.prod(self._digits[n:]) == count)
         if not self._planar and self._windows.axes[-1].dilation == 1:
             digits[-2:] = [math.prod(digits[-2:])]
+        unrolled = digits.pop() if digits[-1] <= _MOST_UNROLLED else 1
         for index in _loops(b, digits):
-            yield flatten(index, digits)
+            yield from (flatten(index, digits) * unrolled + n for n in range(unrolled))
 
 
 def _loops(b: Builder, counts: Sequence[Size]) -> Iterator[list[Expr]]:
