@@ -10,6 +10,7 @@ from collections.abc import Callable
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.passes.attention.bands import with_band
 from trivet.compiler.graph.passes.attention.diagonals import Diagonals, diagonals_of
+from trivet.compiler.graph.passes.attention.heads import align_heads
 from trivet.compiler.graph.passes.attention.scores import ScoreBuilder
 from trivet.compiler.graph.passes.match import operands_of, unscaled
 from trivet.compiler.graph.score import PRODUCT
@@ -30,7 +31,8 @@ def widest_head(target: Target) -> int:
 def recognise_attention(graph: Graph, target: Target, vector: int) -> Graph:
     """`vector` is how many elements one access can move. Too wide a head stays as two matmuls and a softmax."""
     diagonals = functools.cache(diagonals_of)  # All the layers have the same mask.
-    return graph.rewrite(lambda tensor: _attention(tensor, target, diagonals))
+    graph = graph.rewrite(lambda tensor: _attention(tensor, target, diagonals))
+    return align_heads(graph, vector) if target.warpgroups else graph
 
 
 def _attention(tensor: Tensor, target: Target, diagonals: Callable[[ops.Constant], Diagonals | None]) -> Tensor | None:
@@ -68,7 +70,7 @@ def _attention(tensor: Tensor, target: Target, diagonals: Callable[[ops.Constant
             build.repeat(build.reshape(x, (*batch[:-1], 1, *x.shape[-2:])), (*batch, *x.shape[-2:])) for x in (q, k)
         )
         v = build.reshape(v, (*batch, v.shape[-2] // parts, keys))
-    builder = ScoreBuilder((*batch, queries, keys), diagonals)
+    builder = ScoreBuilder((*batch, queries, keys), diagonals, blocks=not target.is_cpu)
 
     @functools.cache
     def read(x: Tensor, index: Index, depth: int) -> Expr:

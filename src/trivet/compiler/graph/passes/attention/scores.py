@@ -24,6 +24,7 @@ from trivet.compiler.ir import (
     Size,
     Var,
     capacity,
+    coordinates,
     larger,
     minimum,
     rewrite,
@@ -35,8 +36,9 @@ _DEEPEST = 16  # The most ops between an operand and the positions that it comes
 
 
 class ScoreBuilder:
-    def __init__(self, shape: Shape, diagonals: Callable[[ops.Constant], Diagonals | None]) -> None:
-        self._shape, self._diagonals = shape, diagonals
+    def __init__(self, shape: Shape, diagonals: Callable[[ops.Constant], Diagonals | None], *, blocks: bool) -> None:
+        """With `blocks`, a constant that has no structure is stored in the order that a GPU's subgroups load it."""
+        self._shape, self._diagonals, self._blocks = shape, diagonals, blocks
         self._elements: dict[tuple[Tensor, Index], Var] = {}
         self.read = functools.cache(self._read)
         self._is_positional = functools.cache(self._comes_from_positions)
@@ -73,6 +75,8 @@ class ScoreBuilder:
         return False
 
     def _element(self, x: Tensor, index: Index) -> Expr:
+        if self._blocks and isinstance(x.op, ops.Constant) and index[-2:] == coordinates(self._shape)[-2:]:
+            x, index = _in_blocks(x.op, index) if min(x.op.stored[-2:]) > 1 else (x, index)
         element = Var(f"operand{len(self._elements)}", dtype=x.dtype.arithmetic)
         return self._elements.setdefault((x, index), element)
 
@@ -98,6 +102,15 @@ class ScoreBuilder:
             position = self._element(narrowed, ops.broadcast_index(index, narrowed.shape))
         picked = minimum(position.to(INDEX), larger(size - 1, 0))
         return self._element(data, tuple(picked if axis is None else index[axis] for axis in op.axes))
+
+
+def _in_blocks(constant: ops.Constant, index: Index) -> tuple[Tensor, Index]:
+    """Its matrices as blocks of 8 by 8, and an element's index there. That is what a subgroup loads at once."""
+    *batch, rows, columns = constant.stored
+    x = build.pad(build.constant(constant.compact), [0] * len(index), [*[0] * len(batch), -rows % 8, -columns % 8])
+    x = build.move_axis(build.reshape(x, (*batch, x.shape[-2] // 8, 8, x.shape[-1] // 8, 8)), -3, -2)
+    *matrix, row, column = ops.broadcast_index(index, constant.stored)
+    return x, (*matrix, row // 8, column // 8, row % 8, column % 8)
 
 
 def _picks_for_each_score(x: Tensor) -> bool:
