@@ -11,7 +11,7 @@ from tests.helpers.oracle import Case
 from tests.helpers.ranged import RangedCase
 from trivet.compiler.ir import ZERO, Const, loads
 from trivet.compiler.kernels import Problem
-from trivet.compiler.kernels.attention import MultistageAttention, WarpSpecializedAttention
+from trivet.compiler.kernels.attention import MultistageAttention, Tf32x3MultistageAttention, WarpSpecializedAttention
 from trivet.targets import named
 
 LOWEST = np.finfo(np.float32).min
@@ -79,6 +79,7 @@ MASKS = {
     "too mild to mask": (lambda: added(CAUSAL, -3), (None, None), 0),
     "undone": (lambda: attention("w = Where(seen, t, lowest); u = Tanh(w)", seen=CAUSAL), (None, None), 0),
     "relative bias": (lambda: added(True, 0, relative(2)), (None, None), QUERIES + KEYS),
+    "any bias": (lambda: added(CAUSAL, LOWEST, np.sin(np.indices((2, *CAUSAL.shape)).prod(0))), (None, 20), 152 * 176),
     "gathered": (gathered, (None, None), KEYS * 24),
     "gathered by an input": (lambda: gathered(near=DISTANCE**2 % 48 - 24), (None, None), KEYS * 24),
 }
@@ -211,3 +212,11 @@ def test_odd_heads_are_spread_so_that_tma_can_load_them(hopper):
         "contract",
         "attention",
     ]
+
+
+@pytest.mark.parametrize("name", ["padded", "with a relative bias"])
+@pytest.mark.parametrize("hopper", HOPPERS)
+def test_three_tf32_products_keep_the_accuracy_of_floats(hopper, name, monkeypatch):
+    draw_schedules(monkeypatch, name, Tf32x3MultistageAttention)
+    (launch,) = (x for x in MASKS[name][0]().check(BACKENDS[hopper]).launches if x.template == "attention")
+    assert "products=3" in launch.schedule

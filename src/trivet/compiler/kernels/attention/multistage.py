@@ -5,7 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from trivet.compiler.ir import Expr, capacity, ceil_div, inside, masked, product, round_up
+from trivet.compiler.ir import (
+    Buffer,
+    Expr,
+    Load,
+    capacity,
+    ceil_div,
+    inside,
+    loads,
+    masked,
+    product,
+    round_up,
+    unflatten,
+)
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.kernels.attention.costs import MultistageAttentionCosts
@@ -16,6 +28,7 @@ from trivet.compiler.kernels.occupancy import SCHEDULERS
 from trivet.compiler.kernels.problem import LoadFunction, Mainloop, balanced_tile, powers_of_two
 from trivet.compiler.kernels.tiles import MultistagePipeline, Tile, TileCopy, TileLayout
 from trivet.targets import Target
+from trivet.targets.units import MMA_M16N8K8_TF32
 
 
 @dataclass(frozen=True)
@@ -25,11 +38,15 @@ class MultistageAttention(Mainloop[AttentionProblem]):
     subgroups: int
     stages: int
 
+    @staticmethod
+    def config(problem: AttentionProblem, target: Target) -> MmaConfig | None:
+        return None if target.is_cpu else MmaConfig.of(target, problem.dtype)
+
     @classmethod
     def space(cls, problem: AttentionProblem, target: Target) -> Iterator[Self]:
-        if target.is_cpu:
+        if (config := cls.config(problem, target)) is None:
             return iter(())
-        config, (_, queries, keys, _) = MmaConfig.of(target, problem.dtype), problem.sizes
+        _, queries, keys, _ = problem.sizes
         min_block_n = max(config.unit.k, config.unit.n, 8)
         blocks_n = powers_of_two(min_block_n, max(min_block_n, min(128, 2 * keys - 1)))
         blocks_n = sorted({*blocks_n, *(balanced_tile(keys, most, min_block_n) for most in (64, 128))})
@@ -47,25 +64,30 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         """The tiles of the queries, keys, probabilities and values."""
         q, k, v = problem.transposed
         head_dim = round_up(problem.head_dim, max(config.unit.k, 8))
+        values = config.rhs(round_up(problem.value_dim, max(config.unit.n, 8)), self.block_n, transposed=v)
         return (
-            config.lhs(self.block_m, head_dim, transposed=q),
-            config.rhs(self.block_n, head_dim, transposed=k),
+            config.swizzled(config.lhs(self.block_m, head_dim, transposed=q)),
+            config.swizzled(config.rhs(self.block_n, head_dim, transposed=k)),
             config.lhs(self.block_m, self.block_n),
-            config.rhs(round_up(problem.value_dim, max(config.unit.n, 8)), self.block_n, transposed=v),
+            config.swizzled(values) if config.operand.is_half else values,  # No `ldmatrix` transposes floats.
         )
 
     def _fits(self, problem: AttentionProblem, config: MmaConfig) -> bool:
         s, target, threads = self, config.target, self.subgroups * config.unit.lanes
         (q, k, p, v), (_, queries, keys, _) = s._layouts(problem, config), problem.sizes
-        shared = q.nbytes + s.stages * (k.nbytes + v.nbytes)
-        shared += (0 if config.c_matches_a else p.nbytes) + 2 * config.shared_bytes(s.subgroups)
+        shared = round_up(round_up(q.nbytes, k.alignment) + s.stages * k.nbytes, v.alignment) + s.stages * v.nbytes
+        shared += 0 if config.c_matches_a or _interleaves(problem, config) else p.nbytes
+        shared += 2 * config.shared_bytes(s.subgroups)
         shared += 0 if target.subgroup_ops else 4 * threads + SHARED_ALIGNMENT  # For emulated shuffles.
         useful = (s.subgroups == 1 or s.block_m < 2 * queries) and (s.stages == 1 or s.block_n < keys)
         return useful and shared <= target.shared_bytes and threads <= min(256, target.max_threads)
 
     def _registers(self, problem: AttentionProblem, config: MmaConfig) -> float:
         s, threads, value_dim = self, self.subgroups * config.unit.lanes, problem.value_dim
-        accumulators = 2 * s.block_m * (s.block_n + value_dim) / threads  # Scores and mask; output and its update.
+        lean = config.unit.ldmatrix and not loads(
+            problem.score.value
+        )  # Else there are masks, or updates of the output.
+        accumulators = (1.25 if lean else 2) * s.block_m * (s.block_n + value_dim) / threads
         fragments = config.fragment_registers(s.block_m // s.subgroups, max(s.block_n, value_dim))
         copied = 0 if config.target.cp_async else s.block_n * (problem.head_dim + value_dim)
         return accumulators + fragments + config.copy_registers(copied, threads)
@@ -75,22 +97,24 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         return MultistageAttentionCosts()
 
     def estimate(self, problem: AttentionProblem, target: Target, c: MultistageAttentionCosts) -> float:
-        s, unit, (heads, queries, *_) = self, MmaConfig.of(target, problem.dtype).unit, problem.sizes
+        s, config, (heads, queries, *_) = self, self.config(problem, target), problem.sizes
+        assert config is not None
         (steps, longest), dims = problem.typical_steps(s.block_m, s.block_n), problem.head_dim + problem.value_dim
         per_processor = ceil_div(heads * ceil_div(queries, s.block_m), target.processors)
-        rows, fmas = s.block_m // s.subgroups, c.matrix_fmas_per_cycle if unit.instruction else c.scalar_fmas_per_cycle
+        unit, rows = config.unit, s.block_m // s.subgroups
+        fmas = c.matrix_fmas_per_cycle / config.cost if unit.instruction else c.scalar_fmas_per_cycle
         scoring = rows * s.block_n * (dims / fmas + c.softmax_score_cycles)
         subgroup_step = scoring + s.block_n * dims / c.shared_elements_per_cycle + c.softmax_row_cycles * rows
         step_bytes = s.block_n * dims * problem.dtype.itemsize
         issuing = step_bytes / (c.thread_bytes_per_cycle * s.subgroups * unit.lanes)
-        latency = longest * (
-            subgroup_step + issuing + (c.step_latency if s.stages > 1 else c.single_stage_step_latency)
-        )
+        waiting = c.step_latency if s.stages > 1 else c.single_stage_step_latency
+        latency = longest * (subgroup_step + issuing + waiting)
         step_work = subgroup_step * s.subgroups / SCHEDULERS + step_bytes / c.global_bytes_per_cycle
         return latency + per_processor * steps * step_work
 
     def build(self, problem: AttentionProblem, target: Target) -> Kernel:
-        s, config = self, MmaConfig.of(target, problem.dtype)
+        s, config = self, self.config(problem, target)
+        assert config is not None
         heads, queries, *_ = problem.extents
         tiles = product((heads, ceil_div(queries, s.block_m)))
         b = Builder(problem.template, target, problem.parameters, tiles, s.subgroups * target.subgroup)
@@ -101,7 +125,7 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         q_layout, k_layout, p_layout, v_layout = s._layouts(problem, config)
         q = q_layout.allocate(b, "tile")
         k, v = (layout.allocate(b, "tile", min(s.stages, capacity(steps))) for layout in (k_layout, v_layout))
-        p = None if config.c_matches_a else p_layout.allocate(b, "tile")
+        p = None if config.c_matches_a or _interleaves(problem, config) else p_layout.allocate(b, "tile")
         qk, pv = config.tiled_mma(b, s.block_m, s.block_n), config.tiled_mma(b, s.block_m, v_layout.rows)
 
         def read(load: LoadFunction, *index: Expr) -> Expr:
@@ -125,7 +149,10 @@ class MultistageAttention(Mainloop[AttentionProblem]):
             if p is None:
                 assert isinstance(qk, RegisterMma)
                 assert isinstance(pv, RegisterMma)
-                pv.accumulate(qk.as_operand(), v.stage(stage))
+                if config.c_matches_a:
+                    pv.accumulate(qk.as_operand(), v.stage(stage))
+                else:
+                    pv.accumulate(_interleaved_operand(b, qk), _InterleavedTile(**vars(v.stage(stage))))
                 continue
             b.barrier("subgroup")
             if pv.in_place:
@@ -135,6 +162,38 @@ class MultistageAttention(Mainloop[AttentionProblem]):
                 softmax.rescale()
         softmax.finish()
         return b.finish()
+
+
+@dataclass(frozen=True)
+class Tf32x3MultistageAttention(MultistageAttention):
+    """The same for floats, with three TF32 products where `MultistageAttention` has FMA."""
+
+    products: int = 3  # It tells a tuning record of this loop from one of that.
+
+    @staticmethod
+    def config(problem: AttentionProblem, target: Target) -> MmaConfig | None:
+        return MmaConfig.tf32x3(target, problem.dtype)
+
+
+def _interleaves(problem: AttentionProblem, config: MmaConfig) -> bool:
+    """Whether the probabilities can stay in registers if the values' keys are read in another order.
+
+    With TF32's `mma.sync`, a lane has the scores of keys 2t and 2t + 1, and supplies A's columns t and t + 4.
+    """
+    return config.unit == MMA_M16N8K8_TF32 and problem.transposed[2]
+
+
+class _InterleavedTile(Tile):
+    def at(self, row: Expr, k: Expr) -> Load:
+        return super().at(row, k // 8 * 8 + k % 4 * 2 + k // 4 % 2)
+
+
+def _interleaved_operand(b: Builder, qk: TiledMma) -> Buffer:
+    operand = b.private("operand", qk.config.operand, qk.per_thread)
+    for i in b.vector(operand.size):
+        fragment, column, row = unflatten(i, (qk.thread_rows // 2, qk.thread_columns, 2))
+        b.store(operand[i], qk.accumulator(2 * fragment + row, column))
+    return operand
 
 
 def _multiply(mma: TiledMma, lhs: Tile, rhs: Tile) -> None:
