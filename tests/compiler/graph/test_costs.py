@@ -6,6 +6,7 @@ import pytest
 from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import Case, assert_close
 from trivet.compiler.frontend import read_model
+from trivet.compiler.ir import stride
 from trivet.compiler.pipeline import tasks_of
 from trivet.targets import named
 
@@ -183,3 +184,64 @@ def test_groups_stay_apart_where_one_channel_can_be_nan(before):
     x[0, 5, 0, 0] = -1 if "Sqrt" in before else np.nan
     weights = dict(first=np.eye(16, dtype=np.float32)[..., None, None], w=(16, 4, 3, 3))
     Case(f"{before}; y = Conv<group=4>(s, w)", dict(x=x), weights).check(HOPPER, "fp16")
+
+
+@pytest.mark.parametrize(("gain", "folds"), [(1.0, True), (1e-6, False)])
+def test_a_batch_norm_folds_into_weights_that_halves_can_still_hold(gain, folds):
+    nodes = "c = Conv(x, w, b); n = BatchNormalization(c, gamma, beta, mean, variance); y = Relu(n)"
+    gamma, variance = np.float32([1, -2, 0.5, 0, 3]) * gain, np.float32([1, 2, 3, 4, 5])
+    weights = dict(w=(5, 8, 3, 3), b=(5,), gamma=gamma, beta=gamma[::-1], mean=(5,), variance=variance)
+    case = Case(nodes, dict(x=(2, 8, 4, 5)), weights)
+    assert (len(matmuls(case)[0].parameters) == 4) == folds  # An image, weights, a bias and a result.
+    case.check(CPU)
+    case.check(HOPPER, "fp16")
+
+
+def stores_columns_adjacently(problem):
+    return all(stride(store.place.index, problem.store.parameters[2]) == 1 for store in problem.store.stores)
+
+
+def test_a_pixel_shuffle_reorders_the_weights(backend):
+    nodes = """c = Conv(x, first, b); d = DepthToSpace<blocksize=2, mode="CRD">(c); r = PRelu(d, slope)
+        y = Conv(r, w)"""
+    case = Case(nodes, dict(x=(2, 8, 3, 4)), dict(first=(64, 8, 1, 1), b=(64,), slope=(16, 1, 1), w=(3, 16, 3, 3)))
+    assert stores_columns_adjacently(matmuls(case)[0])
+    case.check(backend)
+
+
+def test_mixing_tokens_swaps_the_operands(backend):
+    nodes = """a = MatMul(x, w); t = Transpose<perm=[0,2,1]>(a); m = MatMul(t, mix); s = Add(m, b)
+        u = Transpose<perm=[0,2,1]>(s); y = Add(a, u)"""
+    case = Case(nodes, dict(x=(2, 9, 8)), dict(w=(8, 16), mix=(9, 9), b=(9,)))
+    assert stores_columns_adjacently(matmuls(case)[-1])
+    case.check(backend)
+
+
+def test_values_times_transposed_weights_is_attention(backend):
+    nodes = """t = Transpose<perm=[0,2,1]>(q); s = MatMul(t, k); p = Softmax(s); u = Transpose<perm=[0,2,1]>(p)
+        y = MatMul(v, u)"""
+    case = Case(nodes, dict(q=(2, 8, 11), k=(2, 8, 13), v=(2, 16, 13)))
+    assert [launch.template for launch in case.check(backend).launches] == ["attention"]
+
+
+def test_odd_channels_are_padded_through_a_depthwise_convolution():
+    nodes = "c = Conv(x, first); d = Conv<group=13, pads=[1,1,1,1]>(c, taps); q = Div(d, gain); y = Conv(q, w)"
+    weights = dict(first=(13, 8, 1, 1), taps=(13, 1, 3, 3), gain=np.full((13, 1, 1), 2, np.float32), w=(5, 13, 1, 1))
+    case = Case(nodes, dict(x=(2, 8, 5, 6)), weights)
+    assert [problem.shape.k for problem in matmuls(case)] == [8, 16]
+    case.check(HOPPER, "fp16")
+
+
+@pytest.mark.parametrize("chip", ["cpu", "sm_90"])
+def test_a_large_depthwise_window_shares_its_loads(chip):
+    case = Case("y = Conv<group=64, pads=[4,4,4,4]>(x, w)", dict(x=(1, 64, 28, 37)), dict(w=(64, 1, 9, 9)))
+    assert case.check(BACKENDS[chip]).launches[-1].template == "stencil"
+    assert problems(case)[-1].schedules(named("sm_90"))[0].windows_per_thread > 1
+
+
+def test_a_model_in_halves_needs_no_precision_for_its_operands_to_be_aligned(backend):
+    rng = np.random.default_rng(0)
+    x, first, w = (rng.standard_normal(s).astype(np.float16) for s in [(1, 3, 9, 12), (12, 3, 4, 4), (5, 12, 1, 1)])
+    case = Case("c = Conv<strides=[2,2]>(x, first); y = Conv(c, w)", dict(x=x), dict(first=first, w=w))
+    assert matmuls(case, precision=None)[-1].tma_operands
+    case.check(backend)

@@ -103,12 +103,12 @@ class Fusion:
     def _sink_stores(self) -> None:
         """Move ops from an epilogue to their one reader, if it can load less instead, or what is stored anyway."""
         loaded = self.loaded()
-        for tensor in [x for x in self.producer if x in loaded and x not in self._pinned and self._uses[x] == 1]:
+        for tensor in [x for x in self.producer if x in loaded]:
             group = self.producer[tensor]
 
             def moves(x: Tensor, group: Group = group) -> bool:
                 in_epilogue = x in group.members and x is not group.anchor and not isinstance(x.op, ops.Pack)
-                return self._uses[x] == 1 and (in_epilogue or self.is_inline(x))
+                return in_epilogue and self._uses[x] == 1 and x not in self._pinned
 
             if isinstance(tensor.op, ops.Cast) and tensor.inputs[0].dtype.itemsize < tensor.dtype.itemsize:
                 moved = [tensor] if moves(tensor) and tensor.inputs[0].dtype.is_float else []

@@ -50,7 +50,7 @@ from trivet.compiler.kernels.ordering import AccumulateProblem, MergeProblem, Se
 from trivet.compiler.kernels.problem import LoadFunction, Problem, StoreFunction
 from trivet.compiler.kernels.reduce import ReduceProblem
 from trivet.compiler.kernels.scan import ScanProblem
-from trivet.compiler.kernels.stencil import MAX_TAPS, StencilProblem
+from trivet.compiler.kernels.stencil import StencilProblem, suits_stencil
 from trivet.compiler.kernels.vectors import largest_load
 from trivet.compiler.kernels.windows import ConvAxis, ConvWindows
 from trivet.targets import Target
@@ -159,9 +159,9 @@ class _GroupLowering:
 
     def _suits_stencil(self, axes: Sequence[int]) -> bool:
         (x,) = self._anchor.inputs
-        taps = product(x.shape[axis] for axis in axes)
+        *rows, taps = (x.shape[axis] for axis in axes)
         vectorises = not self._target.is_cpu or capacity(x.shape[-1]) >= 4  # If not, a CPU does better across windows.
-        return isinstance(taps, int) and taps <= MAX_TAPS and vectorises and x.shape[axes[0] - 1] != 1
+        return suits_stencil(product(rows), taps, self._anchor.capacity) and vectorises and x.shape[axes[0] - 1] != 1
 
     def _stencil(self, axes: Sequence[int], combiner: ops.Combiner) -> StencilProblem:
         (x,) = self._anchor.inputs

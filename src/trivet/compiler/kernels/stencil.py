@@ -17,6 +17,7 @@ from trivet.compiler.ir import (
     Index,
     Load,
     Shape,
+    Size,
     capacity,
     ceil_div,
     divides,
@@ -30,14 +31,21 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.kernels.occupancy import throughput_cycles
-from trivet.compiler.kernels.problem import CPU_GRAIN, LoadFunction, Problem, Schedule, powers_of_two
+from trivet.compiler.kernels.problem import LoadFunction, Problem, Schedule, powers_of_two
 from trivet.compiler.kernels.vectors import fetch, fetch_stores, write
 from trivet.targets import Target
 
-MAX_TAPS = 64
-"""A larger window is better shared by several threads, as in the reduce template."""
-
+_MOST_UNROLLED = 64  # Taps of a window. The rows of a larger one are a loop.
+_LONGEST_ROW = 32
+_MANY_RESULTS = 1 << 16
 _WINDOWS_PER_THREAD = range(1, 9)
+
+
+def suits_stencil(rows: Size, taps: Size, results: int) -> bool:
+    """Of a few large windows, each is better shared by several threads, as in the reduce template."""
+    if not is_static(rows, taps):
+        return False
+    return capacity(rows * taps) <= _MOST_UNROLLED or (capacity(taps) <= _LONGEST_ROW and results >= _MANY_RESULTS)
 
 
 @dataclass(frozen=True)
@@ -70,14 +78,11 @@ class StencilProblem(Problem[StencilSchedule]):
     def space(self, target: Target) -> list[StencilSchedule]:
         channels, taps = self.domain[2], self.sizes[4]
         vectors = [n for n in powers_of_two(1, target.vector_bytes // self.min_itemsize) if divides(n, channels)][-3:]
-        if target.is_cpu:
-            windows = max(n for n in self._loads_per_row if n == 1 or 2 * (n + taps) <= target.registers)
-            return [StencilSchedule(1, vectors[-1], windows)]
         choices = itertools.product(powers_of_two(64, min(256, target.max_threads)), vectors, self._loads_per_row)
         return [
             StencilSchedule(threads, n, windows)
             for threads, n, windows in choices
-            if windows == 1 or 2 * n * (windows + taps) <= target.registers // 2
+            if windows == 1 or 2 * n * (windows + min(taps, 7)) <= target.registers // 2
         ]
 
     def estimate(self, target: Target, s: StencilSchedule) -> float:
@@ -91,15 +96,6 @@ class StencilProblem(Problem[StencilSchedule]):
     def build(self, target: Target, s: StencilSchedule) -> Kernel:
         (height, width, channels), windows = self.domain[:3], s.windows_per_thread
         shape = height, ceil_div(width, windows), channels // s.vector_width
-        if target.is_cpu:  # One thread goes through all the channels of its windows, and so reads memory in order.
-            count, per_group = product(shape[:2]), ceil_div(CPU_GRAIN, capacity(channels) * windows)
-            b = Builder(self.template, target, self.parameters, ceil_div(count, per_group), 1)
-            for i in b.serial(per_group):
-                with b.when((task := b.group * per_group + i) < count):
-                    y, x_block = unflatten(b.let("task", task, count), shape[:2])
-                    for vector in b.serial(shape[2]):
-                        self._emit(b, s, (y, x_block, vector), TRUE)
-            return b.finish()
         # A thread past the end repeats the last one's loads, and stores nothing.
         count = product(shape)
         b = Builder(self.template, target, self.parameters, ceil_div(count, s.threads), s.threads)
@@ -117,14 +113,13 @@ class StencilProblem(Problem[StencilSchedule]):
         terms = self._terms(y, x, channel, row, windows)
         exists = TRUE if divides(windows, width) else x + window < width
         stores = self.store(y, x + window, channel, totals[window * s.vector_width + elem], where=exists)
-        if not b.target.is_cpu:  # Issue the loads early, the weights first.
-            stores = fetch_stores(b, stores, elem, window, weights_only=True)
-            if rows * taps * s.vector_width <= b.target.registers // 4:
-                terms = fetch(b, terms, elem, row, weights_only=True)
-            b.grid_dependency_wait()
-            stores = fetch_stores(b, stores, elem, window)
+        stores = fetch_stores(b, stores, elem, window, weights_only=True)  # Issue the loads early, the weights first.
+        if rows * taps * s.vector_width <= b.target.registers // 4:
+            terms = fetch(b, terms, elem, row, weights_only=True)
+        b.grid_dependency_wait()
+        stores = fetch_stores(b, stores, elem, window)
         b.fill(totals, ops.neutral(self.combiner, dtype))
-        for _ in b.unrolled(row):
+        for _ in b.unrolled(row) if rows * taps <= _MOST_UNROLLED else b.over(row):
             fetched = fetch(b, terms, elem)
             for _ in b.vector(elem):
                 for n, term in enumerate(fetched):
@@ -138,12 +133,12 @@ class StencilProblem(Problem[StencilSchedule]):
     def _loads_per_row(self) -> dict[int, int]:
         """The distinct loads in one row of taps, for each number of windows that a thread may take.
 
-        A width that varies leaves the last thread some windows past the end, so all its loads must check the edge.
+        One that doesn't divide the width leaves a thread windows past the end, so all its loads must check the edge.
         """
         (y, x, channel, row, _), taps = self.load.parameters, self.sizes[-1]
         reads = [node for node in walk([self.load.value]) if isinstance(node, Load | Assert) and x in node.free]
         checked = taps > 1 and all(isinstance(node, Load) and x in node.guard.free for node in reads)
-        counts = [n for n in _WINDOWS_PER_THREAD if divides(n, x.size) or (checked and not is_static(x.size))]
+        counts = [n for n in _WINDOWS_PER_THREAD if divides(n, x.size) or checked]
         terms = self._terms(y, Const(0), channel, row, counts[-1])
         return {count: len(loads(*terms[: count * taps])) for count in counts}
 

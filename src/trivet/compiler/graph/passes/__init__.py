@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from trivet.compiler.graph import ops
 from trivet.compiler.graph.passes.attention import recognise_attention
 from trivet.compiler.graph.passes.broadcasts import postpone_broadcasts
 from trivet.compiler.graph.passes.concats import inline_concats
@@ -9,6 +10,7 @@ from trivet.compiler.graph.passes.input_channels import pad_input_channels
 from trivet.compiler.graph.passes.long_rows import split_long_rows
 from trivet.compiler.graph.passes.narrow_groups import merge_narrow_groups
 from trivet.compiler.graph.passes.operands import pack_operands
+from trivet.compiler.graph.passes.orientation import orient_matmuls, put_softmax_first
 from trivet.compiler.graph.passes.panels import pack_panels
 from trivet.compiler.graph.passes.positions import generate_positions
 from trivet.compiler.graph.passes.precision import (
@@ -21,6 +23,7 @@ from trivet.compiler.graph.passes.precision import (
     to_half,
 )
 from trivet.compiler.graph.passes.recognise import recognise
+from trivet.compiler.graph.passes.scales import fold_scales
 from trivet.compiler.graph.passes.siblings import merge_siblings
 from trivet.compiler.graph.passes.stems import read_stems_in_place
 from trivet.compiler.graph.tensor import Graph
@@ -29,15 +32,16 @@ from trivet.targets import MatrixUnit, Target
 
 def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: Collection[str]) -> Graph:
     half = half_for(precision, target)
-    unit = _matrix_unit(target, precision)
-    vector = target.vector_bytes // (2 if half and not target.is_cpu else 4)
+    halves = bool(half) or any(x.dtype.is_half for tensor in graph.tensors() for x in ops.multiplied(tensor))
+    unit = _matrix_unit(target, precision, halves=halves)
+    vector = target.vector_bytes // (2 if halves and not target.is_cpu else 4)
     mark_keep_fp32(graph, keep_fp32)
-    graph = recognise_attention(recognise(generate_positions(graph)), target, vector)
-    graph = inline_concats(merge_siblings(postpone_broadcasts(graph)), vector)
-    if unit and half:
+    graph = recognise_attention(put_softmax_first(recognise(generate_positions(graph))), target, vector)
+    graph = inline_concats(merge_siblings(fold_scales(postpone_broadcasts(graph))), vector)
+    if unit and halves:
         graph = merge_narrow_groups(graph, unit)
     graph = read_stems_in_place(graph) if target.is_cpu else pad_input_channels(graph, unit)
-    graph = pack_operands(split_long_rows(graph), target, vector)
+    graph = pack_operands(split_long_rows(orient_matmuls(graph, target, vector)), target, vector)
     if half:
         graph = to_half(graph, half)
     elif precision == "tf32":
@@ -47,7 +51,7 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
     return dry_run(graph) if precision == DRY_RUN else graph
 
 
-def _matrix_unit(target: Target, precision: str | None) -> MatrixUnit | None:
+def _matrix_unit(target: Target, precision: str | None, *, halves: bool) -> MatrixUnit | None:
     """The instruction that multiplies in this precision, if the target is a GPU that has one."""
-    unit = target.unit_for("float16" if precision in HALVES else "tfloat32")
-    return unit if unit.instruction and (precision or target.tf32x3) and not target.is_cpu else None
+    unit = target.unit_for("float16" if halves else "tfloat32")
+    return unit if unit.instruction and (halves or precision or target.tf32x3) and not target.is_cpu else None

@@ -28,7 +28,7 @@ from trivet.compiler.ir.affine import exact_quotient
 
 _LONG_ROW = 1 << 16
 _FEW_ROWS = 128
-_IN_REGISTERS = 1 << 15  # A workgroup holds fewer elements than this. A norm of more reads them three times.
+_LONG_NORM = 3 << 12  # From this length on, three launches in memory's order take less than one across it.
 _VECTOR = 8
 _PIECE = 1 << 12
 _PIXELS = 128, 256, 512  # In an interleaved piece: the fewest that make no more than `_PIECE // 2` pieces.
@@ -97,7 +97,7 @@ class _Pieces:
         together = min(ceil_div(_VECTOR, max(typical(self.run), 1)), inner)
         length = typical(self.length) * together
         if self.interleaved and isinstance(op, ops.Normalize):
-            return length >= _IN_REGISTERS and typical(self.span) > self.piece
+            return length >= _LONG_NORM and typical(self.span) > self.piece
         return length >= _LONG_ROW and outer * inner <= _FEW_ROWS * together and typical(self.span) > self.piece
 
     def _sizes(self, axes: Sequence[int]) -> Shape:

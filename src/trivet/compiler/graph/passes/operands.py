@@ -125,9 +125,12 @@ class _Packer:
         return self._packs[x, padding]
 
     def _widened(self, x: Tensor, axis: int, extra: int) -> Tensor | None:
-        """`x` with any values in so many more columns, if the matmul whose epilogue it is can compute those too."""
+        """`x` with its last column repeated, if the layers that compute it alone can compute those too."""
         if isinstance(x.op, ops.Constant):
-            return x if axis < 0 or x.shape[axis] == 1 else build.pad_axis(x, axis, 0, extra)
+            if axis < 0 or x.shape[axis] == 1:
+                return x
+            last = build.narrow(x, axis, x.shape[axis] - 1, 1)
+            return build.concat([x, *[last] * extra], axis)
         if self._uses[x] != 1 or axis < 0 or x.shape[axis] == 1:
             return None
         inputs: list[Tensor | None]
@@ -139,6 +142,8 @@ class _Packer:
                 inputs = [self._widened(operand, axes[axis], extra)]
             case ops.Reshape(), (operand,) if x.shape[axis:] == operand.shape[axis - x.rank :]:
                 inputs = [self._widened(operand, axis - x.rank + operand.rank, extra)]
+            case ops.Im2col() | ops.Reduce(windows=True), (operand,) if axis == x.rank - 1:
+                inputs = [self._widened(self.replacements.get(x, x).inputs[0], operand.rank - 1, extra)]
             case ops.Elementwise(), operands:
                 inputs = [self._widened(operand, axis - x.rank + operand.rank, extra) for operand in operands]
             case _:

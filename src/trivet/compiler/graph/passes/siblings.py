@@ -4,29 +4,25 @@ Their epilogues may differ only in per-column constants, so that the merged matm
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
 from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.passes.epilogues import Step, Users, with_views
 from trivet.compiler.graph.tensor import Graph, Tensor
-from trivet.compiler.ir import Index, Size, Var, coordinates, evaluate, product, symbols_in
+from trivet.compiler.ir import Size, coordinates, product
 from trivet.compiler.ir.semantics import Array
 
-_Users = Mapping[Tensor, list[Tensor]]
 _VECTOR = 8  # Each part of the result starts at a multiple of this many columns, or its readers would be slow.
 
 
 def merge_siblings(graph: Graph) -> Graph:
-    users: _Users = defaultdict(list)
-    tensors, outputs = graph.tensors(), {output.tensor for output in graph.outputs}
-    for tensor in tensors:
-        for operand in tensor.inputs:
-            users[operand].append(tensor)
+    users = Users(graph)
     candidates: dict[Hashable, list[_Layer]] = defaultdict(list)
-    for tensor in filter(_is_projection, tensors):
-        layer = _Layer(tensor, users, outputs)
+    for tensor in filter(_is_projection, graph.tensors()):
+        layer = _Layer(tensor, users)
         if layer.can_merge:
             candidates[tensor.inputs[0], tuple(layer.epilogue)].append(layer)
     merged = (_merge(siblings) for siblings in candidates.values() if siblings[1:])
@@ -42,53 +38,36 @@ def _is_projection(tensor: Tensor) -> bool:
 class _Layer:
     """A matmul, and the chain of reshapes, transposes and pointwise ops that its result goes through."""
 
-    def __init__(self, matmul: Tensor, users: _Users, outputs: set[Tensor]) -> None:
-        self.chain = [matmul]
+    def __init__(self, matmul: Tensor, users: Users) -> None:
+        self.matmul = self.last = matmul
+        self.steps: list[Step] = []
         self.epilogue: list[Hashable] = []  # Its pointwise ops, and which operand of each is the chain's.
         self.constants: list[list[Array]] = []  # The other operands of those, with a value for each column.
-        *_, column = parameters = coordinates(matmul.shape)
-        index: Index = parameters
-        while (last := self.chain[-1]) not in outputs and len(users[last]) == 1:
-            (user,) = users[last]
-            if isinstance(user.op, ops.Bijection):
-                index = user.op.target(user, index)
-            elif isinstance(user.op, ops.Pointwise) and user.shape == last.shape:
-                found = [_by_column(x, index, column) for x in user.inputs if x is not last]
-                if len(values := [value for value in found if value is not None]) < len(found):
+        for step in users.epilogue(matmul):
+            if isinstance((x := step.tensor).op, ops.Pointwise):
+                if (constants := step.constants(coordinates(matmul.shape)[-1])) is None:
                     break
-                self.epilogue.append((user.op, user.dtype, user.inputs.index(last)))
-                self.constants.append(values)
-            else:
-                break
-            self.chain.append(user)
+                self.epilogue.append((x.op, x.dtype, x.inputs.index(step.operand)))
+                self.constants.append(constants)
+            self.steps.append(step)
+            self.last = x
         # After merging, the result is a slice. No further op can fuse into it, nor can it be stored into an output
         # or a Concat, so such users would each cost a kernel. One that is sliced already, as for a rotary
         # embedding, is stored and read again either way.
-        ends = [self.chain[-1]]
+        ends = [self.last]
         for end in ends:
             ends += [user for user in users[end] if isinstance(user.op, ops.Bijection)]
         after = [user.op for end in ends for user in users[end]]
         fusing = ops.Concat if any(isinstance(op, ops.Slice) for op in after) else ops.Pointwise | ops.Concat
-        self.can_merge = outputs.isdisjoint(ends) and not any(isinstance(op, fusing) for op in after)
-
-
-def _by_column(x: Tensor, index: Index, column: Var) -> Array | None:
-    """The values of `x` at `index`, if it is a constant and they depend on the column alone."""
-    if not isinstance(x.op, ops.Constant):
-        return None
-    at = ops.broadcast_index(index, x.op.stored)
-    if any(i.free - {column} for i in at) or symbols_in(*at):
-        return None
-    columns = np.arange(column.capacity)
-    return np.broadcast_to(x.op.compact[tuple(evaluate(i, {column: columns}) for i in at)], columns.shape)
+        self.can_merge = users.outputs.isdisjoint(ends) and not any(isinstance(op, fusing) for op in after)
 
 
 def _merge(siblings: list[_Layer]) -> list[tuple[Tensor, Tensor]]:
     """Each layer's last tensor, with the slice of the merged matmul that replaces it."""
-    first, *_ = products = [layer.chain[0] for layer in siblings]
+    first, *_ = products = [layer.matmul for layer in siblings]
     weights = build.concat([x.inputs[1] for x in products], first.rank - 2)
     whole = replace(first, inputs=(first.inputs[0], weights), shape=(*first.shape[:-1], weights.shape[-2]))
-    steps = [x for x in siblings[0].chain if isinstance(x.op, ops.Pointwise)]
+    steps = [x for x, *_ in siblings[0].steps if isinstance(x.op, ops.Pointwise)]
     for step, *constants in zip(steps, *(layer.constants for layer in siblings), strict=True):
         joined = (_joined(parts) for parts in zip(*constants, strict=True))
         inputs = [next(joined) if isinstance(x.op, ops.Constant) else whole for x in step.inputs]
@@ -96,11 +75,9 @@ def _merge(siblings: list[_Layer]) -> list[tuple[Tensor, Tensor]]:
     parts = []
     start: Size = 0
     for layer in siblings:
-        part = build.narrow(whole, whole.rank - 1, start, width := layer.chain[0].shape[-1])
+        part = build.narrow(whole, whole.rank - 1, start, width := layer.matmul.shape[-1])
         start += width
-        for view in (x for x in layer.chain if isinstance(x.op, ops.Bijection)):
-            part = replace(view, inputs=(part,), dtype=part.dtype)
-        parts.append((layer.chain[-1], part))
+        parts.append((layer.last, with_views(part, layer.steps)))
     return parts
 
 
