@@ -15,7 +15,6 @@ from trivet.compiler.graph.passes.panels import pack_panels
 from trivet.compiler.graph.passes.positions import generate_positions
 from trivet.compiler.graph.passes.precision import (
     DRY_RUN,
-    HALVES,
     allow_tf32,
     dry_run,
     half_for,
