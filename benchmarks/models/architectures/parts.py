@@ -52,6 +52,8 @@ def settled(module: nn.Module, size: Size) -> nn.Module:
     for layer in module.modules():
         if isinstance(getattr(layer, "gamma", None), nn.Parameter):
             layer.gamma.fill_(0.3)
+        if isinstance(layer, nn.Linear) and not layer.weight.any():
+            layer.reset_parameters()
     if norms:
         module.train()(torch.randn(2, 3, *size))
     return module
