@@ -202,7 +202,7 @@ class Sample:
     """One layer's schedules and their measured seconds."""
 
     def __init__(self, record: dict[str, Any], target: Target) -> None:
-        loops = {loop.__name__: loop for loop in ContractProblem.mainloops}
+        loops = {loop.__name__: loop for base in ContractProblem.mainloops for loop in (base, *base.__subclasses__())}
         self.target, self.problem = target, Layer(**record["layer"]).task(target).problem
         self.schedules = [loops[each["loop"]](**each["schedule"]) for each in record["times"]]
         self.seconds = np.array([each["seconds"] for each in record["times"]])

@@ -109,9 +109,11 @@ def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
 
 
 def _ceilings(device: DeviceInfo, plan: Plan) -> Ceilings | None:
-    half = plan.precision or any(spec.dtype.endswith("float16") for spec in (*plan.inputs, *plan.outputs))
+    half = plan.precision in ("fp16", "bf16") or any(
+        spec.dtype.endswith("float16") for spec in (*plan.inputs, *plan.outputs)
+    )
     try:
-        return measure_ceilings(device, "float16" if half else "float32")
+        return measure_ceilings(device, "float16" if half else "tfloat32" if plan.precision else "float32")
     except ToolchainError as error:
         _log.warning("The ceilings are left out: measuring them needs a compiler. %s", error)
     except OutOfMemoryError:

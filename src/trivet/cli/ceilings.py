@@ -56,8 +56,9 @@ def measure_ceilings(device: DeviceInfo, dtype: str) -> Ceilings:
 
 def _time_matmul(device: DeviceInfo, size: int, dtype: str) -> float:
     """The numbers are random, since zeros draw less power and so run faster."""
-    x, w = np.random.default_rng(0).random((2, size, size), np.float32).astype(dtype) - 0.5
-    with api.load(_model("MatMul", [x], {"w": w}), device.name) as session:
+    stored, precision = ("float32", "tf32") if dtype == "tfloat32" else (dtype, None)
+    x, w = np.random.default_rng(0).random((2, size, size), np.float32).astype(stored) - 0.5
+    with api.load(_model("MatMul", [x], {"w": w}), device.name, precision=precision) as session:
         session.run({"x0": x})
         return _fastest(session.executable({"x0": x.shape}))
 

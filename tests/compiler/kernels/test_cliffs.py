@@ -104,7 +104,7 @@ def test_inspect_and_the_sweep_show_cliffs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     onnx.save(wide_product(), "wide.onnx")
     text = command(capsys, "inspect", "wide.onnx", "--target", "sm_90").out
-    assert re.search("no matrix unit +#0 +sm_90 has none", text)
+    assert re.search("no matrix unit +#0 +it multiplies float64", text)
     (plan,) = json.loads(command(capsys, "inspect", "wide.onnx", "--target", "sm_90", "--json").out)["plans"]
     assert plan["kernels"][0]["cliffs"][0]["kind"] == "no matrix unit"
     assert sweep.main(["wide.onnx"]) == 0
@@ -149,6 +149,7 @@ BLOCKS = {
         128, batch=8, u=(128, 128, 2, 2),
     ),
     "odd channels": lambda: in_image(conv("c", "a", "u", 3) + "b = Relu(c);", 180, batch=16, u=(180, 180, 3, 3)),
+    "wide groups": lambda: in_image(conv("b", "a", "u", 3, "group = 2"), 256, u=(256, 128, 3, 3)),
     "convolution over tokens": lambda: in_tokens(
         "t = Transpose <perm = [0, 2, 1]> (a); i = Reshape(t, image);" + conv("c", "i", "u", 3, "group = 256")
         + "f = Reshape(c, flat); b = Transpose <perm = [0, 2, 1]> (f);",

@@ -14,6 +14,7 @@ from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem
 from trivet.compiler.kernels.counters import SECTOR_BYTES, Access, Counters, Requests
 from trivet.compiler.kernels.lower import Task
+from trivet.compiler.kernels.mma import MmaConfig
 from trivet.compiler.kernels.problem import LoadFunction, Problem
 from trivet.compiler.kernels.vectors import is_column_major, largest_load
 from trivet.targets import Target
@@ -62,18 +63,20 @@ class Roofline:
 
     def _fp32(self) -> Iterator[Finding]:
         if self.task.why_fp32:
-            multiplying = self._multiplying(self._achieved_flops) if self._operands_are_fp32 else 0
+            multiplying = self._multiplying(self._achieved_flops) if self._cost > 1 else 0
             yield Finding("fp32", self.task.why_fp32, max(multiplying, self._moving(self._bytes)))
 
     def _matrix_unit(self) -> Iterator[Finding]:
         if self._matmul and self._has_matrix_unit and not self.counters.uses_matrix_unit:
-            reason = f"{self.target.name} has none that Trivet uses for {self._matmul.dtype.value}"
+            reason = f"it multiplies {self._matmul.dtype.value} with scalar arithmetic"
             yield Finding("no matrix unit", reason, self._multiplying(_FMA_FLOPS))
 
     def _tma(self) -> Iterator[Finding]:
         matmul = self._matmul
         if isinstance(matmul, ContractProblem) and matmul.windows and matmul.windows.channels <= 8:
             return  # The patch mainloop is the fast path for an image's first convolution.
+        if isinstance(matmul, AttentionProblem) and not matmul.dtype.is_half:
+            return  # The warp-specialised attention is only for halves.
         if matmul and self.target.warpgroups and self.counters.uses_matrix_unit and not matmul.tma_operands:
             yield Finding("no TMA", _why_no_tma(matmul), self._multiplying(self._achieved_flops))
 
@@ -93,10 +96,8 @@ class Roofline:
 
     def _workgroups(self) -> Iterator[Finding]:
         if 2 * self._busy <= self.target.processors:
-            idle = self.target.processors / self._busy
-            cycles = idle * max(
-                self._multiplying(self._matrix_flops), self._bytes / self.target.processors / _BYTES_ALONE
-            )
+            flops = self.problem.typical(self.problem.flops)
+            cycles = max(flops / self._matrix_flops, self._bytes / _BYTES_ALONE) / self._busy
             yield Finding("few workgroups", f"{self._busy} for {self.target.processors} processors", cycles)
 
     def _recomputation(self) -> Iterator[Finding]:
@@ -137,8 +138,9 @@ class Roofline:
         return min(self._bytes, sum(4 * self.problem.typical(x.size) for x in blocks)) if self.task.why_fp32 else 0
 
     @property
-    def _operands_are_fp32(self) -> bool:
-        return self._matmul is not None and self._matmul.dtype.itemsize > 2
+    def _cost(self) -> float:
+        """Of a multiply-add of its operands, over one of halves."""
+        return MmaConfig.fastest(self.target, self._matmul.dtype).cost if self._matmul else 1
 
     @property
     def _matrix_flops(self) -> float:
@@ -146,13 +148,13 @@ class Roofline:
         if not self._has_matrix_unit:
             return _FMA_FLOPS
         rate = _WGMMA_FLOPS if self.target.warpgroups else _MMA_FLOPS
-        return rate / 4 if self._operands_are_fp32 and not self.task.why_fp32 else rate
+        return rate if self.task.why_fp32 else rate / self._cost
 
     @property
     def _achieved_flops(self) -> float:
         if not self.counters.uses_matrix_unit:
             return _FMA_FLOPS
-        return (_WGMMA_FLOPS if self.counters.uses_tma else _MMA_FLOPS) / (4 if self._operands_are_fp32 else 1)
+        return (_WGMMA_FLOPS if self.counters.uses_tma else _MMA_FLOPS) / self._cost
 
     def _multiplying(self, rate: float) -> float:
         return self.problem.typical(self.problem.flops) / rate / self.target.processors
@@ -188,7 +190,7 @@ def _why_no_tma(problem: ContractProblem | AttentionProblem) -> str:
         operands = [problem.windows.image if problem.windows else problem.lhs, problem.rhs]
     for operand in operands:
         length = operand.shape[-1]
-        if not isinstance(plain := operand.value.to(problem.dtype), Load) or plain.guard.free:
+        if not isinstance(plain := operand.value.to(problem.dtype.storage), Load) or plain.guard.free:
             return "an operand is converted, computed or padded as it is loaded"
         if is_column_major(operand):
             return "an operand is transposed in memory"
