@@ -42,7 +42,15 @@ def test_the_fit_recovers_known_coefficients(target, name):
     wanted = lambda layer: name != "PATCH" or (layer.taps == 3 and layer.channels <= 32 and layer.precision)
     samples = cost_model.samples_of(imagined_times(target, {current: truth}, 24, wanted))
     fitted = cost_model.fit(samples, 1e9, prior_weight=0)
-    assert vars(fitted[name]) == pytest.approx(vars(truth), rel=0.01)
+
+    def matters(key):
+        """A floor that no schedule reaches leaves no trace in the times."""
+        changed = replace(truth, **{key: 1.01 * getattr(truth, key)})
+        return any((sample.cycles({name: changed}) != sample.cycles({name: truth})).any() for sample in samples)
+
+    known = {key: value for key, value in vars(truth).items() if matters(key)}
+    assert len(known) >= len(vars(truth)) - 1
+    assert {key: getattr(fitted[name], key) for key in known} == pytest.approx(known, rel=0.01)
     assert cost_model.Score.of(samples, fitted, 1e9).error < 1e-4 < 0.02 < cost_model.Score.of(samples, {}, 1e9).error
 
 
