@@ -50,6 +50,9 @@ class Span:
     offset: int
     nbytes: int
 
+    def part(self, offset: int, nbytes: int) -> Span:
+        return Span(self.memory, self.offset + offset, nbytes)
+
     def host_address(self, array: NDArray[Any]) -> int:
         """The address of an array that is copied to or from the start of this span."""
         if array.nbytes > self.nbytes or not array.flags.c_contiguous:
@@ -129,6 +132,14 @@ class RunsRoundTrips(Protocol):
     """A device that runs a round trip faster as one submission than as separate calls. It lasts as long as `owner`."""
 
     def round_trip(self, inputs: Sequence[Span], outputs: Sequence[Span], owner: ExitStack) -> RoundTrip: ...
+
+
+@runtime_checkable
+class PinsMemory(Protocol):
+    """A device that copies faster to and from host memory that it has pinned."""
+
+    def pin(self, array: NDArray[Any]) -> Resource | None:
+        """Pin an array of whole pages, and keep it alive, until the release. None means that it would gain nothing."""
 
 
 @runtime_checkable

@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.errors import ArtifactError, InputError, UsageError
-from trivet.runtime import host, reservations
+from trivet.runtime import reservations
 from trivet.runtime.artifact import Artifact, Plan, TensorSpec, tensor_bytes
 from trivet.runtime.artifact.extents import misfit
 from trivet.runtime.artifact.sizing import Sizer, Sizing
@@ -33,6 +33,7 @@ from trivet.runtime.device import (
 from trivet.runtime.dlpack import DeviceInput
 from trivet.runtime.faults import FaultWords, check_indices
 from trivet.runtime.pool import ResourcePool
+from trivet.runtime.results import ResultPool
 from trivet.runtime.signature import check_feeds, format_shape
 from trivet.support.extras import numpy_type
 
@@ -51,7 +52,7 @@ class _Recorded:
     """What a run of one size needs."""
 
     sizing: Sizing
-    outputs: list[tuple[str, tuple[int, ...], np.dtype[Any]]]
+    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
     recording: Resource
 
 
@@ -77,6 +78,7 @@ class Executable:
             self.faults = FaultWords(device, plan, self._zeros(plan.fault_bytes)) if plan.assertions else None
             self._calls = self._load(artifact, pool)
             self._round_trip = self._make_round_trip()
+            self._results = self._resources.enter_context(closing(ResultPool(device)))
             self._unsized = owned(device.record(self._calls), self._resources) if plan.axes else None
             self._resources.callback(_evict, self._recent, 0)
             if plan.axes:
@@ -105,17 +107,17 @@ class Executable:
             check_indices(bounds, arrays[bounds.name])
         inputs = [arrays[name] for name in self._inputs]
         size = self._recorded(tuple([array.shape for array in inputs]))
-        results = {name: host.empty(shape, dtype) for name, shape, dtype in size.outputs}
+        results = self._results.empty(size.outputs)
         if self._extents:
             inputs.append(size.sizing.words)
         if self.faults:
             self.faults.arm()
             self.faults.extents = size.sizing.extents
-            self._round_trip(inputs, size.recording, [self.faults.host_copy(), *results.values()])
+            self._round_trip(inputs, size.recording, [self.faults.host_copy(), *results])
             self.faults.raise_first()
         else:
-            self._round_trip(inputs, size.recording, list(results.values()))
-        return results
+            self._round_trip(inputs, size.recording, results)
+        return dict(zip(self._outputs, results, strict=True))
 
     def run_on_gpu(
         self, interop: DlpackInterop, tensors: Mapping[str, Any], pending: FaultWords | None
@@ -133,7 +135,7 @@ class Executable:
         inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
         if self._extents:
             inputs.append((self._extents[0], size.sizing.words))
-        outputs = [(self._outputs[name], shape, dtype) for name, shape, dtype in size.outputs]
+        outputs = [(span, *output) for span, output in zip(self._outputs.values(), size.outputs, strict=True)]
         if self.faults and self.faults is not pending:
             self.faults.arm()
         results = interop.run(inputs, size.recording, outputs, pending)
@@ -204,7 +206,7 @@ class Executable:
             self._recent.move_to_end(shapes)
             return size
         sizing, types = self._sizing(shapes), [numpy_type(spec.dtype) for spec in self.plan.outputs]
-        outputs = list(zip(self._outputs, sizing.output_shapes, types, strict=True))
+        outputs = list(zip(sizing.output_shapes, types, strict=True))
         self._require_memory(_nbytes(self.plan.inputs, shapes), _nbytes(self.plan.outputs, sizing.output_shapes))
         _evict(self._recent, MAX_RECORDINGS - 1)
         if self._unsized:

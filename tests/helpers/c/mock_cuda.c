@@ -23,7 +23,7 @@ enum { MEMORY = 256 << 20, MAX_SHARED = 227 << 10, HEADER = 256 };
 
 struct CUfunc_st { void (*run)(void *const *, long, void *); int arity, shared_limit, maps; };
 struct CUmod_st { void *library; struct CUfunc_st function; };
-struct CUevent_st { float milliseconds; int recorded, untimed; CUstream stream; };
+struct CUevent_st { float milliseconds; int recorded, untimed, records; CUstream stream; };
 struct work {
     enum { COPY, FILL, KERNEL, EVENT } kind;
     void *to, *arguments[4];
@@ -42,6 +42,7 @@ static __thread CUstream capturing;
 static __thread float clock_milliseconds; /* Every kernel takes 2 ms. */
 static struct { char *start; size_t size; } pinned[64];
 static CUstream streams[64];
+static struct CUstream_st default_stream;
 static int initialized;
 
 int mock_depth(void) { return depth; }
@@ -73,7 +74,8 @@ static void perform(struct work *work) {
     _Alignas(64) char shared[64];
     if (work->kind == COPY) memcpy(work->to, work->from, work->count);
     if (work->kind == FILL) memset(work->to, work->byte, work->count);
-    if (work->kind == EVENT) ((CUevent)work->to)->milliseconds = clock_milliseconds, ((CUevent)work->to)->recorded = 1;
+    CUevent event = work->to; /* Only its latest record counts. */
+    if (work->kind == EVENT && work->byte == event->records) event->milliseconds = clock_milliseconds, event->recorded = 1;
     if (work->kind != KERNEL) return;
     for (int i = 0; i < work->function->maps; i++) work->arguments[work->function->arity + i] = work->maps[i];
     for (size_t block = 0; block < work->count; block++) work->function->run(work->arguments, block, shared);
@@ -189,7 +191,8 @@ CUresult cuMemHostRegister(void *start, size_t size, unsigned flags) {
 CUresult cuMemHostUnregister(void *start) {
     DESTROYING();
     int i = 0;
-    while (pinned[i].start != start) i++;
+    while (i < 64 && pinned[i].start != start) i++;
+    REQUIRE(i < 64, HOST_MEMORY_NOT_REGISTERED);
     mock_live--, mock_pinned_bytes -= pinned[i].size;
     pinned[i].start = NULL, pinned[i].size = 0;
     return CUDA_SUCCESS;
@@ -202,6 +205,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
     IN_CONTEXT();
     REQUIRE(is_pinned(from, size), INVALID_VALUE);
     mock_host_copies++;
+    stream = stream ? stream : &default_stream;
     return append(&stream->queue, (struct work){COPY, .to = (void *)to, .from = from, .count = size});
 }
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
@@ -392,8 +396,8 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
 CUresult cuEventDestroy(CUevent event) { DESTROYING(); return destroy(event); }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     IN_CONTEXT();
-    event->recorded = 0, event->stream = stream;
-    return append(&stream->queue, (struct work){EVENT, .to = event});
+    event->recorded = 0, event->stream = stream = stream ? stream : &default_stream;
+    return append(&stream->queue, (struct work){EVENT, .to = event, .byte = ++event->records});
 }
 CUresult cuEventSynchronize(CUevent event) {
     IN_CONTEXT();

@@ -12,12 +12,12 @@ import pytest
 from tests.helpers import mocks
 from tests.helpers.handmade import ramp, scale_and_mirror
 from trivet.errors import DeviceError, OutOfMemoryError, UsageError
-from trivet.runtime import Executable, Session, devices, missing_plan, open_device, workers
+from trivet.runtime import Executable, Session, devices, missing_plan, open_device
 from trivet.runtime.artifact import Artifact
 from trivet.runtime.backends.gpu.cuda import CUDA
 from trivet.runtime.backends.gpu.recording import PreparedCall
-from trivet.runtime.backends.gpu.staging import STAGING_BYTES
 from trivet.runtime.device import Call, Span
+from trivet.runtime.staging import MAX_STAGING_BYTES, STAGING_BYTES
 from trivet.serving.batch.shared_memory import SharedTensors
 from trivet.targets import TensorMap, named
 
@@ -131,14 +131,14 @@ def test_a_graph_has_the_edges_of_its_calls(mock, seed, backwards):
 
 def test_a_round_trip_with_many_large_and_small_tensors(mock):
     device, rng = open_device("cuda"), np.random.default_rng(0)
-    sizes = [3, STAGING_BYTES + 1001, 0, 7, 1, 300, 5 << 20, 2]
+    sizes = [3, MAX_STAGING_BYTES + 1001, 0, 7, 1, 300, 5 << 20, 2]
     spans = [Span(device.allocate(size), 0, size) for size in sizes]
     round_trip = device.round_trip(spans, spans, contextlib.ExitStack())
     for _ in range(2):
         arrays = [np.frombuffer(rng.bytes(size), np.uint8) for size in sizes]
         round_trip(arrays, device.record([]), results := [np.empty_like(array) for array in arrays])
         assert all(map(np.array_equal, results, arrays))
-    assert mock["pinned_bytes"] == STAGING_BYTES
+    assert mock["pinned_bytes"] == MAX_STAGING_BYTES
 
 
 def test_empty_tensors(mock):
@@ -167,8 +167,8 @@ def test_copies_of_any_size_share_bounded_staging(mock):
 
 
 def test_a_jobs_block_is_pinned_as_it_grows_and_read_in_place(mock, monkeypatch):
-    staged = []
-    monkeypatch.setattr(workers, "copy", lambda *given: staged.append(given[1]) or ctypes.memmove(*given))
+    staged, memmove = [], ctypes.memmove
+    monkeypatch.setattr(ctypes, "memmove", lambda *given: staged.append(given[1]) or memmove(*given))
     with Session.from_artifact(Artifact.merge([mock.model(4), mock.model(4096)]), open_device("cuda")) as session:
         shared = SharedTensors()
         shared.pin = session.pinned

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import trivet
-from tests.helpers import ROOT, native, spirv_kernels
+from tests.helpers import ROOT, native, pieces, spirv_kernels
 from tests.helpers.handmade import chain, digest, launch
 from tests.helpers.poison import poison
 from tests.helpers.validation import validated
@@ -126,7 +126,7 @@ def test_a_plan_runs_across_allocations(device, n, tmp_path):
 
 
 def test_copies_and_fills_take_any_range(device, monkeypatch):
-    monkeypatch.setattr("trivet.runtime.backends.vulkan.device._TRANSFER_BYTES", 5000)
+    pieces.shrink(monkeypatch)
     rng = np.random.default_rng(0)
     expected = rng.integers(0, 256, 3 * 4 * PAGE + 3, np.uint8)
     whole = put(device, expected)
@@ -173,11 +173,15 @@ def test_unified_memory_is_not_staged(spy):
     assert not spy["vkQueueSubmit"]
 
 
-def test_staging_that_is_not_coherent_is_flushed(spy):
+@pytest.mark.parametrize("n", [9, PAGE])
+def test_staging_that_is_not_coherent_is_flushed(spy, monkeypatch, n):
+    pieces.shrink(monkeypatch)
     with validated(), lavapipe(staged=True) as device:
         device._upload_staging.flags &= ~memory.COHERENT
-        np.testing.assert_array_equal(get(device, put(device, words(9))), words(9))
-    assert (spy["vkFlushMappedMemoryRanges"], spy["vkInvalidateMappedMemoryRanges"]) == (1, 1)
+        span = put(device, words(n))
+        assert spy["vkFlushMappedMemoryRanges"] == spy["vkCmdCopyBuffer"]
+        np.testing.assert_array_equal(get(device, span), words(n))
+    assert spy["vkInvalidateMappedMemoryRanges"] == (1 if n == 9 else 4)
 
 
 @pytest.mark.parametrize(

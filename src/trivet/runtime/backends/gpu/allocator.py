@@ -13,6 +13,7 @@ from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.backends.gpu.capture import CAPTURING
 from trivet.runtime.backends.gpu.context import Context, Handle
 from trivet.runtime.backends.gpu.driver import Driver, DriverError
+from trivet.runtime.results import size_class
 
 _MAX_RETIRED = 64
 _MAX_RETIRED_BYTES = 256 << 20
@@ -46,7 +47,7 @@ class CachingAllocator:
         self._closed = False
 
     def allocate(self, nbytes: int) -> CachedBuffer:
-        nbytes = _size_class(nbytes)
+        nbytes = max(size_class(nbytes), ALIGNMENT)
         if not self._idle.get(nbytes):
             retired = self._retired.copy()
             if len(retired) >= _MAX_RETIRED or sum(buffer.nbytes for buffer in retired) >= _MAX_RETIRED_BYTES:
@@ -109,9 +110,3 @@ class CachingAllocator:
         with suppress(IndexError):
             while True:
                 yield self._retired.popleft()
-
-
-def _size_class(nbytes: int) -> int:
-    """Round up to one of four sizes in each octave, so that results whose shapes keep changing reuse buffers too."""
-    step = max(1 << nbytes.bit_length() >> 3, ALIGNMENT)
-    return max(nbytes + -nbytes % step, step)

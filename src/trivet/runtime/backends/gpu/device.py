@@ -18,11 +18,12 @@ from trivet.runtime import dlpack, host
 from trivet.runtime.artifact.sizing import LaunchSizes
 from trivet.runtime.backends.gpu.allocator import CachingAllocator
 from trivet.runtime.backends.gpu.context import Context, address
+from trivet.runtime.backends.gpu.copy_queue import StreamCopyQueue
 from trivet.runtime.backends.gpu.driver import Driver, DriverError, Vendor
 from trivet.runtime.backends.gpu.interop import DlpackInterop
 from trivet.runtime.backends.gpu.recording import Function, GpuRecording, PreparedCalls
-from trivet.runtime.backends.gpu.staging import StagingBuffer
 from trivet.runtime.device import Call, DeviceInfo, Resource, RoundTrip, Span, sizes_of
+from trivet.runtime.staging import Staging
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,15 @@ class GpuDevice:
         with self._allocating():
             self._context = context = Context(driver, driver.get("device_get", index))
         self._stream = context.stream
-        self._pinned: list[range] = []
         self._closing = contextlib.ExitStack()
         self._closing.callback(context.close)
         self._finalizer = weakref.finalize(self, self._closing.close)
         self._finalizer.atexit = False  # Another thread may still be using it.
         try:
             with context, self._allocating():
-                self._staging = StagingBuffer(driver, context)
+                self._copies = StreamCopyQueue(driver, context)
+                self._staging = Staging(self._copies)
+                self._staging.grow(0)
                 self._events = [context.create_event(timed=True).value for _ in range(2)]
         except BaseException:
             self.close()
@@ -131,26 +133,18 @@ class GpuDevice:
 
         def run(sources: Sequence[NDArray[Any]], recording: Resource, targets: Sequence[NDArray[Any]]) -> None:
             with self._context:
-                self._staging.upload(inputs, sources, self._pinned)
+                self._staging.upload(inputs, sources, borrow=True)
                 cast(GpuRecording, recording).replay()
                 self._staging.download(outputs, targets)
 
+        with self._context, self._allocating():
+            self._staging.grow(sum(span.nbytes for span in inputs))
         return run
 
-    @contextlib.contextmanager
-    def pinned(self, array: NDArray[Any]) -> Iterator[None]:
-        """Page-lock a contiguous array for the block. Round trips then upload inputs within it without staging them."""
-        addresses = range(array.ctypes.data, array.ctypes.data + array.nbytes)
+    def pin(self, array: NDArray[Any]) -> Resource:
+        """Any contiguous array will do."""
         with self._context:
-            self._driver.call("host_register", addresses.start, len(addresses), 0)
-            handle = self._context.own(addresses.start, "host_unregister")
-            handle.keep_alive = array
-            self._pinned.append(addresses)
-        try:
-            yield
-        finally:
-            self._pinned.remove(addresses)
-            handle.release()
+            return self._copies.register(array)
 
     @functools.cached_property
     def interop(self) -> DlpackInterop:

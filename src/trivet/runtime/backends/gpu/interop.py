@@ -13,9 +13,9 @@ from trivet.runtime.backends.gpu.allocator import CachedBuffer, CachingAllocator
 from trivet.runtime.backends.gpu.context import Context, address
 from trivet.runtime.backends.gpu.driver import Driver
 from trivet.runtime.backends.gpu.recording import GpuRecording
-from trivet.runtime.backends.gpu.staging import StagingBuffer
 from trivet.runtime.device import Resource, Span
 from trivet.runtime.faults import FaultWords
+from trivet.runtime.staging import Staging
 from trivet.support.extras import numpy_type
 
 
@@ -55,7 +55,7 @@ class DeviceTensor:
 class DlpackInterop:
     """Copies GPU inputs into a plan's memory, and its outputs into new tensors. It serves one thread at a time."""
 
-    def __init__(self, driver: Driver, context: Context, staging: StagingBuffer, allocator: CachingAllocator) -> None:
+    def __init__(self, driver: Driver, context: Context, staging: Staging, allocator: CachingAllocator) -> None:
         self.device, self.stream = allocator.device, cast(int, context.stream)
         self._call, self._context, self._staging, self._allocator = driver.call, context, staging, allocator
         with context:
@@ -95,7 +95,7 @@ class DlpackInterop:
                 elif nbytes := math.prod(source.shape) * numpy_type(source.dtype).itemsize:
                     call("copy", address(span), source.address, nbytes, stream)
             if pending:
-                self._staging.download_async(pending.span, pending.host_copy(), launch)
+                self._staging.download([pending.span], [pending.host_copy()], launch)
             else:
                 launch()
         return tensors

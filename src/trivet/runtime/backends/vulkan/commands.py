@@ -111,12 +111,16 @@ class CommandBuffer:
         self._submission = vk.SubmitInfo(commandBufferCount=1, pCommandBuffers=pointer(self.handle))
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """It ends with a barrier, since waiting on the fence does not make the device's writes visible to the host."""
+    def writing(self, *, for_host: bool = True) -> Iterator[None]:
+        """`for_host` ends it with a barrier, since a fence does not make the device's writes visible to the host."""
         self._api.vkBeginCommandBuffer(self.handle, vk.CommandBufferBeginInfo())
         yield
-        self.barrier(PipelineStage(COMPUTE.bit | COPIES.bit, 0, COMPUTE.writes | COPIES.writes), HOST)
+        if for_host:
+            self.barrier(PipelineStage(COMPUTE.bit | COPIES.bit, 0, COMPUTE.writes | COPIES.writes), HOST)
         self._api.vkEndCommandBuffer(self.handle)
+
+    def submit(self) -> None:
+        self._context.submit(self._submission)
 
     def execute(self) -> None:
         self._context.execute(self._submission)

@@ -50,13 +50,14 @@ class VulkanContext:
         self._live: dict[VulkanResource[Any], ExitStack] = {}  # In the order of creation.
         self._discarded: deque[VulkanResource[Any]] = deque()
         self._error: Callable[[], Exception] | None = None  # Set once the device is closed or lost.
+        self._busy = False  # Whether the queue may have work.
         self._polling_seconds = 0 if physical.software else _POLLING_SECONDS  # A software driver needs the core.
         self.device, self._queue = _create_device(physical, targets), c_void_p()
         self.api = api = DispatchTable(functools.partial(physical.api.vkGetDeviceProcAddr, self.device))
         with ExitStack() as owner:
             owner.callback(api.vkDestroyDevice, self.device, None)
             api.vkGetDeviceQueue(self.device, physical.family, 0, self._queue)
-            self._fence = c_uint64(self.create(owner, api.vkCreateFence, api.vkDestroyFence, vk.FenceCreateInfo()))
+            self._fence = self.create_fence(owner)
             pool = vk.CommandPoolCreateInfo(queueFamilyIndex=physical.family)
             self.command_pool = self.create(owner, api.vkCreateCommandPool, api.vkDestroyCommandPool, pool)
             self.owner = owner.pop_all()  # It owns what lasts until the context closes.
@@ -70,9 +71,12 @@ class VulkanContext:
             raise self._error()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, DeviceLostError):
-            self._error = functools.partial(DeviceLostError, str(error))
-        self._lock.release()
+        try:
+            if isinstance(error, DeviceLostError):
+                self._error = functools.partial(DeviceLostError, str(error))
+            self._drain()
+        finally:
+            self._lock.release()
         self._collect()
 
     def create(self, owner: ExitStack, create: Callable[..., Any], destroy: Callable[..., Any], *info: object) -> int:
@@ -81,6 +85,9 @@ class VulkanContext:
         create(self.device, *info, None, handle)
         owner.callback(destroy, self.device, handle, None)
         return handle.value
+
+    def create_fence(self, owner: ExitStack) -> c_uint64:
+        return c_uint64(self.create(owner, self.api.vkCreateFence, self.api.vkDestroyFence, vk.FenceCreateInfo()))
 
     def hold(self, make: Callable[[ExitStack], T]) -> VulkanResource[T]:
         """Call `make` inside the context. The objects that it adds to its owner live as long as the resource."""
@@ -94,20 +101,32 @@ class VulkanContext:
             self._live[held] = owner
         return held
 
-    def execute(self, submission: vk.SubmitInfo) -> None:
+    def submit(self, submission: vk.SubmitInfo | None, fence: c_uint64 | None = None) -> None:
+        """The fence is signalled once this and all earlier work has ended."""
+        if fence:
+            self.api.vkResetFences(self.device, 1, fence)
+        self._busy = True
+        self.api.vkQueueSubmit(self._queue, 1 if submission else 0, submission, fence or 0)
+
+    def wait(self, fence: c_uint64) -> None:
+        api, device = self.api, self.device
+        poll_until = time.perf_counter() + self._polling_seconds
+        while api.vkGetFenceStatus(device, fence) == vk.NOT_READY:
+            if time.perf_counter() > poll_until:
+                api.vkWaitForFences(device, 1, fence, True, _WAIT_NANOSECONDS)
+
+    def execute(self, submission: vk.SubmitInfo | None) -> None:
         """Submit, and wait for the end."""
-        api, device, fence = self.api, self.device, self._fence
         try:
-            api.vkResetFences(device, 1, fence)
-            api.vkQueueSubmit(self._queue, 1, submission, fence)
-            poll_until = time.perf_counter() + self._polling_seconds
-            while api.vkGetFenceStatus(device, fence) == vk.NOT_READY:
-                if time.perf_counter() > poll_until:
-                    api.vkWaitForFences(device, 1, fence, True, _WAIT_NANOSECONDS)
-        except BaseException:  # Even after Ctrl-C, no work may outlive its memory.
-            with contextlib.suppress(DeviceError):
-                api.vkQueueWaitIdle(self._queue)
-            raise
+            self.submit(submission, self._fence)
+            self.wait(self._fence)
+            self._busy = False
+        finally:
+            self._drain()
+
+    def synchronize(self) -> None:
+        if self._busy:
+            self.execute(None)
 
     def discard(self, held: VulkanResource[Any]) -> None:
         self._discarded.append(held)
@@ -120,6 +139,13 @@ class VulkanContext:
                 while self._live:
                     self._live.popitem()[1].close()
                 self.owner.close()
+
+    def _drain(self) -> None:
+        """Even after Ctrl-C, no work may outlive its memory."""
+        if self._busy:
+            with contextlib.suppress(DeviceError):
+                self.api.vkQueueWaitIdle(self._queue)
+            self._busy = False
 
     def _collect(self) -> None:
         while self._discarded and os.getpid() == self._process and self._lock.acquire(blocking=False):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, cast
@@ -13,19 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.errors import DeviceError
-from trivet.runtime import advice, host
+from trivet.runtime import advice, copies, host
 from trivet.runtime.artifact.sizing import LaunchSizes
 from trivet.runtime.backends.vulkan.commands import CommandBuffer, bind
 from trivet.runtime.backends.vulkan.context import VulkanContext, VulkanResource
-from trivet.runtime.backends.vulkan.memory import Allocation, BufferRange, Heap, heaps, padded
+from trivet.runtime.backends.vulkan.copy_queue import VulkanCopyQueue
+from trivet.runtime.backends.vulkan.memory import BufferRange, Heap, heaps, padded, regions_of
 from trivet.runtime.backends.vulkan.physical_device import physical_devices
 from trivet.runtime.backends.vulkan.pipeline import ComputePipeline, build_pipelines
 from trivet.runtime.backends.vulkan.recording import HostMapping, PreparedCalls, Recording, RoundTripRecording
 from trivet.runtime.device import Call, DeviceInfo, Resource, RoundTrip, Span, sizes_of
+from trivet.runtime.staging import Staging
 from trivet.targets import Target
 from trivet.targets.vulkan import ALLOCATION_BYTES
 
-_TRANSFER_BYTES = 16 << 20  # A large weight passes through this much staging memory, a part at a time.
 _VECTOR_BYTES = 16  # A kernel may reach to the end of the vector that holds its argument's last byte.
 _VENDOR_IDS = (0x10DE, 0x1002, 0x8086)  # NVIDIA, AMD and Intel on the PCI bus.
 _NBYTES = operator.attrgetter("nbytes")
@@ -70,6 +71,8 @@ class VulkanDevice:
         self._finalizer = weakref.finalize(self, self._context.close)
         self._finalizer.atexit = False  # Another thread may still be using it.
         self._local, self._upload_staging, self._download_staging = heaps(self._context, piece_bytes, staged)
+        self._copies = VulkanCopyQueue(self._context, self._download_staging or self._local)
+        self._staging = Staging(self._copies)
 
     def allocate(self, nbytes: int) -> Resource:
         return self._context.hold(lambda owner: self._local.allocate(nbytes, owner))
@@ -78,25 +81,33 @@ class VulkanDevice:
         head = min(-span.offset % 4, span.nbytes)
         words = (span.nbytes - head) // 4 * 4  # vkCmdFillBuffer fills only whole words.
         for start, end in ((0, head), (head + words, span.nbytes)):
-            self.upload(_part(span, start, end - start), np.full(end - start, byte, np.uint8))
+            self.upload(span.part(start, end - start), np.full(end - start, byte, np.uint8))
         with self._context, ExitStack() as owner:
             commands = CommandBuffer(self._context, owner)
             with commands.writing():
-                for region in _regions(_part(span, head, words)):
+                for region in regions_of(span.part(head, words)):
                     commands.fill(region, byte)
             commands.execute()
 
     def upload(self, span: Span, array: NDArray[Any]) -> None:
-        for part, address in _transfers(span, array):
-            with self._context, ExitStack() as owner:
-                mapping = HostMapping(_regions(part), self._upload_staging, owner)
-                RoundTripRecording(self._context, ((mapping, part.nbytes),), None, (), owner).run([address], [])
+        with self._context, ExitStack() as owner:
+            transfer = HostMapping(span, self._upload_staging, owner), array.nbytes
+            RoundTripRecording(self._context, (transfer,), None, (), owner).run([array], [], self._staging)
 
     def download(self, span: Span, array: NDArray[Any]) -> None:
-        for part, address in _transfers(span, array):
-            with self._context, ExitStack() as owner:
-                mapping = HostMapping(_regions(part), self._download_staging, owner)
-                RoundTripRecording(self._context, (), None, ((mapping, part.nbytes),), owner).run([], [address])
+        with self._context, ExitStack() as owner:
+            transfer = HostMapping(span, self._download_staging, owner), array.nbytes
+            RoundTripRecording(self._context, (), None, (transfer,), owner).run([], [array], self._staging)
+
+    def pin(self, array: NDArray[Any]) -> Resource | None:
+        if not self._download_staging or array.nbytes <= copies.PARALLEL_BYTES:
+            return None
+        alignment = self._context.physical.import_alignment
+        if not alignment or array.ctypes.data % alignment or array.nbytes % alignment:
+            raise DeviceError("The Vulkan driver can't import it with VK_EXT_external_memory_host.")
+        if array.nbytes > ALLOCATION_BYTES:
+            return None
+        return self._context.hold(lambda owner: self._copies.register(array, owner))
 
     def load(self, binary: bytes, entry: str) -> Resource:
         return self._context.hold(lambda owner: ComputePipeline(self._context, binary, entry, owner))
@@ -128,21 +139,23 @@ class VulkanDevice:
             return _recording(recording).timed.time()
 
     def round_trip(self, inputs: Sequence[Span], outputs: Sequence[Span], owner: ExitStack) -> RoundTrip:
-        """Its staging memory has room for the whole spans, and serves every size."""
+        """Its staging memory serves every size."""
 
         def mappings(spans: Sequence[Span], staging: Heap | None) -> list[HostMapping]:
-            held = self._context.hold(lambda own: [HostMapping(_regions(span), staging, own) for span in spans])
+            held = self._context.hold(lambda own: [HostMapping(span, staging, own) for span in spans])
             owner.callback(held.release)
             return held.value
 
         def run(sources: Sequence[NDArray[Any]], recording: Resource, targets: Sequence[NDArray[Any]]) -> None:
-            addresses = list(map(Span.host_address, inputs, sources)), list(map(Span.host_address, outputs, targets))
             uploads = tuple(zip(written, map(_NBYTES, sources), strict=True))
             downloads = tuple(zip(read, map(_NBYTES, targets), strict=True))
             with self._context:
-                _recording(recording).round_trip(uploads, downloads).run(*addresses)
+                _recording(recording).round_trip(uploads, downloads).run(sources, targets, self._staging)
 
         written, read = mappings(inputs, self._upload_staging), mappings(outputs, self._download_staging)
+        if self._upload_staging and not all(each.holds(each.span.nbytes) for each in written):
+            with self._context:
+                self._staging.grow(sum(span.nbytes for span in inputs))
         return run
 
     def close(self) -> None:
@@ -156,7 +169,7 @@ class VulkanDevice:
                 raise DeviceError(f"A kernel for Vulkan lacks its argument {binding}. Compile the model again.")
             span = call.arguments[binding]
             whole = Span(span.memory, span.offset if span.nbytes else 0, padded(span.nbytes, _VECTOR_BYTES))
-            arguments[binding], *rest = _regions(whole)
+            arguments[binding], *rest = regions_of(whole)
             if rest or whole.nbytes > most:
                 raise DeviceError(
                     f"{self.info.name} can't bind the {span.nbytes:,} bytes at {span.offset:,} as one argument. "
@@ -171,18 +184,3 @@ def _pipeline(call: Call) -> ComputePipeline:
 
 def _recording(resource: Resource) -> Recording:
     return cast("VulkanResource[Recording]", resource).value
-
-
-def _regions(span: Span) -> list[BufferRange]:
-    return cast("VulkanResource[Allocation]", span.memory).value.regions(span.offset, span.nbytes)
-
-
-def _part(span: Span, offset: int, nbytes: int) -> Span:
-    return Span(span.memory, span.offset + offset, nbytes)
-
-
-def _transfers(span: Span, array: NDArray[Any]) -> Iterator[tuple[Span, int]]:
-    """Each part of a copy, and its address in the array."""
-    address = span.host_address(array)
-    for offset in range(0, array.nbytes, _TRANSFER_BYTES):
-        yield _part(span, offset, min(_TRANSFER_BYTES, array.nbytes - offset)), address + offset

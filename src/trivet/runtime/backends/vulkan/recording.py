@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -10,12 +9,17 @@ from contextlib import ExitStack
 from ctypes import c_uint64
 from typing import Any
 
+from numpy.typing import NDArray
+
+from trivet.runtime import copies
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.artifact.sizing import LaunchSizes
 from trivet.runtime.backends.vulkan import vk
 from trivet.runtime.backends.vulkan.commands import COMPUTE, COPIES, CommandBuffer, Dispatch, barriers
 from trivet.runtime.backends.vulkan.context import VulkanContext
-from trivet.runtime.backends.vulkan.memory import COHERENT, BufferRange, Heap, padded
+from trivet.runtime.backends.vulkan.memory import COHERENT, BufferRange, Heap, padded, regions_of
+from trivet.runtime.device import Span
+from trivet.runtime.staging import Staging
 
 _MAX_BARRIER_SETS = 32
 
@@ -86,11 +90,19 @@ class TimedRecording:
 
 
 class HostMapping:
-    """The host's access to some device memory: through a staging buffer or, with no `staging` heap, directly."""
+    """The host's access to a span: through a staging buffer or, with no `staging` heap, directly.
 
-    def __init__(self, regions: Sequence[BufferRange], staging: Heap | None, owner: ExitStack) -> None:
-        self.regions, self.coherent = regions, not staging or bool(staging.flags & COHERENT)
-        self.staged = [staging.allocate(r.nbytes, owner).regions(0, r.nbytes)[0] for r in regions if staging]
+    That buffer is only for copies that are too small to cut into pieces.
+    """
+
+    def __init__(self, span: Span, staging: Heap | None, owner: ExitStack) -> None:
+        self.span, self.regions, self.direct = span, regions_of(span), not staging
+        self.coherent = not staging or bool(staging.flags & COHERENT)
+        small = _prefix(self.regions, copies.PARALLEL_BYTES)
+        self.staged = [staging.allocate(r.nbytes, owner).regions(0, r.nbytes)[0] for r in small if staging]
+
+    def holds(self, nbytes: int) -> bool:
+        return self.direct or nbytes <= copies.PARALLEL_BYTES
 
 
 Transfers = tuple[tuple[HostMapping, int], ...]
@@ -99,7 +111,7 @@ Transfers = tuple[tuple[HostMapping, int], ...]
 
 class _Transfer:
     def __init__(self, context: VulkanContext, mapping: HostMapping, nbytes: int) -> None:
-        self._context = context
+        self._context, self._span = context, mapping.span
         regions, staged = _prefix(mapping.regions, nbytes), _prefix(mapping.staged, nbytes)
         self.staged_pairs = list(zip(staged, regions, strict=False))
         self._ranges = [(region.block.address + region.offset, region.nbytes) for region in staged or regions]
@@ -109,16 +121,18 @@ class _Transfer:
             if not mapping.coherent
         ]
 
-    def write(self, source: int) -> None:
+    def write(self, array: NDArray[Any]) -> None:
+        source = self._span.host_address(array)
         for address, nbytes in self._ranges:
-            ctypes.memmove(address, source, nbytes)
+            copies.move(address, source, nbytes)
             source += nbytes
         self._synchronize(self._context.api.vkFlushMappedMemoryRanges)
 
-    def read(self, target: int) -> None:
+    def read(self, array: NDArray[Any]) -> None:
+        target = self._span.host_address(array)
         self._synchronize(self._context.api.vkInvalidateMappedMemoryRanges)
         for address, nbytes in self._ranges:
-            ctypes.memmove(target, address, nbytes)
+            copies.move(target, address, nbytes)
             target += nbytes
 
     def _synchronize(self, command: Callable[..., Any]) -> None:
@@ -126,37 +140,51 @@ class _Transfer:
             command(self._context.device, 1, extent)
 
 
+class _Transfers:
+    """The copies in one direction. Each is known by its index, and the large ones are left to a `Staging`."""
+
+    def __init__(self, context: VulkanContext, transfers: Transfers) -> None:
+        self.small = {i: _Transfer(context, each, n) for i, (each, n) in enumerate(transfers) if each.holds(n)}
+        self.large = {i: each.span for i, (each, _) in enumerate(transfers) if i not in self.small}
+        self.staged_pairs = [pair for each in self.small.values() for pair in each.staged_pairs]
+
+
 class RoundTripRecording:
-    """Copies in, kernels and copies out, in one command buffer."""
+    """Small copies in, kernels and small copies out, in one command buffer. Large copies come before and after it."""
 
     def __init__(
         self, context: VulkanContext, inputs: Transfers, kernels: Recording | None, outputs: Transfers, owner: ExitStack
     ) -> None:
-        self._inputs, self._outputs = ([_Transfer(context, *each) for each in side] for side in (inputs, outputs))
-        uploads = [(staged, region) for each in self._inputs for staged, region in each.staged_pairs]
-        downloads = [(region, staged) for each in self._outputs for staged, region in each.staged_pairs]
+        self._inputs, self._outputs = _Transfers(context, inputs), _Transfers(context, outputs)
+        uploads, downloads = self._inputs.staged_pairs, self._outputs.staged_pairs
         self._commands = commands = CommandBuffer(context, owner) if uploads or kernels or downloads else None
         if commands:
             with commands.writing():
-                for source, target in uploads:
-                    commands.copy(source, target)
-                if uploads and kernels:
+                for staged, region in uploads:
+                    commands.copy(staged, region)
+                if kernels and (uploads or self._inputs.large):
                     commands.barrier(COPIES, COMPUTE)
                 if kernels:
                     kernels.write(commands)
-                if kernels and downloads:
+                if kernels and (downloads or self._outputs.large):
                     commands.barrier(COMPUTE, COPIES)
-                for source, target in downloads:
-                    commands.copy(source, target)
+                for staged, region in downloads:
+                    commands.copy(region, staged)
 
-    def run(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """The arguments are the addresses of the host's arrays."""
-        for transfer, source in zip(self._inputs, sources, strict=True):
-            transfer.write(source)
+    def run(self, sources: Sequence[NDArray[Any]], targets: Sequence[NDArray[Any]], staging: Staging) -> None:
+        uploads, downloads = self._inputs.large, self._outputs.large
+        if uploads:
+            staging.upload(list(uploads.values()), [sources[index] for index in uploads], borrow=True)
+        for index, transfer in self._inputs.small.items():
+            transfer.write(sources[index])
         if self._commands:
-            self._commands.execute()
-        for transfer, target in zip(self._outputs, targets, strict=True):
-            transfer.read(target)
+            (self._commands.submit if downloads else self._commands.execute)()
+        if downloads:
+            staging.download(list(downloads.values()), [targets[index] for index in downloads])
+        elif uploads:
+            staging.synchronize()
+        for index, transfer in self._outputs.small.items():
+            transfer.read(targets[index])
 
 
 def _prefix(regions: Sequence[BufferRange], nbytes: int) -> list[BufferRange]:

@@ -1,0 +1,192 @@
+"""The host memory of large results, which is used again once the caller has dropped them.
+
+New memory costs a page fault for each page, which takes several times as long as the copy that fills it. So the process
+remembers the blocks that it lent lately, up to a limit. A block that comes back is pinned, and from then on a GPU
+writes straight into it. Forgetting a block unpins it, and leaves it to whichever arrays still use it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import logging
+import math
+import mmap
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.errors import DeviceError, OutOfMemoryError
+from trivet.runtime import host
+from trivet.runtime.device import Device, PinsMemory, Resource
+
+SMALLEST_POOLED = 256 << 10
+"""A smaller result comes from `malloc`, which reuses its pages."""
+
+MAX_BLOCKS = 512
+MAX_BYTES = 4 << 30  # Or an eighth of the memory, if that is less.
+KEEP_SECONDS = 10.0
+
+_PAGE_BYTES, _HUGE_PAGE_BYTES = 64 << 10, 2 << 20  # The first is the largest that a system or a driver aligns to.
+
+_log = logging.getLogger("trivet")
+
+
+class ResultPool:
+    """Makes the results of one executable. No other ever gets its blocks."""
+
+    def __init__(self, device: Device) -> None:
+        self._pin = device.pin if isinstance(device, PinsMemory) else None
+
+    def empty(self, outputs: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[NDArray[Any]]:
+        """An array of each shape and type. Nothing else refers to its memory for as long as it or a view lives."""
+        arrays, idle = [], None
+        for shape, dtype in outputs:
+            nbytes = math.prod(shape) * dtype.itemsize
+            if nbytes < SMALLEST_POOLED or size_class(nbytes) > _limit():
+                arrays.append(host.empty(shape, dtype))
+            else:
+                idle = _recent.idle(self) if idle is None else idle
+                arrays.append(np.asarray(self._lend(nbytes, idle)).view(dtype).reshape(shape))
+        return arrays
+
+    def close(self) -> None:
+        _recent.forget(block for block in _recent.blocks() if block.pool is self)
+
+    def _lend(self, nbytes: int, idle: dict[int, list[_Block]]) -> _Lease:
+        size = size_class(nbytes)
+        if not idle.get(size):
+            lease = _Lease(memory := _allocate(size), nbytes)
+            _recent.add(_Block(self, memory, weakref.ref(lease)))
+            return lease
+        block = idle[size].pop()
+        lease = _Lease(block.memory, nbytes)
+        block.lease, first_return, block.returned = weakref.ref(lease), not block.returned, True
+        _recent.renew(block, self._try_pin(block.memory) if first_return else None)
+        return lease
+
+    def _try_pin(self, memory: NDArray[np.uint8]) -> Resource | None:
+        try:
+            pin = self._pin(memory) if self._pin else None
+        except (DeviceError, OutOfMemoryError) as error:
+            _log.info("Results take a slower way from the device, since their memory can't be pinned. %s", str(error))
+            self._pin = pin = None
+        if pin:  # A driver may keep pinned pages from child processes, which must be able to read results.
+            _madvise(memory.ctypes.data, memory.nbytes, mmap.MADV_DOFORK)
+        return pin
+
+
+def size_class(nbytes: int) -> int:
+    """Round up to one of four sizes in each octave, so that results whose shapes keep changing reuse memory too."""
+    step = max(1 << nbytes.bit_length() >> 3, 1)
+    return nbytes + -nbytes % step
+
+
+class _Lease:
+    """The base of one result, and so of all its views. It shows only the bytes that the run writes."""
+
+    def __init__(self, memory: NDArray[np.uint8], nbytes: int) -> None:
+        self._memory = memory
+        self.__array_interface__ = memory[:nbytes].__array_interface__
+
+
+@dataclass(eq=False)
+class _Block:
+    pool: ResultPool
+    memory: NDArray[np.uint8]
+    lease: weakref.ref[_Lease]
+    returned: bool = False  # Pinning is slow, so it waits for this sign that the caller drops results.
+    pin: Resource | None = None
+
+
+class _RecentBlocks:
+    """The blocks of all pools, least recently lent first. The garbage collector may close a pool within any method."""
+
+    def __init__(self) -> None:
+        self._lent_at: dict[_Block, float] = {}
+        self._lock = threading.RLock()
+        self._reaper: threading.Thread | None = None
+
+    def blocks(self) -> list[_Block]:
+        return list(self._lent_at.copy())
+
+    def idle(self, pool: ResultPool) -> dict[int, list[_Block]]:
+        found: dict[int, list[_Block]] = {}
+        for block in self._lent_at.copy():
+            if block.pool is pool and block.lease() is None:
+                found.setdefault(block.memory.nbytes, []).append(block)
+        return found
+
+    def add(self, block: _Block) -> None:
+        with self._lock:
+            older = self.blocks()
+            excess = block.memory.nbytes + sum(each.memory.nbytes for each in older) - _limit()
+            while older and (excess > 0 or len(older) >= MAX_BLOCKS):
+                excess -= older[0].memory.nbytes
+                self.forget([older.pop(0)])
+            self._lent_at[block] = time.monotonic()
+            if not (self._reaper and self._reaper.is_alive()):
+                self._reaper = threading.Thread(target=self._reap, name="trivet-results", daemon=True)
+                with contextlib.suppress(RuntimeError):  # The interpreter is exiting, or may have no more threads.
+                    self._reaper.start()
+
+    def renew(self, block: _Block, pin: Resource | None) -> None:
+        with self._lock:
+            block.pin = block.pin or pin
+            if self._lent_at.pop(block, None) is None:  # Another thread has just forgotten it.
+                self.forget([block])
+            else:
+                self._lent_at[block] = time.monotonic()
+
+    def forget(self, blocks: Iterable[_Block]) -> None:
+        with self._lock:
+            for block in blocks:
+                self._lent_at.pop(block, None)
+                if block.pin:
+                    block.pin.release()
+
+    def _reap(self) -> None:
+        while True:
+            time.sleep(KEEP_SECONDS / 4)
+            with self._lock:
+                expired = time.monotonic() - KEEP_SECONDS
+                self.forget(block for block, lent_at in self._lent_at.copy().items() if lent_at < expired)
+                if not self._lent_at:
+                    self._reaper = None
+                    return
+
+
+def _allocate(nbytes: int) -> NDArray[np.uint8]:
+    """Whole pages. NumPy asks for huge ones, if the size is worth it."""
+    alignment = _HUGE_PAGE_BYTES if nbytes >= 2 * _HUGE_PAGE_BYTES else _PAGE_BYTES
+    memory = host.empty((nbytes + alignment,), np.dtype(np.uint8))
+    start = -memory.ctypes.data % alignment
+    return memory[start : start + nbytes]
+
+
+def _limit() -> int:
+    return min(MAX_BYTES, _total_memory() // 8)
+
+
+_total_memory = functools.cache(host.total_memory)
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+_recent = _RecentBlocks()
+
+
+def _start_afresh() -> None:
+    global _recent
+    _recent = _RecentBlocks()
+
+
+# A fork makes pages copy-on-write. Were one pinned, the GPU could go on using the copy that the child has.
+os.register_at_fork(before=lambda: _recent.forget(_recent.blocks()), after_in_child=_start_afresh)
