@@ -163,6 +163,20 @@ def test_tensors_larger_than_the_staging_buffer(load):
             assert np.array_equal(session.run({"x": x})["y"], 3 * x[::-1])
 
 
+@pytest.mark.parametrize("device", GPUS[:2], indirect=True)
+def test_giving_memory_back_spoils_no_capture_of_a_framework(device, load):
+    with load() as session, contextlib.closing(open_device(device.info.name)) as framework:
+        warm(session)
+        span, call, stream = Span(framework.allocate(4), 0, 4), framework._driver.call, framework._context.stream
+        with framework._context, ThreadPoolExecutor(1) as reaper:
+            call("capture_begin", stream, 0)  # The global mode, which is PyTorch's.
+            call("fill", span.memory.value, 0, 4, stream)
+            reaper.submit(results._recent.forget, results._recent.blocks()).result()
+            call("capture_end", stream, graph := ctypes.c_void_p())
+            call("graph_destroy", graph)
+        warm(session)
+
+
 def test_a_copy_ends_though_no_helper_comes(monkeypatch):
     pieces.shrink(monkeypatch, cores=12)
     monkeypatch.setattr(copies.workers, "offer", lambda tasks: None)

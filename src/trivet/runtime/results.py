@@ -84,10 +84,10 @@ class ResultPool:
         return pin
 
 
-def size_class(nbytes: int) -> int:
+def size_class(nbytes: int, unit: int = _PAGE_BYTES) -> int:
     """Round up to one of four sizes in each octave, so that results whose shapes keep changing reuse memory too."""
-    step = max(1 << nbytes.bit_length() >> 3, 1)
-    return nbytes + -nbytes % step
+    step = max(1 << nbytes.bit_length() >> 3, unit)
+    return max(nbytes + -nbytes % step, step)
 
 
 class _Lease:

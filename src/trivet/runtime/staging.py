@@ -5,6 +5,7 @@ link while the host copies others. If they don't fit, the buffer is a ring of tw
 """
 
 import bisect
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -92,6 +93,11 @@ class Staging:
         if self._used + nbytes > self._capacity:
             self.synchronize()
         staged, self._used = self._address + self._used, self._used + nbytes
+        if nbytes < copies.PARALLEL_BYTES:
+            for tensor, offset, position, size in windows[0]:
+                ctypes.memmove(staged + position, addresses[tensor] + offset, size)
+                queue.upload(spans[tensor], offset, staged + position, size)
+            return
 
         def send(pieces: Sequence[_Piece], index: int) -> None:
             tensor, offset, position, size = pieces[index]
@@ -114,6 +120,14 @@ class Staging:
         windows, nbytes = _windows(sizes, STAGING_BYTES)
         staged, last = self._address, len(windows) - 1
         self._used = max(self._used, nbytes)  # All the buffer is free to write, since queued uploads run first.
+        wait = wait or self.synchronize
+        if nbytes < copies.PARALLEL_BYTES:
+            for tensor, offset, position, size in windows[0]:
+                queue.download(spans[tensor], offset, staged + position, size)
+            wait()
+            for tensor, offset, position, size in windows[0]:
+                ctypes.memmove(addresses[tensor] + offset, staged + position, size)
+            return
 
         def request(index: int) -> None:
             for tensor, offset, position, size in windows[index]:
@@ -127,7 +141,7 @@ class Staging:
                 request(index + 1)
                 queue.wait(index % 2)
             else:
-                (wait or self.synchronize)()
+                wait()
             moves = [(addresses[tensor] + offset, staged + position, size) for tensor, offset, position, size in pieces]
             copies.run(moves, nbytes)
 

@@ -321,6 +321,12 @@ CUresult cuTensorMapEncodeIm2col(TENSOR, const int *lower, const int *upper, cuu
     return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    static __thread CUstreamCaptureMode current;
+    CUstreamCaptureMode previous = current;
+    current = *mode, *mode = previous;
+    return CUDA_SUCCESS;
+}
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
     IN_CONTEXT();
     REQUIRE(mode == CU_STREAM_CAPTURE_MODE_RELAXED && !stream->capture, ILLEGAL_STATE);

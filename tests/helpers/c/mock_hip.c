@@ -133,6 +133,9 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid, unsigned
     return ON_DEVICE(cuLaunchKernel(whole, 1, 1, 1, 1, 1, 1, 0, (CUstream)stream, parameters, extra));
 }
 
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
+    return (hipError_t)cuThreadExchangeStreamCaptureMode((CUstreamCaptureMode *)mode);
+}
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
     CHECK(mode == hipStreamCaptureModeRelaxed, InvalidValue);
     return ON_DEVICE(cuStreamBeginCapture((CUstream)stream, CU_STREAM_CAPTURE_MODE_RELAXED));

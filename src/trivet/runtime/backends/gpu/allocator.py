@@ -47,7 +47,7 @@ class CachingAllocator:
         self._closed = False
 
     def allocate(self, nbytes: int) -> CachedBuffer:
-        nbytes = max(size_class(nbytes), ALIGNMENT)
+        nbytes = size_class(nbytes, ALIGNMENT)
         if not self._idle.get(nbytes):
             retired = self._retired.copy()
             if len(retired) >= _MAX_RETIRED or sum(buffer.nbytes for buffer in retired) >= _MAX_RETIRED_BYTES:

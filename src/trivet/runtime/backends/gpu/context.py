@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from ctypes import c_int
 from dataclasses import dataclass
 from typing import cast
 
@@ -126,8 +127,10 @@ class Context:
                 self._clean_up(("stream_synchronize", self.stream), (handle.destroy, handle.value))
 
     def _clean_up(self, *calls: tuple[str, int | None]) -> None:
+        """A framework may be capturing a graph, which these calls would invalidate in any mode but the relaxed one."""
+        mode = c_int(self._driver.vendor.constants.capture_relaxed)
         if self._try(self._make_current):
-            for name, argument in calls:
+            for name, argument in ("capture_exchange_mode", mode), *calls, ("capture_exchange_mode", mode):
                 self._try(self._driver.call, name, argument)
             self._try(self._restore)
 

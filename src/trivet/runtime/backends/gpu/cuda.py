@@ -67,6 +67,7 @@ CUDA = Vendor(
         "launch_ex": "cuLaunchKernelEx",
         "tensor_map_tiled": "cuTensorMapEncodeTiled",
         "tensor_map_im2col": "cuTensorMapEncodeIm2col",
+        "capture_exchange_mode": "cuThreadExchangeStreamCaptureMode",
         "capture_begin": "cuStreamBeginCapture_v2",
         "capture_info": "cuStreamGetCaptureInfo_v2",  # The later versions of these two need CUDA 12.3.
         "capture_set_dependencies": "cuStreamUpdateCaptureDependencies",

@@ -67,6 +67,7 @@ SIGNATURES: Mapping[str, tuple[Any, ...]] = {
     "function_set": (_HANDLE, c_int, c_int),
     "launch": (_HANDLE, *[c_uint] * 7, _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
     "launch_ex": (POINTER(LaunchConfig), _HANDLE, POINTER(c_void_p), POINTER(c_void_p)),
+    "capture_exchange_mode": (POINTER(c_int),),
     "capture_begin": (_HANDLE, c_int),
     "capture_info": (_HANDLE, POINTER(c_int), POINTER(c_uint64), _HANDLES, POINTER(_HANDLES), POINTER(c_size_t)),
     "capture_set_dependencies": (_HANDLE, _HANDLES, c_size_t, c_uint),

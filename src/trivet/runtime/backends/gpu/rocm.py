@@ -61,6 +61,7 @@ ROCM = Vendor(
         "module_unload": "hipModuleUnload",
         "function_get": "hipModuleGetFunction",
         "launch": "hipModuleLaunchKernel",
+        "capture_exchange_mode": "hipThreadExchangeStreamCaptureMode",
         "capture_begin": "hipStreamBeginCapture",
         "capture_info": "hipStreamGetCaptureInfo_v2",
         "capture_set_dependencies": "hipStreamUpdateCaptureDependencies",
