@@ -8,13 +8,15 @@ from collections import deque
 from collections.abc import Callable
 from ctypes import c_int
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeVar, cast
 
 from trivet.errors import DeviceError, UsageError
 from trivet.runtime.backends.gpu.driver import Driver
 from trivet.runtime.device import Span
 
 _log = logging.getLogger("trivet")
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -60,8 +62,6 @@ class Context:
     def __enter__(self) -> None:
         self._lock.acquire()
         try:
-            if self._context is None:
-                raise UsageError("This device is closed. Open it again.")
             self._make_current()
         except BaseException:
             self._lock.release()
@@ -73,6 +73,18 @@ class Context:
         finally:
             self._lock.release()
         self._collect()
+
+    def run(self, action: Callable[..., T], *arguments: object) -> T:
+        """Call `action` in the context. Unlike `with`, this has no moment at which Ctrl-C would leave it locked."""
+        try:
+            with self._lock:
+                self._make_current()
+                try:
+                    return action(*arguments)
+                finally:
+                    self._restore()
+        finally:
+            self._collect()
 
     def create(self, create: str, *arguments: object, destroy: str) -> Handle:
         """Make something that lasts until it is released or the context closes. The context must be current."""
@@ -106,6 +118,8 @@ class Context:
                 self._context = None
 
     def _make_current(self) -> None:
+        if self._context is None:
+            raise UsageError("This device is closed. Open it again.")
         self._previous = self._driver.get("context_get")
         self._driver.call("context_set", self._context)
 

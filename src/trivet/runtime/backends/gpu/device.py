@@ -132,19 +132,17 @@ class GpuDevice:
         """It enters the context once, and queues the copies of several outputs before it waits for the first."""
 
         def run(sources: Sequence[NDArray[Any]], recording: Resource, targets: Sequence[NDArray[Any]]) -> None:
-            with self._context:
-                self._staging.upload(inputs, sources, borrow=True)
-                cast(GpuRecording, recording).replay()
-                self._staging.download(outputs, targets)
+            self._staging.upload(inputs, sources, borrow=True)
+            cast(GpuRecording, recording).replay()
+            self._staging.download(outputs, targets)
 
         with self._context, self._allocating():
             self._staging.grow(sum(span.nbytes for span in inputs))
-        return run
+        return functools.partial(self._context.run, run)
 
     def pin(self, array: NDArray[Any]) -> Resource:
         """Any contiguous array will do."""
-        with self._context:
-            return self._copies.register(array)
+        return self._context.run(self._copies.register, array)
 
     @functools.cached_property
     def interop(self) -> DlpackInterop:

@@ -63,8 +63,7 @@ class VulkanContext:
             self.owner = owner.pop_all()  # It owns what lasts until the context closes.
 
     def __enter__(self) -> None:
-        if os.getpid() != self._process:
-            raise DeviceError("Vulkan does not survive a fork. Start worker processes with the method 'spawn'.")
+        self._require_own_process()
         self._lock.acquire()
         if self._error:
             self._lock.release()
@@ -72,12 +71,24 @@ class VulkanContext:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if isinstance(error, DeviceLostError):
-                self._error = functools.partial(DeviceLostError, str(error))
-            self._drain()
+            self._drain(error)
         finally:
             self._lock.release()
         self._collect()
+
+    def run(self, action: Callable[..., T], *arguments: object) -> T:
+        """Call `action` in the context. Unlike `with`, this has no moment at which Ctrl-C would leave it locked."""
+        self._require_own_process()
+        with self._lock:
+            if self._error:
+                raise self._error()
+            try:
+                result = action(*arguments)
+            except BaseException as error:
+                self._drain(error)
+                raise
+        self._collect()
+        return result
 
     def create(self, owner: ExitStack, create: Callable[..., Any], destroy: Callable[..., Any], *info: object) -> int:
         """Make one of Vulkan's objects, which lasts until `owner` closes."""
@@ -91,15 +102,18 @@ class VulkanContext:
 
     def hold(self, make: Callable[[ExitStack], T]) -> VulkanResource[T]:
         """Call `make` inside the context. The objects that it adds to its owner live as long as the resource."""
-        owner = ExitStack()
-        with self:
+
+        def held() -> VulkanResource[T]:
+            owner = ExitStack()
             try:
-                held = VulkanResource(self, make(owner))
+                resource = VulkanResource(self, make(owner))
             except BaseException:
                 owner.close()
                 raise
-            self._live[held] = owner
-        return held
+            self._live[resource] = owner
+            return resource
+
+        return self.run(held)
 
     def submit(self, submission: vk.SubmitInfo | None, fence: c_uint64 | None = None) -> None:
         """The fence is signalled once this and all earlier work has ended."""
@@ -121,8 +135,9 @@ class VulkanContext:
             self.submit(submission, self._fence)
             self.wait(self._fence)
             self._busy = False
-        finally:
-            self._drain()
+        except BaseException as error:
+            self._drain(error)
+            raise
 
     def synchronize(self) -> None:
         if self._busy:
@@ -140,8 +155,14 @@ class VulkanContext:
                     self._live.popitem()[1].close()
                 self.owner.close()
 
-    def _drain(self) -> None:
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError("Vulkan does not survive a fork. Start worker processes with the method 'spawn'.")
+
+    def _drain(self, error: BaseException | None) -> None:
         """Even after Ctrl-C, no work may outlive its memory."""
+        if isinstance(error, DeviceLostError):
+            self._error = functools.partial(DeviceLostError, str(error))
         if self._busy:
             with contextlib.suppress(DeviceError):
                 self.api.vkQueueWaitIdle(self._queue)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import weakref
 from collections.abc import Sequence
@@ -149,14 +150,13 @@ class VulkanDevice:
         def run(sources: Sequence[NDArray[Any]], recording: Resource, targets: Sequence[NDArray[Any]]) -> None:
             uploads = tuple(zip(written, map(_NBYTES, sources), strict=True))
             downloads = tuple(zip(read, map(_NBYTES, targets), strict=True))
-            with self._context:
-                _recording(recording).round_trip(uploads, downloads).run(sources, targets, self._staging)
+            _recording(recording).round_trip(uploads, downloads).run(sources, targets, self._staging)
 
         written, read = mappings(inputs, self._upload_staging), mappings(outputs, self._download_staging)
         if self._upload_staging and not all(each.holds(each.span.nbytes) for each in written):
             with self._context:
                 self._staging.grow(sum(span.nbytes for span in inputs))
-        return run
+        return functools.partial(self._context.run, run)
 
     def close(self) -> None:
         """Free all that was made on this device."""
