@@ -13,8 +13,8 @@ from trivet.runtime import host, workers
 PARALLEL_BYTES = 1 << 20
 """A smaller copy ends before another thread could wake."""
 
-_FIRST_PIECE, _GROWTH, _LARGEST_PIECE = 384 << 10, 6, 4 << 20
-_MAX_HELPERS = 10
+_FIRST_PIECE, _GROWTH, _LARGEST_PIECE = 768 << 10, 32, 2 << 20
+_MAX_HELPERS = 12
 _ENOUGH_HELPERS = 5  # With fewer, the caller copies too. With more, it stays free to pass the pieces on.
 _PAGE_BYTES = 4096
 
@@ -29,7 +29,7 @@ def cut(start: int, stop: int) -> Iterator[tuple[int, int]]:
     """
     while start < stop:
         size = min(_FIRST_PIECE + start // _GROWTH // _PAGE_BYTES * _PAGE_BYTES, _LARGEST_PIECE)
-        size = size if stop - start >= 2 * size else stop - start
+        size = size if 4 * (stop - start) >= 5 * size else stop - start
         yield start, size
         start += size
 
