@@ -7,14 +7,28 @@ import itertools
 from dataclasses import dataclass
 
 from trivet.compiler.graph import ops
-from trivet.compiler.ir import Expr, capacity, ceil_div, guarded, is_static, loads, minimum, product, unflatten
+from trivet.compiler.ir import (
+    ZERO,
+    Expr,
+    capacity,
+    ceil_div,
+    guarded,
+    is_static,
+    loads,
+    minimum,
+    product,
+    stride,
+    substitute,
+    unflatten,
+)
 from trivet.compiler.ir.affine import terms_of
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
+from trivet.compiler.ir.simd import Prefetch
 from trivet.compiler.kernels.edges import trimmed, vector_along
 from trivet.compiler.kernels.problem import CPU_GRAIN, balanced_tile, powers_of_two
 from trivet.compiler.kernels.stencil import StencilProblem, StencilSchedule
-from trivet.compiler.kernels.vectors import fetch, write
+from trivet.compiler.kernels.vectors import fetch, largest_load, write
 from trivet.targets import Target
 
 _MOST_WINDOWS = 8
@@ -61,6 +75,7 @@ class CpuStencilProblem(StencilProblem):
         for _ in b.vector(elem):
             for number in range(windows):
                 b.store(totals[number * s.vector_width + elem], ops.neutral(self.combiner, dtype))
+        self._prefetch(b, y + 1, x, substitute(channel, {elem: ZERO}), windows)
         for row in b.serial(rows):
             terms = [guarded(term, has_channel) for term in self._terms(y, x, channel, row, windows)]
             by_pixel = sorted(enumerate(fetch(b, terms, elem, weights_only=True)), key=lambda pair: _offset(pair[1]))
@@ -75,6 +90,17 @@ class CpuStencilProblem(StencilProblem):
             with b.when(x + window < width):
                 total = totals[window * s.vector_width + elem]
                 write(b, self.store(y, x + window, channel, total, where=has_channel), elem)
+
+    def _prefetch(self, b: Builder, y: Expr, x: Expr, channel: Expr, windows: int) -> None:
+        """The pixels that the windows of line `y` cover, and those of the line before it did not."""
+        (line, _, _, row, _), image, rows = self.load.parameters, largest_load(self.load.value), self.sizes[3]
+        if image is None or loads(image.index):
+            return
+        fresh = ceil_div(stride(image.index, line) or 1, stride(image.index, row) or 1)
+        for i in b.serial(min(abs(fresh), rows)):
+            for load in loads(*self._terms(y, x, channel, rows - 1 - i, windows)):
+                if load.buffer == image.buffer:
+                    b.emit(Prefetch(load))
 
 
 def _offset(term: Expr) -> int:

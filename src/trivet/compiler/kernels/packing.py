@@ -22,6 +22,7 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Store
+from trivet.compiler.kernels.edges import vector_along
 from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.kernels.vectors import contiguous_run, is_contiguous, write, write_transposed
 
@@ -37,16 +38,16 @@ class PackedTile:
         self._lanes, cache_line = b.target.vector_bytes // dtype.itemsize, SHARED_ALIGNMENT // dtype.itemsize
         self._stride = (ceil_div(length, cache_line) | 1) * cache_line  # An odd one spreads over a cache's sets.
         self._buffer = b.shared(name, dtype, round_up(lines, self._lanes) * self._stride)
-        self._top: Size = 0
+        self._start: Size = 0
 
-    def below(self, top: Expr) -> PackedTile:
-        """A view of the lines from `top` on."""
+    def at(self, line: Size, position: Size) -> Load:
+        return self._buffer[self._start + line * self._stride + position]
+
+    def from_corner(self, line: Size, position: Size = 0) -> PackedTile:
+        """A view that starts there."""
         view = copy.copy(self)
-        view._top += top
+        view._start = self.at(line, position).index
         return view
-
-    def at(self, line: Expr | int, position: Expr | int) -> Load:
-        return self._buffer[(self._top + line) * self._stride + position]
 
     def pack(self, source: Element, lines: Size | None = None, length: Size | None = None) -> None:
         """Fill at least that part, or all. `source` is also asked for the padding, so it must guard its loads."""
@@ -64,7 +65,8 @@ class PackedTile:
         down, across = b.var("down", lanes), b.var("across", lanes)
         for j in b.serial(ceil_div(self.length if length is None else length, lanes)):
             for i in b.serial(ceil_div(lines, lanes)):
-                write_transposed(b, [store(i * lanes + down, j * lanes + across)], down, across)
+                row, _ = vector_along(b, i, down, lines)
+                write_transposed(b, [store(row, j * lanes + across)], down, across)
 
 
 def pack_line(b: Builder, store: Callable[[Expr], Store], length: int, lanes: int) -> None:

@@ -118,10 +118,10 @@ class _Tile:
             for i in b.serial(ceil_div(self._rows, s.mr)):
                 top = i * s.mr
                 rows, count = trimmed(b, self._rows, top, s.mr), self._keys_seen(top + s.mr - 1, first_key)
-                self._multiply(self._scores, q.below(top), k, count, problem.head_dim)
+                self._multiply(self._scores, q.from_corner(top), k, count, problem.head_dim)
                 self._find_maxima(top, rows, first_key, count)
                 self._exponentiate(top, rows, step, count)
-                self._multiply(self._outputs.below(top), self._scores, v, problem.value_dim, count, step)
+                self._multiply(self._outputs.from_corner(top), self._scores, v, problem.value_dim, count, step)
         self._finish()
 
     def _keys_seen(self, row: Size, first_key: Expr) -> Size:

@@ -26,15 +26,18 @@ from trivet.compiler.ir import (
     inside,
     is_static,
     larger,
+    loads,
     masked,
     minimum,
     product,
     round_up,
     select,
     static,
+    stride,
+    substitute,
     unflatten,
 )
-from trivet.compiler.ir.builder import Builder
+from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.ir.simd import Prefetch
 from trivet.compiler.kernels.contract.problem import ContractProblem
@@ -42,11 +45,12 @@ from trivet.compiler.kernels.edges import clamped, trimmed
 from trivet.compiler.kernels.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of, register_blocks
 from trivet.compiler.kernels.packing import PackedTile, has_plain_rows, vector_stride
 from trivet.compiler.kernels.problem import Mainloop, balanced_tile
-from trivet.compiler.kernels.vectors import is_weight, write
+from trivet.compiler.kernels.vectors import is_weight, write, write_transposed
 from trivet.targets import Target
 
 _BLOCK_VECTORS = 3 << 10  # The most in the second operand's block. Chips with wider vectors have larger L2 caches.
 _MOST_PACKED_K = 512
+_LEAST_TRANSPOSED = 16
 _LEAST_PREFETCHED_BYTES = 64 << 10
 
 
@@ -90,6 +94,9 @@ class CpuMainloop(Mainloop[ContractProblem]):
     @abstractmethod
     def row_tile(self, b: Builder, problem: ContractProblem, matrix: Expr, number: Expr) -> RowTile: ...
 
+    def transposes_result(self, problem: ContractProblem) -> bool:
+        return False
+
     @staticmethod
     def costs(target: Target) -> CpuCosts:
         return CPU_COSTS
@@ -98,9 +105,12 @@ class CpuMainloop(Mainloop[ContractProblem]):
         batch, _, n, _ = problem.extents
         tiles = self.row_tiles(problem), ceil_div(n, self.block_n)
         b = Builder(problem.template, target, problem.parameters, product((batch, *tiles)), 1)
-        order = -1 if self._shares_columns(problem) else 1
-        matrix, *numbers = unflatten(b.group, (batch, *tiles[::order]))
-        tile_m, tile_n = numbers[::order]
+        if self._shares_columns(problem):
+            matrix, tile_n, tile_m = unflatten(b.group, (batch, *tiles[::-1]))
+        elif problem.windows:  # The groups of a convolution lie side by side in each pixel.
+            tile_m, matrix, tile_n = unflatten(b.group, (tiles[0], batch, tiles[1]))
+        else:
+            matrix, tile_m, tile_n = unflatten(b.group, (batch, *tiles))
         _Tile(b, problem, self, self.row_tile(b, problem, matrix, tile_m), matrix, tile_n).emit()
         return b.finish()
 
@@ -127,8 +137,8 @@ class CpuMainloop(Mainloop[ContractProblem]):
     def packs_columns(self, problem: ContractProblem, target: Target) -> bool:
         """Columns that are not in panels would crowd into a few of a cache's sets, which matters if they are reused."""
         lanes = lanes_of(target, problem.dtype)
-        stride = vector_stride(problem.rhs, problem.dtype.arithmetic, lanes)
-        return stride is None or (stride > 4 * lanes and self.tile_rows() > self.mr)
+        step = vector_stride(problem.rhs, problem.dtype.arithmetic, lanes)
+        return step is None or (step > 4 * lanes and self.tile_rows() > self.mr)
 
 
 def column_blocks(problem: ContractProblem, target: Target, nr: int) -> list[tuple[int, int]]:
@@ -148,11 +158,13 @@ class CpuGemm(CpuMainloop):
             return
         (_, m, n, _), (_, most_m, _, most_k) = problem.shape, problem.capacities
         lanes, packs = lanes_of(target, problem.dtype), not has_plain_rows(problem.lhs, problem.dtype.arithmetic)
+        transposes = _stores_columns(problem)
         for mr, nr in register_blocks(target, m, ceil_div(n, lanes)):
+            multiple = math.lcm(mr, lanes) if transposes else mr
             if is_static(problem.domain[1]):
-                blocks_m = {balanced_tile(m, most, mr) for most in (32, 64, 144, 288)}
+                blocks_m = {balanced_tile(m, most, multiple) for most in (32, 64, 144, 288)}
             else:  # The last tile is trimmed to the rows that there are.
-                blocks_m = {round_up(min(most, most_m), mr) for most in (32, 64, 144, 288)}
+                blocks_m = {round_up(min(most, most_m), multiple) for most in (32, 64, 144, 288)}
             for block_m, (block_n, most) in itertools.product(sorted(blocks_m), column_blocks(problem, target, nr)):
                 block_k = _even_steps(most_k, problem.lhs_run, min(most, _MOST_PACKED_K) if packs else most)
                 elements = packs * block_m * block_k + block_n * block_k + block_m * block_n
@@ -161,6 +173,9 @@ class CpuGemm(CpuMainloop):
 
     def tile_rows(self) -> int:
         return self.block_m
+
+    def transposes_result(self, problem: ContractProblem) -> bool:
+        return _stores_columns(problem)
 
     def row_tiles(self, problem: ContractProblem) -> Size:
         return ceil_div(problem.extents[1], self.block_m)
@@ -179,6 +194,13 @@ class CpuGemm(CpuMainloop):
         return self._estimate(problem, target, c, tiles, rows, loading)
 
 
+def _stores_columns(problem: ContractProblem) -> bool:
+    """Whether the result is column-major, as a channels-first image is, and tall enough to transpose in blocks."""
+    _, row, column, _ = problem.store.parameters
+    indices = [store.place.index for store in problem.store.stores]
+    return row.capacity >= _LEAST_TRANSPOSED and all(stride(x, row) == 1 != (stride(x, column) or 1) for x in indices)
+
+
 def _even_steps(k: int, run: int, most: int) -> int:
     """A `block_k` of up to `most`, which cuts none of a convolution's runs of channels unevenly if that is possible."""
     if k <= most:
@@ -189,11 +211,11 @@ def _even_steps(k: int, run: int, most: int) -> int:
 
 class _PlainRows(RowTile):
     def __init__(self, b: Builder, problem: ContractProblem, s: CpuGemm, matrix: Expr, first: Expr) -> None:
-        self._b, self._problem, self._block_k, self._matrix, self._first = b, problem, s.block_k, matrix, first
+        self._b, self._problem, self._block_k, self._matrix, self.first = b, problem, s.block_k, matrix, first
         self.count = trimmed(b, problem.domain[1], first, s.block_m)
 
     def row(self, i: Expr) -> Expr:
-        return self._b.let("row", self._first + i, self._problem.domain[1])
+        return self._b.let("row", self.first + i, self._problem.domain[1])
 
     def elements(self, i: Expr) -> Callable[[Expr, Expr], Load]:
         start = self._problem.lhs(self._matrix, self.row(i), as_expr(0))
@@ -209,7 +231,7 @@ class _PackedRows(_PlainRows):
 
     def begin_step(self, step: Expr) -> None:
         def source(i: Expr, k: Expr) -> Expr:
-            index = self._first + i, step * self._block_k + k
+            index = self.first + i, step * self._block_k + k
             return masked(self._problem.lhs(self._matrix, *index), inside(index, self._problem.domain[1::2]))
 
         self._tile.pack(source, self.count)
@@ -232,10 +254,10 @@ class _Tile:
 
     def emit(self) -> None:
         b, s, rows, (_, _, n, k) = self._b, self._s, self._rows, self._problem.domain
-        width, single = s.nr * self._lanes, capacity(self._steps) == 1
-        blocks_m, blocks_n = ceil_div(s.tile_rows(), s.mr), s.block_n // width
-        sums = b.shared("sums", self._dtype, s.mr * width * (1 if single else blocks_m * blocks_n))
-        microkernel = Microkernel(b, self._dtype, s.mr, s.nr)
+        width, transposes = s.nr * self._lanes, s.transposes_result(self._problem)
+        keeps_tile = transposes or capacity(self._steps) > 1
+        shape = (round_up(s.tile_rows(), s.mr), s.block_n) if keeps_tile else (s.mr, width)
+        sums, microkernel = PackedTile(b, "sums", self._dtype, *shape), Microkernel(b, self._dtype, s.mr, s.nr)
         columns = trimmed(b, round_up(n, width), self._tile_n * s.block_n, s.block_n)
         for step in b.serial(self._steps):
             count = trimmed(b, k, step * s.block_k, s.block_k)
@@ -245,9 +267,12 @@ class _Tile:
                 # Rows past the end repeat the last one, and store nothing.
                 lhs = [rows.elements(clamped(b, i * s.mr + r, rows.count)) for r in range(s.mr)]
                 for j in b.serial(columns // width):
-                    first = 0 if single else (i * blocks_n + j) * s.mr * width
-                    places = [sums[first + vector * self._lanes] for vector in range(s.mr * s.nr)]
+                    block = sums.from_corner(i * s.mr, j * width) if keeps_tile else sums
+                    places = [block.at(r, v * self._lanes) for r in range(s.mr) for v in range(s.nr)]
                     rhs, ahead = self._columns(step, j), self._ahead(step, i, j)
+                    left, finishes = self._tile_n * s.block_n + j * width, step.equals(self._steps - 1)
+                    with b.when(finishes):
+                        self._prefetch_epilogue(i * s.mr, left)
                     microkernel.clear()
                     with b.when(step > 0):
                         microkernel.load(places)
@@ -256,8 +281,11 @@ class _Tile:
                             b.emit(Prefetch(ahead(position)))
                         microkernel.update([row(step, position) for row in lhs], rhs(position))
                     microkernel.store(places)
-                    with b.when(step.equals(self._steps - 1)):
-                        self._epilogue(places[0], i * s.mr, self._tile_n * s.block_n + j * width)
+                    if not transposes:
+                        with b.when(finishes):
+                            self._epilogue(block, i * s.mr, left)
+        if transposes:
+            self._transposed_epilogue(sums)
 
     def _pack_columns(self, step: Expr, count: Size) -> None:
         def source(k: Expr, j: Expr) -> Expr:
@@ -295,14 +323,29 @@ class _Tile:
         offset = b.let("ahead", start.index + i // s.nr * s.block_k * pace, 2 * start.buffer.size)
         return lambda position: start.buffer[offset + position * pace]
 
-    def _epilogue(self, sums: Load, top: Expr, left: Expr) -> None:
-        """For the microkernel's block, which starts at `sums`."""
+    def _prefetch_epilogue(self, top: Expr, left: Expr) -> None:
+        """The lines that it writes, and those of a residual, can arrive while the microkernel runs."""
+        b, store, (_, m, n, _) = self._b, self._problem.store, self._problem.shape
+        if m * n * self._dtype.itemsize < _LEAST_PREFETCHED_BYTES:
+            return
+        _, row, column, _ = store.parameters
+        accesses = [*(x.place for x in store.stores), *loads(*(x.value for x in store.stores))]
+        tiles = [x for x in accesses if row in x.free and stride(x.index, column) == 1 and not loads(x.index)]
+        for r in b.serial(trimmed(b, self._rows.count, top, self._s.mr) if tiles else 0):
+            at = self._matrix, self._rows.row(top + r), left
+            for access in tiles:
+                start = substitute(access.index, dict(zip(store.parameters, at, strict=False)))
+                for offset in range(0, self._s.nr * self._lanes, SHARED_ALIGNMENT // access.dtype.itemsize):
+                    b.emit(Prefetch(access.buffer[start + offset]))
+
+    def _epilogue(self, sums: PackedTile, top: Expr, left: Expr) -> None:
+        """For one block of the microkernel."""
         b, s, lanes, n = self._b, self._s, self._lanes, self._problem.domain[2]
 
         def store(row: Expr, r: Expr, column: Expr, start: Expr, width: int, *, checked: bool = False) -> None:
             elem = b.var("elem", width)
             exists = start + elem < n if checked else TRUE
-            total = sums.buffer[sums.index + r * s.nr * lanes + column + elem]
+            total = sums.at(r, column + elem)
             write(b, self._problem.store(self._matrix, row, start + elem, total, where=exists), elem)
 
         whole, tail = divmod(static(n), lanes) if is_static(n) else (ceil_div(n, lanes), 0)
@@ -315,3 +358,15 @@ class _Tile:
             if tail:
                 with b.when(left + s.nr * lanes > n):
                     store(row, r, as_expr(whole % s.nr * lanes), as_expr(whole * lanes), tail)
+
+    def _transposed_epilogue(self, sums: PackedTile) -> None:
+        """For the whole tile, whose columns are stored as lines."""
+        b, s, rows, lanes, (_, m, n, _) = self._b, self._s, self._rows, self._lanes, self._problem.domain
+        assert isinstance(rows, _PlainRows)
+        left, down, across = self._tile_n * s.block_n, b.var("down", lanes), b.var("across", lanes)
+        for j in b.serial(ceil_div(trimmed(b, n, left, s.block_n), lanes)):
+            for i in b.serial(ceil_div(rows.count, lanes)):
+                row, column = i * lanes + across, j * lanes + down
+                index = rows.first + row, left + column
+                stores = self._problem.store(self._matrix, *index, sums.at(row, column), where=inside(index, (m, n)))
+                write_transposed(b, stores, down, across)

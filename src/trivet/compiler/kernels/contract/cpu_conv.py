@@ -60,8 +60,6 @@ class CpuConv(CpuMainloop):
         windows = problem.windows
         if not target.is_cpu or windows is None or any(windows.margins) or problem.lhs_run == problem.shape.k:
             return
-        if windows.groups > 1:
-            return
         lanes = lanes_of(target, problem.dtype)
         height, width = (1, *(axis.positions for axis in windows.axes))[-2:]
         tiles = [
@@ -90,7 +88,7 @@ class CpuConv(CpuMainloop):
         return product(self.grid(problem.windows))
 
     def row_tile(self, b: Builder, problem: ContractProblem, matrix: Expr, number: Expr) -> RowTile:
-        return _Patch(b, problem, self, number)
+        return _Patch(b, problem, self, matrix, number)
 
     def estimate(self, problem: ContractProblem, target: Target, c: CpuCosts) -> float:
         windows, lanes = problem.windows, lanes_of(target, problem.dtype)
@@ -128,7 +126,7 @@ def _is_planar(windows: ConvWindows) -> bool:
 
 
 class _Patch(RowTile):
-    def __init__(self, b: Builder, problem: ContractProblem, s: CpuConv, number: Expr) -> None:
+    def __init__(self, b: Builder, problem: ContractProblem, s: CpuConv, group: Expr, number: Expr) -> None:
         assert problem.windows is not None
         self._b, self._problem, self._windows, self._block_k = b, problem, problem.windows, s.block_k
         windows, lanes = self._windows, lanes_of(b.target, problem.dtype)
@@ -144,7 +142,7 @@ class _Patch(RowTile):
         corner = [each * block for each, block in zip(tile, blocks, strict=True)]
         counts = [trimmed(b, x.positions, at, n) for x, at, n in zip(windows.axes, corner, blocks, strict=True)]
         self.count = as_size(b.let("windows", as_expr(product(counts)), s.tile_rows() + 1))
-        self._copy(image, corner, counts, lanes)
+        self._copy(image, group, corner, counts, lanes)
         self._tabulate(image, corner, counts)
 
     def _pixel(self, pixel: list[Expr], channel: Size) -> Load:
@@ -153,22 +151,23 @@ class _Patch(RowTile):
             return self._pixels[channel * math.prod(self._spans) + position]
         return self._pixels[position * channels + channel]
 
-    def _copy(self, image: Expr, corner: list[Expr], counts: list[Size], lanes: int) -> None:
-        b, axes, source = self._b, self._windows.axes, self._windows.image
+    def _copy(self, image: Expr, group: Expr, corner: list[Expr], counts: list[Size], lanes: int) -> None:
+        b, axes, source, channels = self._b, self._windows.axes, self._windows.image, self._windows.channels
 
         def store(pixel: list[Expr], channel: Expr) -> Store:
             at = [start * x.stride - x.padding + i for x, start, i in zip(axes, corner, pixel, strict=True)]
-            value = masked(source(image, *at, channel), inside([*at, channel], source.shape[1:]))
+            shown = inside([*at, channel], [*source.shape[1:-1], channels])
+            value = masked(source(image, *at, group * channels + channel), shown)
             return Store(self._pixel(pixel, channel), value)
 
         spans = [(count - 1) * x.stride + x.span(1) for x, count in zip(axes, counts, strict=True)]
         if self._planar:
-            for channel, *line, i in _loops(b, [self._windows.channels, *spans[:-1], ceil_div(spans[-1], lanes)]):
+            for channel, *line, i in _loops(b, [channels, *spans[:-1], ceil_div(spans[-1], lanes)]):
                 elem = b.var("elem", lanes)
                 write(b, [store([*line, i * lanes + elem], channel)], elem)
         else:
             for pixel in _loops(b, spans):
-                pack_line(b, functools.partial(store, pixel), self._windows.channels, lanes)
+                pack_line(b, functools.partial(store, pixel), channels, lanes)
 
     def _tabulate(self, image: Expr, corner: list[Expr], counts: list[Size]) -> None:
         b, axes = self._b, self._windows.axes
