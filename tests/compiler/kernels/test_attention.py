@@ -220,3 +220,13 @@ def test_three_tf32_products_keep_the_accuracy_of_floats(hopper, name, monkeypat
     draw_schedules(monkeypatch, name, Tf32x3MultistageAttention)
     (launch,) = (x for x in MASKS[name][0]().check(BACKENDS[hopper]).launches if x.template == "attention")
     assert "products=3" in launch.schedule
+
+
+@pytest.mark.dealt(2)
+def test_huge_scores_pick_one_value(backend):
+    """Whole numbers keep the products exact. The greatest of each row is about 4e9."""
+    rng = np.random.default_rng(0)
+    q, v = np.full((1, 20, 16), 2.0**15, np.float32), rng.integers(-9, 9, (1, 90, 16)).astype(np.float32)
+    k = (rng.permutation(90) * 80 + np.zeros((1, 16, 1))).astype(np.float32)
+    case = Case("s = MatMul(q, k); t = Mul(s, c); p = Softmax(t); y = MatMul(p, v)", dict(q=q, k=k, v=v), dict(c=0.3))
+    np.testing.assert_array_equal(backend.run(case.model, case.feeds, "fp16")[0]["y"], case.expected["y"])

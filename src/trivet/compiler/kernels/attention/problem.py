@@ -37,7 +37,7 @@ from trivet.compiler.kernels.problem import LoadFunction, MainloopProblem
 from trivet.compiler.kernels.tma import TiledTmaOperand
 from trivet.compiler.kernels.vectors import is_column_major
 
-_CACHED_BYTES = 16 << 20  # Of keys and values: about what stays in an L2 cache.
+_CACHED_BYTES = 32 << 20  # Of keys and values: about what stays in an L2 cache.
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,8 @@ class AttentionProblem(MainloopProblem):
     def typical_steps(self, block_m: int, block_n: int) -> tuple[float, int]:
         """About how many steps a tile of queries takes: on average, and at most."""
         (mean, most), every = self.keys_seen, ceil_div(self.sizes[2], block_n)
+        if not self.band:
+            return every, every
         edges = sum(bound is not None for bound in (self.band.lower, self.band.upper))
         overhang = edges * (min(block_m, self.sizes[1]) + block_n - math.gcd(block_m, block_n)) / 2
         return min(max((mean + overhang) / block_n, 1), every), min(math.ceil((most + overhang + 1) / block_n), every)
@@ -133,7 +135,9 @@ class AttentionProblem(MainloopProblem):
     def _cached_heads(self) -> Size:
         """A divisor of the heads whose keys and values fit the cache together."""
         (heads, _, keys, _), extent = self.sizes, self.extents[0]
-        most = max(1, _CACHED_BYTES // (keys * (self.head_dim + self.value_dim) * self.dtype.itemsize))
+        stored = sum(load.buffer.size for load in loads(self.k.value, self.v.value))  # Heads may share theirs.
+        elements = min(keys * (self.head_dim + self.value_dim), ceil_div(stored, heads))
+        most = max(1, _CACHED_BYTES // max(elements * self.dtype.itemsize, 1))
         return extent if heads <= most else next(n for n in range(most, 0, -1) if alignment(as_expr(extent)) % n == 0)
 
     def steps(self, head: Expr, first: Expr, block_m: int, block_n: int) -> tuple[Expr, Expr]:

@@ -10,11 +10,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from trivet.compiler.ir import (
-    BF16,
-    F16,
     F32,
     FALSE,
-    I32,
     ZERO,
     Apply,
     Const,
@@ -25,7 +22,6 @@ from trivet.compiler.ir import (
     Var,
     apply,
     as_expr,
-    bitcast,
     clamp,
     inside,
     maximum,
@@ -54,10 +50,11 @@ class OnlineSoftmax:
         self._set_outputs(lambda *_: 0)
 
     def prepare(
-        self, qk: TiledMma, first_key: Expr, edge: Expr, *, ragged: bool = True
+        self, qk: TiledMma, first_key: Expr, edge: Expr, *, ragged: bool = True, early: bool = True
     ) -> Callable[[Tile | None], None]:
         """Start to load what a step's scores need. Only at an `edge` are any masked, or `ragged`: past the last key.
 
+        Without the registers to load them `early`, each is loaded where it is used.
         Call the function that this returns once `qk` holds the step's products. It turns them into probabilities in
         place, and also writes those to a tile if it is given one.
         """
@@ -67,7 +64,8 @@ class OnlineSoftmax:
         query, key = self._first + index.row, first_key + index.column
         inner, masked = problem.scores(self._head, query, key, accumulator, ragged=ragged)
         masked = inner if edge is FALSE else masked
-        inner, masked = fetch(b, [inner, masked], elem, index.i, index.vector)
+        if early:
+            inner, masked = fetch(b, [inner, masked], elem, index.i, index.vector)
 
         def is_visible() -> Expr:
             """The row's bounds are counted from the thread's first key, so that each of its keys is a constant."""
@@ -101,9 +99,10 @@ class OnlineSoftmax:
                 (top,) = all_reduce(b, maximum, [set_and_reduce(accumulator, maximum, -math.inf)], qk.lanes_per_row)
                 top = b.let("top", maximum(self._max[i], top))
                 shift = b.let("shift", select(top > -math.inf, top, 0))  # So far, the row may be wholly masked.
+                exponent = _exponent(b, shift, to_base_two, problem.dtype)
                 b.store(self._rescale[i], apply("exp2", (self._max[i] - shift) * to_base_two))
                 b.store(self._max[i], top)
-                probability = _truncate(apply("exp2", (accumulator - shift) * to_base_two), qk.config.operand)
+                probability = apply("exp2", exponent(accumulator))
                 b.store(self._sum[i], self._sum[i] * self._rescale[i] + set_and_reduce(probability, operator.add, 0))
                 if probabilities:
                     for _ in b.unrolled(index.vector):
@@ -155,15 +154,23 @@ class OnlineSoftmax:
                 b.store(self._output(index.i, index.j), value(index.i, index.j))
 
 
-def _truncate(probability: Expr, operand: DType) -> Expr:
-    """Drop the bits that the operand type would lose. Dividing by a sum of such values cancels most of the loss."""
-    lost = {F16: 13, BF16: 16}.get(operand)
-    return bitcast(bitcast(probability, I32) & -(1 << lost), F32) if lost else probability
-
-
 def _in_base_two(problem: AttentionProblem) -> tuple[AttentionProblem, float]:
-    """The problem, and the factor that makes its scores fit for `exp2`. A score that only scales absorbs the factor."""
+    """The problem, and the factor that makes its scores fit for `exp2`. That takes in a score that only scales."""
     match problem.score.value:
-        case Apply("mul", (Var() as product, Const(scale))) if problem.band.unbanded is None:
-            return replace(problem, score=replace(problem.score, value=product * (scale * LOG2_E))), 1
+        case Apply("mul", (Var() as product, Const(scale))) if 0 < scale <= 1 and problem.band.unbanded is None:
+            return replace(problem, score=replace(problem.score, value=product)), scale * LOG2_E
     return problem, LOG2_E
+
+
+def _exponent(b: Builder, shift: Expr, factor: float, operands: DType) -> Callable[[Expr], Expr]:
+    """`(score - shift) * factor`. That is one FMA, unless the operands are precise enough to show its rounding.
+
+    The rounding of a huge `shift * factor` could make the weights overflow. The factor is then a power of two, which
+    changes the scores no more than their own rounding has.
+    """
+    if operands is F32:
+        return lambda score: (score - shift) * factor
+    exact = Const(2 ** math.floor(math.log2(factor)), F32)
+    multiplier = b.let("factor", select(abs(shift) < 2**24 / factor, factor, exact))
+    offset = b.let("offset", shift * multiplier)
+    return lambda score: score * multiplier - offset

@@ -70,6 +70,10 @@ class WarpSpecializedAttention(Mainloop[AttentionProblem]):
         others = loaded + self.block_n // 4 - 8 if overlaps else max(loaded, self.block_n // 16)
         return WarpRoles(self.warpgroups, self.occupancy, accumulators + others, self.block_n // 2)
 
+    def loads_early(self, problem: AttentionProblem) -> bool:
+        """Whether there are registers to load what a step's scores need before their MMA."""
+        return self._roles(problem, problem.score_registers(self.block_n)).fits
+
     def overlaps(self, problem: AttentionProblem) -> bool:
         """Whether a step's softmax runs beside the MMA of the previous step's values. That takes more registers."""
         roles = self._roles(problem, problem.score_registers(self.block_n), overlaps=True)
@@ -107,7 +111,8 @@ class WarpSpecializedAttention(Mainloop[AttentionProblem]):
             wanted = s.iterations(sizes, target) * ceil_div(typical_keys, block_n)
             stages = min(free // (2 * block_n * (head_dim + value_dim)), wanted, _MAX_STAGES)
             useful = s.block_m - WGMMA_M < queries and (occupancy - 1) * target.processors < s.tiles(sizes)
-            if useful and roles.fits and stages >= min(wanted, 2):
+            fits = roles.fits and (block_n <= 208 or s.loads_early(problem))  # Spills would serialise a wider `wgmma`.
+            if useful and fits and stages >= min(wanted, 2):
                 yield replace(s, stages=stages)
 
     @staticmethod
@@ -119,7 +124,7 @@ class WarpSpecializedAttention(Mainloop[AttentionProblem]):
         keys, dims = (steps - 1) * self.block_n + self.last_step(problem), problem.head_dim + problem.value_dim
         multiplying = WGMMA_M * keys * dims / c.matrix_fmas_per_cycle
         softmax = c.softmax_key_cycles * keys + steps * (c.softmax_step_cycles + problem.value_dim)
-        if not self._roles(problem, problem.score_registers(self.block_n)).fits:
+        if not self.loads_early(problem):
             softmax *= c.spill_factor
         latency = multiplying + softmax + c.step_latency * steps + c.tile_latency
         copying = 2 * (keys * dims + self.block_m * problem.head_dim) / c.global_bytes_per_cycle
@@ -289,7 +294,7 @@ class _AttentionWorkgroup:
             first_key = (tile.last_step - j) * s.block_n
             corner = tile.first + subgroup // 4 * WGMMA_M, first_key, WGMMA_M, 4 * qk.thread_columns
             edge = problem.is_edge(*corner) if j is ZERO else ~problem.band.covers(*corner)
-            update = softmax.prepare(qk, first_key, edge, ragged=j is ZERO)
+            update = softmax.prepare(qk, first_key, edge, ragged=j is ZERO, early=s.loads_early(problem))
             k.pipeline.consumer_wait(tile.taken + j)
             qk.start_scores(q, tile.number, k, tile.taken + j)
             return update
