@@ -23,6 +23,7 @@ CASES = {
     "bias alone": lambda: layer(1200, 256, 512, "y = Softmax(t)"),
     "late residual": lambda: layer(200, 80, 384, "u = Tanh(t); y = Add(u, r)"),
     "ragged": lambda: layer(131, 43, 200),
+    "short vectors": lambda: layer(70, 180, 72),
     "two outputs": lambda: layer(70, 64, 512, "y1 = Add(t, r); y2 = Relu(y1); y3 = Mul(t, t)"),
     "batch": lambda: Case("t = Transpose<perm=[0,2,1]>(b); y = MatMul(a, t)", dict(a=(3, 70, 96), b=(3, 40, 96))),
     "3x3": lambda: convolution((2, 64, 9, 20), (32, 64, 3, 3), "pads=[1,1,1,1]"),

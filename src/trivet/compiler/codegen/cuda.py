@@ -1,5 +1,6 @@
 """Header-free CUDA C++."""
 
+import functools
 from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import bfloat_helpers
@@ -14,8 +15,9 @@ from trivet.compiler.codegen.ptx import (
     vector,
     volatile_asm,
 )
-from trivet.compiler.ir import BF16, F32, F64, Apply, DType, mathlib
+from trivet.compiler.ir import BF16, F32, F64, ZERO, Apply, Const, DType, Expr, Load, Var, mathlib
 from trivet.compiler.ir import kernel as k
+from trivet.compiler.ir.affine import terms_of
 from trivet.targets import MatrixUnit
 
 _SMALL_WEIGHT_BYTES = 64 << 10
@@ -32,6 +34,10 @@ _HELPERS = {
     "float_to_half": pure_asm("float_to_half", "cvt.rn.f16.f32", "half", x="float"),
     **bfloat_helpers(INLINE),
     "cvt_bf16_f32": pure_asm("cvt_bf16_f32", "cvt.rn.bf16.f32", "bfloat", x="float"),
+    # An empty `asm` hides how an address was made.
+    "opaque": f"""\
+{INLINE} unsigned opaque(unsigned address) {{ asm("" : "+r"(address)); return address; }}
+template <class T> {INLINE} T *opaque(T *pointer) {{ asm("" : "+l"(pointer)); return pointer; }}""",
     "fast_exp2": pure_asm("fast_exp2", "ex2.approx.ftz.f32", "float", x="float"),
     "fast_rcp": pure_asm("fast_rcp", "rcp.approx.ftz.f32", "float", x="float"),
 }
@@ -40,17 +46,17 @@ _HELPERS = {
 def _ldmatrix(name: str, count: int, *, transposed: bool) -> str:
     opcode = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
     instruction = f"{opcode} {vector(0, count)}, [%{count}];"
-    inputs, outputs = bind("r", [shared_address("row")]), bind_words("=r", "to", count)
-    return volatile_asm(name, "void *to, const void *row", instruction, inputs, outputs)
+    inputs, outputs = bind("r", ["row"]), bind_words("=r", "to", count)
+    return volatile_asm(name, "void *to, unsigned row", instruction, inputs, outputs)
 
 
 def _cp_async(name: str, nbytes: int, *, cached: bool) -> str:
     """Where `valid` is false it reads nothing, and writes zeros."""
     return volatile_asm(
         name,
-        "void *to, const void *from, bool valid",
+        "unsigned to, const void *from, bool valid",
         f"cp.async.{'ca' if cached or nbytes < 16 else 'cg'}.shared.global [%0], [%1], {nbytes}, %2;",
-        f'"r"({shared_address("to")}), "l"(from), "r"(valid ? {nbytes} : 0)',
+        f'"r"(to), "l"(from), "r"(valid ? {nbytes} : 0)',
     )
 
 
@@ -111,7 +117,7 @@ class CudaPrinter(GpuPrinter):
                 cached = source.buffer.space == "weight" and source.buffer.nbytes <= _SMALL_WEIGHT_BYTES
                 name = f"cp_async{nbytes}{'_ca' * cached}"
                 self.use(name, _cp_async(name, nbytes, cached=cached))
-                self.call(name, place, source, self.guard(source))
+                self.call(name, self._address(place), self._address(source), self.guard(source))
             case k.CpAsyncCommit():
                 self.ptx("cp.async.commit_group")
             case k.CpAsyncWait(pending):
@@ -121,9 +127,33 @@ class CudaPrinter(GpuPrinter):
             case k.Ldmatrix(place, source, count, transposed):
                 name = f"ldmatrix_x{count}{'_trans' * transposed}"
                 self.use(name, _ldmatrix(name, count, transposed=transposed))
-                self.call(name, place, source)
+                self.call(name, place, self._address(source))
             case _:
                 super().instruction(statement)
+
+    def _address(self, element: Load) -> str:
+        """A base for the compiler to hoist, plus bytes that all threads share, plus bytes that unrolling fixes.
+
+        Left to itself, the compiler would merge the three and work them all out again for each access of a mainloop.
+        """
+        (serial, unrolled), (terms, constant) = self._counters, terms_of(element.index)
+
+        def within(counters: set[Var]) -> Expr:
+            return sum((n * x for x, n in terms.items() if x.free and x.free <= counters), start=Const(constant))
+
+        fixed, uniform = within(unrolled), within(serial | unrolled)
+        base = f"&{self.place(element.buffer[element.index - uniform])}"
+        address, itemsize = shared_address(base) if element.buffer.space == "shared" else base, element.dtype.itemsize
+        for offset in (x for x in (uniform - fixed, fixed) if x is not ZERO):
+            scaled = offset * itemsize if element.buffer.space == "shared" else offset
+            address = f"{self.use('opaque')}({address}) + ({self.text(scaled)})"
+        return address
+
+    @functools.cached_property
+    def _counters(self) -> tuple[set[Var], set[Var]]:
+        """Those of the serial loops, and those of the others."""
+        loops = [x for x in k.statements(self.kernel.body) if isinstance(x, k.For)]
+        return {x.var for x in loops if x.kind == "serial"}, {x.var for x in loops if x.kind != "serial"}
 
     def ptx(self, instruction: str) -> None:
         self.line(f'asm volatile("{instruction};" ::: "memory");')

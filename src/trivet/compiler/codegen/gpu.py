@@ -1,13 +1,11 @@
 """What CUDA and HIP have in common: C++ kernels that take pointers, and shared memory that the launch sizes."""
 
-import functools
 from abc import abstractmethod
 from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import CFamilyPrinter
-from trivet.compiler.ir import F32, Buffer, Const, DType, Load, Var
+from trivet.compiler.ir import F32, Buffer, DType, Load
 from trivet.compiler.ir import kernel as k
-from trivet.compiler.ir.affine import terms_of
 from trivet.targets import MatrixUnit
 from trivet.targets.tensor_map import SWIZZLE_ALIGNMENT
 
@@ -44,20 +42,8 @@ class GpuPrinter(CFamilyPrinter):
 
     def call(self, function: str, *arguments: Load | str | int) -> None:
         """A load among the arguments stands for its address."""
-        texts = [self.address(x) if isinstance(x, Load) else str(x) for x in arguments]
+        texts = [f"&{self.place(x)}" if isinstance(x, Load) else str(x) for x in arguments]
         self.line(f"{function}({', '.join(texts)});")
-
-    def address(self, element: Load) -> str:
-        """What unrolling will make a constant is added last, so that it can become the instruction's own offset."""
-        terms, constant = terms_of(element.index)
-        offset = sum((n * x for x, n in terms.items() if x.free and x.free <= self._unrolled), start=Const(constant))
-        if element.buffer.space == "private" or not offset.free:
-            return f"&{self.place(element)}"
-        return f"&{self.place(element.buffer[element.index - offset])} + ({self.text(offset)})"
-
-    @functools.cached_property
-    def _unrolled(self) -> set[Var]:
-        return {x.var for x in k.statements(self.kernel.body) if isinstance(x, k.For) and x.kind != "serial"}
 
     def prologue(self) -> None:
         self.define(self.kernel.group, self.render("group"))

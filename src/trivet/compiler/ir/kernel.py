@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from trivet.compiler.ir.expr import Buffer, Expr, Load, Size, Var
 from trivet.targets import MatrixUnit, TensorMap
@@ -16,6 +16,9 @@ from trivet.targets import MatrixUnit, TensorMap
 @dataclass(frozen=True)
 class Statement:
     """The statements that only Hopper has are in `warpgroups.py`."""
+
+
+_S = TypeVar("_S", bound=Statement)
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,7 @@ class Kernel:
         return [root for statement in statements(self.body) for root in expressions(statement)]
 
 
-def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+def map_expressions(statement: _S, change: Callable[[Expr], Expr]) -> _S:
     """The statement with each of its expressions changed, and those of any statements within it."""
 
     def changed(part: object) -> Any:

@@ -23,6 +23,7 @@ from trivet.compiler.ir import (
     Expr,
     Index,
     Load,
+    Var,
     flatten,
     select,
     unflatten,
@@ -158,6 +159,10 @@ class TiledMma(ABC):
         block, fragment, owner, within = unflatten(column, (blocks, fragments, self.lanes_per_row, self.run))
         return flatten((block, owner, fragment, within), (blocks, self.lanes_per_row, fragments, self.run))
 
+    def in_vector(self, vector: Var, elem: Var) -> Expr:
+        """The `j` of an element of one of a row's vectors, which `permute_column` makes adjacent."""
+        return vector * elem.capacity + elem
+
     def accumulator(self, i: Expr, j: Expr) -> Load:
         fragment = i // self._lane_rows * self._fragments_n + j // self.run
         return self._accumulators[fragment * self._layout.elements + i % self._lane_rows * self.run + j % self.run]
@@ -202,7 +207,7 @@ class AccumulatorIndex:
     def __init__(self, b: Builder, mma: TiledMma, vector_width: int) -> None:
         self.i, self.vector = b.var("i", mma.thread_rows), b.var("j", mma.thread_columns // vector_width)
         self.elem = b.var("elem", vector_width)
-        self.j = self.vector * vector_width + self.elem
+        self.j = mma.in_vector(self.vector, self.elem)
         self.row, self.column = mma.row(self.i), mma.column(self.j)
         self._b = b
 

@@ -139,13 +139,13 @@ class TmaOperand(ABC):
 class TiledTmaOperand(TmaOperand):
     """A batch of matrices, or one that the whole batch shares, for TMA's tiled mode.
 
-    `wgmma` gives each thread two adjacent columns. For a wider `vector_width`, three more axes of a single matrix's
-    map permute its rows as they are loaded, in the way that `TiledMma.permute_column` describes.
+    `wgmma` gives each thread two adjacent columns. For a wider `vector_width`, two more axes of the map permute
+    the rows as they are loaded, in the way that `WarpgroupMma.permute_column` describes.
     """
 
     batch_axes: tuple[LoadFunction, ...]  # Each gives one coordinate of a matrix from its number.
     vector_width: int = 2
-    matrix_rows: int = 0  # If the matrices are stacked into one, the rows of each.
+    parts: int = 1  # A box is only one of this many equal parts of a tile.
 
     @staticmethod
     def of(operand: LoadFunction) -> TiledTmaOperand | None:
@@ -155,37 +155,33 @@ class TiledTmaOperand(TmaOperand):
         array = StridedArray.of(operand.value, [*batch, row, k]) if is_static(k.size) else None
         return array and TiledTmaOperand(array, tuple(LoadFunction((matrix,), axis) for axis in batch))
 
-    def stacked(self) -> TiledTmaOperand:
-        """The batch as one tall matrix, if it lies so. Past a matrix's last row, a box then reads the next one's."""
-        match self.batch_axes, self.array.shape, self.array.strides:
-            case [axis], [int(count), int(rows), k], [int(stride), int(pitch), 1] if stride == rows * pitch:
-                if axis.value is axis.parameters[0]:
-                    tall = self.array._replace(shape=(count * rows, k), strides=(pitch, 1))
-                    return TiledTmaOperand(tall, (), matrix_rows=rows)
-        return self
+    @property
+    def can_permute(self) -> bool:
+        """Whether its map has two axes to spare."""
+        return len(self.batch_axes) <= _MAX_BATCH_AXES - 2
 
     @property
     def trait(self) -> int:
         return 2 * bool(self.batch_axes) + (self.array.buffer.space == "weight")
 
     def tensor_map(self, parameters: Sequence[Buffer], rows: int, block_k: int) -> TensorMap[Size]:
-        line, (height, pitch), *_ = axes = self.array.axes
-        if self.vector_width == 2:
-            return self.array.tensor_map(parameters, axes, (block_k, rows, *[1] * len(self.batch_axes)))
-        block = 4 * self.vector_width  # The four threads that share a row of the result take a vector each.
-        within: list[tuple[int, Size]] = [
-            (2, pitch),
-            (4, self.vector_width * pitch),
-            (self.vector_width // 2, 2 * pitch),
-        ]
-        box = block_k, *(size for size, _ in within), rows // block
-        return self.array.tensor_map(parameters, [line, *within, (height // block, block * pitch)], box)
+        line, (height, pitch), *batch = axes = self.array.axes
+        width, ones = self.vector_width, [1] * len(batch)
+        if width == 2:
+            return self.array.tensor_map(parameters, axes, (block_k, rows // self.parts, *ones))
+        permuted: list[tuple[Size, Size]] = [(2, pitch), (height // width, width * pitch), (width // 2, 2 * pitch)]
+        box = block_k, 2, rows // width, width // 2 // self.parts, *ones
+        return self.array.tensor_map(parameters, [line, *permuted, *batch], box)
 
     def coordinates(self, matrix: Expr, row: Expr, segment: Expr, k: Expr) -> tuple[Index, Index]:
-        row += matrix * self.matrix_rows
-        if self.vector_width == 2:
-            return (k, row, *(axis(matrix) for axis in reversed(self.batch_axes))), ()
-        return (k, ZERO, ZERO, ZERO, row // (4 * self.vector_width)), ()
+        return self.part_coordinates(matrix, row, k, ZERO, 0), ()
+
+    def part_coordinates(self, matrix: Expr, row: Expr, k: Expr, part: Expr, rows: int) -> Index:
+        """The coordinates of one part of the tile of `rows` that starts at `row` and `k`."""
+        width, batch = self.vector_width, [axis(matrix) for axis in reversed(self.batch_axes)]
+        if width == 2:
+            return k, row + part * (rows // self.parts), *batch
+        return k, ZERO, row // width, part * (width // 2 // self.parts), *batch
 
 
 @dataclass(frozen=True)

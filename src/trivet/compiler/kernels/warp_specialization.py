@@ -8,7 +8,21 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trivet.compiler.ir import F32, ZERO, Apply, Buffer, Const, DType, Expr, Load, Size, round_up
+from trivet.compiler.ir import (
+    F32,
+    ZERO,
+    Apply,
+    Buffer,
+    Const,
+    DType,
+    Expr,
+    Load,
+    Size,
+    Var,
+    flatten,
+    round_up,
+    unflatten,
+)
 from trivet.compiler.ir import warpgroups as w
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Barrier
@@ -171,6 +185,15 @@ class WarpgroupMma(RegisterMma):
 
     def row(self, i: Expr) -> Expr:
         return super().row(i) + i // 2 * (WGMMA_M - 16)
+
+    def permute_column(self, column: Expr, vector_width: int) -> Expr:
+        """A vector takes a pair from each equal part of the tile. A tensor map can say that, whatever N it divides."""
+        parts, vectors = vector_width // 2, self._block_n // vector_width
+        part, vector, within = unflatten(column, (parts, vectors, 2))
+        return flatten((vector, part, within), (vectors, parts, 2))
+
+    def in_vector(self, vector: Var, elem: Var) -> Expr:
+        return (elem // 2 * vector.capacity + vector) * 2 + elem % 2
 
     def fence(self) -> None:
         self._b.emit(w.FenceOperands(self._accumulators))

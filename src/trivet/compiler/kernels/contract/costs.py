@@ -46,20 +46,21 @@ class MultistageCosts:
     """The defaults are for a chip with `cp.async`."""
 
     # Throughput, which the workgroups on a processor share.
-    matrix_fmas_per_cycle: float = 2200
-    scalar_fmas_per_cycle: float = 210
-    shared_bytes_per_cycle: float = 80
-    global_bytes_per_cycle: float = 70
-    row_overhead_bytes: float = 97  # Each row of a tile costs as much as this many more bytes.
-    step_overhead_cycles: float = 36
-    stored_elements_per_cycle: float = 4.1
+    matrix_fmas_per_cycle: float = 2500
+    scalar_fmas_per_cycle: float = 85
+    shared_bytes_per_cycle: float = 175
+    global_bytes_per_cycle: float = 180
+    row_overhead_bytes: float = 55  # Each row of a tile costs as much as this many more bytes.
+    step_overhead_cycles: float = 72
+    split_bytes_per_cycle: float = 42  # Of fragments, into TF32 parts.
+    stored_elements_per_cycle: float = 3.9
     # Latency, which they hide for each other.
-    prologue_cycles: float = 3000
-    load_issue_cycles: float = 19  # For each vector that a thread loads.
-    barrier_latency: float = 33
-    global_latency: float = 810
-    split_k_latency: float = 1750
-    split_k_bytes_per_cycle: float = 35
+    prologue_cycles: float = 2500
+    load_issue_cycles: float = 13  # For each vector that a thread loads.
+    barrier_latency: float = 64
+    global_latency: float = 620
+    split_k_latency: float = 2600
+    split_k_bytes_per_cycle: float = 44
 
 
 @dataclass(frozen=True, kw_only=True)

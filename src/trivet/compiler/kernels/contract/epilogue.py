@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 
-from trivet.compiler.ir import Apply, Assert, Expr, substitute, walk
+from trivet.compiler.ir import Apply, Assert, Expr, loads, substitute, walk
 from trivet.compiler.ir.builder import Builder
-from trivet.compiler.ir.kernel import Store
+from trivet.compiler.ir.kernel import Store, map_expressions
 from trivet.compiler.kernels.mma import AccumulatorIndex, TiledMma
 from trivet.compiler.kernels.problem import LoadFunction, StoreFunction
 from trivet.compiler.kernels.vectors import fetch_stores, write
 
 _MAX_TO_PREFETCH = 32
 """A thread with at most this many accumulators has registers to spare for its epilogue's operands."""
+
+_BYTES_AT_ONCE = 64
+"""Any thread has registers for this much of them."""
 
 TileStores = Callable[[Expr, Expr, Expr], list[Store]]
 """The stores for a row and a column of the tile, given the sum there."""
@@ -32,9 +35,19 @@ class Epilogue:
         self._stores = fetch_stores(self._b, self._stores, index.elem, index.i, index.vector, weights_only=weights_only)
 
     def write(self) -> None:
-        for _ in self._index.rows():
-            for _ in self._b.unrolled(self._index.vector):
-                write(self._b, self._stores, self._index.elem)
+        """Any operands still to be loaded are loaded for several vectors at once, so that the latencies overlap."""
+        b, index, vectors = self._b, self._index, self._index.vector.capacity
+        operands = [x for x in loads(*(store.value for store in self._stores)) if x.buffer.read_only]
+        nbytes = sum(x.dtype.itemsize for x in operands if index.elem in x.free) * index.elem.capacity
+        at_once = max(n for n in range(1, vectors + 1) if vectors % n == 0 and (n == 1 or n * nbytes <= _BYTES_AT_ONCE))
+        batch, vector = b.var("batch", vectors // at_once), b.var("j", at_once)
+        stores = [
+            map_expressions(x, lambda x: substitute(x, {index.vector: batch * at_once + vector})) for x in self._stores
+        ]
+        for _ in b.nest(index.i, batch):
+            fetched = fetch_stores(b, stores, index.elem, vector)
+            for _ in b.unrolled(vector):
+                write(b, fetched, index.elem)
 
 
 def split_addends(store: StoreFunction) -> tuple[list[LoadFunction], StoreFunction]:

@@ -74,7 +74,8 @@ class MultistageGemm(MultistageSchedule):
             return problem.store(matrix, *index, total, where=inside(index, (m, n)))
 
         copies = copy(lhs, problem.lhs, row_of, m), copy(rhs, problem.rhs, column_of, n)
-        pipeline = MultistagePipeline(b, copies, steps, s.stages)
+        early = s.workgroups(problem.shape) <= 2 * target.processors
+        pipeline = MultistagePipeline(b, copies, steps, s.stages, early=early)
         epilogue = Epilogue(b, mma, AccumulatorIndex(b, mma, width), stores)
 
         pipeline.load_weights()

@@ -1,4 +1,4 @@
-"""A mainloop for convolutions with few channels. A workgroup loads a patch of the image once, for all the taps.
+"""A mainloop for convolutions with few channels or filters. It loads a patch of the image once, for all the taps.
 
 The other mainloops fetch each pixel again for every window that holds it. That is what limits them when there is
 little to multiply for each pixel, as in the first layers of a network.
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from trivet.compiler.ir import ZERO, Expr, Load, Shape, ceil_div, flatten, inside, masked, product, unflatten
+from trivet.compiler.ir import ZERO, Expr, Load, Shape, ceil_div, flatten, inside, masked, product, round_up, unflatten
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel, Store
 from trivet.compiler.kernels.contract.costs import PATCH, PatchCosts
@@ -24,6 +24,7 @@ from trivet.compiler.kernels.windows import ConvWindows
 from trivet.targets import Target
 
 _MAX_CHANNELS = 96
+_FEW_FILTERS = 32  # With no more than this, a pixel is too little work for the other loops at any number of channels.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class PatchConv(Mainloop[ContractProblem]):
     def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
         config, windows = MmaConfig.fastest(target, problem.dtype), problem.windows
         if not (windows and _suits(config, windows)):
+            return
+        if windows.channels > _MAX_CHANNELS and problem.shape.n > _FEW_FILTERS:
             return
         unit, (h, w) = config.unit, windows.axes
         blocks = itertools.product(
@@ -88,11 +91,13 @@ class PatchConv(Mainloop[ContractProblem]):
 
     def _layouts(self, config: MmaConfig, windows: ConvWindows) -> tuple[TileLayout, TileLayout]:
         filters = config.rhs(self.block_n, windows.axes[1].taps * windows.channels)
-        return config.lhs(math.prod(self._patch_shape(windows)), windows.channels), filters
+        patch = config.lhs(math.prod(self._patch_shape(windows)), windows.channels)
+        return config.swizzled(patch), config.swizzled(filters)
 
     def _shared_bytes(self, config: MmaConfig, windows: ConvWindows) -> int:
         patch, filters = self._layouts(config, windows)
-        return patch.nbytes + self.stages * filters.nbytes + config.shared_bytes(self.subgroups) + SHARED_ALIGNMENT
+        tiles = round_up(patch.nbytes, filters.alignment) + self.stages * filters.nbytes
+        return tiles + config.shared_bytes(self.subgroups) + SHARED_ALIGNMENT
 
     @staticmethod
     def costs(target: Target) -> PatchCosts:
@@ -186,7 +191,7 @@ def _result_shape(problem: ContractProblem, windows: ConvWindows) -> Shape:
 def _suits(config: MmaConfig, windows: ConvWindows) -> bool:
     """The K of one MMA instruction must be contiguous in the patch: within a pixel, or in whole adjacent pixels."""
     unit, channels = config.unit, windows.channels
-    if config.target.is_cpu or not unit.instruction or len(windows.axes) != 2 or channels > _MAX_CHANNELS:
+    if config.target.is_cpu or not unit.instruction or len(windows.axes) != 2:
         return False
     h, w = windows.axes
     adjacent = channels == 8 and w.stride == w.dilation == 1 and w.taps * channels % unit.k == 0

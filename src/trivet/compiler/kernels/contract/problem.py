@@ -52,9 +52,10 @@ class ContractProblem(MainloopProblem):
     @property
     def later_traits(self) -> tuple[int, ...]:
         """Those that the first release's tuning records lack. Only its multistage loop took groups or floats."""
+        narrow = (0,) if self.tma_operands and not self.tma_operands[1].can_permute else ()
         if self._is_grouped:
             return *self._geometry, *self._tma_traits
-        return self._tma_traits if self.dtype is F32 else ()
+        return *(self._tma_traits if self.dtype is F32 else ()), *narrow
 
     @property
     def signature(self) -> str:
@@ -143,6 +144,5 @@ class ContractProblem(MainloopProblem):
         """Both operands, if TMA can load both."""
         lhs = TiledTmaOperand.of(self.lhs) or (self.windows and Im2colTmaOperand.of(self.windows))
         rhs = TiledTmaOperand.of(self.rhs)
-        rhs = rhs.stacked() if rhs and self._is_grouped else rhs
         lhs, rhs = lhs and lhs.read_as(self.dtype), rhs and rhs.read_as(self.dtype)
         return (lhs, rhs) if lhs and rhs else None

@@ -129,9 +129,9 @@ class _Producer:
         self._group, b, s, problem = group, group.b, group.s, group.problem
         assert problem.tma_operands is not None
         self._lhs, rhs = problem.tma_operands
-        self._rhs = replace(rhs, vector_width=s.vector_width(problem))
+        self._rhs = replace(rhs, vector_width=s.vector_width(problem), parts=s.multicast)
         self._lhs_map = b.tensor_map(self._lhs.tensor_map(problem.parameters, s.block_m, s.block_k))
-        self._rhs_map = b.tensor_map(self._rhs.tensor_map(problem.parameters, s.block_n // s.multicast, s.block_k))
+        self._rhs_map = b.tensor_map(self._rhs.tensor_map(problem.parameters, s.block_n, s.block_k))
 
     def emit(self) -> None:
         """The first stages get their weights while the previous kernel is still running, and their inputs after it."""
@@ -168,10 +168,11 @@ class _Producer:
                 at = self._lhs.coordinates(matrix, row, segment, start)
                 b.emit(w.TmaLoad(left.at(ZERO, ZERO), full, self._lhs_map, *at))
             if rhs:  # With multicast, each workgroup loads its share of the box for the whole cluster.
-                line = group.rank % s.multicast * (s.block_n // s.multicast)
-                at = self._rhs.coordinates(matrix, column + line, ZERO, segment * self._lhs.segment + start)
+                part, first_k = group.rank % s.multicast, segment * self._lhs.segment + start
+                place = right.at(part * (s.block_n // s.multicast), ZERO)
+                coordinates = self._rhs.part_coordinates(matrix, column, first_k, part, s.block_n)
                 mbarrier = group.one_shot if s.resident_weights else full
-                b.emit(w.TmaLoad(right.at(line, ZERO), mbarrier, self._rhs_map, *at, s.multicast))
+                b.emit(w.TmaLoad(place, mbarrier, self._rhs_map, coordinates, multicast=s.multicast))
 
 
 class _Consumer:

@@ -15,7 +15,9 @@ from trivet.targets import Target
 from trivet.targets.tensor_map import SWIZZLE_BYTES
 
 _MAX_STAGES = 12
-_CLUSTER_UTILIZATION = 0.91  # The share of the SMs that large clusters can fill, since each must fit in one GPC.
+_LONG_K = 64  # Steps.
+_CLUSTER_UTILIZATION = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
+"""The share of the SMs that clusters of each size can fill, since a cluster must fit in one GPC."""
 
 
 class PersistentGrid(NamedTuple):
@@ -81,8 +83,9 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
     def vector_width(self, problem: ContractProblem) -> int:
         """How many adjacent columns a thread gets."""
         assert problem.tma_operands is not None
-        block = math.gcd(problem.column_multiple, self.block_n // self.multicast, 64 // problem.dtype.itemsize)
-        return 2 if problem.tma_operands[1].batch_axes else max(2, block // 4)
+        if not problem.tma_operands[1].can_permute:
+            return 2
+        return max(2, math.gcd(problem.column_multiple, self.block_n // 4, 16 // problem.dtype.itemsize))
 
     def pieces(self, problem: ContractProblem) -> int:
         """Split-K divides a tile into pieces for its reduction. A piece is one vector of each thread of a subgroup."""
@@ -123,13 +126,14 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
             return
         assert problem.tma_operands is not None
         rhs = problem.tma_operands[1]
-        batched = rhs.batch_axes or rhs.matrix_rows
-        shared_weights = rhs.array.buffer.space == "weight" and not batched and is_static(problem.domain[2])
+        shared_weights = rhs.array.buffer.space == "weight" and not rhs.batch_axes and is_static(problem.domain[2])
         for warpgroups in (count for count in (1, 2, 3, 4) if self.block_m % (WGMMA_M * count) == 0):
             s = replace(self, warpgroups=warpgroups)
             for split_k in (2, 3, 4, 6, 8):
                 if grid.steps % split_k == 0 and grid.steps >= 2 * split_k and grid.tiles * split_k <= 1.5 * processors:
                     yield replace(s, split_k=split_k, occupancy=ceil_div(grid.tiles * split_k, processors))
+            if grid.steps % 2 == 0 and grid.steps >= _LONG_K and 0.75 * processors < grid.tiles <= 2 * processors:
+                yield replace(s, split_k=2)  # It takes several waves, but shorter ones, so less of the last is idle.
             for occupancy, sets in itertools.product((1, 2, 3), (1, 2)):
                 if (occupancy * sets - 1) * processors >= grid.tiles and (occupancy, sets) != (2, 1):
                     continue
@@ -160,7 +164,7 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         s, grid = self, self.grid(problem, target)
         outputs, boxes, tiles = s.block_m * s.block_n, s.boxes_per_stage * grid.steps, grid.tiles * s.cluster
         busy_share = min(1, tiles / target.processors)
-        per_processor = math.ceil(tiles / (target.processors * (_CLUSTER_UTILIZATION if s.cluster > 2 else 1)))
+        per_processor = math.ceil(tiles / (target.processors * _CLUSTER_UTILIZATION[s.cluster]))
 
         multiplying, multiply_latency = (grid.steps * cycles for cycles in s._step_cycles(problem, c))
         box_rows = (s.block_m + s.block_n * (not s.resident_weights) / s.multicast) * boxes
@@ -186,7 +190,10 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         start = c.prologue_cycles + exposed + weights / c.resident_weight_bytes_per_cycle
         reducing = (s.split_k > 1) * (c.split_k_latency + outputs / c.split_k_elements_per_cycle)
         clustering = reducing + (s.multicast > 1) * c.multicast_latency
-        return start + clustering + _smooth_max(work, critical_path, problem.traffic_bytes / c.dram_bytes_per_cycle)
+        waves = ceil_div(per_processor, s.occupancy) if s.split_k > 1 else 1  # With split-K, none is persistent.
+        return waves * (start + clustering) + _smooth_max(
+            work, critical_path, problem.traffic_bytes / c.dram_bytes_per_cycle
+        )
 
     def _step_cycles(self, problem: ContractProblem, c: WarpSpecializedCosts) -> tuple[float, float]:
         """How long one step's MMAs keep the processor busy, and how long they take if it has nothing else to do.
