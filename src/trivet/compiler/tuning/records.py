@@ -63,6 +63,8 @@ def _stems(target: Target, problem: Problem[Any], version: int) -> list[str]:
     Whatever a signature has gained since version 1 follows a plus sign.
     """
     signature = problem.signature.partition(" + ")[0] if version == 1 else problem.signature
+    if version == 1 and target.is_cpu:
+        signature = cpu_records.without_panels(signature, problem, target)
     unusual = any(each.isa == target.isa and each.processors != target.processors for each in NVIDIA.values())
     digest = hashlib.sha256(signature.encode()).hexdigest()[:32]
     return [f"{digest}-{target.processors}", digest] if unusual else [digest]
