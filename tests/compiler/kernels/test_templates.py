@@ -10,7 +10,7 @@ from tests.helpers.oracle import Case
 from tests.helpers.template_cases import CASES
 from trivet.compiler.graph.passes.attention import widest_head
 from trivet.compiler.kernels import Problem
-from trivet.compiler.kernels.contract import MultistageGemm
+from trivet.compiler.kernels.contract import ContractProblem, MultistageGemm
 from trivet.targets import named
 
 
@@ -47,6 +47,23 @@ def test_split_k_repeats_bit_for_bit(chip, precision, monkeypatch):
     assert (plan.counter_bytes > 0) == (plan.target != "cpu")
     first, second = (chip.run(case.model, case.feeds, precision)[0]["y"] for _ in range(2))
     assert first.tobytes() == second.tobytes()
+
+
+@pytest.mark.parametrize("precision", ["fp16", None])
+@pytest.mark.parametrize("name", ["matmul with an epilogue", "ragged matmul", "transposed operands", "convolution"])
+@pytest.mark.parametrize("chip", ["sm_90", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fragments_are_loaded_across_the_barrier(chip, name, precision, monkeypatch):
+    default = Problem.schedules
+
+    def schedules(problem, target):
+        if not isinstance(problem, ContractProblem):
+            return default(problem, target)
+        space = MultistageGemm.space(problem, target)
+        deferring = [s for s in space if s.defers(s.config(problem, target), s.steps(problem.shape))]
+        return [random.Random(name).choice(deferring or pytest.skip("this chip has no such schedule"))]
+
+    monkeypatch.setattr(Problem, "schedules", schedules)
+    CASES[name]().check(BACKENDS[chip], precision)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float64])

@@ -1,5 +1,7 @@
 """Floats on the matrix units: three TF32 products by default, and one with `precision="tf32"`."""
 
+import hashlib
+import json
 import random
 from dataclasses import replace
 
@@ -11,10 +13,12 @@ from tests.helpers.backends import BACKENDS
 from tests.helpers.mainloop_cases import CASES, FEATURES
 from tests.helpers.oracle import Case, relative_l2
 from tests.helpers.template_cases import CASES as TEMPLATE_CASES
+from trivet.compiler.cache import Cache
 from trivet.compiler.kernels import Problem
 from trivet.compiler.kernels.contract import ContractProblem, MultistageGemm, PatchConv, WarpSpecializedGemm
 from trivet.compiler.kernels.contract.multistage import Tf32x3MultistageGemm
 from trivet.compiler.kernels.contract.warp_specialized import Tf32x3WarpSpecializedGemm
+from trivet.compiler.tuning import records
 from trivet.targets import named
 
 THREE_PRODUCTS = [Tf32x3MultistageGemm, Tf32x3WarpSpecializedGemm]
@@ -120,6 +124,20 @@ def test_a_node_can_be_kept_in_fp32():
 def test_three_products_are_the_default_only_where_they_gain(name, gains):
     (task,) = product(np.ones((512, 512)), np.ones((512, 512))).tasks(target := replace(named(name), processors=8))
     assert isinstance(task.problem.schedules(target)[0], Tf32x3MultistageGemm) == gains
+
+
+def test_a_record_of_the_first_release_still_picks_fma(tmp_path):
+    target, signature = (
+        named("sm_90"),
+        "contract 1x512x512x512 input:float32[262144] input:float32[262144] output:float32[262144] 4 0 0",
+    )
+    path = tmp_path / "tuning" / "sm_90" / f"{hashlib.sha256(signature.encode()).hexdigest()[:32]}.v1.json"
+    path.parent.mkdir(parents=True)
+    schedule = dict(rows=64, columns=32, depth=32, subgroups_m=2, subgroups_n=2, stages=3, split=1)
+    path.write_text(json.dumps({"format": "trivet-tuning", "version": 1, "schedule": schedule}))
+    (task,) = product(np.ones((512, 512)), np.ones((512, 512))).tasks(target)
+    chosen = records.recall(Cache(tmp_path), target, task.problem, task.problem.schedules(target))
+    assert chosen == MultistageGemm(*schedule.values())
 
 
 def test_without_a_unit_it_is_plain_fp32(caplog):
