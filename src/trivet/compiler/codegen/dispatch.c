@@ -10,23 +10,33 @@ struct trivet_launch {
     trivet_int grid;
 };
 
-/* Counts of workgroups, each on a cache line of its own: waiting for one does not slow the claims on the other. */
+/* A grid is cut into up to this many parts. A thread starts on the same part of every launch, so that it mostly reads
+ * what it wrote itself, which is still in its core's cache. */
+enum { TRIVET_PARTS = 8 };
+
+/* Claims and completions have a cache line each: waiting for the one does not slow the other. */
 struct trivet_progress {
-    _Alignas(64) trivet_int claimed;
+    _Alignas(64) trivet_int claimed[TRIVET_PARTS];
     _Alignas(64) trivet_int done;
+    trivet_int arrived; /* Of the first launch: the threads so far. */
 };
 
 int sched_yield(void);
 
 /* Claim and run chunks of workgroups until none is left. The chunks shrink, so that the threads finish together. */
-static void trivet_work(const struct trivet_launch *launch, struct trivet_progress *progress, trivet_int threads,
-                        void *shared) {
+static void trivet_work(const struct trivet_launch *launch, struct trivet_progress *progress, trivet_int thread,
+                        trivet_int threads, void *shared) {
+    const trivet_int parts = threads < TRIVET_PARTS ? threads : TRIVET_PARTS, sharing = (threads - 1) / parts + 1;
     trivet_int left, done = 0;
-    while ((left = launch->grid - __atomic_load_n(&progress->claimed, __ATOMIC_RELAXED)) > 0) {
-        trivet_int run = (left - 1) / (2 * threads) + 1;
-        trivet_int first = __atomic_fetch_add(&progress->claimed, run, __ATOMIC_RELAXED);
-        for (trivet_int block = first; block < first + run && block < launch->grid; block++, done++)
-            launch->kernel(launch->arguments, block, shared);
+    for (trivet_int i = 0; i < parts; i++) {
+        const trivet_int part = (thread + i) % parts, start = launch->grid * part / parts;
+        const trivet_int end = launch->grid * (part + 1) / parts;
+        while ((left = end - start - __atomic_load_n(&progress->claimed[part], __ATOMIC_RELAXED)) > 0) {
+            const trivet_int run = (left - 1) / (4 * sharing) + 1;
+            const trivet_int first = start + __atomic_fetch_add(&progress->claimed[part], run, __ATOMIC_RELAXED);
+            for (trivet_int block = first; block < first + run && block < end; block++, done++)
+                launch->kernel(launch->arguments, block, shared);
+        }
     }
     if (done) __atomic_fetch_add(&progress->done, done, __ATOMIC_RELEASE);
 }
@@ -47,8 +57,9 @@ static void trivet_wait(const struct trivet_launch *launch, struct trivet_progre
  * none waits for another to arrive: a late one passes through the finished launches without touching their memory. */
 void trivet_dispatch(const struct trivet_launch *launches, struct trivet_progress *progress, trivet_int count,
                      trivet_int threads, void *shared) {
+    const trivet_int thread = count ? __atomic_fetch_add(&progress->arrived, 1, __ATOMIC_RELAXED) : 0;
     for (trivet_int i = 0; i < count; i++) {
-        trivet_work(&launches[i], &progress[i], threads, shared);
+        trivet_work(&launches[i], &progress[i], thread, threads, shared);
         trivet_wait(&launches[i], &progress[i]);
     }
 }

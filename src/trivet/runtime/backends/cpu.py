@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.errors import DeviceError
-from trivet.runtime import host, reservations, workers
+from trivet.runtime import copies, host, reservations, workers
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.artifact.sizing import LaunchSizes
 from trivet.runtime.device import Call, DeviceInfo, Resource, Span, sizes_of
@@ -58,10 +58,10 @@ class CpuDevice:
         _view(span).fill(byte)
 
     def upload(self, span: Span, array: NDArray[Any]) -> None:
-        _view(span)[: array.nbytes] = array.reshape(-1).view(np.uint8)
+        _copy(_view(span)[: array.nbytes], array.reshape(-1).view(np.uint8), self._threads)
 
     def download(self, span: Span, array: NDArray[Any]) -> None:
-        array.reshape(-1).view(np.uint8)[:] = _view(span)[: array.nbytes]
+        _copy(array.reshape(-1).view(np.uint8), _view(span)[: array.nbytes], self._threads)
 
     def load(self, binary: bytes, entry: str) -> Resource:
         return _CpuResource(_SharedLibrary(binary, entry))
@@ -165,6 +165,13 @@ def _aligned(nbytes: int) -> NDArray[np.uint8]:
     block = host.empty((nbytes + ALIGNMENT,), np.dtype(np.uint8))
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + nbytes]
+
+
+def _copy(target: NDArray[np.uint8], source: NDArray[np.uint8], threads: int) -> None:
+    if threads > 1 and target.nbytes == source.nbytes >= copies.PARALLEL_BYTES:
+        copies.move(target.ctypes.data, source.ctypes.data, source.nbytes)
+    else:
+        target[:] = source
 
 
 def _view(span: Span) -> NDArray[np.uint8]:
