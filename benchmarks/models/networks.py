@@ -1,4 +1,7 @@
-"""The benchmark networks as PyTorch modules, with seeded or pretrained weights, and their inputs."""
+"""The benchmark networks as PyTorch modules, with seeded or pretrained weights, and their inputs.
+
+`transformers` is imported only where it is needed, since that takes longer than many a case's export.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,15 +9,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    AttentionInterface,
-    BertConfig,
-    BertModel,
-    ResNetConfig,
-    ResNetForImageClassification,
-    ViTConfig,
-    ViTForImageClassification,
-)
 
 from benchmarks.models import lraspp, yolo
 from benchmarks.models.architectures import ARCHITECTURES
@@ -86,6 +80,8 @@ def calibrate(module: nn.Module, images: Tensor) -> nn.Module:
 
 
 def seeded_resnet(size: Size, **structure: object) -> nn.Module:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
     module = Classifier(ResNetForImageClassification(ResNetConfig(num_labels=1000, **structure)))
     seed_weights(module)
     for stage in module.model.resnet.encoder.stages:
@@ -97,6 +93,8 @@ def seeded_resnet(size: Size, **structure: object) -> nn.Module:
 
 def seeded_vit(size: Size) -> nn.Module:
     """Under SDPA's usual name, a trace or a capture gets a mask that hides nothing, and so no flash attention."""
+    from transformers import AttentionInterface, ViTConfig, ViTForImageClassification
+
     AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
     config = ViTConfig(image_size=size, num_labels=1000, attn_implementation="unmasked")
     module = Classifier(ViTForImageClassification(config))
@@ -123,6 +121,8 @@ def seeded_lraspp(size: Size) -> nn.Module:
 
 
 def seeded_bert(_: Size, *, pooler: bool, **sizes: int) -> nn.Module:
+    from transformers import BertConfig, BertModel
+
     module = Encoder(BertModel(BertConfig(attn_implementation="sdpa", **sizes), add_pooling_layer=pooler))
     seed_weights(module)
     for name, parameter in module.named_parameters():
@@ -132,10 +132,14 @@ def seeded_bert(_: Size, *, pooler: bool, **sizes: int) -> nn.Module:
 
 
 def pretrained_resnet() -> nn.Module:
+    from transformers import ResNetForImageClassification
+
     return Classifier(ResNetForImageClassification.from_pretrained("microsoft/resnet-50"))
 
 
 def pretrained_bert(repository: str, *, pooler: bool) -> nn.Module:
+    from transformers import BertModel
+
     return Encoder(BertModel.from_pretrained(repository, attn_implementation="sdpa", add_pooling_layer=pooler))
 
 
