@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from tests.helpers.backends import BACKENDS
@@ -70,10 +71,22 @@ def test_ragged_blocks(level, name, monkeypatch):
     assert OTHERS[name]().check(CPU).isa == level.isa
 
 
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_weights_are_widened_as_they_are_loaded(level, precision):
+    a, w = (np.random.default_rng(0).integers(-99, 99, shape).astype(np.float32) for shape in [(3, 40), (40, 50)])
+    case = Case("y = MatMul(a, w)", dict(a=a), dict(w=w))
+    np.testing.assert_array_equal(CPU.run(case.model, case.feeds, precision)[0]["y"], a @ w)
+
+
 def test_a_transposed_result_of_any_size():
     nodes = "t = MatMul(a, w); y = Transpose<perm=[0,2,1]>(t)"
     case = RangedCase(nodes, dict(a=("n", "m", 9)), dict(n=(1, 3), m=(0, 90)), dict(w=(9, 21)))
     case.check(CPU, case.draw(0, 4))
+
+
+def test_a_product_over_nothing_is_zero():
+    case = RangedCase("y = MatMul(a, b)", dict(a=(3, "k"), b=("k", 16)), dict(k=(0, 1)))
+    case.check(CPU, [dict(k=1), dict(k=0)])
 
 
 def test_a_weight_is_stored_once_with_less_than_a_panel_of_padding(level):

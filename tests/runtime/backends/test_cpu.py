@@ -33,7 +33,7 @@ def run_kernel(source, grid, threads, counts):
     return result
 
 
-@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("threads", [1, 2, 11])
 @pytest.mark.parametrize("grid", [0, 1, 2, 13, 100_003])
 def test_every_workgroup_runs_once(grid, threads):
     source = "void kernel(void *const *a, long block, void *s) { __atomic_fetch_add((int *)a[0] + block, 1, 0); }"

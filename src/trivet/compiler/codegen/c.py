@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import CFamilyPrinter, bfloat_helpers
-from trivet.compiler.ir import F32, F64, Apply, Buffer, DType, apply, mathlib
+from trivet.compiler.ir import F16, F32, F64, U32, Apply, Buffer, DType, apply, mathlib
 from trivet.compiler.ir.kernel import ClearFragment, For, Mma, MoveFragment, Statement
 from trivet.compiler.ir.simd import Prefetch, TransposeBlock
 
@@ -90,6 +90,8 @@ class CPrinter(CFamilyPrinter):
     def instruction(self, statement: Statement) -> None:
         """The vector unit's A fragment is one number, and its B and C fragments are one register each."""
         match statement:
+            case MoveFragment(place, source) if source.dtype.is_half:
+                self.line(f"{self.place(place)} = {self._widener(source.dtype)}(&{self.place(source)});")
             case MoveFragment(place, source):
                 fragment = place.buffer.fragment or source.buffer.fragment
                 view = "" if fragment and fragment[1] == "a" else f"*({self._register(place.dtype)} *)&"
@@ -105,6 +107,16 @@ class CPrinter(CFamilyPrinter):
                 self._transpose(block, width)
             case _:
                 raise NotImplementedError(statement)
+
+    def _widener(self, dtype: DType) -> str:
+        """The helper that loads a register of floats from halves. No builtin for F16C is common to GCC and Clang."""
+        floats, name = self._register(F32), f"load_{self.type(dtype)}_vector"
+        halves = f"*(const {self._register(DType.U16, self.target.vector_bytes // 4)} *)x"
+        if dtype is F16:
+            body = f'{floats} y; __asm__("vcvtph2ps %1, %0" : "=v"(y) : "m"({halves})); return y;'
+        else:
+            body = f"return ({floats})(__builtin_convertvector({halves}, {self._register(U32)}) << 16);"
+        return self.use(name, f"{_INLINE} {floats} {name}(const half *x) {{ {body} }}")
 
     def _transpose(self, block: Buffer, width: int) -> None:
         """Each stage interleaves row `i` with row `i + width / 2`. After log2(width) stages the block is transposed."""

@@ -4,9 +4,11 @@ from trivet.compiler.ir import TRUE, Expr, Size, Var, as_expr, capacity, divides
 from trivet.compiler.ir.builder import Builder
 
 
-def trimmed(b: Builder, extent: Size, first: Expr, block: int) -> Size:
-    """How much of the block that starts at `first` lies within the extent."""
-    return block if divides(block, extent) else b.let("count", minimum(extent - first, block), block + 1)
+def trimmed(b: Builder, extent: Size, first: Expr, block: int, *, may_be_empty: bool = False) -> Size:
+    """How much of the block that starts at `first` lies within the extent. It may start at the end only if told so."""
+    if divides(block, extent) and not may_be_empty:
+        return block
+    return b.let("count", minimum(extent - first, block), block + 1)
 
 
 def clamped(b: Builder, index: Expr, count: Size) -> Expr:

@@ -6,7 +6,7 @@ from trivet.compiler.ir import Expr, ceil_div
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.kernels.occupancy import throughput_cycles
-from trivet.compiler.kernels.problem import CPU_GRAIN, LoadFunction, Problem, Schedule, powers_of_two
+from trivet.compiler.kernels.problem import LoadFunction, Problem, Schedule, powers_of_two
 from trivet.compiler.kernels.vectors import write
 from trivet.targets import Target
 
@@ -27,10 +27,8 @@ class MapProblem(Problem[MapSchedule]):
     load: LoadFunction
 
     def space(self, target: Target) -> list[MapSchedule]:
-        (size,) = self.capacities if target.is_cpu else self.sizes
+        (size,) = self.sizes
         widths = powers_of_two(1, min(size, target.vector_bytes // self.min_itemsize))
-        if target.is_cpu:
-            return [MapSchedule(1, widths[-1], min(CPU_GRAIN, size) // widths[-1])]
         return [MapSchedule(t, width, 1) for t in powers_of_two(64, min(512, target.max_threads)) for width in widths]
 
     def estimate(self, target: Target, s: MapSchedule) -> float:

@@ -28,7 +28,9 @@ class CpuCosts:
     accumulator_cycles: float = 1.5  # To load and store one, around each call of the microkernel.
     call_cycles: float = 30
     copy_cycles: float = 3
+    widen_cycles: float = 7  # To convert a vector of halves as it is copied.
     copy_run_cycles: float = 4  # To find a run of adjacent elements, and see whether it is padding.
+    copy_line_cycles: float = 100  # Until the hardware has begun to prefetch a line of an image.
     softmax_row_cycles: float = 30
     softmax_vector_cycles: float = 12
     workgroup_cycles: float = 300
@@ -39,6 +41,9 @@ class CpuCosts:
         loading = (mr + nr) / self.loads_per_cycle
         step = max(mr * nr / self.fmas_per_cycle, loading, streaming, self.fma_latency) + loading / 32
         return k * step + self.accumulator_cycles * mr * nr + self.call_cycles
+
+    def copy(self, dtype: DType) -> float:
+        return self.copy_cycles + self.widen_cycles * dtype.is_half
 
     def launch(self, target: Target, workgroups: int, cycles: float) -> float:
         """The number of cores is not known until it runs. On a typical machine, each idles for half a workgroup."""
@@ -81,7 +86,7 @@ class Microkernel:
             self._move(place, self._sums[n])
 
     def update(self, lhs: Sequence[Load], rhs: Sequence[Load]) -> None:
-        """Add the outer product of an element for each row, and a vector for each column."""
+        """Add the outer product of an element for each row, and a vector for each column, which may be of halves."""
         for j, source in enumerate(rhs):
             self._move(self._columns[j], source)
         for i, source in enumerate(lhs):

@@ -5,9 +5,13 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
+from typing import TypeGuard
 
 from trivet.compiler.ir import (
+    F16,
+    F32,
     TRUE,
+    Apply,
     Assert,
     DType,
     Expr,
@@ -23,8 +27,10 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.edges import vector_along
+from trivet.compiler.kernels.microkernel import lanes_of
 from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.kernels.vectors import contiguous_run, is_contiguous, write, write_transposed
+from trivet.targets import Target
 
 Element = Callable[[Expr, Expr], Expr]
 """From a line of a tile, and a position along it."""
@@ -80,26 +86,35 @@ def pack_line(b: Builder, store: Callable[[Expr], Store], length: int, lanes: in
         write(b, [store(i * run + elem)], elem)
 
 
-def plain_load(value: Expr, dtype: DType) -> Load | None:
-    """`value`, if it is an unguarded load of that type whose address depends on no data."""
-    if not (isinstance(value, Load) and value.guard is TRUE and value.dtype is dtype):
-        return None
-    return None if any(isinstance(node, Load | Assert) for node in walk([value.index])) else value
+def _is_plain(value: Expr) -> TypeGuard[Load]:
+    """Whether it is an unguarded load whose address depends on no data."""
+    if not (isinstance(value, Load) and value.guard is TRUE):
+        return False
+    return not any(isinstance(node, Load | Assert) for node in walk([value.index]))
 
 
 @functools.lru_cache(maxsize=16)  # A cost model asks for each of a problem's schedules.
-def has_plain_rows(matrix: LoadFunction, dtype: DType) -> bool:
+def has_plain_rows(matrix: LoadFunction) -> bool:
     """Whether each row lies in memory as it is, so that a microkernel can broadcast from there."""
-    load, k = plain_load(matrix.value, dtype), matrix.parameters[-1]
-    return load is not None and k not in (load.index - k).free
+    k = matrix.parameters[-1]
+    return _is_plain(matrix.value) and k not in (matrix.value.index - k).free
 
 
 @functools.lru_cache(maxsize=16)
-def vector_stride(matrix: LoadFunction, dtype: DType, lanes: int) -> int | None:
+def vector_stride(matrix: LoadFunction, target: Target) -> int | None:
     """The stride along K of a matrix `[n, k]`, if a microkernel can load whole vectors along N from where it lies."""
-    *batch, n, k = matrix.parameters
+    (*batch, n, k), lanes = matrix.parameters, lanes_of(target, matrix.value.dtype)
     vector, elem = Var("vector", ceil_div(capacity(n.size), lanes), depth=-2), Var("elem", lanes, depth=-1)
-    load = plain_load(matrix(*batch, vector * lanes + elem, k), dtype)
-    if load is None or elem in (load.index - elem).free or load.index.hi >= load.buffer.size:
+    load = stored(matrix(*batch, vector * lanes + elem, k))
+    if not _is_plain(load) or elem in (load.index - elem).free or load.index.hi >= load.buffer.size:
         return None
-    return stride(load.index, k)
+    has_f16c = target.vector_bytes > 16
+    return stride(load.index, k) if load.dtype is not F16 or has_f16c else None
+
+
+def stored(value: Expr) -> Expr:
+    """A value as it was before it was widened from a half, if it was."""
+    match value:
+        case Apply("cast", (half,)) if half.dtype.is_half and value.dtype is F32:
+            return half
+    return value

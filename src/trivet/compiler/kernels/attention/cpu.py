@@ -80,7 +80,7 @@ class CpuAttention(Mainloop[AttentionProblem]):
         step = multiplying(s.nr(target, s.block_n), columns, head_dim)
         step += multiplying(s.nr(target, problem.value_dim), problem.value_dim, columns)
         step += rows * (c.softmax_row_cycles + c.softmax_vector_cycles * columns / lanes)
-        step += columns * (3 * head_dim + problem.value_dim) / lanes * c.copy_cycles
+        step += columns * (3 * head_dim + problem.value_dim) / lanes * c.copy(problem.dtype)
         return c.launch(target, heads * tiles, steps * step)
 
     def build(self, problem: AttentionProblem, target: Target) -> Kernel:

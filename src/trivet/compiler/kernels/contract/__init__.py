@@ -1,7 +1,7 @@
 """The contract template: a batched matmul, or GEMM. A convolution is an implicit GEMM over the windows of an image."""
 
-from trivet.compiler.kernels.contract.cpu import CpuGemm
 from trivet.compiler.kernels.contract.cpu_conv import CpuConv
+from trivet.compiler.kernels.contract.cpu_gemm import CpuGemm
 from trivet.compiler.kernels.contract.multistage import MultistageGemm
 from trivet.compiler.kernels.contract.patch import PatchConv
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape

@@ -7,12 +7,10 @@ packed for them, and each step prefetches those of the next.
 
 from __future__ import annotations
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self
 
 from trivet.compiler.ir import (
     TRUE,
@@ -28,7 +26,6 @@ from trivet.compiler.ir import (
     larger,
     loads,
     masked,
-    minimum,
     product,
     round_up,
     select,
@@ -42,14 +39,13 @@ from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.ir.simd import Prefetch
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.edges import clamped, trimmed
-from trivet.compiler.kernels.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of, register_blocks
-from trivet.compiler.kernels.packing import PackedTile, has_plain_rows, vector_stride
+from trivet.compiler.kernels.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of
+from trivet.compiler.kernels.packing import PackedTile, stored, vector_stride
 from trivet.compiler.kernels.problem import Mainloop, balanced_tile
 from trivet.compiler.kernels.vectors import is_weight, write, write_transposed
 from trivet.targets import Target
 
 _BLOCK_VECTORS = 3 << 10  # The most in the second operand's block. Chips with wider vectors have larger L2 caches.
-_MOST_PACKED_K = 512
 _LEAST_TRANSPOSED = 16
 _LEAST_PREFETCHED_BYTES = 64 << 10
 
@@ -58,6 +54,7 @@ class RowTile(ABC):
     """The rows of the first operand that one workgroup takes."""
 
     count: Size
+    first: Expr | None = None  # Its first row, if the others follow that in the problem too.
 
     @abstractmethod
     def row(self, i: Expr) -> Expr:
@@ -94,9 +91,6 @@ class CpuMainloop(Mainloop[ContractProblem]):
     @abstractmethod
     def row_tile(self, b: Builder, problem: ContractProblem, matrix: Expr, number: Expr) -> RowTile: ...
 
-    def transposes_result(self, problem: ContractProblem) -> bool:
-        return False
-
     @staticmethod
     def costs(target: Target) -> CpuCosts:
         return CPU_COSTS
@@ -131,13 +125,12 @@ class CpuMainloop(Mainloop[ContractProblem]):
         fetches = 1 / tiles if steps == 1 and (columns == 1 or self._shares_columns(problem)) else 1
         cycles += fetches * vectors * target.vector_bytes / c.l3_bytes_per_cycle / 2
         if self.packs_columns(problem, target):
-            cycles += vectors * c.copy_cycles * (1 if problem.transposed[1] else 2)
+            cycles += vectors * c.copy(problem.dtype) * (1 if problem.transposed[1] else 2)
         return c.launch(target, batch * tiles * columns, cycles)
 
     def packs_columns(self, problem: ContractProblem, target: Target) -> bool:
         """Columns that are not in panels would crowd into a few of a cache's sets, which matters if they are reused."""
-        lanes = lanes_of(target, problem.dtype)
-        step = vector_stride(problem.rhs, problem.dtype.arithmetic, lanes)
+        step, lanes = vector_stride(problem.rhs, target), lanes_of(target, problem.dtype)
         return step is None or (step > 4 * lanes and self.tile_rows() > self.mr)
 
 
@@ -148,96 +141,11 @@ def column_blocks(problem: ContractProblem, target: Target, nr: int) -> list[tup
     return [(block_n, _BLOCK_VECTORS * lanes // block_n) for block_n in sorted(blocks)]
 
 
-@dataclass(frozen=True)
-class CpuGemm(CpuMainloop):
-    block_m: int
-
-    @classmethod
-    def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
-        if not target.is_cpu:
-            return
-        (_, m, n, _), (_, most_m, _, most_k) = problem.shape, problem.capacities
-        lanes, packs = lanes_of(target, problem.dtype), not has_plain_rows(problem.lhs, problem.dtype.arithmetic)
-        transposes = _stores_columns(problem)
-        for mr, nr in register_blocks(target, m, ceil_div(n, lanes)):
-            multiple = math.lcm(mr, lanes) if transposes else mr
-            if is_static(problem.domain[1]):
-                blocks_m = {balanced_tile(m, most, multiple) for most in (32, 64, 144, 288)}
-            else:  # The last tile is trimmed to the rows that there are.
-                blocks_m = {round_up(min(most, most_m), multiple) for most in (32, 64, 144, 288)}
-            for block_m, (block_n, most) in itertools.product(sorted(blocks_m), column_blocks(problem, target, nr)):
-                block_k = _even_steps(most_k, problem.lhs_run, min(most, _MOST_PACKED_K) if packs else most)
-                elements = packs * block_m * block_k + block_n * block_k + block_m * block_n
-                if elements * problem.dtype.arithmetic.itemsize <= target.shared_bytes // 2:
-                    yield cls(block_n, block_k, mr, nr, block_m)
-
-    def tile_rows(self) -> int:
-        return self.block_m
-
-    def transposes_result(self, problem: ContractProblem) -> bool:
-        return _stores_columns(problem)
-
-    def row_tiles(self, problem: ContractProblem) -> Size:
-        return ceil_div(problem.extents[1], self.block_m)
-
-    def row_tile(self, b: Builder, problem: ContractProblem, matrix: Expr, number: Expr) -> RowTile:
-        kind = _PlainRows if has_plain_rows(problem.lhs, problem.dtype.arithmetic) else _PackedRows
-        return kind(b, problem, self, matrix, number * self.block_m)
-
-    def estimate(self, problem: ContractProblem, target: Target, c: CpuCosts) -> float:
-        (_, m, _, k), lanes = problem.shape, lanes_of(target, problem.dtype)
-        tiles = ceil_div(m, self.block_m)
-        rows = round_up(m, self.mr) / tiles
-        loading = rows * k / lanes * target.vector_bytes / c.l3_bytes_per_cycle / 2
-        if not has_plain_rows(problem.lhs, problem.dtype.arithmetic):
-            loading += rows * k * (c.copy_cycles / lanes + c.copy_run_cycles / min(problem.lhs_run, self.block_k))
-        return self._estimate(problem, target, c, tiles, rows, loading)
-
-
-def _stores_columns(problem: ContractProblem) -> bool:
+def stores_columns(problem: ContractProblem) -> bool:
     """Whether the result is column-major, as a channels-first image is, and tall enough to transpose in blocks."""
     _, row, column, _ = problem.store.parameters
     indices = [store.place.index for store in problem.store.stores]
     return row.capacity >= _LEAST_TRANSPOSED and all(stride(x, row) == 1 != (stride(x, column) or 1) for x in indices)
-
-
-def _even_steps(k: int, run: int, most: int) -> int:
-    """A `block_k` of up to `most`, which cuts none of a convolution's runs of channels unevenly if that is possible."""
-    if k <= most:
-        return k
-    even = (n for n in range(most, most // 2, -1) if k % n == 0 and (n % run == 0 or run % n == 0))
-    return next(even, balanced_tile(k, most, 16))
-
-
-class _PlainRows(RowTile):
-    def __init__(self, b: Builder, problem: ContractProblem, s: CpuGemm, matrix: Expr, first: Expr) -> None:
-        self._b, self._problem, self._block_k, self._matrix, self.first = b, problem, s.block_k, matrix, first
-        self.count = trimmed(b, problem.domain[1], first, s.block_m)
-
-    def row(self, i: Expr) -> Expr:
-        return self._b.let("row", self.first + i, self._problem.domain[1])
-
-    def elements(self, i: Expr) -> Callable[[Expr, Expr], Load]:
-        start = self._problem.lhs(self._matrix, self.row(i), as_expr(0))
-        assert isinstance(start, Load)
-        offset = self._b.let("offset", start.index, start.buffer.size)
-        return lambda step, k: start.buffer[offset + step * self._block_k + k]
-
-
-class _PackedRows(_PlainRows):
-    def __init__(self, b: Builder, problem: ContractProblem, s: CpuGemm, matrix: Expr, first: Expr) -> None:
-        super().__init__(b, problem, s, matrix, first)
-        self._tile = PackedTile(b, "rows", problem.dtype.arithmetic, s.block_m, s.block_k)
-
-    def begin_step(self, step: Expr) -> None:
-        def source(i: Expr, k: Expr) -> Expr:
-            index = self.first + i, step * self._block_k + k
-            return masked(self._problem.lhs(self._matrix, *index), inside(index, self._problem.domain[1::2]))
-
-        self._tile.pack(source, self.count)
-
-    def elements(self, i: Expr) -> Callable[[Expr, Expr], Load]:
-        return lambda _, k: self._tile.at(i, k)
 
 
 class _Tile:
@@ -254,13 +162,13 @@ class _Tile:
 
     def emit(self) -> None:
         b, s, rows, (_, _, n, k) = self._b, self._s, self._rows, self._problem.domain
-        width, transposes = s.nr * self._lanes, s.transposes_result(self._problem)
+        width, transposes = s.nr * self._lanes, rows.first is not None and stores_columns(self._problem)
         keeps_tile = transposes or capacity(self._steps) > 1
         shape = (round_up(s.tile_rows(), s.mr), s.block_n) if keeps_tile else (s.mr, width)
         sums, microkernel = PackedTile(b, "sums", self._dtype, *shape), Microkernel(b, self._dtype, s.mr, s.nr)
         columns = trimmed(b, round_up(n, width), self._tile_n * s.block_n, s.block_n)
         for step in b.serial(self._steps):
-            count = trimmed(b, k, step * s.block_k, s.block_k)
+            count = trimmed(b, k, step * s.block_k, s.block_k, may_be_empty=as_expr(k).lo == 0)
             rows.begin_step(step)
             self._pack_columns(step, count)
             for i in b.serial(ceil_div(rows.count, s.mr)):
@@ -296,7 +204,7 @@ class _Tile:
             self._packed.pack(source, count)
 
     def _vector(self, number: Expr, k: Expr) -> Load:
-        load = self._problem.rhs(self._matrix, number * self._lanes, k)
+        load = stored(self._problem.rhs(self._matrix, number * self._lanes, k))
         assert isinstance(load, Load)
         return load
 
@@ -349,7 +257,7 @@ class _Tile:
             write(b, self._problem.store(self._matrix, row, start + elem, total, where=exists), elem)
 
         whole, tail = divmod(static(n), lanes) if is_static(n) else (ceil_div(n, lanes), 0)
-        vectors = minimum(whole - left // lanes, s.nr) if tail else trimmed(b, whole, left // lanes, s.nr)
+        vectors = trimmed(b, whole, left // lanes, s.nr, may_be_empty=tail > 0)
         for r in b.serial(trimmed(b, self._rows.count, top, s.mr)):
             row = self._rows.row(top + r)
             for v in b.serial(vectors if whole != 0 else 0):
@@ -362,7 +270,7 @@ class _Tile:
     def _transposed_epilogue(self, sums: PackedTile) -> None:
         """For the whole tile, whose columns are stored as lines."""
         b, s, rows, lanes, (_, m, n, _) = self._b, self._s, self._rows, self._lanes, self._problem.domain
-        assert isinstance(rows, _PlainRows)
+        assert rows.first is not None
         left, down, across = self._tile_n * s.block_n, b.var("down", lanes), b.var("across", lanes)
         for j in b.serial(ceil_div(trimmed(b, n, left, s.block_n), lanes)):
             for i in b.serial(ceil_div(rows.count, lanes)):

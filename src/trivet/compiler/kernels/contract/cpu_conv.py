@@ -99,9 +99,10 @@ class CpuConv(CpuMainloop):
         kinds = (zip(*kind, strict=True) for kind in itertools.product(*cuts))  # Whole tiles, and those at the edges.
         rows = sum(round_up(math.prod(shape), self.mr) * math.prod(counts) for shape, counts in kinds)
         tiles = math.prod(map(ceil_div, sizes, blocks))
-        pixels = math.prod(_spans(windows, self.block_h, self.block_w))
-        runs = pixels * windows.channels / lanes if _is_planar(windows) else pixels
-        loading = pixels * windows.channels / lanes * c.copy_cycles + runs * c.copy_run_cycles
+        spans, planar = _spans(windows, self.block_h, self.block_w), _is_planar(windows)
+        vectors, lines = math.prod(spans) * windows.channels / lanes, math.prod(spans[:-1])
+        runs, lines = (vectors, lines * windows.channels) if planar else (math.prod(spans), lines)
+        loading = vectors * c.copy(problem.dtype) + runs * c.copy_run_cycles + lines * c.copy_line_cycles
         return self._estimate(problem, target, c, tiles, rows / tiles, loading)
 
 
