@@ -284,3 +284,11 @@ def test_an_invalid_node_is_refused_with_its_cause(node, error, cause):
     model = text_model("(float[2,3,4,5] x, int64[2] i) => (float y)", f"y = {node}", 20)
     with pytest.raises(error, match=cause):
         read_model(model).to_graph({"x": (2, 3, 4, 5), "i": (2,)})
+
+
+def test_a_scatter_to_every_position_in_order_is_its_updates():
+    inputs, everywhere = dict(x=(3, 4, 2), u=(3, 4, 2)), np.moveaxis(np.indices((3, 4)), 0, -1)
+    for indices, buffers in (everywhere, 2), (everywhere[::-1], 3):
+        case = Case("t = ScatterND(x, i, u); y = Neg(t)", inputs, dict(i=indices))
+        (launch,) = case.check(BACKENDS["cpu"]).launches
+        assert min(len(launch.arguments), 3) == buffers

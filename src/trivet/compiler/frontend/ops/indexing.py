@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import numpy as np
+
 from trivet.compiler.frontend.node import Node, lowers
 from trivet.compiler.frontend.ops.common import along
 from trivet.compiler.graph import Tensor, build, ops
@@ -75,6 +77,8 @@ def _scatter_nd(node: Node) -> Tensor:
     outer, depth = indices.shape[:-1], static(indices.shape[-1])
     sizes, inner, count = data.shape[:depth], data.shape[depth:], product(outer)
     updates = build.relabel(node[2], (*outer, *inner), f"its updates should have the shape {[*outer, *inner]}")
+    if _reduction(node) is None and outer == sizes and _lists_every_position(indices):
+        return updates
     if _reduction(node) is None and (corner := _corner_of_block(indices, data.shape)) is not None:
         before = [*corner, *[0] * len(inner)]
         after = [size - start - length for size, start, length in zip(data.shape, before, updates.shape, strict=True)]
@@ -85,6 +89,14 @@ def _scatter_nd(node: Node) -> Tensor:
     slices = build.reshape(data, (product(sizes), product(inner)))
     updates = build.reshape(updates, (count, product(inner)))
     return build.reshape(scatter(slices, 0, positions, updates, _reduction(node)), data.shape)
+
+
+def _lists_every_position(indices: Tensor) -> bool:
+    """Whether each index is its own position, as PyTorch's are for `x[:] = y`. Language models write their masks so."""
+    if not isinstance(op := indices.op, ops.Constant):
+        return False
+    positions = enumerate(np.indices(tuple(map(static, indices.shape[:-1])), sparse=True))
+    return op.fact("own positions", lambda: all((op.array[..., axis] == i).all() for axis, i in positions))
 
 
 def _corner_of_block(indices: Tensor, shape: Shape) -> list[Size] | None:
