@@ -37,8 +37,8 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
     mark_keep_fp32(graph, keep_fp32)
     graph = recognise_attention(put_softmax_first(recognise(generate_positions(graph))), target, vector)
     graph = inline_concats(merge_siblings(fold_scales(postpone_broadcasts(graph))), vector)
-    if unit and halves:
-        graph = merge_narrow_groups(graph, unit)
+    if target.is_cpu or (unit and halves):
+        graph = merge_narrow_groups(graph, unit.k if unit else vector)
     graph = read_stems_in_place(graph) if target.is_cpu else pad_input_channels(graph, unit)
     graph = pack_operands(split_long_rows(orient_matmuls(graph, target, vector)), target, vector)
     if half:

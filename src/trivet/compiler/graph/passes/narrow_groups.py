@@ -1,4 +1,4 @@
-"""Merge the narrow groups of a grouped convolution, until their channels fill one step of a matrix unit.
+"""Merge the narrow groups of a grouped convolution, until their channels fill a matrix unit's step or a CPU's vector.
 
 The filters of a merged group are block-diagonal. A weight of zero would not hide a NaN in another group, so this is
 done only to an image that a dense layer computed. There, a NaN in one channel of a pixel is in all of them.
@@ -11,12 +11,11 @@ import numpy as np
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.tensor import Graph, Tensor
 from trivet.compiler.ir import static
-from trivet.targets import MatrixUnit
 
 _ACTIVATIONS = "add sub mul max min clip relu leaky_relu sigmoid tanh silu gelu gelu_tanh"
 
 
-def merge_narrow_groups(graph: Graph, unit: MatrixUnit) -> Graph:
+def merge_narrow_groups(graph: Graph, step: int) -> Graph:
     dense_axes: dict[Tensor, int | None] = {}
 
     def rule(tensor: Tensor) -> Tensor | None:
@@ -24,7 +23,7 @@ def merge_narrow_groups(graph: Graph, unit: MatrixUnit) -> Graph:
         windows = ops.windows_under(tensor.inputs[0]) if isinstance(tensor.op, ops.MatMul) else None
         if windows is None or dense_axes.get(image := windows.inputs[0]) != image.rank - 1:
             return None
-        return _merged(tensor, windows, unit.k) if isinstance(tensor.inputs[1].op, ops.Constant) else None
+        return _merged(tensor, windows, step) if isinstance(tensor.inputs[1].op, ops.Constant) else None
 
     return graph.rewrite(rule)
 
