@@ -245,3 +245,27 @@ def test_a_model_in_halves_needs_no_precision_for_its_operands_to_be_aligned(bac
     case = Case("c = Conv<strides=[2,2]>(x, first); y = Conv(c, w)", dict(x=x), dict(first=first, w=w))
     assert matmuls(case, precision=None)[-1].tma_operands
     case.check(backend)
+
+
+def test_a_doubled_image_is_convolved_at_its_own_size(backend):
+    nodes = 'c = Conv(x, first); u = Resize(c, "", scales); d = Conv<pads=[1,1,1,1]>(u, w, b); y = Relu(d)'
+    weights = dict(first=(8, 8, 1, 1), scales=np.float32([1, 1, 2, 2]), w=(64, 8, 3, 3), b=(64,))
+    case = Case(nodes, dict(x=(2, 8, 3, 5)), weights)
+    assert matmuls(case)[-1].shape == (1, 2 * 4 * 6, 4 * 64, 4 * 8)
+    case.check(backend, "fp16")
+
+
+def test_the_pieces_of_a_ragged_concat_are_stored_aligned():
+    nodes = "c = Conv(x, first); j = Concat<axis=1>(z, c); y = Conv<pads=[1,1,1,1]>(j, w)"
+    case = Case(nodes, dict(x=(1, 8, 4, 4), z=(1, 3, 4, 4)), dict(first=(32, 8, 1, 1), w=(128, 35, 3, 3)))
+    first, last = matmuls(case, x=(8, 8, 64, 64), z=(8, 3, 64, 64))
+    assert stride(first.store.stores[0].place.index, first.store.parameters[1]) == 32
+    assert last.tma_operands
+
+
+def test_sampling_coordinates_keep_their_digits():
+    x, grid = np.random.default_rng(0).standard_normal((1, 2, 2, 5000), np.float32), np.zeros((1, 1, 40, 2), np.float32)
+    grid[..., 0] = np.linspace(0, 0.9, 40)
+    inputs, w = dict(x=x, flow=np.ones((1, 1, 40, 3), np.float32)), np.full((3, 2), 2**-9, np.float32)
+    case = Case("p = MatMul(flow, w); g = Add(grid, p); y = GridSample(x, g)", inputs, dict(grid=grid, w=w))
+    assert_close(CPU.run(case.model, case.feeds, "fp16")[0]["y"], case.expected["y"], 2e-3)

@@ -90,8 +90,8 @@ class ReduceProblem(Problem[RowSchedule]):
         workgroups, steps = map(ceil_div, (self.sizes[0], columns), self.tile(s))
         coalesced = s.rows_at_once if self.column_major else s.threads_per_row
         overfetch = max(1, 64 / (coalesced * width * self.min_itemsize))  # A cache line over the part that is used.
-        exchange = shuffles * self.vector_shape(width)[0] * (3 if self.broadcasts else 1.5)
-        passes = 3 if self.broadcasts and not in_registers else 1
+        exchange = shuffles * self.vector_shape(width)[0] * (3 if self.broadcasts else 1.5 * self.op.statistics)
+        passes = 1 if in_registers else self.op.statistics or 3
         thread_cycles = 30 + passes * steps * (12 * overfetch + 4 * width) + 3 * exchange
         latency = 3 * thread_cycles + (0 if in_registers else 100 * passes * steps) + 25 * shuffles
         register_pressure = 1 + self.broadcasts * min(steps * width, _MAX_IN_REGISTERS) * s.threads / 30000

@@ -25,6 +25,7 @@ from trivet.compiler.graph.passes.recognise import recognise
 from trivet.compiler.graph.passes.scales import fold_scales
 from trivet.compiler.graph.passes.siblings import merge_siblings
 from trivet.compiler.graph.passes.stems import read_stems_in_place
+from trivet.compiler.graph.passes.upsampling import convolve_before_upsampling
 from trivet.compiler.graph.tensor import Graph
 from trivet.targets import MatrixUnit, Target
 
@@ -37,8 +38,8 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
     mark_keep_fp32(graph, keep_fp32)
     graph = recognise_attention(put_softmax_first(recognise(generate_positions(graph))), target, vector)
     graph = inline_concats(merge_siblings(fold_scales(postpone_broadcasts(graph))), vector)
-    if target.is_cpu or (unit and halves):
-        graph = merge_narrow_groups(graph, unit.k if unit else vector)
+    if halves:  # These may make a NaN of an infinity, or the reverse. In halves, an overflow is an error anyway.
+        graph = merge_narrow_groups(convolve_before_upsampling(graph), unit.k if unit else vector)
     graph = read_stems_in_place(graph) if target.is_cpu else pad_input_channels(graph, unit)
     graph = pack_operands(split_long_rows(orient_matmuls(graph, target, vector)), target, vector)
     if half:

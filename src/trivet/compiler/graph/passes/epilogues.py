@@ -16,11 +16,11 @@ from trivet.compiler.ir.semantics import Array
 class Step(NamedTuple):
     tensor: Tensor
     operand: Tensor  # The step before, or the matmul.
-    index: Index  # Of its element, in the matmul's coordinates.
+    at: Index  # The index of its element, in the matmul's coordinates.
 
     def constants(self, column: Var) -> list[Array] | None:
         """Its other operands, with a value for each column, if they are constants that depend on nothing else."""
-        found = [_by_column(x, self.index, column) for x in self.tensor.inputs if x is not self.operand]
+        found = [_by_column(x, self.at, column) for x in self.tensor.inputs if x is not self.operand]
         values = [value for value in found if value is not None]
         return values if len(values) == len(found) else None
 

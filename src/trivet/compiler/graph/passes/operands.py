@@ -34,6 +34,8 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.affine import alignment, strides_of
 from trivet.targets import Target
 
+_MOST_PIECES = 8
+
 # Costs, in the cycles of one processor.
 _LAUNCH = 3000
 _COPIED_ELEMENT = 0.25
@@ -111,7 +113,9 @@ class _Packer:
             self.replacements[matmul] = matmul.with_inputs(*inputs)
 
     def _padding(self, k: Size) -> int:
-        return -static(k) % self._vector if is_static(k) and not self._target.is_cpu else 0
+        """What is no whole number of vectors is padded to whole steps of a matrix unit, which are two vectors."""
+        ragged = is_static(k) and static(k) % self._vector and not self._target.is_cpu
+        return -static(k) % (2 * self._vector) if ragged else 0
 
     def _packed(self, x: Tensor, padding: int = 0) -> Tensor:
         if (x, padding) not in self._packs:
@@ -119,10 +123,16 @@ class _Packer:
                 real = build.constant(np.arange(static(wider.shape[-1])) < static(x.shape[-1]))
                 padded = build.elementwise("select", real, wider, 0)
             else:
-                padded = build.pad_axis(x, -1, 0, padding)
+                padded = build.pad_axis(build.under_views(x, self._read_in_place) if padding else x, -1, 0, padding)
             self._packs[x, padding] = build.pack(padded)
             set_origin([self._packs[x, padding]], x.origin)
         return self._packs[x, padding]
+
+    def _read_in_place(self, x: Tensor) -> Tensor:
+        """The pieces of a Concat that is copied anyway can each be stored by itself, and so be aligned."""
+        if isinstance(x.op, ops.Concat) and self._uses[x] == 1 and len(x.inputs) <= _MOST_PIECES:
+            return replace(x, op=ops.InlineConcat(x.op))
+        return x
 
     def _widened(self, x: Tensor, axis: int, extra: int) -> Tensor | None:
         """`x` with its last column repeated, if the layers that compute it alone can compute those too."""

@@ -11,7 +11,7 @@ from trivet.compiler.graph.assumptions import typical
 from trivet.compiler.graph.layout import Layouts
 from trivet.compiler.graph.passes.epilogues import Step, Users
 from trivet.compiler.graph.tensor import Graph, Tensor, set_origin
-from trivet.compiler.ir import coordinates, static, stride
+from trivet.compiler.ir import Index, coordinates, static, stride
 from trivet.targets import Target
 
 
@@ -34,7 +34,8 @@ def orient_matmuls(graph: Graph, target: Target, vector: int) -> Graph:
         count, axis = _innermost_wanted(steps, users, layouts)
         if not count or typical((last := steps[count - 1].tensor).shape[axis]) < vector:
             continue
-        along = (index := coordinates(last.shape))[axis]
+        along = coordinates(last.shape)[axis]
+        index: Index = coordinates(last.shape)
         for view in (step.tensor for step in reversed(steps[:count])):
             index = view.op.source(view, index) if isinstance(view.op, ops.View) else index
         (lhs, rhs), (row_step, column_step) = matmul.inputs, (stride(i, along) or 0 for i in index[-2:])

@@ -2,7 +2,7 @@
 
 Kernels compute in fp32 whatever is stored, so this pass only changes types. Four kinds of tensor stay fp32:
 
-- those marked `keep_fp32`: the results of the nodes that the user names, and masks on their way to a softmax;
+- those marked `keep_fp32`: the nodes that the user names, masks on their way to a softmax, and sampling coordinates;
 - those *out of range*: a constant that overflows the half type reaches their magnitude, as in an attention mask;
 - *positions*: extents and wide integers cast to float, and whatever is computed from those alone;
 - numerically *sensitive* ones: inputs and statistics, and whatever is computed from those alone.
@@ -22,7 +22,7 @@ from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.passes.match import operands_of
 from trivet.compiler.graph.passes.ranges import largest_finite, magnitudes
 from trivet.compiler.graph.tensor import Graph, Op, Tensor, topological
-from trivet.compiler.ir import BF16, F16, F32, Const, DType, walk
+from trivet.compiler.ir import BF16, BOOL, F16, F32, Const, DType, walk
 from trivet.errors import UsageError
 from trivet.targets import Target
 
@@ -68,6 +68,7 @@ def mark_keep_fp32(graph: Graph, nodes: Collection[str]) -> None:
 def to_half(graph: Graph, half: DType) -> Graph:
     _keep_operands(graph)
     _keep_masked_logits(graph)
+    _keep_coordinates(graph)
     out_of_range: set[Tensor] = set()
     positions: set[Tensor] = set()
     sensitive: set[Tensor] = set()
@@ -112,7 +113,7 @@ def to_half(graph: Graph, half: DType) -> Graph:
     _explain(out_of_range, "it comes from a constant that is too large for halves")
     _explain(positions, "it comes only from positions")
     _explain(sensitive, "it comes only from inputs and statistics")
-    _explain({x for x in graph.tensors() if x.keep_fp32}, "a mask or `keep_fp32` keeps it so")
+    _explain({x for x in graph.tensors() if x.keep_fp32}, "a mask, an index or `keep_fp32` keeps it so")
     if half is F16:  # bf16 has the range of fp32.
         bounds, safe = magnitudes(graph), _LARGEST[F16] / 2  # The margin is for rounding.
         _mark_narrowed(graph, {x for x in narrowed if bounds.get(x, 0) > safe})
@@ -168,17 +169,25 @@ def _keep_masked_logits(graph: Graph) -> None:
     A mask comes from an input or from a large constant. In a row that it hides wholly, halves would lose the scores.
     """
 
-    def passes_on(x: Tensor) -> bool:
-        return isinstance(x.op, ops.Inlinable | ops.Concat)
-
     logits = [x for tensor in graph.tensors() for x in _logits_of(tensor)]
     masked: set[Tensor] = set()
-    for x in topological(logits, passes_on):
+    for x in topological(logits, _passes_on):
         if (x.dtype.is_float and _exceeds(x.op, _LEAST_MASK)) or isinstance(x.op, ops.Input):
             masked.add(x)
-        elif passes_on(x) and not masked.isdisjoint(x.inputs):
+        elif _passes_on(x) and not masked.isdisjoint(x.inputs):
             masked.add(x)
             x.keep_fp32 |= x.dtype is F32
+
+
+def _keep_coordinates(graph: Graph) -> None:
+    """Mark what is on its way to becoming a gather's index. Halves can't tell pixel 2,049 from pixel 2,048."""
+    indices = [x for tensor in graph.tensors() if isinstance(tensor.op, ops.Gather) for x in tensor.inputs[1:]]
+    for x in topological(indices, lambda x: _passes_on(x) and x.dtype is not BOOL):
+        x.keep_fp32 |= x.dtype is F32 and bool(x.inputs)
+
+
+def _passes_on(x: Tensor) -> bool:
+    return isinstance(x.op, ops.Inlinable | ops.Concat)
 
 
 def _logits_of(tensor: Tensor) -> tuple[Tensor, ...]:
