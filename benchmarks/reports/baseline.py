@@ -48,7 +48,7 @@ def compare(baseline: Summary, run: Summary) -> Iterator[Comparison]:
 
 
 def record(run: Summary, folder: Path) -> int:
-    """It replaces the whole file, so that a baseline's figures always come from one run."""
+    """It replaces the whole file, so that a baseline never mixes old figures with new."""
     timed = replace(run, cases={name: figures for name, figures in run.cases.items() if figures.ms})
     if not timed.cases:
         print(f"Nothing was timed on {run.card} under {run.backend}, so no baseline is recorded.")
@@ -103,12 +103,14 @@ def _path(run: Summary, folder: Path) -> Path:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.reports.baseline", description=__doc__)
     parser.add_argument("action", choices=ACTIONS)
-    parser.add_argument("results", type=Path, help="what `benchmarks.run --json` wrote")
+    parser.add_argument(
+        "results", type=Path, nargs="+", help="what `benchmarks.run --json` wrote, in one run or several"
+    )
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where baselines are; default: %(default)s")
     add_margin(parser)
     given = parser.parse_args(arguments)
     try:
-        runs = read_summaries(given.results)
+        runs = read_summaries(*given.results)
     except ValueError as error:
         parser.error(str(error))
     return act(given.action, runs, given.margin, given.folder)

@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from xml.sax.saxutils import escape
 
@@ -95,16 +94,11 @@ def _ms(ms: float) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.reports.chart", description=__doc__)
-    parser.add_argument(
-        "figures", type=Path, nargs="+", help="baselines or results of runs; each one's first device is drawn"
-    )
+    parser.add_argument("figures", type=Path, nargs="+", help="baselines or results of runs; the first device is drawn")
     parser.add_argument("svg", type=Path)
     given = parser.parse_args(arguments)
     try:
-        summaries = [read_summaries(path)[0] for path in given.figures]
-        if len(cards := {each.card for each in summaries}) > 1:
-            parser.error(f"these figures are of several cards: {', '.join(sorted(cards))}")
-        svg = draw(replace(summaries[0], cases={name: x for each in summaries for name, x in each.cases.items()}))
+        svg = draw(read_summaries(*given.figures)[0])
         with atomic_write(given.svg) as file:
             file.write(svg.encode())
     except ValueError as error:

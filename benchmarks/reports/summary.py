@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +67,19 @@ def mean_speedup(figures: Iterable[Figures]) -> float:
     return statistics.geometric_mean(each.speedup for each in figures)
 
 
-def read_summaries(path: Path) -> list[Summary]:
-    """From a run's results or from a baseline. `ValueError` says what is wrong with any other file."""
+def read_summaries(*paths: Path) -> list[Summary]:
+    """One for each back end and card of these results or baselines. A case's figures are from the last that has it.
+
+    `ValueError` says what is wrong with any other file.
+    """
+    joined: dict[tuple[str, str], Summary] = {}
+    for summary in (each for path in paths for each in _read(path)):
+        earlier = joined.get(key := (summary.backend, summary.card), summary)
+        joined[key] = replace(summary, cases={**earlier.cases, **summary.cases})
+    return list(joined.values())
+
+
+def _read(path: Path) -> list[Summary]:
     try:
         first, *others = json.loads(path.read_bytes())["summaries"]
         return [
