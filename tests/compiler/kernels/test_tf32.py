@@ -17,7 +17,7 @@ from trivet.compiler.cache import Cache
 from trivet.compiler.kernels import Problem
 from trivet.compiler.kernels.contract import ContractProblem, MultistageGemm, PatchConv, WarpSpecializedGemm
 from trivet.compiler.kernels.contract.multistage import Tf32x3MultistageGemm
-from trivet.compiler.kernels.contract.warp_specialized import Tf32x3WarpSpecializedGemm
+from trivet.compiler.kernels.contract.tf32x3 import Tf32x3WarpSpecializedGemm
 from trivet.compiler.tuning import records
 from trivet.targets import named
 

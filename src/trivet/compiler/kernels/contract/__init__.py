@@ -5,9 +5,10 @@ from trivet.compiler.kernels.contract.cpu_gemm import CpuGemm
 from trivet.compiler.kernels.contract.multistage import MultistageGemm
 from trivet.compiler.kernels.contract.patch import PatchConv
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
+from trivet.compiler.kernels.contract.tf32x3 import Tf32x3WarpSpecializedGemm
 from trivet.compiler.kernels.contract.warp_specialized import WarpSpecializedGemm
 
 __all__ = ["ContractProblem", "CpuConv", "CpuGemm", "GemmShape", "MultistageGemm", "PatchConv", "WarpSpecializedGemm"]
 
 # The mainloops import their problem, so it can't name them itself.
-ContractProblem.mainloops = CpuConv, CpuGemm, PatchConv, WarpSpecializedGemm, MultistageGemm
+ContractProblem.mainloops = CpuConv, CpuGemm, PatchConv, WarpSpecializedGemm, Tf32x3WarpSpecializedGemm, MultistageGemm

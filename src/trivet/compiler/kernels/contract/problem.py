@@ -90,10 +90,10 @@ class ContractProblem(MainloopProblem):
         conv, gemm, *specialized, multistage = (mainloop.space(self, target) for mainloop in self.mainloops)
         if target.is_cpu:
             return [*conv, *gemm]
-        patch, warp_specialized = map(list, specialized)
+        patch, warp_specialized, tf32x3 = map(list, specialized)
         beaten = (patch and self.converts_pixels) or (warp_specialized and capacity(self.flops) > _SMALL_FLOPS)
         recorded = self.dtype is F32 or self._is_grouped
-        return [*patch, *warp_specialized, *(() if beaten and not recorded else multistage)]
+        return [*patch, *warp_specialized, *tf32x3, *(() if beaten and not recorded else multistage)]
 
     @functools.cached_property
     def epilogue_size(self) -> tuple[int, int]:

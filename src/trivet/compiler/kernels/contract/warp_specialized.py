@@ -1,7 +1,6 @@
 """Hopper's mainloop: a persistent, warp-specialised GEMM with TMA and `wgmma`."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from trivet.compiler.ir import (
@@ -11,8 +10,6 @@ from trivet.compiler.ir import (
     DType,
     Expr,
     Index,
-    Load,
-    all_of,
     ceil_div,
     inside,
     product,
@@ -23,16 +20,13 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir import warpgroups as w
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel, Store
-from trivet.compiler.kernels import tf32
 from trivet.compiler.kernels.contract.epilogue import Epilogue, TileStores, converts_bare_sum, split_addends
 from trivet.compiler.kernels.contract.problem import ContractProblem
-from trivet.compiler.kernels.contract.warp_specialized_schedule import Tf32x3Schedule, WarpSpecializedSchedule
+from trivet.compiler.kernels.contract.warp_specialized_schedule import WarpSpecializedSchedule
 from trivet.compiler.kernels.mma import AccumulatorIndex
 from trivet.compiler.kernels.tiles import Tile, TileLayout
 from trivet.compiler.kernels.vectors import copy_vector, fetch, is_weight, write
 from trivet.compiler.kernels.warp_specialization import (
-    TRANSFORM_THREADS,
-    Tf32x3WarpgroupMma,
     TmaPipeline,
     WarpgroupMma,
     strided_count,
@@ -42,37 +36,13 @@ from trivet.targets import Target
 
 @dataclass(frozen=True)
 class WarpSpecializedGemm(WarpSpecializedSchedule):
-    @classmethod
-    def space(cls, problem: ContractProblem, target: Target) -> Iterator["WarpSpecializedGemm"]:
-        loop = Tf32x3WarpSpecializedGemm if problem.dtype is F32 else WarpSpecializedGemm
-        return loop._schedules(problem, target)
-
     def build(self, problem: ContractProblem, target: Target) -> Kernel:
-        group = _Workgroup(self, problem, target)
-        self.roles.emit(group.b, group.init, _Producer(group).emit, lambda subgroup: _Consumer(group, subgroup).emit())
+        group = Workgroup(self, problem, target)
+        self.roles.emit(group.b, group.init, Producer(group).emit, lambda subgroup: Consumer(group, subgroup).emit())
         return group.b.finish()
 
 
-@dataclass(frozen=True)
-class Tf32x3WarpSpecializedGemm(Tf32x3Schedule, WarpSpecializedGemm):
-    """Three TF32 products for floats. The producer's idle subgroups split each tile of the second operand."""
-
-    def build(self, problem: ContractProblem, target: Target) -> Kernel:
-        group = _Workgroup(self, problem, target)
-        splitter = _Splitter(group)
-
-        def init() -> None:
-            group.init()
-            splitter.init()
-
-        def consume(subgroup: Expr) -> None:
-            _Tf32x3Consumer(group, subgroup, splitter).emit()
-
-        self.roles.emit(group.b, init, _Producer(group).emit, consume, splitter.emit)
-        return group.b.finish()
-
-
-class _Workgroup:
+class Workgroup:
     """What the producer and the consumers share. A `step` counts on through all the tiles, and `k` within one."""
 
     def __init__(self, s: WarpSpecializedSchedule, problem: ContractProblem, target: Target) -> None:
@@ -84,9 +54,8 @@ class _Workgroup:
         launch = problem.parameters, clusters * s.cluster, s.roles.subgroups * target.subgroup
         self.b = b = Builder(problem.template, target, *launch, cluster=s.cluster, occupancy=s.occupancy)
         self.cluster_id, self.rank = b.group // s.cluster, b.group % s.cluster
-        lhs, rhs = (
-            TileLayout(target, problem.dtype.storage, n, s.block_k, swizzled=True) for n in (s.block_m, s.block_n)
-        )
+        dtype = problem.dtype.storage
+        lhs, rhs = (TileLayout(target, dtype, rows, s.block_k, swizzled=True) for rows in (s.block_m, s.block_n))
         self._lhs = lhs.allocate(b, "lhs", s.stages * s.boxes_per_stage)
         self.rhs = rhs.allocate(b, "rhs", (grid.steps if s.resident_weights else s.stages) * s.boxes_per_stage)
         self.pipeline = TmaPipeline(b, s.stages, grid.iterations * grid.steps, 4 * s.warpgroups, s.multicast)
@@ -124,8 +93,8 @@ class _Workgroup:
         return self._lhs.stage(stage * s.boxes_per_stage + box), self.rhs.stage(rhs_stage * s.boxes_per_stage + box)
 
 
-class _Producer:
-    def __init__(self, group: _Workgroup) -> None:
+class Producer:
+    def __init__(self, group: Workgroup) -> None:
         self._group, b, s, problem = group, group.b, group.s, group.problem
         assert problem.tma_operands is not None
         self._lhs, rhs = problem.tma_operands
@@ -175,8 +144,8 @@ class _Producer:
                 b.emit(w.TmaLoad(place, mbarrier, self._rhs_map, coordinates, multicast=s.multicast))
 
 
-class _Consumer:
-    def __init__(self, group: _Workgroup, subgroup: Expr) -> None:
+class Consumer:
+    def __init__(self, group: Workgroup, subgroup: Expr) -> None:
         self._group, self._b, self._s = group, b, s = group, group.b, group.s
         self._pingpong_set = subgroup // (4 * s.warpgroups)
         self._subgroup = b.let("member", subgroup % (4 * s.warpgroups), 4 * s.warpgroups)  # Within its set.
@@ -301,82 +270,3 @@ class _Consumer:
                 )
                 at = dict(zip((index.i, index.vector, self._subgroup), position, strict=True))
                 write(b, stores(substitute(index.row, at), substitute(index.column, at), total), elem)
-
-
-class _Splitter:
-    """Writes the low parts of each stage's second operand beside it, in the same order, whatever that is.
-
-    `wgmma` ignores a float's low bits, so the tile serves as its own high parts, unless it has an infinity.
-    """
-
-    _AT_ONCE = 3  # Vectors that a thread loads before it uses any. It has few registers.
-
-    def __init__(self, group: _Workgroup) -> None:
-        self._group, b, s = group, group.b, group.s
-        self._low = group.rhs.layout.allocate(b, "low", s.stages * s.boxes_per_stage)
-        self._mbarriers = b.shared("mbarriers", DType.U64, s.stages)
-
-    def init(self) -> None:
-        b, stages = self._group.b, self._group.s.stages
-        with b.when(b.lane < stages):
-            b.emit(w.MbarrierInit(self._mbarriers[b.let("stage", b.lane, stages)], TRANSFORM_THREADS))
-
-    def wait(self, step: Expr) -> None:
-        stages = self._group.s.stages
-        self._group.b.emit(w.MbarrierWait(self._mbarriers[step % stages], step // stages))
-
-    def parts(self, high: Tile) -> tuple[Tile, Tile]:
-        return high, replace(self._low, start=high.start)
-
-    def emit(self, thread: Expr) -> None:
-        group, b, s = self._group, self._group.b, self._group.s
-        elem, size = b.var("elem", 4), group.rhs.layout.size * s.boxes_per_stage
-        rounds, rest = divmod(size // 4, self._AT_ONCE * TRANSFORM_THREADS)
-
-        def split(first: Expr, vectors: int) -> None:
-            i = b.var("i", ceil_div(vectors, TRANSFORM_THREADS))
-            at, exists = first + (i * TRANSFORM_THREADS + thread) * 4 + elem, i * TRANSFORM_THREADS + thread < vectors
-            value = b.private("floats", F32, 4 * i.capacity)[4 * i + elem]
-            for _ in b.unrolled(i):
-                copy_vector(b, value, Load(group.rhs.buffer, at, exists), elem)
-            high, low = tf32.split(value)
-            for _ in b.unrolled(i):
-                write(b, [Store(Load(self._low.buffer, at, exists), low)], elem)
-                with b.when(~all_of(substitute(abs(value) < math.inf, {elem: Const(n)}) for n in range(4))):
-                    write(b, [Store(Load(group.rhs.buffer, at, exists), high)], elem)
-
-        for step in b.serial(group.tile_count(ZERO, 1) * group.grid.steps):
-            group.pipeline.consumer_wait(step)
-            start = step % s.stages * size
-            for n in b.serial(rounds):
-                split(start + n * self._AT_ONCE * TRANSFORM_THREADS * 4, self._AT_ONCE * TRANSFORM_THREADS)
-            if rest:
-                split(start + size - 4 * rest, rest)
-            b.emit(w.AsyncProxyFence())
-            b.emit(w.MbarrierArrive(self._mbarriers[step % s.stages]))
-
-
-class _Tf32x3Consumer(_Consumer):
-    _mma: Tf32x3WarpgroupMma
-
-    def __init__(self, group: _Workgroup, subgroup: Expr, splitter: _Splitter) -> None:
-        super().__init__(group, subgroup)
-        self._splitter = splitter
-
-    def _make_mma(self) -> Tf32x3WarpgroupMma:
-        return Tf32x3WarpgroupMma(self._b, self._subgroup, self._s.block_n)
-
-    def _mainloop(self, number: Expr) -> None:
-        group, b, boxes, mma = self._group, self._b, self._s.boxes_per_stage, self._mma
-        for k in b.serial(group.grid.steps):
-            step = number * group.grid.steps + k
-            group.pipeline.consumer_wait(step)
-            for box in b.serial(boxes):
-                lhs, rhs = group.operands(step, k, box)
-                parts = mma.split(lhs)
-                self._splitter.wait(step)
-                mma.multiply_parts(parts, self._splitter.parts(rhs))
-                with b.when(box.equals(boxes - 1)):
-                    group.pipeline.consumer_release(step)
-                mma.promote()
-        self._pass_turn(number)

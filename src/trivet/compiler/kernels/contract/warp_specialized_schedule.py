@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from trivet.compiler.ir import ceil_div, is_static, round_up
+from trivet.compiler.ir import F32, DType, ceil_div, is_static, round_up
 from trivet.compiler.kernels.contract.costs import WARP_SPECIALIZED, WarpSpecializedCosts
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.problem import Mainloop, tile_sizes
@@ -102,9 +102,13 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         boxes = ceil_div(segment, self.block_k)
         return PersistentGrid(shape, clusters, boxes, k // segment * boxes // (self.boxes_per_stage * self.split_k))
 
+    @staticmethod
+    def multiplies(dtype: DType) -> bool:
+        return dtype is not F32
+
     @classmethod
-    def _schedules(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
-        if not (target.warpgroups and problem.tma_operands) or problem.shape.n < 8:
+    def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
+        if not (target.warpgroups and cls.multiplies(problem.dtype) and problem.tma_operands) or problem.shape.n < 8:
             return
         (_, m, n, k), segment = problem.shape, problem.tma_operands[0].segment
         *_, widest = boxes_k = [nbytes // problem.dtype.itemsize for nbytes in SWIZZLE_BYTES]
@@ -173,15 +177,15 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         operations, operands = problem.epilogue_size
         ops = operations + c.store_element_ops + c.store_instruction_ops / s.vector_width(problem)
         storing = outputs / s.split_k * (ops + c.load_element_ops * operands) / c.epilogue_ops_per_cycle
-        work = per_processor * _smooth_max(multiplying, copying, storing)
+        work = per_processor * smooth_max(multiplying, copying, storing)
 
         step_issue = c.producer_step_cycles + c.tma_issue_cycles * s.boxes_per_stage * (2 - s.resident_weights)
         waiting = (grid.steps * grid.iterations > s.stages) * grid.steps * c.tma_latency / max(s.stages - 1, 1)
-        mainloop = _smooth_max(multiply_latency, copying, grid.steps * step_issue, waiting)
+        mainloop = smooth_max(multiply_latency, copying, grid.steps * step_issue, waiting)
         stalled = storing * (1 + c.epilogue_stall_ratio / s.warpgroups)
         tile = mainloop + (stalled + c.tile_overhead_cycles + c.epilogue_load_latency * operands)
         iterations = grid.iterations * ceil_div(per_processor, s.occupancy * grid.iterations)
-        critical_path = tile + (iterations - 1) * (_smooth_max(mainloop, tile / 2) if s.pingpong_sets > 1 else tile)
+        critical_path = tile + (iterations - 1) * (smooth_max(mainloop, tile / 2) if s.pingpong_sets > 1 else tile)
 
         weights = s.resident_bytes(problem, grid.steps)
         shared = (s.stages * s.stage_bytes(problem) + weights) * ceil_div(grid.clusters * s.cluster, target.processors)
@@ -191,9 +195,8 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         reducing = (s.split_k > 1) * (c.split_k_latency + outputs / c.split_k_elements_per_cycle)
         clustering = reducing + (s.multicast > 1) * c.multicast_latency
         waves = ceil_div(per_processor, s.occupancy) if s.split_k > 1 else 1  # With split-K, none is persistent.
-        return waves * (start + clustering) + _smooth_max(
-            work, critical_path, problem.traffic_bytes / c.dram_bytes_per_cycle
-        )
+        streaming = problem.traffic_bytes / c.dram_bytes_per_cycle
+        return waves * (start + clustering) + smooth_max(work, critical_path, streaming)
 
     def _step_cycles(self, problem: ContractProblem, c: WarpSpecializedCosts) -> tuple[float, float]:
         """How long one step's MMAs keep the processor busy, and how long they take if it has nothing else to do.
@@ -205,33 +208,6 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         return cycles, cycles
 
 
-@dataclass(frozen=True)
-class Tf32x3Schedule(WarpSpecializedSchedule):
-    """For floats. A stage also holds the low parts of the second operand, and a consumer has partial sums."""
-
-    def stage_bytes(self, problem: ContractProblem) -> int:
-        return self.loaded_bytes(problem) + self.block_n * self.row_bytes(problem)
-
-    @property
-    def roles(self) -> WarpRoles:
-        consumers, sums = self.warpgroups * self.pingpong_sets, self.block_n // 2
-        return WarpRoles(consumers, self.occupancy, 2 * sums + self.block_k, sums, transforms=True)
-
-    def _variants(self, problem: ContractProblem, target: Target) -> Iterator[Self]:
-        return (
-            s for s in super()._variants(problem, target) if s.wgmmas_m == s.multicast == 1 and not s.resident_weights
-        )
-
-    def _step_cycles(self, problem: ContractProblem, c: WarpSpecializedCosts) -> tuple[float, float]:
-        """A warpgroup splits, multiplies and promotes in turn, so only another's MMAs can hide the first and last."""
-        boxes, k = self.boxes_per_stage, self.block_k * self.boxes_per_stage
-        multiplying = 3 * self.row_bytes(problem) / WGMMA_K_BYTES * max(self.block_n / 2, c.wgmma_issue_cycles)
-        arithmetic = c.split_lhs_cycles * k + c.promote_cycles * self.block_n * boxes
-        splitting = c.split_rhs_cycles * self.block_n * k
-        busy = _smooth_max(self.warpgroups * multiplying, self.warpgroups * arithmetic + splitting / 2)
-        return busy, _smooth_max(busy, splitting, multiplying + arithmetic + c.wgmma_latency * boxes)
-
-
-def _smooth_max(*times: float) -> float:
+def smooth_max(*times: float) -> float:
     """The longest of times that overlap, and a little more where others come close."""
     return math.cbrt(sum(time**3 for time in times))
