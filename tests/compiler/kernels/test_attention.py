@@ -1,6 +1,7 @@
 """Attention's masks and biases: the tiles that it skips, what it loads, and that its results stay the model's."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from tests.helpers.backends import BACKENDS
 from tests.helpers.mainloop_cases import heads
 from tests.helpers.oracle import Case
 from tests.helpers.ranged import RangedCase
+from trivet.compiler.codegen import source_for
+from trivet.compiler.codegen.nvrtc import Nvrtc
 from trivet.compiler.ir import ZERO, Const, loads
 from trivet.compiler.kernels import Problem
 from trivet.compiler.kernels.attention import MultistageAttention, Tf32x3MultistageAttention, WarpSpecializedAttention
@@ -230,3 +233,12 @@ def test_huge_scores_pick_one_value(backend):
     k = (rng.permutation(90) * 80 + np.zeros((1, 16, 1))).astype(np.float32)
     case = Case("s = MatMul(q, k); t = Mul(s, c); p = Softmax(t); y = MatMul(p, v)", dict(q=q, k=k, v=v), dict(c=0.3))
     np.testing.assert_array_equal(backend.run(case.model, case.feeds, "fp16")[0]["y"], case.expected["y"])
+
+
+@pytest.mark.parametrize("keys", [197, 600])
+def test_ptxas_does_not_serialise_the_warp_specialized_loop(keys, caplog):
+    target, problem = replace(named("sm_90"), processors=2), problem_of(heads(197, keys, 64, 64))
+    schedules = (s for s in problem.space(target) if type(s) is WarpSpecializedAttention and s.warpgroups == 2)
+    schedule = next(s for s in schedules if s.block_n == 128 and s.overlaps(problem))
+    Nvrtc().build(source_for(problem.build(target, schedule), target), target)
+    assert not caplog.records

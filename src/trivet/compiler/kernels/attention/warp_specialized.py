@@ -168,6 +168,7 @@ class _AttentionMma(WarpgroupMma):
     """One of attention's two products. Neither multiplies the padding of a head's last box."""
 
     def start_scores(self, q: _Ring, n: Expr, k: _Ring, step: Expr) -> None:
+        self.clear()  # ptxas drops this. Without it, the previous scores would stay live, and take registers.
         self.fence()
         for left, width in q.boxes:
             lhs, rhs = q.tile(n, left), k.tile(step, left)
