@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import CFamilyPrinter, bfloat_helpers
-from trivet.compiler.ir import F16, F32, F64, U32, Apply, Buffer, DType, apply, mathlib
+from trivet.compiler.ir import F16, F32, F64, I32, U32, Apply, Buffer, DType, apply, mathlib
 from trivet.compiler.ir.kernel import ClearFragment, For, Mma, MoveFragment, Statement
-from trivet.compiler.ir.simd import Prefetch, TransposeBlock
+from trivet.compiler.ir.simd import MaskedCopy, Prefetch, TransposeBlock
 
 _INLINE = "static inline __attribute__((always_inline))"
 
@@ -103,10 +103,24 @@ class CPrinter(CFamilyPrinter):
                 self.line(f"{self.place(c)} += {self.place(a)} * {self.place(b)};")
             case Prefetch(source):
                 self.line(f"__builtin_prefetch(&{self.place(source)}, 0, 2);")
+            case MaskedCopy():
+                self._masked_copy(statement)
             case TransposeBlock(block, width):
                 self._transpose(block, width)
             case _:
                 raise NotImplementedError(statement)
+
+    def _masked_copy(self, copy: MaskedCopy) -> None:
+        floats, mask = self._register(F32), f"*({self._register(I32)} *){copy.mask.name}"
+        place, source = (f"(void *)&{self.place(x)}" for x in (copy.place, copy.source))
+        if self.target.vector_bytes == 64:
+            mask = f"__builtin_ia32_cvtd2mask512({mask})"
+            load = f"__builtin_ia32_loadups512_mask({source}, {self.zero_vector(floats)}, {mask})"
+            store = f"__builtin_ia32_storeups512_mask({place}, *({floats} *){source}, {mask})"
+        else:
+            load = f"__builtin_ia32_maskloadps256({source}, {mask})"
+            store = f"__builtin_ia32_maskstoreps256({place}, {mask}, *({floats} *){source})"
+        self.line(f"*({floats} *){place} = {load};" if copy.masks_source else f"{store};")
 
     def _widener(self, dtype: DType) -> str:
         """The helper that loads a register of floats from halves. No builtin for F16C is common to GCC and Clang."""

@@ -19,3 +19,16 @@ class TransposeBlock(Statement):
 
     block: Buffer
     width: int
+
+
+@dataclass(frozen=True)
+class MaskedCopy(Statement):
+    """Copy the lanes of a register of floats whose `mask` is negative.
+
+    The others are not read, and become zeros, if it `masks_source`. Otherwise they are not written.
+    """
+
+    place: Load
+    source: Load
+    mask: Buffer
+    masks_source: bool

@@ -9,8 +9,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from trivet.compiler.ir import (
+    F32,
+    I32,
     INDEX,
     TRUE,
+    ZERO,
     Apply,
     Const,
     Expr,
@@ -27,7 +30,7 @@ from trivet.compiler.ir.affine import alignment, terms_of
 from trivet.compiler.ir.assertions import conjuncts
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Copy, Store
-from trivet.compiler.ir.simd import TransposeBlock
+from trivet.compiler.ir.simd import MaskedCopy, TransposeBlock
 from trivet.compiler.kernels.problem import LoadFunction, powers_of_two
 from trivet.targets import Target
 
@@ -56,7 +59,7 @@ def access_width(target: Target, elem: Var, *accesses: Load) -> int:
 def copy_vector(b: Builder, place: Load, source: Load, elem: Var, *, is_async: bool = False) -> None:
     """Copy the vector `source` to `place`, with `cp.async` if `is_async`.
 
-    A CPU moves a vector that a guard may cut short in one access where it is whole, and else element by element.
+    A CPU moves a vector that a guard may cut short in one access where it is whole, and else under a mask or in pieces.
     """
     guard, plain = place.guard & source.guard, [Load(x.buffer, x.index, TRUE) for x in (place, source)]
     width = functools.partial(access_width, b.target, elem)
@@ -66,7 +69,19 @@ def copy_vector(b: Builder, place: Load, source: Load, elem: Var, *, is_async: b
     with b.when(whole):
         _copy_pieces(b, plain[0], plain[1], elem, is_async=is_async)
     with b.when(~whole):
+        fills_register = width(*plain) == elem.capacity == b.target.vector_bytes // place.dtype.itemsize
+        if fills_register and place.dtype is F32 and b.target.vector_bytes > 16 and TRUE in (place.guard, source.guard):
+            return _copy_masked(b, place, source, elem)
         return _copy_pieces(b, place, source, elem, is_async=is_async)
+
+
+def _copy_masked(b: Builder, place: Load, source: Load, elem: Var) -> None:
+    """AVX2 and AVX-512 can load or store just those lanes of a register whose guard holds."""
+    mask = b.private("mask", I32, elem.capacity)
+    for _ in b.vector(elem):
+        b.store(mask[elem], -(place.guard & source.guard).to(I32))
+    to, origin = (x.buffer[substitute(x.index, {elem: ZERO})] for x in (place, source))
+    b.emit(MaskedCopy(to, origin, mask, masks_source=place.guard is TRUE))
 
 
 def _is_convex(guard: Expr, elem: Var) -> bool:
