@@ -116,9 +116,9 @@ def conv(result, source, weight, size=1, *attributes):
     return f"{result} = Conv <{', '.join([pads, *attributes])}> ({source}, {weight});"
 
 
-def in_image(nodes, channels, side=56, batch=32, **weights):
+def in_image(nodes, channels, side=56, batch=32, inner=None, **weights):
     """A block from `a` to `b`, between two convolutions, as it would lie in a network."""
-    ends = {"first": (channels, 64, 1, 1), "last": (64, channels, 1, 1)}
+    ends = {"first": (channels, 64, 1, 1), "last": (64, inner or channels, 1, 1)}
     return model(conv("a", "x", "first") + nodes + conv("y", "b", "last"), (batch, 64, side, side), **ends, **weights)
 
 
@@ -147,6 +147,14 @@ BLOCKS = {
     ),
     "transposed convolution": lambda: in_image("b = ConvTranspose <strides = [2, 2]> (a, u);",
         128, batch=8, u=(128, 128, 2, 2),
+    ),
+    "pixel shuffle": lambda: in_image(
+        'd = DepthToSpace <blocksize = 2, mode = "CRD"> (a);' + conv("b", "d", "u", 3),
+        256, batch=16, inner=64, u=(64, 64, 3, 3),
+    ),
+    "channel shuffle": lambda: in_image(
+        "r = Reshape(a, split); t = Transpose <perm = [0, 2, 1, 3, 4]> (r); b = Reshape(t, whole);",
+        232, split=[32, 2, 116, 56, 56], whole=[32, 232, 56, 56],
     ),
     "odd channels": lambda: in_image(conv("c", "a", "u", 3) + "b = Relu(c);", 180, batch=16, u=(180, 180, 3, 3)),
     "wide groups": lambda: in_image(conv("b", "a", "u", 3, "group = 2"), 256, u=(256, 128, 3, 3)),
