@@ -4,8 +4,10 @@ from trivet.runtime import copies, staging
 
 
 def shrink(monkeypatch, cores=3):
-    for name, value in {"PARALLEL_BYTES": 512, "_FIRST_PIECE": 256, "_PAGE_BYTES": 256, "_LARGEST_PIECE": 512}.items():
-        monkeypatch.setattr(copies, name, value)
+    for name in "_FIRST_PIECE", "_PAGE_BYTES", "_HELPER_BYTES":
+        monkeypatch.setattr(copies, name, 256)
+    for name in "PARALLEL_BYTES", "_LARGEST_PIECE":
+        monkeypatch.setattr(copies, name, 512)
     monkeypatch.setattr(copies, "_cores", lambda: cores)
     monkeypatch.setattr(staging, "STAGING_BYTES", 2048)
     monkeypatch.setattr(staging, "MAX_STAGING_BYTES", 4096)

@@ -5,7 +5,6 @@ import ctypes
 import itertools
 import multiprocessing
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -137,18 +136,22 @@ def test_tensors_of_any_sizes_go_around_the_ring(cores, device):
 
 
 def test_a_run_that_is_interrupted_between_pieces_spoils_no_other(cores, load, monkeypatch):
-    memmove, n = ctypes.memmove, 2000
+    run_copies, n = copies.run, 2000
 
-    def interrupting(*arguments):
-        memmove(*arguments)
-        if threading.current_thread() is threading.main_thread() and next(calls) == after:
-            raise KeyboardInterrupt
+    def interrupted(pieces, nbytes, done=None):
+        def interrupt(index):
+            if done:
+                done(index)
+            if next(calls) == after:
+                raise KeyboardInterrupt
+
+        run_copies(pieces, nbytes, interrupt)
 
     with load(n) as session:
         for after in range(0, 24, 3):
             calls = itertools.count()
             with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-                patch.setattr(ctypes, "memmove", interrupting)
+                patch.setattr(copies, "run", interrupted)
                 run(session, -1, n)
             assert np.array_equal(run(session, after, n), expected(after, n))
 
@@ -175,14 +178,6 @@ def test_giving_memory_back_spoils_no_capture_of_a_framework(device, load):
             call("capture_end", stream, graph := ctypes.c_void_p())
             call("graph_destroy", graph)
         warm(session)
-
-
-def test_a_copy_ends_though_no_helper_comes(monkeypatch):
-    pieces.shrink(monkeypatch, cores=12)
-    monkeypatch.setattr(copies.workers, "offer", lambda tasks: None)
-    source, target = ramp(5000), np.zeros(5000, np.float32)
-    copies.move(target.ctypes.data, source.ctypes.data, source.nbytes)
-    assert np.array_equal(target, source)
 
 
 @pytest.fixture

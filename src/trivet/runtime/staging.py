@@ -7,7 +7,7 @@ link while the host copies others. If they don't fit, the buffer is a ring of tw
 import bisect
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
@@ -89,7 +89,7 @@ class Staging:
         """With `borrow`, pinned arrays are not staged, so they must not change until the queue has copied them."""
         queue = self._queue
         addresses, sizes = self._route(spans, arrays, queue.upload if borrow else None)
-        windows, nbytes = _windows(sizes, self._capacity)
+        windows, nbytes = _windows(sizes, self._capacity, copies.cut)
         if self._used + nbytes > self._capacity:
             self.synchronize()
         staged, self._used = self._address + self._used, self._used + nbytes
@@ -117,7 +117,7 @@ class Staging:
         """It ends by synchronising, or with `wait`, which may queue more work but must wait for the copies."""
         queue = self._queue
         addresses, sizes = self._route(spans, arrays, queue.download)
-        windows, nbytes = _windows(sizes, STAGING_BYTES)
+        windows, nbytes = _windows(sizes, self._capacity, _whole)
         staged, last = self._address, len(windows) - 1
         self._used = max(self._used, nbytes)  # All the buffer is free to write, since queued uploads run first.
         wait = wait or self.synchronize
@@ -177,8 +177,14 @@ class _Piece(NamedTuple):
     nbytes: int
 
 
+def _whole(start: int, stop: int) -> list[tuple[int, int]]:
+    return [(start, stop - start)] if start < stop else []
+
+
 @functools.lru_cache(256)
-def _windows(sizes: tuple[int, ...], ring_bytes: int) -> tuple[list[list[_Piece]], int]:
+def _windows(
+    sizes: tuple[int, ...], ring_bytes: int, cut: Callable[[int, int], Iterable[tuple[int, int]]]
+) -> tuple[list[list[_Piece]], int]:
     """Lay tensors end to end around a ring. Return the pieces of each window in turn, and the bytes of it in use."""
     total = sum(nbytes + -nbytes % ALIGNMENT for nbytes in sizes)
     window_bytes = ring_bytes if total <= ring_bytes else ring_bytes // 2
@@ -187,6 +193,6 @@ def _windows(sizes: tuple[int, ...], ring_bytes: int) -> tuple[list[list[_Piece]
     for tensor, nbytes in enumerate(sizes):
         for index in range(start // window_bytes, -(-(start + nbytes) // window_bytes)):
             part = max(start, index * window_bytes), min(start + nbytes, (index + 1) * window_bytes)
-            windows[index] += [_Piece(tensor, at - start, at % ring_bytes, size) for at, size in copies.cut(*part)]
+            windows[index] += [_Piece(tensor, at - start, at % ring_bytes, size) for at, size in cut(*part)]
         start += nbytes + -nbytes % ALIGNMENT
     return windows, min(total, ring_bytes)
