@@ -269,3 +269,10 @@ def test_sampling_coordinates_keep_their_digits():
     inputs, w = dict(x=x, flow=np.ones((1, 1, 40, 3), np.float32)), np.full((3, 2), 2**-9, np.float32)
     case = Case("p = MatMul(flow, w); g = Add(grid, p); y = GridSample(x, g)", inputs, dict(grid=grid, w=w))
     assert_close(CPU.run(case.model, case.feeds, "fp16")[0]["y"], case.expected["y"], 2e-3)
+
+
+@pytest.mark.parametrize("steps", [["Tanh(t{})"], ["Transpose(t{})", "Pad(t{}, shift)"]])
+def test_a_very_long_chain_between_matmuls(steps):
+    chain = "".join(f"t{i + 1} = {steps[i % len(steps)].format(i)};" for i in range(1200))
+    weights = dict(w=(13, 13), shift=[1, 0, -1, 0])
+    assert len(matmuls(Case(f"t0 = MatMul(x, w); {chain} y = MatMul(t1200, w)", dict(x=(13, 13)), weights))) == 2

@@ -38,7 +38,7 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
     mark_keep_fp32(graph, keep_fp32)
     graph = recognise_attention(put_softmax_first(recognise(generate_positions(graph))), target, vector)
     graph = inline_concats(merge_siblings(fold_scales(postpone_broadcasts(graph))), vector)
-    if halves:  # These may make a NaN of an infinity, or the reverse. In halves, an overflow is an error anyway.
+    if half:  # These may make a NaN of an infinity, or the reverse, so a model in its own types is left alone.
         graph = merge_narrow_groups(convolve_before_upsampling(graph), unit.k if unit else vector)
     graph = read_stems_in_place(graph) if target.is_cpu else pad_input_channels(graph, unit)
     graph = pack_operands(split_long_rows(orient_matmuls(graph, target, vector)), target, vector)

@@ -12,6 +12,8 @@ from trivet.compiler.graph.tensor import Graph, Tensor
 from trivet.compiler.ir import Index, Var, coordinates, evaluate, symbols_in
 from trivet.compiler.ir.semantics import Array
 
+_LONGEST = 32
+
 
 class Step(NamedTuple):
     tensor: Tensor
@@ -39,7 +41,9 @@ class Users(defaultdict[Tensor, list[Tensor]]):
         """The reshapes, transposes and pointwise ops that its result goes through, up to one with several uses."""
         last = matmul
         index: Index = coordinates(matmul.shape)
-        while last not in self.outputs and len(self[last]) == 1:
+        for _ in range(_LONGEST):
+            if last in self.outputs or len(self[last]) != 1:
+                return
             (user,) = self[last]
             if isinstance(user.op, ops.Bijection):
                 index = user.op.target(user, index)

@@ -7,6 +7,7 @@ it can take the place of a store that is made anyway.
 
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 
 import numpy as np
 
@@ -35,6 +36,7 @@ from trivet.compiler.ir.affine import alignment, strides_of
 from trivet.targets import Target
 
 _MOST_PIECES = 8
+_LONGEST_CHAIN = 24  # Of ops that are followed back. Fusion stores something in any longer one.
 
 # Costs, in the cycles of one processor.
 _LAUNCH = 3000
@@ -134,28 +136,29 @@ class _Packer:
             return replace(x, op=ops.InlineConcat(x.op))
         return x
 
-    def _widened(self, x: Tensor, axis: int, extra: int) -> Tensor | None:
+    def _widened(self, x: Tensor, axis: int, extra: int, depth: int = 0) -> Tensor | None:
         """`x` with its last column repeated, if the layers that compute it alone can compute those too."""
         if isinstance(x.op, ops.Constant):
             if axis < 0 or x.shape[axis] == 1:
                 return x
             last = build.narrow(x, axis, x.shape[axis] - 1, 1)
             return build.concat([x, *[last] * extra], axis)
-        if self._uses[x] != 1 or axis < 0 or x.shape[axis] == 1:
+        if self._uses[x] != 1 or depth > _LONGEST_CHAIN or axis < 0 or x.shape[axis] == 1:
             return None
         inputs: list[Tensor | None]
         match x.op, x.inputs:
             case ops.MatMul(), (_, Tensor(ops.Constant())) if axis == x.rank - 1:
                 lhs, rhs = self.replacements.get(x, x).inputs
-                inputs = [lhs, self._widened(rhs, axis - 1, extra)]
+                inputs = [lhs, self._widened(rhs, axis - 1, extra, depth + 1)]
             case ops.Transpose(axes), (operand,):
-                inputs = [self._widened(operand, axes[axis], extra)]
+                inputs = [self._widened(operand, axes[axis], extra, depth + 1)]
             case ops.Reshape(), (operand,) if x.shape[axis:] == operand.shape[axis - x.rank :]:
-                inputs = [self._widened(operand, axis - x.rank + operand.rank, extra)]
+                inputs = [self._widened(operand, axis - x.rank + operand.rank, extra, depth + 1)]
             case ops.Im2col() | ops.Reduce(windows=True), (operand,) if axis == x.rank - 1:
-                inputs = [self._widened(self.replacements.get(x, x).inputs[0], operand.rank - 1, extra)]
+                inputs = [self._widened(self.replacements.get(x, x).inputs[0], operand.rank - 1, extra, depth + 1)]
             case ops.Elementwise(), operands:
-                inputs = [self._widened(operand, axis - x.rank + operand.rank, extra) for operand in operands]
+                wider = {each: self._widened(each, axis - x.rank + each.rank, extra, depth + 1) for each in {*operands}}
+                inputs = [wider[each] for each in operands]
             case _:
                 return None
         shape = *x.shape[:axis], x.shape[axis] + extra, *x.shape[axis + 1 :]
@@ -210,10 +213,10 @@ class _Packer:
             return False
         return alignment(start) % self._vector == 0
 
-    def _element(self, x: Tensor, index: Index) -> Expr:
+    def _element(self, x: Tensor, index: Index, depth: int = 0) -> Expr:
         """An element of a view, as a load from what will be stored."""
-        if isinstance(x.op, ops.View):
-            return x.op.element(x, index, self._element)
+        if isinstance(x.op, ops.View) and depth < _LONGEST_CHAIN:
+            return x.op.element(x, index, partial(self._element, depth=depth + 1))
         order = self._layouts[x].order
         address = flatten([index[axis] for axis in order], [x.shape[axis] for axis in order])
         return Buffer("base", x.dtype.arithmetic, x.capacity, "input")[address]
