@@ -31,7 +31,7 @@ from trivet.compiler.codegen import toolchain_for
 from trivet.compiler.frontend import read_model
 from trivet.compiler.kernels import Problem, Schedule, Task
 from trivet.compiler.kernels.contract import ContractProblem, MultistageGemm, costs
-from trivet.compiler.kernels.microkernel import CPU_COSTS
+from trivet.compiler.kernels.cpu.microkernel import CPU_COSTS
 from trivet.compiler.pipeline import tasks_of
 from trivet.compiler.tuning.measure import DeviceRunner, Workload
 from trivet.compiler.tuning.workers import Workers

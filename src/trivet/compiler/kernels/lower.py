@@ -43,8 +43,8 @@ from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.assertions import Assertions, Subject
 from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem
-from trivet.compiler.kernels.cpu_map import CpuMapProblem
-from trivet.compiler.kernels.cpu_stencil import CpuStencilProblem
+from trivet.compiler.kernels.cpu.map import CpuMapProblem
+from trivet.compiler.kernels.cpu.stencil import CpuStencilProblem
 from trivet.compiler.kernels.map import MapProblem
 from trivet.compiler.kernels.ordering import AccumulateProblem, MergeProblem, SearchSortedProblem
 from trivet.compiler.kernels.problem import LoadFunction, Problem, StoreFunction

@@ -9,7 +9,7 @@ from typing import Any
 from trivet.compiler.ir import round_up
 from trivet.compiler.kernels import Problem, Schedule
 from trivet.compiler.kernels.contract import ContractProblem
-from trivet.compiler.kernels.microkernel import lanes_of
+from trivet.compiler.kernels.cpu.microkernel import lanes_of
 from trivet.compiler.kernels.vectors import largest_load
 from trivet.targets import Target
 

@@ -31,9 +31,9 @@ from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.ir.mathlib import fast_exp
 from trivet.compiler.kernels.attention.problem import AttentionProblem
 from trivet.compiler.kernels.combine import Combine, horizontal
-from trivet.compiler.kernels.edges import trimmed, vector_along
-from trivet.compiler.kernels.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of, register_blocks
-from trivet.compiler.kernels.packing import PackedTile
+from trivet.compiler.kernels.cpu.edges import trimmed, vector_along
+from trivet.compiler.kernels.cpu.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of, register_blocks
+from trivet.compiler.kernels.cpu.packing import PackedTile
 from trivet.compiler.kernels.problem import LoadFunction, Mainloop, balanced_tile
 from trivet.compiler.kernels.vectors import fetch, write
 from trivet.targets import Target

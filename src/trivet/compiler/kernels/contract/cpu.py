@@ -38,9 +38,9 @@ from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.ir.simd import Prefetch
 from trivet.compiler.kernels.contract.problem import ContractProblem
-from trivet.compiler.kernels.edges import clamped, trimmed
-from trivet.compiler.kernels.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of
-from trivet.compiler.kernels.packing import PackedTile, stored, vector_stride
+from trivet.compiler.kernels.cpu.edges import clamped, trimmed
+from trivet.compiler.kernels.cpu.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of
+from trivet.compiler.kernels.cpu.packing import PackedTile, stored, vector_stride
 from trivet.compiler.kernels.problem import Mainloop, balanced_tile
 from trivet.compiler.kernels.vectors import is_weight, write, write_transposed
 from trivet.targets import Target

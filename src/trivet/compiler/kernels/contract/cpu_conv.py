@@ -35,9 +35,9 @@ from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.contract.cpu import CpuMainloop, RowTile, column_blocks
 from trivet.compiler.kernels.contract.problem import ContractProblem
-from trivet.compiler.kernels.edges import trimmed
-from trivet.compiler.kernels.microkernel import CpuCosts, lanes_of, register_blocks
-from trivet.compiler.kernels.packing import pack_line
+from trivet.compiler.kernels.cpu.edges import trimmed
+from trivet.compiler.kernels.cpu.microkernel import CpuCosts, lanes_of, register_blocks
+from trivet.compiler.kernels.cpu.packing import pack_line
 from trivet.compiler.kernels.problem import balanced_tile
 from trivet.compiler.kernels.vectors import is_contiguous, write
 from trivet.compiler.kernels.windows import ConvAxis, ConvWindows

@@ -22,9 +22,9 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.kernels.contract.cpu import CpuMainloop, RowTile, column_blocks, stores_columns
 from trivet.compiler.kernels.contract.problem import ContractProblem
-from trivet.compiler.kernels.edges import trimmed
-from trivet.compiler.kernels.microkernel import CpuCosts, lanes_of, register_blocks
-from trivet.compiler.kernels.packing import PackedTile, has_plain_rows
+from trivet.compiler.kernels.cpu.edges import trimmed
+from trivet.compiler.kernels.cpu.microkernel import CpuCosts, lanes_of, register_blocks
+from trivet.compiler.kernels.cpu.packing import PackedTile, has_plain_rows
 from trivet.compiler.kernels.problem import balanced_tile
 from trivet.targets import Target
 

@@ -24,7 +24,7 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel, Store
-from trivet.compiler.kernels.edges import trimmed, vector_along
+from trivet.compiler.kernels.cpu.edges import trimmed, vector_along
 from trivet.compiler.kernels.map import MapProblem, MapSchedule
 from trivet.compiler.kernels.problem import CPU_GRAIN, powers_of_two
 from trivet.compiler.kernels.vectors import largest_load, write, write_transposed

@@ -25,7 +25,7 @@ from trivet.compiler.ir.affine import terms_of
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.ir.simd import Prefetch
-from trivet.compiler.kernels.edges import trimmed, vector_along
+from trivet.compiler.kernels.cpu.edges import trimmed, vector_along
 from trivet.compiler.kernels.problem import CPU_GRAIN, balanced_tile, powers_of_two
 from trivet.compiler.kernels.stencil import StencilProblem, StencilSchedule
 from trivet.compiler.kernels.vectors import fetch, largest_load, write

@@ -26,8 +26,8 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Store
-from trivet.compiler.kernels.edges import vector_along
-from trivet.compiler.kernels.microkernel import lanes_of
+from trivet.compiler.kernels.cpu.edges import vector_along
+from trivet.compiler.kernels.cpu.microkernel import lanes_of
 from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.kernels.vectors import contiguous_run, is_contiguous, write, write_transposed
 from trivet.targets import Target
