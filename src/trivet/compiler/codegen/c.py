@@ -33,6 +33,12 @@ _HELPERS = {
 {_INLINE} float blend(int condition, float a, float b) {{
   return bits_to_float((-condition & bits_to_int(a)) | (~-condition & bits_to_int(b)));
 }}""",
+    "shuffle": """\
+#ifdef __clang__
+#define shuffle(indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define shuffle(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
+#endif""",
     **bfloat_helpers(_INLINE),
 }
 
@@ -135,6 +141,7 @@ class CPrinter(CFamilyPrinter):
     def _transpose(self, block: Buffer, width: int) -> None:
         """Each stage interleaves row `i` with row `i + width / 2`. After log2(width) stages the block is transposed."""
         vector, half = self._register(block.dtype, width), width // 2
+        indices = self._register(DType(f"int{8 * block.dtype.itemsize}"), width)
         with self.block(""):
             rows = [f"(({vector} *){block.name})[{i}]" for i in range(width)]
             names = rows
@@ -143,6 +150,6 @@ class CPrinter(CFamilyPrinter):
                 for i, name in enumerate(names):
                     lanes = ", ".join(str(i % 2 * half + lane // 2 + lane % 2 * width) for lane in range(width))
                     pair = f"{previous[i // 2]}, {previous[i // 2 + half]}"
-                    self.line(f"const {vector} {name} = __builtin_shufflevector({pair}, {lanes});")
+                    self.line(f"const {vector} {name} = {self.use('shuffle')}({indices}, {pair}, {lanes});")
             for row, name in zip(rows, names, strict=True):
                 self.line(f"{row} = {name};")
