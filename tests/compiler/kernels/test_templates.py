@@ -11,6 +11,7 @@ from tests.helpers.template_cases import CASES
 from trivet.compiler.graph.passes.attention import widest_head
 from trivet.compiler.kernels import Problem
 from trivet.compiler.kernels.contract import ContractProblem, MultistageGemm
+from trivet.compiler.kernels.contract.multistage import Tf32x3MultistageGemm
 from trivet.targets import named
 
 
@@ -58,7 +59,7 @@ def test_fragments_are_loaded_across_the_barrier(chip, name, precision, monkeypa
     def schedules(problem, target):
         if not isinstance(problem, ContractProblem):
             return default(problem, target)
-        space = MultistageGemm.space(problem, target)
+        space = (MultistageGemm if precision else Tf32x3MultistageGemm).space(problem, target)
         deferring = [s for s in space if s.defers(s.config(problem, target), s.steps(problem.shape))]
         return [random.Random(name).choice(deferring or pytest.skip("this chip has no such schedule"))]
 

@@ -2,7 +2,7 @@
 
 from trivet.compiler.kernels.contract.cpu_conv import CpuConv
 from trivet.compiler.kernels.contract.cpu_gemm import CpuGemm
-from trivet.compiler.kernels.contract.multistage import MultistageGemm
+from trivet.compiler.kernels.contract.multistage import MultistageGemm, Tf32x3MultistageGemm
 from trivet.compiler.kernels.contract.patch import PatchConv
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
 from trivet.compiler.kernels.contract.tf32x3 import Tf32x3WarpSpecializedGemm
@@ -11,4 +11,12 @@ from trivet.compiler.kernels.contract.warp_specialized import WarpSpecializedGem
 __all__ = ["ContractProblem", "CpuConv", "CpuGemm", "GemmShape", "MultistageGemm", "PatchConv", "WarpSpecializedGemm"]
 
 # The mainloops import their problem, so it can't name them itself.
-ContractProblem.mainloops = CpuConv, CpuGemm, PatchConv, WarpSpecializedGemm, Tf32x3WarpSpecializedGemm, MultistageGemm
+ContractProblem.mainloops = (
+    CpuConv,
+    CpuGemm,
+    PatchConv,
+    WarpSpecializedGemm,
+    Tf32x3WarpSpecializedGemm,
+    Tf32x3MultistageGemm,
+    MultistageGemm,
+)

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from trivet.compiler.ir import (
     I32,
@@ -37,12 +38,6 @@ _BAND = 8
 @dataclass(frozen=True)
 class MultistageGemm(MultistageSchedule):
     """A workgroup computes one tile of the result or, with split-K, one slice of that tile's K."""
-
-    @classmethod
-    def space(cls, problem: ContractProblem, target: Target) -> Iterator["MultistageGemm"]:
-        yield from MultistageGemm._schedules(problem, target)
-        if MmaConfig.tf32x3(target, problem.dtype):
-            yield from Tf32x3MultistageGemm._schedules(problem, target)
 
     def build(self, problem: ContractProblem, target: Target) -> Kernel:
         s, config, (batch, m, n, k) = self, self.config(problem, target), problem.extents
@@ -103,6 +98,10 @@ class Tf32x3MultistageGemm(MultistageGemm):
     """The same for floats, with three TF32 products where `MultistageGemm` has FMA."""
 
     products: int = 3  # It tells a tuning record of this loop from one of that.
+
+    @classmethod
+    def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
+        return super().space(problem, target) if MmaConfig.tf32x3(target, problem.dtype) else iter(())
 
     @staticmethod
     def config(problem: ContractProblem, target: Target) -> MmaConfig:

@@ -56,7 +56,7 @@ class MultistageSchedule(Mainloop[ContractProblem]):
         return config.unit.ldmatrix and config.target.cp_async and steps > self.stages and fits
 
     @classmethod
-    def _schedules(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
+    def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
         config, largest = cls.config(problem, target), GemmShape(*problem.capacities)
 
         layouts = functools.cache(functools.partial(tile_layouts, problem, config))

@@ -1,6 +1,7 @@
 """What the mainloops of the contract template are given."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -83,17 +84,18 @@ class ContractProblem(MainloopProblem):
         return 2 * product(self.domain)
 
     def space(self, target: Target) -> list[Mainloop[Any]]:
-        """The multistage loop has many schedules, which are not worth listing where another loop is sure to win.
+        """The multistage loops have many schedules, which are not worth listing where another loop is sure to win.
 
-        They are listed all the same where a tuning record of the first release may name one.
+        The plain one's are listed all the same where a tuning record of the first release may name one.
         """
-        conv, gemm, *specialized, multistage = (mainloop.space(self, target) for mainloop in self.mainloops)
+        conv, gemm, patch, *hopper, tf32x3, multistage = (mainloop.space(self, target) for mainloop in self.mainloops)
         if target.is_cpu:
             return [*conv, *gemm]
-        patch, warp_specialized, tf32x3 = map(list, specialized)
-        beaten = (patch and self.converts_pixels) or (warp_specialized and capacity(self.flops) > _SMALL_FLOPS)
+        patches, warp_specialized = list(patch), list(itertools.chain(*hopper))
+        beaten = (patches and self.converts_pixels) or (warp_specialized and capacity(self.flops) > _SMALL_FLOPS)
         recorded = self.dtype is F32 or self._is_grouped
-        return [*patch, *warp_specialized, *tf32x3, *(() if beaten and not recorded else multistage)]
+        portable = (multistage if recorded else ()) if beaten else (*tf32x3, *multistage)
+        return [*patches, *warp_specialized, *portable]
 
     @functools.cached_property
     def epilogue_size(self) -> tuple[int, int]:
