@@ -197,7 +197,7 @@ class MultistagePipeline:
     def sliced(self, slices: int) -> Iterator[tuple[Expr, Expr]]:
         """Open a loop over the slices of each step, giving the stage and the slice. Some stage must be refilled.
 
-        Asynchronous copies are spread over a step's first slices, and have no branch, so they issue among the MMAs.
+        Asynchronous copies follow a step's first slices, and have no branch, so they issue among the MMAs.
         """
         spread = [copy for copy in self._copies if copy.is_async and self._ahead]
         for step, stage in self._loop([copy for copy in self._copies if copy not in spread], commit=not spread):
@@ -205,7 +205,7 @@ class MultistagePipeline:
             for number in self._b.unrolled(slices):
                 yield stage, number
                 for copy in spread:
-                    copy.start_part(later, later % self._stages, number, ceil_div(slices, 2), later < self._steps)
+                    copy.start_part(later, later % self._stages, number, ceil_div(slices, 4), later < self._steps)
             if spread:
                 self._commit()
 

@@ -47,12 +47,13 @@ class MultistageCosts:
 
     # Throughput, which the workgroups on a processor share.
     matrix_fmas_per_cycle: float = 2500
-    scalar_fmas_per_cycle: float = 85
+    scalar_fmas_per_cycle: float = 120
     shared_bytes_per_cycle: float = 175
     global_bytes_per_cycle: float = 180
     row_overhead_bytes: float = 55  # Each row of a tile costs as much as this many more bytes.
     step_overhead_cycles: float = 72
     split_bytes_per_cycle: float = 42  # Of fragments, into TF32 parts.
+    scalar_operand_bytes_per_cycle: float = 70  # Their loads take the issue slots of FMAs.
     stored_elements_per_cycle: float = 3.9
     # Latency, which they hide for each other.
     prologue_cycles: float = 2500
@@ -85,6 +86,7 @@ MULTISTAGE_WITH_ASYNC_COPY = MultistageCosts()
 MULTISTAGE_THROUGH_REGISTERS = MultistageCosts(
     matrix_fmas_per_cycle=2100,
     scalar_fmas_per_cycle=190,
+    scalar_operand_bytes_per_cycle=1e4,
     shared_bytes_per_cycle=410,
     global_bytes_per_cycle=47,
     row_overhead_bytes=13,

@@ -140,9 +140,12 @@ def _estimate(config: MmaConfig, shape: GemmShape, s: MultistageSchedule, c: Mul
     steps, threads, outputs = s.steps(shape), s.subgroups * unit.lanes, s.block_m * s.block_n
     stages, tile_bytes = min(s.stages, steps), (s.block_m + s.block_n) * s.block_k * itemsize
 
-    rate = c.matrix_fmas_per_cycle / config.cost if unit.instruction else c.scalar_fmas_per_cycle
     fragment_bytes = (s.block_m * s.subgroups_n + s.block_n * s.subgroups_m) * s.block_k * itemsize
-    multiplying = outputs * s.block_k / rate + (config.products > 1) * fragment_bytes / c.split_bytes_per_cycle
+    if unit.instruction:
+        splitting = (config.products > 1) * fragment_bytes / c.split_bytes_per_cycle
+        multiplying = outputs * s.block_k * config.cost / c.matrix_fmas_per_cycle + splitting
+    else:
+        multiplying = outputs * s.block_k / c.scalar_fmas_per_cycle + fragment_bytes / c.scalar_operand_bytes_per_cycle
     shared_traffic = (fragment_bytes + tile_bytes) / c.shared_bytes_per_cycle
     global_traffic = (tile_bytes + (s.block_m + s.block_n) * c.row_overhead_bytes) / c.global_bytes_per_cycle
     step = math.hypot(multiplying, shared_traffic, global_traffic) + c.step_overhead_cycles
