@@ -21,7 +21,6 @@ from trivet.compiler.ir import (
     Buffer,
     DType,
     Expr,
-    Index,
     Load,
     Var,
     flatten,
@@ -185,21 +184,6 @@ class TiledMma(ABC):
         loop = self._b.unrolled if self._b.target.registers >= 128 else self._b.serial
         return loop(tile.layout.block_k // self._unit.k)
 
-    def _fragments(self, role: Literal["a", "b", "c"], count: int) -> Buffer:
-        dtype = self.config.result if role == "c" else self.config.operand
-        return self._b.private(role, dtype, count, (self._unit, role))
-
-    def _multiply_fragments(self, sums: Buffer, per_row: int, lhs: Tile, rhs: Tile, corner: Index) -> None:
-        """One step of an opaque unit, for a block of accumulator fragments with `per_row` in each row."""
-        b, unit, (top, left, k) = self._b, self._unit, corner
-        row, columns = self._fragments("a", 1)[0], self._fragments("b", per_row)
-        for j in range(per_row):
-            b.emit(MoveFragment(columns[j], rhs.at(left + j * unit.n, k), rhs.layout.stride, rhs.layout.transposed))
-        for i in range(sums.size // per_row):
-            b.emit(MoveFragment(row, lhs.at(top + i * unit.m, k), lhs.layout.stride, lhs.layout.transposed))
-            for j in range(per_row):
-                b.emit(Mma(unit, sums[i * per_row + j], row, columns[j]))
-
 
 class AccumulatorIndex:
     """Loop variables that run over a thread's accumulators: by row `i`, by `vector` in the row, and by `elem`."""
@@ -348,9 +332,15 @@ class _OpaqueMma(TiledMma):
             self._b.emit(ClearFragment(self._sums[i]))
 
     def accumulate(self, lhs: Tile, rhs: Tile) -> None:
+        b, unit, per_row = self._b, self._unit, self._fragments_n
         for step in self._steps(rhs):
-            corner = self._top, self._left, step * self._unit.k
-            self._multiply_fragments(self._sums, self._fragments_n, lhs, rhs, corner)
+            row, columns = self._fragments("a", 1)[0], self._fragments("b", per_row)
+            for j in range(per_row):
+                self._load(columns[j], rhs, self._left + j * unit.n, step * unit.k)
+            for i in range(self._fragments_m):
+                self._load(row, lhs, self._top + i * unit.m, step * unit.k)
+                for j in range(per_row):
+                    b.emit(Mma(unit, self._sums[i * per_row + j], row, columns[j]))
 
     def finish(self) -> None:
         b, unit, elements = self._b, self._unit, self._layout.elements
@@ -362,3 +352,10 @@ class _OpaqueMma(TiledMma):
             b.barrier("subgroup")
             copy_vector(b, self._accumulators[i * elements + element], staging.at(top + row, column), element)
             b.barrier("subgroup")
+
+    def _fragments(self, role: Literal["a", "b", "c"], count: int) -> Buffer:
+        dtype = self.config.result if role == "c" else self.config.operand
+        return self._b.private(role, dtype, count, (self._unit, role))
+
+    def _load(self, fragment: Load, tile: Tile, row: Expr, k: Expr) -> None:
+        self._b.emit(MoveFragment(fragment, tile.at(row, k), tile.layout.stride, tile.layout.transposed))
