@@ -10,8 +10,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from trivet.compiler.ir import (
+    BF16,
+    F16,
     F32,
     FALSE,
+    I32,
     ZERO,
     Apply,
     Const,
@@ -22,6 +25,7 @@ from trivet.compiler.ir import (
     Var,
     apply,
     as_expr,
+    bitcast,
     clamp,
     inside,
     maximum,
@@ -102,7 +106,7 @@ class OnlineSoftmax:
                 exponent = _exponent(b, shift, to_base_two, problem.dtype)
                 b.store(self._rescale[i], apply("exp2", (self._max[i] - shift) * to_base_two))
                 b.store(self._max[i], top)
-                probability = apply("exp2", exponent(accumulator))
+                probability = _truncate(apply("exp2", exponent(accumulator)), qk.config.operand)
                 b.store(self._sum[i], self._sum[i] * self._rescale[i] + set_and_reduce(probability, operator.add, 0))
                 if probabilities:
                     for _ in b.unrolled(index.vector):
@@ -152,6 +156,12 @@ class OnlineSoftmax:
         for _ in b.nest(index.i, index.vector):
             for _ in b.vector(index.elem):
                 b.store(self._output(index.i, index.j), value(index.i, index.j))
+
+
+def _truncate(probability: Expr, operand: DType) -> Expr:
+    """Drop the bits that the operand type would lose. Dividing by a sum of such values cancels most of the loss."""
+    lost = {F16: 13, BF16: 16}.get(operand)
+    return bitcast(bitcast(probability, I32) & -(1 << lost), F32) if lost else probability
 
 
 def _in_base_two(problem: AttentionProblem) -> tuple[AttentionProblem, float]:
