@@ -40,7 +40,7 @@ def test_the_fit_recovers_known_coefficients(target, name):
     current = cost_model.CURRENT[name]
     truth = disturbed(current)
     wanted = lambda layer: name != "PATCH" or (layer.taps == 3 and layer.channels <= 32 and layer.precision)
-    samples = cost_model.samples_of(imagined_times(target, {current: truth}, 24, wanted))
+    samples = cost_model.samples_of(imagined_times(target, {current: truth}, 32, wanted))
     fitted = cost_model.fit(samples, 1e9, prior_weight=0)
 
     def matters(key):

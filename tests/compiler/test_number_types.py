@@ -214,7 +214,7 @@ def test_bf16_on_warpgroups(backend, layer, monkeypatch):
     ],
 )
 def test_the_vendors_compilers_take_the_bf16_instructions(target, instruction):
-    case = Case("y = MatMul(a, w)", dict(a=(70, 128)), dict(w=(128, 72)))
+    case = Case("y = MatMul(a, w)", dict(a=(512, 512)), dict(w=(512, 256)))  # Large enough for Hopper's own loop.
     assert instruction in "".join(trivet.compile(case.model, target, precision="bf16").sources.values())
 
 
