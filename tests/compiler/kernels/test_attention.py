@@ -83,6 +83,16 @@ MASKS = {
     "undone": (lambda: attention("w = Where(seen, t, lowest); u = Tanh(w)", seen=CAUSAL), (None, None), 0),
     "relative bias": (lambda: added(True, 0, relative(2)), (None, None), QUERIES + KEYS),
     "any bias": (lambda: added(CAUSAL, LOWEST, np.sin(np.indices((2, *CAUSAL.shape)).prod(0))), (None, 20), 152 * 176),
+    "over a grid of keys": (
+        lambda: attention(
+            "g = Reshape(t, grid); a = Add(g, rows); b = Add(a, columns); u = Reshape(b, flat)",
+            dict(rows=(2, 2, QUERIES, 10, 1), columns=(2, 2, QUERIES, 1, 17)),
+            grid=[2, 2, QUERIES, 10, 17],
+            flat=[2, 2, QUERIES, KEYS],
+        ),
+        (None, None),
+        QUERIES * 17,
+    ),
     "gathered": (gathered, (None, None), KEYS * 24),
     "gathered by an input": (lambda: gathered(near=DISTANCE**2 % 48 - 24), (None, None), KEYS * 24),
 }
@@ -200,21 +210,6 @@ def test_very_wide_heads_are_fused_only_where_their_scores_would_be_huge(chip, m
     assert "attention" not in [template for template, *_ in case.kernels()]
     monkeypatch.setattr("trivet.compiler.graph.passes.attention._MOST_STORED_SCORES", 0)
     assert "attention" in [launch.template for launch in case.check(BACKENDS[chip], "fp16").launches]
-
-
-@pytest.mark.parametrize("hopper", HOPPERS)
-def test_odd_heads_are_spread_so_that_tma_can_load_them(hopper):
-    nodes = """
-        a = MatMul(x, w); b = Add(a, bias); r = Reshape(b, shape); h = Transpose<perm=[2,0,3,1,4]>(r)
-        q, k, v = Split<num_outputs=3>(h); kt = Transpose<perm=[0,1,2,4,3]>(k); s = MatMul(q, kt)
-        p = Softmax(s); y = MatMul(p, v)"""
-    weights = dict(w=np.random.default_rng(1).normal(0, 0.05, (32, 216)).astype(np.float32), bias=(216,))
-    case = Case(nodes, dict(x=(2, 70, 32)), weights | dict(shape=[2, 70, 3, 2, 36]))
-    assert problem_of(case).tma_operands
-    assert [launch.template for launch in case.check(BACKENDS[hopper], "fp16").launches][-2:] == [
-        "contract",
-        "attention",
-    ]
 
 
 @pytest.mark.parametrize("name", ["padded", "with a relative bias"])

@@ -23,6 +23,7 @@ class MultistageAttentionCosts:
     shared_elements_per_cycle: float = 16
     softmax_score_cycles: float = 0.6
     softmax_row_cycles: float = 3
+    tf32_element_cycles: float = 0.03  # To convert an element of the keys or values, for each product.
     # Its loads of keys and values.
     global_bytes_per_cycle: float = 40
     thread_bytes_per_cycle: float = 4

@@ -1,6 +1,7 @@
 """Attention on any chip: a multistage pipeline of keys and values feeds two MMAs, `qk` and `pv`."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -24,7 +25,7 @@ from trivet.compiler.kernels.attention.costs import MultistageAttentionCosts
 from trivet.compiler.kernels.attention.problem import AttentionProblem
 from trivet.compiler.kernels.attention.softmax import OnlineSoftmax
 from trivet.compiler.kernels.mma import MmaConfig, RegisterMma, TiledMma
-from trivet.compiler.kernels.occupancy import SCHEDULERS
+from trivet.compiler.kernels.occupancy import SCHEDULERS, occupancy
 from trivet.compiler.kernels.problem import LoadFunction, Mainloop, balanced_tile, powers_of_two
 from trivet.compiler.kernels.tiles import MultistagePipeline, Tile, TileCopy, TileLayout
 from trivet.targets import Target
@@ -72,21 +73,23 @@ class MultistageAttention(Mainloop[AttentionProblem]):
             config.swizzled(values) if config.operand.is_half else values,  # No `ldmatrix` transposes floats.
         )
 
-    def _fits(self, problem: AttentionProblem, config: MmaConfig) -> bool:
-        s, target, threads = self, config.target, self.subgroups * config.unit.lanes
-        (q, k, p, v), (_, queries, keys, _) = s._layouts(problem, config), problem.sizes
+    def _shared_bytes(self, problem: AttentionProblem, config: MmaConfig) -> int:
+        s, (q, k, p, v) = self, self._layouts(problem, config)
         shared = round_up(round_up(q.nbytes, k.alignment) + s.stages * k.nbytes, v.alignment) + s.stages * v.nbytes
         shared += 0 if config.c_matches_a or _interleaves(problem, config) else p.nbytes
-        shared += 2 * config.shared_bytes(s.subgroups)
-        shared += 0 if target.subgroup_ops else 4 * threads + SHARED_ALIGNMENT  # For emulated shuffles.
+        shuffles = 0 if config.target.subgroup_ops else 4 * s.subgroups * config.unit.lanes + SHARED_ALIGNMENT
+        return shared + 2 * config.shared_bytes(s.subgroups) + shuffles
+
+    def _fits(self, problem: AttentionProblem, config: MmaConfig) -> bool:
+        s, target, (_, queries, keys, _) = self, config.target, problem.sizes
         useful = (s.subgroups == 1 or s.block_m < 2 * queries) and (s.stages == 1 or s.block_n < keys)
-        return useful and shared <= target.shared_bytes and threads <= min(256, target.max_threads)
+        launches = s.subgroups * config.unit.lanes <= min(256, target.max_threads)
+        return useful and launches and s._shared_bytes(problem, config) <= target.shared_bytes
 
     def _registers(self, problem: AttentionProblem, config: MmaConfig) -> float:
         s, threads, value_dim = self, self.subgroups * config.unit.lanes, problem.value_dim
-        lean = config.unit.ldmatrix and not loads(
-            problem.score.value
-        )  # Else there are masks, or updates of the output.
+        # As many again are needed for a mask, for the parts of TF32 operands, or for an update of the output.
+        lean = config.unit.ldmatrix and config.products == 1 and not loads(problem.score.value)
         accumulators = (1.25 if lean else 2) * s.block_m * (s.block_n + value_dim) / threads
         fragments = config.fragment_registers(s.block_m // s.subgroups, max(s.block_n, value_dim))
         copied = 0 if config.target.cp_async else s.block_n * (problem.head_dim + value_dim)
@@ -100,15 +103,20 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         s, config, (heads, queries, *_) = self, self.config(problem, target), problem.sizes
         assert config is not None
         (steps, longest), dims = problem.typical_steps(s.block_m, s.block_n), problem.head_dim + problem.value_dim
-        per_processor = ceil_div(heads * ceil_div(queries, s.block_m), target.processors)
-        unit, rows = config.unit, s.block_m // s.subgroups
+        tiles, unit, rows = heads * ceil_div(queries, s.block_m), config.unit, s.block_m // s.subgroups
         fmas = c.matrix_fmas_per_cycle / config.cost if unit.instruction else c.scalar_fmas_per_cycle
         scoring = rows * s.block_n * (dims / fmas + c.softmax_score_cycles)
         subgroup_step = scoring + s.block_n * dims / c.shared_elements_per_cycle + c.softmax_row_cycles * rows
-        step_bytes = s.block_n * dims * problem.dtype.itemsize
-        issuing = step_bytes / (c.thread_bytes_per_cycle * s.subgroups * unit.lanes)
+        threads, step_bytes = s.subgroups * unit.lanes, s.block_n * dims * problem.dtype.itemsize
+        per_processor, chain = ceil_div(tiles, target.processors), float(longest)
+        if unit == MMA_M16N8K8_TF32:  # Each subgroup converts all the fragments, and few such workgroups fit at once.
+            subgroup_step += s.block_n * dims * config.products * c.tf32_element_cycles
+            accumulators = s.block_m * (s.block_n + problem.value_dim)
+            fragments = threads * config.fragment_registers(rows, max(s.block_n, problem.value_dim))
+            resident = occupancy(target, threads, s._shared_bytes(problem, config), accumulators, fragments)
+            chain = max(chain, steps * math.ceil(per_processor / resident))
         waiting = c.step_latency if s.stages > 1 else c.single_stage_step_latency
-        latency = longest * (subgroup_step + issuing + waiting)
+        latency = chain * (subgroup_step + step_bytes / (c.thread_bytes_per_cycle * threads) + waiting)
         step_work = subgroup_step * s.subgroups / SCHEDULERS + step_bytes / c.global_bytes_per_cycle
         return latency + per_processor * steps * step_work
 

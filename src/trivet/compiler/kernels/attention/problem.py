@@ -19,6 +19,7 @@ from trivet.compiler.ir import (
     ceil_div,
     clamp,
     guarded,
+    is_static,
     larger,
     loads,
     maximum,
@@ -75,7 +76,9 @@ class AttentionProblem(MainloopProblem):
 
     @property
     def flops(self) -> Size:
-        return 2 * product(self.domain[:3]) * (self.head_dim + self.value_dim)
+        heads, queries, keys, _ = self.domain
+        seen = round(self.keys_seen[0]) if self.band and is_static(queries, keys) else keys
+        return 2 * product((heads, queries, seen)) * (self.head_dim + self.value_dim)
 
     @functools.cached_property
     def transposed(self) -> tuple[bool, ...]:

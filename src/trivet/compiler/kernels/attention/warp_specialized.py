@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from trivet.compiler.ir import (
     I32,
@@ -25,113 +23,21 @@ from trivet.compiler.ir import (
     product,
     round_up,
     smaller,
-    static,
 )
 from trivet.compiler.ir import warpgroups as w
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
-from trivet.compiler.kernels.attention.costs import WarpSpecializedAttentionCosts
 from trivet.compiler.kernels.attention.problem import AttentionProblem
 from trivet.compiler.kernels.attention.softmax import OnlineSoftmax
-from trivet.compiler.kernels.problem import Mainloop, balanced_tile, tile_sizes
+from trivet.compiler.kernels.attention.warp_specialized_schedule import WGMMA_K, WarpSpecializedSchedule, boxes_of
 from trivet.compiler.kernels.tiles import Tile, TileLayout
 from trivet.compiler.kernels.tma import TiledTmaOperand
-from trivet.compiler.kernels.warp_specialization import WGMMA_M, TmaPipeline, WarpgroupMma, WarpRoles, strided_count
+from trivet.compiler.kernels.warp_specialization import WGMMA_M, TmaPipeline, WarpgroupMma, strided_count
 from trivet.targets import Target
-
-_WGMMA_K = 16
-_MAX_STAGES = 8
-
-
-def _boxes(dim: int) -> tuple[int, int]:
-    """How many TMA boxes cover a head dimension, and how wide each is. A swizzled line is at most 64 elements."""
-    width = tile_sizes((16, 32, 64), dim)[-1]
-    return ceil_div(dim, width), width
 
 
 @dataclass(frozen=True)
-class WarpSpecializedAttention(Mainloop[AttentionProblem]):
-    warpgroups: int
-    block_n: int  # The keys of a step. The last step may have fewer.
-    stages: int
-    occupancy: int
-
-    @property
-    def block_m(self) -> int:
-        return WGMMA_M * self.warpgroups
-
-    def roles(self, problem: AttentionProblem) -> WarpRoles:
-        """With room for all that it would keep in registers, if there is so much."""
-        wanted = self._roles(problem, problem.score_registers(self.block_n), overlaps=self.overlaps(problem))
-        return wanted if wanted.fits else self._roles(problem, 0)
-
-    def _roles(self, problem: AttentionProblem, loaded: int, *, overlaps: bool = False) -> WarpRoles:
-        accumulators = (self.block_n + round_up(problem.value_dim, _WGMMA_K)) // 2
-        others = loaded + self.block_n // 4 - 8 if overlaps else max(loaded, self.block_n // 16)
-        return WarpRoles(self.warpgroups, self.occupancy, accumulators + others, self.block_n // 2)
-
-    def loads_early(self, problem: AttentionProblem) -> bool:
-        """Whether there are registers to load what a step's scores need before their MMA."""
-        return self._roles(problem, problem.score_registers(self.block_n)).fits
-
-    def overlaps(self, problem: AttentionProblem) -> bool:
-        """Whether a step's softmax runs beside the MMA of the previous step's values. That takes more registers."""
-        roles = self._roles(problem, problem.score_registers(self.block_n), overlaps=True)
-        return self.stages > 1 and roles.fits
-
-    def tiles(self, sizes: Sequence[int]) -> int:
-        heads, queries, *_ = sizes
-        return heads * ceil_div(queries, self.block_m)
-
-    def iterations(self, sizes: Sequence[int], target: Target) -> int:
-        """The most tiles that a workgroup takes."""
-        return ceil_div(self.tiles(sizes), target.processors * self.occupancy)
-
-    def query_stages(self, problem: AttentionProblem, target: Target) -> int:
-        return min(self.iterations(problem.capacities, target), 2 if problem.head_dim <= 256 else 1)
-
-    def last_step(self, problem: AttentionProblem) -> int:
-        """The keys that the last step multiplies. It can be narrower only if their number is fixed."""
-        keys = problem.domain[2]
-        is_fixed = isinstance(keys, int) and (not problem.band or keys <= self.block_n)
-        return round_up((static(keys) - 1) % self.block_n + 1, _WGMMA_K) if is_fixed else self.block_n
-
-    @classmethod
-    def space(cls, problem: AttentionProblem, target: Target) -> Iterator[Self]:
-        if not (target.warpgroups and problem.tma_operands):
-            return
-        head_dim, value_dim = (math.prod(_boxes(dim)) for dim in (problem.head_dim, problem.value_dim))
-        sizes = _, queries, typical_keys, _ = problem.sizes
-        keys, limits = round_up(typical_keys, 16), (64, 96, 128, 256)
-        blocks_n = {min(keys, most) for most in (32, *limits)} | {balanced_tile(keys, most, 16) for most in limits}
-        for warpgroups, block_n, occupancy in itertools.product((1, 2, 3, 4), sorted(blocks_n), (1, 2, 3)):
-            s = cls(warpgroups, block_n, 1, occupancy)
-            roles = s._roles(problem, 0)
-            free = roles.shared_bytes(target) - s.query_stages(problem, target) * 2 * s.block_m * head_dim
-            wanted = s.iterations(sizes, target) * ceil_div(typical_keys, block_n)
-            stages = min(free // (2 * block_n * (head_dim + value_dim)), wanted, _MAX_STAGES)
-            useful = s.block_m - WGMMA_M < queries and (occupancy - 1) * target.processors < s.tiles(sizes)
-            fits = roles.fits and (block_n <= 208 or s.loads_early(problem))  # Spills would serialise a wider `wgmma`.
-            if useful and fits and stages >= min(wanted, 2):
-                yield replace(s, stages=stages)
-
-    @staticmethod
-    def costs(target: Target) -> WarpSpecializedAttentionCosts:
-        return WarpSpecializedAttentionCosts()
-
-    def estimate(self, problem: AttentionProblem, target: Target, c: WarpSpecializedAttentionCosts) -> float:
-        steps, _ = problem.typical_steps(WGMMA_M, self.block_n)
-        keys, dims = (steps - 1) * self.block_n + self.last_step(problem), problem.head_dim + problem.value_dim
-        multiplying = WGMMA_M * keys * dims / c.matrix_fmas_per_cycle
-        softmax = c.softmax_key_cycles * keys + steps * (c.softmax_step_cycles + problem.value_dim)
-        if not self.loads_early(problem):
-            softmax *= c.spill_factor
-        latency = multiplying + softmax + c.step_latency * steps + c.tile_latency
-        copying = 2 * (keys * dims + self.block_m * problem.head_dim) / c.global_bytes_per_cycle
-        per_processor = ceil_div(self.tiles(problem.sizes), target.processors)
-        work = per_processor * max(copying, self.warpgroups * math.hypot(multiplying, softmax))
-        return c.prologue_cycles + math.hypot(work, self.iterations(problem.sizes, target) * latency)
-
+class WarpSpecializedAttention(WarpSpecializedSchedule):
     def build(self, problem: AttentionProblem, target: Target) -> Kernel:
         return _AttentionWorkgroup(self, problem, target).build()
 
@@ -145,8 +51,8 @@ class _Ring:
         self, b: Builder, problem: AttentionProblem, operand: TiledTmaOperand, tokens: int, stages: int, is_v: bool
     ) -> None:
         self._b, self._operand, self.stages = b, operand, stages
-        boxes, self._width = _boxes(operand.segment)
-        dim = round_up(operand.segment, _WGMMA_K)
+        boxes, self._width = boxes_of(operand.segment)
+        dim = round_up(operand.segment, WGMMA_K)
         self.boxes = [(left, min(self._width, dim - left)) for left in range(0, dim, self._width)]  # Start and width.
         rows, block_k = (self._width, tokens) if is_v else (tokens, self._width)  # The values' K is the tokens.
         layout = TileLayout(b.target, problem.dtype, rows, block_k, transposed=is_v, swizzled=True)
@@ -167,15 +73,15 @@ class _Ring:
 class _AttentionMma(WarpgroupMma):
     """One of attention's two products. Neither multiplies the padding of a head's last box."""
 
-    def start_scores(self, q: _Ring, n: Expr, k: _Ring, step: Expr) -> None:
+    def start_scores(self, q: _Ring, tile: Expr, k: _Ring, step: Expr) -> None:
         self.clear()  # ptxas drops this. Without it, the previous scores would stay live, and take registers.
         self.fence()
         for left, width in q.boxes:
-            lhs, rhs = q.tile(n, left), k.tile(step, left)
-            for d in map(Const, range(0, width, _WGMMA_K)):
+            lhs, rhs = q.tile(tile, left), k.tile(step, left)
+            for d in map(Const, range(0, width, WGMMA_K)):
                 operands = self._accumulators[0], lhs.at(self._first_row, d), rhs.at(ZERO, d)
-                swizzle_bytes, accumulates = 2 * rhs.layout.line_length, bool(left or d)
-                self._b.emit(w.Wgmma(*operands, self._block_n, swizzle_bytes, False, accumulates))
+                n, first = self._block_n, not (left or d)
+                self._b.emit(w.Wgmma(*operands, n, rhs.layout.line_bytes, transposed=False, accumulates=not first))
         self.commit()
 
     def start_values(self, probabilities: Buffer, v: _Ring, step: Expr) -> None:
@@ -183,8 +89,8 @@ class _AttentionMma(WarpgroupMma):
         for left, width in v.boxes:
             rhs = v.tile(step, left)
             for j in self._b.unrolled(probabilities.size // 8):
-                operands = self._accumulators[left // 2], probabilities[8 * j], rhs.at(ZERO, _WGMMA_K * j)
-                self._b.emit(w.Wgmma(*operands, width, 2 * rhs.layout.line_length, True))
+                operands = self._accumulators[left // 2], probabilities[8 * j], rhs.at(ZERO, WGMMA_K * j)
+                self._b.emit(w.Wgmma(*operands, width, rhs.layout.line_bytes, transposed=True))
         self.commit()
 
     def pin(self) -> None:
@@ -192,6 +98,7 @@ class _AttentionMma(WarpgroupMma):
         self._b.emit(w.FenceOperands(self._accumulators))
 
     def round_into(self, operand: Buffer) -> None:
+        """Make the accumulators the next MMA's first operand. A narrow step leaves the rest of that zero."""
         for i in self._b.vector(self.per_thread):
             self._b.store(operand[i], self._accumulators[i])
         for i in self._b.vector(operand.size - self.per_thread):
@@ -223,9 +130,8 @@ class _AttentionWorkgroup:
         self._k = _Ring(b, problem, k, s.block_n, s.stages, is_v=False)
         self._v = _Ring(b, problem, v, s.block_n, s.stages, is_v=True)
         for ring in self._q, self._k, self._v:  # The mbarriers come after all the tiles, which are aligned coarsely.
-            ring.pipeline = TmaPipeline(
-                b, ring.stages, iterations if ring is self._q else self._most_steps, 4 * s.warpgroups
-            )
+            steps = iterations if ring is self._q else self._most_steps
+            ring.pipeline = TmaPipeline(b, ring.stages, steps, 4 * s.warpgroups)
 
     def build(self) -> Kernel:
         def init() -> None:
@@ -287,7 +193,7 @@ class _AttentionWorkgroup:
         """As in FlashAttention-3, each turn of the loop multiplies one step's keys and the previous step's values."""
         b, s, problem, q, k, v = self._b, self._s, self._problem, self._q, self._k, self._v
         mma, overlaps = functools.partial(_AttentionMma, b, problem.dtype, subgroup, 1), s.overlaps(problem)
-        pv, ragged = mma(round_up(problem.value_dim, _WGMMA_K)), s.last_step(problem)
+        pv, ragged = mma(round_up(problem.value_dim, WGMMA_K)), s.last_step(problem)
         probabilities = b.private("probabilities", problem.dtype, (ragged if tile.steps == 1 else s.block_n) // 2)
         softmax = OnlineSoftmax(b, problem, tile.head, tile.first, pv)
 

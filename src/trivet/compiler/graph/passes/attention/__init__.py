@@ -10,7 +10,6 @@ from collections.abc import Callable
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.passes.attention.bands import with_band
 from trivet.compiler.graph.passes.attention.diagonals import Diagonals, diagonals_of
-from trivet.compiler.graph.passes.attention.heads import align_heads
 from trivet.compiler.graph.passes.attention.scores import ScoreBuilder
 from trivet.compiler.graph.passes.match import operands_of, unscaled
 from trivet.compiler.graph.score import PRODUCT
@@ -31,8 +30,7 @@ def widest_head(target: Target) -> int:
 def recognise_attention(graph: Graph, target: Target, vector: int) -> Graph:
     """`vector` is how many elements one access can move. Too wide a head stays as two matmuls and a softmax."""
     diagonals = functools.cache(diagonals_of)  # All the layers have the same mask.
-    graph = graph.rewrite(lambda tensor: _attention(tensor, target, diagonals))
-    return align_heads(graph, vector) if target.warpgroups else graph
+    return graph.rewrite(lambda tensor: _attention(tensor, target, diagonals))
 
 
 def _attention(tensor: Tensor, target: Target, diagonals: Callable[[ops.Constant], Diagonals | None]) -> Tensor | None:

@@ -24,6 +24,7 @@ from trivet.compiler.ir import (
     Size,
     Var,
     capacity,
+    ceil_div,
     coordinates,
     larger,
     minimum,
@@ -75,8 +76,9 @@ class ScoreBuilder:
         return False
 
     def _element(self, x: Tensor, index: Index) -> Expr:
-        if self._blocks and isinstance(x.op, ops.Constant) and index[-2:] == coordinates(self._shape)[-2:]:
-            x, index = _in_blocks(x.op, index) if min(x.op.stored[-2:]) > 1 else (x, index)
+        is_matrix = isinstance(x.op, ops.Constant) and 1 not in x.op.stored[-2:]
+        if self._blocks and is_matrix and index[-2:] == coordinates(self._shape)[-2:]:
+            x, index = _in_blocks(_unrepeated(x), index)
         element = Var(f"operand{len(self._elements)}", dtype=x.dtype.arithmetic)
         return self._elements.setdefault((x, index), element)
 
@@ -104,12 +106,11 @@ class ScoreBuilder:
         return self._element(data, tuple(picked if axis is None else index[axis] for axis in op.axes))
 
 
-def _in_blocks(constant: ops.Constant, index: Index) -> tuple[Tensor, Index]:
-    """Its matrices as blocks of 8 by 8, and an element's index there. That is what a subgroup loads at once."""
-    *batch, rows, columns = constant.stored
-    x = build.pad(build.constant(constant.compact), [0] * len(index), [*[0] * len(batch), -rows % 8, -columns % 8])
-    x = build.move_axis(build.reshape(x, (*batch, x.shape[-2] // 8, 8, x.shape[-1] // 8, 8)), -3, -2)
-    *matrix, row, column = ops.broadcast_index(index, constant.stored)
+def _in_blocks(x: Tensor, index: Index) -> tuple[Tensor, Index]:
+    """Matrices as blocks of 8 by 8, which is what a subgroup loads at once, and an element's index in those."""
+    (*batch, rows, columns), (*matrix, row, column) = x.shape, ops.broadcast_index(index, x.shape)
+    x = build.pad(x, [0] * x.rank, [*[0] * len(batch), -rows % 8, -columns % 8])
+    x = build.move_axis(build.reshape(x, (*batch, ceil_div(rows, 8), 8, ceil_div(columns, 8), 8)), -3, -2)
     return x, (*matrix, row // 8, column // 8, row % 8, column % 8)
 
 
@@ -123,13 +124,14 @@ def _picks_for_each_score(x: Tensor) -> bool:
     return is_matrix and fits and not isinstance(ops.base_of(data).op, ops.Constant)
 
 
-def _unrepeated(positions: Tensor) -> Tensor:
-    if isinstance(positions.op, ops.Constant):
-        return build.constant(positions.op.compact)
-    if not isinstance(positions.op, ops.Checked):
-        return build.unrepeated(positions)
-    unchecked = build.unrepeated(positions.inputs[0])
-    return replace(positions, inputs=(unchecked,), shape=unchecked.shape)
+def _unrepeated(x: Tensor) -> Tensor:
+    """As `build.unrepeated`, but also of a large constant, and under a check."""
+    if isinstance(x.op, ops.Constant):
+        return x if x.shape == x.op.stored else build.constant(x.op.compact)
+    if not isinstance(x.op, ops.Checked):
+        return build.unrepeated(x)
+    unchecked = build.unrepeated(x.inputs[0])
+    return replace(x, inputs=(unchecked,), shape=unchecked.shape)
 
 
 def _narrowed(positions: Tensor, size: Size) -> Tensor:
