@@ -1,7 +1,6 @@
 """Large inputs and results on their way between the host and each kind of device."""
 
 import contextlib
-import ctypes
 import itertools
 import multiprocessing
 import sys
@@ -19,7 +18,7 @@ from trivet.runtime.backends.vulkan import VulkanDevice
 from trivet.runtime.device import Span
 from trivet.runtime.staging import STAGING_BYTES
 
-N = 300_001  # Floats: enough to be pooled, pinned and cut into pieces.
+N = 300_001  # Floats: enough to be pooled and cut into pieces.
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "rocm", "vulkan")]
 
 
@@ -60,7 +59,7 @@ def expected(first, n=N):
 
 
 def warm(session):
-    """Leave a pinned block for the next run."""
+    """Leave an idle block for the next run."""
     for first in range(2):
         assert np.array_equal(run(session, first), expected(first))
 
@@ -166,71 +165,30 @@ def test_tensors_larger_than_the_staging_buffer(load):
             assert np.array_equal(session.run({"x": x})["y"], 3 * x[::-1])
 
 
-@pytest.mark.parametrize("device", GPUS[:2], indirect=True)
-def test_giving_memory_back_spoils_no_capture_of_a_framework(device, load):
-    with load() as session, contextlib.closing(open_device(device.info.name)) as framework:
-        warm(session)
-        span, call, stream = Span(framework.allocate(4), 0, 4), framework._driver.call, framework._context.stream
-        with framework._context, ThreadPoolExecutor(1) as reaper:
-            call("capture_begin", stream, 0)  # The global mode, which is PyTorch's.
-            call("fill", span.memory.value, 0, 4, stream)
-            reaper.submit(results._recent.forget, results._recent.blocks()).result()
-            call("capture_end", stream, graph := ctypes.c_void_p())
-            call("graph_destroy", graph)
-        warm(session)
-
-
 @pytest.fixture
 def session(mock):
     with Session.from_artifact(mock.model(N), open_device("cuda")) as session:
         yield session
 
 
-def test_only_memory_that_came_back_is_pinned_and_the_gpu_writes_into_it(mock, session):
-    kept = [run(session, first) for first in range(3)]
+def test_results_are_not_pinned_so_a_frameworks_upload_of_one_is_synchronous(mock, session):
+    warm(session)
+    warm(session)
     assert mock["pinned_bytes"] == STAGING_BYTES
-    kept.clear()
-    warm(session)
-    assert mock["pinned_bytes"] == STAGING_BYTES + results.size_class(4 * N)
-    x = run(session, 0)
-    warm(session)
-    before = mock["host_copies"]
-    session.run({"x": x})
-    assert mock["host_copies"] == before + 2
 
 
-def test_kept_results_pin_no_more_than_the_limit(mock, session, monkeypatch):
-    monkeypatch.setattr(results, "MAX_BYTES", limit := 3 * results.size_class(4 * N))
-    kept = []
-    for first in range(6):
-        warm(session)
-        kept.append(run(session, first))
-    assert mock["pinned_bytes"] == STAGING_BYTES + limit
+def test_the_pool_tracks_no_more_than_its_limit(session, monkeypatch):
+    monkeypatch.setattr(results, "_recent", recent := results._RecentBlocks())
+    monkeypatch.setattr(results, "MAX_BYTES", 3 * results.size_class(4 * N))
+    kept = [run(session, first) for first in range(6)]
+    assert len(recent.blocks()) == 3
     assert all(np.array_equal(y, expected(first)) for first, y in enumerate(kept))
 
 
-def test_idle_memory_is_given_back(mock, session, monkeypatch):
+def test_idle_memory_is_given_back(session, monkeypatch):
     monkeypatch.setattr(results, "_recent", recent := results._RecentBlocks())
     monkeypatch.setattr(results, "KEEP_SECONDS", 0.2)
     warm(session)
     if reaper := recent._reaper:
         reaper.join()
-    assert (mock["pinned_bytes"], recent.blocks()) == (STAGING_BYTES, [])
-
-
-def test_results_that_cannot_be_pinned_are_staged_with_one_notice(mock, session, caplog):
-    caplog.set_level("INFO", "trivet")
-    mock.fail("cuMemHostRegister_v2", 2)
-    warm(session)
-    warm(session)
-    assert caplog.text.count("can't be pinned") == 1
-
-
-def test_a_frameworks_upload_of_a_dropped_result_ends_before_the_memory_is_reused(mock, session):
-    warm(session)
-    device, uploaded, y = open_device("cuda"), np.zeros(N, np.float32), run(session, 7)
-    with device._context:  # The mock's device memory is the host's.
-        device._driver.call("upload", uploaded.ctypes.data, y.ctypes.data, y.nbytes, None)
-    del y
-    run(session, 8)
-    assert np.array_equal(uploaded, expected(7))
+    assert recent.blocks() == []

@@ -135,14 +135,6 @@ class RunsRoundTrips(Protocol):
 
 
 @runtime_checkable
-class PinsMemory(Protocol):
-    """A device that copies faster to and from host memory that it has pinned."""
-
-    def pin(self, array: NDArray[Any]) -> Resource | None:
-        """Pin an array of whole pages, and keep it alive, until the release. None means that it would gain nothing."""
-
-
-@runtime_checkable
 class ReservesMemory(Protocol):
     """A device that can give memory whose pages cost nothing until they are touched."""
 

@@ -78,7 +78,7 @@ class Executable:
             self.faults = FaultWords(device, plan, self._zeros(plan.fault_bytes)) if plan.assertions else None
             self._calls = self._load(artifact, pool)
             self._round_trip = self._make_round_trip()
-            self._results = self._resources.enter_context(closing(ResultPool(device)))
+            self._results = self._resources.enter_context(closing(ResultPool()))
             self._unsized = owned(device.record(self._calls), self._resources) if plan.axes else None
             self._resources.callback(_evict, self._recent, 0)
             if plan.axes:

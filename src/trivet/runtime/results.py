@@ -1,18 +1,16 @@
 """The host memory of large results, which is used again once the caller has dropped them.
 
 New memory costs a page fault for each page, which takes several times as long as the copy that fills it. So the process
-remembers the blocks that it lent lately, up to a limit. A block that comes back is pinned, and from then on a GPU
-writes straight into it. Forgetting a block unpins it, and leaves it to whichever arrays still use it.
+remembers the blocks that it lent lately, up to a limit. Forgetting a block leaves it to whichever arrays still use it.
+
+Blocks are never pinned. A framework's upload from pinned memory is asynchronous, and could outlive the result.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import logging
 import math
-import mmap
 import os
 import threading
 import time
@@ -24,9 +22,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trivet.errors import DeviceError, OutOfMemoryError
 from trivet.runtime import host
-from trivet.runtime.device import Device, PinsMemory, Resource
 
 SMALLEST_POOLED = 256 << 10
 """A smaller result comes from `malloc`, which reuses its pages."""
@@ -35,16 +31,11 @@ MAX_BLOCKS = 512
 MAX_BYTES = 4 << 30  # Or an eighth of the memory, if that is less.
 KEEP_SECONDS = 10.0
 
-_PAGE_BYTES, _HUGE_PAGE_BYTES = 64 << 10, 2 << 20  # The first is the largest that a system or a driver aligns to.
-
-_log = logging.getLogger("trivet")
+_PAGE_BYTES, _HUGE_PAGE_BYTES = 64 << 10, 2 << 20
 
 
 class ResultPool:
     """Makes the results of one executable. No other ever gets its blocks."""
-
-    def __init__(self, device: Device) -> None:
-        self._pin = device.pin if isinstance(device, PinsMemory) else None
 
     def empty(self, outputs: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[NDArray[Any]]:
         """An array of each shape and type. Nothing else refers to its memory for as long as it or a view lives."""
@@ -69,19 +60,9 @@ class ResultPool:
             return lease
         block = idle[size].pop()
         lease = _Lease(block.memory, nbytes)
-        block.lease, first_return, block.returned = weakref.ref(lease), not block.returned, True
-        _recent.renew(block, self._try_pin(block.memory) if first_return else None)
+        block.lease = weakref.ref(lease)
+        _recent.renew(block)
         return lease
-
-    def _try_pin(self, memory: NDArray[np.uint8]) -> Resource | None:
-        try:
-            pin = self._pin(memory) if self._pin else None
-        except (DeviceError, OutOfMemoryError) as error:
-            _log.info("Results take a slower way from the device, since their memory can't be pinned. %s", str(error))
-            self._pin = pin = None
-        if pin:  # A driver may keep pinned pages from child processes, which must be able to read results.
-            _madvise(memory.ctypes.data, memory.nbytes, mmap.MADV_DOFORK)
-        return pin
 
 
 def size_class(nbytes: int, unit: int = _PAGE_BYTES) -> int:
@@ -103,8 +84,6 @@ class _Block:
     pool: ResultPool
     memory: NDArray[np.uint8]
     lease: weakref.ref[_Lease]
-    returned: bool = False  # Pinning is slow, so it waits for this sign that the caller drops results.
-    pin: Resource | None = None
 
 
 class _RecentBlocks:
@@ -138,20 +117,15 @@ class _RecentBlocks:
                 with contextlib.suppress(RuntimeError):  # The interpreter is exiting, or may have no more threads.
                     self._reaper.start()
 
-    def renew(self, block: _Block, pin: Resource | None) -> None:
+    def renew(self, block: _Block) -> None:
         with self._lock:
-            block.pin = block.pin or pin
-            if self._lent_at.pop(block, None) is None:  # Another thread has just forgotten it.
-                self.forget([block])
-            else:
+            if self._lent_at.pop(block, None) is not None:  # Another thread may just have forgotten it.
                 self._lent_at[block] = time.monotonic()
 
     def forget(self, blocks: Iterable[_Block]) -> None:
         with self._lock:
             for block in blocks:
                 self._lent_at.pop(block, None)
-                if block.pin:
-                    block.pin.release()
 
     def _reap(self) -> None:
         while True:
@@ -177,9 +151,6 @@ def _limit() -> int:
 
 
 _total_memory = functools.cache(host.total_memory)
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
 _recent = _RecentBlocks()
 
 
@@ -188,5 +159,4 @@ def _start_afresh() -> None:
     _recent = _RecentBlocks()
 
 
-# A fork makes pages copy-on-write. Were one pinned, the GPU could go on using the copy that the child has.
-os.register_at_fork(before=lambda: _recent.forget(_recent.blocks()), after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_start_afresh)  # Another thread may have held its lock.

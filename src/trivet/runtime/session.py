@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from trivet.errors import DeviceError, Fp16OverflowError, InputError, OutOfMemor
 from trivet.runtime.artifact import Artifact, TensorSpec
 from trivet.runtime.backends.gpu.device import GpuDevice
 from trivet.runtime.buckets import Buckets
-from trivet.runtime.device import Device, owned
+from trivet.runtime.device import Device
 from trivet.runtime.dlpack import DeviceInput, describe
 from trivet.runtime.executable import Executable
 from trivet.runtime.faults import FaultWords
@@ -142,14 +142,10 @@ class Session:
         with self._lock, suppress(InputError):
             self.executable(variant.shapes, variant.values).run({**zeros, **variant.values})
 
-    @contextmanager
-    def pinned(self, array: NDArray[Any]) -> Iterator[None]:
+    def pinned(self, array: NDArray[Any]) -> AbstractContextManager[None]:
         """Page-lock an array for the block, so that CUDA and ROCm upload inputs within it without a staging copy."""
         device = self._require_open()[0].device
-        with ExitStack() as owner:
-            if isinstance(device, GpuDevice):
-                owned(device.pin(array), owner)
-            yield
+        return device.pinned(array) if isinstance(device, GpuDevice) else nullcontext()
 
     def close(self) -> None:
         """Free the model's memory. The device closes once nothing else refers to it."""

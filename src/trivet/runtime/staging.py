@@ -1,14 +1,13 @@
 """Copies between arrays and a GPU, which reaches only pinned memory.
 
-An array in pinned memory is copied directly. The others go through a staging buffer, in pieces, so that some cross the
-link while the host copies others. If they don't fit, the buffer is a ring of two windows.
+Arrays go through a staging buffer, in pieces, so that some cross the link while the host copies others. If they don't
+fit, the buffer is a ring of two windows.
 """
 
-import bisect
 import ctypes
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -20,38 +19,9 @@ STAGING_BYTES = 16 << 20
 MAX_STAGING_BYTES = 64 << 20
 """It grows to this for large inputs, since the host's threads stop at the end of each window."""
 
-T = TypeVar("T")
-
-
-class PinnedRanges(Generic[T]):
-    """Disjoint ranges of the host's addresses, each with a value. Any thread may remove one at any moment."""
-
-    def __init__(self) -> None:
-        self._starts: list[int] = []
-        self._ranges: dict[int, tuple[int, T]] = {}
-
-    def add(self, start: int, nbytes: int, value: T) -> None:
-        self._ranges[start] = start + nbytes, value
-        bisect.insort(self._starts, start)
-
-    def remove(self, start: int) -> None:
-        if self._ranges.pop(start, None):
-            self._starts.remove(start)
-
-    def find(self, address: int, nbytes: int) -> T | None:
-        """The value of the range that holds all these bytes."""
-        index = bisect.bisect(self._starts, address)
-        for start in self._starts[index - 1 : index]:
-            if (found := self._ranges.get(start)) and start <= address and address + nbytes <= found[0]:
-                return found[1]
-        return None
-
 
 class CopyQueue(Protocol):
     """Copies between a device and pinned memory, which run in order with the device's kernels."""
-
-    @property
-    def pinned(self) -> PinnedRanges[Any]: ...
 
     def allocate(self, nbytes: int) -> int:
         """The address of a staging buffer, which replaces any earlier one."""
@@ -85,11 +55,14 @@ class Staging:
             self._capacity = 0
             self._address, self._capacity = self._queue.allocate(capacity), capacity
 
-    def upload(self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]], *, borrow: bool = False) -> None:
-        """With `borrow`, pinned arrays are not staged, so they must not change until the queue has copied them."""
-        queue = self._queue
-        addresses, sizes = self._route(spans, arrays, queue.upload if borrow else None)
-        windows, nbytes = _windows(sizes, self._capacity, copies.cut)
+    def upload(self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]], pinned: Sequence[range] = ()) -> None:
+        """An array at `pinned` addresses is not staged, so it must not change until the queue has copied it."""
+        queue, addresses, sizes = self._queue, self._addresses(spans, arrays), [array.nbytes for array in arrays]
+        for tensor, start in enumerate(addresses if pinned else ()):
+            if any(start in each and start + sizes[tensor] - 1 in each for each in pinned) and sizes[tensor]:
+                queue.upload(spans[tensor], 0, start, sizes[tensor])
+                sizes[tensor] = 0
+        windows, nbytes = _windows(tuple(sizes), self._capacity, copies.cut)
         if self._used + nbytes > self._capacity:
             self.synchronize()
         staged, self._used = self._address + self._used, self._used + nbytes
@@ -115,9 +88,8 @@ class Staging:
         self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]], wait: Callable[[], None] | None = None
     ) -> None:
         """It ends by synchronising, or with `wait`, which may queue more work but must wait for the copies."""
-        queue = self._queue
-        addresses, sizes = self._route(spans, arrays, queue.download)
-        windows, nbytes = _windows(sizes, self._capacity, _whole)
+        queue, addresses, sizes = self._queue, self._addresses(spans, arrays), [array.nbytes for array in arrays]
+        windows, nbytes = _windows(tuple(sizes), STAGING_BYTES // 2, _whole)  # Nothing hides the last window's copy.
         staged, last = self._address, len(windows) - 1
         self._used = max(self._used, nbytes)  # All the buffer is free to write, since queued uploads run first.
         wait = wait or self.synchronize
@@ -150,24 +122,10 @@ class Staging:
         self._queue.synchronize()
         self._used = 0
 
-    def _route(
-        self,
-        spans: Sequence[Span],
-        arrays: Sequence[NDArray[Any]],
-        direct: Callable[[Span, int, int, int], None] | None,
-    ) -> tuple[list[int], tuple[int, ...]]:
-        """Give the pinned arrays to `direct`. Return the address of each array, and how much of it is left to stage."""
+    def _addresses(self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]]) -> list[int]:
         if not self._capacity:
             self.grow(0)
-        addresses, sizes = [], []
-        for span, array in zip(spans, arrays, strict=True):
-            address, nbytes = span.host_address(array), array.nbytes
-            if direct and nbytes and self._queue.pinned.find(address, nbytes):
-                direct(span, 0, address, nbytes)
-                nbytes = 0
-            addresses.append(address)
-            sizes.append(nbytes)
-        return addresses, tuple(sizes)
+        return [span.host_address(array) for span, array in zip(spans, arrays, strict=True)]
 
 
 class _Piece(NamedTuple):

@@ -99,9 +99,6 @@ class Context:
         self._live[handle] = None
         return handle
 
-    def disown(self, handle: Handle) -> None:
-        del self._live[handle]
-
     def discard(self, handle: Handle) -> None:
         self._discarded.append(handle)
         self._collect()

@@ -61,14 +61,14 @@ class GpuDevice:
         with self._allocating():
             self._context = context = Context(driver, driver.get("device_get", index))
         self._stream = context.stream
+        self._pinned: list[range] = []
         self._closing = contextlib.ExitStack()
         self._closing.callback(context.close)
         self._finalizer = weakref.finalize(self, self._closing.close)
         self._finalizer.atexit = False  # Another thread may still be using it.
         try:
             with context, self._allocating():
-                self._copies = StreamCopyQueue(driver, context)
-                self._staging = Staging(self._copies)
+                self._staging = Staging(StreamCopyQueue(driver, context))
                 self._staging.grow(0)
                 self._events = [context.create_event(timed=True).value for _ in range(2)]
         except BaseException:
@@ -132,7 +132,7 @@ class GpuDevice:
         """It enters the context once, and queues the copies of several outputs before it waits for the first."""
 
         def run(sources: Sequence[NDArray[Any]], recording: Resource, targets: Sequence[NDArray[Any]]) -> None:
-            self._staging.upload(inputs, sources, borrow=True)
+            self._staging.upload(inputs, sources, self._pinned)
             cast(GpuRecording, recording).replay()
             self._staging.download(outputs, targets)
 
@@ -140,9 +140,20 @@ class GpuDevice:
             self._staging.grow(sum(span.nbytes for span in inputs))
         return functools.partial(self._context.run, run)
 
-    def pin(self, array: NDArray[Any]) -> Resource:
-        """Any contiguous array will do."""
-        return self._context.run(self._copies.register, array)
+    @contextlib.contextmanager
+    def pinned(self, array: NDArray[Any]) -> Iterator[None]:
+        """Page-lock a contiguous array for the block. Round trips then upload inputs within it without staging them."""
+        addresses = range(array.ctypes.data, array.ctypes.data + array.nbytes)
+        with self._context:
+            self._driver.call("host_register", addresses.start, len(addresses), 0)
+            handle = self._context.own(addresses.start, "host_unregister")
+            handle.keep_alive = array
+            self._pinned.append(addresses)
+        try:
+            yield
+        finally:
+            self._pinned.remove(addresses)
+            handle.release()
 
     @functools.cached_property
     def interop(self) -> DlpackInterop:

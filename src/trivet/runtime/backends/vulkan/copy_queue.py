@@ -1,11 +1,9 @@
-"""Copies between a device and memory that the host shares with it, each as one submission."""
+"""Copies between a device and its staging buffer, each as one submission."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any, cast
-
-from numpy.typing import NDArray
+from typing import cast
 
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.backends.vulkan import vk
@@ -13,7 +11,6 @@ from trivet.runtime.backends.vulkan.commands import CommandBuffer
 from trivet.runtime.backends.vulkan.context import VulkanContext
 from trivet.runtime.backends.vulkan.memory import COHERENT, BufferRange, Heap, MemoryBlock, padded, regions_of
 from trivet.runtime.device import Resource, Span
-from trivet.runtime.staging import PinnedRanges
 
 _MAX_COMMAND_BUFFERS = 1024
 
@@ -22,7 +19,6 @@ class VulkanCopyQueue:
     """The context must be entered for every method. One run's copies are mostly the last's, so it keeps them."""
 
     def __init__(self, context: VulkanContext, heap: Heap) -> None:
-        self.pinned: PinnedRanges[MemoryBlock] = PinnedRanges()
         self._context, self._heap = context, heap
         self._fences = [context.create_fence(context.owner) for _ in range(2)]
         self._staging: MemoryBlock | None = None
@@ -33,16 +29,13 @@ class VulkanCopyQueue:
 
     def allocate(self, nbytes: int) -> int:
         self._staging_owner.close()
-        self._staging = self._share(self._heap.new_block(nbytes), self._staging_owner)
+        self._staging = self._heap.new_block(nbytes)
+        self._staging_owner.callback(self._staging.destroy)
         return self._staging.address
-
-    def register(self, array: NDArray[Any], owner: ExitStack) -> None:
-        owner.callback(lambda: array)  # The memory must outlive the driver's use of it.
-        self._share(MemoryBlock.imported(self._context, array.ctypes.data, array.nbytes), owner)
 
     def upload(self, span: Span, offset: int, address: int, nbytes: int, /) -> None:
         shared = self._range(address, nbytes)
-        if shared.block is self._staging and not self._heap.flags & COHERENT:
+        if not self._heap.flags & COHERENT:
             extent = vk.MappedMemoryRange(
                 memory=shared.block.memory, offset=shared.offset, size=padded(nbytes, ALIGNMENT)
             )
@@ -68,14 +61,8 @@ class VulkanCopyQueue:
             self._written.clear()
             self._written_owner.close()
 
-    def _share(self, block: MemoryBlock, owner: ExitStack) -> MemoryBlock:
-        owner.callback(block.destroy)
-        owner.callback(self.pinned.remove, block.address)
-        self.pinned.add(block.address, block.nbytes, block)
-        return block
-
     def _range(self, address: int, nbytes: int) -> BufferRange:
-        block = cast(MemoryBlock, self.pinned.find(address, nbytes))
+        block = cast(MemoryBlock, self._staging)
         return BufferRange(block, address - block.address, nbytes)
 
     def _submit(self, upload: bool, span: Span, offset: int, shared: BufferRange) -> None:

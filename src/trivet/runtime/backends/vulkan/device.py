@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.errors import DeviceError
-from trivet.runtime import advice, copies, host
+from trivet.runtime import advice, host
 from trivet.runtime.artifact.sizing import LaunchSizes
 from trivet.runtime.backends.vulkan.commands import CommandBuffer, bind
 from trivet.runtime.backends.vulkan.context import VulkanContext, VulkanResource
@@ -99,16 +99,6 @@ class VulkanDevice:
         with self._context, ExitStack() as owner:
             transfer = HostMapping(span, self._download_staging, owner), array.nbytes
             RoundTripRecording(self._context, (), None, (transfer,), owner).run([], [array], self._staging)
-
-    def pin(self, array: NDArray[Any]) -> Resource | None:
-        if not self._download_staging or array.nbytes <= copies.PARALLEL_BYTES:
-            return None
-        alignment = self._context.physical.import_alignment
-        if not alignment or array.ctypes.data % alignment or array.nbytes % alignment:
-            raise DeviceError("The Vulkan driver can't import it with VK_EXT_external_memory_host.")
-        if array.nbytes > ALLOCATION_BYTES:
-            return None
-        return self._context.hold(lambda owner: self._copies.register(array, owner))
 
     def load(self, binary: bytes, entry: str) -> Resource:
         return self._context.hold(lambda owner: ComputePipeline(self._context, binary, entry, owner))

@@ -6,20 +6,18 @@ import bisect
 from contextlib import ExitStack
 from ctypes import c_void_p
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
-from trivet.errors import DeviceError, OutOfMemoryError
+from trivet.errors import OutOfMemoryError
 from trivet.runtime import host
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.backends.vulkan import vk
 from trivet.runtime.backends.vulkan.context import VulkanContext, VulkanResource
-from trivet.runtime.backends.vulkan.instance import chain
 from trivet.runtime.backends.vulkan.physical_device import PhysicalDevice
 from trivet.runtime.device import Span
 
 _SMALLEST_BLOCK, _LARGEST_SHARED_BLOCK = 4 << 20, 64 << 20
-_TRANSFERS = vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT
-_USAGE = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | _TRANSFERS
+_USAGE = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT
 
 LOCAL = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 VISIBLE = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT
@@ -35,37 +33,19 @@ def padded(nbytes: int, unit: int) -> int:
 class MemoryBlock:
     """One `VkDeviceMemory`, the buffer that covers it, and its free ranges."""
 
-    def __init__(self, nbytes: int, memory: int, buffer: int, address: int, owner: ExitStack) -> None:
-        self.nbytes, self.memory, self.buffer, self.address = nbytes, memory, buffer, address
-        self.destroy = owner.pop_all().close
+    def __init__(self, context: VulkanContext, memory_type: int, nbytes: int, mapped: bool) -> None:
+        self.nbytes = nbytes
         self._free_ranges = [(0, nbytes)]  # The start and end of each, in order.
-
-    @classmethod
-    def allocated(cls, context: VulkanContext, memory_type: int, nbytes: int, mapped: bool) -> MemoryBlock:
+        api, device, address = context.api, context.device, c_void_p()
         with ExitStack() as owner:
-            buffer, needs = _create_buffer(context, vk.BufferCreateInfo(size=nbytes, usage=_USAGE), owner)
+            self.buffer, needs = _create_buffer(context, nbytes, owner)
             info = vk.MemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=memory_type)
-            memory, address = _bind_memory(context, buffer, info, owner), c_void_p()
+            self.memory = context.create(owner, api.vkAllocateMemory, api.vkFreeMemory, info)
+            api.vkBindBufferMemory(device, self.buffer, self.memory, 0)
             if mapped:
-                context.api.vkMapMemory(context.device, memory, 0, vk.WHOLE_SIZE, 0, address)
-            return cls(nbytes, memory, buffer, address.value or 0, owner)
-
-    @classmethod
-    def imported(cls, context: VulkanContext, address: int, nbytes: int) -> MemoryBlock:
-        """The host's own memory, for copies."""
-        kind, properties = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT, vk.MemoryHostPointerPropertiesEXT()
-        context.api.vkGetMemoryHostPointerPropertiesEXT(context.device, kind, address, properties)
-        with ExitStack() as owner:
-            external = vk.ExternalMemoryBufferCreateInfo(handleTypes=kind)
-            described = chain(vk.BufferCreateInfo(size=nbytes, usage=_TRANSFERS), external)
-            buffer, needs = _create_buffer(context, described, owner)
-            types = _memory_types(context.physical, needs.memoryTypeBits & properties.memoryTypeBits)
-            coherent = [index for index, each in types.items() if each.propertyFlags & COHERENT]
-            if not coherent or needs.size > nbytes:
-                raise DeviceError("The Vulkan driver can't import it as coherent memory.")
-            info = vk.MemoryAllocateInfo(allocationSize=nbytes, memoryTypeIndex=coherent[0])
-            chain(info, vk.ImportMemoryHostPointerInfoEXT(handleType=kind, pHostPointer=address))
-            return cls(nbytes, _bind_memory(context, buffer, info, owner), buffer, address, owner)
+                api.vkMapMemory(device, self.memory, 0, vk.WHOLE_SIZE, 0, address)
+            self.destroy = owner.pop_all().close
+        self.address = address.value or 0
 
     @property
     def empty(self) -> bool:
@@ -148,7 +128,7 @@ class Heap:
             raise host.out_of_memory(name if self.flags & LOCAL else "This machine", nbytes) from error
 
     def new_block(self, nbytes: int) -> MemoryBlock:
-        return MemoryBlock.allocated(self._context, self._type, nbytes, self._mapped)
+        return MemoryBlock(self._context, self._type, nbytes, self._mapped)
 
     def _take(self, nbytes: int, owner: ExitStack) -> BufferRange:
         while not (region := next(filter(None, (block.take(nbytes) for block in self._blocks)), None)):
@@ -185,7 +165,7 @@ def heaps(context: VulkanContext, piece_bytes: int, staged: bool) -> tuple[Heap,
     Unified memory needs no staging. If it is uncached, downloads are still staged, since the host reads it slowly.
     """
     with ExitStack() as owner:
-        allowed = _create_buffer(context, vk.BufferCreateInfo(size=ALIGNMENT, usage=_USAGE), owner)[1].memoryTypeBits
+        allowed = _create_buffer(context, ALIGNMENT, owner)[1].memoryTypeBits
     own, visible, unified = choose_memory_types(context.physical, allowed, staged)
     local, staging = Heap(context, own, piece_bytes, mapped=unified), Heap(context, visible, piece_bytes, mapped=True)
     return local, None if unified else staging, None if unified and local.flags & CACHED else staging
@@ -193,7 +173,8 @@ def heaps(context: VulkanContext, piece_bytes: int, staged: bool) -> tuple[Heap,
 
 def choose_memory_types(physical: PhysicalDevice, allowed: int, staged: bool) -> tuple[int, int, bool]:
     """The memory types for device-local memory and for staging, and whether the host maps the first."""
-    memory, types = physical.memory, _memory_types(physical, allowed)
+    memory = physical.memory
+    types = {index: memory.memoryTypes[index] for index in range(memory.memoryTypeCount) if allowed >> index & 1}
 
     def choose(*preferences: int) -> int:
         """Take the first set of flags that some type has. Of those types, take the first in the largest heap."""
@@ -215,21 +196,9 @@ def choose_memory_types(physical: PhysicalDevice, allowed: int, staged: bool) ->
     return mappable if unified else own, staging, unified
 
 
-def _memory_types(physical: PhysicalDevice, allowed: int) -> dict[int, Any]:
-    memory = physical.memory
-    return {index: memory.memoryTypes[index] for index in range(memory.memoryTypeCount) if allowed >> index & 1}
-
-
-def _create_buffer(
-    context: VulkanContext, info: vk.BufferCreateInfo, owner: ExitStack
-) -> tuple[int, vk.MemoryRequirements]:
+def _create_buffer(context: VulkanContext, nbytes: int, owner: ExitStack) -> tuple[int, vk.MemoryRequirements]:
     api, needs = context.api, vk.MemoryRequirements()
+    info = vk.BufferCreateInfo(size=nbytes, usage=_USAGE)
     buffer = context.create(owner, api.vkCreateBuffer, api.vkDestroyBuffer, info)
     api.vkGetBufferMemoryRequirements(context.device, buffer, needs)
     return buffer, needs
-
-
-def _bind_memory(context: VulkanContext, buffer: int, info: vk.MemoryAllocateInfo, owner: ExitStack) -> int:
-    memory = context.create(owner, context.api.vkAllocateMemory, context.api.vkFreeMemory, info)
-    context.api.vkBindBufferMemory(context.device, buffer, memory, 0)
-    return memory

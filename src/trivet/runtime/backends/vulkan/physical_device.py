@@ -16,7 +16,6 @@ from trivet.targets import Target, vulkan
 
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
-_HOST_MEMORY = "VK_EXT_external_memory_host"
 _COOPERATIVE: dict[str, tuple[Any, list[str]]] = {  # The extensions, each with the features of it that are needed.
     "VK_KHR_cooperative_matrix": (vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, ["cooperativeMatrix"]),
     "VK_KHR_shader_float16_int8": (vk.PhysicalDeviceShaderFloat16Int8Features, ["shaderFloat16"]),
@@ -91,13 +90,6 @@ class PhysicalDevice:
         controls = self._properties(vk.PhysicalDeviceFloatControlsProperties)
         return [width for width in (16, 32, 64) if getattr(controls, f"shaderSignedZeroInfNanPreserveFloat{width}")]
 
-    @functools.cached_property
-    def import_alignment(self) -> int | None:
-        """What the address and size of host memory must be multiples of to be imported. None if none can be."""
-        if _HOST_MEMORY not in self._extensions:
-            return None
-        return int(self._properties(vk.PhysicalDeviceExternalMemoryHostPropertiesEXT).minImportedHostPointerAlignment)
-
     @property
     def pci_address(self) -> str | None:
         if "VK_EXT_pci_bus_info" not in self._extensions:
@@ -114,8 +106,6 @@ class PhysicalDevice:
     def features(self, targets: Sequence[Target]) -> dict[str, Any]:
         """The extensions that these targets need, each with the structure that turns its features on, if it has any."""
         features: dict[str, Any] = {_FLOAT_CONTROLS: None} if self.preserved_widths else {}
-        if self.import_alignment:
-            features[_HOST_MEMORY] = None
         if self.full_subgroups and any(target.subgroup_ops for target in targets):
             features[_SIZE_CONTROL] = vk.PhysicalDeviceSubgroupSizeControlFeatures(
                 subgroupSizeControl=self.sized_subgroups, computeFullSubgroups=True

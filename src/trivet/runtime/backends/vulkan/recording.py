@@ -174,7 +174,7 @@ class RoundTripRecording:
     def run(self, sources: Sequence[NDArray[Any]], targets: Sequence[NDArray[Any]], staging: Staging) -> None:
         uploads, downloads = self._inputs.large, self._outputs.large
         if uploads:
-            staging.upload(list(uploads.values()), [sources[index] for index in uploads], borrow=True)
+            staging.upload(list(uploads.values()), [sources[index] for index in uploads])
         for index, transfer in self._inputs.small.items():
             transfer.write(sources[index])
         if self._commands:

@@ -36,7 +36,6 @@ ERROR_DEVICE_LOST = -4
 ERROR_INCOMPATIBLE_DRIVER = -9
 ERROR_OUT_OF_DEVICE_MEMORY = -2
 ERROR_OUT_OF_HOST_MEMORY = -1
-EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT = 128
 MEMORY_HEAP_DEVICE_LOCAL_BIT = 1
 MEMORY_PROPERTY_DEVICE_LOCAL_BIT = 1
 MEMORY_PROPERTY_HOST_CACHED_BIT = 8
@@ -330,22 +329,9 @@ class ExtensionProperties(c.Structure):
     )
 
 
-class ExternalMemoryBufferCreateInfo(Tagged):
-    tag = 1000072000
-    _fields_ = (("handleTypes", c.c_uint32),)
-
-
 class FenceCreateInfo(Tagged):
     tag = 8
     _fields_ = (("flags", c.c_uint32),)
-
-
-class ImportMemoryHostPointerInfoEXT(Tagged):
-    tag = 1000178000
-    _fields_ = (
-        ("handleType", c.c_uint32),
-        ("pHostPointer", c.c_void_p),
-    )
 
 
 class InstanceCreateInfo(Tagged):
@@ -385,11 +371,6 @@ class MemoryBarrier(Tagged):
     )
 
 
-class MemoryHostPointerPropertiesEXT(Tagged):
-    tag = 1000178001
-    _fields_ = (("memoryTypeBits", c.c_uint32),)
-
-
 class MemoryRequirements(c.Structure):
     _fields_ = (
         ("size", c.c_uint64),
@@ -409,11 +390,6 @@ class PhysicalDeviceCooperativeMatrixFeaturesKHR(Tagged):
 class PhysicalDeviceCooperativeMatrixPropertiesKHR(Tagged):
     tag = 1000506002
     _fields_ = (("cooperativeMatrixSupportedStages", c.c_uint32),)
-
-
-class PhysicalDeviceExternalMemoryHostPropertiesEXT(Tagged):
-    tag = 1000178002
-    _fields_ = (("minImportedHostPointerAlignment", c.c_uint64),)
 
 
 class PhysicalDeviceFeatures2(Tagged):
@@ -885,13 +861,6 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
     "vkGetDeviceQueue": (None, c.c_void_p, c.c_uint32, c.c_uint32, c.POINTER(c.c_void_p)),
     "vkGetFenceStatus": (Result, c.c_void_p, c.c_uint64),
     "vkGetInstanceProcAddr": (c.c_void_p, c.c_void_p, c.c_char_p),
-    "vkGetMemoryHostPointerPropertiesEXT": (
-        Result,
-        c.c_void_p,
-        c.c_uint32,
-        c.c_void_p,
-        c.POINTER(MemoryHostPointerPropertiesEXT),
-    ),
     "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR": (
         Result,
         c.c_void_p,
