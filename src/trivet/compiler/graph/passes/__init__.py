@@ -36,7 +36,7 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
     unit = _matrix_unit(target, precision, halves=halves)
     vector = target.vector_bytes // (2 if halves and not target.is_cpu else 4)
     mark_keep_fp32(graph, keep_fp32)
-    graph = recognise_attention(put_softmax_first(recognise(generate_positions(graph))), target, vector)
+    graph = recognise_attention(put_softmax_first(recognise(generate_positions(graph))), target)
     graph = inline_concats(merge_siblings(fold_scales(postpone_broadcasts(graph))), vector)
     if half:  # These may make a NaN of an infinity, or the reverse, so a model in its own types is left alone.
         graph = merge_narrow_groups(convolve_before_upsampling(graph), unit.k if unit else vector)

@@ -27,8 +27,8 @@ def widest_head(target: Target) -> int:
     return min(512, target.shared_bytes // 256)
 
 
-def recognise_attention(graph: Graph, target: Target, vector: int) -> Graph:
-    """`vector` is how many elements one access can move. Too wide a head stays as two matmuls and a softmax."""
+def recognise_attention(graph: Graph, target: Target) -> Graph:
+    """Too wide a head stays as two matmuls and a softmax."""
     diagonals = functools.cache(diagonals_of)  # All the layers have the same mask.
     return graph.rewrite(lambda tensor: _attention(tensor, target, diagonals))
 
