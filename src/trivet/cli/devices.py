@@ -31,5 +31,5 @@ def _targets(info: DeviceInfo) -> list[str]:
 def _matrix_units(info: DeviceInfo) -> list[str]:
     """The matrix units that Trivet uses on this device."""
     units = (unit for target in info.targets[:1] for unit in target.units)
-    names: dict[str | None, str] = {"float16": "fp16", "bfloat16": "bf16"}
+    names: dict[str | None, str] = {"float16": "fp16", "bfloat16": "bf16", "tfloat32": "tf32"}
     return [f"{names[unit.operand]} {unit.m}x{unit.n}x{unit.k}" for unit in units if unit.operand in names]
