@@ -26,8 +26,9 @@ def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Itera
     It keeps the permissions of the file that it replaces. Unless it is `durable`, a power cut may still damage it.
     """
     path = Path(os.path.realpath(path))  # Write through a link, as `open` does.
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise OSError(f"{path} is not a regular file")  # Renaming would replace a device such as /dev/null.
+    with suppress(FileNotFoundError):  # It is asked only once, since another process may delete it at any moment.
+        if stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+            raise OSError(f"{path} is not a regular file")  # Renaming would replace a device such as /dev/null.
     temporary = path.parent / LEFTOVERS.replace("*", secrets.token_hex(8))
     mode = 0o600 if path.exists() else 0o666  # Whoever opened it now could read all that is written later.
     try:
