@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import random
+import re
 from dataclasses import asdict, replace
 
 import pytest
@@ -72,4 +73,4 @@ def test_what_is_measured_can_be_fitted(name, tmp_path, capsys, monkeypatch):
     (layer,) = json.loads((tmp_path / "times.json").read_text())["layers"]
     assert [each["seconds"] > 0 for each in layer["times"]] == [True, True]
     cost_model.main(["fit", str(tmp_path / "times.json")])
-    assert "From 2 times." in capsys.readouterr().out
+    assert sum(map(int, re.findall(r"From (\d+) times", capsys.readouterr().out))) == 2
