@@ -38,7 +38,7 @@ def draw(summary: Summary) -> str:
     peers = Counter(each.peer.partition(",")[0] for each in figures)
     title = f"Trivet's speed-up over {peers.most_common(1)[0][0]}"
     precision = " and ".join(sorted({each.precision for each in figures}))
-    note = f"{summary.card}, {precision}, data on the device. Longer is faster, and the line is the peer."
+    note = f"{summary.card}, {precision}, on the device. The line is the peer."
     unit = _BARS / max(1, *(each.speedup for each in figures))
     panels, bottoms = [], [_HEAD, _HEAD]
     longest = max(groups, key=lambda group: len(groups[group]))  # It has the second column to itself.
@@ -46,7 +46,7 @@ def draw(summary: Summary) -> str:
         column = int(group == longest and len(groups) > 1)
         panels += _panel(_MARGIN + column * _COLUMN, bottoms[column], group, rows, unit)
         bottoms[column] += _ROW * (len(rows) + 1) + _GAP
-    width, height = _MARGIN + 2 * _COLUMN, max(bottoms) - _GAP
+    width, height = _MARGIN + min(len(groups), 2) * _COLUMN, max(bottoms) - _GAP
     shapes = [
         f"<title>{escape(title)}</title>",
         f"<style>{_STYLE}</style>",
