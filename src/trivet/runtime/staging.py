@@ -89,7 +89,8 @@ class Staging:
     ) -> None:
         """It ends by synchronising, or with `wait`, which may queue more work but must wait for the copies."""
         queue, addresses, sizes = self._queue, self._addresses(spans, arrays), [array.nbytes for array in arrays]
-        windows, nbytes = _windows(tuple(sizes), STAGING_BYTES // 2, _whole)  # Nothing hides the last window's copy.
+        ring_bytes = min(self._capacity, MAX_STAGING_BYTES // 2)  # Nothing hides the copy of the last window.
+        windows, nbytes = _windows(tuple(sizes), ring_bytes, _whole)
         staged, last = self._address, len(windows) - 1
         self._used = max(self._used, nbytes)  # All the buffer is free to write, since queued uploads run first.
         wait = wait or self.synchronize

@@ -181,7 +181,7 @@ def test_staging_that_is_not_coherent_is_flushed(spy, monkeypatch, n):
         span = put(device, words(n))
         assert spy["vkFlushMappedMemoryRanges"] == spy["vkCmdCopyBuffer"]
         np.testing.assert_array_equal(get(device, span), words(n))
-    assert spy["vkInvalidateMappedMemoryRanges"] == (1 if n == 9 else 8)
+    assert spy["vkInvalidateMappedMemoryRanges"] == (1 if n == 9 else 4)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from trivet.runtime.copies.team import Copy, Team
 PARALLEL_BYTES = 1 << 20
 """A smaller copy ends before another thread could wake."""
 
-_FIRST_PIECE, _GROWTH, _LARGEST_PIECE = 512 << 10, 4, 2 << 20
+_FIRST_PIECE, _GROWTH, _LARGEST_PIECE = 1 << 20, 4, 4 << 20
 _MAX_HELPERS = 12
 _HELPER_BYTES = 512 << 10
 _MANY_CORES, _LINGER_SECONDS = 8, 2e-3

@@ -16,7 +16,7 @@ Copy = tuple[int, int, int]
 """The arguments of `memcpy`: a target, a source and a size, which is not zero."""
 
 _IMPORTS = "memcpy", "sem_wait", "sem_post", "sched_yield", "clock_gettime"
-_GRAIN = 64 << 10
+_GRAIN = 256 << 10
 _PIECE_WORDS = 6  # Of a `struct piece`.
 _SEMAPHORE_OFFSET = 256  # It follows the `struct team`.
 
