@@ -27,6 +27,8 @@ def _pixart(size: Size) -> nn.Module:
         return m(x, prompt.expand(len(x), -1, -1), x.new_full((len(x),), 10), unused, return_dict=False)[0]
 
     model = PixArtTransformer2DModel(num_layers=4, sample_size=size[0], caption_channels=4096)
+    # It squeezes an axis that is not 1. PyTorch ignores that, but exports it as a Squeeze that ONNX forbids.
+    model.proj_out.register_forward_hook(lambda layer, inputs, output: output.unsqueeze(1))
     return Call(model, step, prompt=torch.randn(1, 120, 4096))
 
 

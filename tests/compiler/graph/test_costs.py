@@ -276,3 +276,13 @@ def test_a_very_long_chain_between_matmuls(steps):
     chain = "".join(f"t{i + 1} = {steps[i % len(steps)].format(i)};" for i in range(1200))
     weights = dict(w=(13, 13), shift=[1, 0, -1, 0])
     assert len(matmuls(Case(f"t0 = MatMul(x, w); {chain} y = MatMul(t1200, w)", dict(x=(13, 13)), weights))) == 2
+
+
+def test_a_dynamic_convolution_is_one_reduction_along_the_channels(backend):
+    nodes = """a = MatMul(x, w); t = Transpose<perm=[0,2,1]>(a); g = Gather<axis=2>(t, windows)
+        u = Transpose<perm=[0,2,1,3]>(g); r = Reshape(u, heads); y = MatMul(r, taps)"""
+    weights = dict(w=(8, 32), windows=np.arange(64)[:, None] + np.arange(3), heads=[-1, 16, 3])
+    case = Case(nodes, dict(x=(2, 66, 8), taps=(256, 3, 1)), weights)
+    *_, projection, last = problems(case)
+    assert (projection.template, last.template, last.column_major) == ("contract", "reduce", True)
+    case.check(backend)

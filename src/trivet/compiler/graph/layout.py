@@ -62,6 +62,8 @@ class Layouts(dict[Tensor, Layout]):
                 return self._transposed(tensor, axes)
             case ops.Reshape():
                 return self._reshaped(tensor)
+            case ops.Gather(axes) if axes.count(None) == 1 and tensor.rank > len(axes):
+                return Layout.of(tensor, self._gathered(tensor, axes), depth)
         if (leader := self._leader(tensor)) is None:
             return Layout.of(tensor, range(tensor.rank), depth)
         layout = self[leader]
@@ -80,6 +82,11 @@ class Layouts(dict[Tensor, Layout]):
         )
         alike = [x for x in operands if x.rank == tensor.rank and not isinstance(x.op, ops.Constant)]
         return max(alike, key=lambda x: (x.capacity, self[x].depth, self.innermost(x) != x.rank - 1), default=None)
+
+    def _gathered(self, tensor: Tensor, axes: tuple[int | None, ...]) -> Iterable[int]:
+        """The axes of the indices take the place of the data's axis that they index."""
+        for axis in (axes[old] for old in self[tensor.inputs[0]].order):
+            yield from (new for new in range(tensor.rank) if new not in axes) if axis is None else [axis]
 
     def _transposed(self, tensor: Tensor, axes: Order) -> Layout:
         (operand,) = tensor.inputs

@@ -23,6 +23,7 @@ from trivet.compiler.graph.passes.precision import (
 )
 from trivet.compiler.graph.passes.recognise import recognise
 from trivet.compiler.graph.passes.scales import fold_scales
+from trivet.compiler.graph.passes.short_products import reduce_short_products
 from trivet.compiler.graph.passes.siblings import merge_siblings
 from trivet.compiler.graph.passes.stems import read_stems_in_place
 from trivet.compiler.graph.passes.upsampling import convolve_before_upsampling
@@ -40,7 +41,7 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
     graph = inline_concats(merge_siblings(fold_scales(postpone_broadcasts(graph))), vector)
     if half:  # These may make a NaN of an infinity, or the reverse, so a model in its own types is left alone.
         graph = merge_narrow_groups(convolve_before_upsampling(graph), unit.k if unit else vector)
-    graph = read_stems_in_place(graph) if target.is_cpu else pad_input_channels(graph, unit)
+    graph = read_stems_in_place(graph) if target.is_cpu else pad_input_channels(reduce_short_products(graph), unit)
     graph = pack_operands(split_long_rows(orient_matmuls(graph, target, vector)), target, vector)
     if half:
         graph = to_half(graph, half)

@@ -34,7 +34,7 @@ HALVES = {"fp16": F16, "bf16": BF16, DRY_RUN: F16}
 _SMALL_CONSTANT = 1 << 16
 """Biases, scales and the like are read so rarely that halving them would gain nothing."""
 
-_SHORT_SUM = 8
+_SHORT_SUM = 32
 """A large tensor of sums of no more terms than this is a layer's result, and no statistic."""
 
 _LEAST_MASK = 100
