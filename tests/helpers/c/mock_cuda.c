@@ -42,7 +42,6 @@ static __thread CUstream capturing;
 static __thread float clock_milliseconds; /* Every kernel takes 2 ms. */
 static struct { char *start; size_t size; } pinned[64];
 static CUstream streams[64];
-static struct CUstream_st default_stream;
 static int initialized;
 
 int mock_depth(void) { return depth; }
@@ -205,7 +204,6 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
     IN_CONTEXT();
     REQUIRE(is_pinned(from, size), INVALID_VALUE);
     mock_host_copies++;
-    stream = stream ? stream : &default_stream;
     return append(&stream->queue, (struct work){COPY, .to = (void *)to, .from = from, .count = size});
 }
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
@@ -402,7 +400,7 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
 CUresult cuEventDestroy(CUevent event) { DESTROYING(); return destroy(event); }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     IN_CONTEXT();
-    event->recorded = 0, event->stream = stream = stream ? stream : &default_stream;
+    event->recorded = 0, event->stream = stream;
     return append(&stream->queue, (struct work){EVENT, .to = event, .byte = ++event->records});
 }
 CUresult cuEventSynchronize(CUevent event) {

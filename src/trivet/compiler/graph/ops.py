@@ -60,6 +60,12 @@ def broadcast_index(index: Index, shape: Shape) -> Index:
     return tuple(ZERO if size == 1 else i for i, size in zip(index[len(index) - len(shape) :], shape, strict=True))
 
 
+def _read_past_edges(read: Read, x: Tensor, index: Index) -> Expr:
+    """An element that the caller will guard. It is read at coordinates that are in range, so its own views cancel."""
+    inner = coordinates(x.shape)
+    return substitute(read(x, inner), dict(zip(inner, index, strict=True)))
+
+
 # ---- Leaves ----
 
 
@@ -366,8 +372,7 @@ class Padded(View):
         (operand,) = result.inputs
         source, axes = self.source(result, index), self.padded_axes(result)
         shown = inside([source[axis] for axis in axes], [operand.shape[axis] for axis in axes])
-        inner = coordinates(operand.shape)  # These are in range, which lets the operand's own views cancel.
-        return masked(substitute(read(operand, inner), dict(zip(inner, source, strict=True))), shown, self.fill)
+        return masked(_read_past_edges(read, operand, source), shown, self.fill)
 
     @abstractmethod
     def padded_axes(self, result: Tensor) -> list[int]:
@@ -448,9 +453,8 @@ class InlineConcat(Inlinable):
     def element(self, result: Tensor, index: Index, read: Read) -> Expr:
         value: Expr | None = None
         for piece, start in self.concat.pieces(result):
-            inner, source, axis = coordinates(piece.shape), self.concat.shift(index, -start), self.concat.axis
-            element = substitute(read(piece, inner), dict(zip(inner, source, strict=True)))
-            element = guarded(element, inside([source[axis]], [piece.shape[axis]]))
+            source, axis = self.concat.shift(index, -start), self.concat.axis
+            element = guarded(_read_past_edges(read, piece, source), inside([source[axis]], [piece.shape[axis]]))
             value = element if value is None else select(source[axis] < 0, value, element)
         assert value is not None
         return value

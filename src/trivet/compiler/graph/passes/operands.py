@@ -6,37 +6,24 @@ it can take the place of a store that is made anyway.
 """
 
 from dataclasses import replace
-from enum import Enum, auto
-from functools import partial
 
 import numpy as np
 
 from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.access import LONGEST_CHAIN, Access, access_of
 from trivet.compiler.graph.assumptions import typical
 from trivet.compiler.graph.layout import Layouts
 from trivet.compiler.graph.tensor import Graph, Tensor, set_origin
 from trivet.compiler.ir import (
-    TRUE,
-    Buffer,
-    Expr,
-    Index,
-    Load,
     Size,
-    Var,
-    as_size,
     ceil_div,
-    coordinates,
-    divides,
-    flatten,
     is_static,
     product,
     static,
 )
-from trivet.compiler.ir.affine import alignment, strides_of
 from trivet.targets import Target
 
 _MOST_PIECES = 8
-_LONGEST_CHAIN = 24  # Of ops that are followed back. Fusion stores something in any longer one.
 
 # Costs, in the cycles of one processor.
 _LAUNCH = 3000
@@ -44,14 +31,6 @@ _COPIED_ELEMENT = 0.25
 _GATHERED_ELEMENT = 0.2  # Each time that a matmul loads it alone,
 _TILE_COLUMNS = 128  # which is once for this many columns.
 _FMA_WITHOUT_TMA = 1 / 3500  # What each multiply-add costs more in the multistage mainloop than in Hopper's own.
-
-
-class Access(Enum):
-    """The best way to load an operand."""
-
-    STRIDED = auto()
-    VECTORS = auto()
-    ELEMENTS = auto()
 
 
 def pack_operands(graph: Graph, target: Target, vector: int) -> Graph:
@@ -143,7 +122,7 @@ class _Packer:
                 return x
             last = build.narrow(x, axis, x.shape[axis] - 1, 1)
             return build.concat([x, *[last] * extra], axis)
-        if self._uses[x] != 1 or depth > _LONGEST_CHAIN or axis < 0 or x.shape[axis] == 1:
+        if self._uses[x] != 1 or depth > LONGEST_CHAIN or axis < 0 or x.shape[axis] == 1:
             return None
         inputs: list[Tensor | None]
         match x.op, x.inputs:
@@ -166,7 +145,7 @@ class _Packer:
 
     def _pays(self, x: Tensor, matmul: Tensor, columns: Size, batch_axes: int, *, padded: bool = False) -> bool:
         """Whether to pack `x`, each of whose elements meets so many `columns` of the other operand."""
-        access = self._access(x, batch_axes)
+        access = access_of(x, batch_axes, self._layouts, self._vector)
         if access is Access.STRIDED and not padded:
             return False
         if self._widened(x, x.rank - 1, 1) if padded else self._is_free(x):
@@ -188,35 +167,3 @@ class _Packer:
             if self._uses[x] > 1:
                 return False
         return bool(x.inputs) and not isinstance(x.op, ops.View | ops.Concat)
-
-    def _access(self, x: Tensor, batch_axes: int) -> Access:
-        """Any function of the batch axes can pick a matrix. Each other axis needs a stride of its own."""
-        *_, last = index = coordinates(x.shape)
-        if not isinstance(load := self._element(x, index), Load):
-            return Access.ELEMENTS
-        strides, offset = strides_of(load.index)
-        contiguous = as_size(strides.pop(last, 0)) == 1
-        aligned = divides(self._vector, offset) and all(divides(self._vector, stride) for stride in strides.values())
-        linear = all(isinstance(atom, Var) or atom.free <= set(index[:batch_axes]) for atom in strides)
-        if contiguous and aligned and linear and load.guard is TRUE:
-            return Access.STRIDED
-        vectors = (self._is_vector(x, axis) for axis in (x.rank - 1, x.rank - 2))
-        return Access.VECTORS if any(vectors) else Access.ELEMENTS
-
-    def _is_vector(self, x: Tensor, axis: int) -> bool:
-        """Whether whole, aligned vectors lie along an axis."""
-        index: list[Expr] = [*coordinates(x.shape)]
-        elem, vectors = Var("elem", self._vector, depth=x.rank), ceil_div(x.shape[axis], self._vector)
-        index[axis] = Var("vector", vectors, depth=axis) * self._vector + elem
-        load = self._element(x, tuple(index))
-        if not isinstance(load, Load) or elem in (start := load.index - elem).free | load.guard.free:
-            return False
-        return alignment(start) % self._vector == 0
-
-    def _element(self, x: Tensor, index: Index, depth: int = 0) -> Expr:
-        """An element of a view, as a load from what will be stored."""
-        if isinstance(x.op, ops.View) and depth < _LONGEST_CHAIN:
-            return x.op.element(x, index, partial(self._element, depth=depth + 1))
-        order = self._layouts[x].order
-        address = flatten([index[axis] for axis in order], [x.shape[axis] for axis in order])
-        return Buffer("base", x.dtype.arithmetic, x.capacity, "input")[address]

@@ -54,7 +54,7 @@ def _innermost_wanted(steps: list[Step], users: Users, layouts: Layouts) -> tupl
     """After how many steps the result meets a residual or a reader, and the innermost axis there. Else zeros."""
     for count, (x, operand, _) in enumerate(steps, 1):
         residuals = (each for each in x.inputs if each is not operand and each.inputs and each.shape == x.shape)
-        for residual in residuals:
+        if residual := next(residuals, None):
             return count, layouts.innermost(residual) or 0
     last = steps[-1].tensor if steps else None
     if last and last.rank and any(isinstance(x.op, ops.Im2col | ops.MatMul) for x in users[last]):

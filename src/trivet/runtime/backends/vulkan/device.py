@@ -72,8 +72,7 @@ class VulkanDevice:
         self._finalizer = weakref.finalize(self, self._context.close)
         self._finalizer.atexit = False  # Another thread may still be using it.
         self._local, self._upload_staging, self._download_staging = heaps(self._context, piece_bytes, staged)
-        self._copies = VulkanCopyQueue(self._context, self._download_staging or self._local)
-        self._staging = Staging(self._copies)
+        self._staging = Staging(VulkanCopyQueue(self._context, self._download_staging or self._local))
 
     def allocate(self, nbytes: int) -> Resource:
         return self._context.hold(lambda owner: self._local.allocate(nbytes, owner))
