@@ -17,7 +17,7 @@ from trivet.compiler.frontend.functions import body_of
 from trivet.compiler.frontend.node import LOWERINGS, Node, UnsupportedNodeError
 from trivet.compiler.frontend.outline import Outline
 from trivet.compiler.frontend.protos import domain_of, name_of, values_read
-from trivet.compiler.frontend.supported_ops import full_name, has_lowering, refusal
+from trivet.compiler.frontend.supported_ops import full_name, refusal
 from trivet.compiler.frontend.tensors import array_of, dtype_of
 from trivet.compiler.graph import Graph, Origin, Output, Tensor, assumptions, build, ops
 from trivet.compiler.graph.tensor import set_origin, topological
@@ -106,7 +106,7 @@ class _Scope:
         if refusal(node.proto, self.opsets):
             raise UnsupportedNodeError(f"the op {full_name(node.proto)}, by which ONNX defines it")
         node.check_inputs()
-        result = LOWERINGS[node.op_type](node) if has_lowering(node.proto) else self._lower_function_body(node)
+        result = LOWERINGS.get(full_name(node.proto), self._lower_function_body)(node)
         results = [result] if isinstance(result, Tensor) else list(result)
         if any(node.proto.output[len(results) :]):
             raise UnsupportedNodeError(f"more than {len(results)} of its outputs")

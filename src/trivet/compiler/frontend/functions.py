@@ -24,6 +24,7 @@ def body_of(node: Node) -> tuple[onnx.GraphProto, dict[str, int]]:
     function = onnx.FunctionProto.FromString(_definition(node))
     inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in side] for side in (function.input, function.output))
     graph = onnx.GraphProto(node=function.node, input=inputs, output=outputs[: len(node.proto.output)])
+    assert node.schema
     defaults = {name: a.default_value for name, a in node.schema.attributes.items() if a.default_value.type}
     bind_attributes(graph, defaults | {attribute.name: attribute for attribute in node.proto.attribute})
     return graph, {entry.domain: entry.version for entry in function.opset_import}

@@ -21,7 +21,7 @@ _ADOPTED_IN = {"LayerNormalization": 17}
 """The opset in which ONNX adopted each of these ops. ONNX Runtime's optimiser writes them into older models too."""
 
 LOWERINGS: dict[str, Lowering] = {}
-"""By ONNX op type."""
+"""By the op's full name, which outside the standard domain is like "com.microsoft.Attention"."""
 
 
 def lowers(*op_types: str) -> Callable[[Lowering], Lowering]:
@@ -37,7 +37,10 @@ class UnsupportedNodeError(Exception):
 
 
 @functools.cache
-def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema:
+def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    """None in a vendor's domain, whose ops ONNX does not define."""
+    if domain and not domain.startswith("ai.onnx."):
+        return None
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
@@ -57,7 +60,7 @@ class Node:
         return self.proto.op_type
 
     @property
-    def schema(self) -> onnx.defs.OpSchema:
+    def schema(self) -> onnx.defs.OpSchema | None:
         return schema_of(self.op_type, max(self.opset, _ADOPTED_IN.get(self.op_type, 0)), domain_of(self.proto))
 
     @property
@@ -73,7 +76,8 @@ class Node:
 
     def check_inputs(self) -> None:
         """Refuse a number or a type of inputs that the specification does not allow."""
-        schema = self.schema
+        if not (schema := self.schema):
+            return
         least, most = schema.min_input, schema.max_input
         build.require(least <= len(self.inputs) <= most, f"it takes {least}{' or more' * (most > least)} inputs")
         for position, x in enumerate(self.inputs):
@@ -86,11 +90,12 @@ class Node:
 
     def attribute(self, name: str, default: object = None) -> Any:
         """The attribute as given, else as the specification defaults it in this opset, else `default`."""
-        declared = self.schema.attributes.get(name)
         given = next((a for a in self.proto.attribute if a.name == name), None)
-        if declared is None:
+        if not (schema := self.schema):
+            given = given or onnx.AttributeProto()
+        elif (declared := schema.attributes.get(name)) is None:
             return default
-        if given is None:
+        elif given is None:
             build.require(not declared.required, f"its attribute {name!r} is missing")
             given = declared.default_value
         elif given.type != int(cast(SupportsInt, declared.type)):

@@ -22,7 +22,7 @@ _REASONS = {op_type: reason for reason, op_types in REFUSED.items() for op_type 
 
 
 def has_lowering(node: onnx.NodeProto) -> bool:
-    return not domain_of(node) and node.op_type in LOWERINGS
+    return full_name(node) in LOWERINGS
 
 
 def refusal(node: onnx.NodeProto, opsets: Mapping[str, int]) -> str | None:

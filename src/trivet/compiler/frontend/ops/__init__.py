@@ -1,25 +1,11 @@
-"""The lowerings of ONNX's ops, one family to a file. Importing a family registers it."""
+"""The lowerings of ONNX's ops, one family to a file and one domain to a folder. Importing a family registers it."""
+
+import importlib
+import pkgutil
 
 from trivet.compiler.frontend.node import LOWERINGS
-from trivet.compiler.frontend.ops import (  # noqa: F401
-    attention,
-    einsum,
-    elementwise,
-    fourier,
-    indexing,
-    linear,
-    loops,
-    norms,
-    quantised,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    scans,
-    shapes,
-    sorting,
-    sources,
-    windows,
-)
+
+for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_family.name)
 
 __all__ = ["LOWERINGS"]
