@@ -17,7 +17,7 @@ from trivet.runtime.device import Span
 
 STAGING_BYTES = 16 << 20
 MAX_STAGING_BYTES = 64 << 20
-"""It grows to this for large inputs, since the host's threads stop at the end of each window."""
+"""It grows to this for large inputs or outputs, since the host's threads stop at the end of each window."""
 
 
 class CopyQueue(Protocol):
@@ -46,8 +46,9 @@ class Staging:
         self._address = self._capacity = 0
         self._used = 0  # The bytes at the start of the buffer that queued copies may still touch.
 
-    def grow(self, nbytes: int) -> None:
-        """Make room for uploads of this many bytes, within the limits."""
+    def grow(self, *transfers: Sequence[Span]) -> None:
+        """Make room for the largest of these transfers, within the limits."""
+        nbytes = max((sum(span.nbytes for span in spans) for spans in transfers), default=0)
         capacity = min(max(1 << (nbytes - 1).bit_length(), STAGING_BYTES), MAX_STAGING_BYTES)
         if capacity > self._capacity:
             if self._used:
@@ -125,7 +126,7 @@ class Staging:
 
     def _addresses(self, spans: Sequence[Span], arrays: Sequence[NDArray[Any]]) -> list[int]:
         if not self._capacity:
-            self.grow(0)
+            self.grow()
         return [span.host_address(array) for span, array in zip(spans, arrays, strict=True)]
 
 

@@ -69,7 +69,7 @@ class GpuDevice:
         try:
             with context, self._allocating():
                 self._staging = Staging(StreamCopyQueue(driver, context))
-                self._staging.grow(0)
+                self._staging.grow()
                 self._events = [context.create_event(timed=True).value for _ in range(2)]
         except BaseException:
             self.close()
@@ -137,7 +137,7 @@ class GpuDevice:
             self._staging.download(outputs, targets)
 
         with self._context, self._allocating():
-            self._staging.grow(sum(span.nbytes for span in inputs))
+            self._staging.grow(inputs, outputs)
         return functools.partial(self._context.run, run)
 
     @contextlib.contextmanager

@@ -144,7 +144,7 @@ class VulkanDevice:
         written, read = mappings(inputs, self._upload_staging), mappings(outputs, self._download_staging)
         if self._upload_staging and not all(each.holds(each.span.nbytes) for each in written):
             with self._context:
-                self._staging.grow(sum(span.nbytes for span in inputs))
+                self._staging.grow(inputs, outputs)
         return functools.partial(self._context.run, run)
 
     def close(self) -> None:
