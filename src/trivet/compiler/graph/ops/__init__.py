@@ -1,0 +1,63 @@
+"""The ops of the graph.
+
+An `Inlinable` op defines each element of its result on its own, so a kernel can compute it wherever it is needed.
+(TVM calls such ops injective.) An *anchor* op, such as a matmul, combines many elements and needs a kernel of its own.
+"""
+
+from trivet.compiler.graph.ops.inlinable import (
+    Cast,
+    Elementwise,
+    Flatten,
+    Gather,
+    Generated,
+    Inlinable,
+    Iota,
+    Pack,
+    Pointwise,
+    Read,
+    Standardize,
+    Symbolic,
+    broadcast_index,
+)
+from trivet.compiler.graph.ops.leaves import LEAST_WEIGHT, Constant, Input, Weight
+from trivet.compiler.graph.ops.ordered import Accumulate, Merge, Scan, SearchSorted
+from trivet.compiler.graph.ops.products import Attention, MatMul, multiplied, windows_under
+from trivet.compiler.graph.ops.reductions import (
+    COMBINE,
+    ArgReduce,
+    Combiner,
+    Moments,
+    Normalize,
+    Reduce,
+    Row,
+    RowOp,
+    Softmax,
+    neutral,
+)
+from trivet.compiler.graph.ops.views import (
+    Bijection,
+    CastOnLoad,
+    Checked,
+    Concat,
+    Im2col,
+    InlineConcat,
+    Pad,
+    Padded,
+    Relabel,
+    Repeat,
+    Reshape,
+    Roll,
+    Slice,
+    Transpose,
+    View,
+    base_of,
+)
+
+__all__ = [
+    "COMBINE", "LEAST_WEIGHT", "Accumulate", "ArgReduce", "Attention", "Bijection", "Cast", "CastOnLoad", "Checked",
+    "Combiner", "Concat", "Constant", "Elementwise", "Flatten", "Gather", "Generated", "Im2col", "Inlinable",
+    "InlineConcat", "Input", "Iota", "MatMul", "Merge", "Moments", "Normalize", "Pack", "Pad", "Padded", "Pointwise",
+    "Read", "Reduce", "Relabel", "Repeat", "Reshape", "Roll", "Row", "RowOp", "Scan", "SearchSorted", "Slice",
+    "Softmax", "Standardize", "Symbolic", "Transpose", "View", "Weight", "base_of", "broadcast_index", "multiplied",
+    "neutral", "windows_under",
+]  # fmt: skip

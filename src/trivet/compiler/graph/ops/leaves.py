@@ -1,0 +1,79 @@
+"""The ops that have no operands: inputs and constants."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from trivet.compiler.graph.tensor import Op
+from trivet.compiler.ir.semantics import Array
+
+LEAST_WEIGHT = 1 << 12
+"""A constant of fewer elements is quicker to look at than to remember."""
+
+_Fact = TypeVar("_Fact")
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    name: str
+
+
+class Constant(Op):
+    """A known array. It may be broadcast; `compact` is the same without the repeats, and has the shape `stored`."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.stored = self.compact.shape
+        self._key: Hashable = (array.dtype, self.stored, self.compact.tobytes()) if self.count <= 16 else id(self)
+
+    @property
+    def array(self) -> Array:
+        return self._array
+
+    @property
+    def compact(self) -> Array:
+        return self.array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in self.array.strides), ...)]
+
+    @property
+    def count(self) -> int:
+        """How many elements are stored."""
+        return math.prod(self.stored)
+
+    def fact(self, question: str, answer: Callable[[], _Fact]) -> _Fact:
+        """Something about its elements, which a `Weight` remembers. It must be a value that JSON can hold."""
+        return answer()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+class Weight(Constant):
+    """A large constant of a model, or one that was folded from such. Its `name` stands for its contents.
+
+    The model keeps the `facts` that any compile has learnt of its weights. So a further plan, which asks the same
+    questions, finds the answers without the arrays being read or computed again.
+    """
+
+    def __init__(self, name: str, facts: dict[str, Any], load: Callable[[], Array]) -> None:
+        self._key = self.name = name
+        self.facts, self._source = facts, load
+        self.stored = tuple(self.fact("stored", lambda: self.compact.shape))
+
+    @property
+    def array(self) -> Array:
+        array = self._source()
+        self._source = lambda: array  # That frees whatever it was computed from.
+        return array
+
+    def fact(self, question: str, answer: Callable[[], _Fact]) -> _Fact:
+        if (key := f"{self.name} {question}") not in self.facts:
+            self.facts[key] = answer()
+        return cast(_Fact, self.facts[key])
+
+    def __reduce__(self) -> tuple[type[Constant], tuple[Array]]:
+        """Another process gets the array itself, since it has no model to read it from."""
+        return Constant, (self.array,)

@@ -1,0 +1,40 @@
+"""The ops that run on a matrix unit."""
+
+from dataclasses import dataclass
+
+from trivet.compiler.graph.ops.views import Im2col, Reshape, Transpose, base_of
+from trivet.compiler.graph.score import Band, Score
+from trivet.compiler.graph.tensor import Op, Tensor
+from trivet.compiler.ir import product
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """[*batch, m, k] times [*batch, n, k], which gives [*batch, m, n]."""
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """MatMul(Softmax(score(MatMul(q, k))), v), for operands q, k, v and then any that `score` needs."""
+
+    score: Score
+    band: Band
+    zero_nans: bool  # A row with no finite score gives zeros.
+
+
+def multiplied(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The operands of `tensor` that go through a matrix unit."""
+    return tensor.inputs[:3] if isinstance(tensor.op, MatMul | Attention) else ()
+
+
+def windows_under(matrices: Tensor) -> Tensor | None:
+    """The windows of an image, if each is a row of `matrices`. There is one matrix for each group of channels."""
+    windows = base_of(matrices, Reshape | Transpose)
+    if not isinstance(op := windows.op, Im2col) or op.fill or matrices is windows:
+        return None
+    rank, (*batch, rows, depth) = 1 + len(op.strides), matrices.shape
+    count, taps, channels = product(windows.shape[:rank]), product(windows.shape[rank:-1]), windows.shape[-1]
+    if (moved := base_of(matrices, Reshape)) is windows:
+        return windows if (rows, depth) == (count, taps * channels) else None
+    by_group = moved.op == Transpose((2, 0, 1, 3)) and moved.shape[:3] == (*batch, count, taps) and rows == count
+    return windows if by_group and base_of(moved.inputs[0], Reshape) is windows else None
