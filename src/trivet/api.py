@@ -38,6 +38,7 @@ def load(
     model: Source,
     device: str | Device = "auto",
     *,
+    outputs: Sequence[str] | None = None,
     precision: str | None = None,
     keep_fp32: Sequence[str] = (),
     shapes: Shapes | None = None,
@@ -51,6 +52,7 @@ def load(
     Args:
         model: An ONNX file, its bytes or its `ModelProto`; "hf://owner/repo"; a `.trivet` file or an `Artifact`.
         device: A name from `devices()`, which never falls back, or "auto" for the best one that works.
+        outputs: The names of the outputs to compute, if not all. Nodes and inputs that they don't need are left out.
         precision: "fp16", "bf16", "tf32", or None for the model's own types, which inputs and outputs always keep.
         keep_fp32: The names of nodes that `precision` leaves alone.
         shapes: Input shapes to compile an exact plan for at once. Without them or `max_shapes`, a model with symbolic
@@ -61,7 +63,7 @@ def load(
         tune: Seconds to spend on a search for faster kernels, for the first shapes that are compiled.
     """
     _check_options(precision, keep_fp32, tune)
-    source = read(model)
+    source = read(model, outputs)
     if isinstance(source, Artifact):
         check_artifact(source, precision, keep_fp32, tune, buckets)
         buckets = source.buckets
@@ -81,7 +83,7 @@ def load(
         opened, count = open_device(device, _missing_toolchain), len(ahead) or 1
         _warn_of_plain_fp32(precision, opened.info.targets[:1])
         jit = Jit(source, opened, precision, keep_fp32, [tune / count] * count if tune else [])
-        session = Session(opened, source.inputs, source.outputs, jit, source.deciding, bucketed)
+        session = Session(opened, source.inputs, source.outputs, jit, source.deciding, bucketed, source.ports)
     plans = [session.keep(variant).plan for variant in ahead]
     if not isinstance(source, Artifact):
         _warn_of_fixed_axes(plans, "Each other size will compile a plan of its own.")
@@ -92,6 +94,7 @@ def compile(
     model: Source,
     targets: str | Sequence[str] | None = None,
     *,
+    outputs: Sequence[str] | None = None,
     precision: str | None = None,
     keep_fp32: Sequence[str] = (),
     shapes: Shapes | Sequence[Shapes] | None = None,
@@ -105,6 +108,7 @@ def compile(
     Args:
         model: An ONNX file, its bytes or its `ModelProto`, or "hf://owner/repo".
         targets: Names such as "sm_90" and "cpu". By default, the target of this machine's best device.
+        outputs: The names of the outputs to compute, if not all. Nodes and inputs that they don't need are left out.
         precision: "fp16", "bf16", "tf32", or None for the model's own types, which inputs and outputs always keep.
         keep_fp32: The names of nodes that `precision` leaves alone.
         shapes: The shape of every input that has a symbolic dimension; or a list of such dicts.
@@ -113,7 +117,7 @@ def compile(
         buckets: For a named axis, a list of capacities. Each gets a plan, and a run takes the smallest.
         tune: Seconds to spend on a search for faster kernels, split between the plans. It needs each target's device.
     """
-    source = read_onnx(model)
+    source = read_onnx(model, outputs)
     names = [targets] if isinstance(targets, str) else targets
     return build(
         source,
@@ -128,7 +132,22 @@ def compile(
     )
 
 
-def read(model: Source) -> Model | Artifact:
+def read(model: Source, outputs: Sequence[str] | None = None) -> Model | Artifact:
+    """Read a model or an artifact, with only these of its outputs. Refuse a model that can't be compiled."""
+    source = read_unchecked(model)
+    if isinstance(source, Artifact):
+        if outputs is not None and list(outputs) != [spec.name for spec in (source.ports or source).outputs]:
+            raise UsageError("This artifact has other outputs. Choose them while compiling its ONNX model.")
+        return source
+    if outputs is not None:
+        from trivet.compiler.cache import Cache
+
+        source = source.select(outputs, Cache())
+    source.require_support()
+    return source
+
+
+def read_unchecked(model: Source) -> Model | Artifact:
     """Read a model or an artifact from wherever it is. One that has been read already is returned as it is."""
     if isinstance(model, Artifact):
         return model
@@ -144,8 +163,8 @@ def read(model: Source) -> Model | Artifact:
     return model if isinstance(model, Model) else read_model(model, Cache())
 
 
-def read_onnx(model: Source) -> Model:
-    source = read(model)
+def read_onnx(model: Source, outputs: Sequence[str] | None = None) -> Model:
+    source = read(model, outputs)
     if isinstance(source, Artifact):
         raise UsageError("An artifact is compiled already. Give the ONNX model that it was built from.")
     return source
@@ -183,7 +202,7 @@ def build(
         for compiler, variant in itertools.product(compilers.values(), variants):
             parts.append(compiler.build(variant, {key for part in parts for key in part.weights}))
     artifact = Artifact.merge(parts)
-    artifact.buckets = bucketed.sizes if bucketed else {}
+    artifact.buckets, artifact.ports = bucketed.sizes if bucketed else {}, model.ports
     _warn_of_fixed_axes(artifact.plans, "The artifact serves no other size, unless it has a plan of its own.")
     return artifact
 

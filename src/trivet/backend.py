@@ -11,7 +11,6 @@ from onnx import helper
 from onnx.backend import base
 
 from trivet import api
-from trivet.compiler.frontend import read_model
 from trivet.errors import InputError, ModelError
 from trivet.runtime import Device, Session, devices
 
@@ -39,7 +38,7 @@ class Backend(base.Backend):
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """Whether Trivet knows the model's ops and types. A particular use of an op may still be refused."""
         try:
-            read_model(model)
+            api.read(model)
         except ModelError:
             return False
         return cls.supports_device(device)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from trivet.errors import DeviceError, Fp16OverflowError, InputError, OutOfMemoryError, UnsupportedError, UsageError
 from trivet.runtime.artifact import Artifact, TensorSpec
+from trivet.runtime.artifact.ports import Ports
 from trivet.runtime.backends.gpu.device import GpuDevice
 from trivet.runtime.buckets import Buckets
 from trivet.runtime.device import Device
@@ -22,6 +23,7 @@ from trivet.runtime.dlpack import DeviceInput, describe
 from trivet.runtime.executable import Executable
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.loaded import LoadedPlans
+from trivet.runtime.marshalling import Marshaller
 from trivet.runtime.padding import Padding, is_padded, pad
 from trivet.runtime.plans import ArtifactPlans, PlanSource, runnable
 from trivet.runtime.signature import (
@@ -47,8 +49,11 @@ class Session:
         source: PlanSource,
         deciding: Sequence[str] = (),
         buckets: Buckets | None = None,
+        ports: Ports | None = None,
     ) -> None:
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self._inputs, self._ports = tuple(inputs), ports  # The first are tensors, as the plans take them.
+        self.inputs: tuple[TensorSpec, ...] = ports.inputs if ports else self._inputs
+        self.outputs: tuple[TensorSpec, ...] = ports.outputs if ports else tuple(outputs)
         self.device = device.info
         self._deciding = tuple(spec.name for spec in inputs if spec.name in deciding)
         self._buckets = buckets
@@ -67,14 +72,22 @@ class Session:
         buckets = kind(artifact.inputs, artifact.deciding, artifact.buckets) if artifact.buckets else None
         if isinstance(buckets, Padding):
             buckets.learn(artifact.outputs, runnable(artifact, device.info))
-        return cls(device, artifact.inputs, artifact.outputs, source, artifact.deciding, buckets)
+        return cls(device, artifact.inputs, artifact.outputs, source, artifact.deciding, buckets, artifact.ports)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Map the inputs, by name, to the outputs, in the model's order. The results are the caller's to keep.
 
         An input is a NumPy array or has `__dlpack__`. If any is on the GPU, the results are too, as `DeviceTensor`s.
+        A sequence is a list, and an optional value that is absent is None.
         """
-        arrays = check_feeds(self.inputs, feeds)
+        if not self._ports:
+            return self.run_tensors(feeds)
+        marshaller = Marshaller(self._ports)
+        return marshaller.unpack(self.run_tensors(marshaller.pack(feeds)))
+
+    def run_tensors(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """`run`, with the tensors that stand for any values of other kinds."""
+        arrays = check_feeds(self._inputs, feeds)
         with self._lock:
             self._require_open()
             if DeviceInput in map(type, arrays.values()):
@@ -138,7 +151,7 @@ class Session:
 
     def warm_up(self, variant: Variant) -> None:
         """Run a variant's plan on zeros. Those may be no valid input, so what its kernels assert is ignored."""
-        zeros = {x.name: np.zeros(variant.shapes[x.name], numpy_type(x.dtype)) for x in self.inputs}
+        zeros = {x.name: np.zeros(variant.shapes[x.name], numpy_type(x.dtype)) for x in self._inputs}
         with self._lock, suppress(InputError):
             self.executable(variant.shapes, variant.values).run({**zeros, **variant.values})
 
@@ -168,7 +181,7 @@ class Session:
         self.close()
 
     def _bind(self, shapes: Mapping[str, Sequence[int]], values: Values | None) -> Variant:
-        run = bind(self.inputs, self._deciding, shapes, values or {})
+        run = bind(self._inputs, self._deciding, shapes, values or {})
         if not self._buckets:
             return run
         capacities = self._buckets.round_up(run.shapes)  # It refuses what no bucket holds.
@@ -206,14 +219,19 @@ class Session:
             raise
 
     def _run_padded(self, arrays: Mapping[str, Any], padding: Padding) -> dict[str, Any]:
-        given = bind_shapes(self.inputs, shapes_of(arrays))
+        given = bind_shapes(self._inputs, shapes_of(arrays))
         padded = {name: pad(arrays[name], shape) for name, shape in padding.round_up(given).items()}
         return padding.trim(self._run_on_host(padded), given)
 
     def _run_on_gpu(self, tensors: dict[str, Any]) -> dict[str, Any]:
         device = self._require_open()[0].device
         interop = device.interop if isinstance(device, GpuDevice) else None
-        for spec in self.inputs:
+        if self._ports and (built := [port for port in self._ports.outputs if not port.is_plain]):
+            raise InputError(
+                f"The output {built[0].name!r} is a {built[0].type}, which is built on the host. "
+                "Give the inputs as NumPy arrays, or leave that output out with `outputs=`."
+            )
+        for spec in self._inputs:
             if isinstance(tensor := tensors[spec.name], DeviceInput):
                 if not interop or tensor.device != interop.device:
                     raise InputError(

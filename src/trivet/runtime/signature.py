@@ -149,15 +149,14 @@ def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[s
 
     Shapes are left to the caller.
     """
-    if not isinstance(feeds, Mapping):
-        raise InputError(f"Expected a dict from input names to arrays, but got {type(feeds).__name__}. {_list(specs)}")
+    require_dict(specs, feeds)
     if len(feeds) != len(specs):
         refuse_unknown(specs, feeds)
     arrays: dict[str, Any] = {}
     for spec in specs:
         if spec.name not in feeds:
             refuse_unknown(specs, feeds)
-            raise InputError(f"Input {spec.name!r} is missing. {_list(specs)}")
+            raise missing(specs, spec.name)
         value = feeds[spec.name]
         if not isinstance(value, _ARRAYS):
             if not hasattr(value, "__dlpack_device__"):
@@ -173,6 +172,15 @@ def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> dict[s
             raise wrong_type(spec, value.dtype)
         arrays[spec.name] = np.asarray(value, dtype, order="C")
     return arrays
+
+
+def require_dict(specs: Sequence[TensorSpec], feeds: object) -> None:
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"Expected a dict from input names to arrays, but got {type(feeds).__name__}. {_list(specs)}")
+
+
+def missing(specs: Sequence[TensorSpec], name: str) -> InputError:
+    return InputError(f"Input {name!r} is missing. {_list(specs)}")
 
 
 def wrong_type(spec: TensorSpec, dtype: object) -> InputError:

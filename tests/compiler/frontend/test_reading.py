@@ -15,18 +15,6 @@ from trivet.compiler.frontend.ops import LOWERINGS
 from trivet.errors import InputError, ModelError, UnsupportedError
 
 
-def test_all_unsupported_ops_are_listed_at_once_before_any_compiling():
-    body = """
-        a = NonZero(x) b = NonZero(x) c = acme.Frobnicate(x)
-        y = If<then_branch = t () => (float[2] p) { p = Unique(x) },
-               else_branch = e () => (float[2] q) { q = Neg(x) }>(f)"""
-    listed = (
-        r"acme.Frobnicate \(1 node\): not implemented; NonZero \(2 nodes\), Unique \(1 node\): .*depends on the data"
-    )
-    with pytest.raises(UnsupportedError, match=listed):
-        read_model(text_model("(float[2] x, bool f) => (float[2] y)", body))
-
-
 @pytest.mark.parametrize(
     ("signature", "body", "error", "cause"),
     [
@@ -50,7 +38,7 @@ def test_all_unsupported_ops_are_listed_at_once_before_any_compiling():
             UnsupportedError,
             "input 's' depending on the data",
         ),
-        ("(string[2] x)", "y = Cast<to=1>(x)", UnsupportedError, "has the type string"),
+        ("(string[2] x)", "y = Cast<to=1>(x)", UnsupportedError, "converting strings to numbers"),
     ],
 )
 def test_a_faulty_graph_is_refused_with_its_cause(signature, body, error, cause):

@@ -1,56 +1,98 @@
 """Lowering a model's nodes to the graph, for given input shapes. Arithmetic on shapes folds away as it goes."""
 
+from __future__ import annotations
+
+import contextlib
 import functools
 import graphlib
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import onnx
 
 from trivet.compiler.frontend.axes import FixAxesError
+from trivet.compiler.frontend.blockers import Blocked, RefusedUse
 from trivet.compiler.frontend.deciding import MOST_ELEMENTS
 from trivet.compiler.frontend.functions import body_of
-from trivet.compiler.frontend.node import LOWERINGS, Node, UnsupportedNodeError
-from trivet.compiler.frontend.outline import Outline
-from trivet.compiler.frontend.protos import domain_of, name_of, values_read
+from trivet.compiler.frontend.model import Model
+from trivet.compiler.frontend.node import LOWERINGS, Node, UnsupportedNodeError, intern
+from trivet.compiler.frontend.parse import parse
+from trivet.compiler.frontend.ports import refusal_of, tensors_from, value_from
+from trivet.compiler.frontend.protos import domain_of, name_of, nodes_in, values_read
+from trivet.compiler.frontend.pruning import prune
+from trivet.compiler.frontend.strings import on_strings, strings_in
 from trivet.compiler.frontend.supported_ops import full_name, refusal
 from trivet.compiler.frontend.tensors import array_of, dtype_of
+from trivet.compiler.frontend.values import Value, tensors_in, type_of
 from trivet.compiler.graph import Graph, Origin, Output, Tensor, assumptions, build, ops
 from trivet.compiler.graph.tensor import set_origin, topological
 from trivet.compiler.ir import DType, NotStaticError, Shape, symbols_in
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import InputError, ModelError, UnsupportedError
 from trivet.runtime.artifact.plan import TensorSpec
+from trivet.runtime.artifact.ports import Port
+from trivet.runtime.artifact.symbols import ANY_RANK
+
+_TRIAL_SIZE = 64
 
 
-def to_graph(
-    graph: onnx.GraphProto,
-    opsets: Mapping[str, int],
-    files: dict[str, bytes],
-    facts: dict[str, Any],
-    outline: Outline,
-    shapes: Mapping[str, Shape],
-    values: Mapping[str, Array],
-) -> Graph:
-    inputs: dict[str, Tensor | None] = {
-        spec.name: _deciding_constant(spec, shapes[spec.name], values)
-        if spec.name in outline.deciding
-        else build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype))
-        for spec in outline.inputs
-    }
-    tensors = _Scope(files, facts, opsets).lower(graph, inputs)
-    results = {value.name: tensor for value, tensor in zip(graph.output, tensors, strict=True)}
-    for spec in outline.outputs:
-        if results[spec.name].dtype.value != spec.dtype:
-            raise ModelError(
-                f"The output {spec.name!r} is declared as {spec.dtype}, but the graph computes it as "
-                f"{results[spec.name].dtype.value}. Export the model again."
-            )
-    return Graph(tuple(Output(name, tensor, tensor.dtype) for name, tensor in results.items()))
+class Converter:
+    """Lowers the part of a model that its outputs need."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._graph, opsets = parse(model.data, model.name)
+        prune(self._graph, model.selection or [value.name for value in self._graph.output])
+        strings = functools.cache(lambda: {string: number for number, string in enumerate(strings_in(self._graph))})
+        self._scope = _Scope(model, opsets, strings)
+        self._inputs, self._outputs = (
+            [spec if isinstance(spec, Port) else Port(**vars(spec)) for spec in specs]
+            for specs in ((model.ports or model).inputs, (model.ports or model).outputs)
+        )
+
+    def to_graph(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
+        try:
+            results = self._lower({port.name: self._input(port, shapes, values) for port in self._inputs})
+        except Blocked as blocked:
+            raise blocked.error(self._model.name) from None
+        tensors: dict[str, Tensor] = {}
+        for port in self._outputs:
+            own = tensors_from(port, results.pop(port.name))
+            set_origin(own, Origin("Output", port.name))
+            tensors |= zip((spec.name for spec in port.tensors), own, strict=True)
+        tensors |= {name: x for name, x in results.items() if isinstance(x, Tensor)}  # Those that `verify` adds.
+        return Graph(tuple(Output(name, tensor, tensor.dtype) for name, tensor in tensors.items()))
+
+    def refusal(self) -> ModelError:
+        """The error for a model that is `refused`. Lowering it at plausible sizes finds what else is in the way."""
+        inputs: dict[str, Value | Blocked | None] = {port.name: Blocked() for port in self._inputs}
+        for port in self._inputs:
+            if port.is_plain and not refusal_of(port) and port.shape != ANY_RANK:
+                shape = tuple(n if isinstance(n, int) else _TRIAL_SIZE if i else 1 for i, n in enumerate(port.shape))
+                with contextlib.suppress(InputError):  # It is deciding.
+                    inputs[port.name] = self._input(port, {port.name: shape}, {})
+        found = [Blocked(error) for port in self._inputs + self._outputs if (error := refusal_of(port))]
+        try:
+            self._lower(inputs)
+        except Blocked as blocked:
+            found.append(blocked)
+        return (Blocked.among(found) or Blocked()).error(self._model.name)
+
+    def _lower(self, inputs: Mapping[str, Value | Blocked | None]) -> dict[str, Value]:
+        names = (value.name for value in self._graph.output)
+        return dict(zip(names, self._scope.lower(self._graph, inputs), strict=True))
+
+    def _input(self, port: Port, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Value:
+        tensors = {
+            spec.name: _deciding_constant(spec, shapes[spec.name], values)
+            if spec.name in self._model.deciding
+            else build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype))
+            for spec in port.tensors
+        }
+        return value_from(port, tensors)
 
 
 def _deciding_constant(spec: TensorSpec, shape: Shape, values: Mapping[str, Array]) -> Tensor:
@@ -69,81 +111,105 @@ def _deciding_constant(spec: TensorSpec, shape: Shape, values: Mapping[str, Arra
 class _Scope:
     """The values that a graph's nodes can name. An optional input that a function was not given is None."""
 
-    files: dict[str, bytes]
-    facts: dict[str, Any]  # Of the weights.
+    model: Model
     opsets: Mapping[str, int]
-    values: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
+    strings: Callable[[], Mapping[str, int]]
+    values: ChainMap[str, Value | Blocked | None] = field(default_factory=ChainMap)
     in_function: bool = False  # The nodes come from ONNX's definition of an op, so errors name the calling node.
 
-    def lower(self, graph: onnx.GraphProto, inputs: dict[str, Tensor | None]) -> list[Tensor]:
-        read = functools.partial(array_of, files=self.files)
+    def lower(self, graph: onnx.GraphProto, inputs: Mapping[str, Value | Blocked | None]) -> list[Value]:
+        """The values of the graph's outputs. Raises `Blocked` if any of them is."""
         weights = {name: self._initializer(x) for name, x in {x.name: x for x in graph.initializer}.items()}
-        inner = replace(self, values=self.values.new_child(weights | inputs))
+        inner = replace(self, values=self.values.new_child({**weights, **inputs}))
         for proto in _topological_nodes(graph):
-            operands = [inner._find(name) if name else None for name in proto.input]
-            node = Node(proto, operands, self.opsets.get(domain_of(proto), 0), read, inner._lower_body)
-            results = inner._apply(node) if self.in_function else inner._apply_and_report(node)
-            inner.values.update(zip(proto.output, results, strict=False))
-        return [x for value in graph.output if (x := inner._find(value.name))]
+            inner.values.update(zip(proto.output, inner._results(proto), strict=False))
+        results = [inner._find(value.name) for value in graph.output]
+        if blocked := Blocked.among(results):
+            raise blocked
+        return [x for x in results if x and not isinstance(x, Blocked)]
 
-    def _initializer(self, proto: onnx.TensorProto) -> Tensor:
-        read = functools.partial(array_of, proto, self.files)
-        if math.prod(proto.dims) < ops.LEAST_WEIGHT:
-            return build.constant(read())
-        dtype = dtype_of(proto.data_type, f"Tensor {proto.name!r}")
-        return Tensor(ops.Weight(repr(proto.name), self.facts, read), (), tuple(proto.dims), dtype)
+    def _initializer(self, proto: onnx.TensorProto) -> Value | Blocked:
+        read = functools.partial(array_of, proto, self.model.files)
+        try:
+            if proto.data_type == onnx.TensorProto.STRING:
+                return intern(read(), self.strings())
+            if math.prod(proto.dims) < ops.LEAST_WEIGHT:
+                return build.constant(read())
+            dtype = dtype_of(proto.data_type, f"Tensor {proto.name!r}")
+        except ModelError as error:
+            return Blocked(error)
+        return Tensor(ops.Weight(repr(proto.name), self.model.facts, read), (), tuple(proto.dims), dtype)
 
-    def _find(self, name: str) -> Tensor | None:
+    def _find(self, name: str) -> Value | Blocked | None:
         if name not in self.values:
-            raise ModelError(f"The model uses the value {name!r}, which nothing computes. Export it again.")
+            return Blocked(ModelError(f"The model uses the value {name!r}, which nothing computes. Export it again."))
         return self.values[name]
 
-    def _lower_body(self, graph: onnx.GraphProto, *arguments: Tensor) -> list[Tensor]:
+    def _lower_body(self, graph: onnx.GraphProto, *arguments: Value) -> list[Value]:
         build.require(len(graph.input) == len(arguments), f"its body must take {len(arguments)} inputs")
         return self.lower(graph, {value.name: x for value, x in zip(graph.input, arguments, strict=True)})
 
-    def _apply(self, node: Node) -> list[Tensor]:
+    def _results(self, proto: onnx.NodeProto) -> Sequence[Value | Blocked]:
+        found = [self._find(name) if name else None for name in proto.input]
+        operands = [x for x in found if not isinstance(x, Blocked)]
+        read = functools.partial(array_of, files=self.model.files)
+        node = Node(proto, operands, self.opsets.get(domain_of(proto), 0), read, self._lower_body, self.strings)
+        if self.in_function:
+            return self._apply(node)
+        if blocked := self._blocked(proto, found):
+            return [blocked] * len(proto.output)
+        try:
+            results = self._apply_and_report(node)
+        except (Blocked, ModelError) as error:
+            return [error if isinstance(error, Blocked) else Blocked(error)] * len(proto.output)
+        lacking = RefusedUse(node.op_type, f"more than {len(results)} of its outputs", name_of(proto))
+        return [*results, *[Blocked(lacking)] * (len(proto.output) - len(results))]
+
+    def _blocked(self, proto: onnx.NodeProto, operands: Sequence[object]) -> Blocked | None:
+        """A node that waits on a refusal is never lowered, so all the ops in its bodies count as in the way."""
+        blocked = Blocked.among([*operands, Blocked.by_ops([proto], self.opsets)])
+        if not (blocked and blocked.is_refusal):
+            return blocked
+        inner = Blocked.by_ops(nodes_in(onnx.GraphProto(node=[proto])), self.opsets)
+        return Blocked.among([blocked, inner, *map(self.values.get, values_read(proto))])
+
+    def _apply(self, node: Node) -> list[Value]:
         if refusal(node.proto, self.opsets):
             raise UnsupportedNodeError(f"the op {full_name(node.proto)}, by which ONNX defines it")
         node.check_inputs()
-        result = LOWERINGS.get(full_name(node.proto), self._lower_function_body)(node)
-        results = [result] if isinstance(result, Tensor) else list(result)
-        if any(node.proto.output[len(results) :]):
-            raise UnsupportedNodeError(f"more than {len(results)} of its outputs")
-        return results
+        result = on_strings(node, LOWERINGS.get(full_name(node.proto), self._lower_function_body))(node)
+        return list(result) if isinstance(result, Sequence) else [result]
 
-    def _lower_function_body(self, node: Node) -> list[Tensor]:
+    def _lower_function_body(self, node: Node) -> list[Value]:
         body, opsets = body_of(node)
         # An output that the node skips may be one that the body never computes.
         for value, name in zip(body.output, node.proto.output, strict=False):
             value.name = value.name if name else body.input[0].name
         arguments = {value.name: node.optional(position) for position, value in enumerate(body.input)}
-        return _Scope(self.files, self.facts, {**self.opsets, **opsets}, in_function=True).lower(body, arguments)
+        return _Scope(self.model, {**self.opsets, **opsets}, self.strings, in_function=True).lower(body, arguments)
 
-    def _apply_or_fix_axes(self, node: Node, subject: str) -> list[Tensor]:
+    def _apply_or_fix_axes(self, node: Node, subject: str) -> list[Value]:
         """A node that fails on run-time sizes gets numbers instead. If it fails on those too, that is reported."""
         assumptions.lowering(subject)
         try:
             return self._apply(node)
         except (UnsupportedNodeError, ValueError, TypeError) as error:
             needed = symbols_in(error.expression) if isinstance(error, NotStaticError) else []
-            sizes = (size for x in topological(node.operands) for size in (*x.shape, *x.op.extents))
+            operands = (x for value in node.inputs for x in tensors_in(value))
+            sizes = (size for x in topological(operands) for size in (*x.shape, *x.op.extents))
             if symbols := needed or symbols_in(*sizes):
                 raise FixAxesError(symbols, subject) from error
             raise
 
-    def _apply_and_report(self, node: Node) -> list[Tensor]:
+    def _apply_and_report(self, node: Node) -> list[Value]:
         name = name_of(node.proto)
         try:
             results = self._apply_or_fix_axes(node, f"the {node.op_type} node {name!r}")
         except UnsupportedNodeError as error:
-            raise UnsupportedError(
-                f"In the {node.op_type} node {name!r}, Trivet does not support {error}. Export the model without that."
-            ) from error
+            raise Blocked(RefusedUse(node.op_type, str(error), name)) from error
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:  # Invalid operands or attributes.
-            operands = ", ".join(f"{x.dtype.value}{list(x.shape)}" for x in node.operands) or "nothing"
             raise ModelError(
-                f"The {node.op_type} node {name!r} can't take {operands}: {error}. "
+                f"The {node.op_type} node {name!r} can't take {_describe(node.inputs)}: {error}. "
                 "Check the shapes of the inputs; if they are right, export the model again."
             ) from error
         except MemoryError as error:
@@ -151,8 +217,13 @@ class _Scope:
                 f"The {node.op_type} node {name!r} makes a constant larger than this machine's memory. "
                 "Check the shapes of the inputs; if they are right, export the model again."
             ) from error
-        set_origin(results, Origin(node.op_type, name))
+        set_origin((x for value in results for x in tensors_in(value)), Origin(node.op_type, name))
         return results
+
+
+def _describe(values: Sequence[Value | None]) -> str:
+    described = (f"{x.dtype.value}{list(x.shape)}" if isinstance(x, Tensor) else type_of(x) for x in values if x)
+    return ", ".join(described) or "nothing"
 
 
 def _topological_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

@@ -38,7 +38,7 @@ def _definition(node: Node) -> bytes:
         return bytes(schema.get_function_with_opset_version(version))
 
     def body(known: Collection[Size]) -> bytes:
-        types = [_type_of(x, known).SerializeToString() for x in node.inputs]
+        types = [_type_of(node.optional(i), known).SerializeToString() for i in range(len(node.inputs))]
         proto = node.proto.SerializeToString()
         return bytes(schema.get_context_dependent_function_with_opset_version(version, proto, types))
 

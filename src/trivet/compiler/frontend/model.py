@@ -9,15 +9,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
 from trivet.compiler.frontend.outline import Outline
-from trivet.errors import ModelError
+from trivet.errors import ModelError, UsageError
 
 if TYPE_CHECKING:
     import onnx
@@ -48,18 +48,35 @@ class Model(Outline):
     digest: str  # The SHA-256 of the graph and all its weights.
     facts: dict[str, Any] = field(default_factory=dict, repr=False)  # What compiling has learnt: see `ops.Weight`.
 
+    def select(self, outputs: Sequence[str], cache: OutlineCache | None = None) -> Model:
+        """The model with only these outputs, in this order, and only the inputs that they need."""
+        known = [spec.name for spec in (self.ports or self).outputs]
+        if not (isinstance(outputs, list | tuple) and outputs):
+            raise UsageError(f"`outputs` is a list of one or more names, but got {outputs!r}.")
+        for name in outputs:
+            if name not in known:
+                raise UsageError(f"The model has no output {name!r}. It has {', '.join(map(repr, known))}.")
+        selection = tuple(dict.fromkeys(outputs))
+        digest = hashlib.sha256(f"{self.digest} {selection}".encode()).hexdigest()
+        return replace(self, **vars(_outline(self.data, self.name, cache, digest, selection)), digest=digest)
+
+    def require_support(self) -> None:
+        """Refuse a model that can't be compiled for any inputs, listing all that is in the way."""
+        if self.refused:
+            from trivet.compiler.frontend.convert import Converter
+
+            raise Converter(self).refusal()
+
     def to_graph(self, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None) -> Graph:
         """The graph for these shapes of the inputs, and these values of the deciding ones."""
         return self.lowerer(values)(shapes)
 
     def lowerer(self, values: Mapping[str, Array] | None = None) -> Callable[[Mapping[str, Shape]], Graph]:
         """The same as a function of the shapes, which parses the model only once."""
-        from trivet.compiler.frontend.convert import to_graph
-        from trivet.compiler.frontend.parse import parse
+        from trivet.compiler.frontend.convert import Converter
 
-        return functools.partial(
-            to_graph, *parse(self.data, self.name), self.files, self.facts, self, values=values or {}
-        )
+        self.require_support()
+        return functools.partial(Converter(self).to_graph, values=values or {})
 
 
 def read_model(
@@ -69,7 +86,7 @@ def read_model(
     name: str | None = None,
     locate: Locate | None = None,
 ) -> Model:
-    """Read a model, refusing one that can't be compiled. External data is beside its file, unless `locate` is given."""
+    """Read a model, whatever its ops. External data is beside its file, unless `locate` is given."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         data = _read(path, "Give the path of an ONNX file")
@@ -113,13 +130,13 @@ def _read(path: Path, remedy: str) -> bytes:
         raise ModelError(f"Can't read {path}: {getattr(error, 'strerror', error)}. {remedy}.") from error
 
 
-def _outline(data: bytes, name: str, cache: OutlineCache | None, digest: str) -> Outline:
+def _outline(data: bytes, name: str, cache: OutlineCache | None, digest: str, selection: Sequence[str] = ()) -> Outline:
     key = hashlib.sha256(f"{digest} {cache and cache.fingerprint}".encode()).hexdigest()
     if cache and (cached := cache.get("outline", key)):
         return msgspec.json.decode(cached, type=Outline)
     from trivet.compiler.frontend.parse import outline_of
 
-    outline = outline_of(data, name)
+    outline = outline_of(data, name, selection)
     if cache:
         cache.put("outline", key, msgspec.json.encode(outline))
     return outline

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsInt, TypeAlias, cast
 
+import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 from trivet.compiler.frontend.protos import domain_of
+from trivet.compiler.frontend.values import Labels, Maybe, Value, Zipped, type_of
 from trivet.compiler.graph import Tensor, build, ops, symbolic
-from trivet.compiler.ir import F32, F64, Const, DType, Expr, NotStaticError, Size
+from trivet.compiler.ir import I32, Const, DType, Expr, NotStaticError, Size
 from trivet.compiler.ir.semantics import Array
 
-Lowering: TypeAlias = "Callable[[Node], Tensor | Sequence[Tensor]]"
+Lowering: TypeAlias = "Callable[[Node], Value | Sequence[Value]]"
 
-_TYPE_NAMES = {F32: "float", F64: "double"}
 _ADOPTED_IN = {"LayerNormalization": 17}
 """The opset in which ONNX adopted each of these ops. ONNX Runtime's optimiser writes them into older models too."""
 
@@ -47,13 +49,20 @@ def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema 
         raise build.ShapeError(f"opset {opset} has no such op") from None
 
 
+def intern(strings: ArrayLike, numbers: Mapping[str, int]) -> Labels:
+    array = np.array(strings, object)
+    texts = (each.decode(errors="replace") if isinstance(each, bytes) else each for each in array.flat)
+    return Labels(build.constant(np.reshape([numbers[text] for text in texts], array.shape), I32))
+
+
 @dataclass(frozen=True)
 class Node:
     proto: onnx.NodeProto
-    inputs: Sequence[Tensor | None]
+    inputs: Sequence[Value | None]
     opset: int
     array_of: Callable[[onnx.TensorProto], Array]
-    call: Callable[..., list[Tensor]]  # `call(body, *inputs)` lowers a body in this node's scope.
+    call: Callable[..., list[Any]]  # `call(body, *inputs)` lowers a body in this node's scope, and gives its values.
+    strings: Callable[[], Mapping[str, int]]  # The number of each of the model's strings.
 
     @property
     def op_type(self) -> str:
@@ -65,14 +74,22 @@ class Node:
 
     @property
     def operands(self) -> list[Tensor]:
-        """All the inputs that were given."""
-        return [x for x in self.inputs if x is not None]
+        """All the inputs that were given, which must be tensors of numbers."""
+        return [self[position] for position, x in enumerate(self.inputs) if x is not None]
 
     def __getitem__(self, position: int) -> Tensor:
         x = self.optional(position)
         if x is None:
             raise build.ShapeError(f"its input {position} is missing")
         return x
+
+    def value(self, position: int) -> Value:
+        """An input of any kind: see `values.py`."""
+        return (self.inputs[position] if position < len(self.inputs) else None) or self[position]
+
+    def labels(self, strings: ArrayLike) -> Labels:
+        """A constant of strings that come from the model's attributes or tensors."""
+        return intern(strings, self.strings())
 
     def check_inputs(self) -> None:
         """Refuse a number or a type of inputs that the specification does not allow."""
@@ -82,11 +99,15 @@ class Node:
         build.require(least <= len(self.inputs) <= most, f"it takes {least}{' or more' * (most > least)} inputs")
         for position, x in enumerate(self.inputs):
             allowed = schema.inputs[min(position, len(schema.inputs) - 1)].types
-            if x is not None and f"tensor({_TYPE_NAMES.get(x.dtype, x.dtype.value)})" not in allowed:
-                raise build.ShapeError(f"in opset {self.opset} it takes no {x.dtype.value} as input {position}")
+            if x and not isinstance(x, Maybe | Zipped) and {type_of(x), f"optional({type_of(x)})"}.isdisjoint(allowed):
+                given = x.dtype.value if isinstance(x, Tensor) else type_of(x)
+                raise build.ShapeError(f"in opset {self.opset} it takes no {given} as input {position}")
 
     def optional(self, position: int) -> Tensor | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        x = self.inputs[position] if position < len(self.inputs) else None
+        if x and not isinstance(x, Tensor):
+            raise UnsupportedNodeError(f"a {type_of(x)} as its input {position}")
+        return x
 
     def attribute(self, name: str, default: object = None) -> Any:
         """The attribute as given, else as the specification defaults it in this opset, else `default`."""

@@ -1,8 +1,7 @@
-"""Parsing an ONNX model, and refusing one that can't be compiled before any work is spent on it."""
+"""Parsing an ONNX model, and working out its outline."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx.shape_inference
@@ -11,12 +10,15 @@ from google.protobuf.message import DecodeError, EncodeError
 from trivet.compiler.frontend.deciding import deciding_inputs
 from trivet.compiler.frontend.inline import Inliner
 from trivet.compiler.frontend.outline import Outline
+from trivet.compiler.frontend.ports import port_of, refusal_of
 from trivet.compiler.frontend.protos import domain_of, nodes_in, subgraphs
+from trivet.compiler.frontend.pruning import needed_values, prune
 from trivet.compiler.frontend.scopes import separate_scopes
-from trivet.compiler.frontend.supported_ops import full_name, refusal
-from trivet.compiler.frontend.tensors import dtype_of, external_tensors, location_of
+from trivet.compiler.frontend.strings import strings_in
+from trivet.compiler.frontend.supported_ops import refusal
+from trivet.compiler.frontend.tensors import external_tensors, location_of
 from trivet.errors import ModelError, UnsupportedError
-from trivet.runtime.artifact.plan import TensorSpec
+from trivet.runtime.artifact.ports import STRING, Ports, tensors_of
 from trivet.runtime.artifact.symbols import ANY_RANK
 
 OLDEST_OPSET = 7
@@ -71,20 +73,36 @@ def parse(data: bytes, name: str) -> tuple[onnx.GraphProto, dict[str, int]]:
     return proto.graph, opsets
 
 
-def outline_of(data: bytes, name: str) -> Outline:
+def outline_of(data: bytes, name: str, selection: Sequence[str] = ()) -> Outline:
+    """With a `selection` of its outputs, the inputs that those don't need are left out."""
     graph, opsets = parse(data, name)
-    _require_known_opset(graph, opsets, name)
-    _require_known_ops(graph, opsets, name)
-    if any(subgraph.sparse_initializer for subgraph in subgraphs(graph)):
-        raise UnsupportedError(f"{name} has sparse weights. Export it with dense ones.")
-    weights = {tensor.name for tensor in graph.initializer}  # Older models list these among the inputs.
-    fed = [value for value in graph.input if value.name not in weights]
-    inputs = tuple(_spec(value, ANY_RANK) for value in fed)
+    locations = tuple(sorted({location_of(tensor) for tensor in external_tensors(graph)}))
     typed = all(value.HasField("type") for value in graph.output)
     declared = graph.output if typed else _infer_types(data, name).graph.output
-    outputs = tuple({value.name: _spec(value, ()) for value in declared}.values())
-    locations = tuple(sorted({location_of(tensor) for tensor in external_tensors(graph)}))
-    return Outline(inputs, outputs, deciding_inputs(nodes_in(graph), inputs), locations)
+    every = {value.name: port_of(value, (), graph) for value in declared}
+    outputs = tuple(every[output] for output in selection or every)
+    used = prune(graph, selection or every)
+    _require_known_opset(graph, opsets, name)
+    if any(each.values.name in used for subgraph in subgraphs(graph) for each in subgraph.sparse_initializer):
+        raise UnsupportedError(f"{name} has sparse weights. Export it with dense ones.")
+    weights = {tensor.name for tensor in graph.initializer}  # Older models list these among the inputs.
+    fed = [port_of(value, ANY_RANK, graph) for value in graph.input if value.name not in weights]
+    inputs = tuple(port for port in fed if port.name in used or not (selection or refusal_of(port)))
+    both = inputs + outputs
+    steering = deciding_inputs(nodes_in(graph), [port.tensors[0] for port in inputs if port.is_plain])
+    presences = [port.present_name for port in inputs if port.optional]
+    certain = needed_values(graph, (port.name for port in outputs), enter_bodies=False)
+    nodes = (node for node in graph.node if not certain.isdisjoint(node.output))
+    strings = strings_in(graph) if any(port.dtype == STRING for port in both) else ()
+    return Outline(
+        inputs=tensors_of(inputs),
+        outputs=tensors_of(outputs),
+        deciding=tuple(spec.name for spec in tensors_of(inputs) if spec.name in (*steering, *presences)),
+        locations=locations,
+        ports=None if all(port.is_plain for port in both) else Ports(inputs, outputs, strings),
+        selection=tuple(selection),
+        refused=any(map(refusal_of, both)) or any(refusal(node, opsets) for node in nodes),
+    )
 
 
 def _infer_types(data: bytes, name: str) -> onnx.ModelProto:
@@ -120,35 +138,3 @@ def _require_known_opset(graph: onnx.GraphProto, opsets: Mapping[str, int], name
             f"{name} uses opset {opset}. Export it with one from {OLDEST_OPSET} to {newest}"
             f"{', or upgrade the `onnx` package' if opset > newest else ''}."
         )
-
-
-def _require_known_ops(graph: onnx.GraphProto, opsets: Mapping[str, int], name: str) -> None:
-    refused: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for node in nodes_in(graph):
-        if reason := refusal(node, opsets):
-            refused[reason][full_name(node)] += 1
-    if refused:
-        listed = "; ".join(f"{_list_ops(counts)}: {reason}" for reason, counts in sorted(refused.items()))
-        raise UnsupportedError(
-            f"{name} uses ops that Trivet does not support: {listed}. "
-            "Export it without them, or cut the graph before them with `onnx.utils.extract_model`."
-        )
-
-
-def _list_ops(counts: Counter[str]) -> str:
-    return ", ".join(f"{op} ({count} node{'s' * (count > 1)})" for op, count in sorted(counts.items()))
-
-
-def _spec(value: onnx.ValueInfoProto, undeclared: tuple[str, ...]) -> TensorSpec:
-    if not value.type.HasField("tensor_type"):
-        raise UnsupportedError(f"{value.name!r} is not declared as a tensor. Export the model with tensors only.")
-    declared = value.type.tensor_type
-    shape = tuple(map(_size, declared.shape.dim)) if declared.HasField("shape") else undeclared
-    return TensorSpec(value.name, dtype_of(declared.elem_type, repr(value.name)).value, shape)
-
-
-def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str:
-    """Exporters write an unknown size in several ways. All become "?", so that none is taken for a shared symbol."""
-    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
-        return dimension.dim_value
-    return "?" if dimension.dim_param in ("", "-1", "None", *ANY_RANK) else dimension.dim_param

@@ -21,9 +21,15 @@ _TYPES: dict[int, DType] = {
 }
 
 
+def type_name(code: int) -> str:
+    if code in _TYPES:
+        return _TYPES[code].value
+    return TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else str(code)
+
+
 def dtype_of(code: int, subject: str) -> DType:
     if code not in _TYPES:
-        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
+        name = type_name(code)
         known = ", ".join(dtype.value for dtype in _TYPES.values())
         raise UnsupportedError(f"{subject} has the type {name}. Export the model with these types only: {known}.")
     return _TYPES[code]
@@ -51,10 +57,12 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
 
 
 def array_of(tensor: TensorProto, files: dict[str, bytes]) -> Array:
-    dtype = dtype_of(tensor.data_type, f"Tensor {tensor.name!r}")
+    dtype = None if tensor.data_type == TensorProto.STRING else dtype_of(tensor.data_type, f"Tensor {tensor.name!r}")
     try:
         if min(tensor.dims, default=0) < 0:  # NumPy would infer that size.
             raise ValueError
+        if dtype is None:
+            return np.array([each.decode(errors="replace") for each in tensor.string_data], object).reshape(tensor.dims)
         if tensor.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(tensor)
         data, offset = files[location_of(tensor)], int(_entries(tensor).get("offset", 0))

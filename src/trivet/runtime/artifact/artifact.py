@@ -16,6 +16,7 @@ from trivet.runtime.artifact import archive, manifest, weights
 from trivet.runtime.artifact.archive import MANIFEST, WEIGHTS
 from trivet.runtime.artifact.manifest import FORMAT, OLDEST_VERSION, VERSION, Manifest
 from trivet.runtime.artifact.plan import Plan, TensorSpec
+from trivet.runtime.artifact.ports import Ports
 from trivet.support.files import atomic_write
 
 _BINARIES, _SOURCES = "binaries/", "sources/"
@@ -32,6 +33,7 @@ class Artifact:
     sources: Mapping[str, str] = field(repr=False)
     weights: Mapping[str, NDArray[Any]] = field(repr=False)  # By a digest of the content, so that plans share them.
     buckets: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # The sizes that a named axis is padded to.
+    ports: Ports | None = None  # What its inputs and outputs stand for, unless all are tensors of numbers.
 
     @property
     def deciding(self) -> tuple[str, ...]:
@@ -45,7 +47,7 @@ class Artifact:
         members |= {_SOURCES + key: [source.encode()] for key, source in sorted(self.sources.items())}
         checksums = {name: archive.checksum(pieces) for name, pieces in members.items()}
         document = asdict(
-            Manifest(FORMAT, VERSION, self.inputs, self.outputs, self.plans, dict(self.buckets), checksums)
+            Manifest(FORMAT, VERSION, self.inputs, self.outputs, self.plans, dict(self.buckets), checksums, self.ports)
         )
         members[MANIFEST] = [json.dumps(document, separators=(",", ":")).encode()]
         try:
@@ -90,6 +92,7 @@ class Artifact:
             {key: source for part in parts for key, source in part.sources.items()},
             {key: weight for part in parts for key, weight in part.weights.items()},
             parts[0].buckets,
+            parts[0].ports,
         )
 
     @classmethod
@@ -107,7 +110,8 @@ class Artifact:
             contents, binaries.keys() & sources.keys(), {key: array.nbytes for key, array in arrays.items()}, whole
         )
         mapped = _MappedWeights(arrays, zipped, path)
-        return cls(contents.inputs, contents.outputs, contents.plans, binaries, sources, mapped, contents.buckets)
+        signature = contents.inputs, contents.outputs
+        return cls(*signature, contents.plans, binaries, sources, mapped, contents.buckets, contents.ports)
 
 
 class _MappedWeights(Mapping[str, NDArray[Any]]):

@@ -11,6 +11,7 @@ import numpy as np
 
 from trivet.runtime.artifact.extents import OPERATIONS
 from trivet.runtime.artifact.plan import ALIGNMENT, Launch, Plan, Size, TensorSpec
+from trivet.runtime.artifact.ports import Ports, tensors_of
 from trivet.runtime.artifact.sizing import LAUNCH_LIMIT, check_maps
 from trivet.runtime.artifact.weights import DTYPES
 from trivet.support import records
@@ -31,7 +32,7 @@ _RENAMED_SINCE_3 = {
 }
 _ADDED_SINCE_3 = "assertions", "axes", "formulas", "guards", "output_extents", "extent_words"
 _MAX_RANK = 64  # NumPy's limit.
-_SIGNED_FIELDS = ".lower", ".upper", ".bounds", ".extent_words"  # Only the items of these may be negative.
+_SIGNED_FIELDS = ".lower", ".upper", ".bounds", ".extent_words", ".keys"  # Only the items of these may be negative.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Manifest:
     plans: tuple[Plan, ...]
     buckets: dict[str, tuple[int, ...]]
     checksums: dict[str, str]  # The SHA-256 of every other member.
+    ports: Ports | None
 
 
 def tensor_bytes(spec: TensorSpec) -> int:
@@ -70,6 +72,7 @@ def parse(document: dict[str, Any]) -> Manifest:
 def _migrate(document: dict[str, Any]) -> None:
     """Bring the fields of version 3 up to date."""
     if document["version"] == 3:
+        document["ports"] = None
         for plan in document["plans"]:
             plan |= {name: [] for name in _ADDED_SINCE_3}
             for record in plan, *plan["launches"]:
@@ -88,6 +91,9 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
     for spec in manifest.inputs + manifest.outputs:
         if spec.dtype not in DTYPES:
             raise ValueError(f"{spec.name!r} has the unknown type {spec.dtype!r}")
+    ports = manifest.ports
+    if ports and (tensors_of(ports.inputs), tensors_of(ports.outputs)) != (manifest.inputs, manifest.outputs):
+        raise ValueError("its ports differ from its inputs or outputs")
     for plan in manifest.plans:
         where = f"the plan for {plan.target!r}"
         _check_signature(plan, manifest, where)

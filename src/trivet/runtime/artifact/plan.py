@@ -28,6 +28,15 @@ class TensorSpec:
     dtype: str  # NumPy's name for it.
     shape: tuple[int | str, ...]
 
+    @property
+    def type(self) -> str:
+        """As ONNX writes it."""
+        return onnx_type(self.dtype)
+
+
+def onnx_type(dtype: str) -> str:
+    return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(dtype, dtype) })"
+
 
 @dataclass(frozen=True)
 class Axis:
