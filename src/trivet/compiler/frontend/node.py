@@ -40,8 +40,8 @@ class UnsupportedNodeError(Exception):
 
 @functools.cache
 def schema_of(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
-    """None in a vendor's domain, whose ops ONNX does not define."""
-    if domain and not domain.startswith("ai.onnx."):
+    """None for a vendor's op, which ONNX does not define. ONNX Runtime has a few in the standard domain."""
+    if (domain and not domain.startswith("ai.onnx.")) or not onnx.defs.has(op_type, domain):
         return None
     try:
         return onnx.defs.get_schema(op_type, opset, domain)

@@ -9,13 +9,14 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from trivet.compiler.frontend.deciding import deciding_inputs
 from trivet.compiler.frontend.inline import Inliner
+from trivet.compiler.frontend.nibbles import require_only_dequantised
 from trivet.compiler.frontend.outline import Outline
 from trivet.compiler.frontend.ports import port_of, refusal_of
 from trivet.compiler.frontend.protos import domain_of, nodes_in, subgraphs
 from trivet.compiler.frontend.pruning import needed_values, prune
 from trivet.compiler.frontend.scopes import separate_scopes
 from trivet.compiler.frontend.strings import strings_in
-from trivet.compiler.frontend.supported_ops import refusal
+from trivet.compiler.frontend.supported_ops import full_name, refusal
 from trivet.compiler.frontend.tensors import external_tensors, location_of
 from trivet.errors import ModelError, UnsupportedError
 from trivet.runtime.artifact.ports import STRING, Ports, tensors_of
@@ -24,7 +25,10 @@ from trivet.runtime.artifact.symbols import ANY_RANK
 OLDEST_OPSET = 7
 
 _EXPORT = "Export a PyTorch checkpoint with `torch.onnx.export`"
+_UNOPTIMISED = "Use the unoptimised .onnx file that it was made from"
+_PRIVATE_DOMAINS = "com.microsoft.nchwc", "com.ms.internal.nhwc"
 _OTHER_FILES = {
+    rb".{4}ORTM": f"in ONNX Runtime's own .ort format. {_UNOPTIMISED}",
     rb"version https://git-lfs": "a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`",
     rb"PK\x03\x04": f"a zip file, not an ONNX model. {_EXPORT}; give an artifact a name that ends in .trivet",
     rb"\x80[\x02-\x05]": f"a Python pickle, not an ONNX model. {_EXPORT}",
@@ -83,6 +87,8 @@ def outline_of(data: bytes, name: str, selection: Sequence[str] = ()) -> Outline
     outputs = tuple(every[output] for output in selection or every)
     used = prune(graph, selection or every)
     _require_known_opset(graph, opsets, name)
+    _require_portable(graph, name)
+    require_only_dequantised(graph)
     if any(each.values.name in used for subgraph in subgraphs(graph) for each in subgraph.sparse_initializer):
         raise UnsupportedError(f"{name} has sparse weights. Export it with dense ones.")
     weights = {tensor.name for tensor in graph.initializer}  # Older models list these among the inputs.
@@ -126,6 +132,15 @@ def _require_utf8(proto: onnx.ModelProto, name: str) -> None:
     texts += [entry.value for tensor in external_tensors(proto.graph) for entry in tensor.external_data]
     if garbled := [text for text in texts if isinstance(text, bytes)]:
         raise ModelError(f"{name} is damaged: the name {garbled[0]!r} is not UTF-8. Copy or export it again.")
+
+
+def _require_portable(graph: onnx.GraphProto, name: str) -> None:
+    for node in nodes_in(graph):
+        if node.domain in _PRIVATE_DOMAINS or full_name(node) == "com.microsoft.EPContext":
+            raise UnsupportedError(
+                f"{name} has the op {full_name(node)}, so ONNX Runtime saved it for one kind of machine. "
+                f"{_UNOPTIMISED}."
+            )
 
 
 def _require_known_opset(graph: onnx.GraphProto, opsets: Mapping[str, int], name: str) -> None:
