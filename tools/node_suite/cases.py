@@ -3,7 +3,7 @@
 import pickle
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,11 +16,12 @@ from onnx.backend.test.runner import Runner
 
 import trivet.backend
 from trivet.compiler.cache import Cache
-from trivet.compiler.frontend import read_model
+from trivet.compiler.frontend import Model, read_model
 from trivet.compiler.pipeline import compile_plan
 from trivet.errors import DeviceError, ToolchainError, TrivetError
 from trivet.runtime import Device, Executable
 from trivet.runtime.artifact import Axis
+from trivet.runtime.marshalling import Marshaller
 
 Verdict = Literal["pass", "disputed", "refused", "wrong", "crashed"]
 
@@ -63,6 +64,16 @@ def beyond_float64(backend: str, refusal: str) -> bool:
 
 def arrays(values: list) -> list:
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
+
+
+def marshalled(model: Model, inputs: list) -> tuple[dict, Callable[[dict], dict]]:
+    """The tensors that a plan takes for these inputs, and the function from its results to the model's outputs."""
+    feeds = {spec.name: x for spec, x in zip((model.ports or model).inputs, inputs, strict=True)}
+    marshaller = model.ports and Marshaller(model.ports)
+    tensors = marshaller.pack(feeds) if marshaller else feeds
+    return {
+        spec.name: np.asarray(tensors[spec.name]) for spec in model.inputs
+    }, marshaller.unpack if marshaller else dict
 
 
 def _by_onnx_runtime(case: TestCase) -> list:
@@ -130,21 +141,33 @@ def judge(case: TestCase, device: Device, *, ranges: bool = False) -> Result:
 def _run_with_ranges(proto: onnx.ModelProto, inputs: list, device: Device) -> tuple[list, tuple[str, ...]]:
     """The outputs of a plan in which each axis of each input is a run-time axis, from 0 to over twice its size."""
     model = read_model(proto)
-    feeds = {spec.name: np.asarray(x) for spec, x in zip(model.inputs, inputs, strict=True)}
+    model.require_support()
+    feeds, unpack = marshalled(model, inputs)
     shapes, values = {name: x.shape for name, x in feeds.items()}, {name: feeds[name] for name in model.deciding}
     sizes = [(name, *axis) for name, shape in shapes.items() if name not in values for axis in enumerate(shape)]
     axes = [Axis(f"{name}[{position}]", ((name, position),), 0, 2 * size + 3) for name, position, size in sizes]
     artifact = compile_plan(model, device.info.targets[0], shapes, axes=axes, values=values, cache=Cache())
     (plan,) = artifact.plans
     with Executable(device, artifact, plan) as executable:
-        results = executable.run(feeds)
+        results = unpack(executable.run(feeds))
     fixed_by = tuple(dict.fromkeys(axis.fixed_by for axis in plan.axes if axis.fixed_by))
     return [results[value.name] for value in proto.graph.output], fixed_by
 
 
+def assert_similar(expected: list, outputs: list, case: TestCase) -> None:
+    """ONNX's runner can't compare None, and takes a list for any sequence of the same items."""
+    np.testing.assert_equal(len(outputs), len(expected))
+    for wanted, given in zip(expected, outputs, strict=True):
+        if wanted is None or isinstance(wanted, list):
+            np.testing.assert_equal(type(given), type(wanted))
+            assert_similar(arrays(wanted or []), given or [], case)
+        else:
+            Runner.assert_similar_outputs([np.asarray(wanted)], [given], case.rtol, case.atol)
+
+
 def _difference(expected: list, outputs: list, case: TestCase) -> str | None:
     try:
-        Runner.assert_similar_outputs(expected, outputs, case.rtol, case.atol)
+        assert_similar(expected, outputs, case)
     except AssertionError as error:
         return str(error).strip() or "The outputs differ."
     return None

@@ -5,15 +5,13 @@ import itertools
 import zlib
 from collections import defaultdict
 
-import numpy as np
-import onnx
 import pytest
-from onnx import numpy_helper
-from onnx.backend.test.runner import Runner
 
-from tools.node_suite.cases import DISPUTED, arrays, beyond_float64, load_cases, supported
+from tools.node_suite.cases import DISPUTED, arrays, assert_similar, beyond_float64, load_cases, marshalled, supported
 from trivet.compiler.frontend import read_model
+from trivet.compiler.frontend.axes import lower_ranges
 from trivet.compiler.frontend.ops import LOWERINGS
+from trivet.compiler.frontend.supported_ops import full_name
 from trivet.errors import UnsupportedError
 
 NO_LOWERING = "ops without a lowering"
@@ -26,24 +24,25 @@ def _cases():
     for case in sorted(load_cases(), key=lambda case: zlib.crc32(case.name.encode())):
         first, *others = case.model.graph.node
         if not others:
-            found[first.op_type if first.op_type in LOWERINGS else NO_LOWERING].append(case)
+            found[full_name(first) if full_name(first) in LOWERINGS else NO_LOWERING].append(case)
     return found
 
 
 def _prepared(case):
-    """The model, with its deciding inputs as weights, and its feeds. It raises if the front end refuses the case."""
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    feeds = dict(zip((value.name for value in model.graph.input), arrays(case.data_sets[0][0]), strict=True))
-    for name in read_model(model).deciding:
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
-    read_model(model).to_graph({name: array.shape for name, array in feeds.items()})
-    return model, feeds
+    """Its tensors, those that are deciding, and a function that gives its outputs. It raises if the case is refused."""
+    (model := read_model(case.model)).require_support()
+    feeds, unpack = marshalled(model, arrays(case.data_sets[0][0]))
+    values = {name: feeds[name] for name in model.deciding}
+    shapes = {name: array.shape for name, array in feeds.items()}
+    next(lower_ranges(model.lowerer(values), shapes, (), exhaustive=False))
+    return feeds, values, unpack
 
 
 def _check(backend, case):
-    outputs, _ = backend.run(*_prepared(case))
+    feeds, values, unpack = _prepared(case)
+    outputs, _ = backend.run(case.model, feeds, values=values)
     expected = DISPUTED[case.name](case) if case.name in DISPUTED else arrays(case.data_sets[0][1])
-    Runner.assert_similar_outputs(expected, list(outputs.values()), case.rtol, case.atol)
+    assert_similar(expected, list(unpack(outputs).values()), case)
 
 
 def _checked(backend, cases):
