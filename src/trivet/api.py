@@ -62,7 +62,7 @@ def load(
         buckets: For a named axis, a list of capacities. Each gets a plan at once, and a run takes the smallest.
         tune: Seconds to spend on a search for faster kernels, for the first shapes that are compiled.
     """
-    _check_options(precision, keep_fp32, tune)
+    check_options(precision, keep_fp32, tune)
     source = read(model, outputs)
     if isinstance(source, Artifact):
         check_artifact(source, precision, keep_fp32, tune, buckets)
@@ -80,7 +80,7 @@ def load(
     else:
         from trivet.compiler.jit import Jit
 
-        opened, count = open_device(device, _missing_toolchain), len(ahead) or 1
+        opened, count = open_device(device, missing_toolchain), len(ahead) or 1
         _warn_of_plain_fp32(precision, opened.info.targets[:1])
         jit = Jit(source, opened, precision, keep_fp32, [tune / count] * count if tune else [])
         session = Session(opened, source.inputs, source.outputs, jit, source.deciding, bucketed, source.ports)
@@ -186,7 +186,7 @@ def build(
     """`compile`, taking `Target`s and lists. Shapes, toolchains and devices are all checked before any compiling."""
     from trivet.compiler.plans import PlanCompiler
 
-    _check_options(precision, keep_fp32, tune)
+    check_options(precision, keep_fp32, tune)
     bucketed = Buckets(model.inputs, model.deciding, buckets) if buckets else None
     variants = variants_of(model.inputs, model.deciding, shapes, values, bucketed, max_shapes)
     _warn_of_plain_fp32(precision, targets)
@@ -215,7 +215,7 @@ def ahead_of(model: Model | Artifact, feeds: Mapping[str, Any], max_shapes: Shap
 
 def device_target(device: str) -> Target:
     """The target that `load` compiles for on this device."""
-    with closing(open_device(device, _missing_toolchain)) as opened:
+    with closing(open_device(device, missing_toolchain)) as opened:
         return opened.info.targets[0]
 
 
@@ -245,7 +245,7 @@ def _warn_of_plain_fp32(precision: str | None, targets: Sequence[Target]) -> Non
             _log.warning("The target %s has no matrix unit for %s, so it computes in fp32.", target.name, precision)
 
 
-def _check_options(precision: str | None, keep_fp32: Sequence[str], tune: float) -> None:
+def check_options(precision: str | None, keep_fp32: Sequence[str] = (), tune: float = 0) -> None:
     if precision is not None and precision not in PRECISIONS:
         raise UsageError(
             f"There is no precision {precision!r}. Choose {', '.join(PRECISIONS[:-1])} or {PRECISIONS[-1]}, "
@@ -284,7 +284,7 @@ def _artifact_session(artifact: Artifact, device: str | Device, ahead: Sequence[
             opened.close()
 
 
-def _missing_toolchain(info: DeviceInfo) -> str | None:
+def missing_toolchain(info: DeviceInfo) -> str | None:
     from trivet.compiler.codegen import toolchain_for
 
     try:

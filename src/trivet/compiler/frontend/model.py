@@ -89,8 +89,8 @@ def read_model(
     """Read a model, whatever its ops. External data is beside its file, unless `locate` is given."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        data = _read(path, "Give the path of an ONNX file")
-        name, locate = name or str(path), locate or functools.partial(_locate_beside, path)
+        data = read_file(path, "Give the path of an ONNX file")
+        name, locate = name or str(path), locate or functools.partial(locate_beside, path)
     elif isinstance(source, bytes):
         data = source
     else:
@@ -103,12 +103,12 @@ def read_model(
     for location in outline.locations:
         if locate is None:
             raise ModelError(f"The model keeps its weights in {location!r}. Give its path, so that they can be found.")
-        files[location] = _read(locate(location), "It holds the model's weights: keep it beside the model")
+        files[location] = read_file(locate(location), "It holds the model's weights: keep it beside the model")
         digest.update(hashlib.sha256(files[location]).digest())
     return Model(**vars(outline), name=name, data=data, files=files, digest=digest.hexdigest())
 
 
-def _locate_beside(model: Path, location: str) -> Path:
+def locate_beside(model: Path, location: str) -> Path:
     """A symlink must stay in the model's folder or, as in a hub's cache, in the one that the model itself links to."""
     path = model.parent / location
     real, folders = Path(os.path.realpath(path)), (model.parent.resolve(), model.resolve().parent)
@@ -119,7 +119,7 @@ def _locate_beside(model: Path, location: str) -> Path:
     return path
 
 
-def _read(path: Path, remedy: str) -> bytes:
+def read_file(path: Path, remedy: str) -> bytes:
     try:
         if path.is_char_device():  # Reading one might never end.
             raise OSError(0, "it is a device")

@@ -47,7 +47,7 @@ def serialize(proto: object) -> bytes:
         raise ModelError("A model over 2 GB must be saved with external data, and given by its path.") from error
 
 
-def _decode(data: bytes, name: str) -> onnx.ModelProto:
+def decode(data: bytes, name: str) -> onnx.ModelProto:
     for start, verdict in _OTHER_FILES.items():
         if re.match(start, data, re.DOTALL):
             raise ModelError(f"{name} is {verdict}.")
@@ -59,7 +59,7 @@ def _decode(data: bytes, name: str) -> onnx.ModelProto:
 
 def parse(data: bytes, name: str) -> tuple[onnx.GraphProto, dict[str, int]]:
     """The model's graph, with its functions inlined, and its opset for each domain."""
-    proto = _decode(data, name)
+    proto = decode(data, name)
     if not proto.graph.output:
         raise ModelError(f"{name} is empty, or is not an ONNX model: it has no outputs. Copy or export it again.")
     if not proto.opset_import:  # The opsets follow the graph in the file, so a short file loses them first.
