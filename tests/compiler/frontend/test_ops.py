@@ -15,7 +15,7 @@ from tests.helpers.oracle import FP32_ERROR, Case, assert_close
 from tests.helpers.text_models import text_model
 from trivet.compiler.frontend import read_model
 from trivet.compiler.graph import build
-from trivet.errors import ModelError, UnsupportedError
+from trivet.errors import ModelError
 from trivet.targets import named
 
 rng = np.random.default_rng(0)
@@ -137,16 +137,6 @@ CASES = {
             'mode="cubic", padding_mode="reflection"',
         ),
         dict(x=(2, 3, 5, 6), grid=np.float32(rng.normal(0, 2, (2, 4, 7, 2)))),
-    ),
-    "regions": (
-        variants(
-            'RoiAlign<output_height=2, output_width=3, sampling_ratio=2, spatial_scale=0.5, mode="#">(x, boxes, i)',
-            "avg",
-            "max",
-        ),
-        dict(x=(2, 3, 6, 7), boxes=np.float32([[1, 2, 9, 7], [-6, -5, 20, 19], [4, 4, 4.5, 4]]), i=[1, 0, 1]),
-        {},
-        10,
     ),
     "stft": ("y = STFT(x, step, window)", dict(x=(2, 1500, 1)), dict(step=200, window=(1024,)), 17),
     "rnn": recurrent(
@@ -277,7 +267,7 @@ def test_a_transposed_convolution_multiplies_no_zeros():
         ("ConvTranspose<group=0>(x, x)", ModelError, "groups"),
         ("QuantizeLinear(x, x)", ModelError, "scales"),
         ("LSTM(x, x, x)", ModelError, "three axes"),
-        ("RoiAlign(x, x, i)", UnsupportedError, "sampling_ratio"),
+        ("RoiAlign(x, x, i)", ModelError, "four coordinates"),
     ],
 )
 def test_an_invalid_node_is_refused_with_its_cause(node, error, cause):

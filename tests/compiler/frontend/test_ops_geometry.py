@@ -144,12 +144,6 @@ def test_sizes_give_an_exact_ratio():
     assert build.value_of(read_model(model).to_graph({}).outputs[0].tensor).tolist() == [0, 7]
 
 
-def test_samples_on_the_edge_of_an_image_fall_on_the_right_side():
-    boxes = np.sort(np.random.default_rng(0).integers(-6, 16, (200, 2, 2)), 1).reshape(-1, 4).astype("f")
-    nodes = node("RoiAlign", "x, boxes, images", output_height=3, output_width=7, sampling_ratio=3)
-    check_folded(nodes, dict(x=(1, 1, 8, 8), boxes=boxes, images=[0] * 200))
-
-
 def test_an_empty_auto_pad_is_the_default():
     check_folded(node("Conv", "x, w", auto_pad="", pads=[1, 2]), dict(x=(1, 2, 5), w=(3, 2, 3)))
     check_folded(node("MaxPool", "x", auto_pad="", kernel_shape=[2], pads=[1, 0]), dict(x=(1, 2, 5)))

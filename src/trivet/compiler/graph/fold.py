@@ -9,7 +9,7 @@ from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import Buffer, DType, Expr, Index, Var, coordinates, evaluate, flatten, is_static, static
 from trivet.compiler.ir.semantics import Array
 
-_FOLDED = ops.Inlinable, ops.Concat, ops.Reduce, ops.Scan, ops.SearchSorted, ops.MatMul
+_FOLDED = ops.Inlinable, ops.Concat, ops.Reduce, ops.Scan, ops.SearchSorted, ops.Invert, ops.MatMul
 
 _LARGEST_IM2COL = 1 << 22
 """Im2col repeats each element many times, so a larger result than this stays a view, for a kernel to read."""
@@ -55,6 +55,8 @@ def _value(tensor: Tensor, known: list[ops.Constant]) -> Array:
             bins = lines.clip(-1, shape[axis] - 1) + 1
             np.add.at(counts, (*np.indices(lines.shape, sparse=True)[:-1], bins), 1)
             value = np.moveaxis(counts.cumsum(-1)[..., :-1], -1, axis)
+        case ops.Invert():
+            value = np.argsort(first)[len(first) - shape[0] :]
         case ops.MatMul():
             a, b = (constant.array.astype(tensor.dtype.arithmetic.numpy, copy=False) for constant in known)
             value = a @ b.swapaxes(-1, -2)

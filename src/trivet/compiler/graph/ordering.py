@@ -20,7 +20,6 @@ def argsort(x: Tensor, axis: int, count: Size, *, descending: bool = False) -> T
     """The first `count` indices of a stable sort along an axis. NaN counts as the greatest value."""
     length = x.shape[axis]
     build.require((as_expr(count) >= 0) & (as_expr(count) <= length), f"it asks for {count} of {length} elements")
-    build.require(capacity(length) < 2**31, f"it sorts {length} elements, and the most is 2**31 - 1")
     lines = build.move_axis(x, axis, -1)
     if count == 0 or x.size == 0 or length == 1:
         order = build.full((*lines.shape[:-1], count), 0, I32)
@@ -33,9 +32,31 @@ def argsort(x: Tensor, axis: int, count: Size, *, descending: bool = False) -> T
     return build.move_axis(build.narrow(order, order.rank - 1, 0, count), -1, axis)
 
 
+def lexsort(words: Tensor) -> Tensor:
+    """The indices of a stable sort of a matrix's rows, which are compared as words are in a dictionary."""
+    length, letters = words.shape
+    if letters == 0 or capacity(length) <= 1:
+        return build.arange(length)
+    if letters == 1:
+        return argsort(build.reshape(words, (length,)), 0, length)
+    if (known := build.value_of(words)) is not None:
+        return build.constant(np.lexsort(known.T[::-1]), I32)
+    order = _merge_sort(build.reshape(words, (1, length, letters)), capacity(length), descending=False)
+    return build.narrow(build.reshape(order, order.shape[1:]), 0, 0, length)
+
+
+def invert(destinations: Tensor, count: Size) -> Tensor:
+    """Where in a vector each number below `count` is. The vector's other elements are negative."""
+    return build.make(ops.Invert(), [destinations], (count,), I32)
+
+
 def _merge_sort(rows: Tensor, count: int, descending: bool) -> Tensor:
     """Each round keeps only the first `count` elements of every merged run. The capacity decides the rounds."""
-    (height, width), most, run, order = rows.shape, capacity(rows.shape[1]), 1, None
+    (height, width, *letters), most, run, order = rows.shape, capacity(rows.shape[1]), 1, None
+    build.require(most < 2**31, f"it sorts {width} elements, and the most is 2**31 - 1")
+
+    def in_order(order: Tensor) -> Tensor:
+        return build.take_along(rows, 1, build.reshape(order, (*order.shape, 1)) if letters else order)
 
     def merged(width: Size, op: ops.Merge) -> Size:
         return width // (op.run * op.ways) * op.kept + smaller(width % (op.run * op.ways), op.kept)
@@ -45,7 +66,7 @@ def _merge_sort(rows: Tensor, count: int, descending: bool) -> Tensor:
         op = ops.Merge(run, ways, min(run * ways, count), descending)
         most, run = capacity(merged(most, op)), op.kept
         width = smaller(merged(width, op), most)
-        order = build.make(op, [build.take_along(rows, 1, order), order] if order else [rows], (height, width), I32)
+        order = build.make(op, [in_order(order), order] if order else [rows], (height, width), I32)
     return order
 
 

@@ -124,7 +124,7 @@ class _Proof:
                 return self._unify_except((axis,), tensor)
             case ops.RowOp(axes):
                 return self._unify_except(axes, tensor)
-            case ops.Merge():
+            case ops.Merge() if operand.rank == tensor.rank:
                 return self._unify_except((1,), tensor)
             case ops.Transpose(axes):
                 return self._unify([(operand, [axes.index(axis) for axis in same])], tensor)

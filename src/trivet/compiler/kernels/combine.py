@@ -1,9 +1,11 @@
 """Combining values within a thread and across threads, always in the same order."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
-from trivet.compiler.ir import Buffer, Expr
+from trivet.compiler.ir import I32, Buffer, Expr, ceil_div
 from trivet.compiler.ir.builder import Builder
+from trivet.compiler.ir.kernel import AtomicIncrement, Fence
 
 Combine = Callable[[Expr, Expr], Expr]
 
@@ -44,3 +46,26 @@ def all_reduce(b: Builder, combine: Combine, values: Sequence[Expr], threads: in
         b.let("whole", pairwise(combine, [parts[i * b.threads + first + n * stride] for n in range(threads)]))
         for i in range(len(values))
     ]
+
+
+@contextlib.contextmanager
+def last_to_arrive(b: Builder, workgroups: int) -> Iterator[None]:
+    """Of each so many adjacent workgroups, only the last to get here enters the block. It sees what all have stored."""
+    counters = b.scratch("counters", I32, ceil_div(b.group.capacity, workgroups))
+    tickets = b.shared("ticket", I32, 1)
+    # An MI300's dies have an L2 cache each, and a fence there covers only its own wavefront's accesses.
+    all_threads_fence = b.target.backend == "rocm"
+    if all_threads_fence:
+        b.emit(Fence())
+    b.barrier()
+    with b.when(b.thread.equals(0)):
+        ticket = b.var("ticket", workgroups)
+        b.emit(Fence())
+        b.emit(AtomicIncrement(ticket, counters[b.group // workgroups]))
+        b.emit(Fence())
+        b.store(tickets[0], ticket)
+    b.barrier()
+    with b.when(tickets[0].equals(workgroups - 1)):
+        if all_threads_fence:
+            b.emit(Fence())
+        yield

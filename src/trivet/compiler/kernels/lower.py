@@ -46,11 +46,13 @@ from trivet.compiler.kernels.contract import ContractProblem
 from trivet.compiler.kernels.cpu.map import CpuMapProblem
 from trivet.compiler.kernels.cpu.stencil import CpuStencilProblem
 from trivet.compiler.kernels.map import MapProblem
-from trivet.compiler.kernels.ordering import AccumulateProblem, MergeProblem, SearchSortedProblem
+from trivet.compiler.kernels.ordering import AccumulateProblem, InvertProblem, MergeProblem, SearchSortedProblem
 from trivet.compiler.kernels.problem import LoadFunction, Problem, StoreFunction
 from trivet.compiler.kernels.reduce import ReduceProblem
+from trivet.compiler.kernels.roi_align import RoiAlignProblem
 from trivet.compiler.kernels.scan import ScanProblem
 from trivet.compiler.kernels.stencil import StencilProblem, suits_stencil
+from trivet.compiler.kernels.suppress import SuppressProblem
 from trivet.compiler.kernels.vectors import largest_load
 from trivet.compiler.kernels.windows import ConvAxis, ConvWindows
 from trivet.targets import Target
@@ -122,8 +124,14 @@ class _GroupLowering:
                 return self._merge(op)
             case ops.SearchSorted(axis):
                 return self._searchsorted(axis)
+            case ops.Invert():
+                return self._invert()
             case ops.Accumulate() as op:
                 return self._accumulate(op)
+            case ops.Suppress() as op:
+                return self._suppress(op)
+            case ops.RoiAlign() as op:
+                return self._roi_align(op)
         return self._map()
 
     # The templates. Making a load or store function adds buffers, so each template makes those before `_parameters()`.
@@ -193,16 +201,20 @@ class _GroupLowering:
 
     def _merge(self, op: ops.Merge) -> MergeProblem:
         keys, *labels = self._anchor.inputs
-        index, places = coordinates(keys.shape), coordinates(self._anchor.shape)
-        key = LoadFunction(index, self._read(keys, index))
-        label = LoadFunction(index, self._read(labels[0], index) if labels else index[1].to(I32))
-        return MergeProblem(self._epilogue(places, places), self._parameters(), op, key, label)
+        index = coordinates((*keys.shape, 1)[:3])
+        key = LoadFunction(index, self._read(keys, index[: keys.rank]))
+        label = self._load(labels[0]) if labels else LoadFunction(index[:2], index[1].to(I32))
+        return MergeProblem(self._store(), self._parameters(), op, key, label)
 
     def _searchsorted(self, axis: int) -> SearchSortedProblem:
         (keys,) = self._anchor.inputs
         position, index = self._element_index()
         key, limit = self._line(keys, axis), LoadFunction(position, index[axis].to(keys.dtype))
         return SearchSortedProblem(self._epilogue(position, index), self._parameters(), key, limit)
+
+    def _invert(self) -> InvertProblem:
+        destination = self._load(*self._anchor.inputs)
+        return InvertProblem(self._store(), self._parameters(), destination)
 
     def _accumulate(self, op: ops.Accumulate) -> AccumulateProblem:
         firsts, terms, *bounds = self._anchor.inputs
@@ -213,6 +225,14 @@ class _GroupLowering:
         term = self._line(terms, op.axis)
         store = self._epilogue(position, index)
         return AccumulateProblem(store, self._parameters(), op.kind, first, start, end, term)
+
+    def _suppress(self, op: ops.Suppress) -> SuppressProblem:
+        boxes, bounds, progress, limit, threshold = map(self._load, self._anchor.inputs)
+        return SuppressProblem(self._store(), self._parameters(), op, boxes, bounds, progress, limit(), threshold())
+
+    def _roi_align(self, op: ops.RoiAlign) -> RoiAlignProblem:
+        images, boxes, image_of_box = map(self._load, self._anchor.inputs)
+        return RoiAlignProblem(self._store(), self._parameters(), op, images, boxes, image_of_box)
 
     def _contract(self) -> ContractProblem:
         a, b = self._anchor.inputs
@@ -228,9 +248,8 @@ class _GroupLowering:
         positions, taps = windows.shape[1 : 1 + rank], windows.shape[1 + rank : -1]
         if not is_static(*taps, image.shape[-1], groups := product(matrix.shape[:-2])):
             return None
-        index = coordinates(image.shape)
         axes = map(ConvAxis, positions, map(static, taps), op.strides, op.dilations, op.before)
-        return ConvWindows(LoadFunction(index, self._read(image, index)), tuple(axes), op.margins, static(groups))
+        return ConvWindows(self._load(image), tuple(axes), op.margins, static(groups))
 
     def _attention(self, op: ops.Attention) -> AttentionProblem:
         q, k, v, *others = self._anchor.inputs
@@ -276,6 +295,16 @@ class _GroupLowering:
 
     def _parameters(self) -> tuple[Buffer, ...]:
         return tuple(self._buffers.values())
+
+    def _load(self, tensor: Tensor) -> LoadFunction:
+        """A function of the tensor's own coordinates."""
+        index = coordinates(tensor.shape)
+        return LoadFunction(index, self._read(tensor, index))
+
+    def _store(self) -> StoreFunction:
+        """The epilogue, as a function of the anchor's own coordinates."""
+        index = coordinates(self._anchor.shape)
+        return self._epilogue(index, index)
 
     def _access(self, place: Placement, index: Index, *, writing: bool = False) -> Load:
         block = place.block

@@ -26,6 +26,7 @@ from trivet.compiler.ir import (
     minimum,
     product,
     select,
+    smaller,
 )
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
@@ -72,7 +73,7 @@ class _PerThreadProblem(Problem[PerThreadSchedule]):
 class MergeProblem(_PerThreadProblem):
     """A multiway merge of sorted runs. An element's rank is the number that precede it in the runs of its merge.
 
-    It does `store(row, the element's new column, label(row, column))`, for the rows of `key(row, column)`.
+    It does `store(row, the element's new column, label(row, column))`, for the rows of `key(row, column, letter)`.
     """
 
     template = "merge"
@@ -83,27 +84,41 @@ class MergeProblem(_PerThreadProblem):
 
     @property
     def domain(self) -> Shape:
-        return (product(self.key.shape),)
+        return (product(self.label.shape),)
 
     def emit(self, b: Builder, position: Expr) -> None:
         op, width, stored_width = self.op, self.key.shape[1], self.store.parameters[1].size
         row, column = position // width, position % width
-        merge, mine = column // (op.run * op.ways), b.let("mine", self.key(row, column))
+        merge, own = column // (op.run * op.ways), b.let("mine", self.key.predicated(row, column, ZERO))
 
         def precedes(other: Expr) -> Expr:
-            theirs = b.let("theirs", self.key(row, minimum(other, width - 1)))
+            mine, theirs = self._deciding_letters(b, row, column, own, minimum(other, width - 1))
             low, high = (mine, theirs) if op.descending else (theirs, mine)
             return (other < width) & (_is_less(low, high) | ((other < column) & ~_is_less(high, low)))
 
         total = b.private("total", I32, 1)[0]
         b.store(total, 0)
-        for way in b.serial(op.ways):
+        for way in b.serial(smaller(op.ways, ceil_div(width, op.run))):
             start = (merge * op.ways + way) * op.run
             b.store(total, total + _bisect(b, start, op.run, precedes).to(I32))
-        rank = b.let("rank", clamp(total, 0, op.kept).to(INDEX), op.kept + 1)
+        rank = let_index(b, "rank", total, op.kept + 1)
         place = merge * op.kept + rank
         with b.when((rank < op.kept) & (place < stored_width)):
             self.write(b, row, b.let("place", place, stored_width), self.label(row, column))
+
+    def _deciding_letters(self, b: Builder, row: Expr, column: Expr, own: Expr, other: Expr) -> tuple[Expr, Expr]:
+        """The first letters in which the keys of two columns differ. `own` is the very first of `column`."""
+        letters, first = self.key.shape[2], b.let("theirs", self.key.predicated(row, other, ZERO))
+        if letters == 1:
+            return own, first
+        mine, theirs = (b.private(name, own.dtype, 1)[0] for name in ("mine", "theirs"))
+        b.store(mine, own)
+        b.store(theirs, first)
+        for letter in b.serial(letters):
+            with b.when(~_is_less(mine, theirs) & ~_is_less(theirs, mine)):
+                b.store(mine, self.key(row, column, letter))
+                b.store(theirs, self.key(row, other, letter))
+        return b.let("mine", mine), b.let("theirs", theirs)
 
 
 @dataclass(frozen=True)
@@ -121,6 +136,24 @@ class SearchSortedProblem(_PerThreadProblem):
 
 
 @dataclass(frozen=True)
+class InvertProblem(_PerThreadProblem):
+    """`store(destination(position), position)`, for each destination that is in range."""
+
+    template = "invert"
+
+    destination: LoadFunction
+
+    @property
+    def domain(self) -> Shape:
+        return self.destination.shape
+
+    def emit(self, b: Builder, position: Expr) -> None:
+        count, place = self.store.parameters[0].size, b.let("destination", self.destination(position))
+        with b.when((place >= 0) & (place < as_expr(count, place.dtype))):
+            self.write(b, let_index(b, "place", place, count), position.to(I32))
+
+
+@dataclass(frozen=True)
 class AccumulateProblem(_PerThreadProblem):
     """`store(position, first(position) and term(position, start...end) combined)`, in that order."""
 
@@ -134,13 +167,17 @@ class AccumulateProblem(_PerThreadProblem):
 
     def emit(self, b: Builder, position: Expr) -> None:
         length = self.term.shape[1]
-        start, end = (clamp(bound(position), 0, as_expr(length, I32)).to(INDEX) for bound in (self.start, self.end))
-        start = b.let("start", start, length + 1)
+        start, end = (let_index(b, "bound", bound(position), length + 1) for bound in (self.start, self.end))
         total = b.private("total", self.first.value.dtype, 1)[0]
         b.store(total, self.first(position))
         for i in b.serial(b.let("count", clamp(end - start, 0, length), length + 1)):
             b.store(total, ops.COMBINE[self.combiner](total, self.term(position, b.let("term", start + i, length))))
         self.write(b, position, b.let("total", total))
+
+
+def let_index(b: Builder, name: str, value: Expr, size: Size) -> Expr:
+    """An integer that came from memory as an index. It is held within `range(size)`."""
+    return b.let(name, clamp(value, 0, as_expr(larger(size - 1, 0), value.dtype)).to(INDEX), size)
 
 
 def _bisect(b: Builder, start: Expr, length: Size, holds: Callable[[Expr], Expr]) -> Expr:

@@ -6,14 +6,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
 from trivet.compiler.frontend.ops.common import along, choice, item, quotient, unsqueeze
 from trivet.compiler.frontend.ops.windows import window_axes
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.graph.build import add, arange, div, elementwise, mul, pack, sub, widen
-from trivet.compiler.graph.indices import checked
 from trivet.compiler.ir import I32, I64, Const, Expr, as_expr, maximum, product
 
 _CUBIC = -0.75
@@ -45,8 +42,8 @@ def cubic_weights(d: Tensor, slope: float) -> Tensor:
     return elementwise("select", elementwise("le", d, 1), near, far)
 
 
-def _weighted_pixels(images: Tensor, image_index: Tensor, taps: Sequence[_Taps]) -> Tensor:
-    """Weighted pixels of [images, channels, *sizes] as [*samples, channels, taps]; zeros beyond the edges.
+def _sample(images: Tensor, image_index: Tensor, taps: Sequence[_Taps]) -> Tensor:
+    """Weighted sums of the pixels of [images, channels, *sizes] as [*samples, channels]; zeros beyond the edges.
 
     `image_index` names the image of each sample.
     """
@@ -64,11 +61,8 @@ def _weighted_pixels(images: Tensor, image_index: Tensor, taps: Sequence[_Taps])
     margin, shape = [0, 0, *[1] * rank], (*samples, images.shape[1], *window)
     axes = [None, len(samples), *[None] * rank]
     values = build.gather(build.pad(images, margin, margin), axes, [along(image_index, 0, len(shape)), *tables], shape)
-    return build.reshape(mul(values, weights), (*shape[:-rank], product(window)))
-
-
-def _sample(images: Tensor, image_index: Tensor, taps: Sequence[_Taps]) -> Tensor:
-    return item(build.reduce(_weighted_pixels(images, image_index, taps), "sum", [-1]), -1, 0)
+    terms = build.reshape(mul(values, weights), (*shape[:-rank], product(window)))
+    return item(build.reduce(terms, "sum", [-1]), -1, 0)
 
 
 def _reflected(x: Tensor, lo: Expr, hi: Expr) -> Tensor:
@@ -96,33 +90,6 @@ def _grid_sample(node: Node) -> Tensor:
         pixels = pixels if padding == "zeros" else elementwise("clip", pixels, 0, size - 1)
         taps.append(_Taps(pixels, build.cast(found.weights, x.dtype.arithmetic)))
     return build.move_axis(_sample(x, arange(x.shape[0]), taps), -1, 1)
-
-
-@lowers("RoiAlign")
-def _roi_align(node: Node) -> Tensor:
-    x, ratio, mode = node[0], node.attribute("sampling_ratio"), choice(node, "mode", ["avg", "max"])
-    if ratio <= 0:
-        raise UnsupportedNodeError("a sampling_ratio of 0, which lets each region decide its number of samples")
-    centred = node.attribute("coordinate_transformation_mode") == "half_pixel"
-    boxes = build.relabel_axis(node[1], -1, 4, "each region needs four coordinates")
-    boxes = sub(mul(widen(boxes), node.attribute("spatial_scale")), 0.5 * centred)
-    bins, taps = (node.attribute("output_height"), node.attribute("output_width")), []
-    for axis, (count, size) in enumerate(zip(bins, x.shape[2:], strict=True)):
-        start, end = (along(item(boxes, 1, i - axis), 0, 5) for i in (1, 3))
-        extent = sub(end, start) if centred else elementwise("max", sub(end, start), 1)
-        shape, width = (1, count, 1, ratio) if axis else (count, 1, ratio, 1), div(extent, count)
-        cell, sample = (build.constant(i.reshape(shape), boxes.dtype) for i in np.indices((count, ratio)))
-        # [regions, rows, columns, samples down, samples across]. It rounds as in torchvision, so that a sample on the
-        # edge of the image falls on the same side.
-        position = add(add(start, mul(cell, width)), div(mul(add(sample, 0.5), width), ratio))
-        found = _Taps.around(elementwise("clip", position, 0, size - 1))
-        near = elementwise("and", elementwise("ge", position, -1), elementwise("le", position, size))
-        taps.append(_Taps(found.pixels, elementwise("select", unsqueeze(near, -1), found.weights, 0)))
-    image_index = build.relabel(node[2], boxes.shape[:1], "it needs a batch index for each region")
-    image_index = checked(image_index, x.shape[0], from_end=False)
-    pooled = build.reduce(_weighted_pixels(x, image_index, taps), "max" if mode == "max" else "sum", [3, 4, 6])
-    pooled = build.reshape(pooled if mode == "max" else div(pooled, ratio**2), (boxes.shape[0], *bins, x.shape[1]))
-    return build.move_axis(pooled, -1, 1)
 
 
 @lowers("DeformConv")

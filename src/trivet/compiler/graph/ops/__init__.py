@@ -4,6 +4,7 @@ An `Inlinable` op defines each element of its result on its own, so a kernel can
 (TVM calls such ops injective.) An *anchor* op, such as a matmul, combines many elements and needs a kernel of its own.
 """
 
+from trivet.compiler.graph.ops.detection import RoiAlign, Suppress
 from trivet.compiler.graph.ops.inlinable import (
     Cast,
     Elementwise,
@@ -17,10 +18,11 @@ from trivet.compiler.graph.ops.inlinable import (
     Read,
     Standardize,
     Symbolic,
+    Unflatten,
     broadcast_index,
 )
 from trivet.compiler.graph.ops.leaves import LEAST_WEIGHT, Constant, Input, Weight
-from trivet.compiler.graph.ops.ordered import Accumulate, Merge, Scan, SearchSorted
+from trivet.compiler.graph.ops.ordered import Accumulate, Invert, Merge, Scan, SearchSorted
 from trivet.compiler.graph.ops.products import Attention, MatMul, multiplied, windows_under
 from trivet.compiler.graph.ops.reductions import (
     COMBINE,
@@ -56,8 +58,8 @@ from trivet.compiler.graph.ops.views import (
 __all__ = [
     "COMBINE", "LEAST_WEIGHT", "Accumulate", "ArgReduce", "Attention", "Bijection", "Cast", "CastOnLoad", "Checked",
     "Combiner", "Concat", "Constant", "Elementwise", "Flatten", "Gather", "Generated", "Im2col", "Inlinable",
-    "InlineConcat", "Input", "Iota", "MatMul", "Merge", "Moments", "Normalize", "Pack", "Pad", "Padded", "Pointwise",
-    "Read", "Reduce", "Relabel", "Repeat", "Reshape", "Roll", "Row", "RowOp", "Scan", "SearchSorted", "Slice",
-    "Softmax", "Standardize", "Symbolic", "Transpose", "View", "Weight", "base_of", "broadcast_index", "multiplied",
-    "neutral", "windows_under",
+    "InlineConcat", "Input", "Invert", "Iota", "MatMul", "Merge", "Moments", "Normalize", "Pack", "Pad", "Padded",
+    "Pointwise", "Read", "Reduce", "Relabel", "Repeat", "Reshape", "RoiAlign", "Roll", "Row", "RowOp", "Scan",
+    "SearchSorted", "Slice", "Softmax", "Standardize", "Suppress", "Symbolic", "Transpose", "Unflatten", "View",
+    "Weight", "base_of", "broadcast_index", "multiplied", "neutral", "windows_under",
 ]  # fmt: skip

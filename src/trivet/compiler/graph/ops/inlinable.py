@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trivet.compiler.graph.functions import FUNCTIONS
@@ -28,6 +28,7 @@ from trivet.compiler.ir import (
     product,
     select,
     substitute,
+    unflatten,
 )
 
 Read = Callable[[Tensor, Index], Expr]
@@ -59,10 +60,7 @@ class Symbolic(Inlinable):
     values: tuple[Expr, ...]
 
     def element(self, result: Tensor, index: Index, read: Read) -> Expr:
-        position, value = flatten(index, result.shape), self.values[-1]
-        for number, other in enumerate(self.values[:-1]):
-            value = select(position.equals(number), other, value)
-        return value
+        return _chosen(flatten(index, result.shape), self.values)
 
 
 @dataclass(frozen=True)
@@ -136,6 +134,17 @@ class Flatten(Pointwise):
 
 
 @dataclass(frozen=True)
+class Unflatten(Inlinable):
+    """For each row-major position in a vector, a row of its coordinates in `shape`."""
+
+    shape: Shape
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        position = _within(read(result.inputs[0], index[:1]), product(self.shape))
+        return _chosen(index[1], unflatten(position, self.shape)).to(result.dtype)
+
+
+@dataclass(frozen=True)
 class Gather(Inlinable):
     """Reads its first operand at positions that the others give, which broadcast to the result.
 
@@ -150,13 +159,20 @@ class Gather(Inlinable):
         data, *tables = result.inputs
         positions = (read(table, broadcast_index(index, table.shape)) for table in tables)
         source = (
-            self._within(next(positions), size) if axis is None else index[axis]
+            _within(next(positions), size) if axis is None else index[axis]
             for axis, size in zip(self.axes, data.shape, strict=True)
         )
         return read(data, tuple(source))
 
-    @staticmethod
-    def _within(position: Expr, size: Size) -> Expr:
-        position = position if position.dtype is I32 and capacity(size) < 2**31 else position.to(I64)
-        end, last = (as_expr(each, position.dtype) for each in (size, larger(size - 1, 0)))
-        return clamp(select(position < 0, position + end, position), 0, last).to(INDEX)
+
+def _chosen(position: Expr, values: Sequence[Expr]) -> Expr:
+    value = values[-1]
+    for number, other in enumerate(values[:-1]):
+        value = select(position.equals(number), other, value)
+    return value
+
+
+def _within(position: Expr, size: Size) -> Expr:
+    position = position if position.dtype is I32 and capacity(size) < 2**31 else position.to(I64)
+    end, last = (as_expr(each, position.dtype) for each in (size, larger(size - 1, 0)))
+    return clamp(select(position < 0, position + end, position), 0, last).to(INDEX)

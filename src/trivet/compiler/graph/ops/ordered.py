@@ -22,7 +22,7 @@ class Merge(Op):
     """One round of a stable sort. Each row of its operand is sorted runs of `run` keys; the last may be shorter.
 
     Every `ways` runs become one, of which the first `kept` stay. For each key, the result has the same element of a
-    second operand or, without one, its column.
+    second operand or, without one, its column. Keys with a third axis are compared lexicographically along it.
     """
 
     run: int
@@ -36,6 +36,11 @@ class SearchSorted(Op):
     """Element `i` along the axis counts the operand's elements that are less than i. The operand is sorted."""
 
     axis: int
+
+
+@dataclass(frozen=True)
+class Invert(Op):
+    """Element `i` of a vector is where i is in the operand. That holds each once, among any negative numbers."""
 
 
 @dataclass(frozen=True)
