@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import math
@@ -15,6 +16,7 @@ from trivet.runtime import Device, DeviceInfo, Session, missing_plan, open_devic
 from trivet.runtime.artifact import Artifact, Plan
 from trivet.runtime.backends import find_devices
 from trivet.runtime.buckets import Buckets
+from trivet.runtime.marshalling import implied_shapes
 from trivet.runtime.plans import fixed_axes, runnable
 from trivet.runtime.signature import Values, Variant, shapes_of
 from trivet.runtime.variants import variants_of
@@ -72,7 +74,7 @@ def load(
     if bucketed and isinstance(source, Artifact) and max_shapes is None:
         ahead = [Variant.of(plan) for plan in source.plans]
     elif bucketed or static or any(each is not None for each in (shapes, max_shapes, values)):
-        ahead = variants_of(source.inputs, source.deciding, [shapes or {}], [values or {}], bucketed, max_shapes)
+        ahead = _variants(source, [shapes or {}], [values or {}], bucketed, max_shapes)
     else:
         ahead = []
     if isinstance(source, Artifact):
@@ -188,7 +190,7 @@ def build(
 
     check_options(precision, keep_fp32, tune)
     bucketed = Buckets(model.inputs, model.deciding, buckets) if buckets else None
-    variants = variants_of(model.inputs, model.deciding, shapes, values, bucketed, max_shapes)
+    variants = _variants(model, shapes, values, bucketed, max_shapes)
     _warn_of_plain_fp32(precision, targets)
     compilers = {target: PlanCompiler(model, target, precision, keep_fp32) for target in targets}
     parts: list[Artifact] = []
@@ -237,6 +239,22 @@ def check_artifact(
         raise UsageError(f"This artifact does not keep {missing[0]!r} in fp32. Say so while compiling its ONNX model.")
     if buckets and Buckets(artifact.inputs, artifact.deciding, buckets).sizes != artifact.buckets:
         raise UsageError("This artifact does not have those buckets. Give them while compiling its ONNX model.")
+
+
+def _variants(
+    model: Model | Artifact,
+    shapes: Sequence[Shapes],
+    values: Sequence[Values],
+    buckets: Buckets | None,
+    max_shapes: Shapes | None,
+) -> list[Variant]:
+    """The shapes of a sequence's table and of an absent input need not be given."""
+    if model.ports and all(isinstance(each, Mapping) for each in (*shapes, *values, max_shapes or {})):
+        implied = functools.partial(implied_shapes, model.ports.inputs)
+        max_shapes = max_shapes and implied(max_shapes, {})
+        pairs = itertools.product(shapes, values) if len(shapes) == 1 else zip(shapes, itertools.cycle(values))
+        shapes = [implied(each, given) if each or not max_shapes else each for each, given in pairs]
+    return variants_of(model.inputs, model.deciding, shapes, values, buckets, max_shapes)
 
 
 def _warn_of_plain_fp32(precision: str | None, targets: Sequence[Target]) -> None:

@@ -166,12 +166,12 @@ class Running(Client):
         session, entered, released = self.registry.session, threading.Event(), threading.Event()
 
         def run(feeds):
-            del session.run
+            del session.run_tensors
             entered.set()
             released.wait(PATIENCE)
-            return session.run(feeds)
+            return session.run_tensors(feeds)
 
-        session.run = run
+        session.run_tensors = run
         try:
             finish = self.begin(body)
             assert entered.wait(PATIENCE)

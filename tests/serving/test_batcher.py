@@ -21,7 +21,7 @@ def batcher_for(source, max_rows=4, fault=lambda rows: None):
     """With the rows of each run."""
     source, sizes = api.read(source), []
     session = trivet.load(source, "cpu")
-    run = session.run
+    run = session.run_tensors
 
     def counted(feeds):
         fault(rows := len(next(iter(feeds.values()))))
@@ -29,7 +29,7 @@ def batcher_for(source, max_rows=4, fault=lambda rows: None):
         sizes.append(rows)
         return results
 
-    session.run = counted
+    session.run_tensors = counted
     batcher = Batcher(session, source, max_rows)
     if isinstance(source, Artifact):
         batcher.use(source.plans)
@@ -77,14 +77,14 @@ def test_a_bad_item_fails_alone():
 def test_padding_is_no_cause_of_a_fault():
     proto = model("(int64[N] i) => (float[N] y)", "y = Gather(w, i)", "float[3] w = {1, 2, 3}")
     batcher, sizes = batcher_for(trivet.compile(proto, "cpu", shapes=dict(i=[4])))
-    run = batcher.session.run
+    run = batcher.session.run_tensors
 
     def from_one(feeds):
         if not feeds["i"].all():
             raise InputError("An index is 0.")
         return run(feeds)
 
-    batcher.session.run = from_one
+    batcher.session.run_tensors = from_one
     check(batcher, proto, [dict(i=np.array([1])), dict(i=np.array([2, 1]))])
     assert sizes == [4]
 

@@ -22,6 +22,7 @@ from trivet.errors import UsageError
 from trivet.inputs import Preprocessing
 from trivet.runtime import host
 from trivet.runtime.artifact import Artifact
+from trivet.runtime.marshalling import require_plain_inputs
 from trivet.runtime.signature import bind_shapes
 
 if TYPE_CHECKING:
@@ -128,6 +129,7 @@ def _describe(
         raise UsageError(f"The outputs would become inputs. Give them a folder of their own, such as {inputs / 'out'}.")
     model = preprocessing.model
     source = api.read(model)
+    require_plain_inputs(source.ports)
     if isinstance(source, Artifact):
         api.check_artifact(source, precision, keep_fp32)
     values = shapes.only(shapes.parse_values(source.inputs, value), "--value")

@@ -33,6 +33,7 @@ def bench(
     model: options.Model,
     inputs: options.Inputs = None,
     device: options.Device = "auto",
+    only: options.Only = None,
     shape: options.Shapes = None,
     max_shape: options.MaxShapes = None,
     value: options.Values = None,
@@ -49,7 +50,7 @@ def bench(
     """Measure latency, throughput and each kernel's time against the device's ceilings."""
     if trace is not None:
         options.check_output(trace, ".json")
-    source, largest = api.read(model), shapes.parse_max_shapes(max_shape)
+    source, largest = api.read(model, only), shapes.parse_max_shapes(max_shape)
     feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value, largest)
     ahead = api.ahead_of(source, feeds, largest)
     with api.load(source, device, precision=precision, keep_fp32=keep_fp32 or (), tune=tune, **ahead) as session:

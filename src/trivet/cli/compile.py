@@ -16,6 +16,7 @@ def compile(
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.trivet", help="The artifact to write.")],
     targets: options.Targets = None,
     device: options.Device = "auto",
+    only: options.Only = None,
     shape: options.Shapes = None,
     max_shape: options.MaxShapes = None,
     value: options.Values = None,
@@ -32,7 +33,7 @@ def compile(
     """
     options.check_output(output, ".trivet")
     options.check_destination(targets, device)
-    source = api.read_onnx(model)
+    source = api.read_onnx(model, only)
     variants = [known and shapes.implied(source, known) for known in shapes.parse_variants(shape)]
     values, buckets = shapes.parse_values(source.inputs, value), shapes.parse_buckets(bucket)
     chosen = [named(name) for name in targets] if targets else [api.device_target(device)]

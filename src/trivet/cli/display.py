@@ -26,7 +26,7 @@ def print_json(document: object) -> None:
 
 def flat(array: NDArray[Any]) -> list[Any]:
     """An array for JSON, which has no NaN or infinity: they become null."""
-    return [value if math.isfinite(value) else None for value in array.ravel().tolist()]
+    return [value if isinstance(value, str) or math.isfinite(value) else None for value in array.ravel().tolist()]
 
 
 def plain(text: object) -> str:

@@ -12,6 +12,7 @@ from trivet.errors import ArtifactError
 from trivet.runtime import open_device
 from trivet.runtime.artifact import Artifact, Axis, Plan
 from trivet.runtime.artifact.extents import Extents
+from trivet.runtime.artifact.ports import Port, Ports
 from trivet.runtime.signature import Variant, format_shape
 from trivet.targets import named
 
@@ -20,6 +21,7 @@ def inspect(
     model: options.Model,
     targets: options.Targets = None,
     device: options.Device = "auto",
+    only: options.Only = None,
     shape: options.Shapes = None,
     max_shape: options.MaxShapes = None,
     value: options.Values = None,
@@ -34,7 +36,7 @@ def inspect(
     A plan with run-time axes is shown at --shape, or else at its capacities.
     """
     options.check_destination(targets, device)
-    loaded, variants = api.read(model), shapes.parse_variants(shape)
+    loaded, variants = api.read(model, only), shapes.parse_variants(shape)
     values, largest = shapes.parse_values(loaded.inputs, value), shapes.parse_max_shapes(max_shape)
     if isinstance(loaded, Artifact):
         api.check_artifact(loaded, precision, keep_fp32 or ())
@@ -53,18 +55,27 @@ def inspect(
         held = "".join(f"\n  {display.describe_plan(plan)}" for plan in artifact.plans)
         raise ArtifactError(f"No plan of this artifact fits the options. It holds:{held}")
     if as_json:
-        document = _signature(artifact) | {"buckets": artifact.buckets, "plans": [plan_json(*each) for each in shown]}
+        document = _signature(artifact.ports or artifact) | {
+            "buckets": artifact.buckets,
+            "plans": [plan_json(*each) for each in shown],
+        }
         if source:
             document["sources"] = {
                 each.binary: artifact.sources[each.binary] for plan, _ in shown for each in plan.launches
             }
         display.print_json(document)
         return
+    signature = artifact.ports or artifact
     display.print_table(
         ["Tensor", "Name", "Type", "Shape"],
         (
-            (role, spec.name, spec.dtype, format_shape(spec.shape))
-            for role, specs in (("input", artifact.inputs), ("output", artifact.outputs))
+            (
+                role,
+                spec.name,
+                spec.type if isinstance(spec, Port) and not spec.is_plain else spec.dtype,
+                format_shape(spec.shape),
+            )
+            for role, specs in (("input", signature.inputs), ("output", signature.outputs))
             for spec in specs
         ),
     )
@@ -97,7 +108,7 @@ def plan_json(plan: Plan, known: shapes.Shapes) -> dict[str, Any]:
     }
 
 
-def _signature(owner: Artifact | Plan) -> dict[str, Any]:
+def _signature(owner: Artifact | Ports | Plan) -> dict[str, Any]:
     return {"inputs": [asdict(spec) for spec in owner.inputs], "outputs": [asdict(spec) for spec in owner.outputs]}
 
 

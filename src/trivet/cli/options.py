@@ -31,6 +31,9 @@ Buckets = Annotated[
     list[str] | None,
     Option("--bucket", metavar="AXIS=32,64,128", help="A named axis's capacities, with a plan for each. Repeatable."),
 ]
+Only = Annotated[
+    list[str] | None, Option("--only", metavar="OUTPUT", help="Compute this output, and not the others. Repeatable.")
+]
 Tune = Annotated[float, Option("--tune", metavar="SECONDS", help="Search this long for faster kernels.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 

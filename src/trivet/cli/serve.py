@@ -37,6 +37,7 @@ def serve(
         Path | None, Option("--token-file", metavar="FILE", help="Read the token from a file.")
     ] = None,
     device: options.Device = "auto",
+    only: options.Only = None,
     shape: options.Shapes = None,
     max_shape: options.MaxShapes = None,
     value: options.Values = None,
@@ -70,7 +71,7 @@ def serve(
         if not 0 < number <= 1e6:
             raise UsageError(f"{flag} must be above 0 and at most a million, but is {number:g}.")
     access = AccessControl(host, read_token(token_file) if token_file else token)
-    source = api.read(model)
+    source = api.read(model, only)
     settings = Settings(
         name=_checked(_name_of(model) if name is None else name),
         port=port,

@@ -23,6 +23,7 @@ def verify(
     model: options.Model,
     inputs: options.Inputs = None,
     device: options.Device = "auto",
+    only: options.Only = None,
     shape: options.Shapes = None,
     max_shape: options.MaxShapes = None,
     value: options.Values = None,
@@ -42,7 +43,7 @@ def verify(
     """Compare a model's outputs with a reference, and name the first node that differs."""
     from trivet.tools.verify import verify as compare
 
-    source, largest = api.read_onnx(model), shapes.parse_max_shapes(max_shape)
+    source, largest = api.read_onnx(model, only), shapes.parse_max_shapes(max_shape)
     feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value, largest)
     report = compare(
         source,

@@ -85,6 +85,33 @@ class Marshaller:
         return stacked, np.array(shapes, np.int64).reshape(len(arrays), len(largest))
 
 
+def as_arrays(values: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    """For files and tables. Each item of a sequence becomes "name/0", and each key of maps a column, "name/key"."""
+    arrays: dict[str, NDArray[Any]] = {}
+    for name, value in values.items():
+        match value:
+            case None:
+                pass
+            case [dict() as first, *_]:
+                arrays |= {f"{name}/{key}": np.array([row[key] for row in value], np.float32) for key in first}
+            case list():
+                arrays |= {f"{name}/{position}": item for position, item in enumerate(value)}
+            case _:
+                array = np.asarray(value)
+                arrays[name] = array.astype(str) if array.dtype == object else array
+    return arrays
+
+
+def require_plain_inputs(ports: Ports | None) -> None:
+    """For the commands, whose inputs come from files or over the network."""
+    for port in ports.inputs if ports else ():
+        if not port.is_plain:
+            raise InputError(
+                f"Input {port.name!r} has the type {port.type}, and this command gives only tensors of numbers. "
+                "Run the model from Python, with `trivet.load`."
+            )
+
+
 def implied_shapes(ports: Iterable[Port], shapes: Mapping[str, Sequence[int]], values: Values) -> dict[str, Any]:
     """`shapes`, and those that follow for the other tensors of a sequence, or for those of an absent value."""
     implied = dict(shapes)

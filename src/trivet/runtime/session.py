@@ -228,7 +228,7 @@ class Session:
         interop = device.interop if isinstance(device, GpuDevice) else None
         if self._ports and (built := [port for port in self._ports.outputs if not port.is_plain]):
             raise InputError(
-                f"The output {built[0].name!r} is a {built[0].type}, which is built on the host. "
+                f"The output {built[0].name!r} has the type {built[0].type}, which is built on the host. "
                 "Give the inputs as NumPy arrays, or leave that output out with `outputs=`."
             )
         for spec in self._inputs:

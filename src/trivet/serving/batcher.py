@@ -188,7 +188,7 @@ class Batcher:
     def _infer(self, feeds: Arrays) -> Arrays:
         began = time.perf_counter()
         try:
-            return self.session.run(feeds)
+            return self.session.run_tensors(feeds)
         finally:
             self.running_seconds += time.perf_counter() - began
 

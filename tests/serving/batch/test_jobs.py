@@ -102,8 +102,8 @@ def runs(monkeypatch):
         seen.before(feeds)
         return real(session, feeds)
 
-    seen, real = Runs(), Session.run
-    monkeypatch.setattr(Session, "run", run)
+    seen, real = Runs(), Session.run_tensors
+    monkeypatch.setattr(Session, "run_tensors", run)
     return seen
 
 
@@ -549,7 +549,7 @@ def test_work_spreads_over_the_devices_and_goes_on_without_one_that_is_gone(batc
         session = real(source, "cpu", **options)
         session.device = replace(session.device, name=device)
         if device == "other" and failing:
-            session.run = lambda feeds: gone.append(True) or load(source, device)
+            session.run_tensors = lambda feeds: gone.append(True) or load(source, device)
         return session
 
     fill("in", 16)

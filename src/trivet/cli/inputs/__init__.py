@@ -12,6 +12,7 @@ from trivet.cli.inputs.seeded import seeded_input
 from trivet.errors import InputError, UsageError
 from trivet.inputs import Feeds, Preprocessing, kind_of, read_file
 from trivet.runtime.artifact import Artifact, TensorSpec
+from trivet.runtime.marshalling import require_plain_inputs
 from trivet.runtime.signature import format_shape, undecided
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def gather_feeds(
     largest: shapes.Shapes | None = None,
 ) -> Feeds:
     """A checked array for every input: from a file or `--value` where one is given, else seeded."""
+    require_plain_inputs(model.ports)
     feeds = shapes.only(shapes.parse_values(model.inputs, value_options), "--value")
     known = shapes.only(shapes.parse_variants(shape_options), "--shape")
     known |= {name: array.shape for name, array in feeds.items()}

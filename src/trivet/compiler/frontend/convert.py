@@ -93,7 +93,10 @@ class Converter:
             else build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype))
             for spec in port.tensors
         }
-        return value_from(port, tensors)
+        try:
+            return value_from(port, tensors)
+        except build.ShapeError as error:
+            raise ModelError(f"{port.shapes_name!r} needs a row for each item of {port.name!r}: {error}.") from error
 
 
 def _deciding_constant(spec: TensorSpec, shape: Shape, values: Mapping[str, Array]) -> Tensor:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Self
 from trivet.inputs import Feeds
 from trivet.inputs.layout import is_stack_of_planes
 from trivet.runtime.artifact import Artifact, TensorSpec
+from trivet.runtime.artifact.ports import Ports
+from trivet.runtime.marshalling import Marshaller, as_arrays
 from trivet.runtime.padding import Padding, pad
 from trivet.runtime.signature import batched_inputs, bind_shapes, check_feeds, shapes_of
 from trivet.serving.batcher import with_open_batch
@@ -26,6 +28,7 @@ class InputFormat:
     image: TensorSpec | None  # The same for an image, if the model takes one.
     batched: tuple[str, ...]  # Those whose first axis is the batch.
     fixed: int  # The size of a batch axis that the model fixes above 1, or 0.
+    ports: Ports | None
 
     @classmethod
     def of(cls, source: Model | Artifact, readable: Sequence[TensorSpec]) -> Self:
@@ -39,7 +42,7 @@ class InputFormat:
             (original,) = (spec for spec in inputs if spec.name == image.name)
             if len(image.shape) == 4 or is_stack_of_planes(original):
                 image = replace(image, shape=("?", *image.shape[1:]))
-        return cls(inputs, tuple(single), image, batched, fixed)
+        return cls(inputs, tuple(single), image, batched, fixed, source.ports)
 
     def fitting(self, kind: str | None) -> tuple[TensorSpec, ...]:
         """The inputs that a file of this kind is fitted to."""
@@ -69,7 +72,7 @@ class Sample:
         self._bare = bool(bare)
         self.arrays = check_feeds(input_format.inputs, values | feeds)
         self._shapes = bind_shapes(input_format.inputs, shapes_of(self.arrays))
-        self._batched = input_format.batched
+        self._batched, self._ports = input_format.batched, input_format.ports
         counts = {self._shapes[name][0] for name in input_format.batched}
         self.rows = counts.pop() if len(counts) == 1 else 0  # It is 0 if the sample can't be stacked.
         self._padding: Padding | None = None  # Set if it was padded.
@@ -91,6 +94,8 @@ class Sample:
         """The outputs without whatever was added to the inputs."""
         if self._padding:
             outputs = self._padding.trim(outputs, self._shapes)
+        if self._ports:
+            outputs = as_arrays(Marshaller(self._ports).unpack(outputs))
         if self._bare:
             outputs = {name: array[0, ...] if array.shape[:1] == (1,) else array for name, array in outputs.items()}
         return outputs

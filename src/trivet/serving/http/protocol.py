@@ -14,6 +14,7 @@ import orjson
 from numpy.typing import NDArray
 
 from trivet.runtime.artifact import TensorSpec
+from trivet.runtime.artifact.ports import STRING
 from trivet.runtime.artifact.symbols import ANY_RANK
 from trivet.runtime.padding import Arrays
 from trivet.runtime.signature import format_shape
@@ -65,14 +66,16 @@ class InferRequest:
 
 def datatype(dtype: str) -> str:
     """The protocol's name for NumPy's."""
-    return dtype.replace("bfloat", "bf").replace("float", "fp").upper()
+    return dtype.replace(STRING, "bytes").replace("bfloat", "bf").replace("float", "fp").upper()
 
 
 class Codec:
     """Reads and writes one model's messages. It checks all of a request but the sizes of its axes."""
 
-    def __init__(self, name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
-        self._name = name
+    def __init__(
+        self, name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], strings: Sequence[str] = ()
+    ) -> None:
+        self._name, self._strings = name, strings
         self._inputs = {spec.name: (spec, datatype(spec.dtype), numpy_type(spec.dtype)) for spec in inputs}
         self._outputs = {spec.name: datatype(spec.dtype) for spec in outputs}
         self._read_cached = functools.lru_cache(maxsize=256)(self._read)
@@ -98,11 +101,13 @@ class Codec:
         for name, in_binary in request.outputs.items():
             array = results[name]
             tensor: dict[str, Any] = {"name": name, "datatype": self._outputs[name], "shape": array.shape}
+            flat = array.reshape(-1)
+            texts = [self._strings[number] for number in flat.tolist()] if tensor["datatype"] == "BYTES" else None
             if in_binary:
-                tensor["parameters"] = {"binary_data_size": array.nbytes}
-                binary.append(array.reshape(-1).view(np.uint8).data)
+                binary.append(flat.view(np.uint8).data if texts is None else _with_lengths(texts))
+                tensor["parameters"] = {"binary_data_size": binary[-1].nbytes}
             else:
-                tensor["data"] = _as_json(array.reshape(-1))
+                tensor["data"] = _as_json(flat) if texts is None else texts
             tensors.append(tensor)
         document: dict[str, Any] = {"model_name": self._name, "model_version": VERSION, "outputs": tensors}
         if request.id is not None:
@@ -237,6 +242,10 @@ def _from_json(name: str, data: object, shape: list[int], dtype: np.dtype[Any]) 
         except (ArithmeticError, TypeError, ValueError):
             pass
     raise _malformed(f"The data of input {name!r} holds a value that is not of the datatype {datatype(dtype.name)}.")
+
+
+def _with_lengths(texts: Iterable[str]) -> memoryview:
+    return memoryview(b"".join(len(data).to_bytes(4, "little") + data for data in map(str.encode, texts)))
 
 
 def _as_json(flat: NDArray[Any]) -> object:

@@ -12,6 +12,7 @@ from prometheus_client.exposition import choose_encoder
 from trivet.compiler.frontend import Model
 from trivet.errors import TrivetError
 from trivet.runtime.artifact import Artifact
+from trivet.runtime.marshalling import require_plain_inputs
 from trivet.serving.http import metadata
 from trivet.serving.http.access import AccessControl
 from trivet.serving.http.bodies import HttpExchange, MemoryBudget
@@ -41,7 +42,9 @@ class Service:
         self.last_request = 0.0  # When one last came.
         self.metrics = metrics = Metrics()
         self._settings, self._access, self._memory = settings, access, MemoryBudget(settings.max_body)
-        self._codec = Codec(settings.name, source.inputs, source.outputs)
+        require_plain_inputs(source.ports)
+        outputs, strings = (source.ports or source).outputs, source.ports.strings if source.ports else ()
+        self._codec = Codec(settings.name, source.inputs, metadata.served_outputs(outputs), strings)
         metrics.ready.set_function(lambda: not self._why_not_ready())
         metrics.queued.set_function(lambda: self.engine[1].queued if self.engine else 0)
         metrics.held_bytes.set_function(lambda: self._memory.held)
@@ -49,7 +52,7 @@ class Service:
         name = settings.name
         roots = f"/v2/models/{name}", f"/v2/models/{name}/versions/{VERSION}"
         of_model: dict[str, _Endpoint] = {
-            "": lambda _: document(metadata.model(name, source.inputs, source.outputs)),
+            "": lambda _: document(metadata.model(name, source.inputs, outputs)),
             "/ready": lambda _: self._readiness({"name": name}),
             "/config": lambda _: document(metadata.config(name, self._require_ready()[0], settings.max_batch)),
             "/stats": lambda _: document(metadata.statistics(name, metrics)),

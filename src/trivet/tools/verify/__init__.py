@@ -1,17 +1,23 @@
 """Compare a model's outputs with a reference, and find the cause of any difference."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
+import onnx
+
 from trivet import api
 from trivet.compiler.frontend import Model
+from trivet.compiler.frontend.pruning import prune
+from trivet.compiler.frontend.scopes import separate_scopes
 from trivet.compiler.graph.passes.precision import HALVES, supports_half
 from trivet.compiler.ir import BF16, F16, F32, TF32
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import UsageError
 from trivet.runtime import open_device
+from trivet.runtime.marshalling import Marshaller, as_arrays
 from trivet.runtime.signature import shapes_of
 from trivet.tools.verify.experiment import Experiment, run_past_overflow
 from trivet.tools.verify.localise import locate_fault
@@ -39,7 +45,8 @@ def verify(
     """The verdict comes from the very plan that `compile` gives for these options. Others run only to explain it."""
     if tolerance is not None and not 0 <= tolerance < 1:
         raise UsageError(f"The tolerance is a share of an output's largest value, from 0 to 1, but is {tolerance}.")
-    oracle = Reference(model, reference)
+    selected = _selected(model)
+    oracle = Reference(selected, reference)
     ahead = api.ahead_of(model, feeds, max_shapes)
     with api.load(model, device, precision=precision, keep_fp32=keep_fp32, **ahead) as session:
         executable, info = session.executable(shapes_of(feeds), ahead["values"]), session.device
@@ -48,7 +55,7 @@ def verify(
     precision = executable.plan.precision
     types = half_types(oracle.proto) | {{"tf32": TF32, **HALVES}[precision] if precision else F32}
     limit = max(_TOLERANCES.get(dtype, 0) for dtype in types) if tolerance is None else tolerance
-    errors = {name: error_of(array, expected[name]) for name, array in actual.items()}
+    errors = _errors(model, actual, expected)
     outputs = tuple(Comparison(name, error, error <= limit) for name, error in errors.items())
     report = Verification(info.name, precision, oracle.name, limit, outputs)
     if report.agrees:
@@ -57,8 +64,15 @@ def verify(
         return report
 
     _log.info("The outputs differ. Looking for the cause.")
+    if model.ports:  # The experiments below follow plain tensors.
+        with api.load(model, info.name, **ahead) as session:
+            in_own_types = _errors(model, session.run_tensors(feeds), expected)
+        if precision and max(in_own_types.values()) <= limit:
+            detail = f"The outputs agree without {precision}. In such a model, the node can't be found."
+            return replace(report, finding=Discrepancy("rounding", None, None, detail))
+        return replace(report, finding=Discrepancy("fault", None, None, "In such a model, the node can't be found."))
     with closing(open_device(info.name)) as opened:
-        experiment = Experiment(model, feeds, expected, limit, opened)
+        experiment = Experiment(selected, feeds, expected, limit, opened)
         if executable.plan.axes and experiment.passes(precision, keep_fp32):
             detail = "The plan for exactly these shapes agrees. The one with run-time axes does not, so use `--shape`."
             return replace(report, finding=Discrepancy("fault", None, None, detail))
@@ -71,3 +85,24 @@ def verify(
             coarse = replace(experiment, tolerance=_TOLERANCES[BF16] if tolerance is None else tolerance)
             finding = replace(finding, bf16_agrees=coarse.passes("bf16", keep_fp32))
     return replace(report, finding=finding)
+
+
+def _errors(model: Model, tensors: Mapping[str, Array], expected: Mapping[str, Array]) -> dict[str, float]:
+    """An array that only one side has, such as a further item of a sequence, is infinitely wrong."""
+    actual = as_arrays(Marshaller(model.ports).unpack(tensors)) if model.ports else tensors
+    both = actual.keys() & expected.keys()
+    return {
+        name: error_of(actual[name], expected[name]) if name in both else math.inf for name in {**actual, **expected}
+    }
+
+
+def _selected(model: Model) -> Model:
+    """The model, with a file that has only the selected outputs. A reference may lack the others' ops too."""
+    if not model.selection:
+        return model
+    proto = onnx.ModelProto.FromString(model.data)
+    separate_scopes(proto.graph)
+    used = prune(proto.graph, model.selection)
+    for value in [value for value in proto.graph.input if value.name not in used]:
+        proto.graph.input.remove(value)
+    return replace(model, data=proto.SerializeToString(), selection=())

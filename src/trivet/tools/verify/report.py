@@ -57,7 +57,7 @@ def error_of(actual: Array, expected: Array) -> float:
     """
     if actual.shape != expected.shape:
         return math.inf
-    if expected.dtype.kind in "biu":
+    if expected.dtype.kind in "biuOU":
         return 0 if np.array_equal(actual, expected) else math.inf
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     differing = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
