@@ -47,7 +47,9 @@ class Case:
         graph.input.extend(_declare(name, value) for name, value in self.feeds.items())
         names = [name for node in graph.node for name in node.output if re.match(r"y\d*$", name)]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        self.model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", self.opset)])
+        opsets = {node.domain: 1 for node in graph.node} | {"": self.opset}
+        imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+        self.model = helper.make_model(graph, ir_version=10, opset_imports=imports)
         self.expected = dict(zip(names, reference(self.model, self.feeds), strict=True))
         del self.model.graph.output[:]
         self.model.graph.output.extend(_declare(name, value) for name, value in self.expected.items())

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from trivet.compiler.graph.indices import checked
 from trivet.compiler.ir import BOOL, I32, Size, apply, as_expr, capacity, larger
 
 
-def _split_heads(x: Tensor, heads: int) -> Tensor:
+def split_heads(x: Tensor, heads: int) -> Tensor:
     """[batch, sequence, heads * head_dim] as [batch, heads, sequence, head_dim], unless it has four axes already."""
     if x.rank == 4:
         return x
@@ -22,7 +23,7 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
     return build.move_axis(build.reshape(x, (*x.shape[:2], heads, head_dim)), 2, 1)
 
 
-def _join_heads(x: Tensor, rank: int) -> Tensor:
+def join_heads(x: Tensor, rank: int) -> Tensor:
     batch, heads, sequence, head_dim = x.shape
     return x if rank == 4 else build.reshape(build.move_axis(x, 1, 2), (batch, sequence, heads * head_dim))
 
@@ -36,29 +37,48 @@ def _grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
     return build.full(shape, 0, a.dtype) if a.size == 0 else build.make(ops.MatMul(), [a, b], shape)
 
 
+def scaled_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    """Without a scale, they are divided by the root of the head's width."""
+    head_dim = as_expr(larger(q.shape[3], 1), table_type(q.shape[3]))
+    return mul(_grouped_matmul(q, k), 1 / apply("sqrt", head_dim) if scale is None else scale)
+
+
+def soft_capped(scores: Tensor, cap: float) -> Tensor:
+    return mul(elementwise("tanh", mul(scores, 1 / cap)), cap) if cap > 0 else scores
+
+
+def with_masks(scores: Tensor, *masks: Tensor | None) -> Tensor:
+    """A boolean mask says which keys a query sees, and any other is added."""
+    for mask in (build.conform(mask, scores.shape) for mask in masks if mask):
+        scores = elementwise("select", mask, scores, -math.inf) if mask.dtype is BOOL else add(scores, mask)
+    return scores
+
+
+def weights_of(scores: Tensor, *, blind: bool = False) -> Tensor:
+    """With `blind`, a query may see no key, and its weights are then zero."""
+    weights = build.softmax(scores, [3])
+    return elementwise("select", elementwise("isnan", weights), 0, weights) if blind else weights
+
+
+def weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
+    return _grouped_matmul(weights, build.cast(build.move_axis(v, 2, 3), weights.dtype))
+
+
 @lowers("Attention")
 def _attention(node: Node) -> list[Tensor]:
-    q = _split_heads(node[0], node.attribute("q_num_heads", 0))
-    k, v = (_split_heads(node[i], node.attribute("kv_num_heads", 0)) for i in (1, 2))
+    q = split_heads(node[0], node.attribute("q_num_heads", 0))
+    k, v = (split_heads(node[i], node.attribute("kv_num_heads", 0)) for i in (1, 2))
     past: Size = 0
     if node.optional(4) or node.optional(5):
         k, v, past = build.concat([node[4], k], 2), build.concat([node[5], v], 2), node[4].shape[2]
 
-    head_dim = as_expr(larger(q.shape[3], 1), table_type(q.shape[3]))
-    scores = capped = mul(_grouped_matmul(q, k), node.attribute("scale", 1 / apply("sqrt", head_dim)))
-    if (cap := node.attribute("softcap")) > 0:
-        capped = mul(elementwise("tanh", mul(scores, 1 / cap)), cap)
-    masked = capped
-    masks = _given_mask(node, k.shape[2]), _position_mask(node, q.shape[2], k.shape[2], past)
-    for mask in (build.conform(mask, scores.shape) for mask in masks if mask):
-        masked = elementwise("select", mask, masked, -math.inf) if mask.dtype is BOOL else add(masked, mask)
-    weights = build.softmax(masked, [3])
-    if node.optional(3) or node.optional(6) or node.attribute("left_window_size", -1) >= 0:  # A query may see no key.
-        weights = elementwise("select", elementwise("isnan", weights), 0, weights)
-
-    y = _grouped_matmul(weights, build.cast(build.move_axis(v, 2, 3), q.dtype))
+    scores = scaled_scores(q, k, node.attribute("scale"))
+    capped = soft_capped(scores, node.attribute("softcap"))
+    masked = with_masks(capped, _given_mask(node, k.shape[2]), _position_mask(node, q.shape[2], k.shape[2], past))
+    blind = any([node.optional(3), node.optional(6), node.attribute("left_window_size", -1) >= 0])
+    weights = weights_of(masked, blind=blind)
     stage = (scores, capped, masked, weights)[node.attribute("qk_matmul_output_mode")]
-    return [_join_heads(y, node[0].rank), k, v, stage]
+    return [join_heads(weighted_sum(weights, v), node[0].rank), k, v, stage]
 
 
 def _given_mask(node: Node, keys: Size) -> Tensor | None:
@@ -88,20 +108,27 @@ def _position_mask(node: Node, queries: Size, keys: Size, past: Size) -> Tensor 
 
 @lowers("RotaryEmbedding")
 def _rotary_embedding(node: Node) -> Tensor:
-    """A reversed view swaps the two features of each pair, so that one expression rotates both."""
-    x, positions = _split_heads(node[0], node.attribute("num_heads", 0)), node.optional(3)
+    x, tables = split_heads(node[0], node.attribute("num_heads", 0)), [node[1], node[2]]
+    if positions := node.optional(3):
+        tables = [build.index_select(table, 0, checked(positions, table.shape[0])) for table in tables]
+    rotary_dim = node.attribute("rotary_embedding_dim") or x.shape[3]
+    return join_heads(rotate(x, tables, rotary_dim, interleaved=node.attribute("interleaved")), node[0].rank)
+
+
+def rotate(x: Tensor, tables: Sequence[Tensor], rotary_dim: Size, *, interleaved: int) -> Tensor:
+    """Turn the first features of each head by the angles whose cosines and sines are [batch, sequence, pairs].
+
+    A reversed view swaps the two features of each pair, so that one expression rotates both.
+    """
     *outer, head_dim = x.shape
-    rotary_dim = node.attribute("rotary_embedding_dim") or head_dim
     problem = f"its tables do not hold one angle for each pair of {rotary_dim} features"
     build.require(rotary_dim <= head_dim, problem)
     angles = quotient(rotary_dim, 2, problem)
-    axis, split = (4, (angles, 2)) if node.attribute("interleaved") else (3, (2, angles))
-    tables = [build.relabel_axis(node[i], -1, angles, problem) for i in (1, 2)]
-    if positions:
-        tables = [build.index_select(table, 0, checked(positions, table.shape[0])) for table in tables]
+    axis, split = (4, (angles, 2)) if interleaved else (3, (2, angles))
+    tables = [build.relabel_axis(table, -1, angles, problem) for table in tables]
     cos, sin = (build.conform(unsqueeze(unsqueeze(table, 1), axis), (*outer, *split)) for table in tables)
     pairs = build.reshape(build.narrow(x, 3, 0, rotary_dim), (*outer, *split))
     signs = along(build.constant(np.array([-1, 1]), x.dtype.arithmetic), axis, 5)
     y = add(mul(pairs, cos), mul(build.take(pairs, axis, range(1, -1, -1)), mul(sin, signs)))
-    y = build.concat([build.reshape(y, (*outer, rotary_dim)), build.narrow(x, 3, rotary_dim, head_dim - rotary_dim)], 3)
-    return _join_heads(y, node[0].rank)
+    rest = build.narrow(x, 3, rotary_dim, head_dim - rotary_dim)
+    return build.concat([build.reshape(y, (*outer, rotary_dim)), rest], 3)

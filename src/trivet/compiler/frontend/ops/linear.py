@@ -24,12 +24,12 @@ def _matmul(node: Node) -> Tensor:
 def _gemm(node: Node) -> Tensor:
     pairs = (node[0], node.attribute("transA")), (node[1], node.attribute("transB"))
     a, b = (build.move_axis(x, -1, -2) if swapped and x.rank > 1 else x for x, swapped in pairs)
-    y = _scaled(numpy_matmul(a, b), node.attribute("alpha"))
+    y = scaled(numpy_matmul(a, b), node.attribute("alpha"))
     c, beta = node.optional(2), node.attribute("beta")
-    return y if c is None or beta == 0 else build.add(y, build.broadcast(_scaled(c, beta), y.shape))
+    return y if c is None or beta == 0 else build.add(y, build.broadcast(scaled(c, beta), y.shape))
 
 
-def _scaled(x: Tensor, factor: float) -> Tensor:
+def scaled(x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
     return build.mul(x, factor) if x.dtype.is_float else build.cast(build.mul(build.cast(x, F64), factor), x.dtype)

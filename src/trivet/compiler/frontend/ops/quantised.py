@@ -10,7 +10,7 @@ from trivet.compiler.graph.build import add, cast, div, elementwise, mul, sub, w
 from trivet.compiler.ir import F32, I32, DType, ceil_div, equal
 
 
-def _broadcastable(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
+def broadcastable(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
     """A per-tensor, per-axis or per-block scale or zero point, shaped so that it broadcasts against `x`."""
     if parameter.size == 1:
         return build.reshape(parameter, ())
@@ -26,7 +26,7 @@ def _broadcastable(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> T
 
 def _parameters(node: Node) -> tuple[Tensor, Tensor | None]:
     x, axis, block, zero = node[0], node.attribute("axis", 1), node.attribute("block_size", 0), node.optional(2)
-    return _broadcastable(node[1], x, axis, block), zero and _broadcastable(zero, x, axis, block)
+    return broadcastable(node[1], x, axis, block), zero and broadcastable(zero, x, axis, block)
 
 
 def _type(node: Node, attribute: str, default: DType) -> DType:
@@ -34,13 +34,13 @@ def _type(node: Node, attribute: str, default: DType) -> DType:
     return dtype_of(code, f"The {attribute} of {node.op_type} {node.proto.name!r}") if code else default
 
 
-def _round_and_saturate(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+def round_and_saturate(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     build.require(not dtype.is_float, f"it can't quantise to {dtype.value}")
     scaled = elementwise("round", scaled)
     return cast(elementwise("clip", add(scaled, cast(zero, scaled.dtype)) if zero else scaled, *dtype.limits), dtype)
 
 
-def _minus_zero_point(x: Tensor, zero: Tensor | None, dtype: DType = I32) -> Tensor:
+def minus_zero_point(x: Tensor, zero: Tensor | None, dtype: DType = I32) -> Tensor:
     return sub(cast(x, dtype), cast(zero, dtype)) if zero else cast(x, dtype)
 
 
@@ -49,13 +49,13 @@ def _quantize(node: Node) -> Tensor:
     scale, zero = _parameters(node)
     precision = _type(node, "precision", scale.dtype if scale.dtype.is_float else F32)
     scaled = cast(div(*(widen(cast(x, precision)) for x in (node[0], scale))), precision)
-    return _round_and_saturate(widen(scaled), zero, zero.dtype if zero else _type(node, "output_dtype", DType.U8))
+    return round_and_saturate(widen(scaled), zero, zero.dtype if zero else _type(node, "output_dtype", DType.U8))
 
 
 @lowers("DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
     scale, zero = _parameters(node)
-    return cast(mul(_minus_zero_point(node[0], zero, F32), cast(scale, F32)), _type(node, "output_dtype", scale.dtype))
+    return cast(mul(minus_zero_point(node[0], zero, F32), cast(scale, F32)), _type(node, "output_dtype", scale.dtype))
 
 
 @lowers("DynamicQuantizeLinear")
@@ -65,11 +65,11 @@ def _dynamic_quantize(node: Node) -> list[Tensor]:
         elementwise(kind, build.reshape(build.reduce(x, kind, range(x.rank)), ()), 0) for kind in ("min", "max")
     )
     scale = elementwise("select", elementwise("eq", least, most), 1, div(sub(most, least), levels))
-    zero = _round_and_saturate(div(elementwise("neg", least), scale), None, DType.U8)
-    return [_round_and_saturate(div(x, scale), zero, DType.U8), scale, zero]
+    zero = round_and_saturate(div(elementwise("neg", least), scale), None, DType.U8)
+    return [round_and_saturate(div(x, scale), zero, DType.U8), scale, zero]
 
 
-def _for_rows(parameter: Tensor) -> Tensor:
+def for_rows(parameter: Tensor) -> Tensor:
     """The left matrix's scale or zero point. A vector has one for each row."""
     return along(parameter, 0, 2) if parameter.rank == 1 and parameter.size != 1 else parameter
 
@@ -77,21 +77,21 @@ def _for_rows(parameter: Tensor) -> Tensor:
 @lowers("MatMulInteger")
 def _matmul_integer(node: Node) -> Tensor:
     a_zero, b_zero = node.optional(2), node.optional(3)
-    return numpy_matmul(_minus_zero_point(node[0], a_zero and _for_rows(a_zero)), _minus_zero_point(node[1], b_zero))
+    return numpy_matmul(minus_zero_point(node[0], a_zero and for_rows(a_zero)), minus_zero_point(node[1], b_zero))
 
 
 @lowers("QLinearMatMul")
 def _qlinear_matmul(node: Node) -> Tensor:
-    total = numpy_matmul(_minus_zero_point(node[0], _for_rows(node[2])), _minus_zero_point(node[3], node[5]))
-    scale = div(mul(widen(_for_rows(node[1])), node[4]), node[6])
-    return _round_and_saturate(mul(cast(total, F32), scale), node[7], node[7].dtype)
+    total = numpy_matmul(minus_zero_point(node[0], for_rows(node[2])), minus_zero_point(node[3], node[5]))
+    scale = div(mul(widen(for_rows(node[1])), node[4]), node[6])
+    return round_and_saturate(mul(cast(total, F32), scale), node[7], node[7].dtype)
 
 
 def _convolve(node: Node, x: Tensor, x_zero: Tensor | None, w: Tensor, w_zero: Tensor | None) -> Tensor:
     return convolve(
         node,
-        _minus_zero_point(x, x_zero and build.reshape(x_zero, ())),
-        _minus_zero_point(w, w_zero and _broadcastable(w_zero, w, 0)),
+        minus_zero_point(x, x_zero and build.reshape(x_zero, ())),
+        minus_zero_point(w, w_zero and broadcastable(w_zero, w, 0)),
     )
 
 
@@ -105,5 +105,5 @@ def _qlinear_conv(node: Node) -> Tensor:
     total = _convolve(node, node[0], node[2], node[3], node[5])
     if bias := node.optional(8):
         total = add(total, along(bias, 1, total.rank))
-    x_scale, w_scale, y_scale, zero = (_broadcastable(node[i], total, 1) for i in (1, 4, 6, 7))
-    return _round_and_saturate(mul(cast(total, F32), div(mul(x_scale, w_scale), y_scale)), zero, zero.dtype)
+    x_scale, w_scale, y_scale, zero = (broadcastable(node[i], total, 1) for i in (1, 4, 6, 7))
+    return round_and_saturate(mul(cast(total, F32), div(mul(x_scale, w_scale), y_scale)), zero, zero.dtype)
