@@ -26,8 +26,8 @@ else:
 
     def __getattr__(name: str) -> object:
         """Import each public name on first use, so that `import trivet` costs nothing."""
-        if name == "backend":
-            return importlib.import_module("trivet.backend")
+        if name in ("backend", "ort"):
+            return importlib.import_module(f"trivet.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'trivet' has no attribute {name!r}")
         return getattr(importlib.import_module(f"trivet.{_HOMES[name]}"), name)

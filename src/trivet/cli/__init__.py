@@ -12,7 +12,7 @@ import typer
 from trivet.errors import TrivetError
 from trivet.support.version import __version__
 
-_COMMANDS = "run compile inspect verify bench serve batch devices monitor doctor explain kernel"
+_COMMANDS = "run exec compile inspect verify bench serve batch devices monitor doctor explain kernel"
 
 
 def _application(arguments: Sequence[str]) -> typer.Typer:
@@ -25,7 +25,7 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command()(getattr(module, name))
+            app.command(context_settings=getattr(module, "SETTINGS", None))(getattr(module, name))
     return app
 
 

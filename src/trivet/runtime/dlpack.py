@@ -7,6 +7,7 @@ interpreter has ended. Tensors are routinely freed at both of those moments.
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p, py_object
@@ -18,12 +19,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.errors import InputError
+from trivet.support.extras import numpy_type
 
 DLDevice = tuple[int, int]
 """A device type and a device id."""
 
 DEVICE_TYPES = {"cuda": 2, "rocm": 10}
-_HOST_DEVICE_TYPES = (1, 3, 11)  # Ordinary memory, and the pinned memory of CUDA and ROCm.
+HOST_DEVICE_TYPES = (1, 3, 11)  # Ordinary memory, and the pinned memory of CUDA and ROCm.
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _BFLOAT = 4
 _VERSIONED_OFFSET = 32  # A versioned capsule has its version, manager, deleter and flags before the tensor.
@@ -62,15 +64,7 @@ class DeviceInput:
                 capsule = self.source.__dlpack__(stream=stream)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise _unexportable(self.name, error) from error
-        tensor = tensor_in(capsule)
-        shape, dense = tuple(tensor.shape[: tensor.ndim]), 1
-        for axis in reversed(range(tensor.ndim if tensor.strides and 0 not in shape else 0)):
-            if shape[axis] > 1 and tensor.strides[axis] != dense:
-                raise InputError(f"Input {self.name!r} is not contiguous. Make it so, as `.contiguous()` does.")
-            dense *= shape[axis]
-        dtype = _TYPE_NAMES.get(tensor.code, f"DLPack type {tensor.code}:") + str(tensor.bits)
-        dtype += f"x{tensor.lanes}" if tensor.lanes != 1 else ""
-        return BorrowedTensor(tensor.data + tensor.byte_offset, shape, "bool" if dtype == "bool8" else dtype, capsule)
+        return borrow(self.name, capsule)[0]
 
     def _made_current(self) -> AbstractContextManager[Any]:
         """PyTorch exports only from its current device, after the work on that device's current stream.
@@ -83,12 +77,19 @@ class DeviceInput:
 
 @dataclass(frozen=True)
 class BorrowedTensor:
-    """A dense tensor on a GPU. The capsule is never consumed, so its destructor releases the producer's tensor."""
+    """A dense tensor on a GPU, which lives as long as its `owner`.
+
+    A capsule is never consumed, so its destructor releases the producer's tensor.
+    """
 
     address: int
     shape: tuple[int, ...]
     dtype: str
-    capsule: object
+    owner: object
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * numpy_type(self.dtype).itemsize
 
 
 def receive(name: str, source: Any) -> NDArray[Any] | DeviceInput:
@@ -96,10 +97,24 @@ def receive(name: str, source: Any) -> NDArray[Any] | DeviceInput:
     try:
         kind, index = source.__dlpack_device__()
         return (
-            np.from_dlpack(source) if kind in _HOST_DEVICE_TYPES else DeviceInput(name, source, (int(kind), int(index)))
+            np.from_dlpack(source) if kind in HOST_DEVICE_TYPES else DeviceInput(name, source, (int(kind), int(index)))
         )
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise _unexportable(name, error) from error
+
+
+def borrow(name: str, capsule: object) -> tuple[BorrowedTensor, DLDevice]:
+    """The dense tensor in a capsule, and where it is."""
+    tensor = tensor_in(capsule)
+    shape, dense = tuple(tensor.shape[: tensor.ndim]), 1
+    for axis in reversed(range(tensor.ndim if tensor.strides and 0 not in shape else 0)):
+        if shape[axis] > 1 and tensor.strides[axis] != dense:
+            raise InputError(f"Input {name!r} is not contiguous. Make it so, as `.contiguous()` does.")
+        dense *= shape[axis]
+    dtype = _TYPE_NAMES.get(tensor.code, f"DLPack type {tensor.code}:") + str(tensor.bits)
+    dtype += f"x{tensor.lanes}" if tensor.lanes != 1 else ""
+    borrowed = BorrowedTensor(tensor.data + tensor.byte_offset, shape, "bool" if dtype == "bool8" else dtype, capsule)
+    return borrowed, (tensor.device_type, tensor.device_id)
 
 
 def lend(

@@ -7,7 +7,9 @@ import functools
 import tempfile
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from ctypes import c_int64, c_void_p
 from typing import Any, Generic, TypeVar, cast
 
@@ -25,7 +27,19 @@ _Dispatch = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64, c_void_
 _PROGRESS_BYTES = 128  # Of a `struct trivet_progress`.
 _PAGE_BYTES = 4096
 
+_thread_limit: ContextVar[int] = ContextVar("thread_limit", default=0)
+
 T = TypeVar("T")
+
+
+@contextmanager
+def thread_limit(threads: int) -> Iterator[None]:
+    """If the block opens the CPU, by name or as the best device, that uses at most so many threads. 0 is no limit."""
+    token = _thread_limit.set(max(threads, 0))
+    try:
+        yield
+    finally:
+        _thread_limit.reset(token)
 
 
 class CpuBackend:
@@ -35,7 +49,7 @@ class CpuBackend:
     def open(self, index: int) -> CpuDevice:
         if index:
             raise DeviceError(f"There is no device cpu:{index}. Use 'cpu', which runs on every core.")
-        return CpuDevice()
+        return CpuDevice(min(_thread_limit.get() or host.cores(), host.cores()))
 
 
 class CpuDevice:

@@ -15,6 +15,7 @@ from trivet.compiler.frontend.tensors import array_of, external_tensors
 from trivet.compiler.ir import BF16, F16, DType
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import UnsupportedError, UsageError
+from trivet.ort.importer import real_onnxruntime
 
 _CHOICES = {"auto": ["onnxruntime", "onnx.reference"], "onnxruntime": ["onnxruntime"], "onnx": ["onnx.reference"]}
 _log = logging.getLogger("trivet")
@@ -47,8 +48,7 @@ class Reference:
         return {value.name: np.asarray(result) for value, result in zip(proto.graph.output, results, strict=True)}
 
     def _onnxruntime(self, proto: onnx.ModelProto, feeds: dict[str, Array]) -> Iterable[Array]:
-        import onnxruntime
-
+        onnxruntime = real_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4

@@ -1,6 +1,7 @@
 """Runs whose inputs and outputs stay on the GPU, and are ordered with the caller's streams through DLPack."""
 
 import math
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, cast
@@ -10,13 +11,15 @@ from numpy.typing import NDArray
 
 from trivet.runtime import dlpack
 from trivet.runtime.backends.gpu.allocator import CachedBuffer, CachingAllocator
-from trivet.runtime.backends.gpu.context import Context, address
+from trivet.runtime.backends.gpu.capture import CAPTURING
+from trivet.runtime.backends.gpu.context import Context, Handle, address
 from trivet.runtime.backends.gpu.driver import Driver
 from trivet.runtime.backends.gpu.recording import GpuRecording
 from trivet.runtime.device import Resource, Span
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.staging import Staging
-from trivet.support.extras import numpy_type
+
+Tensor = dlpack.BorrowedTensor | NDArray[Any]
 
 
 class DeviceTensor:
@@ -58,8 +61,34 @@ class DlpackInterop:
     def __init__(self, driver: Driver, context: Context, staging: Staging, allocator: CachingAllocator) -> None:
         self.device, self.stream = allocator.device, cast(int, context.stream)
         self._call, self._context, self._staging, self._allocator = driver.call, context, staging, allocator
+        self._allocating = threading.Lock()  # Tensors that belong to no session are made by any thread.
         with context:
             self._inputs_read = context.create_event().value
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> dlpack.BorrowedTensor:
+        with self._allocating:
+            buffer = self._allocator.allocate(math.prod(shape) * dtype.itemsize)
+        owner = DeviceTensor(self._allocator, buffer, shape, dtype)
+        return dlpack.BorrowedTensor(buffer.memory.value, shape, dtype.name, owner)
+
+    def transfer(self, target: Tensor, source: Tensor) -> None:
+        """Copy a tensor to, from or within the GPU, after the work on the default stream, and wait for that."""
+        with self._context:
+            self._call("stream_synchronize", None)
+            if isinstance(target, np.ndarray):
+                self._staging.download([self._span(cast(dlpack.BorrowedTensor, source))], [target])
+            else:
+                self._copy_in(self._span(target), source)
+                self._staging.synchronize()
+
+    def wait_for(self, stream: int) -> None:
+        with self._context:
+            self._call("stream_synchronize", stream)
+
+    def synchronize(self) -> None:
+        """Wait for every stream."""
+        with self._context, CAPTURING:
+            self._call("context_synchronize")
 
     def run(
         self,
@@ -90,12 +119,18 @@ class DlpackInterop:
 
         with self._context:
             for span, source in inputs:
-                if not isinstance(source, dlpack.BorrowedTensor):
-                    self._staging.upload([span], [source])
-                elif nbytes := math.prod(source.shape) * numpy_type(source.dtype).itemsize:
-                    call("copy", address(span), source.address, nbytes, stream)
+                self._copy_in(span, source)
             if pending:
                 self._staging.download([pending.span], [pending.host_copy()], launch)
             else:
                 launch()
         return tensors
+
+    def _copy_in(self, span: Span, source: Tensor) -> None:
+        if not isinstance(source, dlpack.BorrowedTensor):
+            self._staging.upload([span], [source])
+        elif nbytes := source.nbytes:
+            self._call("copy", address(span), source.address, nbytes, self.stream)
+
+    def _span(self, tensor: dlpack.BorrowedTensor) -> Span:
+        return Span(Handle(self._context, tensor.address, destroy=""), 0, tensor.nbytes)

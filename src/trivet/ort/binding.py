@@ -1,0 +1,170 @@
+"""I/O binding: runs whose inputs and outputs are in memory that the program chose, and that it may keep reusing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trivet.ort.failures import BadBinding, BadUsage
+from trivet.ort.values import OrtDevice, OrtValue
+from trivet.runtime.dlpack import BorrowedTensor
+
+MAX_REPEATS = 8
+"""For how many recent sets of addresses a binding can repeat its run at once."""
+
+Repeat = Callable[[], bool]
+"""Runs again on the same memory, unless it returns False."""
+
+
+class Session(Protocol):
+    def _takes(self, name: str) -> bool: ...
+
+    def _run_bound(self, inputs: Mapping[str, OrtValue], outputs: Mapping[str, Destination]) -> Repeat | None: ...
+
+
+@dataclass
+class Destination:
+    """Where an output goes: into the program's own `value` if that is `fixed`, and otherwise into one on `device`."""
+
+    name: str
+    device: OrtDevice
+    value: OrtValue
+    fixed: bool
+
+    def place(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> OrtValue:
+        """As in ONNX Runtime, a run overwrites the value that the last one made."""
+        value = self.value
+        if value.is_tensor() and value._tensor.shape == shape and value._dtype == dtype:
+            return value
+        if self.fixed:
+            raise BadBinding(
+                f"The output {self.name!r} is {dtype} {list(shape)}, but is bound to {value!r}. "
+                "Bind memory of that type and shape, or bind only a device."
+            )
+        self.value = OrtValue._empty(shape, dtype, self.device)
+        return self.value
+
+    def store(self, result: Any) -> None:
+        """Take a result of a run on the host."""
+        if isinstance(result, np.ndarray) and result.dtype != object and (self.fixed or self.value.has_value()):
+            self.place(result.shape, result.dtype).update_inplace(result)
+        elif self.fixed:
+            raise BadBinding(f"The output {self.name!r} is not a tensor of numbers. Bind only its name.")
+        else:
+            self.value = OrtValue(result)._moved(self.device)
+
+
+class IOBinding:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._inputs: dict[str, OrtValue] = {}
+        self._outputs: dict[str, Destination] = {}
+        self._pointers: dict[tuple[str, bool], tuple[object, ...]] = {}  # The arguments of the last binds by address.
+        self._repeat: Repeat | None = None  # For the bindings as they are.
+        self._repeats: dict[tuple[object, ...], Repeat] = {}  # By the bindings' addresses, the oldest first.
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
+        self.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(arr_on_cpu))
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        pointer = buffer_ptr, device_type, device_id, element_type, *shape
+        if self._pointers.get((name, False)) != pointer:
+            device = OrtDevice.make(device_type, device_id)
+            self.bind_ortvalue_input(name, OrtValue._at(buffer_ptr, shape, element_type, device))
+            self._pointers[name, False] = pointer
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        if not self._session._takes(name):
+            raise BadBinding(f"The model has no input {name!r}. `get_inputs()` lists them.")
+        self._inputs[name], self._repeat = _checked(ortvalue), None
+        self._pointers.pop((name, False), None)
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        device = OrtDevice.make(device_type, device_id)
+        if buffer_ptr is None:
+            return self._bind(Destination(name, device, OrtValue(None, device), fixed=False))
+        if element_type is None or shape is None:
+            raise BadUsage("An output that is bound to `buffer_ptr` needs `element_type` and `shape` too.")
+        pointer = buffer_ptr, device, element_type, *shape
+        if self._pointers.get((name, True)) != pointer:
+            self.bind_ortvalue_output(name, OrtValue._at(buffer_ptr, shape, element_type, device))
+            self._pointers[name, True] = pointer
+        return None
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._bind(Destination(name, _checked(ortvalue)._device, ortvalue, fixed=ortvalue.has_value()))
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs, self._pointers, self._repeat = {}, {}, None
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs, self._pointers, self._repeat = {}, {}, None
+
+    def synchronize_inputs(self) -> None:
+        """Wait for all the work on each GPU that holds an input or an output, on whichever stream it is."""
+        values = (*self._inputs.values(), *self.get_outputs())
+        for device in {value._device for value in values}:
+            if gpu := device.gpu:
+                gpu.interop.synchronize()
+
+    def synchronize_outputs(self) -> None:
+        """There is nothing to wait for: a run returns only once its outputs are written."""
+
+    def get_outputs(self) -> list[OrtValue]:
+        """In the order in which they were first bound."""
+        return [each.value for each in self._outputs.values()]
+
+    get_outputs_as_ortvaluevector = get_outputs
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [
+            each._data.copy() if isinstance(each._data, np.ndarray) else each._on_host() for each in self.get_outputs()
+        ]
+
+    def _bind(self, destination: Destination) -> None:
+        self._outputs[destination.name], self._repeat = destination, None
+        self._pointers.pop((destination.name, True), None)
+
+    def _run(self) -> None:
+        if not self._repeat and self._repeats:
+            self._repeat = self._repeats.get(self._addresses())
+        if self._repeat and self._repeat():
+            return
+        if not self._outputs:
+            raise BadBinding("No output is bound. Call `bind_output` for at least one.")
+        self._repeat = None  # The run may fail after it has replaced some outputs.
+        if repeat := self._session._run_bound(self._inputs, self._outputs):
+            self._repeat = self._repeats[self._addresses()] = repeat
+            if len(self._repeats) > MAX_REPEATS:
+                del self._repeats[next(iter(self._repeats))]
+
+    def _addresses(self) -> tuple[object, ...]:
+        outputs = {name: each.value for name, each in self._outputs.items()}
+        return tuple(
+            [
+                (name, value._device.index, data.address, data.shape, data.dtype)
+                if isinstance(data := value._data, BorrowedTensor)
+                else None
+                for name, value in (*self._inputs.items(), *outputs.items())
+            ]
+        )
+
+
+def _checked(value: OrtValue) -> OrtValue:
+    if not isinstance(value, OrtValue):
+        raise BadBinding(f"Expected an OrtValue, but got {type(value).__name__}. See `OrtValue.ortvalue_from_numpy`.")
+    return value
