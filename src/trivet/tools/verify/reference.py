@@ -16,6 +16,7 @@ from trivet.compiler.ir import BF16, F16, DType
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import UnsupportedError, UsageError
 from trivet.ort.importer import real_onnxruntime
+from trivet.runtime.marshalling import as_arrays
 
 _CHOICES = {"auto": ["onnxruntime", "onnx.reference"], "onnxruntime": ["onnxruntime"], "onnx": ["onnx.reference"]}
 _log = logging.getLogger("trivet")
@@ -45,7 +46,7 @@ class Reference:
             _log.info("%s can't run the model (%s). Using %s, which is slower.", self.name, reason, self._fallbacks[0])
             self.name = self._fallbacks.pop(0)
             return self.run(proto, feeds)
-        return {value.name: np.asarray(result) for value, result in zip(proto.graph.output, results, strict=True)}
+        return as_arrays({value.name: result for value, result in zip(proto.graph.output, results, strict=True)})
 
     def _onnxruntime(self, proto: onnx.ModelProto, feeds: dict[str, Array]) -> Iterable[Array]:
         onnxruntime = real_onnxruntime()
