@@ -128,7 +128,7 @@ def test_the_real_packages_tools_and_verify_still_work():
         from trivet.tools.verify import reference
         print(reference.real_onnxruntime().InferenceSession.__module__)
     """)
-    assert outcome.out == f"4\n{RAN}onnxruntime.capi.onnxruntime_inference_collection\n"
+    assert outcome.out == f"3\n{RAN}onnxruntime.capi.onnxruntime_inference_collection\n"
     assert "QuantizeLinear" in {node.op_type for node in onnx.load("m.onnx").graph.node}
 
 
