@@ -1,0 +1,111 @@
+"""Support vector machines, as LIBSVM has them."""
+
+import functools
+
+import numpy as np
+
+from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.compiler.frontend.ops.common import choice, unsqueeze
+from trivet.compiler.frontend.ops.ml.common import exact, parameters, samples, vector
+from trivet.compiler.frontend.ops.ml.linear import weighted_sums
+from trivet.compiler.frontend.ops.ml.scores import Classes, best, both_classes, transform_of, transformed
+from trivet.compiler.frontend.values import Value
+from trivet.compiler.graph import Tensor, build
+from trivet.compiler.graph.build import add, constant, elementwise, mul, sub
+from trivet.compiler.ir import F32, static
+
+_LEAST_PROBABILITY = 1e-7
+_MOST_SWEEPS, _TOLERANCE = 100, 0.005
+
+
+@lowers("ai.onnx.ml.SVMRegressor")
+@exact
+def _svm_regressor(node: Node) -> Tensor:
+    if count := node.attribute("n_supports"):
+        sums = build.matmul(_kernel(node, count), constant(parameters(node, "coefficients", 1, count)))
+    else:
+        sums = weighted_sums(node, 1)
+    scores = add(sums, _first_rho(node))
+    return sub(mul(build.cast(elementwise("gt", scores, 0), F32), 2), 1) if node.attribute("one_class") else scores
+
+
+@lowers("ai.onnx.ml.SVMClassifier")
+@exact
+def _svm_classifier(node: Node) -> tuple[Value, Tensor]:
+    """Each pair of classes has a machine, which votes for the first if its score is positive."""
+    classes, transform, sizes = Classes(node), transform_of(node), vector(node, "vectors_per_class", np.int64)
+    if not sizes.any():
+        return _linear_classifier(node, classes, transform)
+    build.require(len(sizes) == classes.count > 1, f"it has vectors for {len(sizes)} of {classes.count} classes")
+    kernel, (first, second) = _kernel(node, int(sizes.sum())), np.triu_indices(classes.count, 1)
+    # A vector has a coefficient against each class but its own.
+    owners = np.repeat(np.arange(classes.count), sizes)
+    coefficients = parameters(node, "coefficients", classes.count - 1, len(owners))
+    weights = np.where(owners == first[:, None], coefficients[second - 1], coefficients[first])
+    weights[(owners != first[:, None]) & (owners != second[:, None])] = 0
+    scores = add(build.matmul(kernel, constant(weights)), constant(parameters(node, "rho", len(first))))
+    wins = _against(build.cast(elementwise("gt", scores, 0), F32), classes.count)
+    labels = classes.labels(best(_sum(wins, 2)))
+    if node.attribute("prob_a"):
+        slope, offset = (constant(parameters(node, name, len(first))) for name in ("prob_a", "prob_b"))
+        platt = elementwise("sigmoid", elementwise("neg", add(mul(scores, slope), offset)))
+        platt = elementwise("clip", platt, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+        return labels, transformed(_coupled(_against(platt, classes.count)), transform)
+    if classes.count == 2:
+        return labels, both_classes(scores, transform, is_probability=transform != "NONE")
+    return labels, transformed(scores, transform)
+
+
+def _linear_classifier(node: Node, classes: Classes, transform: str) -> tuple[Value, Tensor]:
+    scores = add(weighted_sums(node, classes.count), _first_rho(node))
+    winners = best(scores)
+    if classes.count == 2 and not node.attribute("prob_a"):  # ONNX Runtime takes any high score for the second's.
+        highest = build.reduce(scores, "max", [1])
+        high = ("ge", highest, 0.5) if (vector(node, "coefficients") >= 0).all() else ("gt", highest, 0)
+        winners = elementwise("select", elementwise(*high), 1, winners)
+    return classes.labels(winners), transformed(scores, transform)
+
+
+def _first_rho(node: Node) -> Tensor:
+    build.require(bool(node.attribute("rho")), "its attribute 'rho' is missing")
+    return constant(vector(node, "rho")[:1])
+
+
+def _kernel(node: Node, count: int) -> Tensor:
+    """The kernel of each sample and each of that many support vectors."""
+    x = samples(node[0])
+    vectors = parameters(node, "support_vectors", count, static(x.shape[1]))
+    gamma, offset, degree = (
+        parameters(node, "kernel_params", 3).tolist() if node.attribute("kernel_params") else (0, 0, 0)
+    )
+    kind = choice(node, "kernel_type", ("LINEAR", "POLY", "RBF", "SIGMOID"))
+    if kind == "RBF":  # As a matmul, the distances would cancel for features that are far from zero.
+        differences = sub(unsqueeze(x, 2), constant(vectors.T.copy()))
+        return elementwise("exp", mul(_sum(mul(differences, differences), 1), -gamma))
+    products = build.matmul(x, constant(vectors))
+    if kind == "LINEAR":
+        return products
+    products = add(mul(products, gamma), offset)
+    if kind == "SIGMOID":
+        return elementwise("tanh", products)
+    return (
+        functools.reduce(mul, [products] * int(degree))
+        if degree in range(1, 9)
+        else elementwise("pow", products, degree)
+    )
+
+
+def _sum(x: Tensor, axis: int) -> Tensor:
+    return build.reshape(build.reduce(x, "sum", [axis]), x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def _against(shares: Tensor, count: int) -> Tensor:
+    """The share of each class against each other, from that of the first in each pair. Against itself it has none."""
+    pairs, upper = np.zeros((count, count), np.int32), np.triu(np.ones((count, count), np.float32), 1)
+    pairs[np.triu_indices(count, 1)] = range(static(shares.shape[1]))
+    spread = build.index_select(shares, 1, constant(pairs + pairs.T))
+    return add(mul(spread, constant(upper - upper.T)), constant(upper.T))
+
+
+def _coupled(shares: Tensor) -> Tensor:
+    raise UnsupportedNodeError("probabilities")
