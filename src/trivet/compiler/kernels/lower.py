@@ -44,6 +44,7 @@ from trivet.compiler.kernels.assertions import Assertions, Subject
 from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem
 from trivet.compiler.kernels.cpu.map import CpuMapProblem
+from trivet.compiler.kernels.cpu.merge import CpuMergeProblem
 from trivet.compiler.kernels.cpu.stencil import CpuStencilProblem
 from trivet.compiler.kernels.map import MapProblem
 from trivet.compiler.kernels.ordering import AccumulateProblem, InvertProblem, MergeProblem, SearchSortedProblem
@@ -204,7 +205,8 @@ class _GroupLowering:
         index = coordinates((*keys.shape, 1)[:3])
         key = LoadFunction(index, self._read(keys, index[: keys.rank]))
         label = self._load(labels[0]) if labels else LoadFunction(index[:2], index[1].to(I32))
-        return MergeProblem(self._store(), self._parameters(), op, key, label)
+        kind = CpuMergeProblem if self._target.is_cpu and keys.rank == 2 else MergeProblem
+        return kind(self._store(), self._parameters(), op, key, label)
 
     def _searchsorted(self, axis: int) -> SearchSortedProblem:
         (keys,) = self._anchor.inputs

@@ -93,8 +93,8 @@ class MergeProblem(_PerThreadProblem):
 
         def precedes(other: Expr) -> Expr:
             mine, theirs = self._deciding_letters(b, row, column, own, minimum(other, width - 1))
-            low, high = (mine, theirs) if op.descending else (theirs, mine)
-            return (other < width) & (_is_less(low, high) | ((other < column) & ~_is_less(high, low)))
+            tie_won = (other < column) & ~self.goes_before(mine, theirs)
+            return (other < width) & (self.goes_before(theirs, mine) | tie_won)
 
         total = b.private("total", I32, 1)[0]
         b.store(total, 0)
@@ -105,6 +105,9 @@ class MergeProblem(_PerThreadProblem):
         place = merge * op.kept + rank
         with b.when((rank < op.kept) & (place < stored_width)):
             self.write(b, row, b.let("place", place, stored_width), self.label(row, column))
+
+    def goes_before(self, a: Expr, b: Expr) -> Expr:
+        return _is_less(b, a) if self.op.descending else _is_less(a, b)
 
     def _deciding_letters(self, b: Builder, row: Expr, column: Expr, own: Expr, other: Expr) -> tuple[Expr, Expr]:
         """The first letters in which the keys of two columns differ. `own` is the very first of `column`."""
