@@ -55,7 +55,6 @@ def export(folder: Path, name: str) -> None:
 
 def strip(source: Path, folder: Path) -> None:
     """Copy a model, with only the mean and deviation of each large weight, in its `doc_string`."""
-    shutil.copy(source.with_suffix(".npz"), folder)
     model = onnx.load(source)
     for tensor in model.graph.initializer if source.stat().st_size > _WHOLE_BYTES else ():
         values = numpy_helper.to_array(tensor)
@@ -71,7 +70,7 @@ def strip(source: Path, folder: Path) -> None:
 def prepare(source: Path, scratch: Path) -> tuple[Path, Arrays, Arrays]:
     """The model to run, its inputs, and ONNX Runtime's outputs."""
     feeds, model = dict(np.load(source.with_suffix(".npz"))), onnx.load(source)
-    _draw_weights(model)
+    draw_weights(model)
     quantisers = [node for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"]
     cuts = list(dict.fromkeys(node.input[0] for node in quantisers))
     model.graph.output.extend(helper.make_tensor_value_info(name, _FLOAT, None) for name in cuts)
@@ -89,7 +88,7 @@ def prepare(source: Path, scratch: Path) -> tuple[Path, Arrays, Arrays]:
     return path, feeds, expected
 
 
-def _draw_weights(model: onnx.ModelProto) -> None:
+def draw_weights(model: onnx.ModelProto) -> None:
     rng = np.random.default_rng(0)
     for tensor in (tensor for tensor in model.graph.initializer if tensor.doc_string.startswith("[")):
         (mean, deviation), dtype = json.loads(tensor.doc_string), helper.tensor_dtype_to_np_dtype(tensor.data_type)
@@ -158,6 +157,7 @@ def main() -> None:
     elif args.action == "strip":
         args.outlines.mkdir(parents=True, exist_ok=True)
         for source in sources:
+            shutil.copy(source.with_suffix(".npz"), args.outlines)
             strip(source, args.outlines)
     else:
         sys.exit(not check(sources, args.device, args.precision, args.jobs))
