@@ -81,7 +81,7 @@ class Marshaller:
         host.require_memory(len(arrays) * int(np.prod(largest, dtype=object)) * numpy_type(spec.dtype).itemsize)
         stacked = np.zeros((len(arrays), *largest), numpy_type(spec.dtype))
         for i, array in enumerate(arrays):
-            stacked[i, *map(slice, array.shape)] = array
+            stacked[i, ...][tuple(map(slice, array.shape))] = array
         return stacked, np.array(shapes, np.int64).reshape(len(arrays), len(largest))
 
 

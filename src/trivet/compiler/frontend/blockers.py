@@ -77,8 +77,8 @@ class Blocked(Exception):
         if sentences:
             those = "that" if len(sentences) == 1 and not ops else "them"
             sentences.append(f"Export the model without {those}, or leave out the outputs that need {those}.")
-        others = dict.fromkeys(str(each) for each in self.blockers if isinstance(each, UnsupportedError))
-        return UnsupportedError(" ".join([*sentences, *list(others)[:_MOST_QUOTED]]))
+        quoted = dict.fromkeys(str(each) for each in self.blockers if isinstance(each, UnsupportedError))
+        return UnsupportedError(" ".join([*sentences, *list(quoted)[:_MOST_QUOTED]]))
 
 
 _MOST_QUOTED = 5

@@ -17,9 +17,9 @@ from trivet.compiler.frontend.axes import FixAxesError
 from trivet.compiler.frontend.blockers import Blocked, RefusedUse
 from trivet.compiler.frontend.deciding import MOST_ELEMENTS
 from trivet.compiler.frontend.functions import body_of
-from trivet.compiler.frontend.model import Model
 from trivet.compiler.frontend.nibbles import NIBBLES, widened
 from trivet.compiler.frontend.node import LOWERINGS, Node, UnsupportedNodeError, intern
+from trivet.compiler.frontend.outline import Contents
 from trivet.compiler.frontend.parse import parse
 from trivet.compiler.frontend.ports import refusal_of, tensors_from, value_from
 from trivet.compiler.frontend.protos import domain_of, name_of, nodes_in, values_read
@@ -43,7 +43,7 @@ _TRIAL_SIZE = 64
 class Converter:
     """Lowers the part of a model that its outputs need."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Contents) -> None:
         self._model = model
         self._graph, opsets = parse(model.data, model.name)
         prune(self._graph, model.selection or [value.name for value in self._graph.output])
@@ -115,7 +115,7 @@ def _deciding_constant(spec: TensorSpec, shape: Shape, values: Mapping[str, Arra
 class _Scope:
     """The values that a graph's nodes can name. An optional input that a function was not given is None."""
 
-    model: Model
+    model: Contents
     opsets: Mapping[str, int]
     strings: Callable[[], Mapping[str, int]]
     values: ChainMap[str, Value | Blocked | None] = field(default_factory=ChainMap)

@@ -10,13 +10,13 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
-from trivet.compiler.frontend.outline import Outline
+from trivet.compiler.frontend.outline import Contents, Outline
 from trivet.errors import ModelError, UsageError
 
 if TYPE_CHECKING:
@@ -40,14 +40,7 @@ class OutlineCache(Protocol):
     def put(self, kind: str, key: str, data: bytes) -> None: ...
 
 
-@dataclass(frozen=True, eq=False)
-class Model(Outline):
-    name: str
-    data: bytes = field(repr=False)
-    files: dict[str, bytes] = field(repr=False)  # Its external data, by location.
-    digest: str  # The SHA-256 of the graph and all its weights.
-    facts: dict[str, Any] = field(default_factory=dict, repr=False)  # What compiling has learnt: see `ops.Weight`.
-
+class Model(Contents):
     def select(self, outputs: Sequence[str], cache: OutlineCache | None = None) -> Model:
         """The model with only these outputs, in this order, and only the inputs that they need."""
         known = [spec.name for spec in (self.ports or self).outputs]

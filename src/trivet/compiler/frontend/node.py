@@ -105,7 +105,7 @@ class Node:
 
     def optional(self, position: int) -> Tensor | None:
         x = self.inputs[position] if position < len(self.inputs) else None
-        if x and not isinstance(x, Tensor):
+        if x is not None and not isinstance(x, Tensor):
             raise UnsupportedNodeError(f"a {type_of(x)} as its input {position}")
         return x
 

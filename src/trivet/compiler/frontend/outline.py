@@ -1,6 +1,7 @@
-"""A model's signature. It is kept in the cache, so that a warm load need not parse the model."""
+"""A model as data. Its outline is kept in the cache, so that a warm load need not parse the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from trivet.runtime.artifact.plan import TensorSpec
 from trivet.runtime.artifact.ports import Ports
@@ -15,3 +16,12 @@ class Outline:
     ports: Ports | None  # What its inputs and outputs stand for, unless all are tensors of numbers.
     selection: tuple[str, ...]  # The outputs that were asked for. Empty for all.
     refused: bool  # Whatever its inputs are, it needs an op or a type that is not supported.
+
+
+@dataclass(frozen=True, eq=False)
+class Contents(Outline):
+    name: str
+    data: bytes = field(repr=False)
+    files: dict[str, bytes] = field(repr=False)  # Its external data, by location.
+    digest: str  # The SHA-256 of the graph and all its weights, and of any selection.
+    facts: dict[str, Any] = field(default_factory=dict, repr=False)  # What compiling has learnt: see `ops.Weight`.

@@ -43,7 +43,8 @@ def _zipped_keys(name: str, graph: onnx.GraphProto) -> tuple[int | str, ...]:
     while (node := producers.pop(name, None)) and node.op_type == "Identity":
         name = node.input[0]
     attributes = node.attribute if node and node.op_type == "ZipMap" else ()
-    return tuple(key for a in attributes for key in (*a.ints, *(s.decode(errors="replace") for s in a.strings)))
+    strings = (string.decode(errors="replace") for each in attributes for string in each.strings)
+    return (*(number for each in attributes for number in each.ints), *strings)
 
 
 def refusal_of(port: Port) -> UnsupportedError | None:

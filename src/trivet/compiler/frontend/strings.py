@@ -1,6 +1,6 @@
 """Strings, such as a classifier's labels. They are interned, so a kernel moves and compares only their numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import onnx
@@ -45,7 +45,7 @@ def on_strings(node: Node, lowering: Lowering) -> Lowering:
 
     def lower_numbers(node: Node) -> list[Value]:
         result = lowering(replace(node, inputs=[x.numbers if isinstance(x, Labels) else x for x in node.inputs]))
-        results = result if isinstance(result, list | tuple) else [result]
+        results = result if isinstance(result, Sequence) else [result]
         return [Labels(x) if node.op_type in _MOVING and isinstance(x, Tensor) else x for x in results]
 
     return lower_numbers
