@@ -4,7 +4,7 @@ They never index outside a buffer, even if keys that should be sorted are not.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trivet.compiler.graph import ops
@@ -13,6 +13,7 @@ from trivet.compiler.ir import (
     INDEX,
     TRUE,
     ZERO,
+    Const,
     Expr,
     Shape,
     Size,
@@ -20,7 +21,6 @@ from trivet.compiler.ir import (
     capacity,
     ceil_div,
     clamp,
-    guarded,
     larger,
     mathlib,
     minimum,
@@ -33,6 +33,8 @@ from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.kernels.problem import LoadFunction, Problem, Schedule
 from trivet.compiler.kernels.vectors import write
 from trivet.targets import Target
+
+_SEARCHES_AT_ONCE = 8  # Each probe waits for memory, so a thread keeps this many in flight.
 
 
 @dataclass(frozen=True)
@@ -90,17 +92,18 @@ class MergeProblem(_PerThreadProblem):
         op, width, stored_width = self.op, self.key.shape[1], self.store.parameters[1].size
         row, column = position // width, position % width
         merge, own = column // (op.run * op.ways), b.let("mine", self.key.predicated(row, column, ZERO))
+        end = b.let("end", minimum((merge + 1) * op.run * op.ways, width), width + 1)
 
         def precedes(other: Expr) -> Expr:
             mine, theirs = self._deciding_letters(b, row, column, own, minimum(other, width - 1))
             tie_won = (other < column) & ~self.goes_before(mine, theirs)
-            return (other < width) & (self.goes_before(theirs, mine) | tie_won)
+            return (other < end) & (self.goes_before(theirs, mine) | tie_won)
 
-        total = b.private("total", I32, 1)[0]
+        together, total = min(op.ways, _SEARCHES_AT_ONCE), b.private("total", I32, 1)[0]
         b.store(total, 0)
-        for way in b.serial(smaller(op.ways, ceil_div(width, op.run))):
-            start = (merge * op.ways + way) * op.run
-            b.store(total, total + _bisect(b, start, op.run, precedes).to(I32))
+        for i in b.serial(ceil_div(smaller(op.ways, ceil_div(width, op.run)), together)):
+            starts = [(merge * op.ways + i * together + way) * op.run for way in range(together)]
+            b.store(total, sum(_bisect(b, starts, op.run, precedes), total))
         rank = let_index(b, "rank", total, op.kept + 1)
         place = merge * op.kept + rank
         with b.when((rank < op.kept) & (place < stored_width)):
@@ -134,8 +137,8 @@ class SearchSortedProblem(_PerThreadProblem):
     limit: LoadFunction
 
     def emit(self, b: Builder, position: Expr) -> None:
-        count = _bisect(b, ZERO, self.key.shape[1], lambda i: self.key(position, i) < self.limit(position))
-        self.write(b, position, count.to(I32))
+        (count,) = _bisect(b, [ZERO], self.key.shape[1], lambda i: self.key(position, i) < self.limit(position))
+        self.write(b, position, b.let("count", count))
 
 
 @dataclass(frozen=True)
@@ -183,15 +186,18 @@ def let_index(b: Builder, name: str, value: Expr, size: Size) -> Expr:
     return b.let(name, clamp(value, 0, as_expr(larger(size - 1, 0), value.dtype)).to(INDEX), size)
 
 
-def _bisect(b: Builder, start: Expr, length: Size, holds: Callable[[Expr], Expr]) -> Expr:
-    """Binary search: how many of `length` positions from `start` satisfy `holds`, given that those come first."""
-    count: Expr = ZERO
-    any_there = as_expr(length) > 0
-    for bit in reversed(range(capacity(length).bit_length())):
-        probe = b.let("probe", minimum(count + (1 << bit) - 1, larger(length - 1, 0)), length)
-        found = guarded(holds(start + probe), any_there) & any_there
-        count = b.let("count", select(found, probe + 1, count), length + 1)
-    return count
+def _bisect(b: Builder, starts: Sequence[Expr], length: Size, holds: Callable[[Expr], Expr]) -> list[Expr]:
+    """Binary searches in step: how many of `length` positions from each start satisfy `holds`. Those come first."""
+    counts, bits = b.private("counts", I32, len(starts)), capacity(length).bit_length()
+    for i in range(len(starts)):
+        b.store(counts[i], 0)
+    with b.when(as_expr(length) > 0):
+        for step in b.serial(bits):
+            stride = b.let("stride", Const(1 << bits >> 1, I32) >> step.to(I32))
+            for i, start in enumerate(starts):
+                probe = let_index(b, "probe", counts[i] + (stride - 1), length)
+                b.store(counts[i], select(holds(start + probe), (probe + 1).to(I32), counts[i]))
+    return [counts[i] for i in range(len(starts))]
 
 
 def _is_less(a: Expr, b: Expr) -> Expr:
