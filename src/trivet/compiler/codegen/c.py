@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import CFamilyPrinter, bfloat_helpers
-from trivet.compiler.ir import F16, F32, F64, I32, U32, Apply, Buffer, DType, apply, mathlib
+from trivet.compiler.ir import F16, F32, F64, I32, U32, Apply, Buffer, DType, apply, elementary, mathlib
 from trivet.compiler.ir.kernel import ClearFragment, For, Mma, MoveFragment, Statement
 from trivet.compiler.ir.simd import MaskedCopy, Prefetch, TransposeBlock
 
@@ -29,9 +29,11 @@ _HELPERS = {
   const int special = bits > 0x7f800000 ? 0x7e00 : 0x7c00;
   return (bits >= 143 << 23 ? special : bits < 113 << 23 ? subnormal : normal) | (bits_to_int(x) >> 16 & 0x8000);
 }}""",
+    "blend_bits": f"""\
+{_INLINE} int blend_bits(int condition, int a, int b) {{ return (-condition & a) | (~-condition & b); }}""",
     "blend": f"""\
 {_INLINE} float blend(int condition, float a, float b) {{
-  return bits_to_float((-condition & bits_to_int(a)) | (~-condition & bits_to_int(b)));
+  return bits_to_float(blend_bits(condition, bits_to_int(a), bits_to_int(b)));
 }}""",
     "shuffle": """\
 #ifdef __clang__
@@ -50,6 +52,8 @@ class CPrinter(CFamilyPrinter):
     expansions: ClassVar = {
         ("exp", F32): mathlib.portable_exp,
         ("exp2", F32): mathlib.portable_exp2,
+        ("sin", F32): elementary.sin,  # A call of the C library's would keep its loop from vectorising.
+        ("cos", F32): elementary.cos,
         ("rcp", F32): lambda x: apply("div", 1, x),
     }
 
@@ -88,6 +92,8 @@ class CPrinter(CFamilyPrinter):
         """GCC turns `?:` into branches, and then can't vectorise a loop that has one round a load."""
         if (node.op, node.dtype) == ("select", F32):
             return f"{self.use('blend')}({args[0]} != 0, {args[1]}, {args[2]})"
+        if (node.op, node.dtype) == ("select", U32):
+            return f"((unsigned){self.use('blend_bits')}({args[0]} != 0, {args[1]}, {args[2]}))"
         return super().primitive(node, args)
 
     def function(self, name: str, dtype: DType) -> str:
