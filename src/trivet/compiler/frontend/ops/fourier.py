@@ -18,12 +18,19 @@ _LONGEST_DIRECT = 512
 
 _LONGEST_PRIME = 4096
 
+_TILT = 1e-18
+"""Each root is turned clockwise by this angle, which is too small for any type to hold but in place of a zero.
+
+Exporters write a phase as `atan(imag / real)`, plus pi only if `imag > 0`. With exact zeros, a negative number in a
+real bin would then have the phase -pi where frameworks give pi, and a bin that cancels would be NaN.
+"""
+
 
 def _roots_of_unity(rows: int, columns: int, length: int, sign: int) -> Array:
     """Powers of a root of unity, each as the real matrix that multiplies by it: [rows, columns, 2, 2]."""
     angles = sign * 2 * np.pi / length * (np.outer(np.arange(rows), np.arange(columns)) % length)
-    cos, sin = np.cos(angles).round(15), np.sin(angles).round(15)  # Rounding makes their zeros exact.
-    return np.stack([cos, -sin, sin, cos], -1).reshape(rows, columns, 2, 2)
+    roots = np.exp(1j * angles).round(15) * (1 - 1j * _TILT)  # Rounding leaves only the tilt in their zeros.
+    return np.stack([roots.real, -roots.imag, roots.imag, roots.real], -1).reshape(rows, columns, 2, 2)
 
 
 def _transform(x: Tensor, sign: int, kept: int) -> Tensor:
