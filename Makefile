@@ -5,7 +5,7 @@ BIN := .venv/bin
 NVRTC = $(shell $(PYTHON) -c 'import ctypes as c; v = c.c_int(); c.CDLL("libcuda.so.1").cuDriverGetVersion(c.byref(v)); \
 	print(",cuda13" if v.value >= 13000 else ",cuda12" if v.value >= 12000 else "")' 2>/dev/null)
 
-.PHONY: demo test lint test-deps pytorch check-rocm
+.PHONY: demo test lint applications test-deps pytorch check-rocm
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,9 @@ pytorch: .venv-pytorch/installed
 	$(PYTHON) -m venv .venv-pytorch
 	.venv-pytorch/bin/pip install --quiet torch==2.13.0 onnxscript
 	touch $@
+
+applications: .venv/dev.installed
+	$(BIN)/python -m benchmarks.applications
 
 check-rocm: .venv/dev.installed
 	tools/check_rocm.sh

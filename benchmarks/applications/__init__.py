@@ -1,0 +1,1 @@
+"""Real applications of ONNX Runtime, with and without `trivet exec`."""
