@@ -6,6 +6,7 @@ Each time is of a whole process, with Trivet's cache warm. The exit status is 1 
 """
 
 import argparse
+import compileall
 import json
 import os
 import resource
@@ -18,13 +19,20 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
+import trivet
+
 _PROGRAMS = Path(__file__).with_name("programs")
 _ROOT = Path(__file__).parents[2]
 _REQUIREMENTS = {  # optimum needs an older transformers and hub client than the others do.
     "apps": ["onnx", "onnxruntime", "rapidocr==3.10.*", "fastembed==0.10.*", "piper-tts==1.8.*", "ultralytics==8.4.*"],
     "optimum": ["optimum-onnx[onnxruntime]==0.1.*", "sentence-transformers==5.7.*", "sentencepiece"],
 }
-_WRITTEN_IN = {"sentence-transformer": "optimum", "whisper-tiny": "optimum", "t5-small": "optimum", "smollm2": "optimum"}
+_WRITTEN_IN = {
+    "sentence-transformer": "optimum",
+    "whisper-tiny": "optimum",
+    "t5-small": "optimum",
+    "smollm2": "optimum",
+}
 _NOTICE = "Trivet stands in for ONNX Runtime"
 
 
@@ -121,7 +129,7 @@ def _check(command: list[object]) -> subprocess.CompletedProcess[str]:
     variables = os.environ | {"YOLO_AUTOINSTALL": "false", "YOLO_OFFLINE": "true"}
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=variables)
     if done.returncode:
-        print(done.stderr[-4000:], file=sys.stderr)
+        print(done.stderr[-2000:], file=sys.stderr)
         raise Failure(done.stderr.strip().rpartition("\n")[2][:200])
     return done
 
@@ -138,8 +146,10 @@ def main() -> None:
     options = parser.parse_args()
     if options.runs < 1 or set(options.names) - set(APPLICATIONS):
         parser.error(f"give at least one run, and names from: {', '.join(APPLICATIONS)}")
+    compileall.compile_dir(Path(trivet.__file__).parent, quiet=1)  # As pip has done for the applications.
     bench, failed = Bench(options), False
-    print("| Application | ONNX Runtime | `trivet exec` | Ratio | First run | Largest difference |\n|---|--:|--:|--:|--:|--:|")
+    print("| Application | ONNX Runtime | `trivet exec` | Ratio | First run | Largest difference |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name in options.names or APPLICATIONS:
         try:
             print(bench.measure(APPLICATIONS[name]), flush=True)

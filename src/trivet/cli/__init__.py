@@ -5,20 +5,29 @@ import io
 import logging
 import sys
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
-
-import typer
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from trivet.errors import TrivetError
 from trivet.support.version import __version__
 
+if TYPE_CHECKING:
+    import typer
+
 _COMMANDS = "run exec compile inspect verify bench serve batch devices monitor doctor explain kernel"
 
 
-def _application(arguments: Sequence[str]) -> typer.Typer:
+def _application(arguments: Sequence[str]) -> "typer.Typer":
     """Build the app with only the command that was named, if any. Importing the others would take half a second."""
+    import typer
+
+    def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+        """Compile ONNX models to GPU and CPU kernels, and run them."""
+        if version:
+            print(f"trivet {__version__}")
+            raise typer.Exit
+
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback(invoke_without_command=True)(_root)
+    app.callback(invoke_without_command=True)(root)
     names = _COMMANDS.split()
     for name in [name for name in names if name in arguments[:1]] or names:
         module = importlib.import_module(f"{__name__}.{name}")
@@ -29,11 +38,16 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     return app
 
 
-def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    """Compile ONNX models to GPU and CPU kernels, and run them."""
-    if version:
-        print(f"trivet {__version__}")
-        raise typer.Exit
+def _exec_at_once(arguments: Sequence[str]) -> None:
+    """Start the command of a plain `exec [OPTION VALUE]... -- COMMAND`. Importing the parser would delay every run."""
+    options, rest = {}, list(arguments[1:])
+    while len(rest) > 2 and rest[0] in ("--device", "--precision"):
+        name, value, *rest = rest
+        options[name[2:]] = value
+    if [*arguments[:1], *rest[:1]] == ["exec", "--"] and rest[1:]:
+        from trivet.ort import environment
+
+        environment.start(rest[1:], **options)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -44,7 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     log.addHandler(notices)
     try:
-        _application(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="trivet")
+        _exec_at_once(given := sys.argv[1:] if arguments is None else arguments)
+        _application(given)(arguments, prog_name="trivet")
     except TrivetError as error:
         _fail(str(error), error.exit_status)
     except OSError as error:

@@ -1,17 +1,15 @@
 """From the kernel IR to source, and from source to binaries."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from __future__ import annotations
 
-from trivet.compiler.codegen.c import CPrinter
-from trivet.compiler.codegen.cc import HostCompiler
-from trivet.compiler.codegen.hip import HipPrinter
-from trivet.compiler.codegen.hip_clang import HipClang
-from trivet.compiler.codegen.hopper import HopperPrinter
-from trivet.compiler.codegen.nvrtc import Nvrtc
-from trivet.compiler.codegen.spirv import Assembler, SpirvPrinter
-from trivet.compiler.ir.kernel import Kernel
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
 from trivet.targets import Target
+
+if TYPE_CHECKING:
+    from trivet.compiler.ir.kernel import Kernel
 
 
 class Printer(Protocol):
@@ -32,11 +30,16 @@ class Language(NamedTuple):
     toolchain: Callable[[Target], Toolchain]
 
 
+def _later(name: str) -> Callable[..., Any]:
+    """A class that is imported when it is first called. A warm load needs one toolchain's identity, and no printer."""
+    return lambda *arguments: pkgutil.resolve_name(f"{__name__}.{name}")(*arguments)
+
+
 LANGUAGES = {
-    "cuda": Language(HopperPrinter, Nvrtc),
-    "rocm": Language(HipPrinter, lambda target: HipClang()),
-    "vulkan": Language(SpirvPrinter, lambda target: Assembler()),
-    "cpu": Language(CPrinter, lambda target: HostCompiler()),
+    "cuda": Language(_later("hopper:HopperPrinter"), _later("nvrtc:Nvrtc")),
+    "rocm": Language(_later("hip:HipPrinter"), lambda target: _later("hip_clang:HipClang")()),
+    "vulkan": Language(_later("spirv:SpirvPrinter"), lambda target: _later("spirv:Assembler")()),
+    "cpu": Language(_later("c:CPrinter"), lambda target: _later("cc:HostCompiler")()),
 }
 """By `Target.backend`."""
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trivet.compiler.cache import Cache
-from trivet.compiler.tuning import cpu_records
 from trivet.support.files import atomic_write
 from trivet.targets import Target
 from trivet.targets.nvidia import NVIDIA
@@ -62,6 +61,8 @@ def _stems(target: Target, problem: Problem[Any], version: int) -> list[str]:
 
     Whatever a signature has gained since version 1 follows a plus sign.
     """
+    from trivet.compiler.tuning import cpu_records  # It imports the templates, which a warm load does without.
+
     signature = problem.signature.partition(" + ")[0] if version == 1 else problem.signature
     if version == 1 and target.is_cpu:
         signature = cpu_records.without_panels(signature, problem, target)
@@ -86,6 +87,8 @@ def revision(cache: Cache, target: Target) -> str:
 
 def recall(cache: Cache, target: Target, problem: Problem[Any], space: Sequence[Schedule]) -> Schedule | None:
     """The card's own record comes before the typical card's, and then a newer version before an older one."""
+    from trivet.compiler.tuning import cpu_records
+
     cards = zip(*(_stems(target, problem, version) for version in _RENAMED_FIELDS), strict=True)
     for card, stems in enumerate(cards):
         for stem, (version, renamed) in zip(stems, _RENAMED_FIELDS.items(), strict=True):

@@ -26,7 +26,7 @@ class _Tripwire:
     def _install(self) -> "Any":
         from importlib import import_module, util
 
-        if not util.find_spec("trivet"):
+        if not all(map(util.find_spec, ("trivet", "ml_dtypes", "msgspec", "numpy", "onnx", "platformdirs", "rich"))):
             if os.environ.get("TRIVET_EXEC_PYTHON") != sys.implementation.cache_tag:
                 raise ImportError(
                     f"`trivet exec` can't stand in for onnxruntime in {sys.executable}, which has no Trivet and is "
