@@ -148,6 +148,12 @@ def test_install_serves_the_process_and_its_children(late):
     assert (outcome.err.count(NOTICE), "imported before" in outcome.err) == (1, late)
 
 
+def test_a_warm_start_imports_no_part_of_the_compiler_proper():
+    script = "import sys, app; app.run().get_outputs(); print(*sys.modules)"
+    modules = [under_exec(script).out.split() for _ in range(2)][1]
+    assert not {"onnx", "trivet.compiler.ir", "onnxruntime.capi.onnxruntime_validation"} & set(modules)
+
+
 def test_the_status_is_the_commands():
     assert python("-m", "trivet", "exec", sys.executable, "-c", "raise SystemExit(7)") == (7, "", "")
 
