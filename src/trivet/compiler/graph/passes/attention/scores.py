@@ -69,6 +69,8 @@ class ScoreBuilder:
                 return len(value.free) > 1
             case ops.Gather():
                 return _picks_for_each_score(x)
+            case ops.Elementwise("lt" | "ge") if isinstance(x.inputs[0].op, ops.Iota):  # Padding, from a length.
+                return True
             case ops.Pack() | ops.Checked() | ops.Padded():
                 return False
             case ops.Pointwise() | ops.View() if depth:
