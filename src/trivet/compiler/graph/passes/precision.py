@@ -180,10 +180,19 @@ def _keep_masked_logits(graph: Graph) -> None:
 
 
 def _keep_coordinates(graph: Graph) -> None:
-    """Mark what is on its way to becoming a gather's index. Halves can't tell pixel 2,049 from pixel 2,048."""
-    indices = [x for tensor in graph.tensors() if isinstance(tensor.op, ops.Gather) for x in tensor.inputs[1:]]
+    """Mark what is on its way to becoming a gather's index or a box. Halves can't tell pixel 2,049 from 2,048."""
+    indices = [x for tensor in graph.tensors() for x in _coordinates_of(tensor)]
     for x in topological(indices, lambda x: _passes_on(x) and x.dtype is not BOOL):
         x.keep_fp32 |= x.dtype is F32 and bool(x.inputs)
+
+
+def _coordinates_of(tensor: Tensor) -> tuple[Tensor, ...]:
+    match tensor.op:
+        case ops.Gather() | ops.RoiAlign():
+            return tensor.inputs[1:]
+        case ops.Suppress():
+            return tensor.inputs
+    return ()
 
 
 def _passes_on(x: Tensor) -> bool:

@@ -51,7 +51,7 @@ def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
             return _largest(op)
         case ops.Padded(fill=fill) if math.isfinite(fill):
             return max(operands[0], abs(fill))
-        case ops.View() | ops.Pack() | ops.Gather() | ops.Reduce(kind="max" | "min" | "mean"):
+        case ops.View() | ops.Pack() | ops.Gather() | ops.RoiAlign() | ops.Reduce(kind="max" | "min" | "mean"):
             return operands[0]
         case ops.Concat() | ops.InlineConcat():
             return max(operands)

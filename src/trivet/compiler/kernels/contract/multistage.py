@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from trivet.compiler.ir import (
-    I32,
     Expr,
     Index,
     Load,
@@ -22,7 +21,8 @@ from trivet.compiler.ir import (
     unflatten,
 )
 from trivet.compiler.ir.builder import Builder
-from trivet.compiler.ir.kernel import AtomicIncrement, Fence, Kernel, Store
+from trivet.compiler.ir.kernel import Kernel, Store
+from trivet.compiler.kernels.combine import last_to_arrive
 from trivet.compiler.kernels.contract.epilogue import Epilogue
 from trivet.compiler.kernels.contract.multistage_schedule import MultistageSchedule, tile_layouts
 from trivet.compiler.kernels.contract.problem import ContractProblem
@@ -134,29 +134,13 @@ def _split_k_reduction(b: Builder, mma: TiledMma, slices: int) -> Iterator[None]
     vector, elem = b.var("vector", count // width), b.var("elem", width)
     accumulator = mma.accumulator(*unflatten(vector * width + elem, (mma.thread_rows, mma.thread_columns)))
     workspace = b.scratch("workspace", accumulator.dtype, b.group.capacity * b.threads * count)
-    counters = b.scratch("counters", I32, b.group.capacity // slices)
-    tickets = b.shared("ticket", I32, 1)
 
     def partial(group: Expr) -> Load:
         return workspace[((group * vector.capacity + vector) * b.threads + b.thread) * width + elem]
 
-    # An MI300's dies have an L2 cache each, and a fence there covers only its own wavefront's accesses.
-    all_threads_fence = b.target.backend == "rocm"
     for _ in b.unrolled(vector):
         write(b, [Store(partial(b.group), accumulator)], elem)
-    if all_threads_fence:
-        b.emit(Fence())
-    b.barrier()
-    with b.when(b.thread.equals(0)):
-        ticket = b.var("ticket", slices)
-        b.emit(Fence())
-        b.emit(AtomicIncrement(ticket, counters[b.group // slices]))
-        b.emit(Fence())
-        b.store(tickets[0], ticket)
-    b.barrier()
-    with b.when(tickets[0].equals(slices - 1)):
-        if all_threads_fence:
-            b.emit(Fence())
+    with last_to_arrive(b, slices):
         for _ in b.nest(vector, elem):
             b.store(accumulator, 0)
         # The loads' latency is all that this costs, so issue as many at once as the registers allow.
