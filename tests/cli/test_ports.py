@@ -84,3 +84,19 @@ def test_the_server_gives_labels_as_bytes():
         assert server.post(body_of(x=X))[1]["outputs"][0]["data"] == ["猫", "cat"]
         _, binary = server.post(json.dumps(json.loads(body_of(x=X)) | {"parameters": {"binary_data_output": True}}))
         assert binary.endswith("\3\0\0\0猫\3\0\0\0cat".encode())
+
+
+def test_maps_become_a_column_for_each_key(cli):
+    proto = model(
+        "(float[n,3] x) => (seq(map(int64, float)) p)", "p = ai.onnx.ml.ZipMap<classlabels_int64s=[7,-1,3]>(x)"
+    )
+    proto.opset_import.add(domain="ai.onnx.ml", version=1)
+    cli(f"compile {saved(proto, 'zip.onnx')} -o zip.trivet --target cpu --max-shape x=4,3")
+    cli("run zip.trivet -i x.npy --device cpu -o out.npz")
+    with np.load("out.npz") as outputs:
+        np.testing.assert_equal(dict(outputs), {"p/7": X[:, 0], "p/-1": X[:, 1], "p/3": X[:, 2]})
+    report = json.loads(cli("verify zip.onnx -i x.npy --device cpu --json"))
+    assert (report["agrees"], len(report["outputs"])) == (True, 3)
+    with Running("zip.trivet") as server:
+        assert server.get("/v2/models/m")[1]["outputs"][0]["parameters"] == {"keys": [7, -1, 3]}
+        assert server.post(body_of(x=X))[1]["outputs"][0]["data"] == X.ravel().tolist()
