@@ -62,7 +62,7 @@ def half_for(precision: str | None, target: Target) -> DType | None:
 def mark_keep_fp32(graph: Graph, nodes: Collection[str]) -> None:
     """Mark the tensors of these nodes. This comes before any pass, since passes merge nodes."""
     for tensor in graph.tensors() if nodes else ():
-        tensor.keep_fp32 = bool(tensor.inputs and tensor.origin and tensor.origin.node in nodes)
+        tensor.keep_fp32 |= bool(tensor.inputs and tensor.origin and tensor.origin.node in nodes)
 
 
 def to_half(graph: Graph, half: DType) -> Graph:
