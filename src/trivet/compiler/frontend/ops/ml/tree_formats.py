@@ -47,7 +47,9 @@ def read_trees(node: Node, prefix: str, targets: int) -> Leaves:
     weights = floats(node, f"{prefix}_weights", x.dtype)
     *places, served = _columns(node, prefix, "treeids nodeids ids", weights)
     owners = directory.find(*places)
-    kept = owners < leaves  # Old converters give weights to branches too.
+    # With one target only a leaf's first weight counts, and skl2onnx relies on that.
+    kept = np.unique(owners, return_index=True)[1] if targets == 1 else np.arange(len(owners))
+    kept = kept[owners[kept] < leaves]  # Old converters give weights to branches too.
     return Leaves(forest, forest.descend(x), targets, owners[kept], served[kept], weights[kept])
 
 
