@@ -25,7 +25,7 @@ from trivet.errors import ArtifactError, TrivetError
 from trivet.runtime.artifact import Artifact
 from trivet.runtime.artifact.weights import DTYPES, weight_key
 from trivet.support.extras import numpy_type
-from trivet.support.files import LEFTOVERS, atomic_write, cache_folder, read_checked, write_checked
+from trivet.support.files import LEFTOVERS, atomic_write, cache_folder, mapped, read_checked, write_checked
 
 SHARED_BYTES = 16 << 10
 """A weight of this size is an entry of its own. Smaller ones are kept with each plan."""
@@ -92,7 +92,7 @@ class Cache:
     def _get_weight(self, key: str) -> NDArray[Any] | None:
         path = self._path("weight", key)
         try:
-            stored = np.fromfile(path, np.uint8)
+            stored = np.frombuffer(mapped(path), np.uint8)
         except OSError:
             return None
         with suppress(ValueError):

@@ -1,10 +1,13 @@
 """Writing a file so that a reader sees all of it or none, and the files of the cache."""
 
+import ctypes
 import errno
 import hashlib
+import mmap
 import os
 import secrets
 import stat
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -70,6 +73,24 @@ def _copy_access_list(new: Path, old: Path) -> bool:
     except OSError as error:
         return error.errno == errno.EOPNOTSUPP
     return True
+
+
+def mapped(path: Path) -> memoryview:
+    """A file that is only ever replaced, never rewritten, without a copy.
+
+    Reading it would cost a page fault for every 4 KiB, and Python's own `mmap` holds a descriptor for each file.
+    """
+    with path.open("rb") as file:
+        if not (size := os.fstat(file.fileno()).st_size):
+            return memoryview(b"")
+        library = ctypes.CDLL(None, use_errno=True)
+        library.mmap.restype, length = ctypes.c_ssize_t, ctypes.c_size_t(size)
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+        if (address := library.mmap(None, length, mmap.PROT_READ, flags, file.fileno(), ctypes.c_long(0))) == -1:
+            return memoryview(file.read())  # Some file systems can't map.
+    contents = (ctypes.c_byte * size).from_address(address)
+    weakref.finalize(contents, library.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(contents).toreadonly()
 
 
 def cache_folder() -> Path:
