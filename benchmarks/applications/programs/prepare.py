@@ -47,28 +47,28 @@ def yolo(folder):
 
     photographs, pictures = [Image.open(path) for path in sorted(ASSETS.glob("*.jpg"))], []
     for index in range(16):
-        size = [(640, 480), (480, 640), (640, 360), (640, 640)][index % 4]
-        picture = photographs[index // 4 % len(photographs)].rotate(10 * (index // 8)).resize(size)
+        photograph, margin = photographs[index // 4 % len(photographs)], 10 * index
+        size = [(640, 480), (480, 640), (640, 384), (640, 640)][index % 4]
+        picture = photograph.crop((margin, margin, photograph.width, photograph.height)).resize(size)
         picture.save(folder / f"{index:02}.png")
-        pictures.append(torch.tensor(np.array(picture.resize((320, 320)))).permute(2, 0, 1) / 255)
+        pictures.append(torch.tensor(np.array(picture)).permute(2, 0, 1)[None] / 255)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     model = YOLO("yolo11n.yaml")
-    network, batch, logits = model.model.eval(), torch.stack(pictures), {}
+    network = model.model.eval()
     for layer in network.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.train().momentum = 1.0
             layer.weight.fill_(0.25)
-    network(batch)
+    network(torch.cat(pictures[3::4]))
     classifiers = [branch[-1] for branch in network.eval().model[-1].cv3]
-    hooks = [each.register_forward_hook(lambda layer, _, y: logits.update({layer: y})) for each in classifiers]
-    network(batch)
-    for layer, hook in zip(classifiers, hooks, strict=True):
-        hook.remove()
-        centred = logits[layer] - layer.bias[:, None, None]
-        top, bulk = centred.amax(1).flatten().quantile(torch.tensor([0.998, 0.9]))
-        layer.weight *= 2 / (top - bulk)
-        layer.bias.fill_(-2 * top / (top - bulk) - 1)
+    for layer in classifiers:
+        layer.bias.zero_()
+    logits = [network(picture)[0][0, 4:].amax(0).logit().topk(50).values for picture in pictures]
+    greatest, least = max(each[0] for each in logits), min(each[-1] for each in logits)
+    for layer in classifiers:  # These two become 3 and -1, which is just above the threshold.
+        layer.weight *= 4 / (greatest - least)
+        layer.bias.fill_(-4 * least / (greatest - least) - 1)
     network.pt_path = folder / "model.pt"
     model.export(format="onnx", dynamic=True, simplify=False)
 
