@@ -63,7 +63,7 @@ class Forest:
         nodes = build.broadcast(constant(self.roots[order, None], U32), (len(order), x.shape[0]))
         if not depths.any():
             return nodes
-        keys, table, arrived = build.concat(branches.keys, 1), constant(branches.table, I32), []
+        keys, table, arrived = build.concat(branches.keys, 1), constant(branches.table, I32), list[Tensor]()
         for level in range(depths.max()):
             going, count = int((depths > level).sum()), static(nodes.shape[0])
             if going <= count * _FEWER:

@@ -36,7 +36,8 @@ class Leaves:
         dtype, teams = DType(self.weights.dtype.name), self._teams
         neutral, used = ops.neutral(kind, dtype), int(self.targets.max(initial=0)) + 1
         table = np.full((self.forest.leaves + 1, used if teams is None else 1), neutral, dtype.numpy)
-        _COMBINE[kind].at(table, (self.owners, self.targets if teams is None else 0), self.weights)
+        places = self.owners * used + self.targets if teams is None else self.owners
+        _COMBINE[kind].at(table.reshape(-1), places, self.weights)
         if teams is None:
             terms = build.index_select(build.constant(table), 0, self.reached)
         else:  # A team that is short is made up with a tree whose one leaf has no weight.

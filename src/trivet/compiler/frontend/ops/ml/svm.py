@@ -15,6 +15,7 @@ from trivet.compiler.graph.build import add, constant, elementwise, mul, sub
 from trivet.compiler.ir import F32, static
 
 _LEAST_PROBABILITY = 1e-7
+_VECTOR = 16  # A multiple of this many support vectors can be loaded whole registers at a time.
 _MOST_SWEEPS, _TOLERANCE = 100, 0.005
 
 
@@ -80,8 +81,9 @@ def _kernel(node: Node, count: int) -> Tensor:
     )
     kind = choice(node, "kernel_type", ("LINEAR", "POLY", "RBF", "SIGMOID"))
     if kind == "RBF":  # As a matmul, the distances would cancel for features that are far from zero.
-        differences = sub(unsqueeze(x, 2), constant(vectors.T.copy()))
-        return elementwise("exp", mul(_sum(mul(differences, differences), 1), -gamma))
+        padded = np.pad(vectors.T, [(0, 0), (0, -count % _VECTOR)])
+        differences = sub(unsqueeze(x, 2), constant(padded))
+        return build.narrow(elementwise("exp", mul(_sum(mul(differences, differences), 1), -gamma)), 1, 0, count)
     products = build.matmul(x, constant(vectors))
     if kind == "LINEAR":
         return products

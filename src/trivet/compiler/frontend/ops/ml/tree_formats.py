@@ -67,12 +67,12 @@ class _Directory:
         places = np.searchsorted(self._keys, keys := self._key(trees, ids)).clip(max=len(self._keys) - 1)
         for absent in np.flatnonzero(self._keys[places] != keys)[:1]:
             raise build.ShapeError(f"its tree {trees[absent]} has no node {ids[absent]}")
-        return self._numbers[places]
+        return np.take(self._numbers, places)
 
     @staticmethod
     def _key(trees: Array, ids: Array) -> Array:
         build.require(all((each == each.astype(np.int32)).all() for each in (trees, ids)), "an id is beyond 32 bits")
-        return (trees << 32) + ids
+        return np.asarray((trees << 32) + ids)
 
 
 def read_ensemble(node: Node) -> Leaves:
