@@ -14,6 +14,7 @@ from trivet.compiler.ir import Expr, capacity, ceil_div, divides, guarded, selec
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel, Store
 from trivet.compiler.kernels.combine import all_reduce, horizontal
+from trivet.compiler.kernels.cpu.edges import trimmed
 from trivet.compiler.kernels.occupancy import throughput_cycles
 from trivet.compiler.kernels.problem import CPU_GRAIN, LoadFunction, Problem, Schedule, powers_of_two
 from trivet.compiler.kernels.vectors import fetch, fetch_stores, is_column_major, write
@@ -100,7 +101,8 @@ class ReduceProblem(Problem[RowSchedule]):
 
     def build(self, target: Target, s: RowSchedule) -> Kernel:
         b = Builder(self.template, target, self.parameters, ceil_div(self.extents[0], self.tile(s)[0]), s.threads)
-        for iteration in b.serial(s.iterations):
+        sets = ceil_div(self.extents[0], self.tile(s)[0] // s.iterations)
+        for iteration in b.serial(trimmed(b, sets, b.group * s.iterations, s.iterations)):
             _RowReduction(b, self, s, b.group * s.iterations + iteration).emit()
         return b.finish()
 
