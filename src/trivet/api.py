@@ -19,7 +19,7 @@ from trivet.runtime.buckets import Buckets
 from trivet.runtime.marshalling import implied_shapes
 from trivet.runtime.plans import fixed_axes, runnable
 from trivet.runtime.signature import Values, Variant, shapes_of
-from trivet.runtime.variants import variants_of
+from trivet.runtime.variants import variants_of, with_limits
 from trivet.targets import Target, named
 
 if TYPE_CHECKING:
@@ -101,6 +101,7 @@ def compile(
     keep_fp32: Sequence[str] = (),
     shapes: Shapes | Sequence[Shapes] | None = None,
     max_shapes: Shapes | None = None,
+    max_sizes: Mapping[str, int] | None = None,
     values: Values | Sequence[Values] | None = None,
     buckets: BucketSizes | None = None,
     tune: float = 0,
@@ -115,7 +116,8 @@ def compile(
         keep_fp32: The names of nodes that `precision` leaves alone.
         shapes: The shape of every input that has a symbolic dimension; or a list of such dicts.
         max_shapes: The largest input shapes. One plan serves every size up to them, and `shapes` adds exact ones.
-        values: The value of every input that decides a shape or a branch; or a list, which pairs with `shapes`.
+        max_sizes: The room for the sizes that the data decides at a node, by its name, where nothing bounds them.
+        values: Values to compile in, for inputs that decide a shape or a branch; or a list, which pairs with `shapes`.
         buckets: For a named axis, a list of capacities. Each gets a plan, and a run takes the smallest.
         tune: Seconds to spend on a search for faster kernels, split between the plans. It needs each target's device.
     """
@@ -131,6 +133,7 @@ def compile(
         values=[values] if isinstance(values, Mapping) else values or [{}],
         buckets=buckets,
         max_shapes=max_shapes,
+        max_sizes=max_sizes,
     )
 
 
@@ -184,13 +187,14 @@ def build(
     values: Sequence[Values] = ({},),
     buckets: BucketSizes | None = None,
     max_shapes: Shapes | None = None,
+    max_sizes: Mapping[str, int] | None = None,
 ) -> Artifact:
     """`compile`, taking `Target`s and lists. Shapes, toolchains and devices are all checked before any compiling."""
     from trivet.compiler.plans import PlanCompiler
 
     check_options(precision, keep_fp32, tune)
     bucketed = Buckets(model.inputs, model.deciding, buckets) if buckets else None
-    variants = _variants(model, shapes, values, bucketed, max_shapes)
+    variants = with_limits(_variants(model, shapes, values, bucketed, max_shapes), max_sizes or {})
     _warn_of_plain_fp32(precision, targets)
     compilers = {target: PlanCompiler(model, target, precision, keep_fp32) for target in targets}
     parts: list[Artifact] = []

@@ -14,7 +14,7 @@ from trivet.runtime import Executable, dlpack, host, open_device
 from trivet.runtime.artifact import Argument, TensorSpec
 from trivet.runtime.artifact.extents import Extents
 from trivet.runtime.artifact.plan import Formula
-from trivet.runtime.executable import MAX_RECORDINGS
+from trivet.runtime.stages import MAX_RECORDINGS
 from trivet.targets import TensorMap, named
 
 

@@ -19,6 +19,9 @@ def compile(
     only: options.Only = None,
     shape: options.Shapes = None,
     max_shape: options.MaxShapes = None,
+    max_size: Annotated[
+        list[str] | None, Option(metavar="NODE=20000", help="Room for a size that the data decides. Repeatable.")
+    ] = None,
     value: options.Values = None,
     bucket: options.Buckets = None,
     precision: options.Precision = None,
@@ -48,6 +51,7 @@ def compile(
         values=values,
         buckets=buckets,
         max_shapes=shapes.parse_max_shapes(max_shape),
+        max_sizes=shapes.parse_max_sizes(max_size),
     )
     artifact.save(output)
     nbytes = output.stat().st_size

@@ -42,6 +42,11 @@ def parse_max_shapes(options: Sequence[str] | None) -> Shapes | None:
     return dict(given) or None
 
 
+def parse_max_sizes(options: Sequence[str] | None) -> dict[str, int]:
+    given = (_sizes("--max-size", option, "/Range=20000") for option in options or ())
+    return {node: max(sizes, default=0) for node, sizes in given}
+
+
 def parse_values(specs: Sequence[TensorSpec], options: Sequence[str] | None) -> list[Values]:
     """One set of values for each time that an input's `--value` is repeated, as `parse_variants` does for shapes."""
     return _sets("--value", [_value(specs, option) for option in options or ()])

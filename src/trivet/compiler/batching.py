@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from trivet.compiler.frontend import Model
-from trivet.compiler.frontend.axes import FixAxesError, RangedGraph
-from trivet.compiler.graph.assumptions import Assumptions
+from trivet.compiler.frontend.axes import RangedGraph
+from trivet.compiler.graph.assumptions import FixAxesError
 from trivet.compiler.graph.rows import why_dependent
+from trivet.compiler.graph.trace import Trace
 from trivet.compiler.ir import (
     INDEX,
     TRUE,
@@ -39,6 +40,8 @@ def with_batching_facts(plan: Plan, model: Model, ranged: RangedGraph, values: M
     (count,) = counts
     if capacity(count) < 2:
         return replace(plan, why_unbatchable="")
+    if ranged.measures:
+        return replace(plan, why_unbatchable=f"the data steers {ranged.measures[0].node}")
     if open_batch:
         return replace(plan, why_unbatchable=_why_dependent_at_some_size(model, ranged, values, batched))
     return replace(plan, why_unbatchable=why_dependent(ranged.graph, batched, count))
@@ -59,8 +62,8 @@ def _why_dependent_at_some_size(
     """
     own, count = ranged.shapes[batched[0]][0], Symbol(len(ranged.axes), "batch", 1, _MOST_ROWS)
     shapes = {name: (count, *shape[1:]) if name in batched else shape for name, shape in ranged.shapes.items()}
-    points = ranged.assumptions.points
-    assumptions = Assumptions(np.column_stack([points, np.full(len(points), _MOST_ROWS)]))
+    points = ranged.assumptions.points[:, : len(ranged.axes)]
+    assumptions = Trace(np.column_stack([points, np.full(len(points), _MOST_ROWS)]))
     try:
         with assumptions.active():
             graph = model.to_graph(shapes, values)

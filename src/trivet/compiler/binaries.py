@@ -8,7 +8,7 @@ from typing import Any
 
 from trivet.compiler.cache import Cache
 from trivet.compiler.codegen import Toolchain, source_for
-from trivet.compiler.ir import Buffer, Expr, Size
+from trivet.compiler.ir import Buffer, Expr, Size, Symbol
 from trivet.compiler.kernels import Problem, Schedule
 from trivet.compiler.kernels.counters import Counters, counters_of
 from trivet.runtime import host
@@ -30,6 +30,7 @@ class Binary:
     parameters: tuple[Buffer, ...]  # The problem's buffers, and then any scratch memory.
     maps: tuple[TensorMap[Size], ...]
     extents: tuple[Expr, ...]  # What its parameter in the space "extents" must hold.
+    measures: tuple[Symbol, ...]  # What it loads from its parameter in the space "measures".
     source: str
     code: bytes
     counters: Counters
@@ -52,7 +53,8 @@ class KernelCompiler:
                 self.cache.put("binary", key, code)
         launch = kernel.name, kernel.group.size, kernel.thread.capacity, kernel.shared_bytes
         counters = counters_of(kernel, self.target, problem.point)
-        return Binary(schedule, *launch, kernel.parameters, kernel.maps, kernel.extents, source, code, counters)
+        sizes = kernel.maps, kernel.extents, kernel.measures
+        return Binary(schedule, *launch, kernel.parameters, *sizes, source, code, counters)
 
     def build_all(
         self, kernels: Iterable[tuple[Problem[Any], Schedule]], progress: Progress | None = None

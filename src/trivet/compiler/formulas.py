@@ -26,7 +26,7 @@ _INFIX |= {"and": "and", "or": "or"}
 
 
 class FormulaTable:
-    """`numbers` has the number of the symbol of each of the plan's axes."""
+    """`numbers` has the number of the symbol of each of the plan's axes, and then of each of its measures."""
 
     def __init__(self, numbers: Sequence[int] = ()) -> None:
         self.formulas: dict[Formula, str] = {}

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,18 +11,20 @@ from numpy.typing import NDArray
 
 from trivet.compiler.frontend import Model
 from trivet.compiler.plans import PlanCompiler
-from trivet.compiler.ranges import MAX_PRECEDENTS, Precedent, Ranges
-from trivet.errors import Fp16OverflowError, OutOfMemoryError, UnsupportedError
+from trivet.compiler.ranges import MAX_PRECEDENTS, Precedent, Ranges, roomy
+from trivet.errors import Fp16OverflowError, InputError, ModelError, OutOfMemoryError, UnsupportedError
 from trivet.runtime import Device, Executable
 from trivet.runtime.artifact import Artifact
 from trivet.runtime.artifact.extents import misfit
 from trivet.runtime.faults import keep_fp32_flags
 from trivet.runtime.loaded import LoadedPlans
+from trivet.runtime.measures import MisfitError
 from trivet.runtime.plans import PlanSource, preference, serves
 from trivet.runtime.pool import ResourcePool
 from trivet.runtime.signature import Variant, shapes_of
 
 _log = logging.getLogger("trivet")
+_MOST_REFITS = 16
 
 
 class Jit(PlanSource):
@@ -38,6 +41,8 @@ class Jit(PlanSource):
         self._compiler = self._compiler_for(precision)
         self._named: list[Precedent] = []
         self._learnt: list[Precedent] = []
+        self._closed: set[str] = set()  # The deciding inputs that a plan can't do without the values of.
+        self._limits: tuple[tuple[str, int], ...] = ()  # As in a `Variant`: what the data has needed so far.
         self._ceiling = math.inf  # The bytes that a plan with run-time axes may take, once a larger one has failed.
 
     def find(self, run: Variant) -> Precedent | None:
@@ -53,29 +58,39 @@ class Jit(PlanSource):
                     raise
                 _log.info("The plan for %s no longer fits in memory, so a smaller one replaces it.", evicted.variant)
             self._learnt.remove(evicted)
-        ceiling = self._ceiling
-        for variant, nbytes in self._candidates(run):
+        if (opened := self._opened(run)).values.keys() != run.values.keys():
             try:
-                ((precedent, executable),) = self._load(variant, loaded).items()
-                break
-            except (OutOfMemoryError, UnsupportedError) as error:
-                if not variant.axes:
-                    raise
-                _log.info("Trying smaller ranges than %s. %s", variant, error)
-                ceiling = min(ceiling, nbytes / 2)
-        self._learn(precedent, ceiling)
-        return executable
+                return self._load_new(opened, loaded)
+            except (InputError, ModelError):  # Some node needs those values when it is compiled.
+                self._closed |= run.values.keys() - opened.values.keys()
+        return self._load_new(run, loaded)
+
+    def refit(self, run: Variant, misfit: MisfitError, tried: Sequence[Executable], loaded: LoadedPlans) -> Executable:
+        known = self._named + self._learnt
+        (failed,) = (each for each in known if loaded.get(each) is tried[-1])
+        if misfit.exceeded:
+            return self._enlarge(failed, misfit, run, loaded)
+        for each in known:
+            if serves(each.plan, run) and (executable := loaded.get(each)) and executable not in tried:
+                return executable
+        variant = replace(failed.variant, shapes=run.shapes, exhaustive=False, seen=tuple(misfit.seen.items()))
+        if any(variant.key == each.variant.key for each in known if loaded.get(each)) or len(tried) > _MOST_REFITS:
+            raise UnsupportedError(
+                f"No one plan serves this run: {misfit}, and that changes as it goes. Export the model without that."
+            )
+        return self._adopt(self._load(variant, loaded), run, self._ceiling)
 
     def load_ahead(self, variant: Variant, loaded: LoadedPlans) -> Sequence[Executable]:
         known = (loaded.get(each) for each in self._named if each.variant.key == variant.key)
         if executables := list(filter(None, known)):
             return executables
         plans = self._load(variant, loaded)
+        self._limits = self._limits or variant.limits
         self._named = sorted([*self._named, *plans], key=lambda each: preference(each.plan))
         return list(plans.values())
 
     def uncompiled(self, run: Variant) -> Variant | None:
-        variant = evicted.variant if (evicted := self.find(run)) else next(self._candidates(run))[0]
+        variant = evicted.variant if (evicted := self.find(run)) else next(self._candidates(self._opened(run)))[0]
         return None if self._compiler.has(variant) and not self._tune else variant
 
     def compile(self, variant: Variant) -> None:
@@ -97,6 +112,54 @@ class Jit(PlanSource):
             keep_fp32_flags(nodes),
         )
 
+    def _load_new(self, run: Variant, loaded: LoadedPlans) -> Executable:
+        ceiling = self._ceiling
+        for variant, nbytes in self._candidates(run):
+            try:
+                return self._adopt(self._load(variant, loaded), run, ceiling)
+            except (OutOfMemoryError, UnsupportedError) as error:
+                if not variant.axes:
+                    raise
+                _log.info("Trying smaller ranges than %s. %s", variant, error)
+                ceiling = min(ceiling, nbytes / 2)
+        raise AssertionError("The last candidate has no axes.")
+
+    def _adopt(self, plans: Mapping[Precedent, Executable], run: Variant, ceiling: float) -> Executable:
+        for precedent in plans:
+            self._learn(precedent, ceiling)
+        return next(executable for precedent, executable in plans.items() if serves(precedent.plan, run))
+
+    def _opened(self, run: Variant) -> Variant:
+        """The run without the deciding numbers that have changed, which its plan then reads. A flag has two plans."""
+        plans = [each.plan for each in self._named + self._learnt]
+        changed = {x.name for plan in plans for x in run.recorded if x not in plan.values} - self._closed
+        kept = {name: x for name, x in run.values.items() if name not in changed or x.size != 1 or x.dtype == bool}
+        return replace(run, values=kept)
+
+    def _enlarge(self, failed: Precedent, misfit: MisfitError, run: Variant, loaded: LoadedPlans) -> Executable:
+        """Replace a plan with one that has room for a size that the data gave: with headroom, or else without."""
+        assert misfit.exceeded
+        node, size = misfit.exceeded.node, abs(misfit.seen[misfit.exceeded.name])
+        attempts = [(failed.variant, roomy(size)), (Variant(run.shapes, failed.variant.values), size)]
+        cause = "That is more than the device's memory holds."
+        for variant, room in attempts if size < self._device.info.memory_bytes else ():
+            limits = tuple(sorted({**dict(self._limits), **dict(failed.limits), node: room}.items()))
+            try:
+                plans = self._load(replace(variant, limits=limits), loaded)
+            except (OutOfMemoryError, ModelError) as error:
+                cause = str(error)
+                continue
+            if variant is attempts[0][0]:
+                self._limits = limits
+                for each in [x for x in self._named + self._learnt if x.variant.key == variant.key]:
+                    (self._named if each in self._named else self._learnt).remove(each)
+                    loaded.drop(each)
+            return self._adopt(plans, run, self._ceiling)
+        raise OutOfMemoryError(
+            f"These inputs give {misfit.check.node} the size {size:,}, which {self._device.info} has no room for. "
+            f"Check their values. {cause}"
+        )
+
     @cached_property
     def _remembered(self) -> list[Precedent]:
         return self._compiler.recall()
@@ -107,6 +170,7 @@ class Jit(PlanSource):
         Sizes that are the first of their kind get an exact plan, unless that would take a compile and a plan from an
         earlier session would not. Later sizes get ranges.
         """
+        run = replace(run, limits=self._limits)
         own = [each for each in self._named + self._learnt if each.resembles(run)]
         earlier = [each for each in self._remembered if each.resembles(run)]
         fitting = [each for each in reversed(earlier) if serves(each.plan, run)]
@@ -124,7 +188,7 @@ class Jit(PlanSource):
     def _learn(self, precedent: Precedent, ceiling: float) -> None:
         """Only a plan that has loaded teaches anything, so an input that the model refuses leaves no trace."""
         variant, ranged = precedent.variant, [each for each in self._named if each.axes]
-        if ranged and not self._learnt:
+        if ranged and not (self._learnt or variant.seen):
             _log.warning(
                 "No plan that was compiled ahead serves %s: %s. The session compiles further plans as it needs them.",
                 Variant(variant.shapes, variant.values),
@@ -149,9 +213,9 @@ class Jit(PlanSource):
 
         def load() -> Executable | None:
             artifact = self._build(precedent.variant, loaded)
-            (plan,) = artifact.plans
-            same = (plan.axes, plan.guards) == (precedent.plan.axes, precedent.plan.guards) and serves(plan, run)
-            return loaded.load(precedent, artifact, plan) if same else None
+            same = (x for x in artifact.plans if (x.axes, x.guards) == (precedent.plan.axes, precedent.plan.guards))
+            plan = next((plan for plan in same if serves(plan, run)), None)
+            return plan and loaded.load(precedent, artifact, plan)
 
         return loaded.making_room(load)
 
@@ -166,13 +230,16 @@ class Jit(PlanSource):
         """All the nodes that these inputs overflow. In a real run, the infinities from the first hide the others."""
         from trivet.compiler.graph.passes.precision import DRY_RUN
 
-        variant = Variant(shapes_of(arrays), {name: arrays[name] for name in arrays if name in self._model.deciding})
+        values = {name: arrays[name] for name in arrays if name in self._model.deciding}
+        variant = Variant(shapes_of(arrays), values, limits=self._limits)
         artifact = self._compiler_for(DRY_RUN).build(variant, pool.resident)
         try:
             with Executable(self._device, artifact, artifact.plans[0], pool) as executable:
                 executable.run_unchecked(arrays)
         except Fp16OverflowError as overflow:
             return overflow.keep_fp32
+        except MisfitError:
+            pass  # The real runs then find the nodes one by one.
         return ()
 
     def _compiler_for(self, precision: str | None) -> PlanCompiler:

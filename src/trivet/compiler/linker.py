@@ -7,21 +7,26 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trivet.compiler.assignments import Assignments
 from trivet.compiler.binaries import Binary
 from trivet.compiler.cache import SHARED_BYTES
 from trivet.compiler.formulas import FormulaTable, describe
 from trivet.compiler.frontend.axes import RangedGraph
 from trivet.compiler.graph import Graph, Origin, Tensor, ops
+from trivet.compiler.graph.blocks import Block
+from trivet.compiler.graph.control import Variable
 from trivet.compiler.graph.storage import Packing, StorageBlock
-from trivet.compiler.ir import Expr, as_expr, capacity, is_static, round_up, select
+from trivet.compiler.ir import Const, Expr, as_expr, capacity, is_static, measures_in, round_up, select
+from trivet.compiler.ir.measures import word_of
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Problem, Task
 from trivet.compiler.kernels.assertions import Subject
 from trivet.compiler.kernels.cliffs import Roofline
 from trivet.compiler.levels import OrderedTask, arrange
 from trivet.compiler.memory import MemoryPlan
+from trivet.compiler.stages import Segment, Stager
 from trivet.runtime.artifact import ALIGNMENT, Argument, Artifact, Assertion, Launch, Plan, TensorSpec
-from trivet.runtime.artifact.plan import Cliff, Guard
+from trivet.runtime.artifact.plan import Cliff, Guard, Measure, Stage
 from trivet.runtime.artifact.weights import weight_key
 from trivet.targets import Target
 
@@ -34,42 +39,51 @@ def link(
     inputs: tuple[TensorSpec, ...],
     outputs: tuple[TensorSpec, ...],
     target: Target,
-    formulas: FormulaTable | None = None,
-    resident: Container[str] = (),
 ) -> Artifact:
-    """Any extents that the plan names are added to `formulas`. Large weights that are `resident` are left out."""
-    linked = _Linker(target, arrange(tasks, target), binaries, formulas or FormulaTable(), resident)
-    memory, launches = linked.memory, tuple(linked.launches)
-    sizes = memory.arena.nbytes, memory.arena.live_bytes, memory.counters.nbytes
-    output_offsets = tuple(memory.output_offsets.get(spec.name, 0) for spec in outputs if memory.output_offsets)
-    plan = Plan(target.name, target.isa, None, inputs, outputs, launches, *sizes, output_offsets=output_offsets)
-    plan = replace(plan, assertions=tuple(linked.assertions))
-    if memory.input_offsets:
-        plan = replace(plan, input_offsets=tuple(memory.input_offsets.get(spec.name) for spec in inputs))
-    return Artifact(inputs, outputs, (plan,), linked.code, linked.sources, linked.weights)
+    """The plan of one block, whose sizes are all numbers."""
+    linker = _Linker(target, [segment := Segment(tasks, frozenset())], [], binaries, FormulaTable(), ())
+    linker.append(segment)
+    return linker.artifact(inputs, outputs)
 
 
 def link_ranges(
-    tasks: Sequence[Task],
+    tasks: Mapping[Block, Sequence[Task]],
+    assignments: Assignments,
     binaries: Mapping[Problem[Any], Binary],
     declared: Sequence[TensorSpec],
     ranged: RangedGraph,
     target: Target,
     resident: Container[str],
 ) -> Artifact:
-    """`link`, and tell the plan which sizes of the `declared` inputs it takes, and what it gives for each."""
+    """The plan of a program, for a range of sizes of the `declared` inputs. Large `resident` weights are left out."""
     numbers = [number for number, axis in enumerate(ranged.axes) if axis.places]
+    measures = {measure.symbol: position for position, measure in enumerate(ranged.measures)}
     inputs = tuple(replace(spec, shape=tuple(map(capacity, ranged.shapes[spec.name]))) for spec in declared)
-    table = FormulaTable(numbers)  # The guards' formulas come first, so that choosing a plan needs no others.
+    shapes = [output.tensor.shape for output in ranged.graph.outputs]
+    table = FormulaTable(numbers + [symbol.number for symbol in measures])
+    # The guards' formulas come first, so that choosing a plan needs no others.
     guards = tuple(Guard(str(table.name(x)), node, describe(x)) for x, node in ranged.guards.items())
-    built = link(tasks, binaries, inputs, output_specs(ranged.graph), target, table, resident)
-    if not numbers:
+    stager = Stager(ranged.program, tasks, assignments.tasks, binaries, itertools.chain(*shapes))
+    linker, stages = _Linker(target, stager.segments, stager.loops, binaries, table, resident), list[Stage]()
+    positions = {draft: position for position, draft in enumerate(stager.stages)}
+    for draft, position in positions.items():
+        for segment in draft.segments:
+            linker.append(segment)
+        then, otherwise = (positions[x] if x else position + 1 for x in (draft.then, draft.otherwise))
+        needs = tuple(sorted(map(measures.__getitem__, draft.needs)))
+        sizes = table.name(select(draft.when, Const(1), 0)), table.name(draft.repeats)
+        stages.append(Stage(len(linker.launches), draft.reads, needs, *sizes, then, otherwise))
+    built = linker.artifact(inputs, output_specs(ranged.graph))
+    if not (numbers or measures):
         return built
     plan = replace(
         built.plans[0],
         axes=tuple(ranged.axes[number] for number in numbers),
         guards=guards,
-        output_extents=tuple(tuple(map(table.name, output.tensor.shape)) for output in ranged.graph.outputs),
+        output_extents=tuple(tuple(map(table.name, shape)) for shape in shapes),
+        measures=tuple(Measure(x.name, word_of(x), x.lo, x.hi) for x in measures),
+        checks=tuple(assignments.checks),
+        stages=tuple(stages) if measures else (),
     )
     return replace(built, plans=(replace(plan, formulas=tuple(table.formulas), extent_words=tuple(table.words)),))
 
@@ -84,7 +98,8 @@ class _Linker:
     def __init__(
         self,
         target: Target,
-        steps: Sequence[OrderedTask],
+        segments: Sequence[Segment],
+        loops: Sequence[range],
         binaries: Mapping[Problem[Any], Binary],
         formulas: FormulaTable,
         resident: Container[str],
@@ -96,19 +111,51 @@ class _Linker:
         self.launches: list[Launch] = []
         self._target, self._formulas, self._binaries, self._resident = target, formulas, binaries, resident
         self._keys: dict[StorageBlock, str] = {}
-        blocks = [[_argument_blocks(x.task, binaries[problem]) for _, problem in x.task.alternatives] for x in steps]
-        self.memory = MemoryPlan(target, steps, [list(itertools.chain(*each)) for each in blocks])
+        self._ends: tuple[int, ...] = ()  # The launches that nothing waits for yet.
+        steps = [arrange(segment.tasks, target) for segment in segments]
+        blocks = [
+            [[_argument_blocks(x.task, binaries[problem]) for _, problem in x.task.alternatives] for x in each]
+            for each in steps
+        ]
+        self.memory = MemoryPlan(target, steps, [[list(itertools.chain(*x)) for x in each] for each in blocks], loops)
+        self._launches = {x: self._link(x, *each) for x, *each in zip(segments, steps, blocks, strict=True)}
+
+    def append(self, segment: Segment) -> None:
+        launches, first = self._launches[segment], len(self.launches)
+        self.launches += [replace(x, depends_on=tuple(first + i for i in x.depends_on) or self._ends) for x in launches]
+        awaited = {earlier for launch in launches for earlier in launch.depends_on}
+        self._ends = tuple(first + index for index in range(len(launches)) if index not in awaited)
+
+    def artifact(self, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...]) -> Artifact:
+        memory, target = self.memory, self._target
+        sizes = memory.arena.nbytes, memory.arena.live_bytes, memory.counters.nbytes
+        plan = replace(
+            Plan(target.name, target.isa, None, inputs, outputs, tuple(self.launches), *sizes),
+            assertions=tuple(self.assertions),
+            output_offsets=tuple(memory.output_offsets.get(spec.name, 0) for spec in outputs if memory.output_offsets),
+            input_offsets=tuple(memory.input_offsets.get(spec.name) for spec in inputs if memory.input_offsets),
+        )
+        return Artifact(inputs, outputs, (plan,), self.code, self.sources, self.weights)
+
+    def _link(
+        self, segment: Segment, steps: Sequence[OrderedTask], blocks: Sequence[Sequence[Sequence[StorageBlock]]]
+    ) -> list[Launch]:
+        """The segment's launches, numbered from its own first."""
+        launches: list[Launch] = []
         lasts: list[int] = []  # The last launch of each step.
         for step, each in zip(steps, blocks, strict=True):
             # A task's launches form a chain. All but one are skipped, and a skipped launch passes its waits on.
             depends_on = tuple(lasts[earlier] for earlier in step.depends_on)
             for (when, problem), used in zip(step.task.alternatives, each, strict=True):
-                self.launches.append(self._launch(step.task, when, problem, used, depends_on))
-                depends_on = (len(self.launches) - 1,)
+                grid = self._binaries[problem].groups
+                grid = grid if segment.unread.isdisjoint(measures_in(grid)) else capacity(grid)
+                launches.append(self._launch(step.task, select(when, as_expr(grid), 0), problem, used, depends_on))
+                depends_on = (len(launches) - 1,)
             lasts += depends_on
+        return launches
 
     def _launch(
-        self, task: Task, when: Expr, problem: Problem[Any], blocks: Sequence[StorageBlock], depends_on: tuple[int, ...]
+        self, task: Task, grid: Expr, problem: Problem[Any], blocks: Sequence[StorageBlock], depends_on: tuple[int, ...]
     ) -> Launch:
         binary, name = self._binaries[problem], self._formulas.name
         key = hashlib.sha256(binary.code).hexdigest()
@@ -116,7 +163,7 @@ class _Linker:
         return Launch(
             binary=key,
             entry=binary.entry,
-            grid=name(select(when, as_expr(binary.groups), 0)),
+            grid=name(grid),
             threads=binary.threads,
             shared_bytes=binary.shared_bytes,
             arguments=tuple(argument for block in blocks for argument in self._arguments(block, task, binary)),
@@ -147,6 +194,8 @@ class _Linker:
             return [self._formulas.argument(binary.extents)]
         if block.contents is not None and block not in self._keys:
             self._keys[block] = self._add_weight(block.contents)
+        if isinstance(variable := block.name, Variable) and variable.space != "arena":
+            return [Argument(variable.space, block.nbytes, "", variable.offset)]
         space, key = block.space, self._keys.get(block, block.name)
         if space in ("input", "output") and block in self.memory.offsets:
             space, key = "arena", ""

@@ -1,9 +1,11 @@
 """Where a plan's blocks lie: in the arena, which may also hold the inputs and outputs, or among the counters."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from trivet.compiler.graph.arena import Arena, plan_arena
+from trivet.compiler.graph.control import Variable
 from trivet.compiler.graph.storage import StorageBlock
 from trivet.compiler.ir import round_up
 from trivet.compiler.levels import OrderedTask
@@ -15,17 +17,36 @@ WORTHWHILE_BYTES = 32 << 20
 
 
 class MemoryPlan:
-    """The offset of each block. `blocks` has those that each step uses, including its scratch memory."""
+    """The offset of each block. `blocks` has those that each step of each segment uses, including its scratch memory.
 
-    def __init__(self, target: Target, steps: Sequence[OrderedTask], blocks: Sequence[Sequence[StorageBlock]]) -> None:
+    Segments run one after another, and those of each of the `loops` run again.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        steps: Sequence[Sequence[OrderedTask]],
+        blocks: Sequence[Sequence[Sequence[StorageBlock]]],
+        loops: Sequence[range],
+    ) -> None:
         self._target = target
-        aliases = {} if target.is_cpu else _in_place_aliases(steps)
-        levels = _blocks_by_level(steps, blocks, aliases)
-        inputs, outputs = _in_space(blocks, "input"), _in_space(blocks, "output")
+        aliases = _named_aliases(block for segment in blocks for used in segment for block in used)
+        named = set(aliases.values())
+        for each in () if target.is_cpu else steps:
+            aliases |= _in_place_aliases(each)
+        segments = [_blocks_by_level(*each, aliases) for each in zip(steps, blocks, strict=True)]
+        for loop in loops:  # What one iteration leaves under a name, the next may read.
+            kept = [block for number in loop for level in segments[number] for block in level if block in named]
+            segments[loop[0]][0] += kept
+            segments[loop[-1]][-1] += kept
+        levels = [level for segment in segments for level in segment]
+        inputs, outputs = _in_space(levels, "input"), _in_space(levels, "output")
         self.counters = self._pack(levels, "counters")  # Every launch leaves them at zero, so they can be reused too.
         self.arena = self._choose_arena(levels, inputs, outputs)
         self.offsets = self.arena.offsets | self.counters.offsets
-        self.offsets |= {result: self.offsets[original] for result, original in aliases.items()}
+        self.offsets |= {
+            result: self.offsets[original] for result, original in aliases.items() if original in self.offsets
+        }
         self.input_offsets, self.output_offsets = self._offsets_by_name(inputs), self._offsets_by_name(outputs)
 
     def _choose_arena(
@@ -68,6 +89,20 @@ def _blocks_by_level(
         for level in step.levels:
             levels[level] += [aliases.get(block, block) for block in used]
     return levels
+
+
+def _named_aliases(blocks: Iterable[StorageBlock]) -> dict[StorageBlock, StorageBlock]:
+    """One block for all that stand for the same input, output or variable. It is as large as the largest."""
+    groups: dict[tuple[str, str], list[StorageBlock]] = defaultdict(list)
+    for block in blocks:
+        if isinstance(block.name, Variable):
+            groups[block.name.space, block.name].append(block)
+        elif block.space in ("input", "output"):
+            groups[block.space, block.name].append(block)
+    aliases = {}
+    for (space, _), group in groups.items():
+        aliases |= dict.fromkeys(group, replace(max(group, key=lambda block: block.nbytes), space=space))  # type: ignore[arg-type]
+    return aliases
 
 
 def _in_place_aliases(steps: Sequence[OrderedTask]) -> dict[StorageBlock, StorageBlock]:

@@ -1,20 +1,23 @@
 """From a model to a plan: graph, passes, fusion, a problem for each kernel, schedules, binaries, and linking."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from trivet.compiler.assignments import Assignments
 from trivet.compiler.batching import with_batching_facts
 from trivet.compiler.binaries import Binary, KernelCompiler, Progress
 from trivet.compiler.cache import Cache
 from trivet.compiler.codegen import Toolchain, toolchain_for
 from trivet.compiler.frontend import Model
-from trivet.compiler.frontend.axes import lower_ranges
+from trivet.compiler.frontend.axes import RangedGraph, lower_ranges
 from trivet.compiler.frontend.names import require_nodes
 from trivet.compiler.graph import Graph
+from trivet.compiler.graph.blocks import Block, blocks_in
 from trivet.compiler.graph.fusion import Fusion
 from trivet.compiler.graph.passes import run_passes
 from trivet.compiler.graph.storage import Storage
@@ -24,8 +27,9 @@ from trivet.compiler.kernels.dispatch import dispatch
 from trivet.compiler.linker import link_ranges
 from trivet.compiler.tuning import records
 from trivet.compiler.tuning.tuner import TuningOptions, tune
+from trivet.errors import UnsupportedError
 from trivet.runtime.artifact import Artifact, Axis
-from trivet.runtime.signature import Variant
+from trivet.runtime.signature import Variant, undecided
 from trivet.targets import Target
 
 
@@ -37,6 +41,8 @@ def compile_plan(
     axes: Sequence[Axis] = (),
     exhaustive: bool = False,
     values: Mapping[str, Array] | None = None,
+    seen: Mapping[str, int] | None = None,
+    limits: Mapping[str, int] | None = None,
     precision: str | None = None,
     keep_fp32: Sequence[str] = (),
     cache: Cache,
@@ -49,22 +55,50 @@ def compile_plan(
 
     It may lack the `resident` weights, which the caller has already.
     """
-    if keep_fp32:
-        require_nodes(model, keep_fp32)
+    if keep_fp32 or limits:
+        require_nodes(model, [*keep_fp32, *(limits or ())])
     parts: list[Artifact] = []
     precision = target.effective(precision)
     recorded = Variant(shapes, values or {}).recorded
+    lowered = lower_ranges(model.lowerer(values), shapes, axes, exhaustive=exhaustive, seen=seen, limits=limits)
     with _remembering_weights(model, cache):
-        for ranged in lower_ranges(model.lowerer(values), shapes, axes, exhaustive=exhaustive):
-            with ranged.assumptions.active():
-                tasks = tasks_of(ranged.graph, target, precision, keep_fp32)
-            tasks = dispatch(tasks, target, ranged.symbols, ranged.sample()) if ranged.symbols else tasks
+        for ranged in _requiring_values([name for name in model.deciding if name not in (values or {})], lowered):
+            blocks = _tasks_by_block(ranged, target, precision, keep_fp32)
+            tasks = [task for each in blocks.values() for task in each]
+            assignments = Assignments(ranged)
             binaries = build_binaries(tasks, target, cache, toolchain, None if parts else tuning, progress)
-            built = link_ranges(tasks, binaries, model.inputs, ranged, target, resident)
+            binaries |= build_binaries(list(assignments.tasks.values()), target, cache, toolchain)
+            built = link_ranges(blocks, assignments, binaries, model.inputs, ranged, target, resident)
             plan = replace(built.plans[0], precision=precision, values=recorded, keep_fp32=tuple(keep_fp32))
             plan = with_batching_facts(plan, model, ranged, values)
             parts.append(replace(built, inputs=model.inputs, outputs=model.outputs, plans=(plan,)))
     return Artifact.merge(parts)
+
+
+def _requiring_values(missing: Sequence[str], lowered: Iterator[RangedGraph]) -> Iterator[RangedGraph]:
+    """Deciding inputs that have no value are read when the plan runs, unless a node needs them before."""
+    try:
+        for ranged in lowered:
+            if missing and ranged.assumptions.fixed:
+                raise undecided(missing[0])
+            yield ranged
+    except UnsupportedError as error:
+        if missing:
+            raise undecided(missing[0]) from error
+        raise
+
+
+def _tasks_by_block(
+    ranged: RangedGraph, target: Target, precision: str | None, keep_fp32: Sequence[str]
+) -> dict[Block, list[Task]]:
+    blocks, trace = {}, ranged.assumptions
+    for block in blocks_in(ranged.program):
+        with trace.active(), trace.inside(block.region):
+            blocks[block] = tasks_of(block.graph, target, precision, keep_fp32)
+    if not (symbols := ranged.symbols):
+        return blocks
+    dispatched = iter(dispatch([task for each in blocks.values() for task in each], target, symbols, ranged.sample()))
+    return {block: list(itertools.islice(dispatched, len(tasks))) for block, tasks in blocks.items()}
 
 
 @contextmanager

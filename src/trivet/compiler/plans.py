@@ -92,6 +92,8 @@ class PlanCompiler:
             values=variant.values,
             axes=variant.axes,
             exhaustive=variant.exhaustive,
+            seen=dict(variant.seen),
+            limits=dict(variant.limits),
             precision=self._precision,
             keep_fp32=self._keep_fp32,
             cache=self._cache,

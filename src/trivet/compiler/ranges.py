@@ -26,22 +26,25 @@ class Precedent:
     shapes: dict[str, tuple[int, ...]]
     axes: tuple[Axis, ...]
     exhaustive: bool
+    limits: tuple[tuple[str, int], ...]
+    seen: tuple[tuple[str, int], ...]
 
     @classmethod
     def of(cls, variant: Variant, plan: Plan) -> Self:
         needed = max((number_of(guard.holds) + 1 for guard in plan.guards), default=0)
-        formulas = plan.formulas[: max(needed - len(plan.axes), 0)]
+        formulas = plan.formulas[: max(needed - len(plan.axes) - len(plan.measures), 0)]
         plan = replace(plan, launches=(), assertions=(), formulas=formulas, output_extents=(), extent_words=())
-        return cls(plan, dict(variant.shapes), variant.axes, variant.exhaustive)
+        plan = replace(plan, stages=(), checks=())
+        return cls(plan, dict(variant.shapes), variant.axes, variant.exhaustive, variant.limits, variant.seen)
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.shapes, Variant.of(self.plan).values, self.axes, self.exhaustive)
+        return Variant(self.shapes, Variant.of(self.plan).values, self.axes, self.exhaustive, self.limits, self.seen)
 
     def resembles(self, run: Variant) -> bool:
         """Whether the run differs from it only in sizes."""
         ranks = (len(shape) == len(run.shapes[name]) for name, shape in self.shapes.items())
-        return self.plan.values == run.recorded and all(ranks)
+        return all(ranks) and all(x in run.recorded for x in self.plan.values if x.name in run.values)
 
     def estimate(self, capacities: Shapes) -> float:
         """The bytes of a plan like this at other capacities, if they grow as the input that grows most."""
@@ -95,8 +98,7 @@ class Ranges:
                 declared = max(declared, asked.most)
             else:
                 sizes.append(_size(each.shapes, places[0]))
-        roomy = max(_LEAST_CAPACITY, 1 << (_HEADROOM * max(sizes) - 1).bit_length(), *capacities)
-        most = declared if max(sizes) <= declared else roomy
+        most = declared if max(sizes) <= declared else max([roomy(max(sizes)), *capacities])
         self._largest[Axis(name, places, min(1, *sizes), most)] = max(sizes)
 
     def _within(self, budget: float) -> dict[Axis, int]:
@@ -118,6 +120,11 @@ class Ranges:
             for name, shape in self._run.shapes.items()
         }
         return min(each.estimate(shapes) for each in self._precedents[-_RECENT:])
+
+
+def roomy(size: int) -> int:
+    """A capacity with headroom for this size."""
+    return max(_LEAST_CAPACITY, 1 << (_HEADROOM * size - 1).bit_length())
 
 
 def _fixed_places(precedents: Sequence[Precedent]) -> set[Place]:

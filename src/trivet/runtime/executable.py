@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import math
+import time
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trivet.errors import ArtifactError, InputError, UsageError
+from trivet.errors import InputError, UsageError
 from trivet.runtime import reservations
 from trivet.runtime.artifact import Artifact, Plan, TensorSpec, tensor_bytes
-from trivet.runtime.artifact.extents import misfit
-from trivet.runtime.artifact.sizing import Sizer, Sizing
+from trivet.runtime.artifact.extents import Extents
+from trivet.runtime.artifact.plan import RANDOM_BYTES
 from trivet.runtime.backends.gpu.interop import DeviceTensor, DlpackInterop
 from trivet.runtime.device import (
     Call,
@@ -32,62 +31,54 @@ from trivet.runtime.device import (
 )
 from trivet.runtime.dlpack import DeviceInput
 from trivet.runtime.faults import FaultWords, check_indices
+from trivet.runtime.measures import Measures
 from trivet.runtime.pool import ResourcePool
 from trivet.runtime.results import ResultPool
-from trivet.runtime.signature import check_feeds, format_shape
-from trivet.support.extras import numpy_type
+from trivet.runtime.signature import check_feeds
+from trivet.runtime.stages import InputShapes, LoadedStage, Recorded
 
 _TIMING_SECONDS = 1e-3  # A launch is repeated for about this long, to amortise the cost of starting a replay.
 _MAX_REPEATS = 50
-_RECHECK_GROWTH = 1.25  # Asking for the free memory takes longer than all the rest of a new size.
-
-MAX_RECORDINGS = 64
-"""For how many sizes an executable keeps a recording. The least recently used is freed first."""
-
-_Shapes = tuple[tuple[int, ...], ...]  # Of the inputs, in order.
-
-
-@dataclass(frozen=True)
-class _Recorded:
-    """What a run of one size needs."""
-
-    sizing: Sizing
-    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
-    recording: Resource
 
 
 class Executable:
-    """The memory and kernels of a plan, and a recording for each recent size. It serves one thread at a time."""
+    """The memory, kernels and stages of a plan. It serves one thread at a time."""
 
     def __init__(self, device: Device, artifact: Artifact, plan: Plan, pool: ResourcePool | None = None) -> None:
-        self.plan = plan
-        self._device, self._sizer = device, Sizer(plan)
-        self._capacities = tuple(tuple(map(int, spec.shape)) for spec in plan.inputs)
-        self._recent: OrderedDict[_Shapes, _Recorded] = OrderedDict()
-        self._checked_bytes = 0  # Runs with up to this many bytes of inputs and outputs had room on the host.
-        self._new_memory = device.reserve if plan.axes and isinstance(device, ReservesMemory) else device.allocate
+        self.plan, self._device, roomy = plan, device, bool(plan.axes or plan.measures)
+        self._shapes: InputShapes | None = None  # Of the last run.
+        self._new_memory = device.reserve if roomy and isinstance(device, ReservesMemory) else device.allocate
         self._resources = ExitStack()
         self._finalizer = weakref.finalize(self, self._resources.close)
         self._finalizer.atexit = False  # Another thread may still be running it.
         try:
-            pool = pool or ResourcePool(device)
+            self._pool = pool = pool or ResourcePool(device)
             self._arena = Span(pool.arena(plan.arena_bytes, self._new_memory, self._resources), 0, plan.arena_bytes)
             self._inputs = self._place(plan.inputs, plan.input_offsets, self._allocate if plan.axes else self._zeros)
             self._outputs = self._place(plan.outputs, plan.output_offsets, self._allocate)
             self._extents = [self._allocate(8 * len(plan.extent_words))] if plan.extent_words else []
+            self._random = [self._allocate(RANDOM_BYTES)] if plan.is_random else []
             self.faults = FaultWords(device, plan, self._zeros(plan.fault_bytes)) if plan.assertions else None
-            self._calls = self._load(artifact, pool)
+            self._measures = Measures(device, plan, self._allocate(plan.measure_bytes)) if plan.measures else None
+            self._stages = LoadedStage.all_of(device, plan, self._load(artifact, pool), self._resources)
             self._round_trip = self._make_round_trip()
             self._results = self._resources.enter_context(closing(ResultPool()))
-            self._unsized = owned(device.record(self._calls), self._resources) if plan.axes else None
-            self._resources.callback(_evict, self._recent, 0)
-            if plan.axes:
+            self._idle = owned(device.record([]), self._resources) if plan.measures else None
+            if roomy:
                 reservations.require_memory(0)
             else:
-                self._recorded(self._capacities)
+                self._stages[0].at(self._capacities)
         except BaseException:
             self.close()
             raise
+
+    @property
+    def extents(self) -> Extents:
+        """Those of the last run."""
+        shapes = dict(zip(self._inputs, self._shapes or self._capacities, strict=True))
+        return Extents(
+            self.plan, shapes, self._measures.values if self._measures and self._shapes is not None else None
+        )
 
     @property
     def memory_bytes(self) -> int:
@@ -106,17 +97,35 @@ class Executable:
         for bounds in self.plan.indices:
             check_indices(bounds, arrays[bounds.name])
         inputs = [arrays[name] for name in self._inputs]
-        size = self._recorded(tuple([array.shape for array in inputs]))
-        results = self._results.empty(size.outputs)
+        shapes = tuple([array.shape for array in inputs])
+        if self._random:
+            inputs.append(self._pool.random)
+        status = []
+        if self.faults:
+            self.faults.arm()
+        if measures := self._measures:
+            measures.arm()
+            status.append(measures.words)
+        if len(self._stages) > 1:
+            self._stages[0].at(shapes, self._measured())  # It refuses shapes that the buffers have no room for.
+            for span, array in zip([*self._inputs.values(), *self._random], inputs, strict=True):
+                self._device.upload(span, array)
+            size, inputs = self._steer(shapes), []
+        else:
+            size = self._stages[0].at(shapes, self._measured())
+        self._shapes, results = shapes, self._results.empty(size.outputs)
         if self._extents:
             inputs.append(size.sizing.words)
         if self.faults:
-            self.faults.arm()
             self.faults.extents = size.sizing.extents
-            self._round_trip(inputs, size.recording, [self.faults.host_copy(), *results])
-            self.faults.raise_first()
-        else:
-            self._round_trip(inputs, size.recording, results)
+            status.append(self.faults.host_copy())
+        self._round_trip(inputs, size.recording, [*status, *results])
+        if measures:
+            measures.finish()
+        if self.faults:
+            self.faults.raise_first(self.extents if measures else None)
+        if self._random:
+            self._pool.count_run()
         return dict(zip(self._outputs, results, strict=True))
 
     def run_on_gpu(
@@ -131,16 +140,28 @@ class Executable:
         for bounds in self.plan.indices:
             if isinstance(array := tensors[bounds.name], np.ndarray):  # Reading a GPU tensor would stall the GPU.
                 check_indices(bounds, array)
-        size = self._recorded(tuple([tensors[name].shape for name in self._inputs]))
+        shapes = tuple([tensors[name].shape for name in self._inputs])
+        size = self._stages[0].at(shapes, self._measured(arming=True))
         inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
-        if self._extents:
-            inputs.append((self._extents[0], size.sizing.words))
-        outputs = [(span, *output) for span, output in zip(self._outputs.values(), size.outputs, strict=True)]
+        inputs += [(span, self._pool.random) for span in self._random]
         if self.faults and self.faults is not pending:
             self.faults.arm()
-        results = interop.run(inputs, size.recording, outputs, pending)
+        self._shapes, recording = shapes, size.recording
+        if self._measures and self._idle and (len(self._stages) > 1 or self.plan.checks):
+            interop.run(inputs, self._idle, [], pending)
+            self._replay(size := self._steer(shapes))
+            if self.plan.checks:
+                self._measures.read()
+                self._measures.finish()
+            inputs, recording, pending = [], self._idle, None
+        elif self._extents:
+            inputs.append((self._extents[0], size.sizing.words))
+        outputs = [(span, *output) for span, output in zip(self._outputs.values(), size.outputs, strict=True)]
+        results = interop.run(inputs, recording, outputs, pending)
         if self.faults:
             self.faults.extents = size.sizing.extents
+        if self._random:
+            self._pool.count_run()
         return dict(zip(self._outputs, results, strict=True))
 
     def time(self, last: Mapping[str, Any] | None = None, *, queued: int = 0) -> float:
@@ -148,16 +169,43 @@ class Executable:
 
         A run overwrites inputs that lie in the arena. Give them again as `last`, if their values matter.
         That many `queued` replays go just before the timed one, so that the device is under load and need not wait.
+        A plan of several stages is timed on the host's clock, with all that the host does between them.
         """
-        recording = self._prepare_timing(last).recording
+        shapes = self._prepare_timing(last)
+        if self._measures and len(self._stages) > 1:
+            self._measures.read()
+            start = time.perf_counter()
+            self._replay(self._steer(shapes))
+            self._measures.read()
+            return time.perf_counter() - start
+        size = self._stages[0].at(shapes, self._measured())
+        self._write_extents(size)
         for _ in range(queued):
-            self._device.replay(recording)
-        return self._device.time(recording)
+            self._device.replay(size.recording)
+        return self._device.time(size.recording)
 
     def time_launches(self, last: Mapping[str, Any] | None = None) -> list[float]:
-        """The seconds of each launch by itself, with warm caches. Each reads what the earlier ones wrote."""
-        calls = resized(self._calls, self._prepare_timing(last).sizing.launches)
-        return [self._time_call(call) if call.grid else 0.0 for call in calls]
+        """The seconds of each launch by itself, with warm caches, over all the times that a run makes it."""
+        shapes, seconds = self._prepare_timing(last), {stage: [0.0] * len(stage.calls) for stage in self._stages}
+
+        def time_stage(stage: LoadedStage, size: Recorded, repeats: int = 1) -> None:
+            self._write_extents(size)
+            for index, call in enumerate(resized(stage.calls, size.sizing.launches)):
+                seconds[stage][index] += self._time_call(call) * repeats if call.grid else 0
+
+        def visit(stage: LoadedStage, size: Recorded, repeats: int = 1) -> None:
+            visits.setdefault(stage, (size, []))[1].append(repeats)
+            self._replay(size, repeats)
+
+        if not self._measures:
+            time_stage(self._stages[0], self._stages[0].at(shapes))
+            return seconds[self._stages[0]]
+        visits: dict[LoadedStage, tuple[Recorded, list[int]]] = {}
+        visit(self._stages[-1], self._steer(shapes, visit))
+        self._measures.read()
+        for stage, (size, repeats) in visits.items():
+            time_stage(stage, size, sum(repeats))
+        return [each for stage in self._stages for each in seconds[stage]]
 
     def close(self) -> None:
         """Free its memory and kernels. The device stays open."""
@@ -176,6 +224,8 @@ class Executable:
             ("counters", ""): self._zeros(self.plan.counter_bytes).memory,
             **({("faults", ""): self.faults.span.memory} if self.faults else {}),
             **({("extents", ""): self._extents[0].memory} if self._extents else {}),
+            **({("measures", ""): self._measures.span.memory} if self._measures else {}),
+            **({("random", ""): self._random[0].memory} if self._random else {}),
             **{("input", name): span.memory for name, span in self._inputs.items()},
             **{("output", name): span.memory for name, span in self._outputs.items()},
             **{("weight", key): pool.weight(artifact, key, self._resources) for key in self.plan.weights},
@@ -201,43 +251,46 @@ class Executable:
                 )
         return arrays
 
-    def _recorded(self, shapes: _Shapes) -> _Recorded:
-        if size := self._recent.get(shapes):
-            self._recent.move_to_end(shapes)
-            return size
-        sizing, types = self._sizing(shapes), [numpy_type(spec.dtype) for spec in self.plan.outputs]
-        outputs = list(zip(sizing.output_shapes, types, strict=True))
-        self._require_memory(_nbytes(self.plan.inputs, shapes), _nbytes(self.plan.outputs, sizing.output_shapes))
-        _evict(self._recent, MAX_RECORDINGS - 1)
-        if self._unsized:
-            recording = self._device.resize(self._unsized, sizing.launches)
-        else:
-            recording = self._device.record(resized(self._calls, sizing.launches))
-        size = self._recent[shapes] = _Recorded(sizing, outputs, recording)
-        return size
+    @property
+    def _capacities(self) -> InputShapes:
+        return tuple(tuple(map(int, spec.shape)) for spec in self.plan.inputs)
 
-    def _sizing(self, shapes: _Shapes) -> Sizing:
-        named = dict(zip(self._inputs, shapes, strict=True))
-        if reason := misfit(self.plan, named):
-            raise InputError(f"This plan can't run {_describe(named)}: {reason}. `Session.run` picks the right plan.")
-        try:
-            return self._sizer.at(named)
-        except ValueError as error:
-            raise ArtifactError(
-                f"The plan for {self.plan.target!r} is damaged: with {_describe(named)} it {error}. "
-                "Rebuild it with `trivet compile`."
-            ) from error
+    def _measured(self, *, arming: bool = False) -> Sequence[int]:
+        if self._measures and arming:
+            self._measures.arm()
+        return self._measures.values if self._measures else ()
 
-    def _require_memory(self, input_bytes: int, result_bytes: int) -> None:
-        """A run that is larger than any before touches new pages, which another process may have taken since."""
-        if input_bytes + result_bytes > self._checked_bytes:
-            reservations.require_memory(result_bytes)
-            self._checked_bytes = int(_RECHECK_GROWTH * (input_bytes + result_bytes))
+    def _steer(self, shapes: InputShapes, run: Callable[[LoadedStage, Recorded, int], None] | None = None) -> Recorded:
+        """Run the stages that come before the last, and give the last's size."""
+        assert self._measures
+        loaded, measured = self._stages[0], self._measures.values
+        while True:
+            if (stage := loaded.stage).reads:
+                self._measures.read()
+                measured = self._measures.values
+            size = loaded.at(shapes, measured)
+            if loaded is self._stages[-1]:
+                return size
+            if taken := size.sizing.extents[stage.when]:
+                repeats = size.sizing.extents[stage.repeats]
+                run(loaded, size, repeats) if run else self._replay(size, repeats)
+            loaded = self._stages[stage.then if taken else stage.otherwise]
+
+    def _replay(self, size: Recorded, repeats: int = 1) -> None:
+        if size.sizing.launches.grids:
+            self._write_extents(size)
+            for _ in range(repeats):
+                self._device.replay(size.recording)
+
+    def _write_extents(self, size: Recorded) -> None:
+        for span in self._extents:
+            self._device.upload(span, size.sizing.words)
 
     def _make_round_trip(self) -> RoundTrip:
         device = self._device  # A closure over `self` would be a cycle, and delay freeing.
-        faults = [self.faults.span] if self.faults else []
-        inputs, outputs = [*self._inputs.values(), *self._extents], [*faults, *self._outputs.values()]
+        fed = [*self._inputs.values(), *self._random] if len(self._stages) == 1 else []
+        status = [each.span for each in (self._measures, self.faults) if each]
+        inputs, outputs = [*fed, *self._extents], [*status, *self._outputs.values()]
         if isinstance(device, RunsRoundTrips):
             return device.round_trip(inputs, outputs, self._resources)
 
@@ -259,21 +312,20 @@ class Executable:
             for spec, offset in zip(specs, offsets or [None] * len(specs), strict=True)
         }
 
-    def _prepare_timing(self, feeds: Mapping[str, Any] | None) -> _Recorded:
+    def _prepare_timing(self, feeds: Mapping[str, Any] | None) -> InputShapes:
         self._require_open()
         arrays = {} if feeds is None else self._checked(feeds)
-        shapes = tuple(array.shape for array in arrays.values()) or next(reversed(self._recent), self._capacities)
-        if not self._recent:
-            for span in self._inputs.values():
+        shapes = tuple(array.shape for array in arrays.values()) or self._shapes or self._capacities
+        self._stages[0].at(shapes, self._measured(arming=True))
+        if self._shapes is None:
+            for span in *self._inputs.values(), *self._random:
                 self._device.fill(span, 0)
-        size = self._recorded(shapes)
+        self._shapes = shapes
         if self.faults:
             self.faults.stale = True  # Nobody checks a timed replay.
         for name, array in arrays.items():
             self._device.upload(self._inputs[name], array)
-        for span in self._extents:
-            self._device.upload(span, size.sizing.words)
-        return size
+        return shapes
 
     def _allocate(self, nbytes: int) -> Span:
         return Span(owned(self._new_memory(nbytes), self._resources), 0, nbytes)
@@ -296,16 +348,3 @@ class Executable:
     def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise UsageError("This executable is closed. Load the model again.")
-
-
-def _describe(shapes: Mapping[str, tuple[int, ...]]) -> str:
-    return ", ".join(f"{name!r} {format_shape(shape)}" for name, shape in shapes.items())
-
-
-def _nbytes(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> int:
-    return sum(math.prod(shape) * numpy_type(spec.dtype).itemsize for spec, shape in zip(specs, shapes, strict=True))
-
-
-def _evict(recent: OrderedDict[_Shapes, _Recorded], room: int) -> None:
-    while len(recent) > room:
-        recent.popitem(last=False)[1].recording.release()

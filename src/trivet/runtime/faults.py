@@ -39,7 +39,7 @@ class FaultWords:
         """Wait for the device, and update the host's copy."""
         self._device.download(self.span, self.host_copy())
 
-    def raise_first(self) -> None:
+    def raise_first(self, extents: Extents | None = None) -> None:
         """Raise for the earliest failed assertion in the host's copy, since it may have caused the later ones."""
         self.stale = bool(np.count_nonzero(self._words))
         if not self.stale:
@@ -48,7 +48,7 @@ class FaultWords:
             first = failed[0]
             if first.kind == "index":
                 assert self._words_extents
-                raise _out_of_range(first, int(self._words[first.word]), self._words_extents)
+                raise _out_of_range(first, int(self._words[first.word]), extents or self._words_extents)
             raise _overflow(first, tuple(dict.fromkeys(node for each in failed for node in each.keep_fp32)))
 
 

@@ -65,6 +65,12 @@ class LoadedPlans:
         self._routes[route] = executable
         self.follow(route)
 
+    def drop(self, key: Hashable) -> None:
+        if executable := self._executables.pop(key, None):
+            self._evictable.pop(executable, None)
+            self._routes = {route: each for route, each in self._routes.items() if each is not executable}
+            executable.close()
+
     def clear(self) -> None:
         self._routes.clear()
         self._evictable.clear()
@@ -73,6 +79,4 @@ class LoadedPlans:
 
     def _evict(self, room: int) -> None:
         while len(self._evictable) > room:
-            evicted, key = self._evictable.popitem(last=False)
-            self._routes = {route: each for route, each in self._routes.items() if each is not evicted}
-            self._executables.pop(key).close()
+            self.drop(next(iter(self._evictable.values())))

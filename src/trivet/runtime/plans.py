@@ -17,6 +17,7 @@ from trivet.runtime.device import DeviceInfo
 from trivet.runtime.executable import Executable
 from trivet.runtime.faults import keep_fp32_flags
 from trivet.runtime.loaded import LoadedPlans
+from trivet.runtime.measures import MisfitError
 from trivet.runtime.pool import ResourcePool
 from trivet.runtime.signature import Shapes, Variant
 
@@ -33,6 +34,10 @@ class PlanSource(ABC):
     @abstractmethod
     def load(self, run: Variant, loaded: LoadedPlans) -> Executable:
         """Load the plan for a run."""
+
+    @abstractmethod
+    def refit(self, run: Variant, misfit: MisfitError, tried: Sequence[Executable], loaded: LoadedPlans) -> Executable:
+        """Load another plan for a run whose data the last of those `tried` could not serve."""
 
     def load_ahead(self, variant: Variant, loaded: LoadedPlans) -> Sequence[Executable]:
         """Load the plans of a variant that the user named."""
@@ -78,10 +83,20 @@ class ArtifactPlans(PlanSource):
                 self._plans = [each for each in self._plans if each is not plan]
         return load(plans[-1])
 
+    def refit(self, run: Variant, misfit: MisfitError, tried: Sequence[Executable], loaded: LoadedPlans) -> Executable:
+        others = (plan for plan in self._plans if all(plan is not each.plan for each in tried))
+        if plan := next((plan for plan in others if serves(plan, run) and misfit.fits(plan)), None):
+            return loaded.making_room(lambda: loaded.load(id(plan), self._artifact, plan))
+        remedy = "Run the ONNX model itself, which compiles a plan for each case"
+        if measure := misfit.exceeded:
+            flag = shlex.join(["--max-size", f"{measure.node}={abs(misfit.seen[measure.name])}"])
+            remedy = f"Check the inputs. If they are right, compile the model again with `{flag}` or more"
+        raise ArtifactError(f"The artifact has no plan for this run: {misfit}. {remedy}.")
+
 
 def serves(plan: Plan, variant: Variant) -> bool:
     """Whether the plan can run the variant's shapes or, if that has axes, has room for them."""
-    if plan.values != variant.recorded:
+    if plan.values and not {*plan.values} <= {*variant.recorded}:
         return False
     if variant.axes:  # Its shapes are capacities, which need not be valid together.
         return bool(plan.axes) and not misfit(replace(plan, guards=()), variant.shapes)

@@ -1,5 +1,6 @@
 """What the plans of one model share on a device: weights, kernels and the arena."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Container, Hashable
 from contextlib import ExitStack
@@ -24,6 +25,10 @@ class ResourcePool:
         self._weights: _RefCounted[str] = _RefCounted()
         self._kernels: _RefCounted[tuple[str, str]] = _RefCounted()
         self._arenas: _RefCounted[int] = _RefCounted()
+        self.random = np.array([int.from_bytes(os.urandom(8)), 0], np.uint64)  # The block of that name.
+
+    def count_run(self) -> None:
+        self.random[1] += 1
 
     @property
     def resident(self) -> Container[str]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from trivet.runtime.executable import Executable
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.loaded import LoadedPlans
 from trivet.runtime.marshalling import Marshaller
+from trivet.runtime.measures import MisfitError
 from trivet.runtime.padding import Padding, is_padded, pad
 from trivet.runtime.plans import ArtifactPlans, PlanSource, runnable
 from trivet.runtime.signature import (
@@ -36,6 +37,8 @@ from trivet.runtime.signature import (
     wrong_type,
 )
 from trivet.support.extras import numpy_type
+
+_T = TypeVar("_T")
 
 
 class Session:
@@ -192,7 +195,7 @@ class Session:
             self.synchronize()
         while True:
             try:
-                return self._executable_for(arrays).run_unchecked(arrays)
+                return self._fitted(arrays, Executable.run_unchecked)
             except Fp16OverflowError as overflow:
                 self._recompile(overflow, arrays)
 
@@ -249,18 +252,35 @@ class Session:
                 "This artifact's buckets need padding, and tensors on a GPU are not padded. "
                 f"Compile the model again, or pad them to a bucket first: {self._padding.sizes}."
             )
-        executable = self._executable_for(tensors)
-        results = executable.run_on_gpu(interop, tensors, self._pending_faults)
-        if self._pending_faults:
-            self._raise_pending(self._pending_faults)
-        self._pending_faults = executable.faults
-        return results
+
+        def run(executable: Executable, tensors: Mapping[str, Any]) -> dict[str, Any]:
+            if executable.plan.measures:  # It may stop halfway, and leave faults of its own.
+                self.synchronize()
+            results = executable.run_on_gpu(interop, tensors, self._pending_faults)
+            if self._pending_faults:
+                self._raise_pending(self._pending_faults)
+            self._pending_faults = executable.faults
+            return results
+
+        return self._fitted(tensors, run)
+
+    def _fitted(self, arrays: Mapping[str, Any], run: Callable[[Executable, Mapping[str, Any]], _T]) -> _T:
+        """Run a plan for these inputs, and then others until one serves the sizes that their data gives."""
+        tried = [self._executable_for(arrays)]
+        while True:
+            try:
+                return run(tried[-1], arrays)
+            except MisfitError as misfit:
+                loaded, source = self._require_open()
+                variant = self._bind(shapes_of(arrays), {name: arrays[name] for name in self._deciding})
+                tried.append(source.refit(variant, misfit, tried, loaded))
+                loaded.add_route(variant.key, tried[-1])
 
     def _executable_for(self, arrays: Mapping[str, Any]) -> Executable:
         # This is `Variant.key`, without the cost of checking the shapes on every run.
         key: tuple[object, ...] = tuple([array.shape for array in arrays.values()])
         for name in self._deciding:
-            key += (arrays[name].tobytes(),)
+            key += ((name, arrays[name].tobytes()),)
         assert self._open
         if executable := self._open[0].follow(key):
             return executable

@@ -32,6 +32,8 @@ class Variant:
     values: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     axes: tuple[Axis, ...] = ()
     exhaustive: bool = False
+    limits: tuple[tuple[str, int], ...] = ()  # The room for the sizes that a node takes from the data, by its name.
+    seen: tuple[tuple[str, int], ...] = ()  # Measures that it must serve, by name.
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -48,7 +50,9 @@ class Variant:
     @property
     def key(self) -> tuple[object, ...]:
         ranges = (self.axes, self.exhaustive) if self.axes else ()
-        return *self.shapes.values(), *(array.tobytes() for array in self.values.values()), *ranges
+        measures = (self.limits, self.seen) if self.limits or self.seen else ()
+        values = ((name, array.tobytes()) for name, array in self.values.items())
+        return *self.shapes.values(), *values, *ranges, *measures
 
     def describe(self, name: str) -> str:
         """One input's value or its shape, in which a run-time axis is a range: "[0..8, 3]"."""

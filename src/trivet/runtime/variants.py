@@ -28,11 +28,12 @@ def variants_of(
     count = max(len(shapes), len(values))
     if {len(shapes), len(values)} - {1, count}:
         raise UsageError(f"There are {len(shapes)} sets of shapes and {len(values)} of values. Give 1 or {count}.")
+    decided = [name for name in deciding if any(name in given for given in values)]  # Plans read the others.
     largest = _largest_shapes(inputs, deciding, max_shapes, buckets) if max_shapes else None
 
     def variants(shapes: _Shapes, values: Values) -> Iterator[Variant]:
         def bound(shapes: _Shapes) -> Variant:
-            return bind(inputs, deciding, shapes, values)
+            return bind(inputs, decided, shapes, values)
 
         if largest is not None:
             for each in buckets.spread(largest) if buckets else [largest]:
@@ -48,6 +49,14 @@ def variants_of(
 
     pairs = ((shapes[index % len(shapes)], values[index % len(values)]) for index in range(count))
     return list({variant.key: variant for pair in pairs for variant in variants(*pair)}.values())
+
+
+def with_limits(variants: Sequence[Variant], max_sizes: Mapping[str, int]) -> list[Variant]:
+    _require_dict(max_sizes, "{'/Range': 20000}")
+    for node, size in max_sizes.items():
+        if not (isinstance(size, int) and 0 < size < 2**56):
+            raise UsageError(f"The largest size at the node {node!r} must be a positive number, but is {size!r}.")
+    return [replace(variant, limits=tuple(sorted(max_sizes.items()))) for variant in variants]
 
 
 def _require_dict(given: object, example: str) -> None:

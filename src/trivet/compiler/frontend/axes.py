@@ -13,7 +13,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trivet.compiler.graph import Graph
-from trivet.compiler.graph.assumptions import Assumptions
+from trivet.compiler.graph.assumptions import Assumptions, FixAxesError
+from trivet.compiler.graph.blocks import Program, blocks_in, partition
+from trivet.compiler.graph.rooms import adjust_rooms
+from trivet.compiler.graph.trace import Measure, Trace
 from trivet.compiler.ir import Apply, Expr, NotStaticError, Shape, Size, Symbol, as_size, symbols_in
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.ir.sizes import tabulate
@@ -26,25 +29,24 @@ MOST_PLANS = 8
 _RANDOM_POINTS, _SWEPT_POINTS = 2048, 2048
 
 
-class FixAxesError(Exception):
-    """A node can't be lowered until these symbols are numbers."""
-
-    def __init__(self, symbols: Sequence[Symbol], node: str) -> None:
-        self.symbols, self.node = symbols, node
-
-
 @dataclass(frozen=True)
 class RangedGraph:
     """A graph, and the sizes that it holds for. An axis that was found to equal another has no places left."""
 
     graph: Graph
+    program: Program  # The same, cut into blocks.
     shapes: Mapping[str, Shape]
     axes: tuple[Axis, ...]  # By the number of their symbols.
-    assumptions: Assumptions
+    assumptions: Trace
+
+    @property
+    def measures(self) -> list[Measure]:
+        defined = {symbol for block in blocks_in(self.program) for symbol in block.defined}
+        return [measure for symbol, measure in self.assumptions.measures.items() if symbol in defined]
 
     @property
     def symbols(self) -> list[Symbol]:
-        return symbols_in(*itertools.chain(*self.shapes.values()))
+        return symbols_in(*itertools.chain(*self.shapes.values())) + [measure.symbol for measure in self.measures]
 
     @property
     def guards(self) -> dict[Expr, str]:
@@ -53,11 +55,15 @@ class RangedGraph:
 
     def sample(self) -> Array:
         """Valid sizes from the least to the greatest, with a column for each of the symbols."""
-        sampled = Assumptions(_sample(self.axes, self.assumptions.points[:1]))
+        typical = self.assumptions.points[:1, : len(self.axes)]
+        sampled = Trace(_sample(self.axes, typical) if self.axes else typical)
         for guard in self.guards:
             sampled.assume(guard, sampled.values(guard))
+        for measure in self.assumptions.measures.values():
+            sampled.adopt(measure)
         points = sampled.points[::-1, [symbol.number for symbol in self.symbols]]
-        return points[(points > 0).all(1)] if (points > 0).all(1).any() else points
+        full = (points[:, [symbol.source == "axis" for symbol in self.symbols]] > 0).all(1)
+        return points[full] if full.any() else points
 
 
 def _holds_throughout(guard: Expr) -> bool:
@@ -72,44 +78,50 @@ def lower_ranges(
     axes: Sequence[Axis],
     *,
     exhaustive: bool,
+    seen: Mapping[str, int] | None = None,
+    limits: Mapping[str, int] | None = None,
 ) -> Iterator[RangedGraph]:
-    """A graph that serves `shapes`. If `exhaustive`, further ones follow until all the valid sizes are served."""
+    """A graph that serves `shapes`. If `exhaustive`, further ones follow until all the valid sizes are served.
+
+    They also follow for the other values of the measures, unless some were `seen`.
+    """
     typical = np.array([[shapes[name][position] for (name, position), *_ in (axis.places for axis in axes)]], np.int64)
-    pending, errors = [_sample(axes, typical) if exhaustive and axes else typical], []
-    for count in range(MOST_PLANS):
-        if not len(points := np.concatenate(pending)):
-            break
-        assumptions = Assumptions(points)
+    points, errors = _sample(axes, typical) if exhaustive and axes else typical, []
+    columns: Mapping[str, int] = {}
+    for count in range(1 if seen else MOST_PLANS):
+        trace = Trace(points, seen, limits, columns)
         try:
-            yield _refine(lower, shapes, list(axes), assumptions)
+            yield _refine(lower, shapes, list(axes), trace)
         except (ModelError, UnsupportedError) as error:
             errors.append(error)
-        pending = [assumptions.deferred]
-        if len(errors) > count and not len(assumptions.deferred):
+        points, columns = trace.deferred, trace.columns
+        if len(errors) > count and (seen or not len(points)):
             raise errors[0]
+        if not len(points):
+            break
 
 
 def _refine(
-    lower: Callable[[Mapping[str, Shape]], Graph],
-    given: Mapping[str, Sequence[int]],
-    axes: list[Axis],
-    assumptions: Assumptions,
+    lower: Callable[[Mapping[str, Shape]], Graph], given: Mapping[str, Sequence[int]], axes: list[Axis], trace: Trace
 ) -> RangedGraph:
     while True:
         shapes, before = _symbolic_shapes(given, axes), axes.copy()
-        assumptions.guards.clear()
+        trace.restart()
         try:
-            with assumptions.active():
+            with trace.active():
                 graph = lower(shapes)
         except FixAxesError as error:
-            for number in (symbol.number for symbol in error.symbols):
-                size = int(assumptions.points[0, number])
-                assumptions.points = assumptions.points[assumptions.points[:, number] == size]
+            for symbol in error.symbols:
+                number, size = symbol.number, int(trace.points[0, symbol.number])
+                if symbol.source != "axis":
+                    trace.fixed[symbol.name] = size
+                    continue
+                trace.points = trace.points[trace.points[:, number] == size]
                 axes[number] = replace(axes[number], least=size, most=size, fixed_by=error.node)
             continue
-        _learn_from_guards(axes, assumptions)
-        if axes == before:
-            return RangedGraph(graph, shapes, tuple(axes), assumptions)
+        _learn_from_guards(axes, trace)
+        if axes == before and not adjust_rooms(program := partition(graph, trace), trace):
+            return RangedGraph(graph, program, shapes, tuple(axes), trace)
 
 
 def _symbolic_shapes(given: Mapping[str, Sequence[int]], axes: Sequence[Axis]) -> dict[str, Shape]:

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 
-from trivet.compiler.frontend.axes import FixAxesError
 from trivet.compiler.frontend.blockers import Blocked, RefusedUse
 from trivet.compiler.frontend.deciding import MOST_ELEMENTS
 from trivet.compiler.frontend.functions import body_of
@@ -29,7 +28,9 @@ from trivet.compiler.frontend.supported_ops import full_name, refusal
 from trivet.compiler.frontend.tensors import array_of, dtype_of
 from trivet.compiler.frontend.values import Value, tensors_in, type_of
 from trivet.compiler.graph import Graph, Origin, Output, Tensor, assumptions, build, ops
+from trivet.compiler.graph.assumptions import FixAxesError
 from trivet.compiler.graph.tensor import set_origin, topological
+from trivet.compiler.graph.trace import Trace
 from trivet.compiler.ir import DType, NotStaticError, Shape, symbols_in
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import InputError, ModelError, UnsupportedError
@@ -56,7 +57,8 @@ class Converter:
 
     def to_graph(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
         try:
-            results = self._lower({port.name: self._input(port, shapes, values) for port in self._inputs})
+            with (assumptions.current() or Trace.exact()).active():
+                results = self._lower({port.name: self._input(port, shapes, values) for port in self._inputs})
         except Blocked as blocked:
             raise blocked.error(self._model.name) from None
         tensors: dict[str, Tensor] = {}
@@ -73,11 +75,12 @@ class Converter:
         for port in self._inputs:
             if port.is_plain and not refusal_of(port) and port.shape != ANY_RANK:
                 shape = tuple(n if isinstance(n, int) else _TRIAL_SIZE if i else 1 for i, n in enumerate(port.shape))
-                with contextlib.suppress(InputError):  # It is deciding.
+                if port.name not in self._model.deciding:
                     inputs[port.name] = self._input(port, {port.name: shape}, {})
         found = [Blocked(error) for port in self._inputs + self._outputs if (error := refusal_of(port))]
         try:
-            self._lower(inputs)
+            with Trace.exact().active(), contextlib.suppress(FixAxesError):
+                self._lower(inputs)
         except Blocked as blocked:
             found.append(blocked)
         return (Blocked.among(found) or Blocked()).error(self._model.name)
@@ -89,7 +92,7 @@ class Converter:
     def _input(self, port: Port, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Value:
         tensors = {
             spec.name: _deciding_constant(spec, shapes[spec.name], values)
-            if spec.name in self._model.deciding
+            if spec.name in values
             else build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype))
             for spec in port.tensors
         }
@@ -101,8 +104,6 @@ class Converter:
 
 def _deciding_constant(spec: TensorSpec, shape: Shape, values: Mapping[str, Array]) -> Tensor:
     subject = f"The values of input {spec.name!r} decide a shape or a branch"
-    if spec.name not in values:
-        raise InputError(f"{subject}, so compiling needs them. Give them, or export the model with them as constants.")
     value = np.array(values[spec.name], DType(spec.dtype).numpy)  # A copy, which the caller can't change.
     if value.shape != tuple(shape):
         raise InputError(f"{subject}. They must have the shape {list(shape)}, but have {list(value.shape)}.")
@@ -193,9 +194,9 @@ class _Scope:
         arguments = {value.name: node.optional(position) for position, value in enumerate(body.input)}
         return _Scope(self.model, {**self.opsets, **opsets}, self.strings, in_function=True).lower(body, arguments)
 
-    def _apply_or_fix_axes(self, node: Node, subject: str) -> list[Value]:
+    def _apply_or_fix_axes(self, node: Node, origin: Origin) -> list[Value]:
         """A node that fails on run-time sizes gets numbers instead. If it fails on those too, that is reported."""
-        assumptions.lowering(subject)
+        assumptions.lowering(origin)
         try:
             return self._apply(node)
         except (UnsupportedNodeError, ValueError, TypeError) as error:
@@ -203,13 +204,13 @@ class _Scope:
             operands = (x for value in node.inputs for x in tensors_in(value))
             sizes = (size for x in topological(operands) for size in (*x.shape, *x.op.extents))
             if symbols := needed or symbols_in(*sizes):
-                raise FixAxesError(symbols, subject) from error
+                raise FixAxesError(symbols, str(origin)) from error
             raise
 
     def _apply_and_report(self, node: Node) -> list[Value]:
         name = name_of(node.proto)
         try:
-            results = self._apply_or_fix_axes(node, f"the {node.op_type} node {name!r}")
+            results = self._apply_or_fix_axes(node, Origin(node.op_type, name))
         except UnsupportedNodeError as error:
             raise Blocked(RefusedUse(node.op_type, str(error), name)) from error
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:  # Invalid operands or attributes.

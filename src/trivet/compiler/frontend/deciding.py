@@ -1,9 +1,9 @@
-"""The *deciding* inputs: those whose values decide a shape or a branch, and so must be known when compiling."""
+"""The *deciding* inputs: those whose values alone decide a shape or a branch, so that a plan can be made for them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from trivet.runtime.artifact.symbols import ANY_RANK
@@ -42,22 +42,30 @@ KNOWN_INPUTS: dict[str, tuple[int, ...]] = {
 _VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
 
 
-def deciding_inputs(nodes: Iterable[onnx.NodeProto], inputs: Iterable[TensorSpec]) -> tuple[str, ...]:
-    """The small inputs from which a value flows to where one must be known. `nodes` includes those of subgraphs."""
+def deciding_inputs(nodes: Iterable[onnx.NodeProto], inputs: Sequence[TensorSpec]) -> tuple[str, ...]:
+    """The small inputs from which a value flows, unmixed with data, to where one decides. `nodes` includes bodies'."""
     sources: defaultdict[str, list[str]] = defaultdict(list)
+    users: defaultdict[str, list[str]] = defaultdict(list)
     pending: list[str] = []
     for node in nodes:
         pending += [node.input[i] for i in KNOWN_INPUTS.get(node.op_type, ()) if i < len(node.input)]
-        if node.op_type == "Loop" and any(node.input[1:2]):
+        if node.op_type == "Loop":
             pending += [value.name for attribute in node.attribute for value in attribute.g.output[:1]]
         for name, source in _dataflow(node):
             sources[name].append(source)
-    wanted = {""}
+            users[source].append(name)
+    data = _reached([spec.name for spec in inputs if not _is_small(spec)], users)
+    wanted = _reached([name for name in pending if name not in data], sources)
+    return tuple(spec.name for spec in inputs if spec.name in wanted)
+
+
+def _reached(pending: list[str], edges: Mapping[str, list[str]]) -> set[str]:
+    found = {""}
     while pending:
-        if (name := pending.pop()) not in wanted:
-            wanted.add(name)
-            pending += sources[name]
-    return tuple(spec.name for spec in inputs if spec.name in wanted and _is_small(spec))
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += edges[name]
+    return found - {""}
 
 
 def _dataflow(node: onnx.NodeProto) -> Iterator[tuple[str, str]]:

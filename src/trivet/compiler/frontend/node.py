@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from trivet.compiler.frontend.protos import domain_of
 from trivet.compiler.frontend.values import Labels, Maybe, Value, Zipped, type_of
-from trivet.compiler.graph import Tensor, build, ops, symbolic
+from trivet.compiler.graph import Tensor, build, control, ops, symbolic
 from trivet.compiler.ir import I32, Const, DType, Expr, NotStaticError, Size
 from trivet.compiler.ir.semantics import Array
 
@@ -144,10 +144,12 @@ class Node:
         value = self.known(position, attribute)
         return None if value is None else [int(item) for item in value.reshape(-1)]
 
-    def sizes(self, position: int, attribute: str = "") -> Sequence[Size] | None:
-        """The same, for a lowering that can take extents too."""
-        if (x := self.optional(position)) and isinstance(x.op, ops.Symbolic):
-            return [symbolic.to_size(value) for value in x.op.values]
+    def sizes(
+        self, position: int, attribute: str = "", most: Size | None = None, least: int | None = 0
+    ) -> Sequence[Size] | None:
+        """The same, for a lowering that can take extents too. Those that come from data are measured."""
+        if (x := self.optional(position)) and not isinstance(x.op, ops.Constant):
+            return [control.measure(element, most, least) for element in symbolic.scalars_of(x)]
         return self.integers(position, attribute)
 
     def scalars(self, position: int, attribute: str = "") -> Sequence[Expr]:
@@ -162,8 +164,10 @@ class Node:
         build.require(len(values) == 1, f"its input {position} is not one number")
         return values[0]
 
-    def required_sizes(self, position: int, attribute: str = "") -> Sequence[Size]:
-        value = self.sizes(position, attribute)
+    def required_sizes(
+        self, position: int, attribute: str = "", most: Size | None = None, least: int | None = 0
+    ) -> Sequence[Size]:
+        value = self.sizes(position, attribute, most, least)
         if value is None:
             raise build.ShapeError(f"its input {position} is missing")
         return value

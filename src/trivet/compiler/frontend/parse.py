@@ -7,6 +7,7 @@ import onnx
 import onnx.shape_inference
 from google.protobuf.message import DecodeError, EncodeError
 
+from trivet.compiler.frontend import ops  # noqa: F401 (importing them registers their lowerings)
 from trivet.compiler.frontend.deciding import deciding_inputs
 from trivet.compiler.frontend.inline import Inliner
 from trivet.compiler.frontend.nibbles import require_only_dequantised

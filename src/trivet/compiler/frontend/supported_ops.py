@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx
 
 from trivet.compiler.frontend.functions import has_body
-from trivet.compiler.frontend.ops import LOWERINGS
+from trivet.compiler.frontend.node import LOWERINGS
 from trivet.compiler.frontend.protos import domain_of
 
 REFUSED = {

@@ -41,7 +41,7 @@ class Packing:
 class StorageBlock:
     """A contiguous range of device memory. Inputs and outputs have a name, and weights have their contents."""
 
-    space: Literal["input", "output", "weight", "arena", "counters", "faults", "extents"]
+    space: Literal["input", "output", "weight", "arena", "counters", "faults", "extents", "measures"]
     dtype: DType
     size: Size
     name: str = ""
@@ -97,8 +97,9 @@ class Storage:
                 self._write(tensor, Placement.dense(block, tensor.shape, order), readable=True)
         for output in graph.outputs:
             if output.tensor.capacity:
-                block = StorageBlock("output", output.dtype, output.tensor.size, output.name)
-                self._write(output.tensor, Placement.dense(block, output.tensor.shape), readable=False)
+                block = StorageBlock("output", output.dtype, output.start + output.tensor.size, output.name)
+                place = Placement.dense(block, output.tensor.shape)
+                self._write(output.tensor, replace(place, offset=place.offset + output.start), readable=False)
 
     def home(self, tensor: Tensor) -> Placement:
         """Where a kernel loads `tensor` from."""

@@ -54,6 +54,25 @@ def elements_of(x: Tensor) -> list[Expr] | None:
         return None
 
 
+def scalars_of(x: Tensor) -> list[Tensor]:
+    """Each element of a small tensor by itself. One that only passes through views and Concats is its source."""
+    if x.capacity > MOST_ELEMENTS and is_static(*x.shape):
+        raise ValueError(f"it takes {x.size} numbers for sizes")
+
+    def scalar(x: Tensor, index: Index) -> Tensor:
+        match x.op:
+            case ops.Concat() as op if is_static(*x.shape, *index):
+                return scalar(*_in_piece(x, op, index))
+            case ops.Slice() | ops.Repeat() | ops.Reshape() | ops.Relabel() | ops.Transpose() as op:
+                return scalar(x.inputs[0], op.source(x, index))
+            case ops.Cast() as op:
+                return Tensor(op, (scalar(x.inputs[0], index),), (), x.dtype)
+        one = Tensor(ops.Slice(tuple(map(as_size, index)), (1,) * x.rank), (x,), (1,) * x.rank, x.dtype)
+        return Tensor(ops.Reshape(), (one,), (), x.dtype)
+
+    return [scalar(x, tuple(map(Const, position))) for position in itertools.product(*map(range, x.shape))]
+
+
 def to_size(element: Expr) -> Size:
     """An integer as a size. One that went through floating point has no bounds, so they are found by trying."""
     if isinstance(element, Const):
@@ -96,6 +115,8 @@ def _element(x: Tensor, index: Index) -> Expr:
         case ops.Constant() as op:  # A padded view reads past the end before it masks the value.
             at = tuple(min(max(static(i), 0), size - 1) for i, size in zip(index, op.array.shape, strict=True))
             return Const(op.array[at].item(), x.dtype.arithmetic)
+        case ops.Reshape() | ops.Slice() | ops.Cast() if x.capacity == 1:
+            return x.op.element(x, index, _element)
         case _ if not all(map(is_known, x.inputs)):
             pass
         case ops.Inlinable() as op:

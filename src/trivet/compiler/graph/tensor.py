@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from trivet.compiler.ir import DType, Expr, Shape, Size, capacity, product, symbols_in
 from trivet.compiler.ir.traverse import postorder
+
+serials = itertools.count()
+"""Numbers what is built in order, which tells the inside of a branch or a loop from what came before it."""
 
 
 class Op:
@@ -28,6 +32,9 @@ class Origin:
     kind: str
     node: str
 
+    def __str__(self) -> str:
+        return f"the {self.kind} node {self.node!r}"
+
 
 @dataclass(eq=False, repr=False)
 class Tensor:
@@ -42,6 +49,7 @@ class Tensor:
     tf32: bool = False  # It is a matmul or an attention that may round its operands to TF32.
     narrowed: tuple[Origin, ...] = ()  # If it was narrowed to fp16 and might overflow, the nodes that then need fp32.
     why_fp32: str = ""  # If a precision left it in fp32, the reason, for the user.
+    serial: int = field(default_factory=serials.__next__, init=False)
 
     @property
     def rank(self) -> int:
@@ -79,6 +87,7 @@ class Output:
     name: str
     tensor: Tensor
     dtype: DType  # What the caller gets, whatever a pass does to the tensor's.
+    start: Size = 0  # How many elements of its buffer come before it.
 
 
 @dataclass(frozen=True)

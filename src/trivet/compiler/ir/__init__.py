@@ -30,6 +30,7 @@ from trivet.compiler.ir.sizes import (
     equal,
     is_static,
     larger,
+    measures_in,
     product,
     round_up,
     smaller,
@@ -44,7 +45,7 @@ __all__ = [
     "Apply", "Assert", "Buffer", "Const", "DType", "Expr", "Index", "Load", "NotStaticError", "Operand", "Point",
     "Shape", "Size", "Sum", "Symbol", "Var",
     "all_of", "apply", "as_expr", "as_size", "bitcast", "capacity", "ceil_div", "clamp", "coordinates", "divides",
-    "equal", "evaluate", "flatten", "guarded", "inside", "is_static", "larger", "loads", "masked", "maximum", "minimum",
-    "product", "reshaped", "rewrite", "round_up", "select", "smaller", "static", "stride", "substitute", "symbols_in",
-    "unflatten", "value_at", "walk",
+    "equal", "evaluate", "flatten", "guarded", "inside", "is_static", "larger", "loads", "masked", "maximum",
+    "measures_in", "minimum", "product", "reshaped", "rewrite", "round_up", "select", "smaller", "static", "stride",
+    "substitute", "symbols_in", "unflatten", "value_at", "walk",
 ]  # fmt: skip

@@ -28,8 +28,9 @@ Operand: TypeAlias = "Expr | int | float"
 Size: TypeAlias = "int | Expr"
 """A number of elements: a constant, or an *extent*, which is an index expression of symbols."""
 Space: TypeAlias = Literal[
-    "weight", "input", "output", "workspace", "counters", "faults", "extents", "shared", "private"
+    "weight", "input", "output", "workspace", "counters", "faults", "extents", "measures", "shared", "private"
 ]
+Source: TypeAlias = Literal["axis", "host", "device"]
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
@@ -60,7 +61,7 @@ class Expr:
     lo: int  # Inclusive bounds, for an integer.
     hi: int
     free: frozenset[Var]
-    is_extent: bool  # The host can work it out from the symbols, before any kernel runs.
+    is_extent: bool  # It follows from the symbols alone, in a way that the host can work out.
     label: str  # With the class, type and arguments, this is the key that the expression is interned by.
     order: tuple[int, int]  # A sort key that puts outer variables first. It is the same in every process.
 
@@ -169,14 +170,20 @@ class Const(Expr):
 
 
 class Symbol(Expr):
-    """The size of a plan's run-time axis of that `number`, from `least` to `most`. No printer ever sees one."""
+    """A size from `least` to `most` that a plan learns when it runs. No printer ever sees one.
 
-    __slots__ = ("name", "number")
+    It is that of an input's axis, or else a *measure*, which a kernel writes. Other kernels load one that stays on
+    the `device` from there, and get any other from the `host`.
+    """
+
+    __slots__ = ("name", "number", "source")
     name: str
     number: int
+    source: Source
 
-    def __new__(cls, number: int, name: str, least: int, most: int) -> Self:
-        return cls._intern(INDEX, (), (least, most), f"{number} {least} {most} {name}", name=name, number=number)
+    def __new__(cls, number: int, name: str, least: int, most: int, source: Source = "axis") -> Self:
+        label = f"{number} {least} {most} {name}" + f" {source}" * (source != "axis")
+        return cls._intern(INDEX, (), (least, most), label, name=name, number=number, source=source)
 
     def _is_computed_by_host(self) -> bool:
         return True
@@ -283,7 +290,8 @@ class Buffer:
 
     `weight` never changes, `input` was written by earlier kernels, and `output` is written by this one. `workspace` and
     `counters` belong to this launch, which finds the counters zero and must leave them so. The host writes `extents`,
-    and reads `faults`. The `size` is a capacity: a smaller tensor lies densely at the start.
+    and reads `faults`. Earlier kernels wrote `measures`. The `size` is a capacity: a smaller tensor lies
+    densely at the start.
     """
 
     name: str
@@ -294,7 +302,7 @@ class Buffer:
 
     @property
     def read_only(self) -> bool:
-        return self.space in ("weight", "input", "extents")
+        return self.space in ("weight", "input", "extents", "measures")
 
     @property
     def nbytes(self) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
-from trivet.compiler.ir.expr import Buffer, Expr, Load, Size, Var
+from trivet.compiler.ir.expr import Buffer, Expr, Load, Size, Symbol, Var
 from trivet.targets import MatrixUnit, TensorMap
 
 
@@ -179,6 +179,7 @@ class Kernel:
     cluster: int = 1  # This many adjacent workgroups run together, and can access each other's shared memory.
     occupancy: int | None = None  # This many workgroups must fit on a multiprocessor at once.
     extents: tuple[Expr, ...] = ()  # What the host writes to its parameter in the space "extents".
+    measures: tuple[Symbol, ...] = ()  # What it loads from its parameter in the space "measures".
     largest_index: int = 0  # The largest magnitude of any index, or of any partial sum of one.
 
     def expressions(self) -> list[Expr]:

@@ -89,6 +89,11 @@ def symbols_in(*sizes: Size) -> list[Symbol]:
     return sorted(found, key=lambda symbol: symbol.number)
 
 
+def measures_in(*sizes: Size) -> list[Symbol]:
+    """The symbols that the data decides."""
+    return [symbol for symbol in symbols_in(*sizes) if symbol.source != "axis"]
+
+
 @functools.lru_cache(maxsize=1 << 12)
 def value_at(size: Size, point: Point) -> int:
     return int(evaluate(size, {symbol: np.array(n) for symbol, n in point})) if isinstance(size, Expr) else size

@@ -9,6 +9,7 @@ import numpy as np
 
 from trivet.compiler.ir import Buffer, Const, Expr, Load, Point, Var, evaluate, loads, substitute, value_at, walk
 from trivet.compiler.ir.kernel import Copy, For, If, Kernel, Let, Mma, Statement, expressions, statements
+from trivet.compiler.ir.measures import block_at
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.ir.warpgroups import TmaLoad, Uniform, Wgmma
 from trivet.targets import Target
@@ -81,6 +82,7 @@ class _Sampler:
     def __init__(self, kernel: Kernel, target: Target, point: Point) -> None:
         self._random = np.random.default_rng(0)
         self._extents = {kernel.parameters[-1]: np.array([value_at(x, point) for x in kernel.extents])}
+        self._extents |= {x: block_at(kernel.measures, point) for x in kernel.parameters if x.space == "measures"}
         self._values: dict[Var, Array] = defaultdict(lambda: np.zeros((), int))
         self.requests: dict[Access, Requests] = defaultdict(Requests)
         self.workgroups = value_at(kernel.group.size, point)
@@ -120,7 +122,9 @@ class _Sampler:
         return (fractions[:, None] * size).astype(np.int64)
 
     def _value(self, value: Expr) -> Array:
-        data: dict[Expr, Expr] = {x: Const(0, x.dtype) for x in loads(value) if x.buffer.space != "extents"}
+        data: dict[Expr, Expr] = {
+            x: Const(0, x.dtype) for x in loads(value) if x.buffer.space not in ("extents", "measures")
+        }
         return evaluate(substitute(value, data) if data else value, self._values, self._extents)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from trivet.compiler.ir import TRUE, Expr, Point, Symbol, as_expr, evaluate, is_static
+from trivet.compiler.ir import TRUE, Expr, Point, Symbol, as_expr, evaluate, is_static, symbols_in
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels.lower import Task
 from trivet.compiler.kernels.problem import Problem, Schedule
@@ -77,7 +77,9 @@ class _Tree:
 
     def leaves(self) -> list[_Leaf]:
         leaves = [self._leaf(TRUE, self._problem.capacities, np.arange(len(self._points)))]
-        while len(leaves) < _MOST_KERNELS:
+        on_device = any(x.source == "device" for x in symbols_in(*self._problem.domain))
+        most = 1 if on_device and self._problem.flops == 0 else _MOST_KERNELS  # Choosing would stall for the host.
+        while len(leaves) < most:
             splits = [
                 (leaf.loss - a.loss - b.loss, i, a, b) for i, leaf in enumerate(leaves) for a, b in self._splits(leaf)
             ]

@@ -10,6 +10,7 @@ import numpy as np
 
 from trivet.compiler.binaries import Binary
 from trivet.compiler.ir import BF16, F16, Buffer, DType, Size, round_up, value_at
+from trivet.compiler.ir.measures import block_at
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Task
 from trivet.runtime.artifact import ALIGNMENT
@@ -130,6 +131,8 @@ class Workload:
                 self._device.fill(span, 0)
             if binary.extents:
                 self._device.upload(scratch[-1], np.array([self._value(x) for x in binary.extents], np.int64))
+            if binary.measures:
+                self._device.upload(scratch[-2], block_at(binary.measures, self._point))
 
             def arguments() -> Iterator[Span]:
                 for buffer, own in zip(binary.parameters, (*self._spans, *scratch), strict=True):

@@ -66,14 +66,20 @@ _INLINE = {
 
 
 class Extents:
-    """The value of each of a plan's sizes in one run. A number stands for itself."""
+    """The value of each of a plan's sizes in one run. A number stands for itself. Measures default to their most."""
 
-    def __init__(self, plan: Plan, shapes: Mapping[str, Sequence[int]]) -> None:
+    def __init__(self, plan: Plan, shapes: Mapping[str, Sequence[int]], measured: Sequence[int] | None = None) -> None:
+        self._plan, places = plan, (axis.places[0] for axis in plan.axes)
+        self._symbols = [shapes[name][position] for name, position in places]
+        self._symbols += [measure.most for measure in plan.measures] if measured is None else measured
+
+    @functools.cached_property
+    def values(self) -> Sequence[int]:
+        plan = self._plan
         if (evaluate := _evaluators.get(id(plan))) is None:
             evaluate = _evaluators[id(plan)] = functools.lru_cache(1)(_evaluator(plan))
             weakref.finalize(plan, _evaluators.pop, id(plan), None)
-        places = (axis.places[0] for axis in plan.axes)
-        self.values = evaluate(*(shapes[name][position] for name, position in places))
+        return evaluate(*self._symbols)
 
     def __getitem__(self, size: Size) -> int:
         return self.values[number_of(size)] if isinstance(size, str) else size
@@ -95,8 +101,9 @@ def _evaluator(plan: Plan) -> _Evaluator:
     A detector has a thousand formulas, and interpreting them would take several times as long as its run on a GPU. So
     they are written as straight-line Python. No text of the plan's goes into that, only numbers.
     """
-    names = [f"e{index}" for index in range(len(plan.axes) + len(plan.formulas))]
-    variables, integers = dict(zip(names, names, strict=True)), set(names[: len(plan.axes)])
+    symbols = len(plan.axes) + len(plan.measures)
+    names = [f"e{index}" for index in range(symbols + len(plan.formulas))]
+    variables, integers = dict(zip(names, names, strict=True)), set(names[:symbols])
     given: list[object] = []
 
     def refer(thing: object) -> str:
@@ -105,8 +112,8 @@ def _evaluator(plan: Plan) -> _Evaluator:
         given.append(thing)
         return f"given[{len(given) - 1}]"
 
-    lines = [f"def evaluate({', '.join(names[: len(plan.axes)])}):"]
-    for name, formula in zip(names[len(plan.axes) :], plan.formulas, strict=True):
+    lines = [f"def evaluate({', '.join(names[:symbols])}):"]
+    for name, formula in zip(names[symbols:], plan.formulas, strict=True):
         operands = [variables[x] if isinstance(x, str) else refer(x) for x in formula.operands]
         integers |= {name} if formula.dtype == "int" else set()
         if formula.op in _INLINE and all(type(x) is int or x in integers for x in (name, *formula.operands)):

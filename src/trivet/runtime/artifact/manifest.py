@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trivet.runtime.artifact.extents import OPERATIONS
-from trivet.runtime.artifact.plan import ALIGNMENT, Launch, Plan, Size, TensorSpec
+from trivet.runtime.artifact.plan import ALIGNMENT, RANDOM_BYTES, Launch, Plan, Size, TensorSpec
 from trivet.runtime.artifact.ports import Ports, tensors_of
 from trivet.runtime.artifact.sizing import LAUNCH_LIMIT, check_maps
 from trivet.runtime.artifact.weights import DTYPES
@@ -31,6 +31,7 @@ _RENAMED_SINCE_3 = {
     "overlaps": "dependent_launch",
 }
 _ADDED_SINCE_3 = "assertions", "axes", "formulas", "guards", "output_extents", "extent_words"
+_ADDED_SINCE_3 += "measures", "checks", "stages"
 _MAX_RANK = 64  # NumPy's limit.
 _SIGNED_FIELDS = ".lower", ".upper", ".bounds", ".extent_words", ".keys"  # Only the items of these may be negative.
 
@@ -59,12 +60,13 @@ def parse(document: dict[str, Any]) -> Manifest:
     manifest = records.decode(document, Manifest, "manifest")
     for path, stored, fields in records.walk(document, manifest, "manifest"):
         field = path.rpartition("[")[0]
+        signed = field.endswith(_SIGNED_FIELDS) or (field.endswith(".measures") and path.endswith((".least", ".most")))
         if isinstance(stored, dict):
             if odd := stored.keys() ^ fields:
                 raise ValueError(f"{path} has a missing or unknown field, {min(odd)!r:.80}")
         elif field.endswith(".operands"):  # These may be any number.
             continue
-        elif not -(2**63) <= stored < 2**63 or (stored < 0 and not field.endswith(_SIGNED_FIELDS)):
+        elif not -(2**63) <= stored < 2**63 or (stored < 0 and not signed):
             raise ValueError(f"{path} is out of range")
     return manifest
 
@@ -100,6 +102,7 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
         _check_plan(plan, where)
         _check_axes(plan, where)
         _check_extents(plan, where)
+        _check_stages(plan, where)
         buffers = {
             "input": {spec.name: tensor_bytes(spec) for spec in plan.inputs},
             "output": {spec.name: tensor_bytes(spec) for spec in plan.outputs},
@@ -108,6 +111,8 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             "counters": {"": plan.counter_bytes},
             "faults": {"": plan.fault_bytes},
             "extents": {"": 8 * len(plan.extent_words)},
+            "measures": {"": plan.measure_bytes},
+            "random": {"": RANDOM_BYTES},
         }
         for index, launch in enumerate(plan.launches):
             _check_launch(plan, index, binaries, f"launch {index} of {where}")
@@ -156,7 +161,7 @@ def _check_axes(plan: Plan, where: str) -> None:
 
 def _check_extents(plan: Plan, where: str) -> None:
     """Each formula is tried on ones, which shows whether its operands are right in number and type."""
-    ones: dict[str, float] = {f"e{index}": 1 for index in range(len(plan.axes))}
+    ones: dict[str, float] = {f"e{index}": 1 for index in range(len(plan.axes) + len(plan.measures))}
     for formula in plan.formulas:
         name = f"e{len(ones)}"
         try:
@@ -169,7 +174,22 @@ def _check_extents(plan: Plan, where: str) -> None:
             raise ValueError(f"{where} has the size {size!r:.80}, which is none of its integer extents")
 
 
+def _check_stages(plan: Plan, where: str) -> None:
+    stops, count = [0, *(stage.stop for stage in plan.stages)], len(plan.measures)
+    if any(not 0 < x.word < 2**24 or x.least > x.most for x in plan.measures):
+        raise ValueError(f"{where} has a malformed measure")
+    if any(check.measure >= count for check in plan.checks):
+        raise ValueError(f"{where} has a check of a measure that it lacks")
+    jumps = [target for stage in plan.stages[:-1] for target in (stage.then, stage.otherwise)]
+    sound = (
+        stops == sorted(stops) and stops[-1] == len(plan.launches) * bool(count) and bool(plan.stages) == bool(count)
+    )
+    if not sound or max(jumps, default=-1) >= len(plan.stages) or any(x >= count for y in plan.stages for x in y.needs):
+        raise ValueError(f"{where} has malformed stages")
+
+
 def _sizes(plan: Plan) -> Iterator[Size]:
+    yield from (size for stage in plan.stages for size in (stage.when, stage.repeats))
     yield from plan.extent_words
     yield from (size for shape in plan.output_extents for size in shape)
     yield from (guard.holds for guard in plan.guards)

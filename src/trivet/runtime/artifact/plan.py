@@ -10,10 +10,13 @@ from trivet.targets import TensorMap
 ALIGNMENT = 256
 """Every argument of a kernel starts at a multiple of this many bytes."""
 
+RANDOM_BYTES = 16
+"""The block `random` has two 32-bit words of a session's entropy, and then two of the number of the run."""
+
 Size = int | str
 """A number, or the name of an *extent*: a number that a plan works out from the shapes of each run's inputs.
 
-The extents are named "e0", "e1" and so on: first the plan's axes, and then its formulas.
+The extents are named "e0", "e1" and so on: first the plan's axes, then its measures, and then its formulas.
 """
 
 
@@ -47,6 +50,50 @@ class Axis:
     least: int
     most: int
     fixed_by: str = ""  # The node that needed the size as a number, if one did: "the LSTM node 'encoder'".
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A size from `least` to `most` that the data decides. A kernel writes it to a `word` of the block `measures`."""
+
+    name: str  # That of its node, "#" and a number.
+    word: int
+    least: int
+    most: int
+
+    @property
+    def node(self) -> str:
+        return self.name.rpartition("#")[0]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Something that a kernel checks of the measures. The first that fails leaves its number, from 1, in word 0.
+
+    A `required` one fails only if the model has no result. For the others, another plan may have one.
+    """
+
+    kind: Literal["capacity", "assumed", "required"]
+    node: str  # "the Range node 'frames'".
+    reason: str = ""  # The condition that was assumed, or what is wrong if one that is required fails.
+    measure: int = 0  # The one that must be within its range, for `capacity`.
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The launches from the previous stage's `stop` to its own, which the host queues at once.
+
+    The host first `reads` the measures, if that is set. If `when` is then zero, it goes to the stage `otherwise`.
+    Else it runs the launches `repeats` times, and goes to the stage `then`. The last stage runs once, and ends the run.
+    """
+
+    stop: int
+    reads: bool = False
+    needs: tuple[int, ...] = ()  # The measures that its sizes on the host depend on.
+    when: Size = 1
+    repeats: Size = 1
+    then: int = 0
+    otherwise: int = 0
 
 
 @dataclass(frozen=True)
@@ -104,11 +151,11 @@ class Argument:
     """The memory behind one pointer that a kernel takes.
 
     `input` and `output` are dense and row-major, and are named by `key`. A `weight` is the artifact's weight `key`.
-    `arena`, `counters`, `faults` and `extents` are one block each; counters are zero before and after every launch.
+    The other spaces are one block each; counters are zero before and after every launch.
     The argument is the `nbytes` at `offset` in that memory. A tensor below its capacity is dense, at the start.
     """
 
-    space: Literal["input", "output", "weight", "arena", "counters", "faults", "extents"]
+    space: Literal["input", "output", "weight", "arena", "counters", "faults", "extents", "measures", "random"]
     nbytes: int
     key: str = ""
     offset: int = 0
@@ -166,11 +213,22 @@ class Plan:
     input_offsets: tuple[int | None, ...] = ()  # The same for the inputs. One that no kernel reads has None.
     why_unbatchable: str = "its inputs have no batch axis in common"  # Empty if rows are proved independent.
     row_fingerprint: str = ""  # Only from files of version 3. It differs if a row's result depends on the batch size.
-    axes: tuple[Axis, ...] = ()  # An exact plan has none, and none of the fields below.
+    axes: tuple[Axis, ...] = ()  # An exact plan has none.
     formulas: tuple[Formula, ...] = ()
     guards: tuple[Guard, ...] = ()
     output_extents: tuple[tuple[Size, ...], ...] = ()  # The true shape of each output.
     extent_words: tuple[Size, ...] = ()  # What the host writes to the block `extents`, as int64, before a run.
+    measures: tuple[Measure, ...] = ()  # A plan with none has no checks and no stages either.
+    checks: tuple[Check, ...] = ()
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def measure_bytes(self) -> int:
+        return 8 * max((measure.word + 1 for measure in self.measures), default=0)
+
+    @property
+    def is_random(self) -> bool:
+        return any(each.space == "random" for launch in self.launches for each in launch.arguments)
 
     @property
     def fault_bytes(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trivet.runtime.artifact.extents import Extents, number_of
-from trivet.runtime.artifact.plan import Plan, Size
+from trivet.runtime.artifact.plan import Launch, Plan, Size
 from trivet.targets import TensorMap
 from trivet.targets.tensor_map import LOWER, OFFSET, ROW_LENGTH, SHAPE, STRIDES
 
@@ -29,21 +29,21 @@ class Sizing:
 
     extents: Extents
     words: Table  # The contents of the block `extents`.
-    output_shapes: list[tuple[int, ...]]
+    output_shapes: list[tuple[int, ...]]  # Only the last stage has any.
     launches: LaunchSizes
 
 
 class Sizer:
-    """Works out the sizings of one plan. It has thousands of sizes, so they are gathered and checked as arrays."""
+    """Works out the sizings of one stage. It has thousands of sizes, so they are gathered and checked as arrays."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        maps = [(index, each) for index, launch in enumerate(plan.launches) for each in launch.maps]
+    def __init__(self, plan: Plan, launches: Sequence[Launch], *, last: bool) -> None:
+        self._plan, self._count, self._last = plan, len(launches), last
+        maps = [(index, each) for index, launch in enumerate(launches) for each in launch.maps]
         self._owners = np.array([index for index, _ in maps], np.intp)
-        self._nbytes = np.array([plan.launches[index].arguments[each.argument].nbytes for index, each in maps], float)
+        self._nbytes = np.array([launches[index].arguments[each.argument].nbytes for index, each in maps], float)
         self._itemsizes = np.array([each.itemsize for _, each in maps], float)
         self._placeholders = rows_of(each.placeholder() for _, each in maps)
-        sizes = [*plan.extent_words, *(x.grid for x in plan.launches), *(x for _, each in maps for x in each.row)]
+        sizes = [*plan.extent_words, *(x.grid for x in launches), *(x for _, each in maps for x in each.row)]
         names = list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
         self._numbers = list(map(number_of, names))
         self._constants = list(dict.fromkeys(size for size in sizes if isinstance(size, int)))
@@ -51,11 +51,12 @@ class Sizer:
         places = {size: place for place, size in enumerate(distinct)}
         self._places = np.array([places[size] for size in sizes], np.intp)
 
-    def at(self, shapes: Mapping[str, Sequence[int]]) -> Sizing:
+    def at(self, shapes: Mapping[str, Sequence[int]], measured: Sequence[int] = ()) -> Sizing:
         """The shapes must fit the plan. Raises ValueError if a size comes out that no sound plan would give."""
-        plan, extents = self._plan, Extents(self._plan, shapes)
-        outputs = [tuple(extents[x] for x in shape) for shape in plan.output_extents or [x.shape for x in plan.outputs]]
-        for spec, shape in zip(plan.outputs, outputs, strict=True):
+        plan, extents = self._plan, Extents(self._plan, shapes, measured)
+        declared = plan.output_extents or [spec.shape for spec in plan.outputs]
+        outputs = [tuple(extents[x] for x in shape) for shape in declared if self._last]
+        for spec, shape in zip(plan.outputs, outputs, strict=False):
             if not all(0 <= n <= int(capacity) for n, capacity in zip(shape, spec.shape, strict=True)):
                 raise ValueError(f"gives {spec.name!r} the shape {list(shape)}, which is outside its capacity")
         try:
@@ -63,7 +64,7 @@ class Sizer:
         except OverflowError:
             raise ValueError("has an extent that does not fit in its word") from None
         sizes, first = values[self._places], len(plan.extent_words)
-        last = first + len(plan.launches)
+        last = first + self._count
         words, grids, maps = sizes[:first], sizes[first:last], sizes[last:].reshape(-1, ROW_LENGTH)
         live = {index: grid for index, grid in enumerate(grids.tolist()) if grid}
         if wrong := [grid for grid in live.values() if not 0 < grid < LAUNCH_LIMIT]:

@@ -1,32 +1,46 @@
-"""Loop and Scan, unrolled. How often they run must be known when compiling."""
+"""If, Loop and Scan."""
 
-import itertools
+import functools
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from trivet.compiler.frontend.blockers import Blocked
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
-from trivet.compiler.frontend.ops.common import item, stack
-from trivet.compiler.graph import Tensor, build, ops
-from trivet.compiler.ir import I64, NotStaticError, static
-
-MOST_TRIPS = 1024
+from trivet.compiler.graph import Tensor, build, control
+from trivet.compiler.ir import I64, Size
 
 _Item = TypeVar("_Item")
+_Iteration = tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]
+
+
+@lowers("If")
+def _if(node: Node) -> list[Tensor]:
+    then, otherwise = (functools.partial(node.call, node.attribute(name)) for name in ("then_branch", "else_branch"))
+    return control.branch(node[0], then, otherwise, _why_invalid)
+
+
+def _why_invalid(error: Exception) -> str:
+    """What is wrong with a branch at these shapes, if that is why it could not be lowered."""
+    return str(error.error("")) if isinstance(error, Blocked) and error.blockers and not error.is_refusal else ""
 
 
 @lowers("Loop")
 def _loop(node: Node) -> list[Tensor]:
-    body, limit, has_condition = node.attribute("body"), node.known(0), node.known(1) is not None
-    condition, state = node.optional(1) or build.constant(True), [node[i] for i in range(2, len(node.inputs))]
-    steps: list[list[Tensor]] = []
-    for trip in itertools.count() if limit is None else range(limit.item()):
-        if has_condition and not _holds(condition):
-            break
-        _check_trips(trip + 1)
-        condition, *results = node.call(body, build.constant(trip, I64), condition, *state)
-        state = results[: len(state)]
-        steps.append(results[len(state) :])
-    return state + [stack(pieces) for pieces in _scan_outputs(node, state, steps)]
+    """As in ONNX Runtime, the body's condition counts even if the node has none."""
+    body, limit, state = node.attribute("body"), node.optional(0), [node[i] for i in range(2, len(node.inputs))]
+
+    def iteration(counter: Size, condition: Tensor, *carried: Tensor) -> _Iteration:
+        again, *results = node.call(body, build.scalar(counter, I64), condition, *carried)
+        return again, results[: len(state)], results[len(state) :]
+
+    trips = limit and control.measure(limit, control.MOST_TRIPS)
+    try:
+        finals, stacked = control.loop(trips, node.optional(1), state, iteration)
+    except control.CannotRollError:
+        raise UnsupportedNodeError(
+            "iterations that differ in more than their sizes, unless their number is known and small"
+        ) from None
+    return finals + stacked
 
 
 @lowers("Scan")
@@ -34,22 +48,19 @@ def _scan(node: Node) -> list[Tensor]:
     if node.opset < 9:
         raise UnsupportedNodeError("the batched form of opset 8")
     body, count = node.attribute("body"), node.attribute("num_scan_inputs")
-    state, scanned = node.operands[:-count], node.operands[-count:]
-    sequences = [_unstack(x, axis)[::step] for x, axis, step in _with_axis_and_step(node, "input", scanned)]
-    steps = []
-    for items in zip(*sequences, strict=True):
-        results = node.call(body, *state, *items)
-        state = results[: len(state)]
-        steps.append(results[len(state) :])
-    outputs = _with_axis_and_step(node, "output", _scan_outputs(node, state, steps))
-    return state + [build.move_axis(stack(pieces[::step]), 0, axis) for pieces, axis, step in outputs]
+    state, scanned = node.operands[:-count], _with_axis_and_step(node, "input", node.operands[-count:])
+    sequences = [_directed(build.move_axis(x, axis, 0), step) for x, axis, step in scanned]
+    trips = sequences[0].shape[0]
+    sequences = [build.relabel_axis(x, 0, trips, "its sequences differ in length") for x in sequences]
 
+    def iteration(counter: Size, condition: Tensor, *carried: Tensor) -> _Iteration:
+        items = (build.reshape(build.narrow(x, 0, counter, 1), x.shape[1:]) for x in sequences)
+        results = node.call(body, *carried, *items)
+        return condition, results[: len(state)], results[len(state) :]
 
-def _scan_outputs(node: Node, state: Sequence[Tensor], steps: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
-    """What the iterations gave, for each output that follows the state."""
-    if not steps and len(node.proto.output) > len(state):
-        raise UnsupportedNodeError("collecting the results of no iterations")
-    return list(zip(*steps, strict=True))
+    finals, stacked = control.loop(trips, None, state, iteration)
+    outputs = _with_axis_and_step(node, "output", stacked)
+    return finals + [build.move_axis(_directed(x, step), 0, axis) for x, axis, step in outputs]
 
 
 def _with_axis_and_step(node: Node, side: str, items: Sequence[_Item]) -> Iterator[tuple[_Item, int, int]]:
@@ -58,21 +69,5 @@ def _with_axis_and_step(node: Node, side: str, items: Sequence[_Item]) -> Iterat
     return zip(items, axes, (-1 if backward else 1 for backward in backwards), strict=True)
 
 
-def _holds(condition: Tensor) -> bool:
-    if isinstance(condition.op, ops.Symbolic):
-        raise NotStaticError(condition.op.values[0])
-    value = build.value_of(condition)
-    if value is None:
-        raise UnsupportedNodeError("a condition that depends on the data")
-    return bool(value.item())
-
-
-def _check_trips(count: int) -> None:
-    if count > MOST_TRIPS:
-        raise UnsupportedNodeError(f"more than {MOST_TRIPS:,} iterations")
-
-
-def _unstack(x: Tensor, axis: int) -> list[Tensor]:
-    x = build.move_axis(x, axis, 0)
-    _check_trips(trips := static(x.shape[0]))
-    return [item(x, 0, i) for i in range(trips)]
+def _directed(x: Tensor, step: int) -> Tensor:
+    return x if step > 0 else build.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1)

@@ -1,22 +1,20 @@
-"""RNN, GRU and LSTM, unrolled. The input is projected for all steps at once, which leaves each step its recurrence."""
+"""RNN, GRU and LSTM. The input is projected for all steps at once, which leaves a loop only the recurrence."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
-from trivet.compiler.frontend.ops.common import along, choice, item, stack
+from trivet.compiler.frontend.ops.common import along, choice, item, stack, unsqueeze
 from trivet.compiler.frontend.ops.elementwise import elu, hard_sigmoid, softsign, thresholded_relu
-from trivet.compiler.graph import Tensor, build
+from trivet.compiler.graph import Tensor, build, control
 from trivet.compiler.graph.build import add, arange, elementwise, matmul, mul, pack, sub
 from trivet.compiler.graph.indices import checked
-from trivet.compiler.ir import Size, static
+from trivet.compiler.ir import I32, Size, ceil_div, is_static, static
 
-_Activation = Callable[[Tensor], Tensor]
 _Step = Callable[..., list[Tensor]]
 
-_SHORTEST_CHUNK = 8
+_STEPS_PER_TRIP = 8, 10, 7, 9, 6  # The first that divides a known length, which then needs no mask.
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     **{name: (functools.partial(elementwise, name), ()) for name in ("sigmoid", "tanh", "relu", "softplus")},
@@ -31,6 +29,16 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 """Each function, with the defaults of its alpha and beta."""
 
 
+@dataclass(frozen=True)
+class _Activation:
+    function: Callable[..., Tensor]
+    parameters: tuple[float, ...]
+    clip: float | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.function(elementwise("clip", x, -self.clip, self.clip) if self.clip else x, *self.parameters)
+
+
 def _split_gates(x: Tensor, count: int) -> list[Tensor]:
     size = x.shape[-1] // count
     return [build.narrow(x, -1, i * size, size) for i in range(count)]
@@ -38,7 +46,7 @@ def _split_gates(x: Tensor, count: int) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class _Cell:
-    """The parameters of one direction. A step takes the projected input and the state, and gives the next state."""
+    """Parameters with a first axis for the directions. A step takes the projected input and the state to the next."""
 
     node: Node
     recurrence: Tensor
@@ -51,7 +59,7 @@ class _Cell:
 
     def gru(self, x: Tensor, h: Tensor) -> list[Tensor]:
         gate, candidate = self.activations
-        width, (x_update, x_reset, x_new) = h.shape[1], _split_gates(x, 3)
+        width, (x_update, x_reset, x_new) = h.shape[-1], _split_gates(x, 3)
         if self.node.attribute("linear_before_reset"):
             update, reset, new = _split_gates(self._recur(h), 3)
             new = mul(gate(add(reset, x_reset)), new)
@@ -67,7 +75,7 @@ class _Cell:
         *gates, new = map(add, _split_gates(self._recur(h), 4), _split_gates(x, 4))
 
         def gate_value(number: int, c: Tensor) -> Tensor:
-            peephole = self.peepholes and _split_gates(self.peepholes, 3)[number]
+            peephole = self.peepholes and unsqueeze(_split_gates(self.peepholes, 3)[number], 1)
             return gate(add(gates[number], mul(peephole, c)) if peephole else gates[number])
 
         input_gate = gate_value(0, c)
@@ -77,8 +85,8 @@ class _Cell:
 
     def _recur(self, h: Tensor, rows: tuple[Size, Size] | None = None) -> Tensor:
         """`rows` are the first of the weights' rows to use, and their number."""
-        weights, bias = (x if rows is None else build.narrow(x, 0, *rows) for x in (self.recurrence, self.bias))
-        return add(matmul(h, weights), bias)
+        weights, bias = (x if rows is None else build.narrow(x, 1, *rows) for x in (self.recurrence, self.bias))
+        return add(matmul(h, weights), unsqueeze(bias, 1))
 
 
 _KINDS: dict[str, tuple[_Step, int, list[str]]] = {
@@ -108,45 +116,67 @@ def _recurrent(node: Node) -> list[Tensor]:
         for i in ((5, 6) if node.op_type == "LSTM" else (5,))
     ]
 
-    sequences, finals, activations = [], [], _activations(node, default_names * len(backwards))
-    lengths = lengths and checked(lengths, steps + 1, from_end=False)
-    running = lengths and elementwise("lt", along(arange(steps), 0, 3), build.reshape(lengths, (batch, 1)))
-    for number, backward in enumerate(backwards):
-        input_bias, bias = _split_gates(item(biases, 0, number), 2)
-        peepholes = item(build.relabel(node[7], (rows[0], 3 * width)), 0, number) if node.optional(7) else None
-        cell = _Cell(node, item(recurrence, 0, number), bias, peepholes, [next(activations) for _ in default_names])
-        projected = add(matmul(x, item(weights, 0, number)), input_bias)
-        state = [item(each, 0, number) for each in initial]
-        sequence, state = _unroll(functools.partial(step, cell), projected, running, state, -1 if backward else 1)
-        sequences.append(sequence)
-        finals.append(state)
-    y = build.move_axis(stack(sequences, 1), 2, 2 * batch_axis)
-    return [y, *(build.move_axis(stack(states), 1, batch_axis) for states in zip(*finals, strict=True))]
+    lengths = lengths and build.reshape(checked(lengths, steps + 1, from_end=False), (batch, 1))
+    input_bias, bias = _split_gates(biases, 2)
+    peepholes = node.optional(7) and build.relabel(node[7], (rows[0], 3 * width))
+    activations = list(_activations(node, default_names * len(backwards)))
+    own = [activations[i * len(default_names) :][: len(default_names)] for i in range(len(backwards))]
+    parts = []
+    for group in [range(len(backwards))] if own[0] == own[-1] else [range(1), range(1, 2)]:  # These share kernels.
+        of_group = functools.partial(build.take, axis=0, positions=group)
+        cell = _Cell(node, of_group(recurrence), of_group(bias), peepholes and of_group(peepholes), own[group[0]])
+        projected = [add(matmul(x, item(weights, 0, i)), item(input_bias, 0, i)) for i in group]
+        state = list(map(of_group, initial))
+        parts.append(_recur(functools.partial(step, cell), projected, [backwards[i] for i in group], lengths, state))
+    y, *finals = (build.concat(each, 1 if number == 0 else 0) for number, each in enumerate(zip(*parts, strict=True)))
+    return [build.move_axis(y, 2, 2 * batch_axis), *(build.move_axis(final, 1, batch_axis) for final in finals)]
 
 
-def _unroll(
-    step: _Step, inputs: Tensor, running: Tensor | None, state: list[Tensor], direction: int
-) -> tuple[Tensor, list[Tensor]]:
-    """Every output and the last state. `running` says at which times each sequence has not ended.
+def _recur(
+    step: _Step, inputs: Sequence[Tensor], backwards: Sequence[bool], lengths: Tensor | None, state: list[Tensor]
+) -> list[Tensor]:
+    """Every output, and then the last state, of directions that take their steps together.
 
-    Offsets are constants in a kernel's source, so steps at different offsets would need different kernels. Time is
-    therefore cut into chunks, each with buffers of its own, and all chunks then use the same kernels.
+    A trip of the loop takes several steps. That spreads the cost of advancing its counter and of copying its state.
     """
-    steps = static(inputs.shape[0])
-    length = max(math.isqrt(2 * steps), _SHORTEST_CHUNK)
-    own_buffer = pack if steps > length else lambda x: x
-    chunks = [build.full((0, *state[0].shape), 0, inputs.dtype)]
-    for start in range(0, steps, length)[::direction]:
-        times, outputs = range(start, min(start + length, steps)), []
-        x, flags = own_buffer(build.take(inputs, 0, times)), running and own_buffer(build.take(running, 0, times))
-        for time in range(len(times))[::direction]:
-            new = step(item(x, 0, time), *state)
-            outputs.append(pack(_if_running(flags, time, new[0], 0)))
-            state = [_if_running(flags, time, *pair) for pair in zip(new, state, strict=True)]
-        chunks.append(own_buffer(stack(outputs[::direction])))
-    if steps:  # As in ONNX Runtime, an empty sequence ends in zeros.
-        state = [_if_running(running, 0, each, 0) for each in state]
-    return build.concat(chunks[::direction], 0), state
+    steps = inputs[0].shape[0]
+    stride = _steps_per_trip(steps)
+    trips = ceil_div(steps, stride)
+
+    def in_order(x: Tensor, backward: bool) -> Tensor:
+        return build.narrow(x, 0, steps - 1, steps, -1) if backward else x
+
+    def chunks(sequences: Sequence[Tensor], counter: Size, fill: float) -> Tensor:
+        """One trip's part of each direction's sequence, as [stride, direction, ...]."""
+        ordered = (in_order(*pair) for pair in zip(sequences, backwards, strict=True))
+        padded = (build.pad_axis(x, 0, 0, trips * stride - steps, fill) for x in ordered)
+        return stack([pack(build.narrow(x, 0, counter * stride, stride)) for x in padded], 1)
+
+    times = [along(arange(steps), 0, 3)] * len(inputs)
+
+    def trip(counter: Size, condition: Tensor, *state: Tensor) -> tuple[Tensor, Sequence[Tensor], list[Tensor]]:
+        x, running, outputs = chunks(inputs, counter, 0), None, []
+        if lengths or trips * stride != steps:
+            time = chunks(times, counter, I32.limits[1])
+            running = elementwise("lt", time, build.cast(lengths, time.dtype) if lengths else steps)
+        for number in range(stride):
+            new = step(item(x, 0, number), *state)
+            outputs.append(pack(_if_running(running, number, new[0], 0)))
+            state = tuple(_if_running(running, number, *pair) for pair in zip(new, state, strict=True))
+        return condition, state, [stack(outputs)]
+
+    state, (outputs,) = control.loop(trips, None, state, trip, most_unrolled=1)
+    outputs = build.narrow(build.reshape(outputs, (trips * stride, *outputs.shape[2:])), 0, 0, steps)
+    y = stack([in_order(item(outputs, 1, number), backward) for number, backward in enumerate(backwards)], 1)
+    if lengths and steps != 0:  # As in ONNX Runtime, an empty sequence ends in zeros.
+        state = [elementwise("select", elementwise("gt", lengths, 0), each, 0) for each in state]
+    return [y, *state]
+
+
+def _steps_per_trip(steps: Size) -> int:
+    if is_static(steps) and 0 < static(steps) <= max(_STEPS_PER_TRIP):
+        return static(steps)
+    return next((count for count in _STEPS_PER_TRIP if steps % count == 0), _STEPS_PER_TRIP[0])
 
 
 def _if_running(running: Tensor | None, time: int, value: Tensor, otherwise: Tensor | float) -> Tensor:
@@ -164,7 +194,7 @@ def _activations(node: Node, default_names: list[str]) -> Iterator[_Activation]:
             raise UnsupportedNodeError(f"the activation {name!r}")
         function, defaults = _ACTIVATIONS[name.lower()]
         parameters = [next(values, default) for values, default in zip(given, defaults, strict=False)]
-        return lambda x: function(elementwise("clip", x, -clip, clip) if clipped else x, *parameters)
+        return _Activation(function, tuple(parameters), clip if clipped else None)
 
     for number, name in enumerate(names):
         on_cell = node.op_type == "LSTM" and number % 3 == 2  # As in ONNX Runtime, the cell's state is not clipped.

@@ -1,11 +1,12 @@
 """Ops that rearrange a tensor. All but Concat and the mirroring kinds of Pad become views."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 from trivet.compiler.frontend.node import Node, lowers
 from trivet.compiler.frontend.ops.common import along, choice, either, item, quotient, unsqueeze
-from trivet.compiler.graph import Tensor, build
+from trivet.compiler.graph import Tensor, build, control, symbolic
 from trivet.compiler.graph.assumptions import always, decide
 from trivet.compiler.graph.build import arange, elementwise
 from trivet.compiler.graph.indices import checked
@@ -26,12 +27,29 @@ from trivet.compiler.ir import (
 
 @lowers("Reshape")
 def _reshape(node: Node) -> Tensor:
+    if (target := node.optional(1)) and not symbolic.is_known(target):
+        return _reshape_by_data(node[0], symbolic.scalars_of(target), copies=not node.attribute("allowzero"))
     x, shape = node[0], [-1 if decide(equal(size, -1)) else size for size in node.required_sizes(1)]
     problem = f"the shape {list(x.shape)} can't become {shape}"
     if not node.attribute("allowzero"):
         shape = _with_copied_axes(x, shape, problem)
     if shape.count(-1) == 1:
         shape[shape.index(-1)] = quotient(x.size, -product(shape), problem)
+    return build.reshape(x, shape)
+
+
+def _reshape_by_data(x: Tensor, sizes: Sequence[Tensor], *, copies: bool) -> Tensor:
+    """Kernels resolve any 0 and -1 before the sizes are measured, so that neither needs a plan of its own."""
+    sizes = [size if (known := symbolic.elements_of(size)) is None else build.scalar(known[0], I64) for size in sizes]
+    for axis, old in enumerate(x.shape[: len(sizes)] if copies else ()):
+        sizes[axis] = elementwise("select", elementwise("eq", sizes[axis], 0), build.scalar(old, I64), sizes[axis])
+    if (inferred := next((i for i, size in enumerate(sizes) if build.scalar_of(size) == -1), None)) is None:
+        rest = functools.reduce(build.mul, (elementwise("abs", size) for size in sizes), build.scalar(1, I64))
+        missing = build.div(build.scalar(x.size, I64), elementwise("max", rest, 1))
+        sizes = [elementwise("select", elementwise("eq", size, -1), missing, size) for size in sizes]
+    shape = list(map(control.measure, sizes))
+    if inferred is not None:
+        shape[inferred] = quotient(x.size, -product(shape), f"the shape {list(x.shape)} can't become {shape}")
     return build.reshape(x, shape)
 
 
@@ -98,7 +116,7 @@ def _concat(node: Node) -> Tensor:
 def _split(node: Node) -> list[Tensor]:
     x, axis, count = node[0], node.axis(node[0].rank), len(node.proto.output)
     size, even = x.shape[axis], ceil_div(x.shape[axis], count)
-    if sizes := node.sizes(1, "split"):
+    if sizes := node.sizes(1, "split", size + 1, -1):
         for condition in equal(sum(sizes), size), *(part >= 0 for part in sizes):
             build.require(condition, f"the parts {sizes} do not add up to {size}")
     else:
@@ -108,7 +126,8 @@ def _split(node: Node) -> list[Tensor]:
 
 @lowers("Slice")
 def _slice(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.required_sizes(1, "starts"), node.required_sizes(2, "ends")
+    x, most = node[0], max(map(capacity, node[0].shape), default=0)
+    starts, ends = (node.required_sizes(*bound, most, ~most) for bound in ((1, "starts"), (2, "ends")))
     axes, steps = node.integers(3, "axes") or range(len(starts)), node.integers(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         build.require(step != 0, "its step is zero")
@@ -130,7 +149,7 @@ def _from_start(position: Size, size: Size) -> Size:
 
 @lowers("Pad")
 def _pad(node: Node) -> Tensor:
-    x, pads = node[0], node.required_sizes(1, "pads")
+    x, pads = node[0], node.required_sizes(1, "pads", least=None)
     mode = choice(node, "mode", ["constant", "edge", "reflect", "wrap"])
     axes = node.integers(3) or range(x.rank)
     before: list[Size] = [0] * x.rank

@@ -1,12 +1,13 @@
-"""Ops whose results depend on sizes at most, and `If` on a condition that does."""
+"""Ops that make a tensor from sizes, or from nothing."""
 
 import numpy as np
 
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
 from trivet.compiler.frontend.ops.common import along, table_type
 from trivet.compiler.frontend.tensors import dtype_of
-from trivet.compiler.graph import Tensor, build
+from trivet.compiler.graph import Tensor, build, control, symbolic
 from trivet.compiler.graph.assumptions import decide
+from trivet.compiler.graph.build import elementwise
 from trivet.compiler.graph.symbolic import to_size
 from trivet.compiler.ir import F32, F64, I64, Const, DType, apply, ceil_div, larger
 
@@ -46,6 +47,8 @@ def _eye_like(node: Node) -> Tensor:
 
 @lowers("Range")
 def _range(node: Node) -> Tensor:
+    if not all(map(symbolic.is_known, node.operands)):
+        return build.cast(_range_by_data(*node.operands), node[0].dtype)
     (start, limit, delta), dtype = map(node.scalar, range(3)), node[0].dtype
     build.require(~delta.equals(0), "its step is zero")
     if dtype.is_float:
@@ -59,6 +62,17 @@ def _range(node: Node) -> Tensor:
     return build.cast(steps if start is Const(0, dtype) else build.add(steps, start), dtype)
 
 
-@lowers("If")
-def _if(node: Node) -> list[Tensor]:
-    return node.call(node.attribute("then_branch" if decide(node.scalar(0)) else "else_branch"))
+def _range_by_data(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """Only its length is measured. A step of zero makes that negative, which is refused."""
+    start, limit, delta = (build.widen(build.reshape(x, ())) for x in (start, limit, delta))
+    if start.dtype.is_float:
+        count = elementwise("ceil", build.div(build.sub(limit, start), delta))
+        count = build.cast(elementwise("clip", count, 0, 2**62), I64)
+    else:
+        first, last, step = (build.cast(x, I64) for x in (start, limit, delta))
+        distance, stride = build.mul(build.sub(last, first), elementwise("sign", step)), elementwise("abs", step)
+        count = elementwise("max", build.div(build.add(distance, build.sub(stride, 1)), stride), 0)
+    count = control.measure(elementwise("select", elementwise("eq", delta, 0), -1, count))
+    steps = build.arange(count, start.dtype)
+    steps = steps if build.scalar_of(delta) == 1 else build.mul(steps, delta)
+    return steps if build.scalar_of(start) == 0 else build.add(steps, start)
