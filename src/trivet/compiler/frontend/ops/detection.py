@@ -6,7 +6,28 @@ from trivet.compiler.frontend.node import Node, lowers
 from trivet.compiler.frontend.ops.common import choice
 from trivet.compiler.graph import Tensor, build, ops
 from trivet.compiler.graph.indices import checked
-from trivet.compiler.ir import as_expr
+from trivet.compiler.graph.selection import coordinates_of, suppress
+from trivet.compiler.ir import F32, I64, as_expr
+
+
+@lowers("NonMaxSuppression")
+def _non_max_suppression(node: Node) -> Tensor:
+    boxes, scores, form = node[0], node[1], node.attribute("center_point_box")
+    build.require(form in (0, 1), f"its center_point_box is {form}, which is neither 0 nor 1")
+    build.require(scores.rank == 3, "its scores are not of the shape [batch, classes, boxes]")
+    boxes = build.relabel(boxes, (scores.shape[0], scores.shape[2], 4), "it needs a box of 4 numbers for each score")
+    limit, overlap, least_score = (_number(node, position) for position in (2, 3, 4))
+    limit, overlap = limit or build.scalar(0, I64), overlap or build.scalar(0, F32)
+    known = build.scalar_of(overlap)
+    build.require(known is None or 0 <= known <= 1, f"its iou_threshold is {known}, and must be from 0 to 1")
+    return coordinates_of(suppress(boxes, scores, limit, overlap, least_score, centred=bool(form)), scores.shape)
+
+
+def _number(node: Node, position: int) -> Tensor | None:
+    if (x := node.optional(position)) is None:
+        return None
+    build.require(x.size == 1, f"its input {position} is not one number")
+    return build.reshape(x, ())
 
 
 @lowers("RoiAlign")
