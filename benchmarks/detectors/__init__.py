@@ -1,0 +1,1 @@
+"""Object detectors that have their non-maximum suppression inside the model."""
