@@ -17,6 +17,7 @@ from trivet.compiler.ir import (
     mathlib,
     maximum,
     minimum,
+    philox,
     select,
 )
 
@@ -87,6 +88,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "shr": _shift_right,
     "to_bits": lambda x: bitcast(x, I32),
     "from_bits": lambda x: bitcast(x, F32),
+    "random_bits": philox.random_bits,
     "max": mathlib.max_nan,
     "min": mathlib.min_nan,
     "gt": operator.gt,

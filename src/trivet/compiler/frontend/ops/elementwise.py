@@ -43,19 +43,6 @@ def _variadic(node: Node) -> Tensor:
     return div(total, len(node.operands)) if node.op_type == "Mean" else total
 
 
-@lowers("Identity")
-def _identity(node: Node) -> Tensor:
-    return node[0]
-
-
-@lowers("Dropout")
-def _dropout(node: Node) -> list[Tensor]:
-    training = node.known(2)
-    if training is not None and training.any() and node.known(1) != 0:
-        raise UnsupportedNodeError("training mode")
-    return [node[0], build.full(node[0].shape, True, BOOL if node.opset >= 10 else node[0].dtype)]
-
-
 @lowers("Cast")
 def _cast(node: Node) -> Tensor:
     return build.cast(node[0], dtype_of(node.attribute("to"), f"The result of Cast {node.proto.name!r}"))
