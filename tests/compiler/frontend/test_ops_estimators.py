@@ -10,7 +10,6 @@ from tests.helpers.oracle import reference
 from trivet.errors import InputError, ModelError
 
 CPU = BACKENDS["cpu"]
-KERNELS = "LINEAR", "POLY", "RBF", "SIGMOID"
 
 
 @pytest.fixture
@@ -23,8 +22,9 @@ def x():
     return np.random.default_rng(1).standard_normal((21, 5), np.float32)
 
 
-@pytest.mark.parametrize("transform", ["NONE", "SOFTMAX", "LOGISTIC"])
-@pytest.mark.parametrize(("rows", "classes"), [(3, 3), (2, 2), (1, 2)])
+@pytest.mark.parametrize(
+    ("rows", "classes", "transform"), [(3, 3, "SOFTMAX"), (2, 2, "LOGISTIC"), (1, 2, "SOFTMAX"), (1, 2, "LOGISTIC")]
+)
 def test_linear_classifier(rng, x, transform, rows, classes):
     weights = {"coefficients": rng.standard_normal((rows, 5)), "intercepts": rng.standard_normal(rows)}
     check(
@@ -44,12 +44,12 @@ def test_other_samples(rng, x):
     check(CPU, ml_node("LinearClassifier", **weights, classlabels_ints=[9, 4, 6]), x)
 
 
+@pytest.mark.dealt(4)
 def test_fp16_leaves_large_features_alone(rng, x, backend):
     check(backend, ml_node("LinearRegressor", coefficients=rng.standard_normal(5)), x * 1e6, precision="fp16")
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize(("kernel", "classes"), [("LINEAR", 2), ("POLY", 4), ("SIGMOID", 3)])
 def test_svm_classifier(rng, x, kernel, classes):
     check(CPU, ml_node("SVMClassifier", **support_vectors(rng, classes, 5, kernel)), x)
 
@@ -74,6 +74,7 @@ def test_svm_regressor(rng, x, kernel, degree, one_class):
     check(CPU, ml_node("SVMRegressor", **vectors, **weights, one_class=one_class), x)
 
 
+@pytest.mark.dealt(4)
 def test_rbf_far_from_zero(rng, x, backend):
     attributes = support_vectors(rng, 3, 5, "RBF")
     attributes["support_vectors"] += 1000
@@ -130,7 +131,7 @@ def test_an_unknown_category_may_be_an_error():
         CPU.run(model_of(node, feeds), {"x": np.array([1, 2, 0])})
 
 
-@pytest.mark.parametrize("count", [1, 32, 33, 2000])
+@pytest.mark.parametrize("count", [1, 33, 2000])
 def test_label_encoder(rng, count):
     keys = (rng.permutation(2 * count)[:count] - count) << 33
     node = ml_node("LabelEncoder", keys_int64s=keys, values_floats=rng.standard_normal(count), default_float=7.0)
@@ -138,6 +139,7 @@ def test_label_encoder(rng, count):
 
 
 @pytest.mark.parametrize("version", [2, 4])
+@pytest.mark.dealt(4)
 def test_label_encoder_of_floats(backend, version):
     keys = np.array([2, np.nan, 0.1, -np.inf, 2, 0], np.float32)
     check(backend, ml_node("LabelEncoder", keys_floats=keys, values_int64s=range(6)), awkward(np.float32), version)

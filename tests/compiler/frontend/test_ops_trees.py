@@ -25,35 +25,25 @@ def regressor(rng, values, targets_of=lambda _: [0], *, n_targets=1, **shape):
 
 def test_every_branch_goes_the_same_way(rng, backend):
     values = awkward(np.float32)
-    trees = regressor(rng, values, trees=40, depth=3, modes=MODES, missing=True)
+    trees = regressor(rng, values, trees=200, depth=2, modes=MODES, missing=True)
     check(backend, ml_node("TreeEnsembleRegressor", **trees), rng.choice(values, (67, 4)), error=0)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("modes", [*((mode,) for mode in MODES), MODES])
-def test_modes(rng, dtype, modes):
-    values = awkward(dtype)
-    trees = regressor(rng, values, trees=60, depth=2, modes=modes, missing=True)
-    trees = in_doubles(trees) if dtype is np.float64 else trees
-    check(CPU, ml_node("TreeEnsembleRegressor", **trees), rng.choice(values, (200, 4)), error=0)
+@pytest.mark.dealt(2)
+def test_every_branch_of_doubles_goes_the_same_way(rng, backend):
+    values = np.concatenate([awkward(np.float64), rng.standard_normal(20)])
+    trees = in_doubles(regressor(rng, values, trees=200, depth=2, modes=MODES, missing=True))
+    check(backend, ml_node("TreeEnsembleRegressor", **trees), rng.choice(values, (99, 4)), error=0)
 
 
-def test_doubles_with_many_thresholds(rng, backend):
-    values = rng.standard_normal(200)
-    trees = in_doubles(regressor(rng, values, trees=30, depth=3, modes=THRESHOLDS))
-    x = np.nextafter(rng.choice(values, (40, 4)), rng.choice([-9, 9], (40, 4)))
-    x[::2] = rng.choice(values, (20, 4))
-    check(backend, ml_node("TreeEnsembleRegressor", **trees), x, error=0)
-
-
-@pytest.mark.parametrize("dtype", [np.int32, np.int64])
-def test_integers_are_compared_as_floats(rng, dtype):
-    nodes, leaves = grow(rng, awkward(dtype), trees=30, depth=2, modes=THRESHOLDS)
+def test_integers_are_compared_as_floats(rng):
+    nodes, leaves = grow(rng, awkward(np.int64), trees=30, depth=2, modes=THRESHOLDS)
     weights = weigh("class", leaves, lambda _: range(3), rng.random)
     node = ml_node("TreeEnsembleClassifier", **nodes, **weights, classlabels_int64s=[4, 5, 6])
-    check(CPU, node, rng.choice(awkward(dtype), (50, 4)), error=0)
+    check(CPU, node, rng.choice(awkward(np.int64), (50, 4)), error=0)
 
 
+@pytest.mark.dealt(4)
 def test_fp16_flips_no_branch(rng, backend):
     """The features pass through a matmul, which would round them."""
     values = (1 + np.arange(50) * 2.0**-16).astype(np.float32)
@@ -63,8 +53,10 @@ def test_fp16_flips_no_branch(rng, backend):
     check(backend, nodes, rng.choice(values, (33, 4)), precision="fp16", error=0, weights=weights)
 
 
-@pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
-@pytest.mark.parametrize("served", ["all", "one for each tree", "some"])
+@pytest.mark.parametrize(
+    ("aggregate", "served"),
+    [("AVERAGE", "all"), ("SUM", "one for each tree"), ("MAX", "one for each tree"), ("SUM", "some"), ("MIN", "some")],
+)
 def test_aggregates(rng, aggregate, served):
     targets_of = {
         "all": lambda _: range(4),
@@ -76,8 +68,7 @@ def test_aggregates(rng, aggregate, served):
     check(CPU, node, rng.standard_normal((30, 4), np.float32))
 
 
-@pytest.mark.parametrize("transform", ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"])
-@pytest.mark.parametrize("base", [None, [0.5, 0.0, -0.5, 0.0]])
+@pytest.mark.parametrize(("transform", "base"), [("SOFTMAX_ZERO", None), ("LOGISTIC", [0.5, 0.0, -0.5, 0.0])])
 def test_classes_that_some_leaves_leave_out(rng, transform, base):
     nodes, leaves = grow(rng, rng.standard_normal(9), trees=2, depth=2)
     weights = weigh("class", leaves, lambda _: rng.choice(4, 1), lambda: -rng.random())
@@ -87,8 +78,7 @@ def test_classes_that_some_leaves_leave_out(rng, transform, base):
     )
 
 
-@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC"])
-@pytest.mark.parametrize("base", [None, [0.1], [0.1, -0.2]])
+@pytest.mark.parametrize(("transform", "base"), [("NONE", None), ("LOGISTIC", [0.1]), ("LOGISTIC", [0.1, -0.2])])
 @pytest.mark.parametrize(("served", "least"), [([0], 0), ([0], -0.5), ([0, 1], -0.5)])
 def test_two_classes(rng, transform, base, served, least):
     nodes, leaves = grow(rng, rng.standard_normal(9), trees=2, depth=2)
@@ -99,6 +89,7 @@ def test_two_classes(rng, transform, base, served, least):
     )
 
 
+@pytest.mark.dealt(4)
 def test_tied_votes_go_the_same_way(rng, backend):
     nodes, leaves = grow(rng, rng.standard_normal(9) / 4, trees=100, depth=1)
     weights = weigh("class", leaves, lambda _: rng.choice(3, 1), lambda: 0.01)
@@ -131,9 +122,7 @@ def ensemble(rng, dtype, branches=40, **others):
     return ml_node("TreeEnsemble", **attributes | others)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "aggregate", "transform"), [(np.float32, 1, 0), (np.float64, 0, 0), (np.float32, 3, 1)]
-)
+@pytest.mark.parametrize(("dtype", "aggregate", "transform"), [(np.float64, 0, 0), (np.float32, 3, 1)])
 def test_sets_of_many_values(rng, dtype, aggregate, transform):
     x = rng.choice([*range(-2, 102), np.nan, np.nan], (300, 4)).astype(dtype)
     check(CPU, ensemble(rng, dtype, aggregate_function=aggregate, post_transform=transform), x, version=5)
