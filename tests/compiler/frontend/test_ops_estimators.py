@@ -54,6 +54,17 @@ def test_svm_classifier(rng, x, kernel, classes):
     check(CPU, ml_node("SVMClassifier", **support_vectors(rng, classes, 5, kernel)), x)
 
 
+@pytest.mark.dealt(4)
+@pytest.mark.parametrize(("classes", "precision"), [(2, None), (5, "fp16")])
+def test_svm_probabilities(rng, x, backend, classes, precision):
+    attributes = support_vectors(rng, classes, 5, "RBF")
+    platt = {
+        "prob_a": rng.uniform(-6, -1, len(attributes["rho"])),
+        "prob_b": rng.standard_normal(len(attributes["rho"])),
+    }
+    check(backend, ml_node("SVMClassifier", **attributes, **platt), x, precision=precision)
+
+
 @pytest.mark.parametrize("transform", ["LOGISTIC", "SOFTMAX"])
 def test_svm_transforms_of_two_classes(rng, x, transform):
     check(CPU, ml_node("SVMClassifier", **support_vectors(rng, 2, 5, "RBF"), post_transform=transform), x)

@@ -150,6 +150,11 @@ def test_a_chain_of_categories_is_a_few_levels():
     assert len(plan.launches) < 12
 
 
+def test_a_very_deep_tree_is_a_loop():
+    plan = check(CPU, chain(3000, "LT"), np.arange(5990, 6005, dtype=np.float32)[:, None], error=0)
+    assert len(plan.launches) < 12
+
+
 def test_one_target_takes_only_the_first_weight_of_a_leaf(rng):
     trees = regressor(rng, rng.standard_normal(9), lambda _: [0, 0, 0], depth=2)
     check(CPU, ml_node("TreeEnsembleRegressor", **trees), rng.standard_normal((9, 4), np.float32), error=0)

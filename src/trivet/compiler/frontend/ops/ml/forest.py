@@ -13,17 +13,17 @@ from enum import IntEnum
 
 import numpy as np
 
-from trivet.compiler.frontend.node import UnsupportedNodeError
 from trivet.compiler.frontend.ops.common import unsqueeze
+from trivet.compiler.frontend.ops.ml.common import keep_fp32
 from trivet.compiler.frontend.ops.ml.search import search
-from trivet.compiler.graph import Tensor, build
+from trivet.compiler.graph import Tensor, build, control
 from trivet.compiler.graph.build import constant, elementwise, index_select
-from trivet.compiler.ir import F32, I32, U32, static
+from trivet.compiler.ir import F32, I32, U32, Size
 from trivet.compiler.ir.semantics import Array
 
 _LEAST, _GREATEST = -(2**31), 2**31 - 1
 _CATEGORIES = 30  # In a word. Its lowest bit is for NaN, and its sign is clear.
-_MOST_LEVELS = 4096
+_MOST_UNROLLED = 48
 _FEWER = (
     0.7  # Trees that have ended drop out once only this share goes on, since each count is another kernel to build.
 )
@@ -64,12 +64,13 @@ class Forest:
         if not depths.any():
             return nodes
         keys, table, arrived = build.concat(branches.keys, 1), constant(branches.table, I32), list[Tensor]()
-        for level in range(depths.max()):
-            going, count = int((depths > level).sum()), static(nodes.shape[0])
-            if going <= count * _FEWER:
-                arrived.insert(0, build.narrow(nodes, 0, going, count - going))
-                nodes = build.narrow(nodes, 0, 0, going)
-            nodes = _step(keys, table, nodes, masked=branches.has_sets)
+        keep_fp32(keys)  # A loop would hide them from the marking of the results.
+        done = 0
+        while going := int((depths > done).sum()):
+            arrived.insert(0, build.narrow(nodes, 0, going, nodes.shape[0] - going))
+            until = int(depths[order[int(going * _FEWER)]])
+            nodes = _steps(keys, table, build.narrow(nodes, 0, 0, going), until - done)
+            done = until
         return index_select(build.concat([nodes, *arrived], 0), 0, constant(np.argsort(order), U32))
 
     def ends(self) -> tuple[Array, Array]:
@@ -87,13 +88,21 @@ class Forest:
 _COLUMN, _BOUND, _CHILDREN, _MASK = 0, 1, 2, 4
 
 
-def _step(keys: Tensor, table: Tensor, nodes: Tensor, *, masked: bool) -> Tensor:
+def _steps(keys: Tensor, table: Tensor, nodes: Tensor, count: int) -> Tensor:
+    def body(_: Size, going: Tensor, nodes: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        return going, [_step(keys, table, nodes)], []
+
+    (nodes,), _ = control.loop(count, None, [nodes], body, _MOST_UNROLLED)
+    return nodes
+
+
+def _step(keys: Tensor, table: Tensor, nodes: Tensor) -> Tensor:
     def field(position: int | Tensor) -> Tensor:
         position = position if isinstance(position, Tensor) else constant(position, I32)
         return build.gather(table, [None, None], [nodes, position], nodes.shape)
 
     key = build.gather(keys, [1, None], [build.cast(field(_COLUMN), U32)], nodes.shape)
-    above = elementwise("gt", elementwise("and", key, field(_MASK)) if masked else key, field(_BOUND))
+    above = elementwise("gt", elementwise("and", key, field(_MASK)) if table.shape[1] > _MASK else key, field(_BOUND))
     return build.cast(field(build.add(build.cast(above, U32), _CHILDREN)), U32)
 
 
@@ -171,8 +180,6 @@ class _Branches:
         parents = np.bincount(children[leaves:].reshape(-1), minlength=len(children))
         level, levels = leaves + np.flatnonzero(parents[leaves:] == 0), list[Array]()
         while level.size:  # Each is the branches whose parents are all in earlier ones.
-            if len(levels) == _MOST_LEVELS:
-                raise UnsupportedNodeError(f"a tree that is more than {_MOST_LEVELS} levels deep")
             levels.append(level)
             reached, counts = np.unique(children[level], return_counts=True)
             parents[reached] -= counts

@@ -4,15 +4,15 @@ import functools
 
 import numpy as np
 
-from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
+from trivet.compiler.frontend.node import Node, lowers
 from trivet.compiler.frontend.ops.common import choice, unsqueeze
-from trivet.compiler.frontend.ops.ml.common import exact, parameters, samples, vector
+from trivet.compiler.frontend.ops.ml.common import exact, keep_fp32, parameters, samples, vector
 from trivet.compiler.frontend.ops.ml.linear import weighted_sums
 from trivet.compiler.frontend.ops.ml.scores import Classes, best, both_classes, transform_of, transformed
 from trivet.compiler.frontend.values import Value
-from trivet.compiler.graph import Tensor, build
-from trivet.compiler.graph.build import add, constant, elementwise, mul, sub
-from trivet.compiler.ir import F32, static
+from trivet.compiler.graph import Tensor, build, control
+from trivet.compiler.graph.build import add, constant, div, elementwise, mul, sub
+from trivet.compiler.ir import BOOL, F32, I32, Size, equal, static
 
 _LEAST_PROBABILITY = 1e-7
 _VECTOR = 16  # A multiple of this many support vectors can be loaded whole registers at a time.
@@ -110,4 +110,28 @@ def _against(shares: Tensor, count: int) -> Tensor:
 
 
 def _coupled(shares: Tensor) -> Tensor:
-    raise UnsupportedNodeError("probabilities")
+    """The classes' probabilities, by the second method of Wu, Lin and Weng: they minimise p·Qp, one class at a step.
+
+    LIBSVM stops a sample's sweeps at only three digits, so they must be the very same steps.
+    """
+    count, opposite = static(shares.shape[1]), build.transpose(shares, [0, 2, 1])
+    diagonal = _sum(mul(opposite, opposite), 2)
+    q = sub(mul(unsqueeze(diagonal, 2), constant(np.eye(count), F32)), mul(shares, opposite))
+
+    def step(counter: Size, _: Tensor, p: Tensor, unsettled: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        turn = counter % count
+        qp = _sum(mul(q, unsqueeze(p, 1)), 2)
+        errors = sub(build.reduce(mul(p, qp), "sum", [1]), qp)
+        large = elementwise("ge", build.reduce(elementwise("abs", errors), "max", [1]), _TOLERANCE / count)
+        unsettled = elementwise("select", build.scalar(equal(turn, 0), BOOL), build.cast(large, I32), unsettled)
+        change = div(*(build.narrow(x, 1, turn, 1) for x in (errors, diagonal)))
+        change = elementwise("select", build.cast(unsettled, BOOL), change, 0)
+        p = div(add(p, elementwise("select", elementwise("eq", build.arange(count), turn), change, 0)), add(change, 1))
+        going = elementwise("gt", build.reshape(build.reduce(unsettled, "max", [0]), ()), 0)
+        keep_fp32(p, going)
+        return going, [p, unsettled], []
+
+    keep_fp32(q)
+    start = [build.full(diagonal.shape, 1 / count, F32), build.full((shares.shape[0], 1), 1, I32)]
+    (p, _), _ = control.loop(_MOST_SWEEPS * count, None, start, step)
+    return p
