@@ -246,3 +246,16 @@ def test_the_real_packages_options_and_values_are_taken():
     session = trivet.InferenceSession(TWO_WAYS, options, [CPU])
     assert session.get_session_options().intra_op_num_threads == 1
     assert session.run(["y"], {"x": onnxruntime.OrtValue.ortvalue_from_numpy(X)})[0].tolist() == [[1, 0, 3]]
+
+
+def test_a_seed_makes_later_sessions_repeat(monkeypatch):
+    monkeypatch.setattr("trivet.ort.loading._seed", None)
+
+    def draw():
+        session = trivet.InferenceSession(model("(float[n] x) => (float[n] y) {y = RandomNormalLike(x)}"))
+        return [session.run(None, {"x": X[0]})[0].tolist() for _ in range(2)]
+
+    assert draw() != draw()
+    trivet.ort.set_seed(7)
+    assert (drawn := draw()) == draw()
+    assert drawn[0] != drawn[1]

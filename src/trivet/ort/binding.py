@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 
 from trivet.ort.failures import BadBinding, BadUsage
 from trivet.ort.values import OrtDevice, OrtValue
+from trivet.runtime.backends.gpu.bound import Repeat
 from trivet.runtime.dlpack import BorrowedTensor
 
 MAX_REPEATS = 8
 """For how many recent sets of addresses a binding can repeat its run at once."""
 
-Repeat = Callable[[], bool]
-"""Runs again on the same memory, unless it returns False."""
-
 
 class Session(Protocol):
     def _takes(self, name: str) -> bool: ...
 
-    def _run_bound(self, inputs: Mapping[str, OrtValue], outputs: Mapping[str, Destination]) -> Repeat | None: ...
+    def _run_bound(
+        self, inputs: Mapping[str, OrtValue], outputs: Mapping[str, Destination], recurs: bool
+    ) -> Repeat | None: ...
 
 
 @dataclass
@@ -65,7 +65,7 @@ class IOBinding:
         self._outputs: dict[str, Destination] = {}
         self._pointers: dict[tuple[str, bool], tuple[object, ...]] = {}  # The arguments of the last binds by address.
         self._repeat: Repeat | None = None  # For the bindings as they are.
-        self._repeats: dict[tuple[object, ...], Repeat] = {}  # By the bindings' addresses, the oldest first.
+        self._repeats: dict[tuple[object, ...], Repeat | None] = {}  # By recent addresses, the oldest first.
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
         self.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(arr_on_cpu))
@@ -140,23 +140,28 @@ class IOBinding:
         self._pointers.pop((destination.name, True), None)
 
     def _run(self) -> None:
-        if not self._repeat and self._repeats:
-            self._repeat = self._repeats.get(self._addresses())
+        """A graph costs many runs to make. So only addresses that recur get a `Repeat`, whose first use makes it."""
+        if self._repeat and self._repeat():
+            return
+        addresses, failed = self._addresses(), self._repeat
+        self._repeat = None if failed else self._repeats.get(addresses)
         if self._repeat and self._repeat():
             return
         if not self._outputs:
             raise BadBinding("No output is bound. Call `bind_output` for at least one.")
-        self._repeat = None  # The run may fail after it has replaced some outputs.
-        if repeat := self._session._run_bound(self._inputs, self._outputs):
-            self._repeat = self._repeats[self._addresses()] = repeat
-            if len(self._repeats) > MAX_REPEATS:
-                del self._repeats[next(iter(self._repeats))]
+        self._repeat, places = None, [each.value for each in self._outputs.values()]
+        repeat = self._session._run_bound(self._inputs, self._outputs, addresses in self._repeats)
+        if places != self.get_outputs():  # The run has allocated some.
+            addresses = self._addresses()
+        self._repeat = self._repeats[addresses] = repeat
+        if len(self._repeats) > MAX_REPEATS:
+            del self._repeats[next(iter(self._repeats))]
 
     def _addresses(self) -> tuple[object, ...]:
         outputs = {name: each.value for name, each in self._outputs.items()}
         return tuple(
             [
-                (name, value._device.index, data.address, data.shape, data.dtype)
+                (name, value._device, data.address, data.shape, data.dtype)
                 if isinstance(data := value._data, BorrowedTensor)
                 else None
                 for name, value in (*self._inputs.items(), *outputs.items())

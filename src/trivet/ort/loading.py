@@ -29,6 +29,13 @@ _FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 _MAX_TRIED_OUTPUTS = 8  # Trying one parses the model.
 
 _log = logging.getLogger("trivet")
+_seed: int | None = None
+
+
+def set_seed(seed: int) -> None:
+    """The random ops of later sessions give the same numbers in each process, though not ONNX Runtime's."""
+    global _seed
+    _seed = seed
 
 
 def read(source: api.Source, options: SessionOptions) -> Model | Artifact:
@@ -83,7 +90,7 @@ class Sessions:
     ) -> None:
         self._model, self._choices, self._threads, self._keywords = model, choices, threads, keywords
         self._loaded: dict[tuple[frozenset[str], frozenset[str]], Session] = {}
-        self._lock = threading.Lock()
+        self._lock, self._seed = threading.Lock(), _seed
         self.is_refused = False  # Whether the whole model has turned out not to be supported.
         try:
             self.get()
@@ -116,7 +123,10 @@ class Sessions:
 
     def _load(self, model: Model | Artifact) -> Session:
         with thread_limit(self._threads):
-            return providers.load(model, self._choices, self._keywords)
+            session = providers.load(model, self._choices, self._keywords)
+        if self._seed is not None:
+            session.seed(self._seed)
+        return session
 
 
 def _nothing() -> Model:

@@ -16,6 +16,7 @@ from trivet.ort.enums import (
     OrtMemType,
 )
 from trivet.ort.importer import VERSION as __version__
+from trivet.ort.loading import set_seed
 from trivet.ort.options import RunOptions, SessionOptions
 from trivet.ort.providers import (
     OrtEpDevice,
@@ -69,6 +70,7 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_global_thread_pool_sizes",
+    "set_seed",
     "unregister_execution_provider_library",
 ]
 

@@ -15,7 +15,7 @@ import numpy as np
 from trivet import api
 from trivet.errors import InputError, TrivetError, UnsupportedError
 from trivet.ort import loading
-from trivet.ort.binding import Destination, IOBinding, Repeat
+from trivet.ort.binding import Destination, IOBinding
 from trivet.ort.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidGraph
 from trivet.ort.description import Description, ModelMetadata, NodeArg
 from trivet.ort.enums import OrtAllocatorType, OrtMemType
@@ -27,6 +27,7 @@ from trivet.ort.values import HOST, OrtDevice, OrtMemoryInfo, OrtValue
 from trivet.runtime import Session
 from trivet.runtime.artifact import TensorSpec
 from trivet.runtime.artifact.ports import Port
+from trivet.runtime.backends.gpu.bound import Repeat
 from trivet.runtime.signature import convert, require_dict
 
 Providers = Sequence[str | tuple[str, Options]]
@@ -87,6 +88,7 @@ class InferenceSession:
         except TrivetError as error:
             raise as_status(error, InvalidGraph) from None
         self._stream = stream_of(choices)
+        vars(self).pop("_memory", None)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Options, run_options: object = None) -> list[Any]:
         """The named outputs in that order or, with no names, all of them. An input may also be a nested list."""
@@ -213,7 +215,7 @@ class InferenceSession:
     def _description(self) -> Description:
         return loading.describe(self._model)
 
-    @property
+    @functools.cached_property
     def _memory(self) -> OrtDevice:
         """Where the session's own tensors are, as far as a program can reach them."""
         backend, _, index = self._sessions.device.name.partition(":")
@@ -265,14 +267,28 @@ class InferenceSession:
                 self._sessions.is_refused = True
         return attempt(list(outputs))
 
-    def _run_bound(self, inputs: Mapping[str, OrtValue], outputs: Mapping[str, Destination]) -> Repeat | None:
-        for device in {value._device for value in inputs.values()} | {each.device for each in outputs.values()}:
-            if gpu := device.gpu:
+    def _run_bound(
+        self, inputs: Mapping[str, OrtValue], outputs: Mapping[str, Destination], recurs: bool
+    ) -> Repeat | None:
+        """Tensors on the session's own GPU stay there. Any others go through the host."""
+        own = self._memory
+        devices = {value._device for value in inputs.values()} | {each.device for each in outputs.values()}
+
+        def place(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+            return outputs[name].place(shape, dtype)._data if name in outputs else None
+
+        def run(session: Session, feeds: Mapping[str, OrtValue]) -> Repeat | None:
+            if own != HOST and devices <= {own, HOST} and session.can_bind:
+                tensors = {name: value._tensor for name, value in feeds.items()}
+                return session.run_bound(tensors, place, self._stream, recurs=recurs)
+            for gpu in filter(None, (device.gpu for device in devices)):
                 gpu.interop.wait_for(self._stream)
-        results = self._call(outputs, {name: value._on_host() for name, value in inputs.items()}, Session.run)
-        for name, destination in outputs.items():
-            destination.store(results[name])
-        return None
+            results = session.run({name: value._on_host() for name, value in feeds.items()})
+            for name, destination in outputs.items():
+                destination.store(results[name])
+            return None
+
+        return self._call(outputs, inputs, run)
 
 
 def _feed(spec: TensorSpec | None, value: Any) -> Any:

@@ -17,7 +17,8 @@ from trivet.runtime import reservations
 from trivet.runtime.artifact import Artifact, Plan, TensorSpec, tensor_bytes
 from trivet.runtime.artifact.extents import Extents
 from trivet.runtime.artifact.plan import RANDOM_BYTES
-from trivet.runtime.backends.gpu.interop import DeviceTensor, DlpackInterop
+from trivet.runtime.backends.gpu.bound import BoundRun, Place, Repeat
+from trivet.runtime.backends.gpu.interop import DeviceTensor, DlpackInterop, Tensor
 from trivet.runtime.device import (
     Call,
     Device,
@@ -163,6 +164,39 @@ class Executable:
         if self._random:
             self._pool.count_run()
         return dict(zip(self._outputs, results, strict=True))
+
+    def run_bound(
+        self, interop: DlpackInterop, tensors: Mapping[str, Tensor], place: Place, stream: int, *, recurs: bool
+    ) -> Repeat | None:
+        """`run_unchecked`, from and to memory that is the caller's. See `Session.run_bound`."""
+        self._require_open()
+        for bounds in self.plan.indices:
+            if isinstance(array := tensors[bounds.name], np.ndarray):
+                check_indices(bounds, array)
+        shapes = tuple([tensors[name].shape for name in self._inputs])
+        size = self._stages[0].at(shapes, self._measured(arming=True))
+        inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
+        inputs += [(span, self._pool.random) for span in self._random]
+        if self.faults:
+            self.faults.arm()
+        self._shapes, recording = shapes, size.recording
+        extents = [(span, size.sizing.words) for span in self._extents]
+        if self._measures and self._idle:  # The outputs' shapes are known only at the end.
+            interop.exchange(inputs, None, [])
+            self._replay(size := self._steer(shapes))
+            self._measures.read()
+            self._measures.finish()
+            inputs, extents, recording = [], [], self._idle
+        places = zip(self._outputs.items(), size.outputs, strict=True)
+        outputs = [(span, x) for (name, span), output in places if (x := place(name, *output)) is not None]
+        if self.faults:
+            self.faults.extents = size.sizing.extents
+        (run := BoundRun(interop, stream, inputs, extents, recording, outputs, self.faults)).run()
+        if self.faults:
+            self.faults.raise_first(self.extents if self._measures else None)
+        if self._random:
+            self._pool.count_run()
+        return run.repeater(self._finalizer) if recurs and not (self._measures or self._random) else None
 
     def time(self, last: Mapping[str, Any] | None = None, *, queued: int = 0) -> float:
         """The device's seconds for one replay on the last inputs, or on zeros at capacity before there were any.

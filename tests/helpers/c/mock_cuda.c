@@ -69,6 +69,15 @@ static CUresult append(CUgraph graph, struct work work) {
     return CUDA_SUCCESS;
 }
 
+/* During a capture the work becomes a node, whose handle is its index plus one. */
+static CUresult enqueue(CUstream stream, struct work work) {
+    if (!stream->capture) return append(&stream->queue, work);
+    for (size_t i = 0; i < stream->tail_count; i++) work.follows[work.edges++] = (size_t)stream->tails[i] - 1;
+    mock_edges += work.edges;
+    stream->tails[0] = (CUgraphNode)(size_t)(stream->capture->count + 1), stream->tail_count = 1;
+    return append(stream->capture, work);
+}
+
 static void perform(struct work *work) {
     _Alignas(64) char shared[64];
     if (work->kind == COPY) memcpy(work->to, work->from, work->count);
@@ -204,17 +213,17 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
     IN_CONTEXT();
     REQUIRE(is_pinned(from, size), INVALID_VALUE);
     mock_host_copies++;
-    return append(&stream->queue, (struct work){COPY, .to = (void *)to, .from = from, .count = size});
+    return enqueue(stream, (struct work){COPY, .to = (void *)to, .from = from, .count = size});
 }
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
     IN_CONTEXT();
     REQUIRE(is_pinned(to, size), INVALID_VALUE);
     mock_host_copies++;
-    return append(&stream->queue, (struct work){COPY, .to = to, .from = (void *)from, .count = size});
+    return enqueue(stream, (struct work){COPY, .to = to, .from = (void *)from, .count = size});
 }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
     IN_CONTEXT();
-    return append(&stream->queue, (struct work){COPY, .to = (void *)to, .from = (void *)from, .count = size});
+    return enqueue(stream, (struct work){COPY, .to = (void *)to, .from = (void *)from, .count = size});
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
@@ -234,6 +243,7 @@ CUresult cuStreamDestroy(CUstream stream) {
 }
 CUresult cuStreamSynchronize(CUstream stream) {
     NOT_CAPTURING();
+    if (!stream) return depth > 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT; /* Nothing uses the default stream. */
     int count = stream->queue.count;
     stream->queue.count = 0;
     IN_CONTEXT();
@@ -277,13 +287,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     struct work work = {KERNEL, .count = config->gridDimX, .function = function};
     for (int i = 0; i < function->arity; i++) work.arguments[i] = *(void **)parameters[i];
     for (int i = 0; i < function->maps; i++) memcpy(work.maps[i], parameters[function->arity + i], sizeof(CUtensorMap));
-    CUstream stream = config->hStream;
-    if (!stream->capture) return append(&stream->queue, work);
-    /* A node's handle is its index plus one. */
-    for (size_t i = 0; i < stream->tail_count; i++) work.follows[work.edges++] = (size_t)stream->tails[i] - 1;
-    mock_edges += work.edges;
-    stream->tails[0] = (CUgraphNode)(size_t)(stream->capture->count + 1), stream->tail_count = 1;
-    return append(stream->capture, work);
+    return enqueue(config->hStream, work);
 }
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **parameters,

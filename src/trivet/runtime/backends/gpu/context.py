@@ -118,10 +118,12 @@ class Context:
         if self._context is None:
             raise UsageError("This device is closed. Open it again.")
         self._previous = self._driver.get("context_get")
-        self._driver.call("context_set", self._context)
+        if self._previous != self._context:
+            self._driver.call("context_set", self._context)
 
     def _restore(self) -> None:
-        self._driver.call("context_set", self._previous)
+        if self._previous != self._context:
+            self._driver.call("context_set", self._previous)
 
     def _collect(self) -> None:
         while self._discarded and self._lock.acquire(blocking=False):

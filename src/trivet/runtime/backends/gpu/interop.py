@@ -73,17 +73,35 @@ class DlpackInterop:
 
     def transfer(self, target: Tensor, source: Tensor) -> None:
         """Copy a tensor to, from or within the GPU, after the work on the default stream, and wait for that."""
-        with self._context:
-            self._call("stream_synchronize", None)
-            if isinstance(target, np.ndarray):
-                self._staging.download([self._span(cast(dlpack.BorrowedTensor, source))], [target])
-            else:
-                self._copy_in(self._span(target), source)
-                self._staging.synchronize()
+        self.wait_for(0)
+        if isinstance(source, dlpack.BorrowedTensor):
+            self.exchange([], None, [(self._span(source), target)])
+        else:
+            self.exchange([(self._span(cast(dlpack.BorrowedTensor, target)), source)], None, [])
+
+    def exchange(
+        self, inputs: Sequence[tuple[Span, Tensor]], recording: Resource | None, outputs: Sequence[tuple[Span, Tensor]]
+    ) -> None:
+        """Copy tensors in, replay, copy tensors out, and wait for it all."""
+
+        def run() -> None:
+            for span, source in inputs:
+                self._copy_in(span, source)
+            if recording:
+                cast(GpuRecording, recording).replay()
+            spans, arrays = [], []
+            for span, target in outputs:
+                if isinstance(target, np.ndarray):
+                    spans.append(span)
+                    arrays.append(target)
+                elif nbytes := target.nbytes:
+                    self._call("copy", target.address, address(span), nbytes, self.stream)
+            self._staging.download(spans, arrays) if arrays else self._staging.synchronize()
+
+        self._context.run(run)
 
     def wait_for(self, stream: int) -> None:
-        with self._context:
-            self._call("stream_synchronize", stream)
+        self._context.run(self._call, "stream_synchronize", stream)
 
     def synchronize(self) -> None:
         """Wait for every stream."""

@@ -75,6 +75,7 @@ class PreparedCalls:
         self.calls = [PreparedCall(driver, context.stream, call, self.maps, next(firsts)) for call in calls]
         chain = driver.version < driver.vendor.branch_version
         depends_on = [range(i)[-1:] if chain or x.depends_on is None else x.depends_on for i, x in enumerate(calls)]
+        self.depends_on = depends_on
         self.topology = functools.lru_cache(_MAX_TOPOLOGIES)(functools.partial(Topology, depends_on))
 
 
@@ -98,6 +99,20 @@ class GpuRecording:
                 prepared.maps.resize(self._sizes.maps)
                 self._graph = capture(prepared.driver, prepared.context, topology, self._launch)
         return self._graph.value
+
+    def graph_between(self, first: Callable[[], None], last: Callable[[], None]) -> Handle:
+        """A new graph, in which the kernels follow the copies that `first` queues and precede those of `last`."""
+        prepared, end = self.prepared, len(self.prepared.calls) + 1
+        shifted = ([index + 1 for index in needs] or [0] for needs in prepared.depends_on)
+        topology = Topology([[], *shifted, range(end)], [0, *(index + 1 for index in self._sizes.grids), end])
+
+        def launch(index: int, _: bool) -> None:
+            if index in (0, end):
+                return last() if index else first()
+            return self._launch(index - 1, topology.edges[index] != {0})
+
+        prepared.maps.resize(self._sizes.maps)
+        return capture(prepared.driver, prepared.context, topology, launch)
 
     def replay(self) -> None:
         if self._graph or self._replayed:
