@@ -56,16 +56,16 @@ class Converter:
         )
 
     def to_graph(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
-        try:
-            with (assumptions.current() or Trace.exact()).active():
-                results = self._lower({port.name: self._input(port, shapes, values) for port in self._inputs})
-        except Blocked as blocked:
-            raise blocked.error(self._model.name) from None
         tensors: dict[str, Tensor] = {}
-        for port in self._outputs:
-            own = tensors_from(port, results.pop(port.name))
-            set_origin(own, Origin("Output", port.name))
-            tensors |= zip((spec.name for spec in port.tensors), own, strict=True)
+        with (assumptions.current() or Trace.exact()).active():
+            try:
+                results = self._lower({port.name: self._input(port, shapes, values) for port in self._inputs})
+            except Blocked as blocked:
+                raise blocked.error(self._model.name) from None
+            for port in self._outputs:
+                own = tensors_from(port, results.pop(port.name))
+                set_origin(own, Origin("Output", port.name))
+                tensors |= zip((spec.name for spec in port.tensors), own, strict=True)
         tensors |= {name: x for name, x in results.items() if isinstance(x, Tensor)}  # Those that `verify` adds.
         return Graph(tuple(Output(name, tensor, tensor.dtype) for name, tensor in tensors.items()))
 

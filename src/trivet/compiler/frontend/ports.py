@@ -1,12 +1,13 @@
 """A model's inputs and outputs: their declarations as ports, and their values to and from a plan's tensors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx
 
 from trivet.compiler.frontend import stacking
 from trivet.compiler.frontend.tensors import type_name
-from trivet.compiler.frontend.values import Labels, Listed, Maybe, Stacked, Value, Zipped, absent, type_of
+from trivet.compiler.frontend.values import Labels, Listed, Maybe, Stacked, Value, Zipped, maybe, type_of
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.ir import DType, static
 from trivet.errors import ModelError, UnsupportedError
@@ -56,10 +57,10 @@ def refusal_of(port: Port) -> UnsupportedError | None:
 
 
 def value_from(port: Port, tensors: Mapping[str, Tensor]) -> Value:
-    """An input's value. Whether an optional one is present is known: that input is deciding."""
+    """An input's value."""
+    if port.optional:
+        return maybe(tensors[port.present_name], value_from(replace(port, optional=False), tensors))
     data = tensors[port.name]
-    if port.optional and not build.scalar_of(tensors[port.present_name]):
-        return absent()
     if port.kind != "sequence":
         return Labels(data) if port.dtype == STRING else data
     if data.shape[0] == 0:

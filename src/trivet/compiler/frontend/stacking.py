@@ -1,18 +1,95 @@
 """Sequences as tensors, for when their length or a position in them is not known when compiling."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 
+from trivet.compiler.frontend.node import UnsupportedNodeError
 from trivet.compiler.frontend.values import Listed, Stacked
-from trivet.compiler.graph import Tensor, build
-from trivet.compiler.ir import I64, Size, larger
+from trivet.compiler.graph import Tensor, assumptions, build, control, ops
+from trivet.compiler.graph.indices import checked
+from trivet.compiler.graph.tensor import set_origin
+from trivet.compiler.ir import I32, I64, Size, larger, measures_in, product
+
+
+def uniform(x: Tensor) -> Stacked:
+    """The slices of `x` along its first axis."""
+    return Stacked(x, (None,) * (x.rank - 1))
+
+
+def ragged(padded: Tensor, axis: int, sizes: Tensor) -> Stacked:
+    """Items that differ along one of their axes."""
+    return Stacked(padded, tuple(sizes if i == axis else None for i in range(padded.rank - 1)))
+
+
+def alone(x: Tensor) -> Stacked:
+    return uniform(build.reshape(x, (1, *x.shape)))
 
 
 def stacked(sequence: Listed | Stacked) -> Stacked:
     if isinstance(sequence, Stacked):
         return sequence
-    alone = [Stacked(build.reshape(x, (1, *x.shape)), (None,) * x.rank) for x in sequence.items]
-    return joined(alone) if alone else Stacked(build.constant([], sequence.dtype), ())
+    return joined([*map(alone, sequence.items)]) if sequence.items else uniform(build.constant([], sequence.dtype))
+
+
+def appended(sequence: Listed | Stacked, x: Tensor) -> Listed | Stacked:
+    build.require(x.dtype is sequence.dtype, "the tensor and the sequence differ in type")
+    return Listed((*sequence.items, x), x.dtype) if isinstance(sequence, Listed) else joined([sequence, alone(x)])
+
+
+def taken(sequence: Stacked, positions: Tensor) -> Stacked:
+    """The items at a vector of positions, which must be in range."""
+    sizes = tuple(x and build.index_select(x, 0, positions) for x in sequence.sizes)
+    return Stacked(build.index_select(sequence.padded, 0, positions), sizes, sequence.mixed)
+
+
+def item_at(sequence: Listed | Stacked, position: Tensor) -> Tensor:
+    if isinstance(sequence, Listed) and (known := build.scalar_of(position)) is not None:
+        return sequence.items[int(known)]
+    x = dense(taken(stacked(sequence), build.reshape(position, (1,))))
+    return build.reshape(x, x.shape[1:])
+
+
+def dense(sequence: Stacked, but: int | None = None) -> Tensor:
+    """The items without their padding. They must have one size along each axis, `but` for one."""
+    if sequence.mixed:
+        raise UnsupportedNodeError("tensors of several ranks in a sequence whose positions are not known")
+    x = sequence.padded
+    for axis, sizes in enumerate(sequence.sizes):
+        if sizes and axis != but:
+            common = build.elementwise("max", build.reduce(sizes, "max", [0]), 0)
+            if sequence.length != 1:
+                common = build.add(common, build.reduce(zero_checked(build.sub(sizes, common)), "sum", [0]))
+            x = build.narrow(x, axis + 1, 0, measured(common, x.shape[axis + 1]))
+    return x
+
+
+def concatenated(sequence: Stacked, axis: int) -> Tensor:
+    """The items, joined along one of their axes."""
+    x = build.move_axis(dense(sequence, but=axis), 0, axis)
+    count, longest = x.shape[axis : axis + 2]
+    x = build.reshape(x, (*x.shape[:axis], product([count, longest]), *x.shape[axis + 2 :]))
+    if not (sizes := sequence.sizes[axis]):
+        return x
+    # The product of two capacities is far more room than all that follows should be given.
+    total = measured(build.reduce(sizes, "sum", [0]), None if measures_in(longest) else x.shape[axis])
+    starts = build.scan(sizes, "sum", 0, exclusive=True, reverse=False)
+    begun = build.make(ops.SearchSorted(0), [build.cast(starts, I32)], [total + 1], I32)
+    items = build.cast(build.sub(build.narrow(begun, 0, 1, total), 1), I64)
+    offsets = build.sub(build.arange(total, I64), build.index_select(build.non_empty(starts, 0), 0, items))
+    return build.index_select(build.non_empty(x, axis), axis, build.add(build.mul(items, longest), offsets))
+
+
+def measured(count: Tensor, most: Size | None) -> Size:
+    """No result of the node leads to `count`, so the checks under it are given their origin here."""
+    set_origin([count], (trace := assumptions.current()) and trace.node)
+    return control.measure(count, most)
+
+
+def zero_checked(x: Tensor) -> Tensor:
+    """`x`, which a run reports as an index out of range unless it is all zeros."""
+    return checked(x, 1, from_end=False)
 
 
 def joined(parts: Sequence[Stacked]) -> Stacked:

@@ -10,9 +10,6 @@ from trivet.compiler.frontend.protos import domain_of
 
 REFUSED = {
     "the size of the result depends on the data": "Compress ImageDecoder NonMaxSuppression NonZero Unique",
-    "sequences and optional values are not tensors": "ConcatFromSequence Optional OptionalGetElement "
-    "OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
-    "SequenceMap SplitToSequence",
     "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
     "the result is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
 }

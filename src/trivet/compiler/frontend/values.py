@@ -5,11 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from trivet.compiler.graph import Tensor, build
+from trivet.compiler.graph import Tensor, build, control
 from trivet.compiler.ir import DType, Size
 from trivet.runtime.artifact.plan import onnx_type
-
-Value: TypeAlias = "Tensor | Labels | Zipped | Listed | Stacked | Maybe"
 
 
 @dataclass(frozen=True)
@@ -67,8 +65,25 @@ class Maybe:
     value: Value | None  # None if it is sure to be absent.
 
 
+Value: TypeAlias = Tensor | Labels | Zipped | Listed | Stacked | Maybe
+
+
 def absent() -> Maybe:
     return Maybe(build.constant(False), None)
+
+
+def maybe(present: Tensor, value: Value) -> Value:
+    known = build.scalar_of(present)
+    return Maybe(present, value) if known is None else value if known else absent()
+
+
+def element_of(optional: Value) -> Value:
+    """A run fails here if it is absent."""
+    if not isinstance(optional, Maybe):
+        return optional
+    build.require(control.truth(optional.present, "device"), "its input is absent")
+    assert optional.value
+    return optional.value
 
 
 def type_of(value: Value) -> str:

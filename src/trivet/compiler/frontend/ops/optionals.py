@@ -1,7 +1,7 @@
 """Optional values, and Identity, which takes a value of any kind."""
 
 from trivet.compiler.frontend.node import Node, lowers
-from trivet.compiler.frontend.values import Maybe, Value, absent
+from trivet.compiler.frontend.values import Maybe, Value, absent, element_of
 from trivet.compiler.graph import Tensor, build
 
 
@@ -23,8 +23,4 @@ def _optional_has_element(node: Node) -> Tensor:
 
 @lowers("OptionalGetElement")
 def _optional_get_element(node: Node) -> Value:
-    if not isinstance(optional := node.value(0), Maybe):
-        return optional
-    if optional.value is None:
-        raise build.ShapeError("its input is absent")
-    return optional.value
+    return element_of(node.value(0))
