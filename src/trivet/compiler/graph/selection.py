@@ -38,7 +38,14 @@ class Compaction:
             return build.arange(length if self._same else 0)
         count = control.measure(build.narrow(self.ranks, 0, length, 1), most=length)
         before, after = (build.narrow(self.ranks, 0, start, length) for start in (0, 1))
-        return invert(elementwise("select", elementwise("lt", before, after), before, -1), count)
+        # The count limits nothing, but keeps the comparison after the measure, in the kernel that needs it.
+        is_set = elementwise("lt", before, elementwise("min", after, count))
+        return invert(elementwise("select", is_set, before, -1), count)
+
+
+def nonzero(mask: Tensor) -> Tensor:
+    """The row-major positions of the elements that are not zero. Exporters ask again for each use of a mask."""
+    return control.once(("nonzero", mask), lambda: Compaction(mask).positions)
 
 
 def _settled(flags: Tensor) -> Tensor:
@@ -115,7 +122,7 @@ def suppress(
     kept = build.reshape(kept, (kept.size,))
     if rows == 1:
         return _at(candidates, build.narrow(kept, 0, 0, control.measure(counts, most=most)))
-    return _at(candidates, _at(kept, Compaction(elementwise("lt", build.arange(most), counts)).positions))
+    return _at(candidates, _at(kept, nonzero(elementwise("lt", build.arange(most), counts))))
 
 
 def _candidates(scores: Tensor, least: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 from trivet.compiler.frontend.node import Node, lowers
 from trivet.compiler.graph import Tensor, build
-from trivet.compiler.graph.selection import Compaction, Distinct, coordinates_of
+from trivet.compiler.graph.selection import Distinct, coordinates_of, nonzero
 from trivet.compiler.ir import I64, product, smaller
 
 
@@ -10,7 +10,7 @@ from trivet.compiler.ir import I64, product, smaller
 def _non_zero(node: Node) -> Tensor:
     """A scalar counts as a vector, as it does for ONNX Runtime."""
     x = node[0]
-    return build.transpose(coordinates_of(Compaction(x).positions, x.shape or (1,)), (1, 0))
+    return build.transpose(coordinates_of(nonzero(x), x.shape or (1,)), (1, 0))
 
 
 @lowers("Compress")
@@ -18,7 +18,7 @@ def _compress(node: Node) -> Tensor:
     (x, axis), condition = _with_axis(node), node[1]
     build.require(condition.rank == 1, "its condition is not a vector")
     condition = build.narrow(condition, 0, 0, smaller(condition.size, x.shape[axis]))
-    return build.index_select(x, axis, Compaction(condition).positions)
+    return build.index_select(x, axis, nonzero(condition))
 
 
 @lowers("Unique")
