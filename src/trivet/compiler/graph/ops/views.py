@@ -201,11 +201,12 @@ class Concat(Op):
     """Never computed: its operands are written side by side."""
 
     axis: int
+    starts: Shape = ()  # Of its operands, if there are shorter expressions for them than the sums of the sizes.
 
     def pieces(self, result: Tensor) -> list[tuple[Tensor, Size]]:
         """Each operand, and where along the axis it starts."""
         starts: Iterator[Size] = itertools.accumulate((x.shape[self.axis] for x in result.inputs), initial=0)
-        return list(zip(result.inputs, starts, strict=False))
+        return list(zip(result.inputs, self.starts or starts, strict=False))
 
     def shift(self, index: Index, by: Size) -> Index:
         return tuple(i + by if axis == self.axis else i for axis, i in enumerate(index))
@@ -216,6 +217,10 @@ class InlineConcat(Inlinable):
     """A Concat that is computed: each element is read from the piece that holds it."""
 
     concat: Concat
+
+    @property
+    def extents(self) -> list[Expr]:
+        return self.concat.extents
 
     def element(self, result: Tensor, index: Index, read: Read) -> Expr:
         value: Expr | None = None
