@@ -1,6 +1,7 @@
 """The cases, and the verdict on one."""
 
 import pickle
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
@@ -23,7 +24,7 @@ from trivet.runtime import Device, Executable
 from trivet.runtime.artifact import Axis
 from trivet.runtime.marshalling import Marshaller
 
-Verdict = Literal["pass", "disputed", "refused", "wrong", "crashed"]
+Verdict = Literal["pass", "disputed", "random", "refused", "wrong", "crashed"]
 
 _SUPPORTED = Path(__file__).with_name("supported.txt")
 
@@ -110,6 +111,9 @@ DISPUTED = {
 }
 """Cases whose own answers are in doubt, each with another oracle, which must be met at the case's own tolerance."""
 
+RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
+"""These expect one draw of NumPy's generator. Only their shapes and types can be checked, so they never pass."""
+
 _DISPUTED_WITH_RANGES = DISPUTED | {
     # Their own rounding uses most of the tolerance, which leaves too little for attention that is not fused.
     "test_attention_4d_causal_fp16": _causal_attention_in_float64,
@@ -130,6 +134,9 @@ def judge(case: TestCase, device: Device, *, ranges: bool = False) -> Result:
             if isinstance(error, TrivetError) and not isinstance(error, DeviceError | ToolchainError):
                 return Result(case.name, "refused", str(error))
             return Result(case.name, "crashed", traceback.format_exc(limit=-4))
+        if RANDOM.fullmatch(case.name):
+            alike = [(x.shape, x.dtype) for x in outputs] == [(x.shape, x.dtype) for x in arrays(expected)]
+            return Result(case.name, "random") if alike else Result(case.name, "wrong", "A shape or a type differs.")
         if difference := _difference(arrays(expected), outputs, case):
             oracle = (_DISPUTED_WITH_RANGES if ranges else DISPUTED).get(case.name)
             if oracle and not _difference(oracle(case), outputs, case):

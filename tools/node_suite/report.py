@@ -16,7 +16,7 @@ from trivet.support.files import atomic_write
 
 MANUAL = Path(__file__).parents[2] / "docs/operators.md"
 OPS_HEADER = "| Family | Ops |\n|---|---|\n"
-_RESULTS_HEADER = f"| Device | onnx | Cases | Pass | Disputed | Refused | Wrong | Crashed |\n{'|---' * 8}|\n"
+_RESULTS_HEADER = f"| Device | onnx | Cases | Pass | Disputed | Random | Refused | Wrong | Crashed |\n{'|---' * 9}|\n"
 
 
 def totals(results: Iterable[Result]) -> dict[str, int]:

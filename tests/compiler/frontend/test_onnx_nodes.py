@@ -7,7 +7,16 @@ from collections import defaultdict
 
 import pytest
 
-from tools.node_suite.cases import DISPUTED, arrays, assert_similar, beyond_float64, load_cases, marshalled, supported
+from tools.node_suite.cases import (
+    DISPUTED,
+    RANDOM,
+    arrays,
+    assert_similar,
+    beyond_float64,
+    load_cases,
+    marshalled,
+    supported,
+)
 from trivet.compiler.frontend import read_model
 from trivet.compiler.frontend.axes import lower_ranges
 from trivet.compiler.frontend.ops import LOWERINGS
@@ -23,7 +32,7 @@ def _cases():
     found = defaultdict(list)
     for case in sorted(load_cases(), key=lambda case: zlib.crc32(case.name.encode())):
         first, *others = case.model.graph.node
-        if not others:
+        if not others and not RANDOM.fullmatch(case.name):
             found[full_name(first) if full_name(first) in LOWERINGS else NO_LOWERING].append(case)
     return found
 

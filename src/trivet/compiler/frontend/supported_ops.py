@@ -11,7 +11,6 @@ from trivet.compiler.frontend.protos import domain_of
 REFUSED = {
     "the size of the result depends on the data": "Compress ImageDecoder NonMaxSuppression NonZero Unique",
     "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
-    "the result is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
 }
 """The ops that no static plan can run, grouped by the reason."""
 
