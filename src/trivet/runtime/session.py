@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 from trivet.errors import DeviceError, Fp16OverflowError, InputError, OutOfMemoryError, UnsupportedError, UsageError
 from trivet.runtime.artifact import Artifact, TensorSpec
 from trivet.runtime.artifact.ports import Ports
+from trivet.runtime.backends.gpu.bound import Place, Repeat
 from trivet.runtime.backends.gpu.device import GpuDevice
+from trivet.runtime.backends.gpu.interop import DlpackInterop, Tensor
 from trivet.runtime.buckets import Buckets
 from trivet.runtime.device import Device
 from trivet.runtime.dlpack import DeviceInput, describe
@@ -96,6 +98,40 @@ class Session:
             if DeviceInput in map(type, arrays.values()):
                 return self._run_on_gpu(arrays)
             return self._run_padded(arrays, self._padding) if self._padding else self._run_on_host(arrays)
+
+    @property
+    def can_bind(self) -> bool:
+        """Whether it takes `run_bound`."""
+        return isinstance(self._require_open()[0].device, GpuDevice) and not (self._ports or self._padding)
+
+    def run_bound(self, inputs: Mapping[str, Tensor], place: Place, stream: int, *, recurs: bool) -> Repeat | None:
+        """Run on arrays and on tensors in this GPU's memory, after the work on `stream`, and wait for the outputs.
+
+        They go where `place` says. If the run `recurs`, and all is on the GPU, the result repeats it at much less cost.
+        """
+
+        def run(executable: Executable, tensors: Mapping[str, Tensor]) -> Repeat | None:
+            return executable.run_bound(interop, tensors, place, stream, recurs=recurs)
+
+        def repeat() -> bool:
+            with self._lock:
+                return not self._pending_faults and again is not None and again()
+
+        with self._lock:
+            interop = cast(GpuDevice, self._require_open()[0].device).interop
+            self.synchronize()
+            interop.wait_for(stream)
+            tensors = {spec.name: self._bound(spec, inputs[spec.name], interop) for spec in self._inputs}
+            while True:
+                try:
+                    return repeat if (again := self._fitted(tensors, run)) else None
+                except Fp16OverflowError as overflow:
+                    self._recompile(overflow, None)
+
+    def seed(self, entropy: int) -> None:
+        """Make the random ops that have no seed of their own repeat, from the next run on."""
+        with self._lock:
+            self._require_open()[0].pool.random[:] = entropy % 2**64, 0
 
     def synchronize(self) -> None:
         """Wait for the last run on GPU tensors, and raise any error that its kernels found."""
@@ -263,6 +299,16 @@ class Session:
             return results
 
         return self._fitted(tensors, run)
+
+    def _bound(self, spec: TensorSpec, tensor: Tensor, interop: DlpackInterop) -> Tensor:
+        if isinstance(tensor, np.ndarray):
+            return cast(Tensor, check_feeds([spec], {spec.name: tensor})[spec.name])
+        if tensor.dtype != spec.dtype:
+            raise wrong_type(spec, tensor.dtype)
+        if spec.name not in self._deciding:
+            return tensor
+        interop.transfer(array := np.empty(tensor.shape, numpy_type(spec.dtype)), tensor)
+        return array
 
     def _fitted(self, arrays: Mapping[str, Any], run: Callable[[Executable, Mapping[str, Any]], _T]) -> _T:
         """Run a plan for these inputs, and then others until one serves the sizes that their data gives."""
