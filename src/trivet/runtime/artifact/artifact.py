@@ -68,7 +68,7 @@ class Artifact:
             if Path(path).exists() and not Path(path).is_file():  # Opening a pipe might never end.
                 raise OSError("it is not a regular file")
             with Path(path).open("rb") as file:
-                return cls._read(*_open_archive(file, path), path, whole)
+                return cls._read(*_open_archive(file, path, foreign=whole), path, whole)
         except OSError as error:
             raise ArtifactError(
                 f"Can't read {path}: {error.strerror or error}. Check the path and its permissions."
@@ -132,7 +132,7 @@ class _MappedWeights(Mapping[str, NDArray[Any]]):
         return len(self._arrays)
 
 
-def _open_archive(file: BinaryIO, path: str | os.PathLike[str]) -> tuple[archive.Archive, Manifest]:
+def _open_archive(file: BinaryIO, path: str | os.PathLike[str], *, foreign: bool) -> tuple[archive.Archive, Manifest]:
     """Raise ArtifactError for a foreign file or another version, and ValueError for a damaged file."""
     try:
         zipped = archive.Archive(file)
@@ -153,4 +153,4 @@ def _open_archive(file: BinaryIO, path: str | os.PathLike[str]) -> tuple[archive
             f"{path} has format version {version}, and this Trivet reads versions {OLDEST_VERSION} to {VERSION}. "
             "Upgrade Trivet, or rebuild the file with `trivet compile`."
         )
-    return zipped, manifest.parse(document)
+    return zipped, manifest.parse(document, foreign=foreign)

@@ -53,12 +53,15 @@ def tensor_bytes(spec: TensorSpec) -> int:
     return math.prod(map(int, spec.shape)) * numpy_type(spec.dtype).itemsize
 
 
-def parse(document: dict[str, Any]) -> Manifest:
-    """Raise ValueError, naming the field, unless the JSON value has exactly the fields and types of a manifest."""
+def parse(document: dict[str, Any], *, foreign: bool = True) -> Manifest:
+    """Raise ValueError, naming the field, unless the JSON value has exactly the fields and types of a manifest.
+
+    Checking each number is most of a warm load's time. So one that this very source wrote has only its types checked.
+    """
     with contextlib.suppress(KeyError, TypeError):  # Decoding will name what is malformed.
         _migrate(document)
     manifest = records.decode(document, Manifest, "manifest")
-    for path, stored, fields in records.walk(document, manifest, "manifest"):
+    for path, stored, fields in records.walk(document, manifest, "manifest") if foreign else ():
         field = path.rpartition("[")[0]
         signed = field.endswith(_SIGNED_FIELDS) or (field.endswith(".measures") and path.endswith((".least", ".most")))
         if isinstance(stored, dict):
