@@ -33,7 +33,7 @@ from trivet.compiler.graph.tensor import set_origin, topological
 from trivet.compiler.graph.trace import Trace
 from trivet.compiler.ir import DType, NotStaticError, Shape, symbols_in
 from trivet.compiler.ir.semantics import Array
-from trivet.errors import InputError, ModelError, UnsupportedError
+from trivet.errors import InputError, ModelError
 from trivet.runtime.artifact.plan import TensorSpec
 from trivet.runtime.artifact.ports import Port
 from trivet.runtime.artifact.symbols import ANY_RANK
@@ -92,7 +92,7 @@ class Converter:
     def _input(self, port: Port, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Value:
         tensors = {
             spec.name: _deciding_constant(spec, shapes[spec.name], values)
-            if spec.name in values
+            if spec.name in values and np.size(values[spec.name]) <= MOST_ELEMENTS  # A longer one is read as data.
             else build.make(ops.Input(spec.name), [], shapes[spec.name], DType(spec.dtype))
             for spec in port.tensors
         }
@@ -107,8 +107,6 @@ def _deciding_constant(spec: TensorSpec, shape: Shape, values: Mapping[str, Arra
     value = np.array(values[spec.name], DType(spec.dtype).numpy)  # A copy, which the caller can't change.
     if value.shape != tuple(shape):
         raise InputError(f"{subject}. They must have the shape {list(shape)}, but have {list(value.shape)}.")
-    if value.size > MOST_ELEMENTS:
-        raise UnsupportedError(f"{subject}, and there are more than {MOST_ELEMENTS}. Export the model without that.")
     return build.constant(value)
 
 

@@ -9,10 +9,10 @@ from trivet.compiler.frontend.node import LOWERINGS
 from trivet.compiler.frontend.protos import domain_of
 
 REFUSED = {
-    "the size of the result depends on the data": "Compress ImageDecoder NonMaxSuppression NonZero Unique",
+    "it decodes a file": "ImageDecoder",
     "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
 }
-"""The ops that no static plan can run, grouped by the reason."""
+"""The ops that no plan can run, grouped by the reason."""
 
 _REASONS = {op_type: reason for reason, op_types in REFUSED.items() for op_type in op_types.split()}
 
