@@ -4,7 +4,6 @@ A lowering is the same for every back end, so most cases are folded, some run on
 """
 
 import math
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -244,11 +243,12 @@ def test_the_scale_of_a_dynamic_quantisation_survives_fp16():
     Case(nodes, dict(x=np.float32(integers(np.int8, 4, 16) / 64)), weights).check(BACKENDS["cpu"], "fp16")
 
 
-def test_the_steps_of_a_long_sequence_share_their_kernels():
-    case = Case("y = LSTM<hidden_size=4>(x, w, r)", dict(x=(50, 2, 3)), dict(w=(1, 16, 3), r=(1, 16, 4)))
-    templates = Counter(problem.template for problem in {task.problem for task in case.tasks(named("sm_90"))})
-    assert templates["contract"] == 2
-    assert templates["map"] < 25
+def test_a_longer_sequence_needs_no_more_kernels():
+    def kernels(steps):
+        case = Case("y = LSTM<hidden_size=4>(x, w, r)", dict(x=(steps, 2, 3)), dict(w=(1, 16, 3), r=(1, 16, 4)))
+        return len({launch.binary for launch in case.check(BACKENDS["cpu"]).launches})
+
+    assert kernels(4000) <= kernels(40) < 25
 
 
 def test_a_transposed_convolution_multiplies_no_zeros():

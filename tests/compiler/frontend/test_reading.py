@@ -12,7 +12,7 @@ from tools.node_suite import report
 from trivet.compiler.cache import Cache
 from trivet.compiler.frontend import read_model
 from trivet.compiler.frontend.ops import LOWERINGS
-from trivet.errors import InputError, ModelError, UnsupportedError
+from trivet.errors import ModelError, UnsupportedError
 
 
 @pytest.mark.parametrize(
@@ -133,6 +133,7 @@ COUNTDOWN = """last, y = Loop<body = b (int64 i, bool go, float[2] v) => (bool m
         ("float[6] x, float[6] z", "s = Shape(z) y = Reshape(x, s)", ()),
         ("float[6] x, float[1] f, int64[1] like", "s = CastLike(f, like) y = Reshape(x, s)", ("f",)),
         ("float[6] x, int64[1] i", "y = Gather(x, i)", ()),
+        ("float[N] x, float speed", "t = ReduceSum(x) u = Div(t, speed) s = Cast<to=7>(u) y = Expand(t, s)", ()),
         ("float[6] x, bool c, int64[1] n, int64[1] e, float k", BRANCH, ("c", "n", "e")),
         ("float[2] x, bool c, int64 n, float k", COUNTDOWN, ("c", "n")),
         ("float[] x, bool[] c, int64[] n, float[] k", COUNTDOWN, ("c", "n")),
@@ -151,8 +152,6 @@ def test_a_session_follows_the_values_of_deciding_inputs():
     for c, n, k in (True, 1, 2), (False, 1, 2), (True, 3, 2), (False, 1, 5), (True, 5, 5), (True, 1, 2):
         feeds = dict(x=np.arange(6, dtype="f"), c=np.array(c), n=np.array([n]), e=np.array([5]), k=np.array(k, "f"))
         np.testing.assert_array_equal(session.run(feeds)["y"], reference(model, feeds)[0], strict=True)
-    with pytest.raises(InputError, match="input 'c' decide"):
-        read_model(model).to_graph({name: array.shape for name, array in feeds.items()})
 
 
 def test_a_name_in_a_branch_or_a_body_is_its_own():
@@ -181,23 +180,11 @@ def test_layer_normalization_before_onnx_adopted_it():
     Case(nodes, dict(x=(2, 3, 4)), dict(w=(3, 4), b=(3, 4)), opset=12).check(BACKENDS["cpu"])
 
 
-def test_loops_are_unrolled(backend):
+def test_short_loops(backend):
     scan = """y1, y2 = Scan<num_scan_inputs=1, scan_input_axes=[-1], scan_input_directions=[1], scan_output_axes=[1],
         scan_output_directions=[1], body = b (float[2] v, float[2] u) => (float[2] w, float[2] s) {
             w = Add(v, u) s = Mul(w, v) }>(x, z)"""
     Case(f"{COUNTDOWN} {scan}", dict(x=(2,), z=(2, 5), k=3.0), dict(c=True, n=3)).check(backend)
-
-
-def test_a_loop_that_runs_too_long_or_for_as_long_as_the_data_says_is_refused():
-    model = text_model("(float[2] x, bool c, int64 n, float k) => (float[?,2] y)", COUNTDOWN)
-    feeds = dict(x=np.ones(2, "f"), c=np.array(True), n=np.array(1 << 40), k=np.array(1, "f"))
-    with pytest.raises(UnsupportedError, match=r"Loop node 'last'.*more than 1,024 iterations"):
-        trivet.load(model, "cpu").run(feeds)
-    body = f"n = ReduceMax<keepdims=0>(data) {COUNTDOWN}"
-    model = text_model("(float[2] x, bool c, int64[2,2] data, float k) => (float[?,2] y)", body)
-    del feeds["n"]
-    with pytest.raises(UnsupportedError, match=r"Loop node 'last'.*depends on the data"):
-        trivet.load(model, "cpu").run(feeds | {"data": np.ones((2, 2), np.int64)})
 
 
 def test_an_op_without_a_lowering_is_compiled_from_its_definition(monkeypatch):

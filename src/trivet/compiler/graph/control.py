@@ -33,17 +33,15 @@ from trivet.compiler.ir import (
     as_size,
     capacity,
     equal,
-    is_static,
     larger,
     measures_in,
     select,
-    static,
 )
 from trivet.compiler.ir.expr import Source
 from trivet.compiler.ir.measures import word_of
 
 MOST_TRIPS = 2**31 - 1
-_MOST_UNROLLED_OF_NECESSITY = 1 << 14
+_MOST_FOLDED, _MOST_UNROLLED = 1 << 10, 1 << 14
 
 _T = TypeVar("_T")
 Arm = Callable[[], Sequence[Tensor]]
@@ -249,15 +247,16 @@ def _is_inside(size: Size, region: Region) -> bool:
 def loop(
     trips: Size | None, condition: Tensor | None, state: Sequence[Tensor], body: Body, most_unrolled: int = 16
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The last state, and each scan output stacked. The body is compiled once, unless there are only a few trips.
+    """The last state, and each scan output stacked. The body is compiled once, unless it has few trips or folds.
 
     It is also unrolled if the iterations differ in more than their sizes, as when one needs its number as a number.
     """
     condition = build.constant(True) if condition is None else condition
     trips = None if trips is None else larger(trips, 0)
-    if trips is not None and is_static(trips) and 0 < static(trips) <= most_unrolled:
-        with contextlib.suppress(CannotRollError):
-            return unroll(trips, condition, state, body)
+    few = isinstance(trips, int) and 0 < trips <= most_unrolled
+    if few or (not isinstance(trips, Expr) and trips != 0 and all(map(symbolic.is_known, state))):
+        with contextlib.suppress(CannotRollError, NotStaticError):
+            return unroll(trips, condition, state, body if few else _folding(body))
     rolled = _RolledLoop(trips, condition, state, body)
     try:
         return rolled.lower()
@@ -269,6 +268,18 @@ def loop(
     return unroll(trips, condition, state, body)
 
 
+def _folding(body: Body) -> Body:
+    """The same, for as long as it computes constants."""
+
+    def fold(trip: int, *operands: Tensor) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
+        again, state, outputs = body(trip, *operands)
+        if trip == _MOST_FOLDED or not all(map(symbolic.is_known, (*state, *outputs))):
+            raise CannotRollError
+        return again, state, outputs
+
+    return fold
+
+
 def unroll(
     trips: Size | None, condition: Tensor, state: Sequence[Tensor], body: Body
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -277,7 +288,7 @@ def unroll(
     for trip in itertools.count() if trips is None else range(trips):
         if isinstance(condition.op, ops.Symbolic):
             raise NotStaticError(condition.op.values[0])
-        if (known := build.value_of(condition)) is None or trip == _MOST_UNROLLED_OF_NECESSITY:
+        if (known := build.value_of(condition)) is None or trip == _MOST_UNROLLED:
             raise CannotRollError
         if not known.item():
             break
