@@ -42,6 +42,8 @@ def with_batching_facts(plan: Plan, model: Model, ranged: RangedGraph, values: M
         return replace(plan, why_unbatchable="")
     if ranged.measures:
         return replace(plan, why_unbatchable=f"the data steers {ranged.measures[0].node}")
+    if plan.is_random:  # Callers would share a draw, or get one that depends on their row.
+        return replace(plan, why_unbatchable="it draws random numbers")
     if open_batch:
         return replace(plan, why_unbatchable=_why_dependent_at_some_size(model, ranged, values, batched))
     return replace(plan, why_unbatchable=why_dependent(ranged.graph, batched, count))

@@ -156,6 +156,14 @@ def test_a_plan_for_many_sizes_draws_as_an_exact_one_does():
         assert session.run(dict(x=x[:0]))["y"].shape == (0, 7)
 
 
+@pytest.mark.parametrize("noise", ["RandomNormalLike(x)", "RandomNormal<shape=[1, 4]>()"])
+@pytest.mark.parametrize("rows", ["n", 4])
+def test_callers_never_share_a_draw_in_a_batch(noise, rows):
+    proto = model(f"(float[{rows}, 4] x) => (float[{rows}, 4] y)", f"noise = {noise}; y = Add(x, noise)")
+    (plan,) = trivet.compile(proto, "cpu", shapes=dict(x=(4, 4))).plans
+    assert "random" in plan.why_unbatchable
+
+
 @pytest.mark.parametrize(
     ("node", "problem"),
     [
