@@ -178,3 +178,21 @@ def test_whatever_is_proved_for_ranges_is_true_at_other_sizes(steps):
     if not why_unbatchable(proto := of_lengths(steps), (4, 4), [BATCH, LENGTH]):
         for shape in (2, 3), (4, 4), (6, 1):
             assert_rows_are_independent(proto, shape)
+
+
+@pytest.mark.parametrize("rows", ["N", 4])
+@pytest.mark.parametrize(("mixing", "independent"), [("Tanh(t)", True), ("Softmax<axis = 0>(t)", False)])
+def test_a_loop_is_proved_by_induction(rows, mixing, independent):
+    nodes = f"""start = ReduceMax<keepdims = 0>(x, last)
+        y, unused = Scan<num_scan_inputs = 1, scan_input_axes = [1], body = b (float[] s, float[] item)
+            => (float[] next, float[] out) {{ t = Add(s, item) next = {mixing} out = Neg(s) }}>(start, x)"""
+    proto = model(f"(float[{rows}, 40] x) => (float[?] y)", nodes, "int64[1] last = {1}")
+    assert (not why_unbatchable(proto, (4, 40))) == independent
+
+
+@pytest.mark.parametrize("rows", ["N", 4])
+def test_a_long_recurrence_may_be_batched(rows):
+    nodes = """t = Transpose<perm = [1, 0, 2]>(x) all = LSTM<hidden_size = 3, direction = "bidirectional">(t, w, r)
+        y = Transpose<perm = [2, 0, 1, 3]>(all)"""
+    weights = f"float[2, 12, 2] w = {{{'1, ' * 47}1}}, float[2, 12, 3] r = {{{'1, ' * 71}1}}"
+    assert not why_unbatchable(model(f"(float[{rows}, 37, 2] x) => (float[?, ?, ?, ?] y)", nodes, weights), (4, 37, 2))

@@ -10,7 +10,7 @@ import onnx.parser
 import pytest
 
 import trivet
-from tests.helpers.small_models import assert_matches_onnxruntime, dense, recurrent, rows, steps
+from tests.helpers.small_models import assert_matches_onnxruntime, dense, rows, steps, transform
 from trivet.compiler import pipeline, progress
 from trivet.errors import ModelError, OutOfMemoryError, UnsupportedError
 from trivet.runtime.backends.cpu import CpuDevice
@@ -78,8 +78,8 @@ def test_the_next_session_starts_from_the_cache(compilations, tmp_path, caplog):
 def test_a_fixed_axis_is_asked_for_once_and_its_plans_are_evicted(compilations, monkeypatch):
     monkeypatch.setattr("trivet.runtime.loaded.MAX_LOADED_PLANS", 2)
     for _ in range(2):
-        session = trivet.load(recurrent(), "cpu")
-        found = [ranges(session, recurrent(), x=steps(n)["x"].shape) for n in (2, 3, 4, 2, 3)]
+        session = trivet.load(transform(), "cpu")
+        found = [ranges(session, transform(), x=steps(n)["x"].shape) for n in (2, 3, 4, 2, 3)]
         assert (found, len(compilations)) == ([[], [(3, 3)], [], [], [(3, 3)]], 3)
 
 

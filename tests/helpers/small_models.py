@@ -59,15 +59,14 @@ def embedding():
     return _model(nodes, inputs, [("y", ["batch", "length", 4])], tables)
 
 
-def recurrent():
+def transform():
     """It needs its number of steps when it is compiled."""
-    nodes = [helper.make_node("LSTM", ["x", "w", "r"], ["y"], hidden_size=3)]
-    inputs = [("x", TensorProto.FLOAT, ["steps", 1, 2])]
-    return _model(nodes, inputs, [("y", ["steps", 1, 1, 3])], [("w", (1, 12, 2)), ("r", (1, 12, 3))])
+    nodes = [helper.make_node("Transpose", ["x"], ["t"], perm=[1, 0, 2]), helper.make_node("DFT", ["t"], ["y"])]
+    return _model(nodes, [("x", TensorProto.FLOAT, ["steps", 1, 2])], [("y", [1, "steps", 2])], [])
 
 
 def steps(count):
-    """The inputs of `recurrent`."""
+    """The inputs of `transform`."""
     return {"x": np.random.default_rng(count).standard_normal((count, 1, 2), np.float32)}
 
 

@@ -11,7 +11,7 @@ import pytest
 import trivet
 from tests.helpers import mocks
 from tests.helpers.handmade import CountingDevice, compiling_session, ramp, up_to
-from tests.helpers.small_models import assert_matches_onnxruntime, command, dense, python, recurrent, rows, saved, steps
+from tests.helpers.small_models import assert_matches_onnxruntime, command, dense, python, rows, saved, steps, transform
 from trivet import api
 from trivet.errors import ArtifactError, InputError, UsageError
 from trivet.runtime import Executable, open_device
@@ -76,7 +76,7 @@ def test_an_artifact_records_its_values(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "'size' decides a shape.*values="),
+        ({"values": [{"size": [2, 3]}, {}]}, "'size' decides a shape.*values="),
         ({"values": {"size": [2.5, 3]}}, "type int64"),
         ({"values": {"size": ["2", "3"]}}, "type int64"),
         ({"values": {"size": [6]}}, r"shape \[2\]"),
@@ -168,11 +168,11 @@ def test_buckets_pad_nothing():
     ],
 )
 def test_a_fixed_axis_is_named_and_a_session_with_its_model_goes_on(caplog, options, remedy):
-    session = trivet.load(recurrent(), "cpu", **options)
-    assert "'steps' is fixed at 4, as the LSTM node" in caplog.text
-    check(session, recurrent(), steps(3))
-    with pytest.raises(ArtifactError, match=f"LSTM.*{remedy}"):
-        trivet.load(trivet.compile(recurrent(), "cpu", **options)).run(steps(3))
+    session = trivet.load(transform(), "cpu", **options)
+    assert "'steps' is fixed at 4, as the DFT node" in caplog.text
+    check(session, transform(), steps(3))
+    with pytest.raises(ArtifactError, match=f"DFT.*{remedy}"):
+        trivet.load(trivet.compile(transform(), "cpu", **options)).run(steps(3))
 
 
 def test_max_shapes_compile_once_and_exact_plans_are_preferred(compilations, caplog):

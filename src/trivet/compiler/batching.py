@@ -8,6 +8,7 @@ import numpy as np
 from trivet.compiler.frontend import Model
 from trivet.compiler.frontend.axes import RangedGraph
 from trivet.compiler.graph.assumptions import FixAxesError
+from trivet.compiler.graph.control import Measurement
 from trivet.compiler.graph.rows import why_dependent
 from trivet.compiler.graph.trace import Trace
 from trivet.compiler.ir import (
@@ -40,13 +41,14 @@ def with_batching_facts(plan: Plan, model: Model, ranged: RangedGraph, values: M
     (count,) = counts
     if capacity(count) < 2:
         return replace(plan, why_unbatchable="")
-    if ranged.measures:
-        return replace(plan, why_unbatchable=f"the data steers {ranged.measures[0].node}")
+    statements = ranged.assumptions.definitions
+    if steered := [x.node for x in ranged.measures if isinstance(statements.get(x.symbol), Measurement)]:
+        return replace(plan, why_unbatchable=f"the data steers {steered[0]}")
     if plan.is_random:  # Callers would share a draw, or get one that depends on their row.
         return replace(plan, why_unbatchable="it draws random numbers")
     if open_batch:
         return replace(plan, why_unbatchable=_why_dependent_at_some_size(model, ranged, values, batched))
-    return replace(plan, why_unbatchable=why_dependent(ranged.graph, batched, count))
+    return replace(plan, why_unbatchable=why_dependent(ranged.graph, ranged.assumptions, batched, count))
 
 
 def _fixed_batch_inputs(plan: Plan, model: Model) -> tuple[str, ...]:
@@ -78,7 +80,7 @@ def _why_dependent_at_some_size(
             return f"{node} depends on the size of the batch"
         if for_one_row not in checked:  # The new graph might not hold wherever the plan does.
             return f"{node} may depend on the size of the batch"
-    return why_dependent(graph, batched, count)
+    return why_dependent(graph, assumptions, batched, count)
 
 
 def _cancelled(guard: Expr, count: Symbol) -> Expr:

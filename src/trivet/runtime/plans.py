@@ -35,9 +35,9 @@ class PlanSource(ABC):
     def load(self, run: Variant, loaded: LoadedPlans) -> Executable:
         """Load the plan for a run."""
 
-    @abstractmethod
     def refit(self, run: Variant, misfit: MisfitError, tried: Sequence[Executable], loaded: LoadedPlans) -> Executable:
         """Load another plan for a run whose data the last of those `tried` could not serve."""
+        raise misfit
 
     def load_ahead(self, variant: Variant, loaded: LoadedPlans) -> Sequence[Executable]:
         """Load the plans of a variant that the user named."""

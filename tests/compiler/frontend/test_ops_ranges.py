@@ -191,10 +191,12 @@ CASES = {
     "rotary": Ranged(
         "y = RotaryEmbedding(x, t, t, i)", dict(x=("n", 2, "s", 8), i=Indices(("n", "s"), 20)), dict(t=(20, 4)), 23
     ),
-    "gru": Ranged(
-        "y1, y2 = GRU<hidden_size=3>(x, w, r)", dict(x=("t", "n", 2)), dict(w=(1, 9, 2), r=(1, 9, 3)), fixed="t"
+    "gru": Ranged(  # ONNX Runtime aborts on an empty sequence.
+        "s = Concat<axis=0>(x, last); y1, y2 = GRU<hidden_size=3>(s, w, r)",
+        dict(x=("t", "n", 2), last=(1, "n", 2)),
+        dict(w=(1, 9, 2), r=(1, 9, 3)),
     ),
-    "scan": Ranged(f"y1, y2 = Scan{BODY}(a, x)", dict(a=("n",), x=("t", "n")), fixed="t"),
+    "scan": Ranged(f"y1, y2 = Scan{BODY}(a, x)", dict(a=("n",), x=("t", "n"))),
     "dft": Ranged("y = DFT(x)", dict(x=("n", "t", 1)), fixed="t"),
     "stft": Ranged("y = STFT(x, step, w)", dict(x=("n", "t", 1)), dict(step=2, w=(4,))),
     "function bodies": Ranged(

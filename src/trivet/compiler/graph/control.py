@@ -11,11 +11,11 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from trivet.compiler.graph import assumptions, build, ops, symbolic
 from trivet.compiler.graph.assumptions import FixAxesError, decide, require
-from trivet.compiler.graph.tensor import Output, Tensor, serials, topological
+from trivet.compiler.graph.tensor import Output, Tensor, serials, set_origin, topological
 from trivet.compiler.graph.trace import DEFAULT_ROOM, Region, Statement, Trace
 from trivet.compiler.ir import (
     BOOL,
@@ -94,6 +94,13 @@ class Branch(Statement):
     arms: Sequence[tuple[Region, Edge]]
 
 
+class Carried(NamedTuple):
+    initial: Tensor
+    current: Tensor
+    following: Tensor
+    final: Tensor
+
+
 @dataclass(eq=False)
 class Loop(Statement):
     body: Region
@@ -103,6 +110,8 @@ class Loop(Statement):
     latch: Edge  # At the end of an iteration.
     copies: list[Output]  # These come between the latch's stores and its sizes.
     exit: Edge
+    carried: list[Carried] = field(default_factory=list)
+    stacked: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Each scan output, inside and after.
 
 
 def _trace() -> Trace:
@@ -148,6 +157,7 @@ def measure(count: Tensor, most: Size | None = None, least: int | None = 0, *, o
         count = build.elementwise("min", build.elementwise("max", count, least), most)
 
     def define() -> Size:
+        set_origin([count], trace.node)
         symbol = trace.new_measure("host" if on_host or most is None else "device", least, most)
         word = Variable(space="measures", offset=8 * word_of(symbol))
         trace.definitions[symbol] = Measurement(trace.region, symbol, word.write(count))
@@ -226,6 +236,7 @@ def branch(
         return _unless_fixed(symbol)
 
     merged = []
+    set_origin(itertools.chain(*results), trace.node)
     for a, b in pairs:
         variable = Variable()
         edges[0].stores.append(variable.write(a))
@@ -376,6 +387,9 @@ class _RolledLoop:
         finals = [v.read(tuple(map(after, x.shape)), x.dtype) for v, x in zip(variables, carried, strict=True)]
         stacked = [v.read((count, *map(after, x.shape)), x.dtype) for v, x in zip(stacks, outputs, strict=True)]
         trace.definitions |= dict.fromkeys(finals + stacked, statement)
+        statement.carried += map(Carried, self._state, carried, updated, finals)
+        statement.stacked += zip(outputs, stacked, strict=True)
+        set_origin([*self._state, *updated, *outputs], trace.node)
         return finals, stacked
 
     def _is_settled(self, carried: Sequence[Tensor], updated: Sequence[Tensor], continues: Expr) -> bool:

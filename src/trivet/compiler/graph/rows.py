@@ -17,7 +17,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from trivet.compiler.graph import ops, symbolic
-from trivet.compiler.graph.tensor import Graph, Tensor
+from trivet.compiler.graph.control import Loop
+from trivet.compiler.graph.tensor import Graph, Tensor, topological
+from trivet.compiler.graph.trace import Statement, Trace
 from trivet.compiler.ir import (
     I32,
     I64,
@@ -60,9 +62,10 @@ _Operand = tuple[Tensor, Sequence[int | None]]
 """A tensor, and the result's axis that runs along each of its own, or None."""
 
 
-def why_dependent(graph: Graph, batched: Collection[str], count: Size) -> str:
+def why_dependent(graph: Graph, trace: Trace, batched: Collection[str], count: Size) -> str:
     """Why the `count` rows of the `batched` inputs may not be independent. It is empty if they are."""
-    proof = _Proof(graph, batched, count)
+    proof = _Proof(trace, batched, count)
+    proof.visit(output.tensor for output in graph.outputs)
     for output in graph.outputs:
         if culprit := proof.culprits.get(output.tensor):
             node = f"the {culprit.origin.kind} node {culprit.origin.node!r}" if culprit.origin else "a node"
@@ -76,18 +79,49 @@ def why_dependent(graph: Graph, batched: Collection[str], count: Size) -> str:
 class _Proof:
     """Each tensor has a batch axis, or has a culprit, or else is *shared*: it knows nothing of the batch."""
 
-    def __init__(self, graph: Graph, batched: Collection[str], count: Size) -> None:
-        self._count, self._row = count, Var("row", count)
+    def __init__(self, trace: Trace, batched: Collection[str], count: Size) -> None:
+        self._trace, self._batched, self._count, self._row = trace, batched, count, Var("row", count)
         self.axes: dict[Tensor, _BatchAxis] = {}
         self.culprits: dict[Tensor, Tensor] = {}  # The first tensor on the way to it at which the proof failed.
-        for tensor in graph.tensors():
+        self._visited: set[Tensor] = set()
+
+    def visit(self, roots: Iterable[Tensor]) -> None:
+        for tensor in topological(roots, lambda x: x not in self._visited):
+            if tensor in self._visited:
+                continue
+            self._visited.add(tensor)
             try:
-                if isinstance(tensor.op, ops.Input) and tensor.op.name in batched:
+                if statement := self._trace.definitions.get(tensor):
+                    self._visit_loop(statement)
+                elif isinstance(tensor.op, ops.Input) and tensor.op.name in self._batched:
                     self.axes[tensor] = self._checked(tensor, _FIRST)
                 elif not self._is_shared(tensor):
                     self.axes[tensor] = self._checked(tensor, self._propagate(tensor))
             except (_UnprovedError, NotStaticError):
                 self.culprits[tensor] = next((self.culprits[x] for x in tensor.inputs if x in self.culprits), tensor)
+
+    def _visit_loop(self, loop: Statement) -> None:
+        """By induction: an iteration must leave each row of the state where it found it."""
+        if not isinstance(loop, Loop) or loop.trips is None or self._uses_count(loop.trips, *loop.body.checks):
+            raise _UnprovedError
+        self.visit(x.initial for x in loop.carried)
+        assumed = {x: self.axes.get(x.initial) or self._tiled_axis(x.initial) for x in loop.carried}
+        self._visited.update(x.current for x in assumed)
+        self.axes |= {x.current: rows for x, rows in assumed.items() if rows}
+        self.visit([*(x.following for x in assumed), *(item for item, _ in loop.stacked)])
+        involved = [*itertools.chain(*loop.carried, *loop.stacked)]
+        if any(x in self.culprits for x in involved) or any(self.axes.get(x.following) != assumed[x] for x in assumed):
+            raise _UnprovedError
+        self.axes |= {x.final: rows for x, rows in assumed.items() if rows}
+        for item, stack in loop.stacked:
+            if rows := self.axes.get(item):
+                self.axes[stack] = _BatchAxis(rows.axis + 1, rows.run)
+        self._visited.update(involved)
+
+    def _tiled_axis(self, shared: Tensor) -> _BatchAxis | None:
+        """Where a shared tensor has a copy for each row, as the initial state of a model with a fixed batch does."""
+        axes = (_BatchAxis(axis, 1) for axis, size in enumerate(shared.shape) if size == self._count)
+        return next((rows for rows in axes if self._same_for_all_rows(shared, rows)), None)
 
     def starts_with_rows(self, tensor: Tensor) -> bool:
         if tensor.shape[:1] != (self._count,):

@@ -149,7 +149,7 @@ def _recur(
     def chunks(sequences: Sequence[Tensor], counter: Size, fill: float) -> Tensor:
         """One trip's part of each direction's sequence, as [stride, direction, ...]."""
         ordered = (in_order(*pair) for pair in zip(sequences, backwards, strict=True))
-        padded = (build.pad_axis(x, 0, 0, trips * stride - steps, fill) for x in ordered)
+        padded = (build.pad_axis(x, 0, 0, trips * stride - steps if steps != 0 else stride, fill) for x in ordered)
         return stack([pack(build.narrow(x, 0, counter * stride, stride)) for x in padded], 1)
 
     times = [along(arange(steps), 0, 3)] * len(inputs)
