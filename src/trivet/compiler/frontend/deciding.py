@@ -39,7 +39,8 @@ KNOWN_INPUTS: dict[str, tuple[int, ...]] = {
 """The positions at which each op's lowering calls `Node.known`."""
 
 # How many leading inputs these ops read the values of. Of the other inputs they read only the shape or the type.
-_VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
+# A tensor that is split into a sequence counts as data: a loop takes its items, as in PyTorch's `repeat_interleave`.
+_VALUES_READ = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1, "SplitToSequence": 0}
 
 
 def deciding_inputs(nodes: Iterable[onnx.NodeProto], inputs: Sequence[TensorSpec]) -> tuple[str, ...]:
