@@ -123,7 +123,7 @@ def _scanned(node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _at(x: Tensor, counter: Size) -> Tensor:
-    return build.reshape(build.narrow(build.non_empty(x, 0) if trips == 0 else x, 0, counter, 1), x.shape[1:])
+    return build.reshape(build.narrow(build.non_empty(x, 0) if x.shape[0] == 0 else x, 0, counter, 1), x.shape[1:])
 
 
 def _with_axis_and_step(node: Node, side: str, items: Sequence[_Item]) -> Iterator[tuple[_Item, int, int]]:

@@ -14,7 +14,7 @@ from trivet.compiler.ir import I32, Size, ceil_div, is_static, static
 
 _Step = Callable[..., list[Tensor]]
 
-_STEPS_PER_TRIP = 8, 10, 7, 9, 6  # The first that divides a known length, which then needs no mask.
+_STEPS_PER_TRIP = 10, 8, 9, 7, 6  # The first that divides a known length, which then needs no mask.
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     **{name: (functools.partial(elementwise, name), ()) for name in ("sigmoid", "tanh", "relu", "softplus")},
@@ -150,7 +150,7 @@ def _recur(
         """One trip's part of each direction's sequence, as [stride, direction, ...]."""
         ordered = (in_order(*pair) for pair in zip(sequences, backwards, strict=True))
         padded = (build.pad_axis(x, 0, 0, trips * stride - steps if steps != 0 else stride, fill) for x in ordered)
-        return stack([pack(build.narrow(x, 0, counter * stride, stride)) for x in padded], 1)
+        return pack(stack([build.narrow(x, 0, counter * stride, stride) for x in padded], 1))
 
     times = [along(arange(steps), 0, 3)] * len(inputs)
 
