@@ -186,3 +186,14 @@ def test_a_threshold_that_is_no_ratio_is_refused():
     case.model.graph.initializer[1].raw_data = np.float32(50).tobytes()
     with pytest.raises(ModelError, match=r"iou_threshold is 50\.0, and must be from 0 to 1"):
         CPU.run(case.model, case.feeds)
+
+
+def test_the_classes_of_a_detector_share_their_kernels(backend):
+    classes = range(10)
+    each = """m{0} = Greater(x, t{0}); p{0} = Compress(x, m{0}); s{0} = Shape(p{0})
+        c{0} = ConstantOfShape<value = int64[1] {{{0}}}>(s{0}) """
+    joined = (", ".join(f"{kind}{n}" for n in classes) for kind in "pc")
+    nodes = "".join(map(each.format, classes)) + "y = Concat<axis=0>({}); y1 = Concat<axis=0>({})".format(*joined)
+    inputs = (dict(x=numbers(40, 9) + shift) for shift in (0, -20, 20))
+    plan = check(backend, nodes, *inputs, weights={f"t{n}": float(n) for n in classes})
+    assert len({launch.binary for launch in plan.launches if launch.ops == ("Compress",)}) <= 4

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from trivet.compiler.graph import ops
-from trivet.compiler.graph.control import Branch, Edge, Loop, Measurement, Variable
+from trivet.compiler.graph.control import Branch, Derivation, Edge, Loop, Measurement, Variable
 from trivet.compiler.graph.tensor import Graph, Output, Tensor, topological
 from trivet.compiler.graph.trace import Region, Statement, Trace
 from trivet.compiler.ir import Expr, Size, Symbol, measures_in
@@ -101,6 +101,8 @@ class _Partitioner:
                 levels[node] = level = level_after(self._needs_of(node))
                 if isinstance(node, Tensor):
                     self._homes[node] = blocks[level]  # If it lies in an inner region, that changes this later.
+                elif node.region is region and isinstance(node, Derivation):
+                    blocks[level - 1].sizes[node.symbol] = node.value
                 elif node.region is region:
                     statements[level].append(node)
                     levels[node] += 1
@@ -179,6 +181,8 @@ class _Partitioner:
         match node:
             case Measurement(store=store):
                 return [store.tensor]
+            case Derivation(value=value):
+                return [*self._defining(value)]
             case Branch(condition=condition, arms=arms):
                 return [*self._defining(condition), *(x for arm in arms for x in self._roots(*arm))]
             case Loop():

@@ -36,12 +36,14 @@ from trivet.compiler.ir import (
     larger,
     measures_in,
     select,
+    symbols_in,
 )
 from trivet.compiler.ir.expr import Source
 from trivet.compiler.ir.measures import word_of
 
 MOST_TRIPS = 2**31 - 1
 _MOST_FOLDED, _MOST_UNROLLED = 1 << 10, 1 << 14
+_MOST_SUMMED = 8  # Measures that a kernel adds up for itself, to find where its piece of a Concat starts.
 
 _T = TypeVar("_T")
 Arm = Callable[[], Sequence[Tensor]]
@@ -86,6 +88,14 @@ class Edge:
 class Measurement(Statement):
     symbol: Symbol
     store: Output
+
+
+@dataclass(eq=False)
+class Derivation(Statement):
+    """A size of this region's measurements, which is assigned as soon as they are made."""
+
+    symbol: Symbol
+    value: Expr
 
 
 @dataclass(eq=False)
@@ -164,6 +174,34 @@ def measure(count: Tensor, most: Size | None = None, least: int | None = 0, *, o
         return _unless_fixed(symbol)
 
     return once(("measure", least, _value_number(count)), define)
+
+
+def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    """`build.concat`. Where there are many pieces of measured sizes, each one's start becomes a measure.
+
+    The kernels that write the pieces then differ only in their arguments, as they do for a detector's 90 classes.
+    """
+    whole = build.concat(pieces, axis)
+    if whole in pieces or not isinstance(whole.op, ops.Concat) or len(measures_in(whole.shape[axis])) <= _MOST_SUMMED:
+        return whole
+    op = ops.Concat(axis, tuple(_derived(start) for _, start in whole.op.pieces(whole)))
+    filled = all(build.scalar_of(x) is not None for x in whole.inputs)  # One kernel can then choose among the numbers.
+    return build.make(ops.InlineConcat(op) if filled else op, whole.inputs, whole.shape)
+
+
+def _derived(size: Size) -> Size:
+    trace = _trace()
+    statements = [trace.definitions.get(symbol) for symbol in symbols_in(size)]
+    if not statements or not all(isinstance(x, Measurement) and x.region is trace.region for x in statements):
+        return size
+
+    def define() -> Size:
+        value = as_expr(size)
+        symbol = trace.new_measure("device", value.lo, value.hi, value)
+        trace.definitions[symbol] = Derivation(trace.region, symbol, value)
+        return _unless_fixed(symbol)
+
+    return once(("derived", size), define)
 
 
 def _value_number(x: Tensor) -> int:

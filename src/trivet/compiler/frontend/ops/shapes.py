@@ -109,7 +109,7 @@ def _tile(node: Node) -> Tensor:
 
 @lowers("Concat")
 def _concat(node: Node) -> Tensor:
-    return build.concat(node.operands, node.axis(node[0].rank))
+    return control.concat(node.operands, node.axis(node[0].rank))
 
 
 @lowers("Split")
