@@ -36,7 +36,7 @@ def test_what_is_supported():
     assert trivet.backend.supports_device("CPU")
     assert not trivet.backend.supports_device("CUDA:99")
     assert trivet.backend.is_compatible(text_model("(float[2] x) => (float[2] y)", "y = Relu(x)"))
-    assert not trivet.backend.is_compatible(text_model("(float[2] x) => (int64[1,?] y)", "y = NonZero(x)"))
+    assert not trivet.backend.is_compatible(text_model("(float[2] x) => (int64[1,?] y)", "y = acme.Frob(x)"))
 
 
 class Fatal:
@@ -51,6 +51,6 @@ def test_the_runner_gives_each_verdict_and_outlives_a_crash(tmp_path):
     inputs, outputs = [case.feeds["x"]], [case.expected["y"]]
     good = OnnxCase("test_neg", "", None, None, case.model, [(inputs, outputs)], "node", 1e-3, 1e-7)
     wrong, fatal = replace(good, data_sets=[(inputs, inputs)]), replace(good, data_sets=Fatal())
-    refused = replace(good, model=text_model("(float[3] x) => (int64[1,?] y)", "y = NonZero(x)"))
+    refused = replace(good, model=text_model("(float[3] x) => (int64[1,?] y)", "y = acme.Frob(x)"))
     results = judge_all([fatal, good, wrong, refused], "cpu", 1, 600, tmp_path)
     assert [result.verdict for result in results] == ["crashed", "pass", "wrong", "refused"]

@@ -11,7 +11,19 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from trivet.compiler.frontend import stacking
-from trivet.compiler.frontend.values import Labels, Listed, Maybe, Stacked, Value, Zipped, absent, maybe, tensors_in
+from trivet.compiler.frontend.values import (
+    Items,
+    Labels,
+    Listed,
+    Maybe,
+    Packed,
+    Stacked,
+    Value,
+    Zipped,
+    absent,
+    maybe,
+    tensors_in,
+)
 from trivet.compiler.graph import Tensor, assumptions, build
 from trivet.compiler.graph.trace import Trace
 from trivet.compiler.ir import F32, DType, Shape, measures_in
@@ -27,6 +39,11 @@ class _Form:
     shapes: tuple[Shape, ...] = ()  # For a blank: of each tensor or, if it is `Stacked`, of an item once there is one.
     ragged: frozenset[int] = frozenset()  # The axes along which items may differ.
     mixed: bool = False
+
+    @property
+    def packed_axis(self) -> int | None:
+        """Items that differ along only one axis are carried without padding."""
+        return min(self.ragged) if len(self.ragged) == 1 and not self.mixed else None
 
 
 class _WidenedError(Exception):
@@ -67,11 +84,11 @@ class Carrier:
             return replace(self._widened(form, value.value), optional=True)
         if value is None:
             return form
-        if form.kind is None and not isinstance(value, Stacked):
+        if form.kind is None and not isinstance(value, Stacked | Packed):
             tensors = tensors_in(value)
             dtype = value.dtype if isinstance(value, Listed) else tensors[0].dtype
             return replace(form, kind=type(value), dtype=dtype, shapes=tuple(self._blank(x.shape) for x in tensors))
-        if not isinstance(value, Listed | Stacked):
+        if not isinstance(value, Items):
             build.require(form.kind is type(value), "its bodies give a value of another kind")
             return form
         build.require(form.kind in (None, Listed, Stacked), "its bodies give a value of another kind")
@@ -81,12 +98,17 @@ class Carrier:
             form = _Form(Stacked, form.optional, value.dtype)
         if value.length == 0:
             return form
-        sequence = stacking.stacked(value)
-        shape = self._blank(sequence.padded.shape[1:])
+        if isinstance(value, Packed):
+            others = value.rows.shape[1:]
+            shape, axes, mixed = self._blank((*others[: value.axis], 0, *others[value.axis :])), {value.axis}, False
+        else:
+            value = stacking.stacked(value)
+            shape, mixed = self._blank(value.padded.shape[1:]), value.mixed
+            axes = {axis for axis, sizes in enumerate(value.sizes) if sizes}
         known = form.shapes[0] if form.shapes else shape
         least, most = sorted([len(known), len(shape)])
-        ragged = form.ragged.union((axis for axis, sizes in enumerate(sequence.sizes) if sizes), range(least, most))
-        mixed = form.mixed or sequence.mixed or least < most
+        ragged = form.ragged.union(axes, range(least, most))
+        mixed = form.mixed or mixed or least < most
         return replace(form, shapes=(known + shape[len(known) :],), ragged=ragged, mixed=mixed)
 
     def _blank(self, shape: Shape) -> Shape:
@@ -99,10 +121,13 @@ def _flatten(form: _Form, value: Value) -> list[Tensor]:
     tensors = tensors_in(inner) if inner else [build.full(shape, 0, form.dtype) for shape in form.shapes]
     if form.kind is Stacked:
         shape = form.shapes[0] if form.shapes else ()
-        sequence = stacking.uniform(build.full((0, *shape), 0, form.dtype))
-        if isinstance(inner, Listed | Stacked) and inner.length != 0:
-            sequence = stacking.with_rank(stacking.stacked(inner), len(shape))
-        tensors = [sequence.padded, *(stacking.sizes_along(sequence, axis) for axis in sorted(form.ragged))]
+        empty = stacking.uniform(build.full((0, *shape), 0, form.dtype))
+        items = inner if isinstance(inner, Items) and inner.length != 0 else empty
+        if (axis := form.packed_axis) is not None:
+            tensors = tensors_in(stacking.packed(items, axis))
+        else:
+            sequence = stacking.with_rank(stacking.stacked(items), len(shape))
+            tensors = [sequence.padded, *(stacking.sizes_along(sequence, axis) for axis in sorted(form.ragged))]
     return tensors + [present] * form.optional
 
 
@@ -113,6 +138,8 @@ def _rebuild(form: _Form, tensors: Iterator[Tensor]) -> Value:
         return absent()
     if form.kind is Listed:
         value = Listed(tuple(itertools.islice(tensors, len(form.shapes))), form.dtype)
+    elif (packed_axis := form.packed_axis) is not None:
+        value = Packed(next(tensors), packed_axis, next(tensors))
     elif form.kind is Stacked:
         padded = next(tensors)
         sizes = (next(tensors) if axis in form.ragged else None for axis in range(padded.rank - 1))

@@ -7,7 +7,7 @@ import onnx
 
 from trivet.compiler.frontend import stacking
 from trivet.compiler.frontend.tensors import type_name
-from trivet.compiler.frontend.values import Labels, Listed, Maybe, Stacked, Value, Zipped, maybe, type_of
+from trivet.compiler.frontend.values import Labels, Listed, Maybe, Packed, Stacked, Value, Zipped, maybe, type_of
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.ir import DType, static
 from trivet.errors import ModelError, UnsupportedError
@@ -80,7 +80,7 @@ def tensors_from(port: Port, value: Value) -> list[Tensor]:
     match inner:
         case None if port.kind != "sequence":
             tensors = [build.constant([], dtype)]
-        case None | Listed() | Stacked() if port.kind == "sequence":
+        case None | Listed() | Stacked() | Packed() if port.kind == "sequence":
             stacked = stacking.stacked(inner or Listed((), dtype))
             tensors = [stacked.padded, stacking.table_of(stacked)]
         case Zipped(rows) if port.kind == "maps" and static(rows.shape[1]) == len(port.keys):

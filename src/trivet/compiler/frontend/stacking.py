@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from trivet.compiler.frontend.node import UnsupportedNodeError
-from trivet.compiler.frontend.values import Listed, Stacked
+from trivet.compiler.frontend.values import Items, Listed, Packed, Stacked
 from trivet.compiler.graph import Tensor, assumptions, build, control, ops
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.graph.tensor import set_origin
@@ -27,15 +27,38 @@ def alone(x: Tensor) -> Stacked:
     return uniform(build.reshape(x, (1, *x.shape)))
 
 
-def stacked(sequence: Listed | Stacked) -> Stacked:
+def stacked(sequence: Items) -> Stacked:
     if isinstance(sequence, Stacked):
         return sequence
+    if isinstance(sequence, Packed):
+        total, sizes = sequence.rows.shape[0], sequence.sizes
+        longest = measured(build.elementwise("max", build.reduce(sizes, "max", [0]), 0), total)
+        rows = build.add(build.reshape(_starts(sizes), (sequence.length, 1)), build.arange(longest, I64))
+        rows = build.elementwise("clip", rows, 0, larger(total - 1, 0))
+        padded = build.index_select(build.non_empty(sequence.rows, 0), 0, rows)
+        return ragged(build.move_axis(padded, 1, sequence.axis + 1), sequence.axis, sizes)
     return joined([*map(alone, sequence.items)]) if sequence.items else uniform(build.constant([], sequence.dtype))
 
 
-def appended(sequence: Listed | Stacked, x: Tensor) -> Listed | Stacked:
+def packed(sequence: Items, axis: int) -> Packed:
+    """The items must have one size along each other axis."""
+    if isinstance(sequence, Packed) and sequence.axis == axis:
+        return sequence
+    sequence = stacked(sequence)
+    return Packed(build.move_axis(concatenated(sequence, axis), axis, 0), axis, sizes_along(sequence, axis))
+
+
+def appended(sequence: Items, x: Tensor) -> Items:
+    """Where it can, this concatenates along the first axis, which a loop does in place."""
     build.require(x.dtype is sequence.dtype, "the tensor and the sequence differ in type")
-    return Listed((*sequence.items, x), x.dtype) if isinstance(sequence, Listed) else joined([sequence, alone(x)])
+    if isinstance(sequence, Listed):
+        return Listed((*sequence.items, x), x.dtype)
+    if isinstance(sequence, Packed) and x.rank == sequence.rows.rank:
+        rows = build.move_axis(x, sequence.axis, 0)
+        if rows.shape[1:] == sequence.rows.shape[1:]:
+            sizes = build.concat([sequence.sizes, build.of_sizes(rows.shape[:1])], 0)
+            return Packed(build.concat([sequence.rows, rows], 0), sequence.axis, sizes)
+    return joined([stacked(sequence), alone(x)])
 
 
 def taken(sequence: Stacked, positions: Tensor) -> Stacked:
@@ -44,9 +67,15 @@ def taken(sequence: Stacked, positions: Tensor) -> Stacked:
     return Stacked(build.index_select(sequence.padded, 0, positions), sizes, sequence.mixed)
 
 
-def item_at(sequence: Listed | Stacked, position: Tensor) -> Tensor:
+def item_at(sequence: Items, position: Tensor) -> Tensor:
     if isinstance(sequence, Listed) and (known := build.scalar_of(position)) is not None:
         return sequence.items[int(known)]
+    if isinstance(sequence, Packed):
+        rows, sizes = sequence.rows, sequence.sizes
+        start, size = (build.index_select(x, 0, position) for x in (_starts(sizes), sizes))
+        positions = build.add(build.arange(measured(size, rows.shape[0]), I64), start)
+        positions = build.elementwise("clip", positions, 0, larger(rows.shape[0] - 1, 0))
+        return build.move_axis(build.index_select(build.non_empty(rows, 0), 0, positions), 0, sequence.axis)
     x = dense(taken(stacked(sequence), build.reshape(position, (1,))))
     return build.reshape(x, x.shape[1:])
 
@@ -74,11 +103,15 @@ def concatenated(sequence: Stacked, axis: int) -> Tensor:
         return x
     # The product of two capacities is far more room than all that follows should be given.
     total = measured(build.reduce(sizes, "sum", [0]), None if measures_in(longest) else x.shape[axis])
-    starts = build.scan(sizes, "sum", 0, exclusive=True, reverse=False)
+    starts = _starts(sizes)
     begun = build.make(ops.SearchSorted(0), [build.cast(starts, I32)], [total + 1], I32)
     items = build.cast(build.sub(build.narrow(begun, 0, 1, total), 1), I64)
     offsets = build.sub(build.arange(total, I64), build.index_select(build.non_empty(starts, 0), 0, items))
     return build.index_select(build.non_empty(x, axis), axis, build.add(build.mul(items, longest), offsets))
+
+
+def _starts(sizes: Tensor) -> Tensor:
+    return build.scan(sizes, "sum", 0, exclusive=True, reverse=False)
 
 
 def measured(count: Tensor, most: Size | None) -> Size:

@@ -58,6 +58,23 @@ class Stacked:
 
 
 @dataclass(frozen=True)
+class Packed:
+    """A sequence whose items differ along one axis alone. They are joined along it, and it is moved to the front."""
+
+    rows: Tensor
+    axis: int
+    sizes: Tensor  # An int64 for each item.
+
+    @property
+    def length(self) -> Size:
+        return self.sizes.shape[0]
+
+    @property
+    def dtype(self) -> DType:
+        return self.rows.dtype
+
+
+@dataclass(frozen=True)
 class Maybe:
     """An optional value that may be absent. One that is sure to be present is simply the value."""
 
@@ -65,7 +82,8 @@ class Maybe:
     value: Value | None  # None if it is sure to be absent.
 
 
-Value: TypeAlias = Tensor | Labels | Zipped | Listed | Stacked | Maybe
+Items: TypeAlias = Listed | Stacked | Packed
+Value: TypeAlias = Tensor | Labels | Zipped | Items | Maybe
 
 
 def absent() -> Maybe:
@@ -95,7 +113,7 @@ def type_of(value: Value) -> str:
             return onnx_type("string")
         case Zipped():
             return "seq(map)"
-        case Listed() | Stacked():
+        case Listed() | Stacked() | Packed():
             return f"seq({onnx_type(value.dtype.value)})"
         case Maybe():
             return f"optional({type_of(value.value) if value.value else ''})"
@@ -105,4 +123,4 @@ def tensors_in(value: Value | None) -> list[Tensor]:
     if value is None or isinstance(value, Tensor):
         return [value] if value else []
     fields = (part for field in vars(value).values() for part in (field if isinstance(field, tuple) else [field]))
-    return [x for part in fields if isinstance(part, Tensor | Labels | Listed | Stacked) for x in tensors_in(part)]
+    return [x for part in fields if isinstance(part, Value) for x in tensors_in(part)]

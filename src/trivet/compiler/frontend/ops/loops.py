@@ -11,7 +11,7 @@ from trivet.compiler.frontend.blockers import Blocked
 from trivet.compiler.frontend.carrying import Carrier
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
 from trivet.compiler.frontend.tensors import dtype_of
-from trivet.compiler.frontend.values import Listed, Stacked, Value
+from trivet.compiler.frontend.values import Items, Listed, Value
 from trivet.compiler.graph import Tensor, build, control
 from trivet.compiler.ir import I64, Size, equal, measures_in
 
@@ -78,12 +78,12 @@ def _tensors(values: Sequence[Value]) -> list[Tensor]:
 @lowers("SequenceMap")
 def _sequence_map(node: Node) -> Sequence[Value]:
     body, operands = node.attribute("body"), [node.value(position) for position in range(len(node.inputs))]
-    length, *others = (x.length for x in operands if isinstance(x, Listed | Stacked))
+    length, *others = (x.length for x in operands if isinstance(x, Items))
     for other in others:
         build.require(equal(length, other), "its sequences differ in length")
 
-    def step(position: Tensor, condition: Tensor, *results: Listed | Stacked) -> list[Value]:
-        items = (stacking.item_at(x, position) if isinstance(x, Listed | Stacked) else x for x in operands)
+    def step(position: Tensor, condition: Tensor, *results: Items) -> list[Value]:
+        items = (stacking.item_at(x, position) if isinstance(x, Items) else x for x in operands)
         return [condition, *map(stacking.appended, results, _tensors(node.call(body, *items)))]
 
     types = (dtype_of(value.type.tensor_type.elem_type, f"The result {value.name!r}") for value in body.output)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from trivet.compiler.frontend import stacking
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError, lowers
-from trivet.compiler.frontend.ops.common import along, stack, unsqueeze
+from trivet.compiler.frontend.ops.common import stack
 from trivet.compiler.frontend.tensors import dtype_of
-from trivet.compiler.frontend.values import Listed, Stacked, type_of
+from trivet.compiler.frontend.values import Items, Listed, Packed, type_of
 from trivet.compiler.graph import Tensor, build, symbolic
 from trivet.compiler.graph.assumptions import always
 from trivet.compiler.graph.build import arange, elementwise
@@ -15,8 +15,8 @@ from trivet.compiler.graph.indices import checked
 from trivet.compiler.ir import I64, Size, ceil_div, equal, is_static, larger, static
 
 
-def _sequence(node: Node, position: int) -> Listed | Stacked:
-    if not isinstance(value := node.value(position), Listed | Stacked):
+def _sequence(node: Node, position: int) -> Items:
+    if not isinstance(value := node.value(position), Items):
         raise UnsupportedNodeError(f"a {type_of(value)} as its input {position}")
     return value
 
@@ -44,7 +44,7 @@ def _sequence_at(node: Node) -> Tensor:
 
 
 @lowers("SequenceInsert")
-def _sequence_insert(node: Node) -> Listed | Stacked:
+def _sequence_insert(node: Node) -> Items:
     sequence, x, given = _sequence(node, 0), node[1], node.optional(2)
     appended = stacking.appended(sequence, x)
     if given is None:
@@ -59,7 +59,7 @@ def _sequence_insert(node: Node) -> Listed | Stacked:
 
 
 @lowers("SequenceErase")
-def _sequence_erase(node: Node) -> Listed | Stacked:
+def _sequence_erase(node: Node) -> Items:
     sequence = _sequence(node, 0)
     position = _position(node.optional(1) or build.constant(-1), sequence.length)
     if isinstance(sequence, Listed) and (at := build.scalar_of(position)) is not None:
@@ -83,12 +83,15 @@ def _concat_from_sequence(node: Node) -> Tensor:
     if isinstance(sequence, Listed):
         axis = node.axis(sequence.items[0].rank + bool(new_axis))
         return stack(sequence.items, axis) if new_axis else build.concat(sequence.items, axis)
+    if isinstance(sequence, Packed) and not new_axis and node.axis(sequence.rows.rank) == sequence.axis:
+        return build.move_axis(sequence.rows, 0, sequence.axis)
+    sequence = stacking.stacked(sequence)
     axis = node.axis(len(sequence.sizes) + bool(new_axis))
     return build.move_axis(stacking.dense(sequence), 0, axis) if new_axis else stacking.concatenated(sequence, axis)
 
 
 @lowers("SplitToSequence")
-def _split_to_sequence(node: Node) -> Listed | Stacked:
+def _split_to_sequence(node: Node) -> Items:
     x, axis, split = node[0], node.axis(node[0].rank), node.optional(1)
     size = x.shape[axis]
     if split is None or split.rank == 0:
@@ -106,7 +109,7 @@ def _split_to_sequence(node: Node) -> Listed | Stacked:
     return _computed_parts(x, axis, build.cast(split, I64))
 
 
-def _even_parts(x: Tensor, axis: int, count: Size, step: Size) -> Listed | Stacked:
+def _even_parts(x: Tensor, axis: int, count: Size, step: Size) -> Items:
     """The last part may be shorter."""
     size = x.shape[axis]
     if not (whole := always(equal(count * step, size))) and is_static(size, step) and count <= symbolic.MOST_ELEMENTS:
@@ -125,13 +128,7 @@ def _listed_parts(x: Tensor, axis: int, sizes: Sequence[Size]) -> Listed:
     return Listed(tuple(build.narrow(x, axis, *part) for part in parts), x.dtype)
 
 
-def _computed_parts(x: Tensor, axis: int, sizes: Tensor) -> Stacked:
-    size = x.shape[axis]
-    sizes = checked(sizes, size + 1, from_end=False)
-    sizes = build.add(sizes, stacking.zero_checked(build.sub(build.reduce(sizes, "sum", [0]), size)))
-    longest = stacking.measured(elementwise("max", build.reduce(sizes, "max", [0]), 0), size)
-    starts = along(build.scan(sizes, "sum", 0, exclusive=True, reverse=False), 0, 2)
-    rows = elementwise("clip", build.add(starts, unsqueeze(arange(longest, I64), 0)), 0, larger(size - 1, 0))
-    return stacking.ragged(
-        build.move_axis(build.index_select(build.non_empty(x, axis), axis, rows), axis, 0), axis, sizes
-    )
+def _computed_parts(x: Tensor, axis: int, sizes: Tensor) -> Packed:
+    sizes = checked(sizes, x.shape[axis] + 1, from_end=False)
+    excess = stacking.zero_checked(build.sub(build.reduce(sizes, "sum", [0]), x.shape[axis]))
+    return Packed(build.move_axis(x, axis, 0), axis, build.add(sizes, excess))
