@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from trivet.compiler.formulas import describe
 from trivet.compiler.frontend.axes import RangedGraph
-from trivet.compiler.graph.blocks import Block, blocks_in
+from trivet.compiler.graph.control.blocks import Block, blocks_in
 from trivet.compiler.graph.storage import StorageBlock
 from trivet.compiler.ir import I64, TRUE, Expr, Symbol, measures_in
 from trivet.compiler.kernels import Task

@@ -8,9 +8,9 @@ import numpy as np
 from trivet.compiler.frontend import Model
 from trivet.compiler.frontend.axes import RangedGraph
 from trivet.compiler.graph.assumptions import FixAxesError
-from trivet.compiler.graph.control import Measurement
+from trivet.compiler.graph.control.statements import Measurement
+from trivet.compiler.graph.control.trace import Trace
 from trivet.compiler.graph.rows import why_dependent
-from trivet.compiler.graph.trace import Trace
 from trivet.compiler.ir import (
     INDEX,
     TRUE,

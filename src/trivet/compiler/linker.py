@@ -13,8 +13,8 @@ from trivet.compiler.cache import SHARED_BYTES
 from trivet.compiler.formulas import FormulaTable, describe
 from trivet.compiler.frontend.axes import RangedGraph
 from trivet.compiler.graph import Graph, Origin, Tensor, ops
-from trivet.compiler.graph.blocks import Block
-from trivet.compiler.graph.control import Variable
+from trivet.compiler.graph.control.blocks import Block
+from trivet.compiler.graph.control.statements import Variable
 from trivet.compiler.graph.storage import Packing, StorageBlock
 from trivet.compiler.ir import Const, Expr, as_expr, capacity, is_static, measures_in, round_up, select
 from trivet.compiler.ir.measures import word_of

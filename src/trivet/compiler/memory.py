@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from trivet.compiler.graph.arena import Arena, plan_arena
-from trivet.compiler.graph.control import Variable
+from trivet.compiler.graph.control.statements import Variable
 from trivet.compiler.graph.storage import StorageBlock
 from trivet.compiler.ir import round_up
 from trivet.compiler.levels import OrderedTask

@@ -17,7 +17,7 @@ from trivet.compiler.frontend import Model
 from trivet.compiler.frontend.axes import RangedGraph, lower_ranges
 from trivet.compiler.frontend.names import require_nodes
 from trivet.compiler.graph import Graph
-from trivet.compiler.graph.blocks import Block, blocks_in
+from trivet.compiler.graph.control.blocks import Block, blocks_in
 from trivet.compiler.graph.fusion import Fusion
 from trivet.compiler.graph.passes import run_passes
 from trivet.compiler.graph.storage import Storage

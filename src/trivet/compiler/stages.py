@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trivet.compiler.binaries import Binary
-from trivet.compiler.graph.blocks import Block, If, Program, While, blocks_in
+from trivet.compiler.graph.control.blocks import Block, If, Program, While, blocks_in
 from trivet.compiler.ir import TRUE, Expr, Size, Symbol, capacity, is_static, measures_in, static
 from trivet.compiler.kernels import Problem, Task
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from trivet.compiler.graph import Graph
 from trivet.compiler.graph.assumptions import Assumptions, FixAxesError
-from trivet.compiler.graph.blocks import Program, blocks_in, partition
-from trivet.compiler.graph.rooms import adjust_rooms
-from trivet.compiler.graph.trace import Measure, Trace
+from trivet.compiler.graph.control.blocks import Program, blocks_in, partition
+from trivet.compiler.graph.control.rooms import adjust_rooms
+from trivet.compiler.graph.control.trace import Measure, Trace
 from trivet.compiler.ir import Apply, Expr, NotStaticError, Shape, Size, Symbol, as_size, symbols_in
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.ir.sizes import tabulate

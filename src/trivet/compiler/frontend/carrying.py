@@ -25,7 +25,7 @@ from trivet.compiler.frontend.values import (
     tensors_in,
 )
 from trivet.compiler.graph import Tensor, assumptions, build
-from trivet.compiler.graph.trace import Trace
+from trivet.compiler.graph.control.trace import Trace
 from trivet.compiler.ir import F32, DType, Shape, measures_in
 
 _T = TypeVar("_T")

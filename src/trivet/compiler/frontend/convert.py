@@ -29,8 +29,8 @@ from trivet.compiler.frontend.tensors import array_of, dtype_of
 from trivet.compiler.frontend.values import Value, tensors_in, type_of
 from trivet.compiler.graph import Graph, Origin, Output, Tensor, assumptions, build, ops
 from trivet.compiler.graph.assumptions import FixAxesError
+from trivet.compiler.graph.control.trace import Trace
 from trivet.compiler.graph.tensor import set_origin, topological
-from trivet.compiler.graph.trace import Trace
 from trivet.compiler.ir import DType, NotStaticError, Shape, symbols_in
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import InputError, ModelError

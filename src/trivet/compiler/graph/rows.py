@@ -17,9 +17,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from trivet.compiler.graph import ops, symbolic
-from trivet.compiler.graph.control import Loop
+from trivet.compiler.graph.control.statements import Loop
+from trivet.compiler.graph.control.trace import Statement, Trace
 from trivet.compiler.graph.tensor import Graph, Tensor, topological
-from trivet.compiler.graph.trace import Statement, Trace
 from trivet.compiler.ir import (
     I32,
     I64,

@@ -3,8 +3,8 @@
 import numpy as np
 
 from trivet.compiler.graph import ops
-from trivet.compiler.graph.blocks import Program, blocks_in
-from trivet.compiler.graph.trace import Trace
+from trivet.compiler.graph.control.blocks import Program, blocks_in
+from trivet.compiler.graph.control.trace import Trace
 from trivet.compiler.ir import Expr, evaluate, measures_in, symbols_in
 
 _MOST_ELEMENTS = 1 << 25  # Of one tensor.

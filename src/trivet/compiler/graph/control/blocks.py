@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from trivet.compiler.graph import ops
-from trivet.compiler.graph.control import Branch, Derivation, Edge, Loop, Measurement, Variable
+from trivet.compiler.graph.control.statements import Branch, Derivation, Edge, Loop, Measurement, Variable
+from trivet.compiler.graph.control.trace import Region, Statement, Trace
 from trivet.compiler.graph.tensor import Graph, Output, Tensor, topological
-from trivet.compiler.graph.trace import Region, Statement, Trace
 from trivet.compiler.ir import Expr, Size, Symbol, measures_in
 from trivet.compiler.ir.traverse import postorder
 

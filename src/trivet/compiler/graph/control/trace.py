@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from trivet.compiler.graph import assumptions
 from trivet.compiler.graph.assumptions import Assumptions, ShapeError
 from trivet.compiler.graph.tensor import Origin, Tensor, serials
 from trivet.compiler.ir import TRUE, Apply, Expr, Size, Symbol, as_expr, capacity, measures_in, symbols_in
@@ -204,6 +205,12 @@ class Trace(Assumptions):
                 values = np.choose(rows[:, self.columns[""]] % styles, kinds)
                 values[:1] = self.seen.get(symbol.name, _TYPICAL)
             rows[:, symbol.number] = values.clip(symbol.lo, most)
+
+
+def current_trace() -> Trace:
+    trace = assumptions.current()
+    assert isinstance(trace, Trace), "Lower the model with `lower_ranges`."
+    return trace
 
 
 def _with_styles(rows: Array) -> Array:
