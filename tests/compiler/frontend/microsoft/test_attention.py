@@ -89,6 +89,11 @@ MODELS = {
         dict(bias=(96,)),
         STEPS,
     ),
+    "multi-head, with a shared buffer": Model(
+        "y1, y2, y3 = @MultiHeadAttention<num_heads=2>(q, k, v, _, _, _, pk, pv, length)",
+        QKV | PAST | dict(length=Filled((1,), lambda _, shape, sizes: [sizes["n"]])),
+        sizes=(dict(b=2, s=1, p=9, n=4), dict(b=1, s=1, p=9, n=8), dict(b=2, s=1, p=5, n=0)),
+    ),
     "cross": Model(
         """y1 = @MultiHeadAttention<num_heads=2, scale=1.0>(q, k, v, bias, ends)
         y2 = @MultiHeadAttention<num_heads=2>(q, pk, pv, square)
@@ -145,6 +150,14 @@ def decoder(attributes="", operands="q, k, v", extras="", inputs=None, weights=N
 
 MODELS |= {
     "grouped": decoder(", do_rotary=1", "qkv, _, _", ", cos, sin", weights=tables(8)),
+    "grouped, with lengths as inputs": Model(
+        "y1, y2, y3 = @GroupQueryAttention<num_heads=2, kv_num_heads=2>(q, k, v, pk, pv, lasts, total)",
+        QKV
+        | PAST
+        | dict(lasts=Filled(("b",), lambda _, shape, sizes: np.full(shape, sizes["t"] - 1)))
+        | dict(total=Filled((), lambda _, shape, sizes: sizes["t"])),
+        sizes=DECODING,
+    ),
     "grouped, with a window": decoder(", local_window_size=3, scale=0.3"),
     "grouped, with positions and a bias": decoder(
         ", do_rotary=1, rotary_interleaved=1",
@@ -164,7 +177,7 @@ MODELS |= {
         y1, y2, y3 = @GroupQueryAttention<num_heads=4, kv_num_heads=2>(qf, kf, v, pk, pv, lasts, total)""",
     ),
 }
-RANGED = "masks", "past", "cross", "grouped", "grouped, with a window"
+RANGED = "masks", "past", "grouped", "grouped, with lengths as inputs"
 
 
 def test_exact_shapes(model):

@@ -103,6 +103,14 @@ MODELS = {
         dict(x=("b", "s", 12), a=unsigned("b", "s", 12)),
         parameters(U8) | dict(w=weights(12, 8), ws=scales(8), wz=weights(8), bias=(8,)),
     ),
+    "lstm": Model(
+        """y1, y2, y3 = @DynamicQuantizeLSTM<hidden_size=6, direction="bidirectional">
+        (x, w, r, bias, _, h, h, peepholes, ws, wz, rs, rz)""",
+        dict(x=("s", "b", 10), h=(2, "b", 6)),
+        dict(w=weights(2, 10, 24), r=weights(2, 6, 24), bias=(2, 48), peepholes=(2, 18))
+        | dict(ws=scales(2, 24), wz=np.zeros((2, 24), I8), rs=scales(2), rz=I8([0, 0])),
+        (dict(b=2, s=3), dict(b=1, s=11), dict(b=1, s=1)),
+    ),
     "embeddings": Model(
         """y1, y2 = @QEmbedLayerNormalization(ids, _, words, places, _, gamma, gamma, mask,
         sa, sb, _, sc, sa, az, bz, _, z, bz)""",

@@ -1,5 +1,7 @@
 """Quantised graphs. Their products are exact, in int32, and so use no matrix unit."""
 
+from collections.abc import Sequence
+
 from trivet.compiler.frontend.node import Node, lowers
 from trivet.compiler.frontend.ops.common import along
 from trivet.compiler.frontend.ops.linear import numpy_matmul
@@ -60,13 +62,17 @@ def _dequantize(node: Node) -> Tensor:
 
 @lowers("DynamicQuantizeLinear")
 def _dynamic_quantize(node: Node) -> list[Tensor]:
-    x, (_, levels) = node[0], DType.U8.limits
-    least, most = (
-        elementwise(kind, build.reshape(build.reduce(x, kind, range(x.rank)), ()), 0) for kind in ("min", "max")
-    )
+    y, scale, zero = quantised_to_fit(node[0], range(node[0].rank))
+    return [y, build.reshape(scale, ()), build.reshape(zero, ())]
+
+
+def quantised_to_fit(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` as uint8, with the scales and zero points that just cover it, and zero, along these axes."""
+    _, levels = DType.U8.limits
+    least, most = (elementwise(kind, build.reduce(x, kind, axes), 0) for kind in ("min", "max"))
     scale = elementwise("select", elementwise("eq", least, most), 1, div(sub(most, least), levels))
     zero = round_and_saturate(div(elementwise("neg", least), scale), None, DType.U8)
-    return [round_and_saturate(div(x, scale), zero, DType.U8), scale, zero]
+    return round_and_saturate(div(x, scale), zero, DType.U8), scale, zero
 
 
 def for_rows(parameter: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ class _Cell:
     bias: Tensor  # The recurrence's bias.
     peepholes: Tensor | None
     activations: Sequence[_Activation]
+    rounded: Callable[[Tensor], Tensor]  # What the recurrence sees of the state.
 
     def rnn(self, x: Tensor, h: Tensor) -> list[Tensor]:
         return [self.activations[0](add(self._recur(h), x))]
@@ -86,7 +87,7 @@ class _Cell:
     def _recur(self, h: Tensor, rows: tuple[Size, Size] | None = None) -> Tensor:
         """`rows` are the first of the weights' rows to use, and their number."""
         weights, bias = (x if rows is None else build.narrow(x, 1, *rows) for x in (self.recurrence, self.bias))
-        return add(matmul(h, weights), unsqueeze(bias, 1))
+        return add(matmul(self.rounded(h), weights), unsqueeze(bias, 1))
 
 
 _KINDS: dict[str, tuple[_Step, int, list[str]]] = {
@@ -98,7 +99,7 @@ _KINDS: dict[str, tuple[_Step, int, list[str]]] = {
 
 
 @lowers(*_KINDS)
-def _recurrent(node: Node) -> list[Tensor]:
+def recurrent(node: Node, rounded: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
     step, gates, default_names = _KINDS[node.op_type]
     direction = choice(node, "direction", ["forward", "reverse", "bidirectional"])
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
@@ -124,7 +125,8 @@ def _recurrent(node: Node) -> list[Tensor]:
     parts = []
     for group in [range(len(backwards))] if own[0] == own[-1] else [range(1), range(1, 2)]:  # These share kernels.
         of_group = functools.partial(build.take, axis=0, positions=group)
-        cell = _Cell(node, of_group(recurrence), of_group(bias), peepholes and of_group(peepholes), own[group[0]])
+        parameters = of_group(recurrence), of_group(bias), peepholes and of_group(peepholes)
+        cell = _Cell(node, *parameters, own[group[0]], rounded)
         projected = [add(matmul(x, item(weights, 0, i)), item(input_bias, 0, i)) for i in group]
         state = list(map(of_group, initial))
         parts.append(_recur(functools.partial(step, cell), projected, [backwards[i] for i in group], lengths, state))

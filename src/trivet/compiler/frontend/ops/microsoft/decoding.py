@@ -15,10 +15,9 @@ from trivet.compiler.frontend.ops.attention import (
     with_masks,
 )
 from trivet.compiler.frontend.ops.common import along, quotient
-from trivet.compiler.frontend.ops.microsoft.attention import length_of
 from trivet.compiler.frontend.ops.microsoft.common import per_channel
 from trivet.compiler.frontend.ops.microsoft.schemas import Flag, Floats, Integers, Positive, defines
-from trivet.compiler.graph import Tensor, build
+from trivet.compiler.graph import Tensor, build, control
 from trivet.compiler.graph.build import add, arange, cast, div, elementwise, mul, pad_axis, sub
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.ir import I32, Size, larger, static
@@ -41,7 +40,7 @@ def _rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     is_packed_batching: Flag = 0,  # It only lifts a check of the sequence's length.
-    scale: float = 1,  # None of ONNX Runtime's kernels applies it.
+    scale: float = 1,  # ONNX Runtime does not apply it.
 ) -> Tensor:
     """One position alone is that of the first token."""
     build.require(x.rank in (3, 4) and cos.rank == 2, "it needs an input of three axes or four, and tables of two")
@@ -52,6 +51,7 @@ def _rotary_embedding(
     batch, _, sequence, head_dim = y.shape
     if positions.rank < 2:
         positions = add(build.reshape(positions, (1, 1)), arange(sequence, positions.dtype))
+    positions = build.relabel_axis(positions, -1, sequence, "it needs a position for each token, or one")
     tables = _rows([cos, sin], build.conform(positions, (batch, sequence)))
     return join_heads(rotate(y, tables, rotary_embedding_dim or head_dim, interleaved=interleaved), x.rank)
 
@@ -113,7 +113,9 @@ def _group_query_attention(
             raise UnsupportedNodeError("a bias with a cache that slides")
         keys = capacity + queries
     else:
-        keys = larger(larger(capacity, queries), length_of(node, 6, capacity + queries))
+        total = control.measure(total_length, capacity + queries)
+        keys = larger(larger(capacity, queries), total)
+        attention_bias = attention_bias and build.relabel_axis(attention_bias, -1, total, "its bias must span its keys")
     ends = add(_for_sequences(last_positions, batch, I32.limits[1] if sliding_window_cache else keys), 1)
     counts = _for_sequences(query_lengths, batch, queries + 1) if query_lengths else queries
     starts = elementwise("max", sub(ends, counts), 0)
@@ -137,8 +139,8 @@ def _group_query_attention(
 
     if head_sink or smooth_softmax == 1:  # A sink is one more key, whose score is given and whose value is zero.
         k, v = (pad_axis(x, 2, 0, 1) for x in (k, v))
-    key, bias = arange(k.shape[2]), attention_bias
-    bias = bias and pad_axis(bias, -1, 0, key.size - bias.shape[-1])
+    key = arange(k.shape[2])
+    bias = attention_bias and pad_axis(attention_bias, -1, 0, key.size - attention_bias.shape[-1])
     masks = [elementwise("lt", key, ends)]
     distance = sub(key, along(arange(queries), 0, 2))
     if causal:  # The first follows from the second, but it depends on no data, so whole tiles can be skipped by it.

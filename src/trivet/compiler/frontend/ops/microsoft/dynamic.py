@@ -1,12 +1,17 @@
-"""Dynamically quantised ops, which multiply bytes exactly and give floats."""
+"""Dynamically quantised ops, which give floats."""
+
+from collections.abc import Sequence
+from typing import Any
 
 from trivet.compiler.frontend.node import Node
+from trivet.compiler.frontend.ops.common import along
 from trivet.compiler.frontend.ops.linear import numpy_matmul
 from trivet.compiler.frontend.ops.microsoft.common import biased
 from trivet.compiler.frontend.ops.microsoft.norms import embed_layer_norm
 from trivet.compiler.frontend.ops.microsoft.qlinear import dequantised, per_tensor
-from trivet.compiler.frontend.ops.microsoft.schemas import Bytes, Floats, Integers, defines, standard_outputs
-from trivet.compiler.frontend.ops.quantised import minus_zero_point
+from trivet.compiler.frontend.ops.microsoft.schemas import Bytes, Floats, Integers, as_standard, defines
+from trivet.compiler.frontend.ops.quantised import minus_zero_point, quantised_to_fit
+from trivet.compiler.frontend.ops.recurrent import recurrent
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.graph.build import cast, mul, widen
 from trivet.compiler.ir import F32
@@ -34,8 +39,49 @@ def integer_matmul(
 def _dynamic_matmul(
     node: Node, a: Floats, b: Bytes, b_scale: Floats, b_zero: Bytes | None, bias: Floats | None
 ) -> Tensor:
-    a, a_scale, a_zero = standard_outputs(node, "DynamicQuantizeLinear", a)
-    return integer_matmul(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+    a, a_scale, a_zero = quantised_to_fit(widen(a), range(a.rank))
+    return integer_matmul(node, a, b, per_tensor(a_scale), b_scale, a_zero, b_zero, bias)
+
+
+@defines("DynamicQuantizeLSTM")
+def _lstm(
+    node: Node,
+    x: Floats,
+    weights: Bytes,
+    recurrence: Bytes,
+    bias: Floats | None,
+    lengths: Integers | None,
+    h: Floats | None,
+    c: Floats | None,
+    peepholes: Floats | None,
+    weight_scale: Floats,
+    weight_zero: Bytes,
+    recurrence_scale: Floats,
+    recurrence_zero: Bytes,
+    **attributes: Any,
+) -> list[Tensor]:
+    """An LSTM whose input is rounded to bytes as a whole, and whose state is at each step, for each direction.
+
+    The state's range is taken over the batch. ONNX Runtime takes it over the rows that one of its threads has.
+    """
+    matrices = _matrices(weights, weight_scale, weight_zero), _matrices(recurrence, recurrence_scale, recurrence_zero)
+    lstm = as_standard(
+        node, "LSTM", _rounded(x, range(x.rank)), *matrices, bias, lengths, h, c, peepholes, **attributes
+    )
+    return recurrent(lstm, lambda state: _rounded(state, [1, 2]))
+
+
+def _rounded(x: Tensor, axes: Sequence[int]) -> Tensor:
+    y, scale, zero = quantised_to_fit(x, axes)
+    return mul(minus_zero_point(y, zero, F32), scale)
+
+
+def _matrices(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """[directions, features, gates] as ONNX's floats. Each direction has one scale, or one for each gate's unit."""
+    build.require(x.rank == 3 and {scale.rank, zero.rank} <= {1, 2}, "its weights need three axes, and scales fewer")
+    x = build.move_axis(x, 1, 2)
+    scale, zero = (build.conform(along(each, 0, 3), x.shape) for each in (scale, zero))
+    return mul(minus_zero_point(x, zero, F32), scale)
 
 
 @defines("QEmbedLayerNormalization")
