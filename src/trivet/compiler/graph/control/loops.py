@@ -154,8 +154,11 @@ class _RolledLoop:
         for variable, old, new in zip(variables, carried, updated, strict=True):
             latch.sizes |= {a: as_expr(b) for a, b in zip(old.shape, new.shape, strict=True) if a in entry.sizes}  # type: ignore[misc]
             if new is not old:
+                start: Size = 0
+                if new.op == ops.Concat(0) and new.inputs[0] is old:  # Appending moves only what is new.
+                    new, start = build.concat(new.inputs[1:], 0), old.size
                 latch.stores.append((following := Variable()).write(new))
-                copies.append(variable.write(following.read(new.shape, new.dtype)))
+                copies.append(variable.write(following.read(new.shape, new.dtype), start))
         stacks = [Variable() for _ in outputs]
         latch.stores += [stack.write(x, counter * x.size) for stack, x in zip(stacks, outputs, strict=True)]
         trips = None
