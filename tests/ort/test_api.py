@@ -90,6 +90,7 @@ def test_providers_can_be_asked_and_changed(ort, tmp_path):
     session.set_providers([CPU], [{"device_id": 1}])
     assert (session.get_providers(), session.get_provider_options()) == ([CPU], {CPU: {}})
     assert (session._model_path, session.get_input_memory_infos()[0].name) == (str(path), "Cpu")
+    assert (session._providers, session._inputs_meta[0].name) == ([CPU], "x")
     assert ort.get_available_providers()[-1] == CPU
     assert CPU in ort.get_all_providers()
     assert session.run(None, {"x": rows(2)})[0].shape == (2, 8)

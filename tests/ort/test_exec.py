@@ -125,10 +125,12 @@ def test_the_real_packages_tools_and_verify_still_work():
         print(len(optimize_model("ready.onnx", opt_level=0, only_onnxruntime=True).nodes()))
         quantize_static("ready.onnx", "m.onnx", Reader())
         app.run()
-        from trivet.tools.verify import reference
-        print(reference.real_onnxruntime().InferenceSession.__module__)
+        import trivet.cli, trivet.ort.session
+        del trivet.ort.session.InferenceSession.run  # The reference is not Trivet itself.
+        trivet.cli.main(["verify", "ready.onnx", "--device", "cpu", "--reference", "onnxruntime"])
     """)
-    assert outcome.out == f"3\n{RAN}onnxruntime.capi.onnxruntime_inference_collection\n"
+    assert outcome.out.startswith(f"3\n{RAN}")
+    assert "onnxruntime" in outcome.out
     assert "QuantizeLinear" in {node.op_type for node in onnx.load("m.onnx").graph.node}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 from trivet.ort.failures import BadBinding, BadUsage
 from trivet.ort.values import OrtDevice, OrtValue
 from trivet.runtime.backends.gpu.bound import Repeat
-from trivet.runtime.dlpack import BorrowedTensor
 
 MAX_REPEATS = 8
 """For how many recent sets of addresses a binding can repeat its run at once."""
@@ -73,10 +73,10 @@ class IOBinding:
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
-        pointer = buffer_ptr, device_type, device_id, element_type, *shape
+        device = OrtDevice.make(device_type, device_id)
+        pointer = buffer_ptr, device, element_type, *shape
         if self._pointers.get((name, False)) != pointer:
-            device = OrtDevice.make(device_type, device_id)
-            self.bind_ortvalue_input(name, OrtValue._at(buffer_ptr, shape, element_type, device))
+            self.bind_ortvalue_input(name, (_on_gpu_at if device.gpu else _at)(*pointer))
             self._pointers[name, False] = pointer
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
@@ -101,7 +101,7 @@ class IOBinding:
             raise BadUsage("An output that is bound to `buffer_ptr` needs `element_type` and `shape` too.")
         pointer = buffer_ptr, device, element_type, *shape
         if self._pointers.get((name, True)) != pointer:
-            self.bind_ortvalue_output(name, OrtValue._at(buffer_ptr, shape, element_type, device))
+            self.bind_ortvalue_output(name, (_on_gpu_at if device.gpu else _at)(*pointer))
             self._pointers[name, True] = pointer
         return None
 
@@ -158,15 +158,15 @@ class IOBinding:
             del self._repeats[next(iter(self._repeats))]
 
     def _addresses(self) -> tuple[object, ...]:
-        outputs = {name: each.value for name, each in self._outputs.items()}
-        return tuple(
-            [
-                (name, value._device, data.address, data.shape, data.dtype)
-                if isinstance(data := value._data, BorrowedTensor)
-                else None
-                for name, value in (*self._inputs.items(), *outputs.items())
-            ]
-        )
+        inputs = [value._key for value in self._inputs.values()]
+        return *self._inputs, *inputs, *self._outputs, *[each.value._key for each in self._outputs.values()]
+
+
+def _at(address: int, device: OrtDevice, element_type: Any, *shape: int) -> OrtValue:
+    return OrtValue._at(address, shape, element_type, device)
+
+
+_on_gpu_at = functools.lru_cache(256)(_at)  # A framework's allocator comes back to the same few addresses.
 
 
 def _checked(value: OrtValue) -> OrtValue:

@@ -71,7 +71,7 @@ class InferenceSession:
             self._outputs = dict.fromkeys(self._keywords.get("outputs") or (spec.name for spec in signature.outputs))
             InferenceSession.set_providers(self, providers, provider_options)
 
-    @property
+    @functools.cached_property
     def session(self) -> Session:
         """Trivet's own session of the whole model."""
         return self._sessions.get()
@@ -88,7 +88,8 @@ class InferenceSession:
         except TrivetError as error:
             raise as_status(error, InvalidGraph) from None
         self._stream = stream_of(choices)
-        vars(self).pop("_memory", None)
+        for name in "session", "_memory":
+            vars(self).pop(name, None)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Options, run_options: object = None) -> list[Any]:
         """The named outputs in that order or, with no names, all of them. An input may also be a nested list."""
@@ -211,6 +212,10 @@ class InferenceSession:
     enable_fallback = disable_fallback = release_captured_graph = set_ep_dynamic_options = _needless
     set_tuning_results = _needless
 
+    # They are private in ONNX Runtime too, but libraries read them.
+    _providers, _provider_options = property(get_providers), property(get_provider_options)
+    _inputs_meta, _outputs_meta, _model_meta = property(get_inputs), property(get_outputs), property(get_modelmeta)
+
     @functools.cached_property
     def _description(self) -> Description:
         return loading.describe(self._model)
@@ -223,7 +228,7 @@ class InferenceSession:
 
     @property
     def _memory_info(self) -> OrtMemoryInfo:
-        name, index = self._memory.name.title(), self._memory.index
+        name, index = self._memory.name.title(), self._memory.number
         return OrtMemoryInfo(name, OrtAllocatorType.ORT_ARENA_ALLOCATOR, index, OrtMemType.DEFAULT)
 
     def _event(self, name: str) -> AbstractContextManager[None]:

@@ -12,7 +12,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,10 +49,9 @@ _NVIDIA = 0x10DE
 _held_on_host: weakref.WeakSet[OrtValue] = weakref.WeakSet()  # The values whose device has no memory here.
 
 
-@dataclass(frozen=True)
-class OrtDevice:
+class OrtDevice(NamedTuple):
     name: str
-    index: int
+    number: int
 
     @staticmethod
     @functools.cache
@@ -62,7 +61,7 @@ class OrtDevice:
         return OrtDevice(ort_device_name.lower(), 0 if ort_device_name.lower() == "cpu" else device_id)
 
     def device_id(self) -> int:
-        return self.index
+        return self.number
 
     def device_type(self) -> int:
         return int(self.name != "cpu")
@@ -75,7 +74,7 @@ class OrtDevice:
 
     @property
     def gpu(self) -> GpuDevice | None:
-        return gpu_memory(self.index) if self.name in ("cuda", "gpu") else None
+        return gpu_memory(self.number) if self.name in ("cuda", "gpu") else None
 
 
 HOST = OrtDevice("cpu", 0)
@@ -105,6 +104,7 @@ class OrtValue:
 
     def __init__(self, data: Any, device: OrtDevice = HOST) -> None:
         self._data, self._device = data, device
+        self._key = (device.number, data.address, data.shape, data.dtype) if isinstance(data, BorrowedTensor) else None
 
     @classmethod
     def ortvalue_from_numpy(
@@ -175,7 +175,7 @@ class OrtValue:
             owner = next((x for x in _held_on_host if 0 <= address - x.data_ptr() <= x._data.nbytes - nbytes), None)
             if owner is None:
                 raise BadBinding(
-                    f"This tensor is said to be on {device.name}:{device.index}, but Trivet can reach no such memory. "
+                    f"This tensor is said to be on {device.name}:{device.number}, but Trivet can reach no such memory. "
                     "`trivet devices` says why. Give the tensor on the host."
                 )
         memory: Any = (ctypes.c_byte * nbytes).from_address(address) if nbytes else (ctypes.c_byte * 0)()

@@ -101,7 +101,7 @@ class Executable:
         shapes = tuple([array.shape for array in inputs])
         if self._random:
             inputs.append(self._pool.random)
-        status = []
+        status: list[NDArray[Any]] = []
         if self.faults:
             self.faults.arm()
         if measures := self._measures:
