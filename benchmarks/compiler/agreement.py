@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from itertools import product
 from pathlib import Path
@@ -56,7 +57,7 @@ def export(folder: Path, name: str) -> None:
 def strip(source: Path, folder: Path) -> None:
     """Copy a model, with only the mean and deviation of each large weight, in its `doc_string`."""
     model = onnx.load(source)
-    for tensor in model.graph.initializer if source.stat().st_size > _WHOLE_BYTES else ():
+    for tensor in model.graph.initializer if model.ByteSize() > _WHOLE_BYTES else ():
         values = numpy_helper.to_array(tensor)
         if values.size > _SMALL_TENSOR and values.dtype.name in ("float32", "int8", "uint8") and values.std() < 1e3:
             moments = json.dumps([float(values.mean()), float(values.std())])
@@ -69,20 +70,32 @@ def strip(source: Path, folder: Path) -> None:
 
 def prepare(source: Path, scratch: Path) -> tuple[Path, Arrays, Arrays]:
     """The model to run, its inputs, and ONNX Runtime's outputs."""
-    feeds, model = dict(np.load(source.with_suffix(".npz"))), onnx.load(source)
-    draw_weights(model)
-    quantisers = [node for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"]
-    cuts = list(dict.fromkeys(node.input[0] for node in quantisers))
+    return with_given_quantisers(load(source), dict(np.load(source.with_suffix(".npz"))), scratch / source.name)
+
+
+def load(source: Path) -> onnx.ModelProto:
+    draw_weights(model := onnx.load(source))
+    return model
+
+
+def with_given_quantisers(
+    model: onnx.ModelProto, feeds: Arrays, path: Path, also_given: Sequence[str] = ()
+) -> tuple[Path, Arrays, Arrays]:
+    """One last bit can tip a rounding, and each such tips more in the next layer, in any engine.
+
+    So every quantiser is given the reference's operand, and what it would have been given is compared.
+    """
+    feeds, operands = dict(feeds), (node.input[0] for node in model.graph.node if "DynamicQuantize" in node.op_type)
+    cuts = list(dict.fromkeys([*(name for name in operands if name not in feeds), *also_given]))
     model.graph.output.extend(helper.make_tensor_value_info(name, _FLOAT, None) for name in cuts)
-    onnx.save(model, path := scratch / source.name)
-    expected = _reference(path, feeds)
-    # One last bit can tip a rounding, and each such tips more in the next layer, in any engine. So every quantiser is
-    # given the reference's operand, and what it would have been given is compared.
+    onnx.save(model, path)
+    expected = reference(path)(feeds)
     for name in cuts:
         feeds[f"given {name}"] = expected[name]
         model.graph.input.append(helper.make_tensor_value_info(f"given {name}", _FLOAT, expected[name].shape))
-    for node in quantisers:
-        node.input[0] = f"given {node.input[0]}"
+    for node in model.graph.node:
+        wanted = [*also_given, *cuts * ("DynamicQuantize" in node.op_type)]
+        node.input[:] = [f"given {name}" if name in wanted else name for name in node.input]
     if cuts:
         onnx.save(model, path)
     return path, feeds, expected
@@ -97,13 +110,13 @@ def draw_weights(model: onnx.ModelProto) -> None:
         tensor.raw_data = values.astype(dtype, copy=False).tobytes()
 
 
-def _reference(path: Path, feeds: Arrays) -> Arrays:
+def reference(model: Path | bytes) -> Callable[[Arrays], Arrays]:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, feeds), strict=True))
+    return lambda feeds: dict(zip(names, session.run(names, feeds), strict=True))
 
 
 def compare(path: Path, feeds: Arrays, expected: Arrays, device: str, precision: str) -> tuple[bool, str]:
