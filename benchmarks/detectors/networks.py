@@ -124,7 +124,8 @@ def _ssdlite(folder: Path) -> Tensor:
 
 
 def _faster_rcnn(make: Callable[..., nn.Module], folder: Path) -> Tensor:
-    network, pictures = make(weights=None, weights_backbone=None), _pictures((480, 640))
+    """It doubles the pictures. At other scales ONNX Runtime's Resize is off by 1e-5, which moves scores by 1e-3."""
+    network, pictures = make(weights=None, weights_backbone=None), _pictures((400, 528))
     classifier = network.roi_heads.box_predictor.cls_score
     _calibrate(network, pictures, [classifier], classifier.out_features, network.roi_heads.score_thresh)
     _export(network, pictures[:1], folder / "model.onnx", ["boxes", "labels", "scores"])
