@@ -255,3 +255,25 @@ def test_a_saved_artifact_keeps_its_stages(tmp_path):
     trivet.compile(model := model_of(text), "cpu", max_shapes={"x": (3,)}).save(tmp_path / "loop.trivet")
     with trivet.load(tmp_path / "loop.trivet", "cpu") as session:
         check_session(session, model, runs)
+
+
+def test_a_bad_index_is_blamed_for_the_size_that_it_spoils():
+    model = model_of("""g (int64[3] table, int64[2, 1] i) => (float[N] y) {
+        sizes = Gather(table, i)
+        n = ReduceMax <keepdims = 0> (sizes)
+        axes = Constant <value = int64[1] {0}> ()
+        s = Unsqueeze(n, axes)
+        y = ConstantOfShape(s)
+    }""")
+    with trivet.load(model, "cpu", shapes={}) as session, pytest.raises(InputError, match=r"Gather.*index 7"):
+        session.run(feeds_of(model, dict(table=[1, 2, 2**50], i=[[0], [7]])))
+
+
+def test_a_plan_of_several_stages_is_timed_and_tuned():
+    text, runs = CASES["loop_that_grows"]
+    feeds = feeds_of(model := model_of(text), runs[0])
+    with trivet.load(model, "cpu", shapes={"x": (2,)}, tune=0.1) as session:
+        executable = session.executable({"x": (2,)})
+        assert executable.time(feeds) > 0
+        assert len(executable.time_launches(feeds)) == len(executable.plan.launches)
+        check_session(session, model, runs[:1])

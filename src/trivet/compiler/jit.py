@@ -18,10 +18,10 @@ from trivet.runtime.artifact import Artifact
 from trivet.runtime.artifact.extents import misfit
 from trivet.runtime.faults import keep_fp32_flags
 from trivet.runtime.loaded import LoadedPlans
-from trivet.runtime.measures import MisfitError
 from trivet.runtime.plans import PlanSource, preference, serves
 from trivet.runtime.pool import ResourcePool
 from trivet.runtime.signature import Variant, shapes_of
+from trivet.runtime.steering import MisfitError
 
 _log = logging.getLogger("trivet")
 _MOST_REFITS = 16

@@ -21,6 +21,7 @@ from trivet.compiler.ir.measures import word_of
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Problem, Task
 from trivet.compiler.kernels.assertions import Subject
+from trivet.compiler.kernels.assign import AssignProblem
 from trivet.compiler.kernels.cliffs import Roofline
 from trivet.compiler.levels import OrderedTask, arrange
 from trivet.compiler.memory import MemoryPlan
@@ -82,7 +83,7 @@ def link_ranges(
         guards=guards,
         output_extents=tuple(tuple(map(table.name, shape)) for shape in shapes),
         measures=tuple(Measure(x.name, word_of(x), x.lo, x.hi) for x in measures),
-        checks=tuple(assignments.checks),
+        checks=tuple(replace(x, assertions=linker.asserted_before[n]) for n, x in enumerate(assignments.checks, 1)),
         stages=tuple(stages) if measures else (),
     )
     return replace(built, plans=(replace(plan, formulas=tuple(table.formulas), extent_words=tuple(table.words)),))
@@ -111,6 +112,7 @@ class _Linker:
         self.launches: list[Launch] = []
         self._target, self._formulas, self._binaries, self._resident = target, formulas, binaries, resident
         self._keys: dict[StorageBlock, str] = {}
+        self.asserted_before: dict[int, int] = {}  # How many assertions precede each check, by its number.
         self._ends: tuple[int, ...] = ()  # The launches that nothing waits for yet.
         steps = [arrange(segment.tasks, target) for segment in segments]
         blocks = [
@@ -144,6 +146,8 @@ class _Linker:
         launches: list[Launch] = []
         lasts: list[int] = []  # The last launch of each step.
         for step, each in zip(steps, blocks, strict=True):
+            if isinstance(assignment := step.task.problem, AssignProblem):
+                self.asserted_before |= {number: len(self.assertions) for number, _ in assignment.checks}
             # A task's launches form a chain. All but one are skipped, and a skipped launch passes its waits on.
             depends_on = tuple(lasts[earlier] for earlier in step.depends_on)
             for (when, problem), used in zip(step.task.alternatives, each, strict=True):

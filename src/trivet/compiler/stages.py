@@ -12,7 +12,7 @@ from typing import Any
 
 from trivet.compiler.binaries import Binary
 from trivet.compiler.graph.control.blocks import Block, If, Program, While, blocks_in
-from trivet.compiler.ir import TRUE, Expr, Size, Symbol, capacity, is_static, measures_in, static
+from trivet.compiler.ir import TRUE, Expr, Size, Symbol, as_expr, capacity, measures_in
 from trivet.compiler.kernels import Problem, Task
 
 _MOST_IDLE_WORKGROUPS = 1 << 13
@@ -56,8 +56,6 @@ class Stager:
         self.loops: list[range] = []  # The segments of each.
         self._add(program)
         self._know(set(measures_in(*output_sizes)))
-        if self.stages[-1].when is not TRUE or self.stages[-1].repeats != 1:
-            self._open()
 
     def _add(self, program: Program) -> None:
         for item in program:
@@ -103,16 +101,17 @@ class Stager:
             return
         self._know(needs | {*measures_in(loop.trips)})
         launches = sum(len(task.alternatives) for block in blocks for task in self._tasks[block]) + 1
-        whole = is_static(loop.trips) and launches * static(loop.trips) <= _MOST_REPEATED_LAUNCHES
-        stage = self.stages[-1] if whole and loop.trips != 0 else self._open()
-        first, self._unread = len(stage.segments), self._unread | varying
+        self._unread |= varying
+        if isinstance(loop.trips, int) and 0 < launches * loop.trips <= _MOST_REPEATED_LAUNCHES:
+            first = len(self.stages[-1].segments)
+            self._add(loop.body)
+            self.stages[-1].segments[first:] *= loop.trips
+            return
+        test = self._open_on(as_expr(loop.trips) > 0)
         self._add(loop.body)
-        if whole and loop.trips != 0:
-            stage.segments[first:] *= static(loop.trips)
-        else:
-            stage.repeats = loop.trips
-            stage.needs |= {*measures_in(loop.trips)}
-            self._open()
+        self.stages[-1].repeats = loop.trips
+        self.stages[-1].needs |= {*measures_in(loop.trips)}
+        test.otherwise = self._open()
 
     def _needs(self, block: Block) -> set[Symbol]:
         """The measures that the host must know to launch the block."""
@@ -128,7 +127,7 @@ class Stager:
     def _know(self, measures: set[Symbol]) -> None:
         if measures & self._unread:
             stage = self.stages[-1]
-            (self._open() if stage.segments or stage.when is not TRUE else stage).reads = True
+            (self._open() if stage.segments else stage).reads = True
             self._unread = frozenset()
         self.stages[-1].needs |= measures
 
@@ -137,7 +136,9 @@ class Stager:
         return self.stages[-1]
 
     def _open_on(self, condition: Expr) -> Draft:
+        """A stage that only tests. What follows it gets no sizes unless it runs, since they may then make no sense."""
         stage = self._open()
         self._know(set(measures_in(condition)))
         stage.when = condition
+        self._open()
         return stage

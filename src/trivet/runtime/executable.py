@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import time
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trivet.errors import InputError, UsageError
-from trivet.runtime import reservations
+from trivet.runtime import reservations, timing
 from trivet.runtime.artifact import Artifact, Plan, TensorSpec, tensor_bytes
 from trivet.runtime.artifact.extents import Extents
 from trivet.runtime.artifact.plan import RANDOM_BYTES
@@ -28,18 +27,14 @@ from trivet.runtime.device import (
     RunsRoundTrips,
     Span,
     owned,
-    resized,
 )
 from trivet.runtime.dlpack import DeviceInput
 from trivet.runtime.faults import FaultWords, check_indices
-from trivet.runtime.measures import Measures
 from trivet.runtime.pool import ResourcePool
 from trivet.runtime.results import ResultPool
 from trivet.runtime.signature import check_feeds
 from trivet.runtime.stages import InputShapes, LoadedStage, Recorded
-
-_TIMING_SECONDS = 1e-3  # A launch is repeated for about this long, to amortise the cost of starting a replay.
-_MAX_REPEATS = 50
+from trivet.runtime.steering import Steering
 
 
 class Executable:
@@ -47,7 +42,6 @@ class Executable:
 
     def __init__(self, device: Device, artifact: Artifact, plan: Plan, pool: ResourcePool | None = None) -> None:
         self.plan, self._device, roomy = plan, device, bool(plan.axes or plan.measures)
-        self._shapes: InputShapes | None = None  # Of the last run.
         self._new_memory = device.reserve if roomy and isinstance(device, ReservesMemory) else device.allocate
         self._resources = ExitStack()
         self._finalizer = weakref.finalize(self, self._resources.close)
@@ -60,15 +54,15 @@ class Executable:
             self._extents = [self._allocate(8 * len(plan.extent_words))] if plan.extent_words else []
             self._random = [self._allocate(RANDOM_BYTES)] if plan.is_random else []
             self.faults = FaultWords(device, plan, self._zeros(plan.fault_bytes)) if plan.assertions else None
-            self._measures = Measures(device, plan, self._allocate(plan.measure_bytes)) if plan.measures else None
-            self._stages = LoadedStage.all_of(device, plan, self._load(artifact, pool), self._resources)
+            self._measures = [self._allocate(plan.measure_bytes)] if plan.measures else []
+            stages = LoadedStage.all_of(device, plan, self._load(artifact, pool), self._resources)
+            self._steering = Steering(device, plan, stages, self._extents, self._measures, self.faults)
             self._round_trip = self._make_round_trip()
             self._results = self._resources.enter_context(closing(ResultPool()))
-            self._idle = owned(device.record([]), self._resources) if plan.measures else None
             if roomy:
                 reservations.require_memory(0)
             else:
-                self._stages[0].at(self._capacities)
+                stages[0].at(self._capacities)
         except BaseException:
             self.close()
             raise
@@ -76,10 +70,7 @@ class Executable:
     @property
     def extents(self) -> Extents:
         """Those of the last run."""
-        shapes = dict(zip(self._inputs, self._shapes or self._capacities, strict=True))
-        return Extents(
-            self.plan, shapes, self._measures.values if self._measures and self._shapes is not None else None
-        )
+        return self._steering.extents
 
     @property
     def memory_bytes(self) -> int:
@@ -94,39 +85,21 @@ class Executable:
 
     def run_unchecked(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """`run`, for contiguous arrays that are known to have the plan's names and types, and shapes that fit it."""
-        self._require_open()
-        for bounds in self.plan.indices:
-            check_indices(bounds, arrays[bounds.name])
-        inputs = [arrays[name] for name in self._inputs]
-        shapes = tuple([array.shape for array in inputs])
-        if self._random:
-            inputs.append(self._pool.random)
-        status: list[NDArray[Any]] = []
-        if self.faults:
-            self.faults.arm()
-        if measures := self._measures:
-            measures.arm()
-            status.append(measures.words)
-        if len(self._stages) > 1:
-            self._stages[0].at(shapes, self._measured())  # It refuses shapes that the buffers have no room for.
-            for span, array in zip([*self._inputs.values(), *self._random], inputs, strict=True):
+        size, inputs = self._start(arrays)
+        if len(self._steering.stages) > 1:
+            for span, array in inputs:
                 self._device.upload(span, array)
-            size, inputs = self._steer(shapes), []
-        else:
-            size = self._stages[0].at(shapes, self._measured())
-        self._shapes, results = shapes, self._results.empty(size.outputs)
+            size, inputs = self._steering.run_to_last(), []
+        sources, results = [array for _, array in inputs], self._results.empty(size.outputs)
         if self._extents:
-            inputs.append(size.sizing.words)
+            sources.append(size.sizing.words)
+        status: list[NDArray[Any]] = [self._steering.words] if self._measures else []
         if self.faults:
-            self.faults.extents = size.sizing.extents
             status.append(self.faults.host_copy())
-        self._round_trip(inputs, size.recording, [*status, *results])
-        if measures:
-            measures.finish()
-        if self.faults:
-            self.faults.raise_first(self.extents if measures else None)
-        if self._random:
-            self._pool.count_run()
+        self._round_trip(sources, size.recording, [*status, *results])
+        if self._measures:
+            self._steering.finish()
+        self._end()
         return dict(zip(self._outputs, results, strict=True))
 
     def run_on_gpu(
@@ -137,30 +110,17 @@ class Executable:
         It doesn't wait for its kernels, so the caller must check `faults` later. It does download `pending`, the
         fault words of the previous run.
         """
-        self._require_open()
-        for bounds in self.plan.indices:
-            if isinstance(array := tensors[bounds.name], np.ndarray):  # Reading a GPU tensor would stall the GPU.
-                check_indices(bounds, array)
-        shapes = tuple([tensors[name].shape for name in self._inputs])
-        size = self._stages[0].at(shapes, self._measured(arming=True))
-        inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
-        inputs += [(span, self._pool.random) for span in self._random]
-        if self.faults and self.faults is not pending:
-            self.faults.arm()
-        self._shapes, recording = shapes, size.recording
-        if self._measures and self._idle and (len(self._stages) > 1 or self.plan.checks):
+        size, inputs = self._start(tensors, arm=self.faults is not pending)
+        recording = size.recording
+        if len(self._steering.stages) > 1 or self.plan.checks:
             interop.run(inputs, self._idle, [], pending)
-            self._replay(size := self._steer(shapes))
-            if self.plan.checks:
-                self._measures.read()
-                self._measures.finish()
-            inputs, recording, pending = [], self._idle, None
-        elif self._extents:
-            inputs.append((self._extents[0], size.sizing.words))
+            size, inputs, recording, pending = self._steering.run_to_end(), [], self._idle, None
+        else:
+            inputs += [(span, size.sizing.words) for span in self._extents]
         outputs = [(span, *output) for span, output in zip(self._outputs.values(), size.outputs, strict=True)]
         results = interop.run(inputs, recording, outputs, pending)
         if self.faults:
-            self.faults.extents = size.sizing.extents
+            self.faults.extents = self.extents
         if self._random:
             self._pool.count_run()
         return dict(zip(self._outputs, results, strict=True))
@@ -169,33 +129,17 @@ class Executable:
         self, interop: DlpackInterop, tensors: Mapping[str, Tensor], place: Place, stream: int, *, recurs: bool
     ) -> Repeat | None:
         """`run_unchecked`, from and to memory that is the caller's. See `Session.run_bound`."""
-        self._require_open()
-        for bounds in self.plan.indices:
-            if isinstance(array := tensors[bounds.name], np.ndarray):
-                check_indices(bounds, array)
-        shapes = tuple([tensors[name].shape for name in self._inputs])
-        size = self._stages[0].at(shapes, self._measured(arming=True))
-        inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
-        inputs += [(span, self._pool.random) for span in self._random]
-        if self.faults:
-            self.faults.arm()
-        self._shapes, recording = shapes, size.recording
-        extents = [(span, size.sizing.words) for span in self._extents]
-        if self._measures and self._idle:  # The outputs' shapes are known only at the end.
+        size, inputs = self._start(tensors)
+        recording, extents = size.recording, [(span, size.sizing.words) for span in self._extents]
+        if self._measures:  # The outputs' shapes are known only at the end.
             interop.exchange(inputs, None, [])
-            self._replay(size := self._steer(shapes))
-            self._measures.read()
-            self._measures.finish()
-            inputs, extents, recording = [], [], self._idle
+            size, inputs, extents, recording = self._steering.run_to_end(), [], [], self._idle
         places = zip(self._outputs.items(), size.outputs, strict=True)
         outputs = [(span, x) for (name, span), output in places if (x := place(name, *output)) is not None]
         if self.faults:
-            self.faults.extents = size.sizing.extents
+            self.faults.extents = self.extents
         (run := BoundRun(interop, stream, inputs, extents, recording, outputs, self.faults)).run()
-        if self.faults:
-            self.faults.raise_first(self.extents if self._measures else None)
-        if self._random:
-            self._pool.count_run()
+        self._end()
         return run.repeater(self._finalizer) if recurs and not (self._measures or self._random) else None
 
     def time(self, last: Mapping[str, Any] | None = None, *, queued: int = 0) -> float:
@@ -205,41 +149,11 @@ class Executable:
         That many `queued` replays go just before the timed one, so that the device is under load and need not wait.
         A plan of several stages is timed on the host's clock, with all that the host does between them.
         """
-        shapes = self._prepare_timing(last)
-        if self._measures and len(self._stages) > 1:
-            self._measures.read()
-            start = time.perf_counter()
-            self._replay(self._steer(shapes))
-            self._measures.read()
-            return time.perf_counter() - start
-        size = self._stages[0].at(shapes, self._measured())
-        self._write_extents(size)
-        for _ in range(queued):
-            self._device.replay(size.recording)
-        return self._device.time(size.recording)
+        return timing.time_run(self._device, self._steering, self._prepare_timing(last), queued)
 
     def time_launches(self, last: Mapping[str, Any] | None = None) -> list[float]:
         """The seconds of each launch by itself, with warm caches, over all the times that a run makes it."""
-        shapes, seconds = self._prepare_timing(last), {stage: [0.0] * len(stage.calls) for stage in self._stages}
-
-        def time_stage(stage: LoadedStage, size: Recorded, repeats: int = 1) -> None:
-            self._write_extents(size)
-            for index, call in enumerate(resized(stage.calls, size.sizing.launches)):
-                seconds[stage][index] += self._time_call(call) * repeats if call.grid else 0
-
-        def visit(stage: LoadedStage, size: Recorded, repeats: int = 1) -> None:
-            visits.setdefault(stage, (size, []))[1].append(repeats)
-            self._replay(size, repeats)
-
-        if not self._measures:
-            time_stage(self._stages[0], self._stages[0].at(shapes))
-            return seconds[self._stages[0]]
-        visits: dict[LoadedStage, tuple[Recorded, list[int]]] = {}
-        visit(self._stages[-1], self._steer(shapes, visit))
-        self._measures.read()
-        for stage, (size, repeats) in visits.items():
-            time_stage(stage, size, sum(repeats))
-        return [each for stage in self._stages for each in seconds[stage]]
+        return timing.time_launches(self._device, self._steering, self._prepare_timing(last))
 
     def close(self) -> None:
         """Free its memory and kernels. The device stays open."""
@@ -258,7 +172,7 @@ class Executable:
             ("counters", ""): self._zeros(self.plan.counter_bytes).memory,
             **({("faults", ""): self.faults.span.memory} if self.faults else {}),
             **({("extents", ""): self._extents[0].memory} if self._extents else {}),
-            **({("measures", ""): self._measures.span.memory} if self._measures else {}),
+            **({("measures", ""): self._measures[0].memory} if self._measures else {}),
             **({("random", ""): self._random[0].memory} if self._random else {}),
             **{("input", name): span.memory for name, span in self._inputs.items()},
             **{("output", name): span.memory for name, span in self._outputs.items()},
@@ -289,41 +203,36 @@ class Executable:
     def _capacities(self) -> InputShapes:
         return tuple(tuple(map(int, spec.shape)) for spec in self.plan.inputs)
 
-    def _measured(self, *, arming: bool = False) -> Sequence[int]:
-        if self._measures and arming:
-            self._measures.arm()
-        return self._measures.values if self._measures else ()
+    @functools.cached_property
+    def _idle(self) -> Resource:
+        """A recording of nothing, for a call that only copies."""
+        return owned(self._device.record([]), self._resources)
 
-    def _steer(self, shapes: InputShapes, run: Callable[[LoadedStage, Recorded, int], None] | None = None) -> Recorded:
-        """Run the stages that come before the last, and give the last's size."""
-        assert self._measures
-        loaded, measured = self._stages[0], self._measures.values
-        while True:
-            if (stage := loaded.stage).reads:
-                self._measures.read()
-                measured = self._measures.values
-            size = loaded.at(shapes, measured)
-            if loaded is self._stages[-1]:
-                return size
-            if taken := size.sizing.extents[stage.when]:
-                repeats = size.sizing.extents[stage.repeats]
-                run(loaded, size, repeats) if run else self._replay(size, repeats)
-            loaded = self._stages[stage.then if taken else stage.otherwise]
+    def _start(self, tensors: Mapping[str, Any], *, arm: bool = True) -> tuple[Recorded, list[tuple[Span, Any]]]:
+        """The size of a run's first stage, and all that must be copied in before it."""
+        self._require_open()
+        for bounds in self.plan.indices:
+            if isinstance(array := tensors[bounds.name], np.ndarray):  # Reading a GPU tensor would stall the GPU.
+                check_indices(bounds, array)
+        inputs = [(span, tensors[name]) for name, span in self._inputs.items()]
+        size = self._steering.start(tuple([tensor.shape for _, tensor in inputs]))
+        if self._random:
+            inputs.append((self._random[0], self._pool.random))
+        if self.faults and arm:
+            self.faults.arm()
+        return size, inputs
 
-    def _replay(self, size: Recorded, repeats: int = 1) -> None:
-        if size.sizing.launches.grids:
-            self._write_extents(size)
-            for _ in range(repeats):
-                self._device.replay(size.recording)
-
-    def _write_extents(self, size: Recorded) -> None:
-        for span in self._extents:
-            self._device.upload(span, size.sizing.words)
+    def _end(self) -> None:
+        """Call this once a run's fault words have been downloaded."""
+        if self.faults and self.faults.any_set():
+            self.faults.raise_first(self.extents)
+        if self._random:
+            self._pool.count_run()
 
     def _make_round_trip(self) -> RoundTrip:
         device = self._device  # A closure over `self` would be a cycle, and delay freeing.
-        fed = [*self._inputs.values(), *self._random] if len(self._stages) == 1 else []
-        status = [each.span for each in (self._measures, self.faults) if each]
+        fed = [*self._inputs.values(), *self._random] if len(self._steering.stages) == 1 else []
+        status = [*self._measures, *([self.faults.span] if self.faults else [])]
         inputs, outputs = [*fed, *self._extents], [*status, *self._outputs.values()]
         if isinstance(device, RunsRoundTrips):
             return device.round_trip(inputs, outputs, self._resources)
@@ -346,20 +255,17 @@ class Executable:
             for spec, offset in zip(specs, offsets or [None] * len(specs), strict=True)
         }
 
-    def _prepare_timing(self, feeds: Mapping[str, Any] | None) -> InputShapes:
+    def _prepare_timing(self, feeds: Mapping[str, Any] | None) -> Recorded:
         self._require_open()
-        arrays = {} if feeds is None else self._checked(feeds)
-        shapes = tuple(array.shape for array in arrays.values()) or self._shapes or self._capacities
-        self._stages[0].at(shapes, self._measured(arming=True))
-        if self._shapes is None:
-            for span in *self._inputs.values(), *self._random:
-                self._device.fill(span, 0)
-        self._shapes = shapes
+        arrays, last = {} if feeds is None else self._checked(feeds), self._steering.shapes
+        size = self._steering.start(tuple(array.shape for array in arrays.values()) or last or self._capacities)
+        for span in (*self._inputs.values(), *self._random) if last is None else ():
+            self._device.fill(span, 0)
         if self.faults:
             self.faults.stale = True  # Nobody checks a timed replay.
         for name, array in arrays.items():
             self._device.upload(self._inputs[name], array)
-        return shapes
+        return size
 
     def _allocate(self, nbytes: int) -> Span:
         return Span(owned(self._new_memory(nbytes), self._resources), 0, nbytes)
@@ -368,16 +274,6 @@ class Executable:
         span = self._allocate(nbytes)
         self._device.fill(span, 0)
         return span
-
-    def _time_call(self, call: Call) -> float:
-        once = self._fastest([call], replays=1)
-        repeats = min(int(_TIMING_SECONDS / max(once, 1e-9)) + 1, _MAX_REPEATS)
-        return self._fastest([call] * repeats, replays=2) / repeats
-
-    def _fastest(self, calls: Sequence[Call], replays: int) -> float:
-        with ExitStack() as owner:
-            recording = owned(self._device.record([replace(call, depends_on=None) for call in calls]), owner)
-            return min(self._device.time(recording) for _ in range(replays))
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:

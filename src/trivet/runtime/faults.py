@@ -39,16 +39,19 @@ class FaultWords:
         """Wait for the device, and update the host's copy."""
         self._device.download(self.span, self.host_copy())
 
-    def raise_first(self, extents: Extents | None = None) -> None:
-        """Raise for the earliest failed assertion in the host's copy, since it may have caused the later ones."""
+    def any_set(self) -> bool:
+        """Whether the host's copy has a fault."""
         self.stale = bool(np.count_nonzero(self._words))
-        if not self.stale:
-            return
-        if failed := [each for each in self.assertions if self._words[each.word]]:
+        return self.stale
+
+    def raise_first(self, extents: Extents | None = None, among: int | None = None) -> None:
+        """Raise for the earliest failure `among` the first so many assertions. It may have caused the later ones."""
+        if self.any_set() and (failed := [each for each in self.assertions[:among] if self._words[each.word]]):
             first = failed[0]
             if first.kind == "index":
-                assert self._words_extents
-                raise _out_of_range(first, int(self._words[first.word]), extents or self._words_extents)
+                extents = extents or self._words_extents
+                assert extents
+                raise _out_of_range(first, int(self._words[first.word]), extents)
             raise _overflow(first, tuple(dict.fromkeys(node for each in failed for node in each.keep_fp32)))
 
 

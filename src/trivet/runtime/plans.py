@@ -17,9 +17,9 @@ from trivet.runtime.device import DeviceInfo
 from trivet.runtime.executable import Executable
 from trivet.runtime.faults import keep_fp32_flags
 from trivet.runtime.loaded import LoadedPlans
-from trivet.runtime.measures import MisfitError
 from trivet.runtime.pool import ResourcePool
 from trivet.runtime.signature import Shapes, Variant
+from trivet.runtime.steering import MisfitError
 
 _log = logging.getLogger("trivet")
 

@@ -26,7 +26,6 @@ from trivet.runtime.executable import Executable
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.loaded import LoadedPlans
 from trivet.runtime.marshalling import Marshaller
-from trivet.runtime.measures import MisfitError
 from trivet.runtime.padding import Padding, is_padded, pad
 from trivet.runtime.plans import ArtifactPlans, PlanSource, runnable
 from trivet.runtime.signature import (
@@ -38,6 +37,7 @@ from trivet.runtime.signature import (
     shapes_of,
     wrong_type,
 )
+from trivet.runtime.steering import MisfitError
 from trivet.support.extras import numpy_type
 
 _T = TypeVar("_T")

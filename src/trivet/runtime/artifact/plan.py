@@ -77,6 +77,7 @@ class Check:
     node: str  # "the Range node 'frames'".
     reason: str = ""  # The condition that was assumed, or what is wrong if one that is required fails.
     measure: int = 0  # The one that must be within its range, for `capacity`.
+    assertions: int = 0  # How many of the plan's assertions come before it.
 
 
 @dataclass(frozen=True)
