@@ -34,7 +34,7 @@ from trivet.errors import ModelError, UnsupportedError
         ("(int32[2] x)", "y = Neg(x)", ModelError, "declared as float32.*computes it as int32"),
         (
             "(float[6] x, int64[2,2] z)",
-            "s = ReduceMax<axes=[0], keepdims=0>(z) y = Reshape(x, s)",
+            "s = ReduceMax<axes=[0], keepdims=0>(z) y = Unsqueeze(x, s)",
             UnsupportedError,
             "input 's' depending on the data",
         ),
