@@ -66,9 +66,9 @@ def bench(
         host = [host_to_host() for _ in range(runs)]
         last = feeds if executable.plan.axes else _padded(feeds, executable.plan)
         on_device = [executable.time(last) for _ in range(runs)]
+        extents = executable.extents
         each_kernel = np.median([executable.time_launches(last) for _ in range(_KERNEL_ROUNDS)], axis=0)
         info, plan = session.device, executable.plan
-    extents = Extents(plan, shapes_of(last))
     ceilings = _ceilings(info, plan)  # Measured last, when the model's memory has been freed.
     report: dict[str, Any] = {
         "device": info.name,
@@ -79,7 +79,7 @@ def bench(
         "latency_ms": {"host": _percentiles(host), "device": _percentiles(on_device)},
         "runs_per_second": runs / sum(host),
         "ceilings": ceilings and asdict(ceilings),
-        "kernels": _kernels(plan.launches, extents, each_kernel.tolist(), ceilings),
+        "kernels": _kernels(plan, extents, each_kernel.tolist(), ceilings),
     }
     if trace is not None:
         write_trace(trace, f"{info.name} ({info.description})", report["kernels"])
@@ -122,31 +122,34 @@ def _ceilings(device: DeviceInfo, plan: Plan) -> Ceilings | None:
     return None
 
 
-def _kernels(
-    launches: Sequence[Launch], extents: Extents, times: Sequence[float], ceilings: Ceilings | None
-) -> list[dict[str, Any]]:
+def _kernels(plan: Plan, extents: Extents, times: Sequence[float], ceilings: Ceilings | None) -> list[dict[str, Any]]:
     def ratio(amount: float, seconds: float) -> float:
         return amount / seconds if seconds > 0 else 0.0  # A kernel can be quicker than the timer's resolution.
 
-    def roofline(launch: Launch, seconds: float) -> dict[str, Any]:
-        if ceilings is None:
-            return {"bound": None, "ceiling_fraction": None}
-        bound, least = ceilings.bound(extents[launch.flops], extents[launch.traffic_bytes])
-        return {"bound": bound, "ceiling_fraction": ratio(least, seconds)}
+    def rates(launch: Launch, seconds: float, *, repeated: bool) -> dict[str, Any]:
+        """A launch in a loop has none: its time is that of all the iterations."""
+        flops, nbytes = extents[launch.flops], extents[launch.traffic_bytes]
+        bound, least = ceilings.bound(flops, nbytes) if ceilings else (None, 0)
+        known = {
+            "flops_per_second": ratio(flops, seconds),
+            "bytes_per_second": ratio(nbytes, seconds),
+            "bound": bound,
+            "ceiling_fraction": ratio(least, seconds) if bound else None,
+        }
+        return dict.fromkeys(known) if repeated else known
 
-    total = sum(times)
+    total, repeated = sum(times), plan.repeated_launches
     return [
         display.launch_json(launch, extents)
-        | {
-            "time_ms": seconds * 1e3,
-            "share": ratio(seconds, total),
-            "flops_per_second": ratio(extents[launch.flops], seconds),
-            "bytes_per_second": ratio(extents[launch.traffic_bytes], seconds),
-        }
-        | roofline(launch, seconds)
-        for launch, seconds in zip(launches, times, strict=True)
-        if extents[launch.grid]
+        | {"time_ms": seconds * 1e3, "share": ratio(seconds, total)}
+        | rates(launch, seconds, repeated=number in repeated)
+        for number, (launch, seconds) in enumerate(zip(plan.launches, times, strict=True))
+        if (seconds if plan.measures else extents[launch.grid])  # A branch that was not taken has no time.
     ]
+
+
+def _billions(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate / 1e9:,.1f}"
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -167,8 +170,8 @@ def _print_report(report: dict[str, Any]) -> None:
                 kernel["summary"],
                 f"{kernel['time_ms']:.4f}",
                 f"{kernel['share']:.1%}",
-                f"{kernel['flops_per_second'] / 1e9:,.1f}",
-                f"{kernel['bytes_per_second'] / 1e9:,.1f}",
+                _billions(kernel["flops_per_second"]),
+                _billions(kernel["bytes_per_second"]),
                 f"{kernel['ceiling_fraction']:.0%}" if kernel["bound"] else "-",
                 kernel["bound"] or "-",
                 display.fused(kernel["ops"]),
@@ -178,6 +181,8 @@ def _print_report(report: dict[str, Any]) -> None:
     )
     display.print_cliffs(report["kernels"])
     print("\nEach kernel was timed by itself with warm caches, so the times need not add up to the model's.")
+    if any(kernel["flops_per_second"] is None for kernel in report["kernels"]):
+        print("A kernel with no rates is in a loop, and its time is that of all the iterations.")
     if ceilings := report["ceilings"]:
         print(
             f"Ceilings, measured now: {ceilings['flops_per_second'] / 1e9:,.1f} GFLOP/s in a "

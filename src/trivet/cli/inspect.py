@@ -100,6 +100,9 @@ def plan_json(plan: Plan, known: shapes.Shapes) -> dict[str, Any]:
         "values": {name: display.flat(array) for name, array in Variant.of(plan).values.items()},
         "axes": [asdict(axis) for axis in plan.axes],
         "guards": [{"node": guard.node, "condition": guard.condition} for guard in plan.guards],
+        "measures": [{"name": x.name, "node": x.node, "least": x.least, "most": x.most} for x in plan.measures],
+        "checks": [{"kind": x.kind, "node": x.node, "reason": x.reason} for x in plan.checks],
+        "stages": [asdict(stage) for stage in plan.stages],
         "shapes": sizes,
         "arena_bytes": plan.arena_bytes,
         "live_bytes": plan.live_bytes,
@@ -140,6 +143,8 @@ def _print_plan(plan: Plan, known: shapes.Shapes) -> None:
             for i, x in enumerate(plan.launches)
         ),
     )
+    if plan.measures:
+        _print_steering(plan)
     display.print_cliffs([display.launch_json(launch, extents) for launch in plan.launches])
 
 
@@ -152,6 +157,36 @@ def _print_axes(plan: Plan) -> None:
     display.print_table(["Axis", "Sizes", "Inputs"], map(row, plan.axes))
     for guard in plan.guards:
         print(display.plain(f"Guard: {guard.node} needs {guard.condition}"))
+
+
+def _print_steering(plan: Plan) -> None:
+    """The sizes that the data decides, of which the launches are shown at the most, and what the host does."""
+    guessed = {check.measure for check in plan.checks if check.kind == "capacity"}
+    print("\nThe data decides these sizes:")
+    display.print_table(
+        ["Size", "Range", "Limit"],
+        (
+            (x.name, f"{x.least:,} to {x.most:,}", f"More needs --max-size {x.node}=N" * (number in guessed))
+            for number, x in enumerate(plan.measures)
+        ),
+    )
+    for check in (check for check in plan.checks if check.kind == "assumed"):
+        print(display.plain(f"Guard: {check.node} needs {check.reason}"))
+    if len(plan.stages) > 1:
+        print("\nThe host queues these stages:")
+        display.print_table([">Stage", "Launches", "Steering"], (_stage_row(plan, i) for i in range(len(plan.stages))))
+
+
+def _stage_row(plan: Plan, number: int) -> tuple[int, str, str]:
+    stage, start = plan.stages[number], plan.stages[number - 1].stop if number else 0
+    launches = {0: "none", 1: f"#{start}"}.get(stage.stop - start, f"#{start} to #{stage.stop - 1}")
+    steps = {
+        "waits for the sizes": stage.reads,
+        f"may go to stage {stage.otherwise} instead": stage.when != 1,
+        f"runs {'several' if isinstance(stage.repeats, str) else stage.repeats} times": stage.repeats != 1,
+        f"goes on at stage {stage.then}": number + 1 not in (stage.then, len(plan.stages)),
+    }
+    return number, launches, ", ".join(step for step, taken in steps.items() if taken)
 
 
 def _print_sources(artifact: Artifact, plan: Plan) -> None:

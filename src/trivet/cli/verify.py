@@ -16,7 +16,13 @@ from trivet.runtime.faults import keep_fp32_flags
 if TYPE_CHECKING:
     from trivet.tools.verify import Discrepancy, Verification
 
-_HEADINGS = {"overflow": "Overflow", "underflow": "Underflow", "rounding": "Rounding", "fault": "A fault in Trivet"}
+_HEADINGS = {
+    "overflow": "Overflow",
+    "underflow": "Underflow",
+    "rounding": "Rounding",
+    "randomness": "Random numbers",
+    "fault": "A fault in Trivet",
+}
 
 
 def verify(
@@ -79,6 +85,8 @@ def _show(report: Verification) -> None:
 def _remedies(finding: Discrepancy, precision: str | None) -> list[str]:
     if finding.kind == "fault":
         return ["Please report it, with the model and the command. Until then, try another --device or --precision."]
+    if finding.kind == "randomness":
+        return ["Give inputs that scale the noise to zero, or name outputs that have none with --only."]
     remedies = []
     if finding.keep_fp32:
         remedies.append(f"The outputs agree with: --precision {precision} {keep_fp32_flags(finding.keep_fp32)}")

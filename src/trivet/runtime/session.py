@@ -67,6 +67,7 @@ class Session:
         self._open: tuple[LoadedPlans, PlanSource] | None = LoadedPlans(device), source
         self._kept: dict[object, Variant] = {}  # By `Variant.key`.
         self._pending_faults: FaultWords | None = None  # Of a run on GPU tensors that nothing has waited for.
+        self.before_refit: Callable[[Executable, MisfitError], None] = lambda *_: None  # It may raise, to forbid one.
         self._process = os.getpid()
         _sessions.add(self)
 
@@ -192,7 +193,9 @@ class Session:
         """Run a variant's plan on zeros. Those may be no valid input, so what its kernels assert is ignored."""
         zeros = {x.name: np.zeros(variant.shapes[x.name], numpy_type(x.dtype)) for x in self._inputs}
         with self._lock, suppress(InputError):
-            self.executable(variant.shapes, variant.values).run({**zeros, **variant.values})
+            executable = self.executable(variant.shapes, variant.values)
+            if not executable.plan.repeated_launches:  # On zeros, a loop might never end.
+                executable.run({**zeros, **variant.values})
 
     def pinned(self, array: NDArray[Any]) -> AbstractContextManager[None]:
         """Page-lock an array for the block, so that CUDA and ROCm upload inputs within it without a staging copy."""
@@ -317,6 +320,7 @@ class Session:
             try:
                 return run(tried[-1], arrays)
             except MisfitError as misfit:
+                self.before_refit(tried[-1], misfit)
                 loaded, source = self._require_open()
                 variant = self._bind(shapes_of(arrays), {name: arrays[name] for name in self._deciding})
                 tried.append(source.refit(variant, misfit, tried, loaded))

@@ -228,6 +228,16 @@ class Plan:
         return 8 * max((measure.word + 1 for measure in self.measures), default=0)
 
     @property
+    def repeated_launches(self) -> set[int]:
+        """Those that one run may make several times."""
+        starts = [0, *(stage.stop for stage in self.stages)]
+        repeated: set[int] = set()
+        for number, stage in enumerate(self.stages[:-1]):
+            if stage.then <= number or stage.repeats != 1:
+                repeated.update(range(starts[min(stage.then, number)], stage.stop))
+        return repeated
+
+    @property
     def is_random(self) -> bool:
         return any(each.space == "random" for launch in self.launches for each in launch.arguments)
 

@@ -22,10 +22,10 @@ from trivet.serving.groups import ShapeGroup, most_rows
 from trivet.serving.http.confined import ConfinedCompiler
 from trivet.serving.http.proposals import Proposals, has_rows, with_batch_axis
 from trivet.serving.http.protocol import RequestError
-from trivet.serving.http.settings import Settings
+from trivet.serving.http.refits import RefitBudget
+from trivet.serving.http.settings import DEFAULT_COMPILES, Settings
 from trivet.serving.http.threads import in_background
 
-DEFAULT_COMPILES = 32
 _MOST_ROUTES = 4096
 _log = logging.getLogger("trivet")
 
@@ -84,6 +84,7 @@ class PlanRegistry:
                 source, self.session.device.targets[0], settings.precision, settings.keep_fp32
             )
             self._load_model(self._compiler, variants)
+            self.session.before_refit = RefitBudget(settings.max_compiles).charge
         for plan in self.plans:
             if not misfit(plan, (full := Variant.of(plan)).shapes):  # Capacities need not be valid together.
                 self.session.warm_up(full)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from trivet.runtime.signature import Shapes, Values
 
+DEFAULT_COMPILES = 32
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import onnx
@@ -15,11 +15,11 @@ from trivet.compiler.frontend.scopes import separate_scopes
 from trivet.compiler.graph.passes.precision import HALVES, supports_half
 from trivet.compiler.ir import BF16, F16, F32, TF32
 from trivet.compiler.ir.semantics import Array
-from trivet.errors import UsageError
-from trivet.runtime import open_device
-from trivet.runtime.marshalling import Marshaller, as_arrays
+from trivet.errors import Fp16OverflowError, UsageError
+from trivet.runtime import Executable, Session, open_device
+from trivet.runtime.measures import MisfitError
 from trivet.runtime.signature import shapes_of
-from trivet.tools.verify.experiment import Experiment, run_past_overflow
+from trivet.tools.verify.experiment import Experiment, as_given, run_past_overflow
 from trivet.tools.verify.localise import locate_fault
 from trivet.tools.verify.precision import blame_precision
 from trivet.tools.verify.reference import Reference, half_types
@@ -49,10 +49,11 @@ def verify(
     oracle = Reference(selected, reference)
     ahead = api.ahead_of(model, feeds, max_shapes)
     with api.load(model, device, precision=precision, keep_fp32=keep_fp32, **ahead) as session:
-        executable, info = session.executable(shapes_of(feeds), ahead["values"]), session.device
+        executable, info = _fitting(session, feeds, ahead["values"]), session.device
         actual, overflow = run_past_overflow(executable, feeds)
+        plan, extents = executable.plan, executable.extents
     expected = oracle.run(oracle.proto, feeds)
-    precision = executable.plan.precision
+    precision = plan.precision
     types = half_types(oracle.proto) | {{"tf32": TF32, **HALVES}[precision] if precision else F32}
     limit = max(_TOLERANCES.get(dtype, 0) for dtype in types) if tolerance is None else tolerance
     errors = _errors(model, actual, expected)
@@ -64,22 +65,18 @@ def verify(
         return report
 
     _log.info("The outputs differ. Looking for the cause.")
-    if model.ports:  # The experiments below follow plain tensors.
-        with api.load(model, info.name, **ahead) as session:
-            in_own_types = _errors(model, session.run_tensors(feeds), expected)
-        if precision and max(in_own_types.values()) <= limit:
-            detail = f"The outputs agree without {precision}. In such a model, the node can't be found."
-            return replace(report, finding=Discrepancy("rounding", None, None, detail))
-        return replace(report, finding=Discrepancy("fault", None, None, "In such a model, the node can't be found."))
+    if plan.is_random:
+        return replace(report, finding=Discrepancy("randomness", None, None, "The reference draws other ones."))
+    measured = dict(zip(plan.measures, extents.values[len(plan.axes) :], strict=False))
     with closing(open_device(info.name)) as opened:
-        experiment = Experiment(selected, feeds, expected, limit, opened)
-        if executable.plan.axes and experiment.passes(precision, keep_fp32):
+        experiment = Experiment(selected, feeds, expected, limit, opened, measured)
+        if plan.axes and experiment.passes(precision, keep_fp32):
             detail = "The plan for exactly these shapes agrees. The one with run-time axes does not, so use `--shape`."
             return replace(report, finding=Discrepancy("fault", None, None, detail))
         if precision == "tf32" and experiment.passes(None, ()):
             detail = "The outputs agree in fp32, so rounding the operands to TF32 has moved them."
             return replace(report, finding=Discrepancy("rounding", None, None, detail))
-        finding = blame_precision(experiment, precision, keep_fp32)
+        finding = (blame_precision if experiment.is_one_graph else _blame_whole)(experiment, precision, keep_fp32)
         finding = finding or locate_fault(experiment, oracle, precision, keep_fp32)
         if precision == "fp16" and finding.kind in ("overflow", "underflow") and supports_half(experiment.target, BF16):
             coarse = replace(experiment, tolerance=_TOLERANCES[BF16] if tolerance is None else tolerance)
@@ -87,9 +84,33 @@ def verify(
     return replace(report, finding=finding)
 
 
-def _errors(model: Model, tensors: Mapping[str, Array], expected: Mapping[str, Array]) -> dict[str, float]:
+def _fitting(session: Session, feeds: Mapping[str, Array], values: Mapping[str, Array]) -> Executable:
+    """The plan that was compiled ahead or, if the data gives it sizes that it can't take, the one that replaces it."""
+    executable = session.executable(shapes_of(feeds), values)
+    try:
+        with suppress(Fp16OverflowError):
+            if executable.plan.checks:
+                executable.run(feeds)
+    except MisfitError as misfit:
+        _log.warning("An artifact needs more options for these inputs: %s. Checking a plan that takes them.", misfit)
+        session.run_tensors(feeds)
+    return session.executable(shapes_of(feeds), values)
+
+
+def _blame_whole(experiment: Experiment, precision: str | None, keep_fp32: Sequence[str]) -> Discrepancy | None:
+    """`blame_precision`, for a model whose tensors can't be traced."""
+    if not (precision and experiment.passes(None, ())):
+        return None
+    _, overflow = experiment.outputs(precision, keep_fp32)
+    if overflow and experiment.passes(precision, remedy := (*keep_fp32, *overflow.keep_fp32)):
+        return Discrepancy("overflow", None, None, str(overflow), remedy)
+    detail = f"The outputs agree without {precision}. Where the data steers a model, the node can't be found."
+    return Discrepancy("overflow" if overflow else "rounding", None, None, detail)
+
+
+def _errors(model: Model, tensors: dict[str, Array], expected: Mapping[str, Array]) -> dict[str, float]:
     """An array that only one side has, such as a further item of a sequence, is infinitely wrong."""
-    actual = as_arrays(Marshaller(model.ports).unpack(tensors)) if model.ports else tensors
+    actual = as_given(model, tensors)
     both = actual.keys() & expected.keys()
     return {
         name: error_of(actual[name], expected[name]) if name in both else math.inf for name in {**actual, **expected}

@@ -14,10 +14,13 @@ from trivet.compiler.graph.storage import Storage
 from trivet.compiler.ir import evaluate, static
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.linker import link, output_specs
-from trivet.compiler.pipeline import build_binaries, lower_groups, optimise
+from trivet.compiler.pipeline import build_binaries, compile_plan, lower_groups, optimise
 from trivet.errors import Fp16OverflowError
 from trivet.runtime import Device, Executable
 from trivet.runtime.artifact import TensorSpec
+from trivet.runtime.artifact.plan import Measure
+from trivet.runtime.marshalling import Marshaller, as_arrays
+from trivet.runtime.signature import shapes_of
 from trivet.targets import Target
 from trivet.tools.verify.report import error_of
 
@@ -34,6 +37,14 @@ def run_past_overflow(executable: Executable, feeds: Mapping[str, Array]) -> tup
         return executable.run(feeds), overflow
 
 
+def as_given(model: Model, tensors: Values) -> Values:
+    """A plan's results in the form of a reference's. Any that are none of the model's stay as they are."""
+    if not model.ports:
+        return tensors
+    others = tensors.keys() - {spec.name for spec in model.outputs}
+    return as_arrays(Marshaller(model.ports).unpack(tensors)) | {name: tensors[name] for name in others}
+
+
 @dataclass(frozen=True)
 class Experiment:
     model: Model
@@ -41,24 +52,49 @@ class Experiment:
     expected: Values
     tolerance: float
     device: Device
+    measured: Mapping[Measure, int]  # The sizes that the data gave in the run that differed.
+
+    @property
+    def is_one_graph(self) -> bool:
+        """Only then can `graph`, `run` and `trace` follow its tensors."""
+        return not (self.measured or self.model.ports)
 
     @property
     def target(self) -> Target:
         return self.device.info.targets[0]
 
     def agrees(self, outputs: Values) -> bool:
-        return all(error_of(outputs[name], array) <= self.tolerance for name, array in self.expected.items())
+        return all(
+            name in outputs and error_of(outputs[name], array) <= self.tolerance
+            for name, array in self.expected.items()
+        )
 
     def passes(self, precision: str | None, keep_fp32: Sequence[str]) -> bool:
         """Whether the plan that a user gets with these options agrees with the reference, and overflows nowhere."""
-        outputs, overflow = self._execute(self.graph(precision, keep_fp32), self.feeds)
+        outputs, overflow = self.outputs(precision, keep_fp32)
         return not overflow and self.agrees(outputs)
 
-    def graph(self, precision: str | None, keep_fp32: Sequence[str], proto: onnx.ModelProto | None = None) -> Graph:
-        """The optimised graph of the model, or of a `proto` that differs from it only by further outputs."""
-        model = self.model if proto is None else replace(self.model, data=proto.SerializeToString())
-        shapes = {name: array.shape for name, array in self.feeds.items()}
-        graph = model.to_graph(shapes, {name: self.feeds[name] for name in model.deciding})
+    def outputs(
+        self, precision: str | None, keep_fp32: Sequence[str], proto: onnx.ModelProto | None = None
+    ) -> tuple[Values, Fp16OverflowError | None]:
+        """Those of the model, or of a `proto` that differs from it only by further outputs."""
+        artifact = compile_plan(
+            self.model if proto is None else replace(self.model, data=proto.SerializeToString()),
+            self.target,
+            shapes_of(self.feeds),
+            values={name: self.feeds[name] for name in self.model.deciding},
+            seen={measure.name: size for measure, size in self.measured.items()},
+            limits={x.node: x.most for x in sorted(self.measured, key=lambda x: x.most) if self.measured[x]},
+            precision=precision,
+            keep_fp32=keep_fp32,
+            cache=Cache(),
+        )
+        with Executable(self.device, artifact, artifact.plans[0]) as executable:
+            tensors, overflow = run_past_overflow(executable, self.feeds)
+        return as_given(self.model, tensors), overflow
+
+    def graph(self, precision: str | None, keep_fp32: Sequence[str]) -> Graph:
+        graph = self.model.to_graph(shapes_of(self.feeds), {name: self.feeds[name] for name in self.model.deciding})
         return optimise(graph, self.target, precision, keep_fp32)
 
     def run(self, graph: Graph, extra_feeds: Values | None = None) -> Values:

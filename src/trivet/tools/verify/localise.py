@@ -20,7 +20,7 @@ def locate_fault(
     nodes = list(oracle.proto.graph.node)
 
     def run(count: int) -> Values:
-        return experiment.run(experiment.graph(precision, keep_fp32, with_outputs_of(oracle.proto, nodes[:count])))
+        return experiment.outputs(precision, keep_fp32, with_outputs_of(oracle.proto, nodes[:count]))[0]
 
     actual = run(len(nodes))
     if experiment.agrees(actual):
@@ -29,17 +29,24 @@ def locate_fault(
         return Discrepancy("fault", name_of(node), node.op_type, detail)
 
     expected = oracle.run(with_outputs_of(oracle.proto, nodes), experiment.feeds)
-    wrong = {name for name, array in actual.items() if error_of(array, expected[name]) > experiment.tolerance}
-    path = _path_of_errors(nodes, wrong, set(experiment.expected))
+    wrong = {
+        name for name, x in actual.items() if name in expected and error_of(x, expected[name]) > experiment.tolerance
+    }
+    unseen = {name for node in nodes for name in node.output if name and name not in actual}  # Such as sequences.
+    path = _path_of_errors(nodes, wrong | unseen, {value.name for value in oracle.proto.graph.output})
     if not path:
         return Discrepancy("fault", None, None, "The output that differs is no node's result.")
     known = {**experiment.feeds, **actual}
-    for node in path:
+    checkable = [node for node in path if unseen.isdisjoint([*node.output, *values_read(node)])]
+    for node in checkable:
         operands = {name: known[name] for name in values_read(node) if name in known}
         results = oracle.run(single_node_model(oracle.proto, node, operands), operands)
         if (error := max(error_of(actual[name], array) for name, array in results.items())) > experiment.tolerance:
             detail = f"Given the same operands, it is off by {error:.2g} from {oracle.name}."
             return Discrepancy("fault", name_of(node), node.op_type, detail)
+    if len(checkable) < len(path):
+        detail = "It arises at a node that takes or gives other values than tensors, which can't be checked alone."
+        return Discrepancy("fault", None, None, detail)
     detail = "Given the same operands each node is right, but this one magnifies tiny differences in them."
     return Discrepancy("rounding", name_of(path[0]), path[0].op_type, detail)
 

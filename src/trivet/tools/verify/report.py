@@ -8,7 +8,7 @@ import numpy as np
 
 from trivet.compiler.ir.semantics import Array
 
-Kind = Literal["overflow", "underflow", "rounding", "fault"]
+Kind = Literal["overflow", "underflow", "rounding", "randomness", "fault"]
 
 
 @dataclass(frozen=True)
