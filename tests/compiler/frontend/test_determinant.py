@@ -1,10 +1,12 @@
 """Det, against NumPy in float64."""
 
 import numpy as np
+import pytest
 
 from tests.helpers.served import model
 
 
+@pytest.mark.dealt(4)
 def test_determinants_of_matrices_that_need_pivoting_or_are_singular(backend):
     x = np.random.default_rng(0).standard_normal((4, 20, 20), np.float32)
     x[1], x[2, :, 3] = np.roll(np.eye(20), 1, axis=0), 0

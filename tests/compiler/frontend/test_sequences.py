@@ -49,25 +49,26 @@ def test_a_sequence_of_known_length_costs_nothing():
 
 
 EDITS = model(
-    "(float[n,2] x, float[m,2] z, int64[k] sizes, int64[2,1] at) => (seq(float[]) s, float[?,2] one, float[?,2] all)",
-    """parts = SplitToSequence(x, sizes); i = ReduceMax<keepdims=0>(at); j = ReduceMin<keepdims=0>(at);
+    "(float[n,2] x, float[m,2] z, int64[k,1] sizes, int64[2,1] at) => (seq(float[]) s, float[?,2] one, float[?,2] all)",
+    """flat = Squeeze(sizes, last); parts = SplitToSequence(x, flat);
+    i = ReduceMax<keepdims=0>(at); j = ReduceMin<keepdims=0>(at);
     more = SequenceInsert(parts, z, i); s = SequenceErase(more, j); one = SequenceAt(more, j);
     all = ConcatFromSequence<axis=0>(s)""",
+    "int64[1] last = {1}",
 )
 
 
 def edits(sizes, i, j):
-    return dict(x=floats(sum(sizes), 2), z=floats(i % 4, 2), sizes=ints(*sizes), at=ints([i], [j]))
+    return dict(x=floats(sum(sizes), 2), z=floats(i % 4, 2), sizes=ints(*sizes)[:, None], at=ints([i], [j]))
 
 
 def test_positions_and_sizes_that_the_data_decides():
-    check(EDITS, edits([2, 0, 3], 3, 1), edits([1, 4, 0], -1, -4), edits([2], 0, 0), edits([3, 1, 1, 2, 5], 2, -1))
-
-
-@pytest.mark.parametrize("change", [dict(at=ints([4], [0])), dict(at=ints([0], [-5])), dict(sizes=ints(2, 2, 2))])
-def test_a_bad_position_or_size_is_an_error_that_names_the_node(change):
-    with pytest.raises(InputError, match=r"Sequence"):
-        trivet.load(EDITS, "cpu").run(edits([2, 0, 3], 3, 1) | change)
+    artifact = trivet.compile(EDITS, "cpu", max_shapes={"x": (12, 2), "z": (3, 2), "sizes": (5, 1)})
+    runs = edits([2, 0, 3], 3, 1), edits([1, 4, 0], -1, -4), edits([2], 0, 0), edits([3, 1, 1, 2, 5], 2, -1)
+    check(EDITS, *runs, source=artifact)
+    for change in dict(at=ints([4], [0])), dict(at=ints([0], [-5])), dict(sizes=ints([2], [2], [2])):
+        with pytest.raises(InputError, match=r"Sequence"):
+            trivet.load(artifact, "cpu").run(runs[0] | change)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +99,7 @@ REPEAT = model(  # As PyTorch exports `repeat_interleave`.
 )
 
 
+@pytest.mark.dealt(2)
 def test_appending_in_a_loop(backend):
     feeds = dict(x=floats(2, 20), repeats=RNG.integers(0, 4, 20))
     outputs, _ = backend.run(REPEAT, feeds)
@@ -105,7 +107,7 @@ def test_appending_in_a_loop(backend):
 
 
 def test_appending_for_any_number_of_trips():
-    check(REPEAT, *(dict(x=floats(2, n), repeats=RNG.integers(1, 5, n)) for n in (3, 40, 1, 17)))
+    check(REPEAT, *(dict(x=floats(2, n), repeats=RNG.integers(1, 5, n)) for n in (17, 40, 1, 3)))
 
 
 def test_a_loop_on_the_data_keeps_the_sizes_that_never_change():
@@ -176,9 +178,8 @@ def test_lists_and_none_as_inputs_and_outputs(tmp_path):
         dict(a=[floats(n, 2) for n in rows], bias=floats(2) if number % 2 else None)
         for number, rows in enumerate([(3, 1), (2, 0, 4), (1,), (4, 4, 2, 1, 3)])
     ]
-    check(LISTS, *runs)
-    presences = [{"bias#present": present} for present in (True, False)]
-    trivet.compile(LISTS, "cpu", max_shapes={"a": (5, 4, 2)}, values=presences).save(tmp_path / "m.trivet")
+    check(LISTS, runs[1])
+    trivet.compile(LISTS, "cpu", max_shapes={"a": (5, 4, 2)}).save(tmp_path / "m.trivet")
     check(LISTS, *runs, source=tmp_path / "m.trivet")
     with trivet.load(tmp_path / "m.trivet", "cpu") as session:
         assert [spec.type for spec in session.inputs] == ["seq(tensor(float))", "optional(tensor(float))"]

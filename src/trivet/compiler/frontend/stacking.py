@@ -116,7 +116,8 @@ def _starts(sizes: Tensor) -> Tensor:
 
 def measured(count: Tensor, most: Size | None) -> Size:
     """No result of the node leads to `count`, so the checks under it are given their origin here."""
-    set_origin([count], (trace := assumptions.current()) and trace.node)
+    if trace := assumptions.current():
+        set_origin([count], trace.node)
     return control.measure(count, most)
 
 

@@ -44,7 +44,7 @@ def _loop(node: Node) -> list[Value]:
     """As in ONNX Runtime, the body's condition counts even if the node has none."""
     body, limit = node.attribute("body"), node.optional(0)
     state = [node.value(position) for position in range(2, len(node.inputs))]
-    trips = limit and control.measure(limit, control.MOST_TRIPS)
+    trips = control.measure(limit, control.MOST_TRIPS) if limit else None
     return _iterate(trips, node.optional(1), state, functools.partial(node.call, body))
 
 
