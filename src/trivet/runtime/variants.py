@@ -29,7 +29,7 @@ def variants_of(
     if {len(shapes), len(values)} - {1, count}:
         raise UsageError(f"There are {len(shapes)} sets of shapes and {len(values)} of values. Give 1 or {count}.")
     decided = [name for name in deciding if any(name in given for given in values)]  # Plans read the others.
-    largest = _largest_shapes(inputs, deciding, max_shapes, buckets) if max_shapes else None
+    largest = _largest_shapes(inputs, decided, max_shapes, buckets) if max_shapes else None
 
     def variants(shapes: _Shapes, values: Values) -> Iterator[Variant]:
         def bound(shapes: _Shapes) -> Variant:

@@ -15,7 +15,7 @@ import numpy as np
 from trivet.compiler.graph import Graph
 from trivet.compiler.graph.assumptions import Assumptions, FixAxesError
 from trivet.compiler.graph.control.blocks import Program, blocks_in, partition
-from trivet.compiler.graph.control.rooms import adjust_rooms
+from trivet.compiler.graph.control.rooms import adjust_rooms, lessen_room
 from trivet.compiler.graph.control.trace import Measure, Trace
 from trivet.compiler.ir import Apply, Expr, NotStaticError, Shape, Size, Symbol, as_size, symbols_in
 from trivet.compiler.ir.semantics import Array
@@ -111,6 +111,8 @@ def _refine(
             with trace.active():
                 graph = lower(shapes)
         except FixAxesError as error:
+            if not error.asked and lessen_room(trace):
+                continue
             for symbol in error.symbols:
                 number, size = symbol.number, int(trace.points[0, symbol.number])
                 if symbol.source != "axis":

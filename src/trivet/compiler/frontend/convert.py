@@ -202,7 +202,7 @@ class _Scope:
             operands = (x for value in node.inputs for x in tensors_in(value))
             sizes = (size for x in topological(operands) for size in (*x.shape, *x.op.extents))
             if symbols := needed or symbols_in(*sizes):
-                raise FixAxesError(symbols, str(origin)) from error
+                raise FixAxesError(symbols, str(origin), asked=bool(needed)) from error
             raise
 
     def _apply_and_report(self, node: Node) -> list[Value]:

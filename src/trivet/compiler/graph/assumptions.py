@@ -26,10 +26,10 @@ class ShapeError(ValueError):
 
 
 class FixAxesError(Exception):
-    """A node can't be lowered until these symbols are numbers."""
+    """A node can't be lowered until these symbols are numbers. That is a guess, unless it `asked` for their values."""
 
-    def __init__(self, symbols: Sequence[Symbol], node: str) -> None:
-        self.symbols, self.node = symbols, node
+    def __init__(self, symbols: Sequence[Symbol], node: str, *, asked: bool) -> None:
+        self.symbols, self.node, self.asked = symbols, node, asked
 
 
 class Assumptions:

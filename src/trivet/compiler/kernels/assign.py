@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trivet.compiler.ir import I64, Buffer, Const, Expr, Shape, Symbol, clamp, measures_in, select, symbols_in
+from trivet.compiler.ir import I32, I64, Buffer, Const, Expr, Shape, Symbol, measures_in, select, symbols_in
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.ir.measures import STATUS, computed, word_of, words_for
@@ -51,16 +51,20 @@ class AssignProblem(Problem[Schedule]):
 
         b.grid_dependency_wait()
         with b.when(block[STATUS].equals(0)):
-            values = {symbol: b.let("size", computed(size, word).to(I64)) for symbol, size in self.sizes_assigned}
+            values = {symbol: b.let("size", computed(size, word)) for symbol, size in self.sizes_assigned}
             for symbol, value in values.items():
                 b.store(block[word_of(symbol)], value)
-            status: Expr = Const(0, I64)
+
+            def updated(symbol: Symbol) -> Expr | None:
+                return values[symbol] if symbol in values else word(symbol)
+
+            status: Expr = Const(0, I32)
             for number, check in reversed(self.checks):
                 if isinstance(check, Fits):
-                    value = block[word_of(check.symbol)]
-                    holds = value.equals(clamp(value, check.symbol.lo, check.symbol.hi))
+                    value = values.get(check.symbol, block[word_of(check.symbol)]).to(I64)
+                    holds = (value >= check.symbol.lo) & (value <= check.symbol.hi)
                 else:
-                    holds = computed(check, word)
+                    holds = computed(check, updated)
                 status = b.let("status", select(holds, status, number))
             if self.checks:
                 b.store(block[STATUS], status)

@@ -63,7 +63,8 @@ def loop(
     try:
         return rolled.lower()
     except FixAxesError as error:
-        if rolled.own.isdisjoint(error.symbols):
+        fixed = current_trace().fixed
+        if not any(error.asked or x.name in fixed for x in rolled.own.intersection(error.symbols)):
             raise
     except CannotRollError:
         pass
