@@ -1,6 +1,6 @@
 def pytest_generate_tests(metafunc):
-    """`model` is each of a module's `MODELS`. `ranged` is each that its `RANGED` names, or with --everywhere all."""
-    module = metafunc.module
+    """A module's `MODELS` are each a `ranged` one if its `RANGED` names them, else a `model`. --everywhere has both."""
+    module, everywhere = metafunc.module, metafunc.config.getoption("everywhere")
     for argument in {"model", "ranged"} & set(metafunc.fixturenames):
-        names = list(module.MODELS if argument == "model" or metafunc.config.getoption("everywhere") else module.RANGED)
+        names = [name for name in module.MODELS if everywhere or (name in module.RANGED) == (argument == "ranged")]
         metafunc.parametrize(argument, [module.MODELS[name] for name in names], ids=names)

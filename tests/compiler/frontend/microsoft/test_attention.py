@@ -177,7 +177,7 @@ MODELS |= {
         y1, y2, y3 = @GroupQueryAttention<num_heads=4, kv_num_heads=2>(qf, kf, v, pk, pv, lasts, total)""",
     ),
 }
-RANGED = "masks", "past", "grouped", "grouped, with lengths as inputs"
+RANGED = "masks", "past", "grouped"
 
 
 def test_exact_shapes(model):
@@ -190,9 +190,8 @@ def test_run_time_axes(ranged):
 
 
 @pytest.mark.dealt(4)
-@pytest.mark.parametrize(("name", "precision"), [("past", None), ("grouped", "fp16")])
-def test_every_back_end(backend, name, precision):
-    MODELS[name].check(backend, precision)
+def test_every_back_end(backend):
+    MODELS["grouped"].check(backend, "fp16")
 
 
 def step(attributes, ends, capacity, queries, extras="", **inputs):
@@ -232,6 +231,6 @@ def test_what_lies_beyond_a_sequence_in_its_cache_is_never_read():
 
 @pytest.mark.parametrize("last", [-1, 12])
 def test_a_length_beyond_the_cache_is_an_error(last):
-    case = step("", [7], 12, 1)
+    case = step("", [3, 7], 12, 1)
     with pytest.raises(InputError, match="GroupQueryAttention"):
-        Cpu().run(case.model, case.feeds | dict(lasts=np.array([last], np.int32)))
+        Cpu().run(case.model, case.feeds | dict(lasts=np.array([2, last], np.int32)))

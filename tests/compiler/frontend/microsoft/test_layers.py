@@ -91,7 +91,7 @@ MODELS = {
         AFFINE,
     ),
 }
-RANGED = "skip", "embeddings", "skip and group norm", "matmul"
+RANGED = "embeddings", "matmul"
 
 
 def test_exact_shapes(model):
@@ -103,9 +103,8 @@ def test_run_time_axes(ranged):
 
 
 @pytest.mark.dealt(4)
-@pytest.mark.parametrize("name", ["embeddings"])
-def test_every_back_end(backend, name):
-    MODELS[name].check(backend)
+def test_every_back_end(backend):
+    MODELS["skip"].check(backend)
 
 
 def test_a_bias_a_gelu_and_a_residual_go_in_their_matmuls():

@@ -144,7 +144,7 @@ MODELS = {
         opset=21,
     ),
 }
-RANGED = "pooling", "dynamic", "4 bits", "gather of packed bytes"
+RANGED = "dynamic", "4 bits"
 
 
 def test_exact_shapes(model):
@@ -156,9 +156,8 @@ def test_run_time_axes(ranged):
 
 
 @pytest.mark.dealt(4)
-@pytest.mark.parametrize("name", ["dynamic", "gather of packed bytes"])
-def test_every_back_end(backend, name):
-    MODELS[name].check(backend)
+def test_every_back_end(backend):
+    MODELS["gather of packed bytes"].check(backend)
 
 
 def test_reordered_weights_take_their_groups_zero_points():

@@ -99,7 +99,11 @@ _KINDS: dict[str, tuple[_Step, int, list[str]]] = {
 
 
 @lowers(*_KINDS)
-def recurrent(node: Node, rounded: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
+def _recurrent(node: Node) -> list[Tensor]:
+    return recurrent(node, lambda state: state)
+
+
+def recurrent(node: Node, rounded: Callable[[Tensor], Tensor]) -> list[Tensor]:
     step, gates, default_names = _KINDS[node.op_type]
     direction = choice(node, "direction", ["forward", "reverse", "bidirectional"])
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]

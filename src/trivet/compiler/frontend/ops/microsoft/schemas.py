@@ -35,6 +35,7 @@ def defines(*op_types: str, domain: str = "com.microsoft") -> Callable[[_Typed],
         signature = functools.cache(lambda: list(inspect.signature(lowering, eval_str=True).parameters.values())[1:])
 
         @lowers(*(f"{domain}.{op_type}" if domain else op_type for op_type in op_types))
+        @functools.wraps(lowering)
         def bound(node: Node) -> Tensor | Sequence[Tensor]:
             return lowering(node, *_inputs(node, signature()), **_attributes(node, signature()))
 
