@@ -60,7 +60,9 @@ def n_bits(bits, k, *operands):
     return Model(nodes, dict(x=("b", "s", k)), blocks(bits, k))
 
 
-INDICES = Filled(("b", "s"), lambda rng, shape, _: rng.integers(-24, 24, shape), np.int64)
+def indices(limit):
+    return Filled(("b", "s"), lambda rng, shape, _: rng.integers(-limit, limit, shape), np.int64)
+
 
 MODELS = {
     "pointwise uint8": Model(POINTWISE, dict(a=unsigned("b", "s", 8), b=unsigned("s", 1)), parameters(U8)),
@@ -130,7 +132,7 @@ MODELS = {
         y2 = @GatherBlockQuantized<block_size=16>(table, i, scale, zeros)
         y3 = @GatherBlockQuantized<block_size=32, bits=2>(table, i, scale)
         y4 = @GatherBlockQuantized<block_size=16, bits=8>(table, i, pairs, zeros)""",
-        dict(i=INDICES),
+        dict(i=indices(20)),
         dict(table=integers(0, 256, 20, 24, dtype=U8), zeros=integers(0, 256, 20, 2, dtype=U8))
         | dict(scale=scales(20, 3), pairs=scales(20, 2)),
     ),
@@ -138,7 +140,7 @@ MODELS = {
         """y1 = @GatherBlockQuantized<block_size=16>(signed, i, scale, zeros)
         y2 = @GatherBlockQuantized<block_size=16, gather_axis=1>(unsigned, i, scale)
         d = DequantizeLinear<axis=1, block_size=16>(signed, scale, zeros); y3 = Add(d, x)""",
-        dict(i=INDICES, x=("b", 1, 1)),
+        dict(i=indices(40), x=("b", 1, 1)),  # Some are out of range.
         dict(signed=integers(-8, 8, 21, 35, dtype=ml_dtypes.int4), zeros=integers(-8, 8, 21, 3, dtype=ml_dtypes.int4))
         | dict(unsigned=integers(0, 16, 21, 35, dtype=ml_dtypes.uint4), scale=scales(21, 3)),
         opset=21,

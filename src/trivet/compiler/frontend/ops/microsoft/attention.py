@@ -23,12 +23,10 @@ from trivet.compiler.frontend.ops.linear import numpy_matmul
 from trivet.compiler.frontend.ops.microsoft.common import biased
 from trivet.compiler.frontend.ops.microsoft.dynamic import integer_matmul
 from trivet.compiler.frontend.ops.microsoft.schemas import Bytes, Flag, Floats, Integers, Positive, defines
-from trivet.compiler.frontend.protos import name_of
-from trivet.compiler.graph import Origin, Tensor, build, control
+from trivet.compiler.graph import Tensor, build, control
 from trivet.compiler.graph.assumptions import always, decide
 from trivet.compiler.graph.build import add, arange, elementwise, mul
 from trivet.compiler.graph.indices import checked
-from trivet.compiler.graph.tensor import set_origin
 from trivet.compiler.ir import F32, I32, Size, equal, larger, smaller, static
 
 _FILL = -10000.0
@@ -56,7 +54,7 @@ def _attention(
 ) -> list[Tensor]:
     build.require(bool(past_length) == past_present_share_buffer, "only a shared buffer has a length, and needs one")
     q, k, v = _parted(biased(numpy_matmul(x, weights), bias), qkv_hidden_sizes, num_heads)
-    cache = _Cache(node, past and item(past, 0, 0), past and item(past, 0, 1), k, past_length)
+    cache = _Cache(past and item(past, 0, 0), past and item(past, 0, 1), k, past_length)
     if do_rotary:
         rotary_dim = rotary_embedding_dim or static(q.shape[3])
         tables = _rotary_tables(cache.length, q.shape[2], rotary_dim)
@@ -88,7 +86,7 @@ def _quantised_attention(
 ) -> list[Tensor]:
     projected = integer_matmul(node, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     q, k, v = _parted(projected, (), num_heads)
-    cache = _Cache(node, past and item(past, 0, 0), past and item(past, 0, 1), k)
+    cache = _Cache(past and item(past, 0, 0), past and item(past, 0, 1), k)
     k, v = cache.extended(k, v)
     y = _attend(q, k, v, mask, None, scale, mask_filter_value, cache.length if unidirectional else None)
     return [y, stack([k, v])]
@@ -119,7 +117,7 @@ def _multi_head_attention(
         biases = _split(bias, [x.shape[2] if x.rank == 3 else x.shape[1] * x.shape[3] for x in operands])
         operands = [add(x, each) if x.rank == 3 else x for x, each in zip(operands, biases, strict=True)]
     q, k, v = (split_heads(x, num_heads) for x in operands)
-    cache = _Cache(node, past_k, past_v, k, past_length)
+    cache = _Cache(past_k, past_v, k, past_length)
     k, v = cache.extended(k, v)
     y = _attend(q, k, v, mask, attention_bias, scale, mask_filter_value, cache.length if unidirectional else None)
     return [y, *cache.present(k, v)]
@@ -155,16 +153,13 @@ def _rotary_tables(start: Size, count: Size, rotary_dim: int) -> list[Tensor]:
 class _Cache:
     """The past keys and values. With a `length`, they only start a buffer that the present shares."""
 
-    def __init__(
-        self, node: Node, k: Tensor | None, v: Tensor | None, new: Tensor, length: Tensor | None = None
-    ) -> None:
+    def __init__(self, k: Tensor | None, v: Tensor | None, new: Tensor, length: Tensor | None = None) -> None:
         self._buffers = [x for x in (k, v) if x]
         build.require([x.rank for x in self._buffers] in ([], [4, 4]), "it needs past keys and values, each by heads")
         self._shared, self.length = bool(length), k.shape[2] if k else 0
         if length:
             build.require((room := self.length - new.shape[2]) >= 0, "its buffer has no room for its keys")
-            set_origin([length := checked(length, room + 1, from_end=False)], Origin(node.op_type, name_of(node.proto)))
-            self.length = control.measure(length, larger(room, 0))
+            self.length = control.measure(checked(length, room + 1, from_end=False), larger(room, 0))
 
     def extended(self, *new: Tensor) -> Sequence[Tensor]:
         pasts = (build.narrow(x, 2, 0, self.length) if self._shared else x for x in self._buffers)
