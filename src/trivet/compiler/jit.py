@@ -215,7 +215,7 @@ class Jit(PlanSource):
             artifact = self._build(precedent.variant, loaded)
             same = (x for x in artifact.plans if (x.axes, x.guards) == (precedent.plan.axes, precedent.plan.guards))
             plan = next((plan for plan in same if serves(plan, run)), None)
-            return plan and loaded.load(precedent, artifact, plan)
+            return loaded.load(precedent, artifact, plan) if plan else None
 
         return loaded.making_room(load)
 

@@ -120,7 +120,7 @@ class _Linker:
             for each in steps
         ]
         self.memory = MemoryPlan(target, steps, [[list(itertools.chain(*x)) for x in each] for each in blocks], loops)
-        self._launches = {x: self._link(x, *each) for x, *each in zip(segments, steps, blocks, strict=True)}
+        self._launches = dict(zip(segments, map(self._link, segments, steps, blocks), strict=True))
 
     def append(self, segment: Segment) -> None:
         launches, first = self._launches[segment], len(self.launches)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trivet.compiler.graph.arena import Arena, plan_arena
 from trivet.compiler.graph.control.statements import Variable
-from trivet.compiler.graph.storage import StorageBlock
+from trivet.compiler.graph.storage import BlockSpace, StorageBlock
 from trivet.compiler.ir import round_up
 from trivet.compiler.levels import OrderedTask
 from trivet.runtime.artifact import ALIGNMENT
@@ -93,15 +93,13 @@ def _blocks_by_level(
 
 def _named_aliases(blocks: Iterable[StorageBlock]) -> dict[StorageBlock, StorageBlock]:
     """One block for all that stand for the same input, output or variable. It is as large as the largest."""
-    groups: dict[tuple[str, str], list[StorageBlock]] = defaultdict(list)
+    groups: dict[tuple[BlockSpace, str], list[StorageBlock]] = defaultdict(list)
     for block in blocks:
-        if isinstance(block.name, Variable):
-            groups[block.name.space, block.name].append(block)
-        elif block.space in ("input", "output"):
-            groups[block.space, block.name].append(block)
-    aliases = {}
+        if block.space in ("input", "output"):
+            groups[block.name.space if isinstance(block.name, Variable) else block.space, block.name].append(block)
+    aliases: dict[StorageBlock, StorageBlock] = {}
     for (space, _), group in groups.items():
-        aliases |= dict.fromkeys(group, replace(max(group, key=lambda block: block.nbytes), space=space))  # type: ignore[arg-type]
+        aliases |= dict.fromkeys(group, replace(max(group, key=lambda block: block.nbytes), space=space))
     return aliases
 
 

@@ -71,8 +71,7 @@ def _largest_shapes(
     refuse_unknown(inputs, given)
     if decided := [name for name in given if name in deciding]:
         raise InputError(
-            f"Input {decided[0]!r} decides a shape or a branch, so it has no largest shape. "
-            "Give its value, with `--value` or `values=`."
+            f"Input {decided[0]!r} is given a value, so it has no largest shape. Give only one of the two."
         )
     shapes = bind_shapes([spec for spec in inputs if spec.name in given], given)
     sizes = {axis: {each[-1]} for axis, each in buckets.sizes.items()} if buckets else {}

@@ -21,6 +21,8 @@ from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import DType, Expr, Index, Shape, Size, Var, capacity, coordinates, flatten, substitute
 from trivet.compiler.ir.semantics import Array
 
+BlockSpace = Literal["input", "output", "weight", "arena", "counters", "faults", "extents", "measures", "random"]
+
 
 @dataclass(frozen=True, eq=False)
 class Packing:
@@ -41,7 +43,7 @@ class Packing:
 class StorageBlock:
     """A contiguous range of device memory. Inputs and outputs have a name, and weights have their contents."""
 
-    space: Literal["input", "output", "weight", "arena", "counters", "faults", "extents", "measures"]
+    space: BlockSpace
     dtype: DType
     size: Size
     name: str = ""

@@ -30,8 +30,8 @@ _RENAMED_SINCE_3 = {
     "follows": "depends_on",
     "overlaps": "dependent_launch",
 }
-_ADDED_SINCE_3 = "assertions", "axes", "formulas", "guards", "output_extents", "extent_words"
-_ADDED_SINCE_3 += "measures", "checks", "stages"
+_ADDED_SINCE_3 = ["assertions", "axes", "formulas", "guards", "output_extents", "extent_words"]
+_ADDED_SINCE_3 += ["measures", "checks", "stages"]
 _MAX_RANK = 64  # NumPy's limit.
 _SIGNED_FIELDS = ".lower", ".upper", ".bounds", ".extent_words", ".keys"  # Only the items of these may be negative.
 

@@ -6,7 +6,7 @@ from trivet.compiler.ranges import roomy
 from trivet.errors import InputError
 from trivet.runtime import Executable
 from trivet.runtime.artifact import tensor_bytes
-from trivet.runtime.measures import MisfitError
+from trivet.runtime.steering import MisfitError
 from trivet.serving.http.confined import MOST_PLAN_BYTES
 from trivet.serving.http.settings import DEFAULT_COMPILES
 

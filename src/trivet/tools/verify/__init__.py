@@ -17,8 +17,8 @@ from trivet.compiler.ir import BF16, F16, F32, TF32
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import Fp16OverflowError, UsageError
 from trivet.runtime import Executable, Session, open_device
-from trivet.runtime.measures import MisfitError
 from trivet.runtime.signature import shapes_of
+from trivet.runtime.steering import MisfitError
 from trivet.tools.verify.experiment import Experiment, as_given, run_past_overflow
 from trivet.tools.verify.localise import locate_fault
 from trivet.tools.verify.precision import blame_precision

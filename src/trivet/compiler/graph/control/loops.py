@@ -153,7 +153,7 @@ class _RolledLoop:
         latch.sizes = {flag: select(continues & self._allows(counter + 1), Const(1), 0), counter: counter + 1}
         copies = []
         for variable, old, new in zip(variables, carried, updated, strict=True):
-            latch.sizes |= {a: as_expr(b) for a, b in zip(old.shape, new.shape, strict=True) if a in entry.sizes}  # type: ignore[misc]
+            latch.sizes |= {a: as_expr(b) for a, b in zip(old.shape, new.shape, strict=True) if a in entry.sizes}
             if new is not old:
                 start: Size = 0
                 if new.op == ops.Concat(0) and new.inputs[0] is old:  # Appending moves only what is new.

@@ -185,7 +185,7 @@ class Trace(Assumptions):
         if not self.columns:
             self.columns[""] = self.points.shape[1]
             self.points, self.deferred = map(_with_styles, (self.points, self.deferred))
-        number = self.columns[name] = self.points.shape[1]
+        number = self.columns[name] = int(self.points.shape[1])
         self.points, self.deferred = (np.pad(rows, ((0, 0), (0, 1))) for rows in (self.points, self.deferred))
         return number
 
@@ -200,7 +200,7 @@ class Trace(Assumptions):
             elif not known:
                 anywhere = np.exp(rng.uniform(0, np.log(most.clip(0) + 2))).astype(np.int64) - 1
                 uniform, small = rng.integers(symbol.lo, most + 1), rng.integers(-2, 5, len(rows))
-                kinds = [anywhere.clip(2), uniform, 0, most, 1, small, rows[:, symbol.number - 1]]
+                kinds: list[Any] = [anywhere.clip(2), uniform, 0, most, 1, small, rows[:, symbol.number - 1]]
                 kinds.append(np.choose(rng.integers(len(kinds), size=len(rows)), kinds))
                 values = np.choose(rows[:, self.columns[""]] % styles, kinds)
                 values[:1] = self.seen.get(symbol.name, _TYPICAL)
