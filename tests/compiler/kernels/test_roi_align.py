@@ -23,7 +23,7 @@ def check(backend, case):
     assert_close(outputs["y"], case.expected["y"], FP32_ERROR)
 
 
-@pytest.mark.dealt(2)
+@pytest.mark.dealt(4)
 @pytest.mark.parametrize(
     ("attributes", "opset", "channels"),
     [
@@ -45,6 +45,7 @@ def test_samples_on_the_edge_of_an_image_fall_on_the_right_side(samples):
     check(CPU, Case(nodes, dict(x=(1, 1, 8, 8), boxes=boxes, images=[0] * 200)))
 
 
+@pytest.mark.dealt(2)
 def test_a_box_of_any_size_ends(backend):
     case = roi_align('mode="avg"')
     boxes = BOXES.copy()
@@ -54,6 +55,7 @@ def test_a_box_of_any_size_ends(backend):
     assert abs(outputs["y"][1]).max() < 1e-9
 
 
+@pytest.mark.dealt(2)
 def test_any_number_of_regions_in_an_image_of_any_size(backend):
     sizes = (6, 12), (1, 1), (4, 5)
     cases = [roi_align('mode="avg"', 20, (2, 4, height, 7), BOXES[:count]) for count, height in sizes]

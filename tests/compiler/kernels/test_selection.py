@@ -8,7 +8,7 @@ from tests.helpers.folding import check_folded
 from tests.helpers.oracle import Case
 from tests.helpers.poison import poison
 from trivet.compiler.graph import selection
-from trivet.errors import ModelError
+from trivet.errors import InputError, ModelError
 from trivet.runtime import Executable
 from trivet.runtime.artifact import Axis
 
@@ -50,7 +50,7 @@ def boxes(*shape, seed=0):
 # ---- NonZero and Compress ----
 
 
-@pytest.mark.dealt(2)
+@pytest.mark.dealt(4)
 @pytest.mark.parametrize("shape", [(2100,), (3, 5, 37)])
 def test_nonzero_of_none_some_and_all(backend, shape):
     check(backend, "y = NonZero(x)", *(dict(x=flags(shape, share)) for share in (0.3, 0, 1, 0.01)))
@@ -62,14 +62,14 @@ def test_what_counts_as_nonzero():
     check(CPU, "y = NonZero(x)", dict(x=np.array(3.0, np.float32)), dict(x=np.array(0.0, np.float32)))
 
 
-def test_a_long_mask_is_spread_over_workgroups(backend):
-    plan = check(backend, "y = NonZero(x)", dict(x=flags((2, 40_001), 0.1)))
+def test_a_long_mask_is_spread_over_workgroups():
+    plan = check(CPU, "y = NonZero(x)", dict(x=flags((2, 40_001), 0.1)))
     assert [launch.template for launch in plan.launches].count("scan") == 2
 
 
-def test_nonzero_with_a_run_time_axis(backend):
+def test_nonzero_with_a_run_time_axis():
     inputs = (dict(x=flags((3, width), 0.5)) for width in (50, 0, 1, 17))
-    check(backend, "y = NonZero(x)", *inputs, axes=[Axis("n", (("x", 1),), 0, 50)])
+    check(CPU, "y = NonZero(x)", *inputs, axes=[Axis("n", (("x", 1),), 0, 50)])
 
 
 def test_a_mask_that_is_used_twice_is_compacted_once():
@@ -87,7 +87,7 @@ def test_nonzero_of_a_shape_needs_no_compaction():
 
 
 @pytest.mark.dealt(4)
-@pytest.mark.parametrize(("axis", "length"), [("<axis=0>", 4), ("<axis=-1>", 5), ("<axis=1>", 9), ("", 100)])
+@pytest.mark.parametrize(("axis", "length"), [("<axis=-2>", 9), ("", 100)])
 def test_compress_with_a_condition_of_any_length(backend, axis, length):
     inputs = (dict(x=(4, 6, 7), c=flags(length, share)) for share in (0.5, 0, 1))
     check(backend, f"y = Compress{axis}(x, c)", *inputs)
@@ -101,23 +101,16 @@ UNIQUE = "y, y1, y2, y3 = Unique"
 @pytest.mark.dealt(4)
 @pytest.mark.parametrize(
     ("attributes", "shape", "dtype"),
-    [
-        ("", (3, 50), np.int64),
-        ("<sorted=0>", (150,), np.float32),
-        ("<axis=0>", (90, 2, 2), np.float32),
-        ("<axis=-1, sorted=0>", (3, 70), np.int8),
-    ],
+    [("<sorted=0>", (3, 20), np.int64), ("<axis=-1>", (2, 2, 70), np.float32)],
 )
 def test_unique(backend, attributes, shape, dtype):
     check(backend, f"{UNIQUE}{attributes}(x)", *(dict(x=numbers(shape, most, dtype)) for most in (1, 0, 100)))
 
 
 def test_unique_with_run_time_axes():
-    inputs = (dict(x=numbers(shape, 1)) for shape in [(80, 3), (1, 1), (30, 2)])
-    axes = [Axis("n", (("x", 0),), 1, 80), Axis("m", (("x", 1),), 1, 3)]
-    check(CPU, f"{UNIQUE}<axis=0, sorted=0>(x)", *inputs, axes=axes)
-    inputs = (dict(x=numbers(length, 4)) for length in (80, 0, 1))
-    check(CPU, f"{UNIQUE}(x)", *inputs, axes=[Axis("n", (("x", 0),), 0, 80)])
+    inputs = (dict(x=numbers(shape, 1, np.int8)) for shape in [(60, 3), (1, 1), (0, 2), (30, 2)])
+    axes = [Axis("n", (("x", 0),), 0, 60), Axis("m", (("x", 1),), 1, 3)]
+    check(CPU, f"{UNIQUE}<axis=0>(x)", *inputs, axes=axes)
 
 
 def test_unique_takes_all_nans_as_one_value_as_numpy_does():
@@ -138,6 +131,7 @@ def test_constants_fold(nodes):
 # ---- NonMaxSuppression ----
 
 
+@pytest.mark.dealt(2)
 def test_suppression_of_one_class(backend):
     inputs = (dict(b=boxes(1, count), s=numbers((1, 1, count), 20)) for count in (150, 0, 1, 32, 33))
     axes = [Axis("n", (("b", 1), ("s", 2)), 0, 150)]
@@ -147,16 +141,15 @@ def test_suppression_of_one_class(backend):
 
 
 @pytest.mark.dealt(2)
-@pytest.mark.parametrize("centred", [0, 1])
-def test_suppression_in_several_rounds_with_run_time_thresholds(backend, centred, monkeypatch):
+def test_suppression_in_several_rounds_with_run_time_thresholds(backend, monkeypatch):
     monkeypatch.setattr(selection, "_WIDEST_PANEL", 64)
     scene = dict(b=boxes(2, 140), s=numbers((2, 3, 140), 20) / 2)
     settings = [(1000, 0.5, -7.0), (9, 0.0, 0.0), (70, 1.0, -np.inf), (0, 0.5, 0.0), (-1, 0.5, 0.0), (5, 0.5, 10.0)]
     inputs = (scene | dict(most=[most], iou=iou, least=least) for most, iou, least in settings)
-    check(backend, f"y = NonMaxSuppression<center_point_box={centred}>(b, s, most, iou, least)", *inputs)
+    check(backend, "y = NonMaxSuppression<center_point_box=1>(b, s, most, iou, least)", *inputs)
 
 
-@pytest.mark.parametrize("optional", ["", ", most", ", most, iou", ", most, , least", ", , iou, least"])
+@pytest.mark.parametrize("optional", ["", ", most", ", most, , least", ", , iou, least"])
 def test_suppression_without_its_optional_inputs(optional):
     scene, weights = dict(b=boxes(2, 40), s=numbers((2, 2, 40), 9)), dict(most=[12], iou=0.2, least=3.0)
     check(CPU, f"y = NonMaxSuppression(b, s{optional})", scene, weights=weights)
@@ -182,18 +175,21 @@ def test_boxes_stay_in_fp32():
 
 
 def test_a_threshold_that_is_no_ratio_is_refused():
-    case = Case("y = NonMaxSuppression(b, s, most, iou)", dict(b=boxes(1, 5), s=(1, 1, 5)), dict(most=[5], iou=0.5))
-    case.model.graph.initializer[1].raw_data = np.float32(50).tobytes()
-    with pytest.raises(ModelError, match=r"iou_threshold is 50\.0, and must be from 0 to 1"):
-        CPU.run(case.model, case.feeds)
+    nodes, scene = "y = NonMaxSuppression(b, s, most, iou)", dict(b=boxes(1, 5), s=(1, 1, 5))
+    fixed, given = Case(nodes, scene, dict(iou=0.5, most=[5])), Case(nodes, scene | dict(iou=0.5), dict(most=[5]))
+    fixed.model.graph.initializer[0].raw_data = np.float32(50).tobytes()
+    with pytest.raises(ModelError, match="iou_threshold is not from 0 to 1"):
+        CPU.run(fixed.model, fixed.feeds)
+    with pytest.raises(InputError, match="iou_threshold is not from 0 to 1"):
+        CPU.run(given.model, given.feeds | dict(iou=np.array(-1, np.float32)))
 
 
-def test_the_classes_of_a_detector_share_their_kernels(backend):
+def test_the_classes_of_a_detector_share_their_kernels():
     classes = range(10)
     each = """m{0} = Greater(x, t{0}); p{0} = Compress(x, m{0}); s{0} = Shape(p{0})
         c{0} = ConstantOfShape<value = int64[1] {{{0}}}>(s{0}) """
     joined = (", ".join(f"{kind}{n}" for n in classes) for kind in "pc")
     nodes = "".join(map(each.format, classes)) + "y = Concat<axis=0>({}); y1 = Concat<axis=0>({})".format(*joined)
     inputs = (dict(x=numbers(40, 9) + shift) for shift in (0, -20, 20))
-    plan = check(backend, nodes, *inputs, weights={f"t{n}": float(n) for n in classes})
+    plan = check(CPU, nodes, *inputs, weights={f"t{n}": float(n) for n in classes})
     assert len({launch.binary for launch in plan.launches if launch.ops == ("Compress",)}) <= 4

@@ -4,7 +4,7 @@ import math
 
 from trivet.compiler.frontend.node import Node, lowers
 from trivet.compiler.frontend.ops.common import choice
-from trivet.compiler.graph import Tensor, build, ops
+from trivet.compiler.graph import Tensor, build, control, ops
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.graph.selection import coordinates_of, suppress
 from trivet.compiler.ir import F32, I64, as_expr
@@ -18,8 +18,8 @@ def _non_max_suppression(node: Node) -> Tensor:
     boxes = build.relabel(boxes, (scores.shape[0], scores.shape[2], 4), "it needs a box of 4 numbers for each score")
     limit, overlap, least_score = (_number(node, position) for position in (2, 3, 4))
     limit, overlap = limit or build.scalar(0, I64), overlap or build.scalar(0, F32)
-    known = build.scalar_of(overlap)
-    build.require(known is None or 0 <= known <= 1, f"its iou_threshold is {known}, and must be from 0 to 1")
+    is_ratio = build.elementwise("eq", overlap, build.elementwise("clip", overlap, 0, 1))
+    build.require(control.truth(is_ratio, "device"), "its iou_threshold is not from 0 to 1")
     return coordinates_of(suppress(boxes, scores, limit, overlap, least_score, centred=bool(form)), scores.shape)
 
 
