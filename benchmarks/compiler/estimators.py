@@ -121,7 +121,9 @@ def check(source: Path, device: str, precision: str | None) -> bool:
         results = [session.run(batch).values() for batch in batches]
         ours = [_milliseconds(session.run, batch) for batch in batches]
     peer = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
-    wanted = peer.run(None, feeds)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # Its threads add up trees in another order, which breaks tied votes otherwise.
+    wanted = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feeds)
     theirs = [_milliseconds(peer.run, None, batch) for batch in batches]
     errors = [_error(a, b[: len(a)]) for result in results for a, b in zip(result, wanted, strict=True)]
     error = float(np.max(errors))

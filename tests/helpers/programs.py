@@ -20,6 +20,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import trivet
 from tests.helpers.oracle import reference
+from trivet.api import device_target
 
 FLOAT, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
 LARGEST = {"a": (9, 4), "b": (6, 7), "k": (), "flag": ()}
@@ -308,7 +309,8 @@ def check(steps, seed, device="cpu"):
     runs = list(runs_of(model, seed))
     with tempfile.TemporaryDirectory() as folder:
         if seed % 2:
-            trivet.compile(model, [device], max_shapes=LARGEST).save(model := Path(folder, "program.trivet"))
+            target = device_target(device).name
+            trivet.compile(model, [target], max_shapes=LARGEST).save(model := Path(folder, "program.trivet"))
         with trivet.load(model, device) as session:
             for feeds, expected in runs:
                 for actual, wanted in zip(session.run(feeds).values(), expected, strict=True):
