@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trivet
+from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import reference
 from tests.helpers.steered import check_artifact, check_session, feeds_of, model_of
 from trivet.errors import ArtifactError, InputError, OutOfMemoryError
@@ -196,6 +197,22 @@ def test_a_size_with_a_bound_stays_on_the_device():
     }"""
     (plan,) = trivet.compile(model_of(text), "cpu").plans
     assert [stage.reads for stage in plan.stages] == [False]
+
+
+def test_a_state_that_its_body_crops_needs_no_more_room():
+    model = model_of("""g (float[2, 3] x, int64[2, 1] n) => (float[A, B] y) {
+        trips = ReduceMax <keepdims = 0> (n)
+        y = Loop(trips, "", x) <body = f (int64 i, bool c, float[] u) => (bool c2, float[] v) {
+            c2 = Identity(c)
+            twos = Constant <value = int64[2] {2, 2}> ()
+            zeros = Constant <value = int64[2] {0, 0}> ()
+            ends = Constant <value = int64[2] {11, 13}> ()
+            more = Tile(u, twos)
+            v = Slice(more, zeros, ends)
+        }>
+    }""")
+    (plan,) = check_artifact(BACKENDS["cpu"], model, [dict(x=(2, 3), n=[[n], [0]]) for n in (1, 5, 0)])
+    assert plan.outputs[0].shape == (11, 13)
 
 
 def test_a_loop_runs_more_often_than_it_could_be_unrolled():

@@ -238,7 +238,7 @@ def test_max_shapes_give_the_other_axes_of_buckets_their_ranges(compilations):
         ({"max_shapes": {"x": (2, 3), "z": (4, 5)}}, "'w'.*'n' is given as both 2 and 4"),
         ({"max_shapes": {"x": (2, 4)}}, r"must have shape \[n, 3\]"),
         ({"max_shapes": {"y": (2,)}}, "no input 'y'"),
-        ({"max_shapes": {"size": (1,)}}, "'size' decides"),
+        ({"max_shapes": {"size": (1,)}}, "'size' is given a value"),
         ({"max_shapes": [{"x": (2, 3)}]}, "Expected a dict"),
         (
             {"max_shapes": {"z": (2, 3)}, "buckets": {"k": [4]}},

@@ -3,9 +3,10 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
@@ -59,15 +60,14 @@ class Jit(PlanSource):
                 _log.info("The plan for %s no longer fits in memory, so a smaller one replaces it.", evicted.variant)
             self._learnt.remove(evicted)
         if (opened := self._opened(run)).values.keys() != run.values.keys():
-            try:
+            with suppress(InputError, ModelError):  # Some node may need those values when it is compiled.
                 return self._load_new(opened, loaded)
-            except (InputError, ModelError):  # Some node needs those values when it is compiled.
-                self._closed |= run.values.keys() - opened.values.keys()
-        return self._load_new(run, loaded)
+        executable = self._load_new(run, loaded)
+        self._closed |= run.values.keys() - opened.values.keys()
+        return executable
 
     def refit(self, run: Variant, misfit: MisfitError, tried: Sequence[Executable], loaded: LoadedPlans) -> Executable:
-        known = self._named + self._learnt
-        (failed,) = (each for each in known if loaded.get(each) is tried[-1])
+        known, failed = self._named + self._learnt, cast(Precedent, loaded.key_of(tried[-1]))
         if misfit.exceeded:
             return self._enlarge(failed, misfit, run, loaded)
         for each in known:
@@ -85,7 +85,6 @@ class Jit(PlanSource):
         if executables := list(filter(None, known)):
             return executables
         plans = self._load(variant, loaded)
-        self._limits = self._limits or variant.limits
         self._named = sorted([*self._named, *plans], key=lambda each: preference(each.plan))
         return list(plans.values())
 
@@ -188,7 +187,7 @@ class Jit(PlanSource):
     def _learn(self, precedent: Precedent, ceiling: float) -> None:
         """Only a plan that has loaded teaches anything, so an input that the model refuses leaves no trace."""
         variant, ranged = precedent.variant, [each for each in self._named if each.axes]
-        if ranged and not (self._learnt or variant.seen):
+        if ranged and not (self._learnt or variant.seen or variant.limits):
             _log.warning(
                 "No plan that was compiled ahead serves %s: %s. The session compiles further plans as it needs them.",
                 Variant(variant.shapes, variant.values),

@@ -30,6 +30,9 @@ class LoadedPlans:
     def get(self, key: Hashable) -> Executable | None:
         return self._executables.get(key)
 
+    def key_of(self, executable: Executable) -> Hashable:
+        return next(key for key, each in self._executables.items() if each is executable)
+
     def load(self, key: Hashable, artifact: Artifact, plan: Plan) -> Executable:
         if key not in self._executables:
             self._executables[key] = executable = Executable(self.device, artifact, plan, self.pool)

@@ -114,7 +114,8 @@ class _RolledLoop:
     def __init__(self, trips: Size | None, condition: Tensor, state: Sequence[Tensor], body: Body) -> None:
         self._trace, self._trips, self._state, self._body = current_trace(), trips, state, body
         self._condition, self._entered = condition, truth(condition, "device") & self._allows(Const(0))
-        self._varying: set[tuple[int, int]] = set()  # Each is a tensor of the state and one of its axes.
+        self._varying: dict[tuple[int, int], int | None] = {}  # Any bound, by a tensor of the state and an axis.
+        self._narrowed: set[tuple[int, int]] = set()
         self._most = trips if trips is not None and capacity(trips) < MOST_TRIPS else None
         self.own: set[Symbol] = set()
 
@@ -139,7 +140,9 @@ class _RolledLoop:
         for number, (variable, x) in enumerate(zip(variables, self._state, strict=True)):
             shape = list(x.shape)
             for axis in (axis for axis in range(x.rank) if (number, axis) in self._varying):
-                shape[axis] = symbol = trace.new_measure("device", 0, None, room=capacity(x.shape[axis]))
+                shape[axis] = symbol = trace.new_measure(
+                    "device", 0, self._varying[number, axis], room=capacity(x.shape[axis])
+                )
                 entry.sizes[symbol] = as_expr(x.shape[axis])
             carried.append(variable.read(tuple(shape), x.dtype))
             entry.stores.append(variable.write(x))
@@ -189,12 +192,22 @@ class _RolledLoop:
 
     def _is_settled(self, carried: Sequence[Tensor], updated: Sequence[Tensor], continues: Expr) -> bool:
         """Whether the body bore out what was assumed in lowering it. If not, less is assumed from now on."""
-        before = len(self._varying), self._most
+        before = self._varying.copy(), self._most
         require([x.dtype for x in carried] == [x.dtype for x in updated], "its body changes the type of its state")
         for number, (old, new) in enumerate(zip(carried, updated, strict=True)):
             if old.rank != new.rank:
                 raise CannotRollError
-            self._varying |= {(number, axis) for axis in range(old.rank) if old.shape[axis] != new.shape[axis]}
+            for axis, sizes in enumerate(zip(self._state[number].shape, old.shape, new.shape, strict=True)):
+                if sizes[1] != sizes[2]:
+                    self._bound((number, axis), *map(capacity, sizes))
         if continues is not TRUE and self._most is not None and capacity(self._most) > DEFAULT_ROOM:
             self._most = None  # It is only a limit, for which there may be no room.
-        return (len(self._varying), self._most) == before
+        return (self._varying, self._most) == before
+
+    def _bound(self, place: tuple[int, int], initial: int, current: int, following: int) -> None:
+        """Widen a size that varies to all its room, and then narrow it once to what the body can give, as by a crop."""
+        if place not in self._varying or following > current:
+            self._varying[place] = None
+        elif max(initial, following) < current and place not in self._narrowed:
+            self._varying[place] = max(initial, following)
+            self._narrowed.add(place)
