@@ -130,7 +130,8 @@ class _RolledLoop:
     def _attempt(self) -> tuple[list[Tensor], list[Tensor]] | None:
         trace, entry, latch = self._trace, Edge(), Edge()
         flag = trace.new_measure("device", 0, 1, select(self._entered, Const(1), 0))
-        counter = trace.new_measure("device", 0, self._most)
+        counter = trace.new_measure("device", 0, self._most, room=MOST_TRIPS * (trace.node in trace.endless))
+        trace.counters.add(counter)
         if self._trips is not None:  # Inside, it is less than the trips.
             column = trace.points[:, counter.number]
             column[:] = column.clip(max=trace.values(as_expr(larger(self._trips - 1, 0))))

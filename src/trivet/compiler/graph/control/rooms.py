@@ -11,15 +11,15 @@ from trivet.compiler.ir import Expr, Symbol, as_expr, measures_in, substitute, s
 from trivet.compiler.ir.traverse import postorder
 
 _MOST_ELEMENTS = 1 << 25  # Of one tensor.
-_LEAST_ROOM, _AMPLE_ROOM = 4, 1 << 30
+_LEAST_ROOM = 4
 
 
 def adjust_rooms(program: Program, trace: Trace) -> bool:
-    """Give ample room where it takes no memory, and less where tensors would be huge. Says whether anything changed."""
-    guessed = {x.symbol for x in trace.measures.values() if x.most is None and x.node.node not in trace.limits}
-    if not guessed:
-        return False
+    """Free the counters that take no memory, and cut the room if tensors would be huge. Says whether it did either."""
     blocks = list(blocks_in(program))
+    live = (trace.measures[symbol] for block in blocks for symbol in block.defined)
+    if not (guessed := {x.symbol for x in live if x.most is None and x.node.node not in trace.limits}):
+        return False
     tensors = [x for block in blocks for x in block.graph.tensors()]
     sizes = {x.size for x in tensors if not _is_windows(x)}
     sizes |= {output.start + output.tensor.size for block in blocks for output in block.outputs}
@@ -39,13 +39,14 @@ def adjust_rooms(program: Program, trace: Trace) -> bool:
                 at[symbol] = min(most, max(entries, default=most))
         return max((_estimate(size, at) for size in sizes if isinstance(size, Expr)), default=0)
 
-    before, room = (trace.room, len(trace.rooms)), _LEAST_ROOM
+    before, room = (trace.room, len(trace.endless)), _LEAST_ROOM
     budget = max(_MOST_ELEMENTS, 4 * largest(1))
     while room < trace.room and largest(2 * room) <= budget:
         room *= 2
     trace.room = room
-    trace.rooms |= {symbol.name: _AMPLE_ROOM for symbol in guessed.difference(sizing)}
-    return (trace.room, len(trace.rooms)) != before
+    loops = {symbol: trace.measures[symbol].node for symbol in guessed & trace.counters}
+    trace.endless |= {*loops.values()} - {loops[symbol] for symbol in sizing if symbol in loops}
+    return (trace.room, len(trace.endless)) != before
 
 
 def lessen_room(trace: Trace) -> bool:

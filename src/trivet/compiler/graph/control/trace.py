@@ -79,7 +79,7 @@ class Trace(Assumptions):
         self.columns = dict(columns or {})  # Of the points, by the measures' names. The column "" is each row's style.
         self.seen, self.limits = seen or {}, limits or {}
         self.room = DEFAULT_ROOM
-        self.rooms: dict[str, int] = {}  # Where they differ from `room`, by name.
+        self.endless: set[Origin] = set()  # The loops whose counters take no memory, however far they go.
         self.fixed: dict[str, int] = {}  # The measures that a node needs as numbers, by name.
         self.restart()
 
@@ -94,6 +94,7 @@ class Trace(Assumptions):
         self.region = self.top = Region()
         self.measures: dict[Symbol, Measure] = {}
         self.definitions: dict[Symbol | Tensor, Statement] = {}
+        self.counters: set[Symbol] = set()
         self._counts: Counter[str] = Counter()
 
     @contextlib.contextmanager
@@ -112,7 +113,7 @@ class Trace(Assumptions):
         node = self.node.node
         name = f"{node}#{self._counts[node]}"
         self._counts[node] += 1
-        hi = max(room, self.limits.get(node, self.rooms.get(name, self.room))) if most is None else capacity(most)
+        hi = max(room, self.limits.get(node, self.room)) if most is None else capacity(most)
         if known := name in self.columns:
             number = self.columns[name]
         else:
