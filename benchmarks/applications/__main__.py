@@ -8,6 +8,7 @@ Each time is of a whole process, with Trivet's cache warm. The exit status is 1 
 import argparse
 import compileall
 import json
+import math
 import os
 import resource
 import shutil
@@ -107,7 +108,7 @@ class Bench:
 
 def difference(found: object, expected: object) -> float:
     """The largest between any two numbers. All else must be equal, and there must be something to compare."""
-    if isinstance(found, float) and isinstance(expected, float) and found - expected == found - expected:
+    if isinstance(found, float) and isinstance(expected, float) and math.isfinite(found - expected):
         return abs(found - expected)
     if isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected) > 0:
         return max(map(difference, found, expected))

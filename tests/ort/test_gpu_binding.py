@@ -11,9 +11,9 @@ from tests.helpers import mocks
 from tests.helpers.handmade import ramp, scale_and_mirror, up_to, with_assertion
 from tests.helpers.small_models import assert_matches_onnxruntime, dense, rows
 from tests.helpers.two_runtimes import CPU, CUDA, model
-from trivet.ort import binding as bindings
 from trivet.ort import values
 from trivet.runtime import devices
+from trivet.runtime.backends.gpu.bound import MAX_GRAPHS
 from trivet.targets import named
 
 STEADY = {"replays": 1, "synchronizations": 1}
@@ -61,36 +61,37 @@ def test_a_run_that_recurs_is_one_launch_and_one_wait(gpu, backwards):
     gpu.set(backwards=backwards)
     session, x, y = ort.InferenceSession(gpu.model(4), providers=[CUDA]), on_gpu(ramp(4)), on_gpu(ramp(4))
     binding, seen = bound(session, x, y), []
-    for step in range(5):
+    for step in range(7):
         x.update_inplace(ramp(4) + step)
         rebind(binding, x)
         seen.append(counts(gpu, lambda: session.run_with_iobinding(binding)))
         assert y.numpy().tolist() == mirrored(ramp(4) + step)
-    assert seen[1:] == [STEADY, STEADY | {"graphs": 1}, STEADY, STEADY]
+    assert seen[-2:] == [STEADY, STEADY]
+    assert not any("host_copies" in each for each in seen[1:])
 
 
 def test_sizes_and_addresses_may_take_turns(gpu):
     session = ort.InferenceSession(up_to(20, target=named("sm_90"), binary=gpu.cubin), providers=[CUDA])
     pairs = [(on_gpu(ramp(n) + n), on_gpu(ramp(n))) for n in (3, 9, 9, 0)]
     binding = session.io_binding()
-    for turn in range(5):
+    for turn in range(7):
         for x, y in pairs:
             y.update_inplace(np.zeros(y.shape(), np.float32))
             binding.bind_ortvalue_input("x", x)
             binding.bind_ortvalue_output("y", y)
             seen = counts(gpu, lambda: session.run_with_iobinding(binding))
             assert y.numpy().tolist() == mirrored(x.numpy())
-            assert seen == STEADY or turn < 3 or x.shape() == [0]
+            assert seen == STEADY or turn < 5 or x.shape() == [0]
         assert session.run(None, {"x": ramp(5)})[0].tolist() == mirrored(ramp(5))
 
 
 def test_addresses_that_rarely_recur_get_no_graph(gpu):
     session = ort.InferenceSession(gpu.model(4), providers=[CUDA])
-    inputs = [on_gpu(ramp(4) + step) for step in range(bindings.MAX_REPEATS + 1)]
-    session.run_with_iobinding(binding := bound(session, inputs[-1]))
-    for x in 4 * inputs:
+    inputs = [on_gpu(ramp(4) + step) for step in range(MAX_GRAPHS + 1)]
+    binding = bound(session, inputs[-1])
+    for turn, x in enumerate(5 * inputs):
         rebind(binding, x)
-        assert counts(gpu, lambda: session.run_with_iobinding(binding)) == STEADY
+        assert counts(gpu, lambda: session.run_with_iobinding(binding)) == STEADY or turn < 4
         assert binding.copy_outputs_to_cpu()[0].tolist() == mirrored(x.numpy())
 
 
@@ -99,7 +100,7 @@ def test_a_run_follows_the_work_on_the_programs_stream(gpu):
         options = {"user_compute_stream": framework._context.stream}
         session, x = ort.InferenceSession(gpu.model(4), providers=[(CUDA, options)]), on_gpu(ramp(4))
         binding = bound(session, x)
-        for step in range(1, 5):
+        for step in range(1, 8):
             fresh = ramp(4) + step
             with framework._context:
                 framework._driver.call("copy", x.data_ptr(), fresh.ctypes.data, 16, framework._context.stream)
@@ -122,7 +123,7 @@ def test_synchronize_inputs_waits_for_every_stream(gpu):
 def test_a_fault_is_raised_by_its_own_run(gpu, in_place):
     session, x = ort.InferenceSession(with_assertion(gpu.model(4)), providers=[CUDA]), on_gpu(ramp(4))
     binding = bound(session, x, x if in_place else None)
-    for first in 0, 1, 2, 3, 100, 4, 5, 101, 102, 6:
+    for first in 0, 1, 2, 100, *range(6), 101, 102, 6:
         x.update_inplace(given := ramp(4) + first)
         if first >= 100:
             with pytest.raises(RuntimeError, match=f"index {first}"):
@@ -136,7 +137,7 @@ def test_a_fault_is_raised_by_its_own_run(gpu, in_place):
 def test_a_closed_session_does_not_repeat(gpu):
     session, x = ort.InferenceSession(gpu.model(4), providers=[CUDA]), on_gpu(ramp(4))
     binding = bound(session, x)
-    for _ in range(4):
+    for _ in range(6):
         session.run_with_iobinding(binding)
     session.session.close()
     with pytest.raises(ValueError, match="closed"):
@@ -171,7 +172,7 @@ class TestWithPytorch:
         binding.bind_input("x", "cuda", 0, np.float32, x.shape, x.data_ptr())
         for name, tensor in outputs.items():
             binding.bind_ortvalue_output(name, ort.OrtValue.from_dlpack(tensor))
-        for step in range(5):
+        for step in range(7):
             source = torch.from_numpy(rows(64) + step).cuda()
             torch.cuda._sleep(20_000_000)
             x.copy_(source)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,16 +14,14 @@ from trivet.ort.failures import BadBinding, BadUsage
 from trivet.ort.values import OrtDevice, OrtValue
 from trivet.runtime.backends.gpu.bound import Repeat
 
-MAX_REPEATS = 8
-"""For how many recent sets of addresses a binding can repeat its run at once."""
+MAX_REPEATS = 32
+"""For how many recent sets of shapes a binding can repeat its run at once."""
 
 
 class Session(Protocol):
     def _takes(self, name: str) -> bool: ...
 
-    def _run_bound(
-        self, inputs: Mapping[str, OrtValue], outputs: Mapping[str, Destination], recurs: bool
-    ) -> Repeat | None: ...
+    def _run_bound(self, inputs: Mapping[str, OrtValue], places: Places, recurs: bool) -> Repeat | None: ...
 
 
 @dataclass
@@ -58,14 +56,27 @@ class Destination:
             self.value = OrtValue(result)._moved(self.device)
 
 
+@dataclass
+class Places:
+    """A binding's outputs, and all its addresses on the GPU. Those are up to date while it has a `Repeat`."""
+
+    outputs: Mapping[str, Destination]
+    sources: dict[str, int] = field(default_factory=dict)
+    targets: dict[str, int] = field(default_factory=dict)
+
+    def __call__(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return self.outputs[name].place(shape, dtype)._data if name in self.outputs else None
+
+
 class IOBinding:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._inputs: dict[str, OrtValue] = {}
         self._outputs: dict[str, Destination] = {}
         self._pointers: dict[tuple[str, bool], tuple[object, ...]] = {}  # The arguments of the last binds by address.
-        self._repeat: Repeat | None = None  # For the bindings as they are.
-        self._repeats: dict[tuple[object, ...], Repeat | None] = {}  # By recent addresses, the oldest first.
+        self._places = Places(self._outputs)
+        self._repeat: Repeat | None = None  # For the shapes that are bound.
+        self._repeats: dict[tuple[object, ...], Repeat | None] = {}  # By recent layouts, the oldest first.
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
         self.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(arr_on_cpu))
@@ -74,7 +85,7 @@ class IOBinding:
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
         device = OrtDevice.make(device_type, device_id)
-        pointer = buffer_ptr, device, element_type, *shape
+        pointer: tuple[Any, ...] = (buffer_ptr, device, element_type, *shape)
         if self._pointers.get((name, False)) != pointer:
             self.bind_ortvalue_input(name, (_on_gpu_at if device.gpu else _at)(*pointer))
             self._pointers[name, False] = pointer
@@ -82,7 +93,8 @@ class IOBinding:
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         if not self._session._takes(name):
             raise BadBinding(f"The model has no input {name!r}. `get_inputs()` lists them.")
-        self._inputs[name], self._repeat = _checked(ortvalue), None
+        self._rebound(self._inputs.get(name), _checked(ortvalue))
+        self._inputs[name], self._places.sources[name] = ortvalue, ortvalue._address
         self._pointers.pop((name, False), None)
 
     def bind_output(
@@ -99,7 +111,7 @@ class IOBinding:
             return self._bind(Destination(name, device, OrtValue(None, device), fixed=False))
         if element_type is None or shape is None:
             raise BadUsage("An output that is bound to `buffer_ptr` needs `element_type` and `shape` too.")
-        pointer = buffer_ptr, device, element_type, *shape
+        pointer: tuple[Any, ...] = (buffer_ptr, device, element_type, *shape)
         if self._pointers.get((name, True)) != pointer:
             self.bind_ortvalue_output(name, (_on_gpu_at if device.gpu else _at)(*pointer))
             self._pointers[name, True] = pointer
@@ -112,7 +124,8 @@ class IOBinding:
         self._inputs, self._pointers, self._repeat = {}, {}, None
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._pointers, self._repeat = {}, {}, None
+        self._outputs.clear()
+        self._pointers, self._repeat = {}, None
 
     def synchronize_inputs(self) -> None:
         """Wait for all the work on each GPU that holds an input or an output, on whichever stream it is."""
@@ -136,30 +149,38 @@ class IOBinding:
         ]
 
     def _bind(self, destination: Destination) -> None:
-        self._outputs[destination.name], self._repeat = destination, None
-        self._pointers.pop((destination.name, True), None)
+        name = destination.name
+        self._rebound(self._outputs[name].value if name in self._outputs else None, destination.value)
+        self._outputs[name], self._places.targets[name] = destination, destination.value._address
+        self._pointers.pop((name, True), None)
+
+    def _rebound(self, old: OrtValue | None, new: OrtValue) -> None:
+        if old is None or old._layout != new._layout:
+            self._repeat = None
 
     def _run(self) -> None:
-        """A graph costs many runs to make. So only addresses that recur get a `Repeat`, whose first use makes it."""
-        if self._repeat and self._repeat():
-            return
-        addresses, failed = self._addresses(), self._repeat
-        self._repeat = None if failed else self._repeats.get(addresses)
+        if not self._repeat:
+            self._take(self._repeats.get(self._layouts()))
         if self._repeat and self._repeat():
             return
         if not self._outputs:
             raise BadBinding("No output is bound. Call `bind_output` for at least one.")
-        self._repeat, places = None, [each.value for each in self._outputs.values()]
-        repeat = self._session._run_bound(self._inputs, self._outputs, addresses in self._repeats)
-        if places != self.get_outputs():  # The run has allocated some.
-            addresses = self._addresses()
-        self._repeat = self._repeats[addresses] = repeat
+        self._repeat = None
+        repeat = self._session._run_bound(self._inputs, self._places, self._layouts() in self._repeats)
+        self._repeats[self._layouts()] = repeat  # The run may have allocated outputs.
         if len(self._repeats) > MAX_REPEATS:
             del self._repeats[next(iter(self._repeats))]
+        self._take(repeat)
 
-    def _addresses(self) -> tuple[object, ...]:
-        inputs = [value._key for value in self._inputs.values()]
-        return *self._inputs, *inputs, *self._outputs, *[each.value._key for each in self._outputs.values()]
+    def _take(self, repeat: Repeat | None) -> None:
+        self._repeat = repeat
+        if repeat:
+            self._places.sources = {name: value._address for name, value in self._inputs.items()}
+            self._places.targets = {name: each.value._address for name, each in self._outputs.items()}
+
+    def _layouts(self) -> tuple[object, ...]:
+        inputs = [value._layout for value in self._inputs.values()]
+        return *self._inputs, *inputs, *self._outputs, *[each.value._layout for each in self._outputs.values()]
 
 
 def _at(address: int, device: OrtDevice, element_type: Any, *shape: int) -> OrtValue:

@@ -15,7 +15,7 @@ import numpy as np
 from trivet import api
 from trivet.errors import InputError, TrivetError, UnsupportedError
 from trivet.ort import loading
-from trivet.ort.binding import Destination, IOBinding
+from trivet.ort.binding import IOBinding, Places
 from trivet.ort.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidGraph
 from trivet.ort.description import Description, ModelMetadata, NodeArg
 from trivet.ort.enums import OrtAllocatorType, OrtMemType
@@ -272,20 +272,15 @@ class InferenceSession:
                 self._sessions.is_refused = True
         return attempt(list(outputs))
 
-    def _run_bound(
-        self, inputs: Mapping[str, OrtValue], outputs: Mapping[str, Destination], recurs: bool
-    ) -> Repeat | None:
+    def _run_bound(self, inputs: Mapping[str, OrtValue], places: Places, recurs: bool) -> Repeat | None:
         """Tensors on the session's own GPU stay there. Any others go through the host."""
-        own = self._memory
+        own, outputs = self._memory, places.outputs
         devices = {value._device for value in inputs.values()} | {each.device for each in outputs.values()}
-
-        def place(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-            return outputs[name].place(shape, dtype)._data if name in outputs else None
 
         def run(session: Session, feeds: Mapping[str, OrtValue]) -> Repeat | None:
             if own != HOST and devices <= {own, HOST} and session.can_bind:
                 tensors = {name: value._tensor for name, value in feeds.items()}
-                return session.run_bound(tensors, place, self._stream, recurs=recurs)
+                return session.run_bound(tensors, places, self._stream, recurs=recurs)
             for gpu in filter(None, (device.gpu for device in devices)):
                 gpu.interop.wait_for(self._stream)
             results = session.run({name: value._on_host() for name, value in feeds.items()})

@@ -104,7 +104,9 @@ class OrtValue:
 
     def __init__(self, data: Any, device: OrtDevice = HOST) -> None:
         self._data, self._device = data, device
-        self._key = (device.number, data.address, data.shape, data.dtype) if isinstance(data, BorrowedTensor) else None
+        on_gpu = isinstance(data, BorrowedTensor)  # I/O binding compares these two for every run.
+        self._layout: object = (device, data.shape, data.dtype) if on_gpu else None
+        self._address: int = data.address if on_gpu else 0
 
     @classmethod
     def ortvalue_from_numpy(

@@ -135,12 +135,14 @@ class Executable:
             interop.exchange(inputs, None, [])
             size, inputs, extents, recording = self._steering.run_to_end(), [], [], self._idle
         places = zip(self._outputs.items(), size.outputs, strict=True)
-        outputs = [(span, x) for (name, span), output in places if (x := place(name, *output)) is not None]
+        outputs = {name: (span, x) for (name, span), output in places if (x := place(name, *output)) is not None}
         if self.faults:
             self.faults.extents = self.extents
-        (run := BoundRun(interop, stream, inputs, extents, recording, outputs, self.faults)).run()
+        (run := BoundRun(interop, stream, inputs, extents, recording, list(outputs.values()), self.faults)).run()
         self._end()
-        return run.repeater(self._finalizer) if recurs and not (self._measures or self._random) else None
+        if self._measures or self._random or not recurs:
+            return None
+        return run.repeater(self._inputs, outputs, place, lambda: self._finalizer.alive)
 
     def time(self, last: Mapping[str, Any] | None = None, *, queued: int = 0) -> float:
         """The device's seconds for one replay on the last inputs, or on zeros at capacity before there were any.

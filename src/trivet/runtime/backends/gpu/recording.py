@@ -91,6 +91,9 @@ class GpuRecording:
         self._graph: Handle | None = None
         self._replayed = False
 
+    def copy(self) -> "GpuRecording":
+        return GpuRecording(self.prepared, self._sizes)
+
     def graph(self) -> int:
         if self._graph is None:
             prepared = self.prepared
