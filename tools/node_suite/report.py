@@ -50,13 +50,19 @@ def _ranked(groups: Mapping[str, Sequence[str]]) -> list[str]:
 
 def write_ops() -> None:
     families = defaultdict(list)
-    for op_type, lowering in LOWERINGS.items():
-        families[lowering.__module__.rpartition(".")[2].replace("_", " ").capitalize()].append(op_type)
+    for op_type, lowering in LOWERINGS.items():  # Another domain has one row.
+        domain, _, name = op_type.rpartition(".")
+        family = lowering.__module__.rpartition(".")[2].replace("_", " ").capitalize()
+        families[f"`{domain}`" if domain else family].append(name)
     refused = {f"*Refused: {reason}*": op_types.split() for reason, op_types in REFUSED.items()}
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     rest = standard.difference(LOWERINGS, *refused.values())
     defined = {op_type for op_type in rest if has_body(op_type, onnx.defs.onnx_opset_version())}
-    rows = dict(sorted(families.items())) | {"*As ONNX defines them, from other ops*": defined} | refused
+    rows = (
+        dict(sorted(families.items(), key=lambda row: (row[0].startswith("`"), row[0])))
+        | {"*As ONNX defines them, from other ops*": defined}
+        | refused
+    )
     rows["*Refused: not implemented*"] = rest - defined
     _write_rows(OPS_HEADER, [f"| {title} | {', '.join(sorted(ops))} |" for title, ops in rows.items() if ops])
 

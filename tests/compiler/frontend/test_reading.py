@@ -214,4 +214,7 @@ def test_no_name_from_a_model_reaches_generated_source(target):
 def test_the_manual_lists_exactly_the_supported_ops():
     """`python -m tools.node_suite --match test_abs --write-table` mends it."""
     rows = [row.strip("| ").split(" | ") for row in report.rows_of(report.OPS_HEADER)]
-    assert {op for family, ops in rows if not family.startswith("*") for op in ops.split(", ")} == set(LOWERINGS)
+    prefixes = {family: f"{family.strip('`')}." * family.startswith("`") for family, _ in rows}
+    assert {prefixes[family] + op for family, ops in rows if family[0] != "*" for op in ops.split(", ")} == set(
+        LOWERINGS
+    )
