@@ -86,7 +86,8 @@ class RoiAlignProblem(Problem[MapSchedule]):
         left, top, right, bottom = (self.boxes(box, Const(side)) for side in range(4))
         down = _Samples(b, self.op, top, bottom, row, self._shape[1], image_height)
         across = _Samples(b, self.op, left, right, column, self._shape[2], image_width)
-        elem, combiner = b.var("elem", width), "max" if self.op.kind == "max" else "sum"
+        combiner: ops.Combiner = "max" if self.op.kind == "max" else "sum"
+        elem = b.var("elem", width)
         channel, totals = vector * width + elem, b.private("totals", dtype, width)
         b.fill(totals, ops.neutral(combiner, dtype))
         for rows, in_rows in down:
