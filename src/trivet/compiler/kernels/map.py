@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trivet.compiler.ir import Expr, ceil_div
+from trivet.compiler.ir import Expr, ceil_div, is_static
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.kernels.occupancy import throughput_cycles
@@ -52,6 +52,8 @@ class MapProblem(Problem[MapSchedule]):
             with b.when(vector < vectors):
                 compute(b.let("vector", vector, vectors) * s.vector_width, s.vector_width)
             with b.when(vector.equals(vectors)):
+                # In terms of extents alone, the tail's addresses would have far looser bounds.
+                last = vectors if is_static(size) else b.let("last", vector, vectors + 1)
                 for i in b.serial(tail):
-                    compute(vectors * s.vector_width + i, 1)
+                    compute(last * s.vector_width + i, 1)
         return b.finish()
