@@ -17,6 +17,7 @@ import numpy as np
 import trivet
 from benchmarks.compiler.agreement import load, reference, strip, with_given_quantisers
 from benchmarks.models.check import TOLERANCES, Arrays, relative_errors
+from benchmarks.speech.kokoro import ANGLE, PHASE
 from trivet.runtime.artifact.extents import Extents
 
 LEVELS = "O1", "O2", "O3"
@@ -27,8 +28,6 @@ FILES = {
 }
 
 _THANK_YOU = [0, 119, 156, 72, 112, 53, 16, 52, 63, 158, 4, 0]  # Kokoro's phonemes.
-_ANGLE = "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0"  # Thousands of radians, for a sine.
-_PHASE = "/decoder/decoder/generator/Where_1_output_0"
 
 Findings = Iterator[tuple[str, bool, str]]  # What was checked, whether it passed, and the figures.
 
@@ -133,13 +132,13 @@ def kokoro(paths: list[Path], device: str) -> Findings:
     feeds = {"input_ids": np.int64([_THANK_YOU]), "style": rng.normal(0, 0.15, (1, 256)).astype(np.float32)}
     lstms = [node.output[0] for node in model.graph.node if node.op_type == "DynamicQuantizeLSTM"]
     with tempfile.TemporaryDirectory() as scratch:
-        given = [*lstms, _ANGLE, _PHASE]
+        given = [*lstms, ANGLE, PHASE]
         cut = with_given_quantisers(model, feeds | {"speed": np.float32([1])}, Path(scratch, "cut.onnx"), given)
         path, feeds, expected = cut
         with trivet.load(path, device) as session:
             errors = relative_errors(session.run(feeds), expected)
     recurrent = [errors.pop(name) for name in lstms]
-    del errors[_PHASE]  # It is noise wherever a bin of the spectrum is empty.
+    del errors[PHASE]  # It is noise wherever a bin of the spectrum is empty.
     yield (
         f"{len(lstms)} LSTMs",
         np.max(recurrent) <= 1 / 255,

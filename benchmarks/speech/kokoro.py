@@ -13,16 +13,16 @@ import onnx
 from benchmarks.models.check import Arrays
 
 _GENERATOR = "/decoder/decoder/generator"
-_ANGLE, _PHASE = f"{_GENERATOR}/m_source/l_sin_gen/Transpose_3_output_0", f"{_GENERATOR}/Where_1_output_0"
+ANGLE, PHASE = f"{_GENERATOR}/m_source/l_sin_gen/Transpose_3_output_0", f"{_GENERATOR}/Where_1_output_0"
 _SPECTRUM = f"{_GENERATOR}/STFT_output_0"
-_GIVEN = {_ANGLE: (1, "samples", 9), _PHASE: (1, 11, "frames")}
+_GIVEN = {ANGLE: (1, "samples", 9), PHASE: (1, 11, "frames")}
 
 
 def write_cut_models(source: Path, folder: Path) -> tuple[Path, Path]:
     """One model that also gives the two values, and one that takes them and gives what they are computed from."""
     model, paths = onnx.load(source), (folder / "giving.onnx", folder / "taking.onnx")
     graph = model.graph
-    graph.output.extend(_floats(name) for name in (_ANGLE, _SPECTRUM, _PHASE))
+    graph.output.extend(_floats(name) for name in (ANGLE, _SPECTRUM, PHASE))
     onnx.save(model, paths[0])
     del graph.output[-1]
     graph.input.extend(_floats(_given(name), shape) for name, shape in _GIVEN.items())
@@ -34,7 +34,7 @@ def write_cut_models(source: Path, folder: Path) -> tuple[Path, Path]:
 
 def given(feeds: Arrays, outputs: Arrays) -> tuple[Arrays, Arrays]:
     """The second model's inputs and outputs, from the first one's."""
-    expected = {name: array for name, array in outputs.items() if name != _PHASE}
+    expected = {name: array for name, array in outputs.items() if name != PHASE}
     return {**feeds, **{_given(name): outputs[name] for name in _GIVEN}}, expected
 
 
