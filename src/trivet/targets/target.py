@@ -26,6 +26,10 @@ class Target:
     binding_bytes: int | None = None  # The most that one argument can span. A larger buffer is several arguments.
     allocation_bytes: int | None = None  # No argument may straddle a multiple of this in the arena.
 
+    def __hash__(self) -> int:
+        """Caches are keyed by targets, and hashing their matrix units would be slow."""
+        return hash(self.name)
+
     @property
     def is_cpu(self) -> bool:
         """On a CPU a workgroup is one thread."""

@@ -48,11 +48,13 @@ class MmaConfig:
     products: int = 1  # Of the unit, for each pair of fragments. It is 3 if they are split into TF32 parts.
 
     @staticmethod
+    @functools.cache  # A cost model asks for each of a problem's schedules.
     def of(target: Target, dtype: DType) -> MmaConfig:
         unit = target.unit_for(dtype.value, dtype.arithmetic.value)
         return MmaConfig(target, unit, DType(unit.operand or dtype.arithmetic.value).storage, dtype.arithmetic)
 
     @staticmethod
+    @functools.cache
     def tf32x3(target: Target, dtype: DType) -> MmaConfig | None:
         """Three TF32 products in place of FMA, where the operands are floats and the target gains by it."""
         if dtype is F32 and target.tf32x3:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -63,7 +64,7 @@ class TileLayout:
     def size(self) -> int:
         return self.lines * self.stride
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return round_up(self.size * self.dtype.itemsize, SHARED_ALIGNMENT)
 

@@ -46,7 +46,7 @@ class MultistageGemm(MultistageSchedule):
         b = Builder(problem.template, target, problem.parameters, product(grid), s.subgroups * target.subgroup)
         matrix, tile_m, tile_n, k_slice = _rasterise(b.group, grid)
         mma = config.tiled_mma(b, s.block_m, s.block_n, s.subgroups_n)
-        layouts = tile_layouts(problem, config, s.block_m, s.block_n, s.block_k)
+        layouts = tile_layouts(problem.transposed, config, s.block_m, s.block_n, s.block_k)
         lhs, rhs = (layout.allocate(b, "tile", min(s.stages, capacity(steps))) for layout in layouts)
         width = math.gcd(mma.thread_columns, target.vector_bytes // problem.min_itemsize)
 

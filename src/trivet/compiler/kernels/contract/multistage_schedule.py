@@ -58,15 +58,26 @@ class MultistageSchedule(Mainloop[ContractProblem]):
     @classmethod
     def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
         config, largest = cls.config(problem, target), GemmShape(*problem.capacities)
+        return iter(cls._fitting(config, problem.shape, largest, problem.transposed))
 
-        layouts = functools.cache(functools.partial(tile_layouts, problem, config))
-        for s in itertools.starmap(cls, _space(config, problem.shape)):
+    @classmethod
+    @functools.lru_cache(maxsize=64)  # Layers that differ only in their epilogues or dilations have one space.
+    def _fitting(
+        cls, config: MmaConfig, shape: GemmShape, largest: GemmShape, transposed: tuple[bool, bool]
+    ) -> list[Self]:
+        target, layouts, fitting = (
+            config.target,
+            functools.cache(functools.partial(tile_layouts, transposed, config)),
+            [],
+        )
+        for s in itertools.starmap(cls, _space(config, shape)):
             if s.split_k > 1 and s.workgroups(largest) > _MOST_SPLIT_WAVES * target.processors:
                 continue
             (lhs, rhs), stages = layouts(s.block_m, s.block_n, s.block_k), min(s.stages, s.steps(largest))
             tiles = round_up(stages * lhs.nbytes, rhs.alignment) + stages * rhs.nbytes
             if tiles + config.shared_bytes(s.subgroups) + SHARED_ALIGNMENT <= target.shared_bytes:
-                yield s
+                fitting.append(s)
+        return fitting
 
     @staticmethod
     def costs(target: Target) -> MultistageCosts:
@@ -76,8 +87,10 @@ class MultistageSchedule(Mainloop[ContractProblem]):
         return _estimate(self.config(problem, target), problem.shape, self, c)
 
 
-def tile_layouts(problem: ContractProblem, config: MmaConfig, m: int, n: int, k: int) -> tuple[TileLayout, TileLayout]:
-    left, right = problem.transposed
+def tile_layouts(
+    transposed: tuple[bool, bool], config: MmaConfig, m: int, n: int, k: int
+) -> tuple[TileLayout, TileLayout]:
+    left, right = transposed
     return config.swizzled(config.lhs(m, k, transposed=left)), config.swizzled(config.rhs(n, k, transposed=right))
 
 
