@@ -57,6 +57,7 @@ def _in_type(node: Expr, args: tuple[Expr, ...], dtype: DType) -> Expr:
             terms = (x * coefficient for x, coefficient in zip(args, total.coefficients, strict=True))
             return sum(terms, Const(total.constant, dtype))
         case Apply("floordiv" | "mod" as op, (dividend, _)), (x, divisor):
+            divisor = apply("max", divisor, 1)  # It is computed before any guard, even for an empty tensor.
             quotient, rest = apply("div", x, divisor), apply("rem", x, divisor)
             if dividend.lo >= 0:
                 return quotient if op == "floordiv" else rest
