@@ -7,6 +7,7 @@ import pytest
 from tests.helpers.programs import Step, check, draw
 
 _FOUND = {
+    "a measure modulo an empty axis": (75, Step("tile", 703445), Step("scan", 206047, ((),))),
     "rooms that multiply in a loop": (
         29,
         Step("loop", 33915, ((Step("branch", 683878, ((), (Step("nonzero", 440000),))),),)),
