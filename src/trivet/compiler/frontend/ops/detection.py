@@ -7,7 +7,7 @@ from trivet.compiler.frontend.ops.common import choice
 from trivet.compiler.graph import Tensor, build, control, ops
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.graph.selection import coordinates_of, suppress
-from trivet.compiler.ir import F32, I64, as_expr
+from trivet.compiler.ir import F32, I64, as_expr, equal
 
 
 @lowers("NonMaxSuppression")
@@ -26,7 +26,7 @@ def _non_max_suppression(node: Node) -> Tensor:
 def _number(node: Node, position: int) -> Tensor | None:
     if (x := node.optional(position)) is None:
         return None
-    build.require(x.size == 1, f"its input {position} is not one number")
+    build.require(equal(x.size, 1), f"its input {position} is not one number")
     return build.reshape(x, ())
 
 
