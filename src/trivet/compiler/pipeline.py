@@ -140,7 +140,10 @@ def build_binaries(
 
     def with_schedule(problem: Problem[Any]) -> tuple[Problem[Any], Schedule]:
         if problem.signature not in chosen:
-            schedules = problem.schedules(target)
+            if problem.default and problem.default in (schedules := problem.space(target)):
+                schedules = [problem.default, *schedules]  # Ranking the others would take far longer.
+            else:
+                schedules = problem.schedules(target)
             chosen[problem.signature] = records.recall(cache, target, problem, schedules) or schedules[0]
         return problem, chosen[problem.signature]
 
