@@ -37,16 +37,28 @@ def _is_due(item):
     """Emulated chips are slow, so each takes one case in n of a test that is marked `dealt(n)`.
 
     A hash of the case decides which, so adding a case moves no other. Any n chips in a row take all cases between them.
+    Without the mark, n is 2 for a test with several cases, so each case meets a simulator and Vulkan.
     """
-    if not (mark := item.get_closest_marker("dealt")):
+    parameters = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+    if mark := item.get_closest_marker("dealt"):
+        (hands,) = mark.args
+    elif "backend" in parameters and len(parameters) > 1 and _takes_every_backend(item):
+        hands = 2
+    else:
         return True
-    (hands,), parameters = mark.args, dict(item.callspec.params)
     (fixture,) = TAKERS.keys() & parameters.keys()
     chip, emulated = parameters.pop(fixture), [BACKENDS[name] for name in TAKERS[fixture] if BACKENDS[name].emulated]
     case = f"{item.originalname} {parameters}"  # Unlike pytest's id, this never holds the case's place in its list.
-    assert " at 0x" not in case, f"A dealt test needs parameters that print alike in every run: {case}"
+    if " at 0x" in case:
+        assert not mark, f"A dealt test needs parameters that print alike in every run: {case}"
+        return True
     assert hands <= len(emulated), f"Some cases of {item.originalname} would go to no emulated chip."
     return not chip.emulated or (zlib.crc32(case.encode()) + emulated.index(chip)) % hands == 0
+
+
+def _takes_every_backend(item):
+    """A test that lists its own back ends has chosen each of them."""
+    return not any("backend" in mark.args[0] for mark in item.iter_markers("parametrize"))
 
 
 @pytest.fixture(scope="session", autouse=True)

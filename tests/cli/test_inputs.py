@@ -31,7 +31,7 @@ def in_a_folder(tmp_path, monkeypatch, caplog):
 
 
 def feeds(specs, *inputs, shape=None, **options):
-    model = specs if isinstance(specs, Artifact) else SimpleNamespace(deciding=(), inputs=tuple(specs))
+    model = specs if isinstance(specs, Artifact) else SimpleNamespace(deciding=(), inputs=tuple(specs), ports=None)
     return gather_feeds(model, inputs, shape, Preprocessing("model.onnx", **options))
 
 

@@ -80,7 +80,7 @@ def test_no_supported_case_is_lost():
     assert lost == {}
 
 
-@pytest.mark.dealt(3)
+@pytest.mark.dealt(4)
 @pytest.mark.parametrize("op", sorted(_cases()))
 def test_op(op, backend):
     promised = supported()

@@ -21,14 +21,14 @@ def use_schedules(monkeypatch, choose):
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.dealt(3)
+@pytest.mark.dealt(4)
 def test_default_schedule(chip, name, precision):
     CASES[name]().check(chip, precision)
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.dealt(3)
+@pytest.mark.dealt(4)
 def test_any_schedule(chip, name, seed, monkeypatch):
     use_schedules(monkeypatch, random.Random(f"{name} {seed}").choice)
     CASES[name]().check(chip, "fp16" if seed else None)
