@@ -97,6 +97,12 @@ class MatrixUnit:
     layouts: FragmentLayouts | None = None
     instruction: bool = True  # False: each lane multiplies its own elements with scalar arithmetic.
     ldmatrix: bool = False  # Its operands are loaded from shared memory by `ldmatrix`.
+    rhs_operand: str | None = None  # The type of B, if that is not `operand`.
+
+    @property
+    def operands(self) -> tuple[str | None, str | None]:
+        """The types of A and B."""
+        return self.operand, self.rhs_operand or self.operand
 
     def __post_init__(self) -> None:
         if self.layouts is None:
