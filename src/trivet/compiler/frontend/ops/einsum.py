@@ -57,7 +57,8 @@ def _multiply(a: _Term, b: _Term, needed: Collection[str]) -> _Term:
         )
         for x, own in ((a, rows), (b, columns))
     )
-    return _Term(build.reshape(build.matmul(left, right), a.sizes(batch + rows) + b.sizes(columns)), labels)
+    sums = build.cast(build.matmul(left, right), left.dtype)  # Bytes are summed in int32, and then wrap around.
+    return _Term(build.reshape(sums, a.sizes(batch + rows) + b.sizes(columns)), labels)
 
 
 def _terms(operands: Sequence[Tensor], labels: Sequence[Sequence[str]]) -> list[_Term]:
