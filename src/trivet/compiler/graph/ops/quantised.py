@@ -1,0 +1,45 @@
+"""The ops that convert between numbers and *codes*: a code stands for `(code - zero) * scale`."""
+
+from dataclasses import dataclass
+
+from trivet.compiler.graph.ops.inlinable import Pointwise, Read, broadcast_index
+from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.ir import F32, I32, DType, Expr, Index, apply, clamp
+
+
+@dataclass(frozen=True)
+class Quantize(Pointwise):
+    """The codes for (x, scale, zero). The quotient is first rounded to the type `precision`."""
+
+    to: DType
+    precision: DType = F32
+    saturate: bool = True  # If not, a float code overflows as a cast does.
+
+    def apply(self, *values: Expr) -> Expr:
+        x, scale = (value.to(self.precision).to(self.precision.arithmetic) for value in values[:2])
+        quotient, zero = (x / scale).to(self.precision).to(x.dtype), values[2].to(x.dtype)
+        if not self.to.is_float:
+            code = clamp(apply("round", quotient) + zero, *self.to.limits)
+        else:
+            code = clamp(quotient + zero, -self.to.largest, self.to.largest) if self.saturate else quotient + zero
+        return code.to(self.to).to(self.to.arithmetic)
+
+
+@dataclass(frozen=True)
+class Dequantize(Pointwise):
+    """The numbers for (codes, scale, zero). With a scale of int32, they are integers too.
+
+    Only constants keep their `blocks`, which say for each axis how many adjacent codes share a scale and a zero point.
+    """
+
+    blocks: tuple[int, ...] = ()
+
+    def apply(self, *values: Expr) -> Expr:
+        code, scale, zero = values
+        whole = I32 if code.dtype is zero.dtype is I32 else scale.dtype  # A float holds any smaller integer.
+        return (code.to(whole) - zero.to(whole)).to(scale.dtype) * scale
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        codes, *parameters = result.inputs
+        block = tuple(i // size for i, size in zip(index, self.blocks, strict=True)) if self.blocks else index
+        return self.apply(read(codes, index), *(read(x, broadcast_index(block, x.shape)) for x in parameters))
