@@ -17,7 +17,7 @@ def reduce_short_products(graph: Graph) -> Graph:
             return None
         if capacity(tensor.inputs[0].shape[-1]) > _LONGEST or typical(product(tensor.shape[:-2])) < _MANY:
             return None
-        sums = build.reduce(build.mul(*map(build.widen, tensor.inputs)), "sum", [-1])
+        sums = build.reduce(build.mul(*(build.cast(x, tensor.dtype.arithmetic) for x in tensor.inputs)), "sum", [-1])
         return build.reshape(build.cast(sums, tensor.dtype), tensor.shape)
 
     return graph.rewrite(rule)
