@@ -20,6 +20,6 @@ def needs(extra: str, purpose: str) -> Iterator[None]:
 
 def numpy_type(name: str) -> np.dtype[Any]:
     """NumPy's type of this name. After this, NumPy itself knows the name."""
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401 (it registers the type)
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401 (it registers its types)
     return np.dtype(name)

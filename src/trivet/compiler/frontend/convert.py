@@ -16,7 +16,6 @@ import onnx
 from trivet.compiler.frontend.blockers import Blocked, RefusedUse
 from trivet.compiler.frontend.deciding import MOST_ELEMENTS
 from trivet.compiler.frontend.functions import body_of
-from trivet.compiler.frontend.nibbles import NIBBLES, widened
 from trivet.compiler.frontend.node import LOWERINGS, Node, UnsupportedNodeError, intern
 from trivet.compiler.frontend.outline import Contents
 from trivet.compiler.frontend.parse import parse
@@ -132,14 +131,13 @@ class _Scope:
         return [x for x in results if x and not isinstance(x, Blocked)]
 
     def _initializer(self, proto: onnx.TensorProto) -> Value | Blocked:
-        narrow = proto.data_type in NIBBLES
-        read = functools.partial(widened if narrow else array_of, proto, self.model.files)
+        read = functools.partial(array_of, proto, self.model.files)
         try:
             if proto.data_type == onnx.TensorProto.STRING:
                 return intern(read(), self.strings())
             if math.prod(proto.dims) < ops.LEAST_WEIGHT:
                 return build.constant(read())
-            dtype = DType.I8 if narrow else dtype_of(proto.data_type, f"Tensor {proto.name!r}")
+            dtype = dtype_of(proto.data_type, f"Tensor {proto.name!r}")
         except ModelError as error:
             return Blocked(error)
         return Tensor(ops.Weight(repr(proto.name), self.model.facts, read), (), tuple(proto.dims), dtype)

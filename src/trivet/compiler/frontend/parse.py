@@ -10,7 +10,6 @@ from google.protobuf.message import DecodeError, EncodeError
 from trivet.compiler.frontend import ops  # noqa: F401 (importing them registers their lowerings)
 from trivet.compiler.frontend.deciding import deciding_inputs
 from trivet.compiler.frontend.inline import Inliner
-from trivet.compiler.frontend.nibbles import require_only_dequantised
 from trivet.compiler.frontend.outline import Outline
 from trivet.compiler.frontend.ports import port_of, refusal_of
 from trivet.compiler.frontend.protos import domain_of, nodes_in, subgraphs
@@ -89,7 +88,6 @@ def outline_of(data: bytes, name: str, selection: Sequence[str] = ()) -> Outline
     used = prune(graph, selection or every)
     _require_known_opset(graph, opsets, name)
     _require_portable(graph, name)
-    require_only_dequantised(graph)
     if any(each.values.name in used for subgraph in subgraphs(graph) for each in subgraph.sparse_initializer):
         raise UnsupportedError(f"{name} has sparse weights. Export it with dense ones.")
     weights = {tensor.name for tensor in graph.initializer}  # Older models list these among the inputs.

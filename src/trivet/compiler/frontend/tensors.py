@@ -10,15 +10,12 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from trivet.compiler.frontend.protos import subgraphs
-from trivet.compiler.ir import DType
+from trivet.compiler.ir import DType, ceil_div
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import ModelError, UnsupportedError
 
-_TYPES: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
-    for dtype in DType
-    if dtype not in (DType.INDEX, DType.TF32)
-}
+_CODES = {onnx.helper.tensor_dtype_to_np_dtype(code).name: code for code in onnx.helper.get_all_tensor_dtypes()}
+_TYPES: dict[int, DType] = {_CODES[dtype.value]: dtype for dtype in DType if dtype.value in _CODES}
 
 
 def type_name(code: int) -> str:
@@ -63,12 +60,27 @@ def array_of(tensor: TensorProto, files: dict[str, bytes]) -> Array:
             raise ValueError
         if dtype is None:
             return np.array([each.decode(errors="replace") for each in tensor.string_data], object).reshape(tensor.dims)
-        if tensor.data_location != TensorProto.EXTERNAL:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data, offset = files[location_of(tensor)], int(_entries(tensor).get("offset", 0))
+        elif dtype.bits < 8 and tensor.HasField("raw_data"):
+            data, offset = tensor.raw_data, 0
+        else:
             return numpy_helper.to_array(tensor)
-        data, offset = files[location_of(tensor)], int(_entries(tensor).get("offset", 0))
-        return np.frombuffer(data, dtype.numpy, math.prod(tensor.dims), offset).reshape(tensor.dims)
+        return unpacked(data, dtype, math.prod(tensor.dims), offset).reshape(tensor.dims)
     except (ValueError, OverflowError) as error:
         raise ModelError(
             f"The data of tensor {tensor.name!r} is cut short, or does not fit its shape {list(tensor.dims)}. "
             "Copy or export the model again."
         ) from error
+
+
+def unpacked(data: bytes, dtype: DType, count: int, offset: int = 0) -> Array:
+    """Elements of under 8 bits follow each other with no gaps, from the low end of each byte."""
+    if dtype.bits >= 8:
+        return np.frombuffer(data, dtype.numpy, count, offset)
+    packed = np.frombuffer(data, np.uint8, ceil_div(count * dtype.bits, 8), offset)
+    if 8 % dtype.bits:
+        rows = np.unpackbits(packed, count=count * dtype.bits, bitorder="little").reshape(count, dtype.bits)
+        return np.packbits(rows, axis=1, bitorder="little").reshape(-1).view(dtype.numpy)
+    fields = np.arange(256, dtype=np.uint8)[:, None] >> np.arange(0, 8, dtype.bits, np.uint8) & (1 << dtype.bits) - 1
+    return fields.view(f"u{8 // dtype.bits}").reshape(-1)[packed].view(dtype.numpy)[:count]

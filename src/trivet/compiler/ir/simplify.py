@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from trivet.compiler.ir import affine, semantics
-from trivet.compiler.ir.dtypes import BOOL, INDEX, DType
+from trivet.compiler.ir.dtypes import BOOL, I32, INDEX, DType
 from trivet.compiler.ir.expr import FALSE, TRUE, Apply, Const, Expr, Operand
 
 
@@ -89,14 +89,25 @@ def _bounds(op: str, args: tuple[Expr, ...]) -> tuple[int, int] | None:
 
 
 def cast(x: Expr, dtype: DType) -> Expr:
-    """Convert a value. Floats round to nearest, or towards zero if `dtype` is an integer."""
+    """Convert a value. Floats round to nearest, or towards zero if `dtype` is an integer.
+
+    A narrow type converts only to and from its arithmetic type. Any other conversion goes by way of that.
+    """
     if x.dtype is dtype:
         return x
+    if x.dtype.is_narrow and dtype is not x.dtype.arithmetic:
+        return cast(cast(x, x.dtype.arithmetic), dtype)
+    if dtype.is_narrow and x.dtype is not dtype.arithmetic:
+        whole = cast(x, I32) if x.dtype.is_float and not dtype.is_float else x  # So that it wraps around.
+        return cast(cast(whole, dtype.arithmetic), dtype)
     if isinstance(x, Const):
         return _fold("cast", (x,), dtype)
     if dtype is BOOL:
         return ~x.equals(0)
     match x:
+        case Apply("cast", (inner,)) if dtype.is_narrow or x.dtype.is_narrow:
+            if inner.dtype is dtype and dtype.is_narrow:
+                return inner
         case Apply("cast", (inner,)) if inner.dtype is dtype and np.can_cast(dtype.numpy, x.dtype.numpy):
             if dtype.is_float or not x.dtype.is_float:  # NumPy calls int64 to float64 safe, and it is not.
                 return inner

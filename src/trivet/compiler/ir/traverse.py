@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trivet.compiler.ir import affine, semantics
-from trivet.compiler.ir.dtypes import INDEX
+from trivet.compiler.ir.dtypes import INDEX, DType
 from trivet.compiler.ir.expr import FALSE, TRUE, ZERO, Apply, Assert, Buffer, Const, Expr, Load, Sum, Symbol, Var
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.ir.simplify import apply, bitcast, cast, select
@@ -130,7 +130,8 @@ def masked(value: Expr, condition: Expr, fill: float = 0) -> Expr:
     core = value = guarded(value, condition)
     while isinstance(core, Apply) and core.op == "cast":
         core = core.args[0]
-    if fill == 0 and isinstance(core, Load) and core.buffer.read_only:
+    has_zero = core.dtype is not DType.E8M0
+    if fill == 0 and has_zero and isinstance(core, Load) and core.buffer.read_only:
         return value  # Still a plain load, which `cp.async` can perform.
     return select(condition, value, fill)
 

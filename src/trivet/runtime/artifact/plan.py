@@ -38,7 +38,8 @@ class TensorSpec:
 
 
 def onnx_type(dtype: str) -> str:
-    return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(dtype, dtype) })"
+    name = dtype.replace("_", "") if dtype.startswith("float8") else dtype.replace("_", "").removesuffix("fn")
+    return f"tensor({ {'float32': 'float', 'float64': 'double', 'float8_e8m0fnu': 'float8e8m0'}.get(dtype, name) })"
 
 
 @dataclass(frozen=True)

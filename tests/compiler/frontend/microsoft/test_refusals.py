@@ -1,6 +1,5 @@
 """No attribute or input of a vendor's op is ignored, and a malformed node is a clear error."""
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -20,7 +19,6 @@ WEIGHTS = dict(
     lengths=np.ones(2, np.int32),
     five=np.ones(5, np.int32),
     total=np.int32(3),
-    nibbles=np.ones(16, ml_dtypes.int4),
 )
 GROUPED = "@GroupQueryAttention<num_heads=2, kv_num_heads=2 {}>(x, x, x, _, _, lengths, total {})"
 
@@ -45,7 +43,6 @@ def lower(node, outputs="y"):
         ("@MultiHeadAttention<num_heads=2>(x, x, x, _, _, _, _, _, _, lengths)", r"9 \(cache_indirection\)"),
         (GROUPED.format(', k_quant_type="PER_TENSOR"', ""), "'PER_TENSOR' as its attribute"),
         (GROUPED.format("", ", _, _, _, _, _, row"), r"input 12 \(k_scale\)"),
-        ("QuantizeLinear<axis=2>(x, row, nibbles)", "'nibbles' has 4 bits and goes to the QuantizeLinear"),
         ("com.microsoft.nchwc.ReorderInput(x)", "one kind of machine. Use the unoptimised"),
         ("com.ms.internal.nhwc.Conv(x, x)", "one kind of machine. Use the unoptimised"),
         ("@EPContext(x)", "one kind of machine. Use the unoptimised"),

@@ -12,11 +12,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from trivet.compiler.codegen.spirv import int64
 from trivet.compiler.codegen.spirv.int64 import Int64
-from trivet.compiler.ir import ceil_div, elementary
+from trivet.compiler.ir import ceil_div, elementary, narrow
 from trivet.compiler.ir import kernel as k
 from trivet.compiler.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, INDEX, U32, DType
 from trivet.compiler.ir.expr import Apply, Buffer, Const, Expr, Load, Var
@@ -174,8 +172,8 @@ class _TypeLegalizer:
                 return tuple(self._variables(node))
             case Const(value) if _is_int64(node.dtype):
                 return int64.constant(int(value))
-            case Const(value) if node.dtype.is_half:
-                return (Const(int(np.array(value, node.dtype.numpy).view(np.uint16)), register),)
+            case Const(value) if node.dtype.is_half or node.dtype.is_narrow:
+                return (Const(narrow.code_of(value, node.dtype), register),)
             case Const(value):
                 return (Const(value, register),)
             case Load():
@@ -189,6 +187,8 @@ class _TypeLegalizer:
                 return ((word & 0xFF).to(BOOL) if node.dtype is BOOL else _wrap(word.to(register), node.dtype),)
             case Apply("cast", (operand,)):
                 return _cast(node, operand.dtype, args[0])
+            case Apply("bitcast") if node.dtype.itemsize < 4:
+                return (_wrap(args[0][0].to(register), node.dtype),)
             case Apply("select"):
                 return tuple(map(functools.partial(select, *args[0]), *args[1:]))
             case Apply(op, (operand, *_)) if _is_int64(operand.dtype):
@@ -208,7 +208,7 @@ def _expand(node: Expr) -> Expr:
         )
     if (node.op, node.dtype) == ("div", F32):
         return elementary.divide(*node.args)
-    return _EXPANSIONS[node.op](*node.args) if node.op in _EXPANSIONS else node
+    return _EXPANSIONS[node.op](*node.args) if node.op in _EXPANSIONS else narrow.expand(node)
 
 
 def _cast(node: Expr, old: DType, words: _Words) -> _Words:

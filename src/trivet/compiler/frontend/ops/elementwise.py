@@ -9,7 +9,8 @@ from trivet.compiler.frontend.ops.common import choice
 from trivet.compiler.frontend.tensors import dtype_of
 from trivet.compiler.graph import Tensor, build, ops
 from trivet.compiler.graph.build import add, div, elementwise, mul
-from trivet.compiler.ir import BOOL, F32, I32
+from trivet.compiler.ir import BOOL, F32, I32, DType
+from trivet.compiler.ir.narrow import code_of
 
 _DIRECT = {
     **{name: name.lower() for name in ["Abs", "Add", "And", "Ceil", "Cos", "Div", "Erf", "Exp", "Floor", "IsNaN"]},
@@ -30,6 +31,8 @@ _DIRECT = {
     "PRelu": "leaky_relu",
 }
 _VARIADIC = {"Sum": "add", "Mean": "add", "Max": "max", "Min": "min"}
+_CARRIES = {"up": (0x3FFFFF, 0x7FFFFF), "nearest": (0x200000, 0x400000), "down": (0, 0)}
+"""What each `round_mode` adds to the bits of a subnormal float, and of a normal one, before it drops the fraction."""
 
 
 @lowers(*_DIRECT)
@@ -43,20 +46,33 @@ def _variadic(node: Node) -> Tensor:
     return div(total, len(node.operands)) if node.op_type == "Mean" else total
 
 
-@lowers("Cast")
+@lowers("Cast", "CastLike")
 def _cast(node: Node) -> Tensor:
-    return build.cast(node[0], dtype_of(node.attribute("to"), f"The result of Cast {node.proto.name!r}"))
+    like, x, saturate = node.optional(1), node[0], node.attribute("saturate", 1)
+    to = like.dtype if like else dtype_of(node.attribute("to"), f"The result of Cast {node.proto.name!r}")
+    if to is DType.E8M0 and x.dtype is not to:
+        mode = choice(node, "round_mode", [*_CARRIES]) if node.attribute("round_mode") else "up"
+        x = _power_of_two(build.cast(x, F32), mode, saturate=saturate)
+    elif to.is_float and to.bits == 8 and saturate and (x.dtype is not to or to is DType.E5M2):
+        x = elementwise("clip", build.cast(x, F32), -to.largest, to.largest)
+    return build.cast(x, to)
 
 
-@lowers("CastLike")
-def _cast_like(node: Node) -> Tensor:
-    return build.cast(node[0], node[1].dtype)
+def _power_of_two(x: Tensor, mode: str, *, saturate: bool) -> Tensor:
+    """|x| rounded to one that E8M0 holds, or NaN. The least is subnormal, which a GPU may flush, so this uses bits."""
+    least, most, infinity = (code_of(end, F32) for end in (2.0**-127, DType.E8M0.largest, np.inf))
+    bits = elementwise("and", elementwise("to_bits", x), I32.limits[1])
+    within = elementwise("clip", bits, least, most)
+    carry = elementwise("select", elementwise("lt", within, 2 * least), *(build.scalar(n, I32) for n in _CARRIES[mode]))
+    power = elementwise("max", elementwise("and", add(within, carry), infinity), least)
+    valid = elementwise("le", bits, infinity) if saturate else elementwise("eq", bits, within)
+    return elementwise("from_bits", elementwise("select", valid, power, code_of(np.nan, F32)))
 
 
 @lowers("BitCast")
 def _bit_cast(node: Node) -> Tensor:
     x, to = node[0], dtype_of(node.attribute("to"), f"The result of BitCast {node.proto.name!r}")
-    build.require(x.dtype.itemsize == to.itemsize, f"{to.value} has another width")
+    build.require(x.dtype.bits == to.bits, f"{to.value} has another width")
     if x.dtype is to or not (x.dtype.is_float or to.is_float):
         return build.cast(x, to)
     if F32 not in (x.dtype, to):
