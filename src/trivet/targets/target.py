@@ -44,6 +44,10 @@ class Target:
         """The best unit that multiplies operands of one of these types."""
         return next(unit for unit in self.units if unit.operand in (*dtypes, None))
 
+    def unit_for_pair(self, lhs: str, rhs: str) -> MatrixUnit | None:
+        """The best unit that multiplies these two types as they are. Without one, 8-bit operands are widened."""
+        return next((unit for unit in self.units if unit.operands == (lhs, rhs)), None)
+
     def effective(self, precision: str | None) -> str | None:
         """What a precision comes to here: without a unit for it, "tf32" is plain fp32."""
         return None if precision == "tf32" and not self.unit_for("tfloat32").instruction else precision

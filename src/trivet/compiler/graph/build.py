@@ -426,17 +426,21 @@ def scan(x: Tensor, kind: Literal["sum", "prod"], axis: int, exclusive: bool, re
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """[*batch, m, k] times [*batch, n, k]. The batch axes broadcast."""
-    require_one_type([a, b])
+    if all(x.dtype.arithmetic in (DType.I8, DType.U8) for x in (a, b)):
+        dtype = DType.I32
+    else:
+        require_one_type([a, b])
+        dtype = a.dtype.arithmetic if a.dtype.itemsize == 1 else a.dtype
     (m, k), (n, depth) = a.shape[-2:], b.shape[-2:]
     problem, k = f"it multiplies rows of length {k} by columns of length {depth}", depth if is_static(depth) else k
     a, b = (relabel_axis(x, -1, k, problem) for x in (a, b))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if k == 0:
-        return full((*batch, m, n), 0, a.dtype)
+        return full((*batch, m, n), 0, dtype)
     if batch and product(b.shape[:-2]) == 1:  # One matrix for the whole batch: its rows make one tall matrix.
         rows = reshape(a, (product(a.shape[:-1]), k))
         return reshape(matmul(rows, reshape(b, (n, k))), (*batch, m, n))
-    return make(ops.MatMul(), [broadcast(a, (*batch, m, k)), broadcast(b, (*batch, n, k))], (*batch, m, n))
+    return make(ops.MatMul(), [broadcast(a, (*batch, m, k)), broadcast(b, (*batch, n, k))], (*batch, m, n), dtype)
 
 
 def multiply_windows(windows: Tensor, filters: Tensor, groups: int) -> Tensor:

@@ -238,11 +238,12 @@ class _GroupLowering:
 
     def _contract(self) -> ContractProblem:
         a, b = self._anchor.inputs
-        lhs, rhs = self._matrices(a), self._matrices(b)
+        dtype, rhs_dtype = _byte_types(self._anchor, self._target) or (_operand_type(self._anchor), None)
+        lhs, rhs = _widened(self._matrices(a), dtype), _widened(self._matrices(b), rhs_dtype or dtype)
         store = self._epilogue(*self._matrix_index(self._anchor.shape))
-        return ContractProblem(store, self._parameters(), _operand_type(self._anchor), lhs, rhs, self._windows(a))
+        return ContractProblem(store, self._parameters(), dtype, lhs, rhs, self._windows(a, dtype), rhs_dtype=rhs_dtype)
 
-    def _windows(self, matrix: Tensor) -> ConvWindows | None:
+    def _windows(self, matrix: Tensor, dtype: DType) -> ConvWindows | None:
         windows = ops.windows_under(matrix)
         if windows is None or not isinstance(op := windows.op, ops.Im2col):
             return None
@@ -251,7 +252,7 @@ class _GroupLowering:
         if not is_static(*taps, image.shape[-1], groups := product(matrix.shape[:-2])):
             return None
         axes = map(ConvAxis, positions, map(static, taps), op.strides, op.dilations, op.before)
-        return ConvWindows(self._load(image), tuple(axes), op.margins, static(groups))
+        return ConvWindows(_widened(self._load(image), dtype), tuple(axes), op.margins, static(groups))
 
     def _attention(self, op: ops.Attention) -> AttentionProblem:
         q, k, v, *others = self._anchor.inputs
@@ -388,6 +389,21 @@ class _GroupLowering:
         )
         computed = (x for x in involved if x.inputs and not isinstance(x.op, ops.View | ops.Pack))
         return tuple(dict.fromkeys(x.origin for x in computed if x.origin))
+
+
+def _widened(load: LoadFunction, dtype: DType) -> LoadFunction:
+    return LoadFunction(load.parameters, load.value.to(dtype.arithmetic))
+
+
+def _byte_types(product: Tensor, target: Target) -> tuple[DType, DType] | None:
+    """What 8-bit operands are multiplied as: their own types if a unit takes those, or else one that holds both."""
+    lhs, rhs = (x.dtype if x.dtype.is_float else x.dtype.arithmetic for x in product.inputs)
+    if max(lhs.itemsize, rhs.itemsize) > 1:
+        return None
+    if target.unit_for_pair(lhs.value, rhs.value):
+        return lhs, rhs
+    wide = DType.F16 if lhs.is_float and target.unit_for_pair("float16", "float16") else product.dtype.arithmetic
+    return wide, wide
 
 
 def _operand_type(product: Tensor) -> DType:

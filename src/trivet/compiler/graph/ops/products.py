@@ -10,7 +10,10 @@ from trivet.compiler.ir import product
 
 @dataclass(frozen=True)
 class MatMul(Op):
-    """[*batch, m, k] times [*batch, n, k], which gives [*batch, m, n]."""
+    """[*batch, m, k] times [*batch, n, k], which gives [*batch, m, n].
+
+    Two 8-bit integers, each signed or not, give their exact sum in int32. Two 8-bit floats give fp32.
+    """
 
 
 @dataclass(frozen=True)

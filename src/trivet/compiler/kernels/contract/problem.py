@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from trivet.compiler.ir import F32, Apply, Buffer, DType, Load, Shape, Size, as_expr, capacity, loads, product, walk
@@ -35,6 +35,11 @@ class ContractProblem(MainloopProblem):
     lhs: LoadFunction
     rhs: LoadFunction
     windows: ConvWindows | None  # What `lhs` is, if this is a convolution.
+    rhs_dtype: DType | None = field(default=None, kw_only=True)  # Of 8-bit operands, the second may have its own type.
+
+    @property
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.dtype, self.rhs_dtype or self.dtype
 
     @property
     def domain(self) -> Shape:
@@ -146,5 +151,5 @@ class ContractProblem(MainloopProblem):
         """Both operands, if TMA can load both."""
         lhs = TiledTmaOperand.of(self.lhs) or (self.windows and Im2colTmaOperand.of(self.windows))
         rhs = TiledTmaOperand.of(self.rhs)
-        lhs, rhs = lhs and lhs.read_as(self.dtype), rhs and rhs.read_as(self.dtype)
+        lhs, rhs = lhs and lhs.read_as(self.dtype), rhs and rhs.read_as(self.operand_types[1])
         return (lhs, rhs) if lhs and rhs else None
