@@ -22,6 +22,7 @@ from trivet.compiler.graph.functions import RESULT_TYPES
 from trivet.compiler.graph.tensor import Op, Tensor
 from trivet.compiler.ir import (
     BOOL,
+    F32,
     I32,
     I64,
     Const,
@@ -176,6 +177,47 @@ def widen(x: Tensor) -> Tensor:
 def pack(x: Tensor) -> Tensor:
     """`x`, stored in row-major order. Its readers then load it, where they might have computed it again."""
     return make(ops.Pack(), [x], x.shape)
+
+
+# ---- Quantised numbers ----
+
+
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    dtype: DType,
+    *,
+    blocks: Sequence[int] = (),
+    precision: DType = F32,
+    saturate: bool = True,
+) -> Tensor:
+    """The scale and the zero point broadcast to `x`, once repeated along each axis as often as `blocks` says."""
+    parameters = (_for_each(each, x, blocks) for each in (scale, zero or full((), 0, dtype)))
+    return make(ops.Quantize(dtype, precision, saturate), [x, *parameters], x.shape, dtype)
+
+
+def dequantize(
+    codes: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType | None = None, *, blocks: Sequence[int] = ()
+) -> Tensor:
+    """The result has the scale's type, unless it is given one. Constant matrices of bytes are not folded."""
+    parameters, dtype = (scale, zero or full((), 0, codes.dtype)), dtype or scale.dtype
+    known = all(isinstance(x.op, ops.Constant) for x in (codes, *parameters))
+    if known and codes.rank > 1 and codes.capacity > 1 and codes.dtype.itemsize == 1:
+        ranked = (reshape(x, (1,) * (codes.rank - x.rank) + x.shape) for x in parameters)
+        op = ops.Dequantize(tuple(blocks) if max(blocks, default=1) > 1 else ())
+        return Tensor(op, (codes, *ranked), codes.shape, dtype)
+    return make(ops.Dequantize(), [codes, *(_for_each(x, codes, blocks) for x in parameters)], codes.shape, dtype)
+
+
+def _for_each(parameter: Tensor, x: Tensor, blocks: Sequence[int]) -> Tensor:
+    """A scale or a zero point with the rank of `x`, which broadcasts to it."""
+    parameter = reshape(parameter, (1,) * (x.rank - parameter.rank) + parameter.shape)
+    for axis, block in enumerate(blocks):
+        if parameter.shape[axis] != 1:
+            shape = *parameter.shape[:axis], parameter.shape[axis] * block, *parameter.shape[axis + 1 :]
+            parameter = narrow(repeat(parameter, shape), axis, 0, x.shape[axis])
+    return conform(parameter, x.shape)
 
 
 # ---- Views ----
