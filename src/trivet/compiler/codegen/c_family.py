@@ -14,8 +14,9 @@ from typing import ClassVar
 import numpy as np
 
 from trivet.compiler.codegen.cse import ValueTable
-from trivet.compiler.ir import BOOL, F32, INDEX, TRUE, Apply, Buffer, Const, DType, Expr, Load, Sum, Var, rewrite, walk
+from trivet.compiler.ir import BOOL, F32, INDEX, TRUE, Apply, Buffer, Const, DType, Expr, Load, Sum, Var, narrow
 from trivet.compiler.ir.kernel import Copy, For, If, Kernel, Let, Statement, Store
+from trivet.compiler.ir.traverse import rewrite, walk
 from trivet.targets import Target
 
 _TYPES = {
@@ -32,6 +33,7 @@ _TYPES = {
     DType.BF16: "bfloat",
     DType.F32: "float",
     DType.F64: "double",
+    **{dtype: "unsigned char" for dtype in DType if dtype.is_narrow},
 }
 _INFIX = {
     "add": "+",
@@ -77,9 +79,12 @@ class CFamilyPrinter(ABC):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
         roots = set(kernel.expressions())
-        self._expanded = {root: rewrite(root, self._expand) for root in roots} if self.expansions else {}
-        roots = {self._expanded.get(root, root) for root in roots}
         nodes = walk(roots)
+        self._expanded: dict[Expr, Expr] = {}
+        if any(self.expand(node) is not node for node in nodes):
+            self._expanded = {root: rewrite(root, self.expand) for root in roots}
+            roots = set(self._expanded.values())
+            nodes = walk(roots)
         self.index_type = "long long" if target.is_cpu or kernel.largest_index >= 2**31 - 1 else "int"
         self._uses = Counter(itertools.chain(roots, *map(_printed_operands, nodes)))
         self._used = {node.buffer for node in nodes if isinstance(node, Load)}
@@ -231,9 +236,10 @@ class CFamilyPrinter(ABC):
 
     # Expressions.
 
-    def _expand(self, node: Expr) -> Expr:
+    def expand(self, node: Expr) -> Expr:
+        """A node in terms of what this language has. A dialect keeps a narrow cast if it has a `conversion` for it."""
         expansion = isinstance(node, Apply) and self.expansions.get((node.op, node.dtype))
-        return expansion(*node.args) if expansion else node
+        return expansion(*node.args) if expansion else narrow.expand(node)
 
     def _value_type(self, dtype: DType) -> str:
         return "int" if dtype is BOOL else self.type(dtype)
@@ -256,6 +262,8 @@ class CFamilyPrinter(ABC):
                 text = f"{self.use('bits_to_int')}({_unbracketed(args[0])})" if operand.dtype is F32 else args[0]
                 if node.dtype is F32:
                     return f"{self.use('bits_to_float')}({_unbracketed(text)})"
+                if node.dtype.is_narrow:
+                    return text
                 already_int = (operand.dtype, node.dtype) == (F32, DType.I32)
                 return text if already_int else self._cast(text, DType.I32, node.dtype)
         assert isinstance(node, Apply)
@@ -294,17 +302,17 @@ class CFamilyPrinter(ABC):
         return self.use(f"{_TYPES[old]}_to_{_TYPES[new]}")
 
     def _cast(self, text: str, old: DType, new: DType) -> str:
-        if old.is_half:
+        if old.is_half or old.is_narrow:
             text = f"{self.conversion(old, F32)}({_unbracketed(text)})"
             return text if new is F32 else self._cast(text, F32, new)
-        if new.is_half:
+        if new.is_half or new.is_narrow:
             return f"{self.conversion(F32, new)}({_unbracketed(text)})"
         return f"(({self.type(new)}){text})"
 
     def _literal(self, node: Const) -> str:
         value, dtype = node.value, node.dtype
-        if dtype.is_half:
-            return f"(({self.type(dtype)}){int(np.array(value, dtype.numpy).view(np.uint16)):#x})"
+        if dtype.is_half or dtype.is_narrow:
+            return f"(({self.type(dtype)}){narrow.code_of(value, dtype):#x})"
         if not math.isfinite(value):
             return self._cast(f"{self.use('bits_to_float')}({np.float32(value).view(np.int32)})", F32, dtype)
         if value == dtype.limits[0] < -(2**15):  # C negates a positive literal, which would overflow this type.
