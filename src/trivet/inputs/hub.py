@@ -28,6 +28,7 @@ _ADDRESSES = (
     rf"{_REPO}@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[\w.%-]+)/{_PATH}",
     rf"{_REPO}(?:/|/{_PATH})?(?:@(?P<revision>[\w./%-]+)(?<!\.onnx))?",
 )
+_FOLDER = rf"{_REPO}(?:@(?P<revision>refs/(?:pr|convert)/[\w.-]+|[\w.%-]+))?/(?P<path>[^@]+?)/?"
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
 
 
@@ -54,6 +55,33 @@ def find_tokenizer(address: str) -> Path | None:
     name, _ = repo.find_model(name)
     found = repo.fetch_first([posixpath.join(posixpath.dirname(name), "tokenizer.json"), "tokenizer.json"])
     return found[1] if found else None
+
+
+def open_repository(address: str) -> tuple["Repository", str, str | None]:
+    """The repository, the folder in it that the address names, and the ONNX file there if it names one."""
+    if (match := re.fullmatch(_FOLDER, address)) and not match["path"].endswith(".onnx"):
+        return Repository(_Repo(match["repo"], unquote(match["revision"] or "main"))), match["path"], None
+    repo, path = _parse(address)
+    return Repository(repo), posixpath.dirname(path or ""), path and posixpath.basename(path)
+
+
+class Repository:
+    """A model of many files. They all come from the commit that the first came from, in case a branch moves."""
+
+    def __init__(self, repo: "_Repo") -> None:
+        self._named = self._repo = repo
+
+    def address(self, name: str = "") -> str:
+        return self._named.address(name)
+
+    def has(self, name: str) -> bool:
+        return self._repo.holds(name)
+
+    def fetch(self, name: str) -> Path:
+        if not (found := self._repo.fetch_first([name])):
+            raise HubError(f"{self._named} needs the file {name!r}, which is missing. Ask its owner to upload it.")
+        self._repo = replace(self._repo, revision=found[1].parents[name.count("/")].name)
+        return found[1]
 
 
 @dataclass(frozen=True)
@@ -93,6 +121,19 @@ class _Repo:
             for name in filter(self._has, names):
                 return name, Path(hf.hf_hub_download(self.name, name, revision=self.revision))
         return None
+
+    def holds(self, name: str) -> bool:
+        """Whether there is such a file. That there is none is remembered, since an offline load asks it again."""
+        cache, key = Cache(), hashlib.sha256(f"no {self.address(name)}".encode()).hexdigest()
+        with self._translating_errors():
+            if (cached := hf.try_to_load_from_cache(self.name, name, revision=self.revision)) is not None:
+                return isinstance(cached, str)
+            is_cached = hf.try_to_load_from_cache(self.name, "tokenizer.json", revision=self.revision) is not None
+            if is_cached and (constants.HF_HUB_OFFLINE or cache.get("hub", key)):
+                return False
+            if not (found := self._has(name)):
+                cache.put("hub", key, b"absent")
+            return found
 
     def _has(self, name: str) -> bool:
         """Ask without retries. A download would retry for a long time before it reported an unreachable hub."""

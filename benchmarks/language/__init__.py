@@ -1,0 +1,1 @@
+"""Language models: their agreement with other runtimes, their perplexity and their speed."""

@@ -1,0 +1,1 @@
+"""Language models: their checkpoints, their text, and generating from them."""
