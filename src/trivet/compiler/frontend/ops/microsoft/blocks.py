@@ -1,6 +1,6 @@
 """Weights that are quantised in blocks, to 2, 4 or 8 bits. They are constants, so they fold to floats."""
 
-from typing import Literal
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from trivet.compiler.graph.indices import checked
 from trivet.compiler.ir import F32, DType, Size, ceil_div, equal
 
 _Bits = Literal[2, 4, 8]
+_Table: TypeAlias = Annotated[Tensor, DType.I4, DType.U4, DType.U8]
 
 
 def _unpacked(x: Tensor, bits: int) -> Tensor:
@@ -81,17 +82,17 @@ def _matmul(
 @defines("GatherBlockQuantized")
 def _gather(
     node: Node,
-    data: Bytes,
+    data: _Table,
     indices: Integers,
     scales: Floats,
-    zeros: Bytes | None,
+    zeros: _Table | None,
     *,
     bits: _Bits = 4,
     block_size: Positive = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    """Data of type uint8 is packed. That of ONNX's 4-bit types has been read as int8. A bad index gives zeros."""
+    """Data of type uint8 is packed. A bad index gives zeros."""
     gather_axis, quantize_axis = (build.axis_of(axis, data.rank) for axis in (gather_axis, quantize_axis))
     build.require(not zeros or zeros.dtype is data.dtype, "its data and its zero points differ in type")
     packed = data.dtype is DType.U8
