@@ -12,23 +12,27 @@ from trivet.compiler.graph.build import add, cast, div, elementwise, mul, sub, w
 from trivet.compiler.ir import F32, I32, DType, ceil_div, equal
 
 
-def broadcastable(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
-    """A per-tensor, per-axis or per-block scale or zero point, shaped so that it broadcasts against `x`."""
+def broadcastable(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+    """A per-tensor or per-axis scale or zero point, shaped so that it broadcasts against `x`."""
     if parameter.size == 1:
         return build.reshape(parameter, ())
     axis = build.axis_of(axis, x.rank)
-    if not block:
-        fits = parameter.rank == 1 and equal(parameter.size, x.shape[axis]) | equal(parameter.size, 1)
-        build.require(fits, f"it needs {x.shape[axis]} scales and zero points, or one")
-        return build.conform(along(parameter, axis, x.rank), x.shape)
-    head, blocks, tail = x.shape[:axis], ceil_div(x.shape[axis], block), x.shape[axis + 1 :]
-    parameter = build.relabel(parameter, (*head, blocks, *tail), f"it needs a scale for each block of {block}")
-    return build.narrow(build.repeat(parameter, (*head, blocks * block, *tail)), axis, 0, x.shape[axis])
+    fits = parameter.rank == 1 and equal(parameter.size, x.shape[axis]) | equal(parameter.size, 1)
+    build.require(fits, f"it needs {x.shape[axis]} scales and zero points, or one")
+    return build.conform(along(parameter, axis, x.rank), x.shape)
 
 
-def _parameters(node: Node) -> tuple[Tensor, Tensor | None]:
+def _parameters(node: Node) -> tuple[Tensor, Tensor | None, list[int]]:
+    """The scale, the zero point, and how many elements along each axis share one, if they come in blocks."""
     x, axis, block, zero = node[0], node.attribute("axis", 1), node.attribute("block_size", 0), node.optional(2)
-    return broadcastable(node[1], x, axis, block), zero and broadcastable(zero, x, axis, block)
+    if not block or node[1].size == 1:
+        return broadcastable(node[1], x, axis), zero and broadcastable(zero, x, axis), []
+    build.require(block > 0, "the size of its blocks is negative")
+    blocks = [block if each == build.axis_of(axis, x.rank) else 1 for each in range(x.rank)]
+    shape, problem = list(map(ceil_div, x.shape, blocks)), f"it needs a scale for each block of {block}"
+    if zero:
+        zero = build.reshape(zero, ()) if zero.size == 1 else build.relabel(zero, shape, problem)
+    return build.relabel(node[1], shape, problem), zero, blocks
 
 
 def _type(node: Node, attribute: str, default: DType) -> DType:
@@ -48,16 +52,19 @@ def minus_zero_point(x: Tensor, zero: Tensor | None, dtype: DType = I32) -> Tens
 
 @lowers("QuantizeLinear")
 def _quantize(node: Node) -> Tensor:
-    scale, zero = _parameters(node)
-    precision = _type(node, "precision", scale.dtype if scale.dtype.is_float else F32)
-    scaled = cast(div(*(widen(cast(x, precision)) for x in (node[0], scale))), precision)
-    return round_and_saturate(widen(scaled), zero, zero.dtype if zero else _type(node, "output_dtype", DType.U8))
+    scale, zero, blocks = _parameters(node)
+    dtype = zero.dtype if zero else _type(node, "output_dtype", DType.U8)
+    build.require(dtype.itemsize == 1 or not dtype.is_float, f"it can't quantise to {dtype.value}")
+    precision = _type(node, "precision", scale.dtype if scale.dtype.is_half else F32)
+    saturate = bool(node.attribute("saturate", 1))
+    return build.quantize(node[0], scale, zero, dtype, blocks=blocks, precision=precision, saturate=saturate)
 
 
 @lowers("DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
-    scale, zero = _parameters(node)
-    return cast(mul(minus_zero_point(node[0], zero, F32), cast(scale, F32)), _type(node, "output_dtype", scale.dtype))
+    scale, zero, blocks = _parameters(node)
+    dtype = _type(node, "output_dtype", F32 if scale.dtype.is_narrow else scale.dtype)
+    return build.dequantize(node[0], scale, zero, dtype, blocks=blocks)
 
 
 @lowers("DynamicQuantizeLinear")
