@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trivet.compiler.graph.ops.inlinable import Pointwise, Read, broadcast_index
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import F32, I32, DType, Expr, Index, apply, clamp
+from trivet.compiler.ir.narrow import saturate
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Quantize(Pointwise):
         if not self.to.is_float:
             code = clamp(apply("round", quotient) + zero, *self.to.limits)
         else:
-            code = clamp(quotient + zero, -self.to.largest, self.to.largest) if self.saturate else quotient + zero
+            code = saturate(quotient + zero, self.to) if self.saturate else quotient + zero
         return code.to(self.to).to(self.to.arithmetic)
 
 
