@@ -141,6 +141,8 @@ def read(model: Source, outputs: Sequence[str] | None = None) -> Model | Artifac
     """Read a model or an artifact, with only these of its outputs. Refuse a model that can't be compiled."""
     source = read_unchecked(model)
     if isinstance(source, Artifact):
+        if source.attachments:
+            raise UsageError("This artifact is a language model. Use `trivet generate` or `trivet.LanguageModel`.")
         if outputs is not None and list(outputs) != [spec.name for spec in (source.ports or source).outputs]:
             raise UsageError("This artifact has other outputs. Choose them while compiling its ONNX model.")
         return source

@@ -16,7 +16,9 @@ from typing import BinaryIO
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 
-_NAMES = re.compile(rf"{re.escape(MANIFEST)}|{re.escape(WEIGHTS)}|(binaries|sources)/[0-9a-f]{{64}}")
+_NAMES = re.compile(
+    rf"{re.escape(MANIFEST)}|{re.escape(WEIGHTS)}|(binaries|sources)/[0-9a-f]{{64}}|attachments/[a-z]+\.json"
+)
 _CHECKSUM_BYTES = 64
 _HEADER = struct.Struct("<26xHH")  # A member's header ends with the lengths of its name and of its extra field.
 _PADDING = struct.pack("<HHH53x", 0xD935, 55, 128)  # An extra field that starts the weights at byte 128.

@@ -19,7 +19,7 @@ from trivet.runtime.artifact.plan import Plan, TensorSpec
 from trivet.runtime.artifact.ports import Ports
 from trivet.support.files import atomic_write
 
-_BINARIES, _SOURCES = "binaries/", "sources/"
+_BINARIES, _SOURCES, _ATTACHMENTS = "binaries/", "sources/", "attachments/"
 
 
 @dataclass(eq=False)
@@ -34,6 +34,7 @@ class Artifact:
     weights: Mapping[str, NDArray[Any]] = field(repr=False)  # By a digest of the content, so that plans share them.
     buckets: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # The sizes that a named axis is padded to.
     ports: Ports | None = None  # What its inputs and outputs stand for, unless all are tensors of numbers.
+    attachments: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # A language model's JSON files.
 
     @property
     def deciding(self) -> tuple[str, ...]:
@@ -45,6 +46,7 @@ class Artifact:
         members: dict[str, Sequence[bytes | memoryview]] = {WEIGHTS: weights.encode(self.weights)}
         members |= {_BINARIES + key: [binary] for key, binary in sorted(self.binaries.items())}
         members |= {_SOURCES + key: [source.encode()] for key, source in sorted(self.sources.items())}
+        members |= {_ATTACHMENTS + name: [data] for name, data in sorted(self.attachments.items())}
         checksums = {name: archive.checksum(pieces) for name, pieces in members.items()}
         document = asdict(
             Manifest(FORMAT, VERSION, self.inputs, self.outputs, self.plans, dict(self.buckets), checksums, self.ports)
@@ -111,7 +113,16 @@ class Artifact:
         )
         mapped = _MappedWeights(arrays, zipped, path)
         signature = contents.inputs, contents.outputs
-        return cls(*signature, contents.plans, binaries, sources, mapped, contents.buckets, contents.ports)
+        return cls(
+            *signature,
+            contents.plans,
+            binaries,
+            sources,
+            mapped,
+            contents.buckets,
+            contents.ports,
+            folder(_ATTACHMENTS),
+        )
 
 
 class _MappedWeights(Mapping[str, NDArray[Any]]):
