@@ -11,6 +11,8 @@ from trivet.compiler.ir.semantics import Array
 LEAST_WEIGHT = 1 << 12
 """A constant of fewer elements is quicker to look at than to remember."""
 
+_LEAST_TRANSIENT = 1 << 16
+
 _Fact = TypeVar("_Fact")
 
 
@@ -23,8 +25,7 @@ class Constant(Op):
     """A known array. It may be broadcast; `compact` is the same without the repeats, and has the shape `stored`."""
 
     def __init__(self, array: Array) -> None:
-        self._array = array
-        self.stored = self.compact.shape
+        self._array, self.stored = array, _without_repeats(array)
         self._key: Hashable = (array.dtype, self.stored, self.compact.tobytes()) if self.count <= 16 else id(self)
 
     @property
@@ -33,7 +34,7 @@ class Constant(Op):
 
     @property
     def compact(self) -> Array:
-        return self.array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in self.array.strides), ...)]
+        return self.array[(*map(slice, self.stored), ...)]
 
     @property
     def count(self) -> int:
@@ -56,17 +57,30 @@ class Weight(Constant):
 
     The model keeps the `facts` that any compile has learnt of its weights. So a further plan, which asks the same
     questions, finds the answers without the arrays being read or computed again.
+
+    A large one that is `transient` is loaded each time that it is needed, so that a model's weights are never all in
+    memory in more than their final form. If it is not told what is `stored`, it is loaded at once to find that out.
     """
 
-    def __init__(self, name: str, facts: dict[str, Any], load: Callable[[], Array]) -> None:
+    def __init__(
+        self,
+        name: str,
+        facts: dict[str, Any],
+        load: Callable[[], Array],
+        stored: tuple[int, ...] | None = None,
+        *,
+        transient: bool = False,
+    ) -> None:
         self._key = self.name = name
-        self.facts, self._source = facts, load
-        self.stored = tuple(self.fact("stored", lambda: self.compact.shape))
+        self.facts, self._source, self.transient = facts, load, transient
+        self.stored = stored or tuple(self.fact("stored", lambda: _without_repeats(self.array)))
+        self.transient = transient and self.count >= _LEAST_TRANSIENT
 
     @property
     def array(self) -> Array:
         array = self._source()
-        self._source = lambda: array  # That frees whatever it was computed from.
+        if not self.transient:
+            self._source = lambda: array  # That frees whatever it was computed from.
         return array
 
     def fact(self, question: str, answer: Callable[[], _Fact]) -> _Fact:
@@ -77,3 +91,7 @@ class Weight(Constant):
     def __reduce__(self) -> tuple[type[Constant], tuple[Array]]:
         """Another process gets the array itself, since it has no model to read it from."""
         return Constant, (self.array,)
+
+
+def _without_repeats(array: Array) -> tuple[int, ...]:
+    return tuple(size if stride else min(size, 1) for size, stride in zip(array.shape, array.strides, strict=True))

@@ -1,4 +1,4 @@
-"""Weights that are quantised in blocks, to 2, 4 or 8 bits. They are constants, so they fold to floats."""
+"""Weights that are quantised in blocks, to 2, 4 or 8 bits. They stay packed: see `passes/packing.py`."""
 
 from typing import Annotated, Literal, TypeAlias
 
@@ -9,10 +9,13 @@ from trivet.compiler.frontend.ops.common import along, unsqueeze
 from trivet.compiler.frontend.ops.linear import numpy_matmul
 from trivet.compiler.frontend.ops.microsoft.common import biased
 from trivet.compiler.frontend.ops.microsoft.schemas import Bytes, Floats, Integers, Positive, defines
-from trivet.compiler.graph import Tensor, build
-from trivet.compiler.graph.build import cast, elementwise, mul, sub
+from trivet.compiler.frontend.tensors import unpacked
+from trivet.compiler.graph import Tensor, build, ops
+from trivet.compiler.graph.build import elementwise
 from trivet.compiler.graph.indices import checked
-from trivet.compiler.ir import F32, DType, Size, ceil_div, equal
+from trivet.compiler.graph.weights import derived_by_rows
+from trivet.compiler.ir import DType, Size, ceil_div, equal
+from trivet.compiler.ir.semantics import Array
 
 _Bits = Literal[2, 4, 8]
 _Table: TypeAlias = Annotated[Tensor, DType.I4, DType.U4, DType.U8]
@@ -20,23 +23,26 @@ _Table: TypeAlias = Annotated[Tensor, DType.I4, DType.U4, DType.U8]
 
 def _unpacked(x: Tensor, bits: int) -> Tensor:
     """Each byte as the numbers that it holds, the lowest bits first, along the last axis."""
+    shape, dtype = (*x.shape[:-1], x.shape[-1] * 8 // bits), DType(f"uint{bits}")
+
+    def numbers(rows: Array) -> Array:
+        return unpacked(rows.ravel().data, dtype, rows.size * 8 // bits).reshape(*rows.shape[:-1], -1)
+
+    if bits == 8:
+        return x
+    if isinstance(x.op, ops.Constant) and x.rank > 1 and x.capacity:
+        return derived_by_rows("unpack", [x], shape, dtype, numbers)
     shifts = build.constant(np.arange(0, 8, bits), DType.U8)
-    numbers = elementwise("and", elementwise("shr", unsqueeze(x, -1), shifts), 2**bits - 1)
-    return build.reshape(numbers, (*x.shape[:-1], x.shape[-1] * shifts.size))
+    return build.reshape(elementwise("and", elementwise("shr", unsqueeze(x, -1), shifts), 2**bits - 1), shape)
 
 
 def _dequantised(x: Tensor, scales: Tensor, zeros: Tensor | int, axis: int, block: int) -> Tensor:
     """The scales and any zero points have one value for each block along the axis. The last block may be short."""
-    head, size, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    blocks = ceil_div(size, block)
-
-    def for_blocks(parameter: Tensor) -> Tensor:
-        problem = f"it needs a scale and any zero point for each block of {block}"
-        return unsqueeze(cast(build.relabel(parameter, (*head, blocks, *tail), problem), F32), axis + 1)
-
-    x = cast(build.reshape(build.pad_axis(x, axis, 0, blocks * block - size), (*head, blocks, block, *tail)), F32)
-    y = mul(sub(x, for_blocks(zeros) if isinstance(zeros, Tensor) else zeros), for_blocks(scales))
-    return cast(build.narrow(build.reshape(y, (*head, blocks * block, *tail)), axis, 0, size), scales.dtype)
+    shape = *x.shape[:axis], ceil_div(x.shape[axis], block), *x.shape[axis + 1 :]
+    problem = f"it needs a scale and any zero point for each block of {block}"
+    zeros = build.relabel(zeros, shape, problem) if isinstance(zeros, Tensor) else build.full((), zeros, x.dtype)
+    blocks = [block if each == axis else 1 for each in range(x.rank)]
+    return build.dequantize(x, build.relabel(scales, shape, problem), zeros, blocks=blocks)
 
 
 def _unpacked_zeros(zeros: Tensor, bits: int, count: Size) -> Tensor:
@@ -73,8 +79,15 @@ def _matmul(
     zeros = zeros and build.reshape(zeros, (N, blocks))
     if groups:
         build.require(groups.rank == 1 and groups.size >= K, f"it needs a group for each of {K} columns")
-        groups, block_size = checked(build.narrow(groups, 0, 0, K), blocks, from_end=False), 1
-        scales, zeros = build.index_select(scales, 1, groups), zeros and build.index_select(zeros, 1, groups)
+        groups = checked(build.narrow(groups, 0, 0, K), blocks, from_end=False)
+        known = build.value_of(groups)
+        if known is not None and np.array_equal(np.sort(known), np.arange(K) // block_size):  # As GPTQ leaves them.
+            order = build.constant(np.argsort(known, kind="stable"))
+            a = build.relabel_axis(a, -1, K, f"it needs rows of {K} elements")
+            a, weights = build.index_select(a, a.rank - 1, order), build.index_select(weights, 1, order)
+        else:
+            scales, zeros = build.index_select(scales, 1, groups), zeros and build.index_select(zeros, 1, groups)
+            block_size = 1
     weights = _dequantised(weights, scales, zeros or 2 ** (bits - 1), 1, block_size)
     return biased(numpy_matmul(a, build.move_axis(weights, 0, 1)), bias)
 

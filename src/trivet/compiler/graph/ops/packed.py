@@ -1,0 +1,81 @@
+"""Quantised weights as kernels read them: rows of 32-bit words, each of which holds several codes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trivet.compiler.graph.ops.inlinable import Inlinable, Read
+from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.ir import F32, U32, DType, Expr, Index, bitcast, flatten
+from trivet.compiler.ir.semantics import Array
+
+
+@dataclass(frozen=True)
+class CodeLayout:
+    """Where in its row each code lies. A row is a whole number of spans, and codes are permuted only within one.
+
+    Along K, a span goes by (word of a vector, field, lane, element of a run). In memory it goes by (lane, word of a
+    vector). A run's codes are spread evenly over their word, so one shift and one mask isolate any *field* of it.
+    With the defaults, codes are in their own order.
+    """
+
+    bits: int
+    run: int = 1  # Adjacent codes that are unpacked together: two as halves, or four as bytes.
+    lanes: int = 1  # They take the runs in turn, as those of a matrix unit do.
+    vector: int = 4  # The adjacent words that one lane has of a span.
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def fields(self) -> int:
+        """The runs in a word."""
+        return self.per_word // self.run
+
+    @property
+    def span(self) -> int:
+        return self.lanes * self.vector * self.per_word
+
+    def locate(self, k: Expr) -> tuple[Expr, Expr]:
+        """The word of a row that holds a code, and the bit at which it starts."""
+        element, lane, field = k % self.run, k // self.run % self.lanes, k // (self.run * self.lanes) % self.fields
+        word = (k // self.span * self.lanes + lane) * self.vector + k // (self.lanes * self.per_word) % self.vector
+        return word, element * (32 // self.run) + field * self.bits
+
+    def position(self, word: Expr, field: Expr, element: Expr) -> Expr:
+        """The inverse: where along K an element of a field of a word belongs."""
+        span, lane = word // (self.lanes * self.vector), word // self.vector % self.lanes
+        digits = word % self.vector, field, lane, element
+        return span * self.span + flatten(digits, (self.vector, self.fields, self.lanes, self.run))
+
+    def pack(self, codes: Array) -> Array:
+        """The words for rows of whole spans, of one code in each byte."""
+        runs = codes.view(f"u{self.run}").reshape(-1, self.vector, self.fields, self.lanes)
+        fields = runs.transpose(2, 3, 1, 0).astype(np.uint32, order="C")  # NumPy is fast only along a long axis.
+        if self.run == 2:
+            fields |= fields << 8
+            fields &= 0x00FF00FF
+        for number in range(1, self.fields):
+            fields[0] |= fields[number] << number * self.bits
+        return fields[0].reshape(-1, len(runs)).T.reshape(len(codes), -1)
+
+
+@dataclass(frozen=True)
+class Unpack(Inlinable):
+    """The matrix for (words, scales, zero points), which have its rows. It is never stored.
+
+    An element is `(code - zero) * scale`, and a `block` of adjacent ones has one scale and one zero point.
+    """
+
+    layout: CodeLayout
+    block: int
+    floats: DType | None = None  # The type of the codes, unless they are unsigned integers.
+
+    def element(self, result: Tensor, index: Index, read: Read) -> Expr:
+        (words, *parameters), (row, k) = result.inputs, index
+        word, shift = self.layout.locate(k)
+        code = read(words, (row, word)) >> shift.to(U32) & (1 << self.layout.bits) - 1
+        number = bitcast(code.to(DType.U8), self.floats) if self.floats else code
+        scale, zero = (read(x, (row, k // self.block)).to(F32) for x in parameters)
+        return (number.to(F32) - zero) * scale

@@ -1,0 +1,63 @@
+"""Constants that are computed from others, but only if a plan needs their contents."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+
+from trivet.compiler.graph import ops
+from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.ir import DType, Shape, static
+from trivet.compiler.ir.semantics import Array
+from trivet.support.parallel import by_rows
+
+
+def derived(
+    recipe: object,
+    operands: Sequence[Tensor],
+    shape: Shape,
+    dtype: DType,
+    compute: Callable[[], Array],
+    *,
+    stored: tuple[int, ...] | None = None,
+    transient: bool | None = None,
+) -> Tensor:
+    """The constant that `compute` gives. The `recipe` says how, and with the operands' names it makes the result's.
+
+    Unless it is told, the result is `transient` if an operand is. See `ops.Weight` for that and for `stored`.
+    """
+    known = constants_of(operands)
+    weights = [op for op in known if isinstance(op, ops.Weight)]
+    if not weights or math.prod(map(static, shape)) < ops.LEAST_WEIGHT:
+        return Tensor(ops.Constant(compute()), (), shape, dtype)
+    names = [(_name(op), x.shape, x.dtype) for op, x in zip(known, operands, strict=True)]
+    name = hashlib.sha256(repr((recipe, names, shape, dtype)).encode()).hexdigest()[:32]
+    transient = any(op.transient for op in weights) if transient is None else transient
+    return Tensor(ops.Weight(name, weights[0].facts, compute, stored, transient=transient), (), shape, dtype)
+
+
+def derived_by_rows(
+    recipe: object,
+    operands: Sequence[Tensor],
+    shape: Shape,
+    dtype: DType,
+    function: Callable[..., Array],
+    *,
+    transient: bool = True,
+) -> Tensor:
+    """The same for a function that gives some rows of the result from those rows of the operands."""
+    known, sizes = constants_of(operands), tuple(map(static, shape))
+
+    def compute() -> Array:
+        return by_rows(function, [op.array for op in known], sizes, dtype.numpy)
+
+    return derived(recipe, operands, shape, dtype, compute, stored=sizes, transient=transient)
+
+
+def constants_of(tensors: Sequence[Tensor]) -> list[ops.Constant]:
+    """Their ops, if all are constants, and else none."""
+    known = [x.op for x in tensors if isinstance(x.op, ops.Constant)]
+    return known if len(known) == len(tensors) else []
+
+
+def _name(op: ops.Constant) -> object:
+    return op.name if isinstance(op, ops.Weight) else (op.stored, hashlib.sha256(op.compact.tobytes()).hexdigest())
