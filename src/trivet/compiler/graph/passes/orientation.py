@@ -30,6 +30,8 @@ def put_softmax_first(graph: Graph) -> Graph:
 def orient_matmuls(graph: Graph, target: Target, vector: int) -> Graph:
     users, layouts, replacements = Users(graph), Layouts(), dict[Tensor, Tensor]()
     for matmul in (x for x in graph.tensors() if isinstance(x.op, ops.MatMul)):
+        if isinstance(matmul.inputs[1].op, ops.Unpack):  # Only a second operand is unpacked in whole words.
+            continue
         steps = list(users.epilogue(matmul))
         count, axis = _innermost_wanted(steps, users, layouts)
         if not count or typical((last := steps[count - 1].tensor).shape[axis]) < vector:

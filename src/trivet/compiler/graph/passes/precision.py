@@ -161,6 +161,8 @@ def _keep_operands(graph: Graph) -> None:
             while isinstance(x.op, ops.View | ops.Pack):
                 (x,) = x.inputs
                 x.keep_fp32 = True
+    for x in (x for tensor in graph.tensors() if isinstance(tensor.op, ops.Unpack) for x in tensor.inputs):
+        x.keep_fp32 = True  # Packing has chosen the type of the scales.
 
 
 def _keep_masked_logits(graph: Graph) -> None:

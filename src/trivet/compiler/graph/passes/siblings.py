@@ -11,6 +11,7 @@ import numpy as np
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.passes.epilogues import Step, Users, with_views
+from trivet.compiler.graph.passes.packing import how_packed, join_rows
 from trivet.compiler.graph.tensor import Graph, Tensor
 from trivet.compiler.ir import Size, coordinates, product
 from trivet.compiler.ir.semantics import Array
@@ -24,13 +25,13 @@ def merge_siblings(graph: Graph) -> Graph:
     for tensor in filter(_is_projection, graph.tensors()):
         layer = _Layer(tensor, users)
         if layer.can_merge:
-            candidates[tensor.inputs[0], tuple(layer.epilogue)].append(layer)
+            candidates[tensor.inputs[0], how_packed(tensor.inputs[1]), tuple(layer.epilogue)].append(layer)
     merged = (_merge(siblings) for siblings in candidates.values() if siblings[1:])
     return graph.replace({old: new for pairs in merged for old, new in pairs})
 
 
 def _is_projection(tensor: Tensor) -> bool:
-    if not isinstance(tensor.op, ops.MatMul) or not isinstance(tensor.inputs[1].op, ops.Constant):
+    if not isinstance(tensor.op, ops.MatMul) or not isinstance(tensor.inputs[1].op, ops.Constant | ops.Unpack):
         return False
     return product(tensor.shape[:-2]) == 1 and tensor.shape[-1] % _VECTOR == 0
 
@@ -65,7 +66,7 @@ class _Layer:
 def _merge(siblings: list[_Layer]) -> list[tuple[Tensor, Tensor]]:
     """Each layer's last tensor, with the slice of the merged matmul that replaces it."""
     first, *_ = products = [layer.matmul for layer in siblings]
-    weights = build.concat([x.inputs[1] for x in products], first.rank - 2)
+    weights = join_rows([x.inputs[1] for x in products])
     whole = replace(first, inputs=(first.inputs[0], weights), shape=(*first.shape[:-1], weights.shape[-2]))
     steps = [x for x, *_ in siblings[0].steps if isinstance(x.op, ops.Pointwise)]
     for step, *constants in zip(steps, *(layer.constants for layer in siblings), strict=True):
