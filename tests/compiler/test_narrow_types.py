@@ -3,9 +3,18 @@
 import ml_dtypes
 import numpy as np
 import onnx
+import pytest
 from onnx import helper, numpy_helper, parser
 
+import trivet
+from tests.helpers.backends import BACKENDS
+from trivet import ort
+from trivet.compiler.frontend import read_model
+from trivet.compiler.graph import build
 from trivet.compiler.ir import DType
+from trivet.errors import InputError
+from trivet.runtime.artifact import TensorSpec
+from trivet.runtime.signature import convert
 
 NARROW = [dtype.numpy for dtype in DType if dtype.is_narrow]
 FLOATS = [dtype for dtype in NARROW if "float" in dtype.name]
@@ -87,3 +96,59 @@ def test_narrow_integers_wrap_around(backend):
     feeds = dict(whole=np.arange(-300, 300, dtype=np.int32), real=np.arange(-300, 300, dtype=np.float32) / 8)
     integers = [dtype for dtype in NARROW if dtype not in FLOATS]
     check(backend, {f"Cast<to={code(to)}>({name})": cast(x, to) for name, x in feeds.items() for to in integers}, feeds)
+
+
+def test_one_narrow_type_converts_to_another_whether_or_not_that_folds():
+    for old in NARROW:
+        x = every_value(old)
+        x = x[abs(cast(x, np.float32)) < 2**31] if old in FLOATS else x
+        types = map(np.dtype, (bool, ml_dtypes.uint2, np.int32, ml_dtypes.float8_e5m2fnuz))
+        answers = {f"Cast<to={code(to)}, saturate=0>(x)": cast(x, to) for to in types}
+        if old in (ml_dtypes.int4, ml_dtypes.float8_e4m3fn):
+            check(BACKENDS["cpu"], answers, dict(x=x))
+        graph = read_model(model_of(answers, {}, dict(x=x))).to_graph({})
+        for output, (node, expected) in zip(graph.outputs, answers.items(), strict=True):
+            assert_same(build.value_of(output.tensor), expected, f"{old} {node}")
+
+
+def test_narrow_values_move_unchanged(backend):
+    answers, feeds = {}, {}
+    for dtype in map(np.dtype, (ml_dtypes.int4, ml_dtypes.float8_e5m2fnuz, E8M0)):
+        feeds[dtype.name] = x = np.resize(every_value(dtype), (37, 7))
+        answers[f"Transpose({dtype})"] = x.T
+        answers[f"Pad({dtype}, pads, one_{dtype})"] = np.pad(x, [(0, 1), (2, 0)], constant_values=np.ones((), dtype))
+        answers[f"Reshape({dtype}, flat)"] = x.ravel()
+    ones = {f"one_{name}": np.ones((), x.dtype) for name, x in feeds.items()}
+    check(backend, answers, feeds, pads=np.array([0, 2, 1, 0]), flat=np.array([-1]), **ones)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_packed_weights_are_read_and_an_artifact_keeps_their_types(tmp_path, external):
+    rng = np.random.default_rng(0)
+    weights = {dtype.name: rng.choice(every_value(dtype), (67, 63)) for dtype in NARROW}
+    answers = {f"Cast<to={code(x.dtype)}, saturate=0>({name})": x for name, x in weights.items()}
+    model = model_of(answers, {}, weights)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=external, location="m.data")
+    trivet.compile(tmp_path / "m.onnx", "cpu").save(tmp_path / "m.trivet")
+    with trivet.load(tmp_path / "m.trivet", "cpu") as session:
+        for actual, weight in zip(session.run({}).values(), weights.values(), strict=True):
+            assert_same(actual, weight)
+
+
+def test_onnx_runtimes_api_names_and_binds_them():
+    x = every_value(np.dtype(ml_dtypes.float8_e4m3fn))
+    model = model_of({f"Cast<to={code(E8M0)}>(x)": cast(x, E8M0), "Identity(x)": x}, dict(x=x), {})
+    session = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    assert [y.type for y in session.get_outputs()] == ["tensor(float8e8m0)", "tensor(float8e4m3fn)"]
+    given = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(x.view(np.uint8), onnx.TensorProto.FLOAT8E4M3FN)
+    (y,) = session.run_with_ort_values(["y1"], dict(x=given))
+    assert y.element_type() == onnx.TensorProto.FLOAT8E4M3FN
+    assert_same(y.numpy(), x)
+
+
+def test_a_value_that_a_narrow_integer_cannot_hold_is_refused():
+    spec = TensorSpec("x", "int4", (1,))
+    assert convert(spec, [-8]).tolist() == [-8]
+    for value in 8, 0.5:
+        with pytest.raises(InputError, match="numbers of type int4"):
+            convert(spec, [value])

@@ -33,6 +33,9 @@ class Lender:
     def __init__(self, array):
         self.array = array
 
+    def __dlpack_device__(self):
+        return 1, 0
+
     def __dlpack__(self, max_version=None, **options):
         return dlpack.lend(self, self.array.ctypes.data, self.array.shape, self.array.dtype, (1, 0), max_version)
 
@@ -69,9 +72,22 @@ def test_a_capsule_keeps_its_owner_for_as_long_as_it_is_used(dtype, shape):
     assert not owner()
 
 
-def test_bfloat16_has_its_own_code():
-    capsule = Lender(np.zeros(2, ml_dtypes.bfloat16)).__dlpack__()
-    assert (dlpack.tensor_in(capsule).code, dlpack.tensor_in(capsule).bits) == (4, 16)
+@pytest.mark.parametrize(
+    ("name", "code"), dict(bfloat16=4, float8_e4m3fn=10, float8_e5m2=12, float8_e8m0fnu=14).items()
+)
+def test_a_type_that_numpy_lacks_has_its_own_code(name, code):
+    array = np.array([1, 4], getattr(ml_dtypes, name))
+    tensor = dlpack.tensor_in(capsule := Lender(array).__dlpack__())
+    assert (tensor.code, tensor.bits, dlpack.borrow("x", capsule)[0].dtype) == (code, 8 * array.itemsize, name)
+    np.testing.assert_array_equal(dlpack.receive("x", Lender(array)), array, strict=True)
+
+
+def test_packed_nibbles_are_not_taken_for_bytes():
+    capsule = Lender(np.zeros(2, np.int8)).__dlpack__()
+    dlpack.tensor_in(capsule).bits = 4
+    assert dlpack.borrow("x", capsule)[0].dtype == "packed int4"
+    with pytest.raises(BufferError, match="DLPack packs int4"):
+        Lender(np.zeros(2, ml_dtypes.int4)).__dlpack__()
 
 
 def test_a_capsule_may_die_during_an_exception_or_at_exit():

@@ -41,8 +41,13 @@ _CODES = {
     "uint32": 12,
     "uint64": 13,
     "bfloat16": 16,
+    "float8_e4m3fn": 17,
+    "float8_e4m3fnuz": 18,
+    "float8_e5m2": 19,
+    "float8_e5m2fnuz": 20,
+    "float8_e8m0fnu": 24,
 }
-"""ONNX's number for each type."""
+"""ONNX's number for each type. Those of under 8 bits are left out, since a caller would take them to be packed."""
 _NAMES = {code: name for name, code in _CODES.items() if name != "string"}
 _DEVICE_TYPES = "cpu", "cuda", "gpu", "dml", "webgpu"
 _NVIDIA = 0x10DE
@@ -309,7 +314,7 @@ def _dtype(element_type: Any) -> np.dtype[Any]:
     try:
         name = _NAMES[element_type] if isinstance(element_type, int) else np.dtype(element_type).name
     except (KeyError, TypeError):
-        name = "bfloat16" if element_type == "bfloat16" else ""
+        name = str(element_type)  # NumPy knows the names of ml_dtypes only once that is imported.
     if name not in _NAMES.values() or element_type is None:
         raise BadBinding(
             f"An OrtValue can't hold the type {element_type!r}. Choose from: {', '.join(_NAMES.values())}."

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p, py_object
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -26,8 +26,14 @@ DLDevice = tuple[int, int]
 
 DEVICE_TYPES = {"cuda": 2, "rocm": 10}
 HOST_DEVICE_TYPES = (1, 3, 11)  # Ordinary memory, and the pinned memory of CUDA and ROCm.
-_TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_BFLOAT = 4
+_UINT = 1
+_KINDS = {0: "int", _UINT: "uint", 2: "float", 5: "complex"}
+_NOT_IN_NUMPY = {
+    "bfloat16": (4, 16),
+    **{f"float8_{name}": (10 + i, 8) for i, name in enumerate(["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])},
+}
+"""The code and the bits of each type that NumPy neither takes nor exports. Those go through it as unsigned integers."""
+_NAMES = {(6, 8): "bool", **{pair: name for name, pair in _NOT_IN_NUMPY.items()}}
 _VERSIONED_OFFSET = 32  # A versioned capsule has its version, manager, deleter and flags before the tensor.
 
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
@@ -96,11 +102,27 @@ def receive(name: str, source: Any) -> NDArray[Any] | DeviceInput:
     """Take an object with `__dlpack__` as an array if it is on the host, and otherwise as a `DeviceInput`."""
     try:
         kind, index = source.__dlpack_device__()
-        return (
-            np.from_dlpack(source) if kind in HOST_DEVICE_TYPES else DeviceInput(name, source, (int(kind), int(index)))
-        )
+        return _array_of(source) if kind in HOST_DEVICE_TYPES else DeviceInput(name, source, (int(kind), int(index)))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise _unexportable(name, error) from error
+
+
+def _array_of(source: Any) -> NDArray[Any]:
+    with suppress(BufferError, RuntimeError):
+        return np.from_dlpack(source)
+    tensor = tensor_in(capsule := source.__dlpack__())
+    if (name := _type_name(tensor)) not in _NOT_IN_NUMPY:
+        raise TypeError(f"it holds {name}")
+    tensor.code = _UINT
+    exported: Any = SimpleNamespace(__dlpack__=lambda **_: capsule)
+    return np.from_dlpack(exported).view(numpy_type(name))
+
+
+def _type_name(tensor: DLTensor) -> str:
+    """DLPack packs elements of under 8 bits, so they are not those of a plan, which take a byte each."""
+    kind = _KINDS.get(tensor.code, f"DLPack type {tensor.code}:")
+    name = "packed " * (tensor.bits < 8) + _NAMES.get((tensor.code, tensor.bits), f"{kind}{tensor.bits}")
+    return name + f"x{tensor.lanes}" * (tensor.lanes != 1)
 
 
 def borrow(name: str, capsule: object) -> tuple[BorrowedTensor, DLDevice]:
@@ -111,9 +133,7 @@ def borrow(name: str, capsule: object) -> tuple[BorrowedTensor, DLDevice]:
         if shape[axis] > 1 and tensor.strides[axis] != dense:
             raise InputError(f"Input {name!r} is not contiguous. Make it so, as `.contiguous()` does.")
         dense *= shape[axis]
-    dtype = _TYPE_NAMES.get(tensor.code, f"DLPack type {tensor.code}:") + str(tensor.bits)
-    dtype += f"x{tensor.lanes}" if tensor.lanes != 1 else ""
-    borrowed = BorrowedTensor(tensor.data + tensor.byte_offset, shape, "bool" if dtype == "bool8" else dtype, capsule)
+    borrowed = BorrowedTensor(tensor.data + tensor.byte_offset, shape, _type_name(tensor), capsule)
     return borrowed, (tensor.device_type, tensor.device_id)
 
 
@@ -126,12 +146,15 @@ def lend(
     version: tuple[int, int] | None,
 ) -> Any:
     """A capsule that keeps `owner` alive. NumPy makes it and its deleter, from an array that is never read."""
-    bfloat = dtype.name == "bfloat16"  # NumPy does not export this type.
-    interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": "<f2" if bfloat else dtype.str}
+    foreign = _NOT_IN_NUMPY.get(dtype.name)
+    if dtype.kind == "V" and not foreign:
+        raise BufferError(f"DLPack packs {dtype.name}, and this has a byte for each. Give the inputs as NumPy arrays.")
+    typestr = f"<u{dtype.itemsize}" if foreign else dtype.str
+    interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": typestr}
     capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).__dlpack__(max_version=version)
     tensor = tensor_in(capsule)
     tensor.device_type, tensor.device_id = device
-    tensor.code = _BFLOAT if bfloat else tensor.code
+    tensor.code = foreign[0] if foreign else tensor.code
     return capsule
 
 

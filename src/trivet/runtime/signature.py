@@ -119,7 +119,7 @@ def convert(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
         given = np.asarray(value)
         with np.errstate(all="ignore"):
             array = given.astype(dtype, order="C")
-        if given.dtype.kind in "biufV" and (dtype.kind not in "biu" or np.array_equal(array, given)):
+        if given.dtype.kind in "biufV" and ("float" in spec.dtype or np.array_equal(array, given)):
             return array
     except (OverflowError, TypeError, ValueError):
         pass

@@ -18,7 +18,7 @@ def seeded_input(spec: TensorSpec, shape: tuple[int, ...], seed: int) -> tuple[N
     values: NDArray[Any]
     if "mask" in name:
         values, how = np.ones(shape), "all ones"
-    elif dtype.kind not in "biu":
+    elif "float" in spec.dtype:
         values, how = rng.standard_normal(shape, np.float32), "seeded random normal values"
     elif "token_type" in name or "segment" in name:
         values, how = np.zeros(shape), "all zeros"
