@@ -137,7 +137,7 @@ class Fusion:
         """Ensure that `tensor` is at most a view of something in memory, or of something as cheap as a load."""
         while self.is_inline(tensor) and isinstance(tensor.op, ops.View):
             (tensor,) = tensor.inputs
-        if self.is_inline(tensor) and tensor.inputs:
+        if self.is_inline(tensor) and tensor.inputs and not isinstance(tensor.op, ops.Unpack):
             self._start_group(tensor)
         self._pinned.add(tensor)
 

@@ -43,6 +43,7 @@ from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.assertions import Assertions, Subject
 from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem
+from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.cpu.map import CpuMapProblem
 from trivet.compiler.kernels.cpu.merge import CpuMergeProblem
 from trivet.compiler.kernels.cpu.stencil import CpuStencilProblem
@@ -241,7 +242,9 @@ class _GroupLowering:
         dtype, rhs_dtype = _byte_types(self._anchor, self._target) or (_operand_type(self._anchor), None)
         lhs, rhs = _widened(self._matrices(a), dtype), _widened(self._matrices(b), rhs_dtype or dtype)
         store = self._epilogue(*self._matrix_index(self._anchor.shape))
-        return ContractProblem(store, self._parameters(), dtype, lhs, rhs, self._windows(a, dtype), rhs_dtype=rhs_dtype)
+        packed = PackedOperand.of(b.op, *map(self._matrices, b.inputs)) if isinstance(b.op, ops.Unpack) else None
+        parts = store, self._parameters(), dtype, lhs, rhs, self._windows(a, dtype)
+        return ContractProblem(*parts, rhs_dtype=rhs_dtype, packed=packed)
 
     def _windows(self, matrix: Tensor, dtype: DType) -> ConvWindows | None:
         windows = ops.windows_under(matrix)

@@ -23,6 +23,7 @@ from trivet.compiler.graph.ops.inlinable import (
 )
 from trivet.compiler.graph.ops.leaves import LEAST_WEIGHT, Constant, Input, Weight
 from trivet.compiler.graph.ops.ordered import Accumulate, Invert, Merge, Scan, SearchSorted
+from trivet.compiler.graph.ops.packed import CodeLayout, Unpack
 from trivet.compiler.graph.ops.products import Attention, MatMul, multiplied, windows_under
 from trivet.compiler.graph.ops.quantised import Dequantize, Quantize
 from trivet.compiler.graph.ops.reductions import (
@@ -58,9 +59,9 @@ from trivet.compiler.graph.ops.views import (
 
 __all__ = [
     "COMBINE", "LEAST_WEIGHT", "Accumulate", "ArgReduce", "Attention", "Bijection", "Cast", "CastOnLoad", "Checked",
-    "Combiner", "Concat", "Constant", "Dequantize", "Elementwise", "Flatten", "Gather", "Generated", "Im2col",
-    "Inlinable", "InlineConcat", "Input", "Invert", "Iota", "MatMul", "Merge", "Moments", "Normalize", "Pack", "Pad",
-    "Padded", "Pointwise", "Quantize", "Read", "Reduce", "Relabel", "Repeat", "Reshape", "RoiAlign", "Roll", "Row",
-    "RowOp", "Scan", "SearchSorted", "Slice", "Softmax", "Standardize", "Suppress", "Symbolic", "Transpose",
-    "Unflatten", "View", "Weight", "base_of", "broadcast_index", "multiplied", "neutral", "windows_under",
+    "CodeLayout", "Combiner", "Concat", "Constant", "Dequantize", "Elementwise", "Flatten", "Gather", "Generated",
+    "Im2col", "Inlinable", "InlineConcat", "Input", "Invert", "Iota", "MatMul", "Merge", "Moments", "Normalize", "Pack",
+    "Pad", "Padded", "Pointwise", "Quantize", "Read", "Reduce", "Relabel", "Repeat", "Reshape", "RoiAlign", "Roll",
+    "Row", "RowOp", "Scan", "SearchSorted", "Slice", "Softmax", "Standardize", "Suppress", "Symbolic", "Transpose",
+    "Unflatten", "Unpack", "View", "Weight", "base_of", "broadcast_index", "multiplied", "neutral", "windows_under",
 ]  # fmt: skip

@@ -11,6 +11,7 @@ from trivet.compiler.graph.passes.long_rows import split_long_rows
 from trivet.compiler.graph.passes.narrow_groups import merge_narrow_groups
 from trivet.compiler.graph.passes.operands import pack_operands
 from trivet.compiler.graph.passes.orientation import orient_matmuls, put_softmax_first
+from trivet.compiler.graph.passes.packing import pack_weights
 from trivet.compiler.graph.passes.panels import pack_panels
 from trivet.compiler.graph.passes.positions import generate_positions
 from trivet.compiler.graph.passes.precision import (
@@ -38,7 +39,8 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
     vector = target.vector_bytes // (2 if halves and not target.is_cpu else 4)
     mark_keep_fp32(graph, keep_fp32)
     graph = recognise_attention(put_softmax_first(recognise(generate_positions(graph))), target)
-    graph = inline_concats(merge_siblings(fold_scales(postpone_broadcasts(graph))), vector)
+    graph = pack_weights(fold_scales(postpone_broadcasts(graph)), target, half)
+    graph = inline_concats(merge_siblings(graph), vector)
     if half:  # These may make a NaN of an infinity, or the reverse, so a model in its own types is left alone.
         graph = merge_narrow_groups(convolve_before_upsampling(graph), unit.k if unit else vector)
     graph = read_stems_in_place(graph) if target.is_cpu else pad_input_channels(reduce_short_products(graph), unit)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from trivet.compiler.ir import F32, Apply, Buffer, DType, Load, Shape, Size, as_expr, capacity, loads, product, walk
 from trivet.compiler.ir.affine import alignment
+from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.problem import LoadFunction, Mainloop, MainloopProblem
 from trivet.compiler.kernels.tma import Im2colTmaOperand, TiledTmaOperand, TmaOperand
 from trivet.compiler.kernels.vectors import is_column_major
@@ -36,6 +37,7 @@ class ContractProblem(MainloopProblem):
     rhs: LoadFunction
     windows: ConvWindows | None  # What `lhs` is, if this is a convolution.
     rhs_dtype: DType | None = field(default=None, kw_only=True)  # Of 8-bit operands, the second may have its own type.
+    packed: PackedOperand | None = field(default=None, kw_only=True)  # What `rhs` is, if it is packed codes.
 
     @property
     def operand_types(self) -> tuple[DType, DType]:
@@ -53,7 +55,7 @@ class ContractProblem(MainloopProblem):
     @property
     def traits(self) -> tuple[int, ...]:
         first = () if self._is_grouped else (*self._geometry, *(() if self.dtype is F32 else self._tma_traits))
-        return self.dtype.trait, *self.transposed, *first
+        return self.dtype.trait, *self.transposed, *first, *(self.packed.traits if self.packed else ())
 
     @property
     def later_traits(self) -> tuple[int, ...]:
@@ -113,7 +115,8 @@ class ContractProblem(MainloopProblem):
     def traffic_bytes(self) -> int:
         batch, m, n, k = self.shape
         distinct_k = k // math.prod(axis.taps / axis.stride for axis in self.windows.axes) if self.windows else k
-        return int(batch * (m * distinct_k + n * k + m * n * (1 + self.epilogue_size[1])) * self.dtype.itemsize)
+        weights = n * k * (self.packed or self.dtype).itemsize
+        return int(batch * ((m * distinct_k + m * n * (1 + self.epilogue_size[1])) * self.dtype.itemsize + weights))
 
     def overwritable(self) -> tuple[Buffer, Buffer] | None:
         if len(self.store.stores) > 1:
