@@ -64,7 +64,7 @@ def compiler(request):
 
 @pytest.mark.parametrize(
     ("compiler", "target"),
-    [*(("system", target) for target in host_targets()), ("zig", named("cpu"))],  # Zig is slow to start on each level.
+    [*(("system", x) for x in host_targets() if "+" not in x.isa), ("zig", named("cpu"))],  # Zig is slow to start.
     indirect=["compiler"],
     ids=lambda value: getattr(value, "isa", None),
 )

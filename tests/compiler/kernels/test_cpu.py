@@ -16,7 +16,9 @@ from trivet.targets import host_targets
 CPU = BACKENDS["cpu"]
 
 
-@pytest.fixture(params=host_targets(), ids=lambda target: target.isa.removeprefix("linux-"))
+@pytest.fixture(
+    params=[x for x in host_targets() if "+" not in x.isa], ids=lambda target: target.isa.removeprefix("linux-")
+)
 def level(request, monkeypatch):
     monkeypatch.setattr(cpu, "host_targets", lambda: (request.param,))
     return request.param

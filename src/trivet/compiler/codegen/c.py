@@ -3,15 +3,18 @@
 from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import CFamilyPrinter, bfloat_helpers
-from trivet.compiler.ir import F16, F32, F64, I32, U32, Apply, Buffer, DType, apply, elementary, mathlib
-from trivet.compiler.ir.kernel import ClearFragment, For, Mma, MoveFragment, Statement
-from trivet.compiler.ir.simd import MaskedCopy, Prefetch, TransposeBlock
+from trivet.compiler.codegen.promotion import promote_bytes
+from trivet.compiler.ir import BF16, F16, F32, F64, I32, U32, Apply, Buffer, DType, apply, elementary, mathlib
+from trivet.compiler.ir.kernel import ClearFragment, For, Kernel, Mma, MoveFragment, Statement
+from trivet.compiler.ir.simd import ConvertVector, MaskedCopy, Prefetch, TransposeBlock
+from trivet.targets import Target
 
 _INLINE = "static inline __attribute__((always_inline))"
 
 # The conversions are written in integer arithmetic without branches, so that a loop that calls them vectorises.
 _HELPERS = {
     "half": "typedef unsigned short half;",
+    "word": "typedef int word __attribute__((aligned(1)));",
     "bits_to_float": f"{_INLINE} float bits_to_float(int x) {{ return (union {{ int i; float f; }}){{.i = x}}.f; }}",
     "bits_to_int": f"{_INLINE} int bits_to_int(float x) {{ return (union {{ int i; float f; }}){{.f = x}}.i; }}",
     "half_to_float": f"""\
@@ -44,6 +47,22 @@ _HELPERS = {
     **bfloat_helpers(_INLINE),
 }
 
+_WIDENINGS = {
+    (F16, F32): "vcvtph2ps",
+    (BF16, F32): "vpmovzxwd",
+    (DType.I8, DType.I16): "vpmovsxbw",
+    (DType.U8, DType.I16): "vpmovzxbw",
+    (DType.I8, I32): "vpmovsxbd",
+    (DType.U8, I32): "vpmovzxbd",
+}
+_DOT_PRODUCTS = {
+    "vpdpbusd": '__asm__("{vex}vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));',
+    "vpdpwssd": '__asm__("{vex}vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));',
+    "vpmaddwd": '{sums} p; __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(c), "=v"(p) : "v"(a), "v"(b));',
+    "pairwise_dot": "const {sums} p = ({sums})(({parts})a * b); c += (p << 16 >> 16) + (p >> 16);",
+}
+"""What each 8-bit unit does to the registers `c`, `a` and `b`. A product of two bytes fits in 16 bits."""
+
 
 class CPrinter(CFamilyPrinter):
     """The entry point is `void name(void *const *arguments, long long group, void *shared)`."""
@@ -56,6 +75,9 @@ class CPrinter(CFamilyPrinter):
         ("cos", F32): elementary.cos,
         ("rcp", F32): lambda x: apply("div", 1, x),
     }
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(promote_bytes(kernel, target), target)
 
     def signature(self) -> str:
         return f"void {self.kernel.name}(void *const *arguments, long long group, void *scratch)"
@@ -102,19 +124,26 @@ class CPrinter(CFamilyPrinter):
     def instruction(self, statement: Statement) -> None:
         """The vector unit's A fragment is one number, and its B and C fragments are one register each."""
         match statement:
-            case MoveFragment(place, source) if source.dtype.is_half:
-                self.line(f"{self.place(place)} = {self._widener(source.dtype)}(&{self.place(source)});")
+            case MoveFragment(place, source) if place.buffer.fragment and place.buffer.fragment[1] == "a":
+                word = "" if source.dtype is place.dtype else f"*(const {self.use('word')} *)&"
+                self.line(f"{self.place(place)} = {word}{self.place(source)};")
+            case MoveFragment(place, source) if source.dtype is not place.dtype:
+                self.line(f"{self.place(place)} = {self._widener(source.dtype, place.dtype)}(&{self.place(source)});")
             case MoveFragment(place, source):
-                fragment = place.buffer.fragment or source.buffer.fragment
-                view = "" if fragment and fragment[1] == "a" else f"*({self._register(place.dtype)} *)&"
+                view = f"*({self._register(place.dtype)} *)&"
                 left, right = ((self.place(x) if x.buffer.fragment else view + self.place(x)) for x in (place, source))
                 self.line(f"{left} = {right};")
             case ClearFragment(place):
                 self.line(f"{self.place(place)} = {self.zero_vector(self._register(place.dtype))};")
+            case Mma(unit, c, a, b) if unit.k > 1:
+                sums, dot = self.place(c), self._dot_product(unit.name, b.dtype)
+                self.line(f"{sums} = {dot}({sums}, {self.place(a)}, {self.place(b)});")
             case Mma(_, c, a, b):
                 self.line(f"{self.place(c)} += {self.place(a)} * {self.place(b)};")
             case Prefetch(source):
                 self.line(f"__builtin_prefetch(&{self.place(source)}, 0, 2);")
+            case ConvertVector():
+                self._convert(statement)
             case MaskedCopy():
                 self._masked_copy(statement)
             case TransposeBlock(block, width):
@@ -134,15 +163,51 @@ class CPrinter(CFamilyPrinter):
             store = f"__builtin_ia32_maskstoreps256({place}, {mask}, *({floats} *){source})"
         self.line(f"*({floats} *){place} = {load};" if copy.masks_source else f"{store};")
 
-    def _widener(self, dtype: DType) -> str:
-        """The helper that loads a register of floats from halves. No builtin for F16C is common to GCC and Clang."""
-        floats, name = self._register(F32), f"load_{self.type(dtype)}_vector"
-        halves = f"*(const {self._register(DType.U16, self.target.vector_bytes // 4)} *)x"
-        if dtype is F16:
-            body = f'{floats} y; __asm__("vcvtph2ps %1, %0" : "=v"(y) : "m"({halves})); return y;'
+    def _convert(self, convert: ConvertVector) -> None:
+        """Two registers are narrowed together, since a load of what two stores have just written would stall."""
+        place, source = (f"&{self.place(x)}" for x in (convert.place, convert.source))
+        new, old = convert.place.dtype, convert.source.dtype
+        lanes = self.target.vector_bytes // max(new.itemsize, old.itemsize)
+        widens = new.itemsize > old.itemsize
+        step = lanes if widens or convert.count % (2 * lanes) else 2 * lanes
+        value = self._widener(old, new) if widens else self._narrower(old, new, step // lanes)
+        self.line("#pragma GCC unroll 4")
+        with self.block(f"for (int at = 0; at < {convert.count}; at += {step})"):
+            self.line(f"*({self._register(new, step)} *)({place} + at) = {value}({source} + at);")
+
+    def _narrower(self, wide: DType, narrow: DType, registers: int) -> str:
+        """The helper that loads one or two registers, and gives their elements' low bytes."""
+        lanes = self.target.vector_bytes // wide.itemsize
+        result = self._register(narrow, registers * lanes)
+        parts = [f"((const {self._register(wide)} *)x)[{i}]" for i in (0, registers - 1)]
+        if self.target.vector_bytes == 64:  # Only AVX-512 has an instruction for it.
+            parts, step = [f"__builtin_convertvector({x}, {self._register(narrow, lanes)})" for x in parts], 1
         else:
-            body = f"return ({floats})(__builtin_convertvector({halves}, {self._register(U32)}) << 16);"
-        return self.use(name, f"{_INLINE} {floats} {name}(const half *x) {{ {body} }}")
+            parts, step = [f"({self._register(narrow)}){x}" for x in parts], wide.itemsize
+        body = f"__builtin_shufflevector({', '.join([*parts, *(str(i * step) for i in range(registers * lanes))])})"
+        name = f"load_{result}_from_{wide.value}"
+        return self.use(name, f"{_INLINE} {result} {name}(const {self.type(wide)} *x) {{ return {body}; }}")
+
+    def _dot_product(self, name: str, part: DType) -> str:
+        sums, parts = self._register(I32), self._register(part)
+        vex = "%{vex%} " * (self.target.vector_bytes < 64)  # AVX-VNNI has AVX-512's mnemonics.
+        body = _DOT_PRODUCTS[name].format(sums=sums, parts=parts, vex=vex)
+        header = f"{_INLINE} {sums} {name}({sums} c, int x, {parts} b)"
+        return self.use(name, f"{header} {{\n  const {sums} a = ({sums}){{0}} + x;\n  {body}\n  return c;\n}}")
+
+    def _widener(self, narrow: DType, wide: DType) -> str:
+        """The helper that loads a register from narrower elements. GCC and Clang have no common builtins for that."""
+        register, lanes = self._register(wide), self.target.vector_bytes // wide.itemsize
+        name = f"load_{register}_from_{narrow.value}"
+        source = f"*(const {self._register(DType.U16 if narrow.is_half else narrow, lanes)} *)x"
+        if self.target.vector_bytes > 16:
+            load = f'__asm__("{_WIDENINGS[narrow, wide]} %1, %0" : "=v"(y) : "m"({source}));'
+        else:
+            integers = self._register(U32 if narrow is BF16 else wide)
+            load = f"y = ({register})__builtin_convertvector({source}, {integers});"
+        result = f"({register})(({self._register(U32)})y << 16)" if narrow is BF16 else "y"
+        header = f"{_INLINE} {register} {name}(const {self.type(narrow)} *x)"
+        return self.use(name, f"{header} {{ {register} y; {load} return {result}; }}")
 
     def _transpose(self, block: Buffer, width: int) -> None:
         """Each stage interleaves row `i` with row `i + width / 2`. After log2(width) stages the block is transposed."""

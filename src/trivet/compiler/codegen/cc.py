@@ -61,7 +61,7 @@ class HostCompiler:
         baseline = host_targets()[-1].isa
         if not target.isa.startswith(baseline):
             raise ToolchainError(f"This machine can't compile for {target.isa}. Compile on one of that kind.")
-        level = target.isa.removeprefix(f"{sys.platform}-")
+        level = target.isa.removeprefix(f"{sys.platform}-").partition("+")[0]  # An extension is inline assembly.
         x86 = level.startswith("x86-64")
         options = [f"-mprefer-vector-width={8 * target.vector_bytes}"] if x86 else []
         if self._zig:  # By default Zig uses every feature of the host's processor, and embeds debugging paths.

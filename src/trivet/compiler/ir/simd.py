@@ -32,3 +32,12 @@ class MaskedCopy(Statement):
     source: Load
     mask: Buffer
     masks_source: bool
+
+
+@dataclass(frozen=True)
+class ConvertVector(Statement):
+    """Widen `count` adjacent bytes to whole registers of integers, or keep the low byte of each such integer."""
+
+    place: Load
+    source: Load
+    count: int

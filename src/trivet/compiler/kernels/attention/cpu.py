@@ -32,7 +32,14 @@ from trivet.compiler.ir.mathlib import fast_exp
 from trivet.compiler.kernels.attention.problem import AttentionProblem
 from trivet.compiler.kernels.combine import Combine, horizontal
 from trivet.compiler.kernels.cpu.edges import trimmed, vector_along
-from trivet.compiler.kernels.cpu.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of, register_blocks
+from trivet.compiler.kernels.cpu.microkernel import (
+    CPU_COSTS,
+    CpuCosts,
+    Microkernel,
+    VectorUnit,
+    lanes_of,
+    register_blocks,
+)
 from trivet.compiler.kernels.cpu.packing import PackedTile
 from trivet.compiler.kernels.problem import LoadFunction, Mainloop, balanced_tile
 from trivet.compiler.kernels.vectors import fetch, write
@@ -141,7 +148,7 @@ class _Tile:
     def _multiply(self, result: PackedTile, lhs: PackedTile, rhs: PackedTile, n: Size, k: Size, step: Size = 0) -> None:
         """After the first step, the product is added to the result."""
         b, mr, nr, lanes = self._b, self._s.mr, self._s.nr(self._b.target, result.length), self._lanes
-        microkernel = Microkernel(b, F32, mr, nr)
+        microkernel = Microkernel(b, VectorUnit.of(b.target, F32, F32), mr, nr)
         for j in b.serial(ceil_div(n, nr * lanes)):
             columns = [(j * nr + v) * lanes for v in range(nr)]
             places = [result.at(row, column) for row in range(mr) for column in columns]

@@ -7,7 +7,7 @@ packed for them, and each step prefetches those of the next.
 
 from __future__ import annotations
 
-import math
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,15 +20,12 @@ from trivet.compiler.ir import (
     as_expr,
     capacity,
     ceil_div,
-    divides,
     inside,
     is_static,
     larger,
     loads,
-    masked,
     product,
     round_up,
-    select,
     static,
     stride,
     substitute,
@@ -37,17 +34,24 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.ir.simd import Prefetch
+from trivet.compiler.kernels.contract.cpu_columns import (
+    LEAST_PREFETCHED_BYTES,
+    Call,
+    ColumnTile,
+    PackedColumns,
+    Panels,
+    unit_of,
+)
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.cpu.edges import clamped, trimmed
-from trivet.compiler.kernels.cpu.microkernel import CPU_COSTS, CpuCosts, Microkernel, lanes_of
-from trivet.compiler.kernels.cpu.packing import PackedTile, stored, vector_stride
+from trivet.compiler.kernels.cpu.microkernel import CPU_COSTS, CpuCosts
+from trivet.compiler.kernels.cpu.packing import PackedTile, vector_stride
 from trivet.compiler.kernels.problem import Mainloop, balanced_tile
-from trivet.compiler.kernels.vectors import is_weight, write, write_transposed
+from trivet.compiler.kernels.vectors import write, write_transposed
 from trivet.targets import Target
 
 _BLOCK_VECTORS = 3 << 10  # The most in the second operand's block. Chips with wider vectors have larger L2 caches.
 _LEAST_TRANSPOSED = 16
-_LEAST_PREFETCHED_BYTES = 64 << 10
 
 
 class RowTile(ABC):
@@ -67,9 +71,9 @@ class RowTile(ABC):
     def begin_step(self, step: Expr) -> None:  # noqa: B027 (only rows that are packed step by step have work to do)
         pass
 
-    def positions(self, b: Builder, count: Size) -> Iterator[Expr]:
-        """Open the loop over the positions of a step."""
-        return b.serial(count)
+    def positions(self, b: Builder, count: Size, depth: int) -> Iterator[Expr]:
+        """Open the loop over the positions of a step, which lie `depth` apart."""
+        return (i * depth for i in b.serial(ceil_div(count, depth)))
 
 
 @dataclass(frozen=True)
@@ -117,28 +121,30 @@ class CpuMainloop(Mainloop[ContractProblem]):
         self, problem: ContractProblem, target: Target, c: CpuCosts, tiles: int, rows: float, loading: float
     ) -> float:
         """For that many tiles of that many `rows` on average, which take `loading` cycles to get ready."""
-        (batch, _, n, k), lanes = problem.shape, lanes_of(target, problem.dtype)
+        (batch, _, n, k), unit = problem.shape, unit_of(problem, target)
         steps, columns = ceil_div(k, self.block_k), ceil_div(n, self.block_n)
-        calls = steps * rows / self.mr * ceil_div(n, self.nr * lanes) / columns
-        vectors = k * self.block_n / lanes
-        cycles = loading + calls * c.microkernel(target, self.mr, self.nr, k / steps)
+        calls = steps * rows / self.mr * ceil_div(n, self.nr * unit.lanes) / columns
+        vectors = k * self.block_n / unit.lanes / unit.depth
+        packing, unpacking = self.column_tile(problem, target).cycles(problem, c)
+        cycles = loading + calls * c.microkernel(target, self.mr, self.nr, k / steps / unit.depth, unpacking)
         fetches = 1 / tiles if steps == 1 and (columns == 1 or self._shares_columns(problem)) else 1
         cycles += fetches * vectors * target.vector_bytes / c.l3_bytes_per_cycle / 2
-        if self.packs_columns(problem, target):
-            cycles += vectors * c.copy(problem.dtype) * (1 if problem.transposed[1] else 2)
-        return c.launch(target, batch * tiles * columns, cycles)
+        return c.launch(target, batch * tiles * columns, cycles + vectors * packing)
 
-    def packs_columns(self, problem: ContractProblem, target: Target) -> bool:
+    def column_tile(self, problem: ContractProblem, target: Target) -> type[ColumnTile]:
         """Columns that are not in panels would crowd into a few of a cache's sets, which matters if they are reused."""
-        step, lanes = vector_stride(problem.rhs, target), lanes_of(target, problem.dtype)
-        return step is None or (step > 4 * lanes and self.tile_rows() > self.mr)
+        unit, reused = unit_of(problem, target), self.tile_rows() > self.mr
+        step = vector_stride(problem.rhs, target, unit)
+        return PackedColumns if step is None or (step > 4 * unit.lanes and reused) else Panels
 
 
 def column_blocks(problem: ContractProblem, target: Target, nr: int) -> list[tuple[int, int]]:
-    """The choices of `block_n`, each with the most that `block_k` may then be."""
-    lanes = lanes_of(target, problem.dtype)
-    blocks = {balanced_tile(problem.shape.n, count * nr * lanes, nr * lanes) for count in (1, 2, 4)}
-    return [(block_n, _BLOCK_VECTORS * lanes // block_n) for block_n in sorted(blocks)]
+    """The choices of `block_n`, each with the most that `block_k` may then be. Rows of bytes cost more to pack."""
+    unit = unit_of(problem, target)
+    width, counts = nr * unit.lanes, (1, 2, 4) if unit.depth == 1 else (1, 2, 4, 8, 16)
+    blocks = {balanced_tile(problem.shape.n, count * width, width) for count in counts}
+    elements = _BLOCK_VECTORS * unit.lanes * (4 if unit.depth > 1 else 1)
+    return [(block_n, elements // block_n) for block_n in sorted(blocks)]
 
 
 def stores_columns(problem: ContractProblem) -> bool:
@@ -155,86 +161,48 @@ class _Tile:
         self, b: Builder, problem: ContractProblem, s: CpuMainloop, rows: RowTile, matrix: Expr, tile_n: Expr
     ) -> None:
         self._b, self._problem, self._s, self._rows, self._matrix = b, problem, s, rows, matrix
-        self._dtype, self._lanes = problem.dtype.arithmetic, lanes_of(b.target, problem.dtype)
-        self._tile_n, self._steps = tile_n, larger(ceil_div(problem.extents[3], s.block_k), 1)
-        packs = s.packs_columns(problem, b.target)
-        self._packed = PackedTile(b, "columns", self._dtype, s.block_k, s.block_n) if packs else None
+        self._unit, self._tile_n = unit_of(problem, b.target), tile_n
+        self._dtype, self._lanes = self._unit.sums, self._unit.lanes
+        self._columns = s.column_tile(problem, b.target)(b, problem, s, matrix, tile_n)
 
     def emit(self) -> None:
         b, s, rows, (_, _, n, k) = self._b, self._s, self._rows, self._problem.domain
         width, transposes = s.nr * self._lanes, rows.first is not None and stores_columns(self._problem)
-        keeps_tile = transposes or capacity(self._steps) > 1
+        steps = larger(ceil_div(self._problem.extents[3], s.block_k), 1)
+        keeps_tile = transposes or capacity(steps) > 1
         shape = (round_up(s.tile_rows(), s.mr), s.block_n) if keeps_tile else (s.mr, width)
-        sums, microkernel = PackedTile(b, "sums", self._dtype, *shape), Microkernel(b, self._dtype, s.mr, s.nr)
+        sums = PackedTile(b, "sums", self._dtype, *shape)
         columns = trimmed(b, round_up(n, width), self._tile_n * s.block_n, s.block_n)
-        for step in b.serial(self._steps):
+        for step in b.serial(steps):
             count = trimmed(b, k, step * s.block_k, s.block_k, may_be_empty=as_expr(k).lo == 0)
+            positions = functools.partial(rows.positions, b, count, self._unit.depth)
             rows.begin_step(step)
-            self._pack_columns(step, count)
+            self._columns.begin_step(step, count)
             for i in b.serial(ceil_div(rows.count, s.mr)):
-                # Rows past the end repeat the last one, and store nothing.
-                lhs = [rows.elements(clamped(b, i * s.mr + r, rows.count)) for r in range(s.mr)]
+                lhs = self._elements(step, i)
                 for j in b.serial(columns // width):
                     block = sums.from_corner(i * s.mr, j * width) if keeps_tile else sums
                     places = [block.at(r, v * self._lanes) for r in range(s.mr) for v in range(s.nr)]
-                    rhs, ahead = self._columns(step, j), self._ahead(step, i, j)
-                    left, finishes = self._tile_n * s.block_n + j * width, step.equals(self._steps - 1)
+                    left, finishes = self._tile_n * s.block_n + j * width, step.equals(steps - 1)
                     with b.when(finishes):
                         self._prefetch_epilogue(i * s.mr, left)
-                    microkernel.clear()
-                    with b.when(step > 0):
-                        microkernel.load(places)
-                    for position in rows.positions(b, count):
-                        if ahead:
-                            b.emit(Prefetch(ahead(position)))
-                        microkernel.update([row(step, position) for row in lhs], rhs(position))
-                    microkernel.store(places)
+                    self._columns.accumulate(Call(step, i, j, count, positions, lhs, places))
                     if not transposes:
                         with b.when(finishes):
                             self._epilogue(block, i * s.mr, left)
         if transposes:
             self._transposed_epilogue(sums)
 
-    def _pack_columns(self, step: Expr, count: Size) -> None:
-        def source(k: Expr, j: Expr) -> Expr:
-            index = self._tile_n * self._s.block_n + j, step * self._s.block_k + k
-            return masked(self._problem.rhs(self._matrix, *index), inside(index, self._problem.domain[2:]))
-
-        if self._packed:
-            self._packed.pack(source, count)
-
-    def _vector(self, number: Expr, k: Expr) -> Load:
-        load = stored(self._problem.rhs(self._matrix, number * self._lanes, k))
-        assert isinstance(load, Load)
-        return load
-
-    def _columns(self, step: Expr, j: Expr) -> Callable[[Expr], list[Load]]:
-        """The vectors of one block of columns, for a position within the step. Any past the end repeat the last."""
-        s, lanes, packed = self._s, self._lanes, self._packed
-        if packed:
-            return lambda k: [packed.at(k, (j * s.nr + v) * lanes) for v in range(s.nr)]
-        first, vectors = self._tile_n * s.block_n // lanes + j * s.nr, ceil_div(self._problem.domain[2], lanes)
-        numbers = [first + v if divides(s.nr, vectors) else clamped(self._b, first + v, vectors) for v in range(s.nr)]
-        return lambda k: [self._vector(number, step * s.block_k + k) for number in numbers]
-
-    def _ahead(self, step: Expr, i: Expr, j: Expr) -> Callable[[Expr], Load] | None:
-        """What to prefetch at each position. The blocks of rows share out the panels of the next step or tile."""
-        b, s, lanes, (_, _, n, k) = self._b, self._s, self._lanes, self._problem.capacities
-        shares, small = ceil_div(s.tile_rows(), s.mr) // s.nr, n * k * self._dtype.itemsize < _LEAST_PREFETCHED_BYTES
-        if self._packed or small or not shares or not is_weight(self._problem.rhs.value):
-            return None
-        last = step.equals(self._steps - 1)
-        tile = select(last, (self._tile_n + 1) % ceil_div(n, s.block_n), self._tile_n)
-        number = clamped(b, tile * (s.block_n // lanes) + j * s.nr + i % s.nr, ceil_div(n, lanes))
-        start = self._vector(number, select(last, 0, step + 1) * s.block_k)
-        pace = math.ceil(lanes / shares)
-        offset = b.let("ahead", start.index + i // s.nr * s.block_k * pace, 2 * start.buffer.size)
-        return lambda position: start.buffer[offset + position * pace]
+    def _elements(self, step: Expr, i: Expr) -> Callable[[Expr], list[Load]]:
+        """Of a block of rows, at a position of the step. Rows past the end repeat the last one, and store nothing."""
+        rows, mr = self._rows, self._s.mr
+        found = [rows.elements(clamped(self._b, i * mr + r, rows.count)) for r in range(mr)]
+        return lambda position: [row(step, position) for row in found]
 
     def _prefetch_epilogue(self, top: Expr, left: Expr) -> None:
         """The lines that it writes, and those of a residual, can arrive while the microkernel runs."""
         b, store, (_, m, n, _) = self._b, self._problem.store, self._problem.shape
-        if m * n * self._dtype.itemsize < _LEAST_PREFETCHED_BYTES:
+        if m * n * self._dtype.itemsize < LEAST_PREFETCHED_BYTES:
             return
         _, row, column, _ = store.parameters
         accesses = [*(x.place for x in store.stores), *loads(*(x.value for x in store.stores))]

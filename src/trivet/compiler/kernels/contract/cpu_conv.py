@@ -34,6 +34,7 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.contract.cpu import CpuMainloop, RowTile, column_blocks
+from trivet.compiler.kernels.contract.cpu_columns import unit_of
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.cpu.edges import trimmed
 from trivet.compiler.kernels.cpu.microkernel import CpuCosts, lanes_of, register_blocks
@@ -60,7 +61,10 @@ class CpuConv(CpuMainloop):
         windows = problem.windows
         if not target.is_cpu or windows is None or any(windows.margins) or problem.lhs_run == problem.shape.k:
             return
-        lanes = lanes_of(target, problem.dtype)
+        unit = unit_of(problem, target)
+        if windows.channels % unit.depth:
+            return
+        lanes = lanes_of(target, unit.lhs)
         height, width = (1, *(axis.positions for axis in windows.axes))[-2:]
         tiles = [
             (h, w)
@@ -69,8 +73,8 @@ class CpuConv(CpuMainloop):
         ]
         digits = *(axis.taps for axis in windows.axes), windows.channels
         steps = [math.prod(digits[axis:]) for axis in range(len(digits))]
-        vectors = ceil_div(problem.shape.n, lanes)
-        for mr, nr in register_blocks(target, problem.typical(height) * problem.typical(width), vectors):
+        rows, vectors = problem.typical(height) * problem.typical(width), ceil_div(problem.shape.n, unit.lanes)
+        for mr, nr in register_blocks(target, rows, vectors, spare=not unit.is_fused):
             for block_n, most in column_blocks(problem, target, nr):
                 if block_k := next((step for step in steps if step <= 3 * most // 2), None):
                     yield from (cls(block_n, block_k, mr, nr, h, w) for h, w in tiles)
@@ -91,7 +95,7 @@ class CpuConv(CpuMainloop):
         return _Patch(b, problem, self, matrix, number)
 
     def estimate(self, problem: ContractProblem, target: Target, c: CpuCosts) -> float:
-        windows, lanes = problem.windows, lanes_of(target, problem.dtype)
+        windows, lanes = problem.windows, lanes_of(target, unit_of(problem, target).lhs)
         assert windows is not None
         sizes = [problem.typical(x) for x in (windows.image.shape[0], *(axis.positions for axis in windows.axes))]
         blocks = 1, *_blocks(windows, self.block_h, self.block_w)
@@ -122,21 +126,23 @@ def _spans(windows: ConvWindows, block_h: int, block_w: int) -> list[int]:
 
 @functools.lru_cache(maxsize=16)
 def _is_planar(windows: ConvWindows) -> bool:
-    """Whether the image is channels-first, as a model's input is. Its patch then is too."""
-    return is_contiguous(windows.image.value, windows.image.parameters[-2])
+    """Whether the image is channels-first, as a model's input is. Its patch then is too, unless it is of bytes."""
+    image = windows.image
+    return image.value.dtype.itemsize > 1 and is_contiguous(image.value, image.parameters[-2])
 
 
 class _Patch(RowTile):
     def __init__(self, b: Builder, problem: ContractProblem, s: CpuConv, group: Expr, number: Expr) -> None:
         assert problem.windows is not None
         self._b, self._problem, self._windows, self._block_k = b, problem, problem.windows, s.block_k
-        windows, lanes = self._windows, lanes_of(b.target, problem.dtype)
+        windows, dtype = self._windows, unit_of(problem, b.target).lhs
+        lanes = lanes_of(b.target, dtype)
         blocks = _blocks(windows, s.block_h, s.block_w)
         self._digits = *(axis.taps for axis in windows.axes), windows.channels
         self._planar, self._spans = _is_planar(windows), _spans(windows, s.block_h, s.block_w)
         if self._planar:
             self._spans[-1] = round_up(self._spans[-1], lanes)
-        self._pixels = b.shared("patch", problem.dtype.arithmetic, math.prod(self._spans) * windows.channels + lanes)
+        self._pixels = b.shared("patch", dtype, math.prod(self._spans) * windows.channels + lanes)
         self._starts, self._rows = b.shared("starts", I32, s.tile_rows()), b.shared("rows", I64, s.tile_rows())
 
         image, *tile = unflatten(number, s.grid(windows))
@@ -191,14 +197,15 @@ class _Patch(RowTile):
 
         return element
 
-    def positions(self, b: Builder, count: Size) -> Iterator[Expr]:
+    def positions(self, b: Builder, count: Size, depth: int) -> Iterator[Expr]:
         """A loop for each axis of the window. The channels of adjacent taps are one run."""
         digits = next(list(self._digits[n:]) for n in itertools.count() if math.prod(self._digits[n:]) == count)
         if not self._planar and self._windows.axes[-1].dilation == 1:
             digits[-2:] = [math.prod(digits[-2:])]
+        digits[-1] //= depth
         unrolled = digits.pop() if digits[-1] <= _MOST_UNROLLED else 1
         for index in _loops(b, digits):
-            yield from (flatten(index, digits) * unrolled + n for n in range(unrolled))
+            yield from ((flatten(index, digits) * unrolled + n) * depth for n in range(unrolled))
 
 
 def _loops(b: Builder, counts: Sequence[Size]) -> Iterator[list[Expr]]:

@@ -14,6 +14,7 @@ from trivet.compiler.ir import (
     Size,
     as_expr,
     ceil_div,
+    divides,
     inside,
     is_static,
     masked,
@@ -21,6 +22,7 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.kernels.contract.cpu import CpuMainloop, RowTile, column_blocks, stores_columns
+from trivet.compiler.kernels.contract.cpu_columns import unit_of
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.cpu.edges import trimmed
 from trivet.compiler.kernels.cpu.microkernel import CpuCosts, lanes_of, register_blocks
@@ -28,7 +30,7 @@ from trivet.compiler.kernels.cpu.packing import PackedTile, has_plain_rows
 from trivet.compiler.kernels.problem import balanced_tile
 from trivet.targets import Target
 
-_MOST_PACKED_K = 512
+_MOST_PACKED_BYTES = 2048  # Of a row.
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,18 @@ class CpuGemm(CpuMainloop):
         if not target.is_cpu:
             return
         (_, m, n, _), (_, most_m, _, most_k) = problem.shape, problem.capacities
-        lanes, packs = lanes_of(target, problem.dtype), not has_plain_rows(problem.lhs)
-        transposes = stores_columns(problem)
-        for mr, nr in register_blocks(target, m, ceil_div(n, lanes)):
+        unit, packs = unit_of(problem, target), _packs_rows(problem, target)
+        lanes, transposes = unit.lanes, stores_columns(problem)
+        for mr, nr in register_blocks(target, m, ceil_div(n, lanes), spare=not unit.is_fused):
             multiple = math.lcm(mr, lanes) if transposes else mr
             if is_static(problem.domain[1]):
                 blocks_m = {balanced_tile(m, most, multiple) for most in (32, 64, 144, 288)}
             else:  # The last tile is trimmed to the rows that there are.
                 blocks_m = {round_up(min(most, most_m), multiple) for most in (32, 64, 144, 288)}
             for block_m, (block_n, most) in itertools.product(sorted(blocks_m), column_blocks(problem, target, nr)):
-                block_k = _even_steps(most_k, problem.lhs_run, min(most, _MOST_PACKED_K) if packs else most)
+                most_packed = _MOST_PACKED_BYTES // unit.lhs.itemsize
+                block_k = _even_steps(most_k, problem.lhs_run, min(most, most_packed) if packs else most)
+                block_k = round_up(block_k, unit.depth)
                 elements = packs * block_m * block_k + block_n * block_k + block_m * block_n
                 if elements * problem.dtype.arithmetic.itemsize <= target.shared_bytes // 2:
                     yield cls(block_n, block_k, mr, nr, block_m)
@@ -61,18 +65,25 @@ class CpuGemm(CpuMainloop):
         return ceil_div(problem.extents[1], self.block_m)
 
     def row_tile(self, b: Builder, problem: ContractProblem, matrix: Expr, number: Expr) -> RowTile:
-        kind = _PlainRows if has_plain_rows(problem.lhs) else _PackedRows
+        kind = _PackedRows if _packs_rows(problem, b.target) else _PlainRows
         return kind(b, problem, self, matrix, number * self.block_m)
 
     def estimate(self, problem: ContractProblem, target: Target, c: CpuCosts) -> float:
-        (_, m, _, k), lanes = problem.shape, lanes_of(target, problem.dtype)
+        (_, m, _, k), lanes = problem.shape, lanes_of(target, unit_of(problem, target).lhs)
         tiles = ceil_div(m, self.block_m)
         rows = round_up(m, self.mr) / tiles
         loading = rows * k / lanes * target.vector_bytes / c.l3_bytes_per_cycle / 2
-        if not has_plain_rows(problem.lhs):
+        if _packs_rows(problem, target):
             run = min(problem.lhs_run, self.block_k)
             loading += rows * k * (c.copy(problem.dtype) / lanes + c.copy_run_cycles / run)
         return self._estimate(problem, target, c, tiles, rows, loading)
+
+
+def _packs_rows(problem: ContractProblem, target: Target) -> bool:
+    """It must if they are no array, or have to be widened, or to be padded with zeros."""
+    unit = unit_of(problem, target)
+    suits = problem.dtype.arithmetic is unit.lhs and divides(unit.depth, problem.domain[3])
+    return not (suits and has_plain_rows(problem.lhs))
 
 
 def _even_steps(k: int, run: int, most: int) -> int:
@@ -103,7 +114,7 @@ class _PlainRows(RowTile):
 class _PackedRows(_PlainRows):
     def __init__(self, b: Builder, problem: ContractProblem, s: CpuGemm, matrix: Expr, first: Expr) -> None:
         super().__init__(b, problem, s, matrix, first)
-        self._tile = PackedTile(b, "rows", problem.dtype.arithmetic, s.block_m, s.block_k)
+        self._tile = PackedTile(b, "rows", unit_of(problem, b.target).lhs, s.block_m, s.block_k)
 
     def begin_step(self, step: Expr) -> None:
         def source(i: Expr, k: Expr) -> Expr:

@@ -27,7 +27,7 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.cpu.edges import vector_along
-from trivet.compiler.kernels.cpu.microkernel import lanes_of
+from trivet.compiler.kernels.cpu.microkernel import VectorUnit
 from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.kernels.vectors import contiguous_run, is_contiguous, write, write_transposed
 from trivet.targets import Target
@@ -62,7 +62,7 @@ class PackedTile:
         value = source(line, position)
 
         def store(line: Expr, position: Expr) -> Store:
-            return Store(self.at(line, position), source(line, position))
+            return Store(self.at(line, position), source(line, position).to(self._buffer.dtype))
 
         if not is_contiguous(value, line) or is_contiguous(value, position):
             for i in b.serial(lines):
@@ -101,15 +101,19 @@ def has_plain_rows(matrix: LoadFunction) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def vector_stride(matrix: LoadFunction, target: Target) -> int | None:
+def vector_stride(matrix: LoadFunction, target: Target, unit: VectorUnit) -> int | None:
     """The stride along K of a matrix `[n, k]`, if a microkernel can load whole vectors along N from where it lies."""
-    (*batch, n, k), lanes = matrix.parameters, lanes_of(target, matrix.value.dtype)
-    vector, elem = Var("vector", ceil_div(capacity(n.size), lanes), depth=-2), Var("elem", lanes, depth=-1)
-    load = stored(matrix(*batch, vector * lanes + elem, k))
-    if not _is_plain(load) or elem in (load.index - elem).free or load.index.hi >= load.buffer.size:
+    (*batch, n, k), lanes, depth = matrix.parameters, unit.lanes, unit.depth
+    vector = Var("vector", ceil_div(capacity(n.size), lanes), depth=-4)
+    word = Var("word", ceil_div(k.size, depth), depth=-3)
+    lane, part = Var("lane", lanes, depth=-2), Var("part", depth, depth=-1)
+    load = stored(matrix(*batch, vector * lanes + lane, word * depth + part % depth))
+    if not _is_plain(load) or load.index.hi >= load.buffer.size:
         return None
-    has_f16c = target.vector_bytes > 16
-    return stride(load.index, k) if load.dtype is not F16 or has_f16c else None
+    if (load.index - lane * depth - part % depth).free & {lane, part}:
+        return None
+    has_f16c, step = target.vector_bytes > 16, stride(load.index, word)
+    return step // depth if step is not None and (load.dtype is not F16 or has_f16c) else None
 
 
 def stored(value: Expr) -> Expr:
