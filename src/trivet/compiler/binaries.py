@@ -9,10 +9,12 @@ from typing import Any
 from trivet.compiler.cache import Cache
 from trivet.compiler.codegen import Toolchain, source_for
 from trivet.compiler.ir import Buffer, Expr, Size, Symbol
+from trivet.compiler.ir.kernel import Mma, statements
 from trivet.compiler.kernels import Problem, Schedule
 from trivet.compiler.kernels.counters import Counters, counters_of
 from trivet.runtime import host
 from trivet.targets import Target, TensorMap
+from trivet.targets.cpu import isa_needed
 
 Progress = Callable[[int, int], None]
 """Takes how many kernels have been built, and their total."""
@@ -34,6 +36,7 @@ class Binary:
     source: str
     code: bytes
     counters: Counters
+    isa: str  # What the code needs, which may be less than its target has.
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ class KernelCompiler:
         launch = kernel.name, kernel.group.size, kernel.thread.capacity, kernel.shared_bytes
         counters = counters_of(kernel, self.target, problem.point)
         sizes = kernel.maps, kernel.extents, kernel.measures
-        return Binary(schedule, *launch, kernel.parameters, *sizes, source, code, counters)
+        isa = isa_needed(self.target, (x.unit for x in statements(kernel.body) if isinstance(x, Mma)))
+        return Binary(schedule, *launch, kernel.parameters, *sizes, source, code, counters, isa)
 
     def build_all(
         self, kernels: Iterable[tuple[Problem[Any], Schedule]], progress: Progress | None = None

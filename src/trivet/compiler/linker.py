@@ -30,6 +30,7 @@ from trivet.runtime.artifact import ALIGNMENT, Argument, Artifact, Assertion, La
 from trivet.runtime.artifact.plan import Cliff, Guard, Measure, Stage
 from trivet.runtime.artifact.weights import weight_key
 from trivet.targets import Target
+from trivet.targets.cpu import isa_needed
 
 _SCRATCH_SPACES: dict[str, Any] = {"workspace": "arena"}
 
@@ -131,8 +132,9 @@ class _Linker:
     def artifact(self, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...]) -> Artifact:
         memory, target = self.memory, self._target
         sizes = memory.arena.nbytes, memory.arena.live_bytes, memory.counters.nbytes
+        isa = max((binary.isa for binary in self._binaries.values()), key=len, default=isa_needed(target))
         plan = replace(
-            Plan(target.name, target.isa, None, inputs, outputs, tuple(self.launches), *sizes),
+            Plan(target.name, isa, None, inputs, outputs, tuple(self.launches), *sizes),
             assertions=tuple(self.assertions),
             output_offsets=tuple(memory.output_offsets.get(spec.name, 0) for spec in outputs if memory.output_offsets),
             input_offsets=tuple(memory.input_offsets.get(spec.name) for spec in inputs if memory.input_offsets),

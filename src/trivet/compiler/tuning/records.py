@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from trivet.compiler.cache import Cache
 from trivet.support.files import atomic_write
 from trivet.targets import Target
+from trivet.targets.cpu import isa_needed
 from trivet.targets.nvidia import NVIDIA
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ _log = logging.getLogger("trivet")
 
 
 def _folder(cache: Cache, target: Target) -> Path:
-    return cache.root / "tuning" / target.isa
+    return cache.root / "tuning" / isa_needed(target)
 
 
 def _stems(target: Target, problem: Problem[Any], version: int) -> list[str]:

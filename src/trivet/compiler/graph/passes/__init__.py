@@ -50,7 +50,7 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
     elif precision == "tf32":
         allow_tf32(graph)
     if target.is_cpu:
-        graph = pack_panels(graph, target.vector_bytes)
+        graph = pack_panels(graph, target)
     return dry_run(graph) if precision == DRY_RUN else graph
 
 
