@@ -1,7 +1,21 @@
 """AMD's architectures: CDNA from the MI200 on, in wavefronts of 64, and RDNA, in wavefronts of 32."""
 
 from trivet.targets.target import Target
-from trivet.targets.units import Digit, FragmentLayouts, LaneLayout, MatrixUnit, element, fma, in_bfloat16, lane
+from trivet.targets.units import (
+    FP8,
+    FP8_FNUZ,
+    INT8,
+    Digit,
+    FragmentLayouts,
+    LaneLayout,
+    MatrixUnit,
+    dot_product,
+    element,
+    fma,
+    in_bfloat16,
+    in_pairs,
+    lane,
+)
 
 
 def _unit(name: str, lanes: int, k: tuple[Digit, ...], m: tuple[Digit, ...], dtype: str = "float16") -> MatrixUnit:
@@ -12,6 +26,8 @@ def _unit(name: str, lanes: int, k: tuple[Digit, ...], m: tuple[Digit, ...], dty
 
 
 MFMA = _unit("mfma", 64, k=(lane(4, 16), element(4)), m=(lane(4, 16), element(4)))
+MFMA_I8 = _unit("mfma_i8", 64, k=(lane(4, 16), element(4)), m=(lane(4, 16), element(4)), dtype="int8")
+MFMA_K32 = _unit("mfma_k32", 64, k=(lane(4, 16), element(8)), m=(lane(4, 16), element(4)), dtype="int8")
 MFMA_XF32 = _unit("mfma_xf32", 64, k=(lane(4, 16), element(2)), m=(lane(4, 16), element(4)), dtype="tfloat32")
 WMMA_RDNA3 = _unit("wmma_rdna3", 32, k=(element(16),), m=(element(8), lane(2, 16)))  # Each half-wave holds all A and B.
 WMMA_RDNA4 = _unit("wmma_rdna4", 32, k=(lane(2, 16), element(8)), m=(lane(2, 16), element(8)))
@@ -27,9 +43,20 @@ _FAMILIES: list[tuple[MatrixUnit | None, dict[str, int]]] = [
 ]
 
 
+def _byte_units(name: str, unit: MatrixUnit | None) -> tuple[MatrixUnit, ...]:
+    """MFMA's integers are always signed. CDNA 3 has fp8 types of its own, and later chips have the standard ones."""
+    if unit is MFMA:
+        family = {"gfx942": FP8_FNUZ, "gfx950": FP8}.get(name)
+        return (MFMA_K32, *in_pairs(MFMA_K32, family)) if family else (MFMA_I8,)
+    if unit:
+        return in_pairs(unit, INT8) + (in_pairs(unit, FP8) if unit is WMMA_RDNA4 else ())
+    return () if name == "gfx1010" else (dot_product(32),)
+
+
 def _architecture(name: str, unit: MatrixUnit | None, processors: int) -> Target:
     lanes = unit.lanes if unit else 32
     xf32 = (MFMA_XF32,) if name == "gfx942" else ()  # Its successor dropped it.
+    floats = (unit, in_bfloat16(unit), *xf32) if unit else ()
     return Target(
         name=name,
         backend="rocm",
@@ -40,7 +67,7 @@ def _architecture(name: str, unit: MatrixUnit | None, processors: int) -> Target
         vector_bytes=16,
         registers=224,  # Fewer than the 256 (512 on CDNA), since addresses take more than the templates expect.
         processors=processors,
-        units=(unit, in_bfloat16(unit), *xf32, fma(lanes)) if unit else (fma(lanes),),
+        units=(*floats, *_byte_units(name, unit), fma(lanes)),
     )
 
 

@@ -1,10 +1,25 @@
 """NVIDIA's architectures, from Turing to Blackwell."""
 
+from dataclasses import replace
+
 from trivet.support.cubins import Version, cubin_runs
 from trivet.targets.target import Target
-from trivet.targets.units import MMA_M16N8K8, MMA_M16N8K8_TF32, MMA_M16N8K16, fma, in_bfloat16
+from trivet.targets.units import (
+    FP8,
+    INT8,
+    MMA_M8N8K16,
+    MMA_M16N8K8,
+    MMA_M16N8K8_TF32,
+    MMA_M16N8K16,
+    MMA_M16N8K32,
+    fma,
+    in_bfloat16,
+    in_pairs,
+)
 
-_AMPERE_UNITS = MMA_M16N8K16, in_bfloat16(MMA_M16N8K16), MMA_M16N8K8_TF32
+_TURING_UNITS = MMA_M16N8K8, *in_pairs(MMA_M8N8K16, INT8)
+_AMPERE_UNITS = MMA_M16N8K16, in_bfloat16(MMA_M16N8K16), MMA_M16N8K8_TF32, *in_pairs(MMA_M16N8K32, INT8)
+_ADA_UNITS = *_AMPERE_UNITS, *in_pairs(replace(MMA_M16N8K32, reduced_precision=True), FP8)
 _DATA_CENTRE = 80, 90, 100, 103  # TF32 has over seven times the rate of FMA on these, and on a GeForce card no more.
 
 
@@ -19,7 +34,7 @@ def _architecture(number: int, shared_kib: int, processors: int) -> Target:
         vector_bytes=16,
         registers=255,
         processors=processors,
-        units=(*_AMPERE_UNITS, fma(32)) if number >= 80 else (MMA_M16N8K8, fma(32)),
+        units=(*(_ADA_UNITS if number >= 89 else _AMPERE_UNITS if number >= 80 else _TURING_UNITS), fma(32)),
         cp_async=number >= 80,
         dependent_launch=number >= 90,
         warpgroups=number == 90,

@@ -11,8 +11,8 @@ SWIZZLE_ALIGNMENT = 1024
 
 SWIZZLE_BYTES = 32, 64, 128
 
-ITEMSIZES = {"float16": 2, "float32": 4, "tfloat32": 4}
-"""The types of a map. "float16" serves any 16-bit type, and "tfloat32" rounds floats to TF32 as it loads them."""
+ITEMSIZES = {"uint8": 1, "float16": 2, "float32": 4, "tfloat32": 4}
+"""The types of a map. The first two serve any type of their size, and "tfloat32" rounds floats as it loads them."""
 
 ROW_LENGTH = 16
 OFFSET, SHAPE, STRIDES, LOWER, UPPER = 0, slice(1, 6), slice(6, 10), slice(10, 13), slice(13, 16)

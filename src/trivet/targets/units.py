@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol, Self, TypeVar
@@ -98,6 +99,7 @@ class MatrixUnit:
     instruction: bool = True  # False: each lane multiplies its own elements with scalar arithmetic.
     ldmatrix: bool = False  # Its operands are loaded from shared memory by `ldmatrix`.
     rhs_operand: str | None = None  # The type of B, if that is not `operand`.
+    reduced_precision: bool = False  # Its sums keep about 14 bits, so ordinary additions must take over from it often.
 
     @property
     def operands(self) -> tuple[str | None, str | None]:
@@ -119,12 +121,17 @@ class MatrixUnit:
             raise ValueError(f"{self.name}: a row of accumulators must lie in adjacent lanes, a run in each")
 
 
-def fma(lanes: int) -> MatrixUnit:
-    """Scalar multiply-adds seen as a unit: each lane owns one output and takes four steps of K at a time."""
+def fma(lanes: int, steps: int = 4) -> MatrixUnit:
+    """Scalar multiply-adds seen as a unit: each lane owns one output and takes a few steps of K at a time."""
     across = min(lanes, 8 if lanes > 16 else 4)
-    row, column, k = (lane(lanes // across, across),), (lane(across),), (element(4),)
+    row, column, k = (lane(lanes // across, across),), (lane(across),), (element(steps),)
     layouts = FragmentLayouts(LaneLayout(row, k), LaneLayout(column, k), LaneLayout(row, column))
-    return MatrixUnit("fma", lanes // across, across, 4, lanes, layouts=layouts, instruction=False)
+    return MatrixUnit("fma", lanes // across, across, steps, lanes, layouts=layouts, instruction=False)
+
+
+def dot_product(lanes: int) -> MatrixUnit:
+    """The same with the dot product of four bytes, as in `dp4a`, in place of each multiply-add."""
+    return replace(fma(lanes, 16), name="dot", operand="int8")
 
 
 def vector_fma(width: int) -> MatrixUnit:
@@ -135,6 +142,20 @@ def vector_fma(width: int) -> MatrixUnit:
 def in_bfloat16(unit: MatrixUnit) -> MatrixUnit:
     """The bf16 version of an fp16 unit. It has the same layouts."""
     return replace(unit, name=f"{unit.name}_bf16", operand="bfloat16")
+
+
+INT8 = {"int8": "s8", "uint8": "u8"}
+FP8 = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+FP8_FNUZ = {"float8_e4m3fnuz": "e4m3fnuz", "float8_e5m2fnuz": "e5m2fnuz"}
+"""The families of 8-bit types, with each member's short name."""
+
+
+def in_pairs(unit: MatrixUnit, family: dict[str, str]) -> tuple[MatrixUnit, ...]:
+    """A version of an 8-bit unit for each pair of a family's types."""
+    return tuple(
+        replace(unit, name=f"{unit.name}_{family[lhs]}_{family[rhs]}", operand=lhs, rhs_operand=rhs)
+        for lhs, rhs in itertools.product(family, repeat=2)
+    )
 
 
 def _mma_sync(k: int, operand: str, packed: int, suffix: str = "") -> MatrixUnit:
@@ -151,3 +172,9 @@ def _mma_sync(k: int, operand: str, packed: int, suffix: str = "") -> MatrixUnit
 MMA_M16N8K8 = _mma_sync(8, "float16", 2)
 MMA_M16N8K16 = _mma_sync(16, "float16", 2)
 MMA_M16N8K8_TF32 = _mma_sync(8, "tfloat32", 1, "_tf32")
+MMA_M16N8K32 = _mma_sync(32, "int8", 4)
+
+_TURING_BYTES, _TURING_SUMS = (LaneLayout((lane(8, 4),), (lane(4), element(run))) for run in (4, 2))
+MMA_M8N8K16 = MatrixUnit(
+    "mma_m8n8k16", 8, 8, 16, 32, "int8", FragmentLayouts(_TURING_BYTES, _TURING_BYTES, _TURING_SUMS), ldmatrix=True
+)

@@ -3,11 +3,13 @@
 import functools
 from typing import ClassVar
 
+from trivet.compiler.codegen import cuda_bytes
 from trivet.compiler.codegen.c_family import bfloat_helpers
 from trivet.compiler.codegen.gpu import GpuPrinter
 from trivet.compiler.codegen.ptx import (
     INLINE,
     MMA_TYPES,
+    REGISTERS,
     bind,
     bind_words,
     pure_asm,
@@ -15,10 +17,10 @@ from trivet.compiler.codegen.ptx import (
     vector,
     volatile_asm,
 )
-from trivet.compiler.ir import BF16, F32, F64, ZERO, Apply, Const, DType, Expr, Load, Var, mathlib
+from trivet.compiler.ir import BF16, F32, F64, I32, ZERO, Apply, Const, DType, Expr, Load, Var, mathlib
 from trivet.compiler.ir import kernel as k
 from trivet.compiler.ir.affine import terms_of
-from trivet.targets import MatrixUnit
+from trivet.targets import MatrixUnit, Target
 
 _SMALL_WEIGHT_BYTES = 64 << 10
 """Copies of weights this small go through the L1 cache. Otherwise all workgroups contend for a few lines of L2."""
@@ -40,6 +42,7 @@ _HELPERS = {
 template <class T> {INLINE} T *opaque(T *pointer) {{ asm("" : "+l"(pointer)); return pointer; }}""",
     "fast_exp2": pure_asm("fast_exp2", "ex2.approx.ftz.f32", "float", x="float"),
     "fast_rcp": pure_asm("fast_rcp", "rcp.approx.ftz.f32", "float", x="float"),
+    **cuda_bytes.HELPERS,
 }
 
 
@@ -75,12 +78,20 @@ class CudaPrinter(GpuPrinter):
         "atomic_inc": "atomicInc({}, {})",
     }
 
+    def __init__(self, kernel: k.Kernel, target: Target) -> None:
+        super().__init__(cuda_bytes.select_vectors(kernel, target), target)
+
+    def expand(self, node: Expr) -> Expr:
+        return super().expand(cuda_bytes.select_scalar(node, self.target))
+
     def prologue(self) -> None:
         super().prologue()
         if self.target.dependent_launch:
             self.ptx("griddepcontrol.launch_dependents")
 
     def primitive(self, node: Apply, args: list[str]) -> str:
+        if node.op in cuda_bytes.HELPERS:
+            return f"{self.use(node.op)}({', '.join(args)})"
         if node.dtype is F32 and self.target.cp_async:  # `max.NaN` needs sm_80, as `cp.async` does.
             match node:
                 case Apply("max" | "min" as name):
@@ -100,13 +111,14 @@ class CudaPrinter(GpuPrinter):
 
     def mma_helper(self, unit: MatrixUnit) -> str:
         assert unit.layouts is not None
-        dtype, c = DType(unit.operand).storage, unit.layouts.c.elements
-        a, b = (layout.elements * dtype.itemsize // 4 for layout in (unit.layouts.a, unit.layouts.b))
+        (lhs, rhs), c = (DType(name).storage for name in unit.operands), unit.layouts.c.elements
+        a, b = (layout.elements * lhs.itemsize // 4 for layout in (unit.layouts.a, unit.layouts.b))
+        sums = REGISTERS[F32 if lhs.is_float else I32]
         return f"""\
-{INLINE} void {unit.name}(float *c, void *a, void *b) {{
-  asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.f32.{MMA_TYPES[dtype]}.{MMA_TYPES[dtype]}.f32 "
+{INLINE} void {unit.name}({sums.c} *c, void *a, void *b) {{
+  asm("mma.sync.aligned.m{unit.m}n{unit.n}k{unit.k}.row.col.{sums.ptx}.{MMA_TYPES[lhs]}.{MMA_TYPES[rhs]}.{sums.ptx} "
       "{vector(0, c)}, {vector(c, a)}, {vector(c + a, b)}, {vector(0, c)};"
-      : {bind("+f", (f"c[{i}]" for i in range(c)))}
+      : {bind(f"+{sums.constraint}", (f"c[{i}]" for i in range(c)))}
       : {bind_words("r", "a", a)}, {bind_words("r", "b", b)});
 }}"""
 
@@ -118,6 +130,8 @@ class CudaPrinter(GpuPrinter):
                 name = f"cp_async{nbytes}{'_ca' * cached}"
                 self.use(name, _cp_async(name, nbytes, cached=cached))
                 self.call(name, self._address(place), self._address(source), self.guard(source))
+            case cuda_bytes.ConvertWord(place, source):
+                self.call(self.use(statement.helper), place, source)
             case k.CpAsyncCommit():
                 self.ptx("cp.async.commit_group")
             case k.CpAsyncWait(pending):

@@ -8,7 +8,7 @@ from trivet.compiler.ir import BF16, F16, F32, F64, Buffer, DType, elementary, l
 from trivet.compiler.ir import kernel as k
 from trivet.errors import UnsupportedError
 from trivet.targets import MatrixUnit, amd
-from trivet.targets.units import in_bfloat16
+from trivet.targets.units import FP8, FP8_FNUZ, INT8, in_bfloat16, in_pairs
 
 _INLINE = "static inline __attribute__((device, always_inline))"
 
@@ -51,14 +51,39 @@ template <int mask, class T> {_INLINE} T shuffle_xor(T value) {{
 }}""",
 }
 
+
+def _mfma(name: str) -> str:
+    return f"__builtin_amdgcn_mfma_{name}({{}}, {{}}, {{}}, 0, 0, 0)"
+
+
+def _wmma(name: str) -> str:
+    return f"__builtin_amdgcn_wmma_{name}({{}}, {{}}, {{}})"
+
+
+def _integer_wmma(unit: MatrixUnit, suffix: str) -> str:
+    """A flag before each operand says whether it is signed, and the last that the sums do not saturate."""
+    lhs, rhs = (str(name == "int8").lower() for name in unit.operands)
+    return f"__builtin_amdgcn_wmma_i32_16x16x16_iu8_w32{suffix}({lhs}, {{}}, {rhs}, {{}}, {{}}, false)"
+
+
+def _fp8_names(unit: MatrixUnit) -> str:
+    return "_".join("fp8" if "e4m3" in str(name) else "bf8" for name in unit.operands)
+
+
 _MMA_BUILTINS = {
-    amd.MFMA: "__builtin_amdgcn_mfma_f32_16x16x16f16({}, 0, 0, 0)",
-    amd.MFMA_XF32: "__builtin_amdgcn_mfma_f32_16x16x8_xf32({}, 0, 0, 0)",
-    amd.WMMA_RDNA3: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32({})",
-    amd.WMMA_RDNA4: "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12({})",
-    in_bfloat16(amd.MFMA): "__builtin_amdgcn_mfma_f32_16x16x16bf16_1k({}, 0, 0, 0)",
-    in_bfloat16(amd.WMMA_RDNA3): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32({})",
-    in_bfloat16(amd.WMMA_RDNA4): "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12({})",
+    amd.MFMA: _mfma("f32_16x16x16f16"),
+    amd.MFMA_XF32: _mfma("f32_16x16x8_xf32"),
+    amd.MFMA_I8: _mfma("i32_16x16x16i8"),
+    amd.MFMA_K32: _mfma("i32_16x16x32_i8"),
+    amd.WMMA_RDNA3: _wmma("f32_16x16x16_f16_w32"),
+    amd.WMMA_RDNA4: _wmma("f32_16x16x16_f16_w32_gfx12"),
+    in_bfloat16(amd.MFMA): _mfma("f32_16x16x16bf16_1k"),
+    in_bfloat16(amd.WMMA_RDNA3): _wmma("f32_16x16x16_bf16_w32"),
+    in_bfloat16(amd.WMMA_RDNA4): _wmma("f32_16x16x16_bf16_w32_gfx12"),
+    **{unit: _integer_wmma(unit, "") for unit in in_pairs(amd.WMMA_RDNA3, INT8)},
+    **{unit: _integer_wmma(unit, "_gfx12") for unit in in_pairs(amd.WMMA_RDNA4, INT8)},
+    **{x: _mfma(f"f32_16x16x32_{_fp8_names(x)}") for family in (FP8, FP8_FNUZ) for x in in_pairs(amd.MFMA_K32, family)},
+    **{unit: _wmma(f"f32_16x16x16_{_fp8_names(unit)}_w32_gfx12") for unit in in_pairs(amd.WMMA_RDNA4, FP8)},
 }
 _MMA_ELEMENTS = {F16: "_Float16", BF16: "short", F32: "float"}  # Clang takes a bfloat16 as its bits.
 _FP64_BUILTINS = ("fabs", "floor", "ceil", "rint", "sqrt", "fmod")
@@ -120,11 +145,20 @@ class HipPrinter(GpuPrinter):
 
     def mma_helper(self, unit: MatrixUnit) -> str:
         assert unit.layouts is not None
-        dtype = DType(unit.operand).storage
-        element, size = _MMA_ELEMENTS[dtype], dtype.itemsize
+        lhs, rhs = (DType(name).storage for name in unit.operands)
+        sums, nbytes = "float" if lhs.is_float else "int", unit.layouts.a.elements * lhs.itemsize
+        signature = f"{_INLINE} void {unit.name}({sums} *c, {self.type(lhs)} *a, {self.type(rhs)} *b)"
+        if not unit.instruction:
+            dot = "__builtin_amdgcn_sdot4(((int *)a)[i], ((int *)b)[i], *c, false)"
+            return f"{signature} {{\n  for (int i = 0; i < {nbytes // 4}; ++i) *c = {dot};\n}}"
+        if lhs.itemsize == 1 and unit.name.startswith("mfma"):  # It takes its bytes as one integer.
+            operand = f"{'int' if nbytes == 4 else 'long'} Operand"
+        else:
+            element, size = _MMA_ELEMENTS.get(lhs, "int"), lhs.itemsize
+            operand = f"{element} Operand __attribute__((vector_size({nbytes}), aligned({size if size > 1 else 4})))"
         return f"""\
-{_INLINE} void {unit.name}(float *c, {self.type(dtype)} *a, {self.type(dtype)} *b) {{
-  typedef {element} Operand __attribute__((vector_size({size * unit.layouts.a.elements}), aligned({size})));
-  typedef float Sums __attribute__((vector_size({4 * unit.layouts.c.elements}), aligned(4)));
-  *(Sums *)c = {_MMA_BUILTINS[unit].format("*(Operand *)a, *(Operand *)b, *(Sums *)c")};
+{signature} {{
+  typedef {operand};
+  typedef {sums} Sums __attribute__((vector_size({4 * unit.layouts.c.elements}), aligned(4)));
+  *(Sums *)c = {_MMA_BUILTINS[unit].format("*(Operand *)a", "*(Operand *)b", "*(Sums *)c")};
 }}"""

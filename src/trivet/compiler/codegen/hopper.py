@@ -1,7 +1,17 @@
 """The CUDA printer with the statements of `ir/warpgroups.py` added. Every NVIDIA target is printed by it."""
 
 from trivet.compiler.codegen.cuda import CudaPrinter
-from trivet.compiler.codegen.ptx import INLINE, MMA_TYPES, bind, bind_words, shared_address, vector, volatile_asm
+from trivet.compiler.codegen.ptx import (
+    INLINE,
+    MMA_TYPES,
+    REGISTERS,
+    Register,
+    bind,
+    bind_words,
+    shared_address,
+    vector,
+    volatile_asm,
+)
 from trivet.compiler.ir import ZERO, Load
 from trivet.compiler.ir import kernel as k
 from trivet.compiler.ir import warpgroups as w
@@ -42,12 +52,15 @@ _HELPERS = {
   return address;
 }}""",
     **{name: volatile_asm(name, *parts) for name, parts in _WRAPPERS.items()},
-    "fence_operands": f"""\
-template <int N> {INLINE} void fence_operands(float (&registers)[N]) {{
-#pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i]) :: "memory");
-}}""",
 }
+
+
+def _fence_operands(kind: Register) -> str:
+    return f"""\
+template <int N> {INLINE} void fence_operands({kind.c} (&registers)[N]) {{
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+{kind.constraint}"(registers[i]) :: "memory");
+}}"""
 
 
 def _tma_load(name: str, axes: int, im2col_axes: int, multicast: int) -> str:
@@ -63,11 +76,11 @@ def _tma_load(name: str, axes: int, im2col_axes: int, multicast: int) -> str:
     return volatile_asm(name, parameters, f"{opcode} {operands};", ", ".join(filter(None, inputs)))
 
 
-def _st_async(name: str, count: int) -> str:
-    opcode = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v{count}.f32"
+def _st_async(name: str, count: int, kind: Register) -> str:
+    opcode = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v{count}.{kind.ptx}"
     addresses = bind("r", ["map_shared_rank(to, rank)", "map_shared_rank(mbar, rank)"])
-    values = bind("f", (f"from[{i}]" for i in range(count)))
-    parameters = f"float *to, {_MBAR}, const float *from, int rank"
+    values = bind(kind.constraint, (f"from[{i}]" for i in range(count)))
+    parameters = f"{kind.c} *to, {_MBAR}, const {kind.c} *from, int rank"
     return volatile_asm(name, parameters, f"{opcode} [%0], {vector(2, count)}, [%1];", f"{addresses}, {values}")
 
 
@@ -86,7 +99,7 @@ def _matrix_descriptor(name: str, swizzle_bytes: int) -> str:
 def _wgmma(statement: w.Wgmma) -> tuple[str, str]:
     """Its wrapper's name and definition.
 
-    The immediates say whether to accumulate, to negate neither operand and, for halves, to transpose each shared one.
+    The immediates say whether to accumulate, to negate neither float operand and, for halves, to transpose shared ones.
     """
     n, count, dtype = statement.n, statement.n // 2, statement.b.dtype
     in_registers = statement.a.buffer.space == "private"
@@ -95,16 +108,21 @@ def _wgmma(statement: w.Wgmma) -> tuple[str, str]:
     else:
         parameter, inputs, operands = "unsigned long long a", '"l"(a)', f"%{count}, %{count + 1}"
     transposes = [*[False] * (not in_registers), statement.transposed] if dtype.is_half else []
-    immediates = ", ".join(str(int(flag)) for flag in (statement.accumulates, True, True, *transposes))
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{n}k{32 // dtype.itemsize}.f32.{MMA_TYPES[dtype]}.{MMA_TYPES[dtype]}"
+    immediates = ", ".join(
+        str(int(flag)) for flag in (statement.accumulates, *[True] * 2 * dtype.is_float, *transposes)
+    )
+    sums, lhs = REGISTERS[statement.c.dtype], dtype if in_registers else statement.a.dtype
+    opcode = (
+        f"wgmma.mma_async.sync.aligned.m64n{n}k{32 // dtype.itemsize}.{sums.ptx}.{MMA_TYPES[lhs]}.{MMA_TYPES[dtype]}"
+    )
     suffix = "_trans" * statement.transposed + "_first" * (not statement.accumulates)
     name = f"wgmma_n{n}_{'rs' if in_registers else 'ss'}{suffix}"
     return name, volatile_asm(
         name,
-        f"float *c, {parameter}, unsigned long long b",
+        f"{sums.c} *c, {parameter}, unsigned long long b",
         f"{opcode} {vector(0, count)}, {operands}, {immediates};",
         f'{inputs}, "l"(b)',
-        bind("+f", (f"c[{i}]" for i in range(count))),
+        bind(f"+{sums.constraint}", (f"c[{i}]" for i in range(count))),
     )
 
 
@@ -155,7 +173,8 @@ class HopperPrinter(CudaPrinter):
                 self.call(name, place, mbarrier, f"map{number}", *map(self.text, coordinates + offsets))
             case w.StoreAsync(place, mbarrier, source, count, rank):
                 name = f"st_async_v{count}"
-                self.call(self.use(name, _st_async(name, count)), place, mbarrier, source, self.text(rank))
+                self.use(name, _st_async(name, count, REGISTERS[place.dtype]))
+                self.call(name, place, mbarrier, source, self.text(rank))
             case w.AsyncProxyFence():
                 self.ptx("fence.proxy.async.shared::cta")
             case w.WgmmaFence():
@@ -168,7 +187,8 @@ class HopperPrinter(CudaPrinter):
             case w.WgmmaWait(pending):
                 self.ptx(f"wgmma.wait_group.sync.aligned {pending}")
             case w.FenceOperands(registers):
-                self.call(self.use("fence_operands"), registers.name)
+                self.use(f"fence_{registers.dtype.value}", _fence_operands(REGISTERS[registers.dtype]))
+                self.call("fence_operands", registers.name)
             case _:
                 super().instruction(statement)
 

@@ -1,12 +1,32 @@
 """Inline PTX. An instruction that CUDA C++ has no intrinsic for becomes a small function around one `asm` statement."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from trivet.compiler.ir import BF16, F16, F32
+from trivet.compiler.ir import BF16, F16, F32, I32, DType
 
 INLINE = "static __device__ __forceinline__"
-MMA_TYPES = {F16: "f16", BF16: "bf16", F32: "tf32"}
+MMA_TYPES = {
+    F16: "f16",
+    BF16: "bf16",
+    F32: "tf32",
+    DType.I8: "s8",
+    DType.U8: "u8",
+    DType.E4M3: "e4m3",
+    DType.E5M2: "e5m2",
+}
 """What a matrix instruction reads each stored type as."""
+
+
+class Register(NamedTuple):
+    """What a 32-bit number is called in C, in PTX, and in an `asm` constraint."""
+
+    c: str
+    ptx: str
+    constraint: str
+
+
+REGISTERS = {F32: Register("float", "f32", "f"), I32: Register("int", "s32", "r")}
 
 
 def shared_address(pointer: str) -> str:
@@ -30,8 +50,8 @@ def bind_words(constraint: str, array: str, count: int) -> str:
 
 
 def pure_asm(name: str, opcode: str, result: str, **parameters: str) -> str:
-    """A function for an instruction on floats and halves. `parameters` gives the C type of each operand by name."""
-    constraints = {"float": "f", "half": "h", "bfloat": "h"}
+    """A function for an instruction on registers. `parameters` gives the C type of each operand by name."""
+    constraints = {"float": "f", "int": "r", "unsigned": "r", "half": "h", "bfloat": "h", "unsigned short": "h"}
     signature = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
     inputs = ", ".join(bind(constraints[kind], [parameter]) for parameter, kind in parameters.items())
     operands = ", ".join(f"%{i}" for i in range(1 + len(parameters)))

@@ -87,7 +87,7 @@ class TmaLoad(Statement):
 
 @dataclass(frozen=True)
 class StoreAsync(Statement):
-    """`st.async`: start to copy `count` floats from registers to the shared memory and mbarrier of another `rank`."""
+    """`st.async`: start to copy `count` words from registers to the shared memory and mbarrier of another `rank`."""
 
     place: Load
     mbarrier: Load
@@ -137,6 +137,6 @@ class WgmmaWait(Statement):
 
 @dataclass(frozen=True)
 class FenceOperands(Statement):
-    """Keep the native compiler from moving accesses to these floats past here. It takes `wgmma` to be synchronous."""
+    """Keep the native compiler from moving accesses to these words past here. It takes `wgmma` to be synchronous."""
 
     registers: Buffer

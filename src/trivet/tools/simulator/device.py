@@ -44,7 +44,7 @@ class Simulator:
         return library.identity()
 
     def build(self, source: str, target: Target) -> bytes:
-        return library.build_kernel(source, target.backend)
+        return library.build_kernel(source, target)
 
     def allocate(self, nbytes: int) -> Resource:
         if nbytes > _MEMORY_BYTES:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from trivet.compiler.codegen.programs import Program, find_zig, scratch_folder
 from trivet.errors import DeviceError, ToolchainError
+from trivet.targets import Target
 from trivet.tools.simulator.translate import descriptor, translate
 
 _PACKAGE = Path(__file__).absolute().parent
@@ -85,8 +86,9 @@ class LoadedKernel:
             self._library = None
 
 
-def build_kernel(source: str, backend: str) -> bytes:
-    return build(translate(source, backend), _KERNEL_OPTIONS)
+def build_kernel(source: str, target: Target) -> bytes:
+    architecture = [f"-D__{target.isa}__"] if target.backend == "rocm" else []  # As Clang defines it.
+    return build(translate(source, target.backend), [*_KERNEL_OPTIONS, *architecture])
 
 
 @functools.cache

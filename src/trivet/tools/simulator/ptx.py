@@ -3,13 +3,17 @@
 The call follows the instruction's own text, so operands that are out of order there are out of order here too.
 """
 
+import itertools
 import re
 from typing import NamedTuple
 
 from trivet.errors import ToolchainError
 
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
-_MMA_K = {"f16": 16, "bf16": 16, "tf32": 8}  # For each type of operand.
+_INTEGERS = [f"{a}.{b}" for a, b in itertools.product(("s8", "u8"), repeat=2)]
+_FP8 = [f"{a}.{b}" for a, b in itertools.product(("e4m3", "e5m2"), repeat=2)]
+_FLOAT_K = {"f16.f16": 16, "bf16.bf16": 16, "tf32.tf32": 8} | dict.fromkeys(_FP8, 32)  # For each pair of operands.
+_FRACTION_BITS = {"e4m3": 3, "e5m2": 2}
 
 
 def _vector(kind: str, count: int) -> str:
@@ -17,20 +21,32 @@ def _vector(kind: str, count: int) -> str:
 
 
 # For each opcode, its model and a pattern for its operands. A letter is a register of that constraint, in upper case
-# if it is written, and `n` is a constant.
+# if it is written, and `n` is a constant. A model may name arguments of its own, which come before the operands.
 _MODELS = {
     "cvt.f32.f16": ("cvt_f32_f16", "F,h"),
     "cvt.rn.f16.f32": ("cvt_f16_f32", "H,f"),
     "cvt.rn.bf16.f32": ("cvt_bf16_f32", "H,f"),
     "cvt.rn.f16x2.f32": ("cvt_f16x2_f32", "R,f,f"),
+    "cvt.rni.s32.f32": ("cvt_rni_s32_f32", "R,f"),
+    "cvt.pack.sat.s8.s32.b32": ("cvt_pack_sat -128", "R,r,r,r"),
+    "cvt.pack.sat.u8.s32.b32": ("cvt_pack_sat 0", "R,r,r,r"),
+    **{f"cvt.rn.satfinite.{kind}x2.f32": (f"cvt_fp8x2_f32 {bits}", "H,f,f") for kind, bits in _FRACTION_BITS.items()},
+    **{f"cvt.rn.f16x2.{kind}x2": (f"cvt_f16x2_fp8x2 {bits}", "R,h") for kind, bits in _FRACTION_BITS.items()},
+    "prmt.b32": ("prmt", "R,r,r,r"),
+    "add.rn.f32": ("add_rn", "F,f,f"),
     "ex2.approx.ftz.f32": ("ex2_ftz", "F,f"),
     "max.NaN.f32": ("max_nan", "F,f,f"),
     "min.NaN.f32": ("min_nan", "F,f,f"),
     "rcp.approx.ftz.f32": ("rcp_ftz", "F,f"),
-    "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": ("mma", "{F,F,F,F},{r,r},r,{f,f,f,f}"),
+    "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": ("mma<16,1>", "{F,F,F,F},{r,r},r,{f,f,f,f}"),
     **{
-        f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32": ("mma", "{F,F,F,F},{r,r,r,r},{r,r},{f,f,f,f}")
-        for kind, k in _MMA_K.items()
+        f"mma.sync.aligned.m16n8k{k}.row.col.f32.{pair}.f32": ("mma<16,2>", "{F,F,F,F},{r,r,r,r},{r,r},{f,f,f,f}")
+        for pair, k in _FLOAT_K.items()
+    },
+    **{f"mma.sync.aligned.m8n8k16.row.col.s32.{pair}.s32": ("mma<8,1>", "{R,R},r,r,{r,r}") for pair in _INTEGERS},
+    **{
+        f"mma.sync.aligned.m16n8k32.row.col.s32.{pair}.s32": ("mma<16,2>", "{R,R,R,R},{r,r,r,r},{r,r},{r,r,r,r}")
+        for pair in _INTEGERS
     },
     **{
         f"ldmatrix.sync.aligned.m8n8.x{count}{order}.shared.b16": ("ldmatrix", f"{_vector('R', count)},[r]")
@@ -58,15 +74,16 @@ _MODELS = {
     "mbarrier.try_wait.parity.shared.b64": ("mbarrier_wait", "[r],r"),
     "mbarrier.try_wait.parity.acquire.cluster.shared.b64": ("mbarrier_wait", "[r],r"),
     **{
-        f"st.async.weak.shared::cluster.{_COMPLETE_TX}.v{count}.f32": ("st_async", f"[r],{_vector('f', count)},[r]")
+        f"st.async.weak.shared::cluster.{_COMPLETE_TX}.v{count}.{name}": ("st_async", f"[r],{_vector(kind, count)},[r]")
         for count in (2, 4)
+        for name, kind in (("f32", "f"), ("s32", "r"))
     },
     "fence.proxy.async.shared::cta": ("fence_proxy_async", ""),
     "prefetch.tensormap": ("prefetch_tensormap", "[l]"),
     **{
         f"cp.async.bulk.tensor.{axes}d.shared::cluster.global{'.im2col' * im2col}.{_COMPLETE_TX}"
         + ".multicast::cluster" * multicast: (
-            f"cp_async_bulk_tensor<{axes}, {im2col}, {multicast}>",
+            f"cp_async_bulk_tensor<{axes},{im2col},{multicast}>",
             f"[r],[l,{_vector('r', axes)}],[r]" + f",{_vector('h', axes - 2)}" * im2col + ",h" * multicast,
         )
         for im2col in (0, 1)
@@ -77,13 +94,21 @@ _MODELS = {
     "wgmma.commit_group.sync.aligned": ("wgmma_commit", ""),
     "wgmma.wait_group.sync.aligned": ("wgmma_wait", "n"),
     **{
-        f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.f32.{kind}.{kind}": (
+        f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.f32.{pair}": (
             "wgmma",
             f"{_vector('F', n // 2)},(l,l{transpose}|{_vector('r', 4)},l),n,n,n{transpose}",
         )
         for n in range(8, 257, 8)
-        for kind, k in _MMA_K.items()
+        for pair, k in _FLOAT_K.items()
         for transpose in [",n" if k == 16 else ""]  # Only halves can be transposed.
+    },
+    **{
+        f"wgmma.mma_async.sync.aligned.m64n{n}k32.s32.{pair}": (
+            "wgmma",
+            f"{_vector('R', n // 2)},(l|{_vector('r', 4)}),l,n",
+        )
+        for n in (8, 16, 24, *range(32, 257, 16))
+        for pair in _INTEGERS
     },
     "setmaxnreg.dec.sync.aligned.u32": ("setmaxnreg_dec", "n"),
     "setmaxnreg.inc.sync.aligned.u32": ("setmaxnreg_inc", "n"),
@@ -150,19 +175,21 @@ def _call(text: str, bindings: list[_Binding]) -> str:
     opcode, *rest = text.split()
     if opcode not in _MODELS:
         raise ValueError("it has no model of that instruction")
-    model, expected = _MODELS[opcode]
+    call, expected = _MODELS[opcode]
+    model, *constants = call.split()
     form, arguments = _operands("".join(rest), bindings, writes=expected.lstrip("{")[:1].isupper())
     pattern = re.sub(r"[rfh]", r"[\g<0>n]", re.sub(r"[][{}]", r"\\\g<0>", expected))  # A constant may be a source.
     if not re.fullmatch(pattern, form):
         raise ValueError(f"its operands have the form `{form}`, and should have `{expected}`")
     if model == "wgmma":
-        arguments = _wgmma_arguments(arguments, form.count("F"), in_registers=form.count("l") == 1)
+        arguments = _wgmma_arguments(arguments, form.count("F") + form.count("R"), in_registers=form.count("l") == 1)
     if model == "ldmatrix":
         arguments = [str(".trans" in opcode).lower(), arguments[-1], *arguments[:-1]]
-    if model in ("mma", "wgmma"):
-        arguments.insert(0, f"::trivet::{opcode.split('.')[-2].upper()}")
+    if model == "wgmma" or model.startswith("mma<"):
+        lhs, rhs = opcode.upper().split(".")[-2:] if model == "wgmma" else opcode.upper().split(".")[-3:-1]
+        arguments.insert(0, f"{{::trivet::{lhs}, ::trivet::{rhs}}}")
     site = f'TRIVET_SITE("{opcode}")'
-    return f"::trivet::ptx::{model}({', '.join([site, *arguments])});"
+    return f"::trivet::ptx::{model}({', '.join([site, *constants, *arguments])});"
 
 
 def _operands(text: str, bindings: list[_Binding], writes: bool) -> tuple[str, list[str]]:

@@ -15,7 +15,7 @@ from trivet.targets.tensor_map import LOWER, OFFSET, ROW_LENGTH, SHAPE, STRIDES,
 
 MAP_BYTES = 128  # It is aligned to its size.
 NO_INTERLEAVE, PROMOTE_128_BYTES, ZERO_FILL = 0, 2, 0
-DATA_TYPES = {"float16": 6, "float32": 7, "tfloat32": 11}
+DATA_TYPES = {"uint8": 0, "float16": 6, "float32": 7, "tfloat32": 11}
 SWIZZLES = {32: 1, 64: 2, 128: 3}  # By the bytes in a row of the box.
 
 

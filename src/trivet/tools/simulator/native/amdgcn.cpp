@@ -6,59 +6,63 @@
 namespace trivet::amdgcn {
 namespace {
 
-// Lane l holds row l % 16 of A, and column l % 16 of B and of C. `g` is l / 16, and `i` numbers the lane's words
-// of an operand, whose row has eight, or its accumulators.
+// Lane l holds row l % 16 of A, and column l % 16 of B and of C. `g` is l / 16, and `i` numbers its accumulators.
+// The `PARTS` groups of 16 lanes each hold a part of K, in order. If there is one part, every group has a copy of it.
 struct Cdna {
-  static constexpr int LANES = 64, WORDS = 2, ACCUMULATORS = 4;
-  static int word(int g, int i) { return 2 * g + i; }
+  static constexpr int LANES = 64, PARTS = 4, ACCUMULATORS = 4;
   static int row(int g, int i) { return 4 * g + i; }
 };
 
 struct Rdna3 {
-  static constexpr int LANES = 32, WORDS = 8, ACCUMULATORS = 8;
-  static int word(int, int i) { return i; }
+  static constexpr int LANES = 32, PARTS = 1, ACCUMULATORS = 8;
   static int row(int g, int i) { return 2 * i + g; }
 };
 
 struct Rdna4 {
-  static constexpr int LANES = 32, WORDS = 4, ACCUMULATORS = 8;
-  static int word(int g, int i) { return 4 * g + i; }
+  static constexpr int LANES = 32, PARTS = 2, ACCUMULATORS = 8;
   static int row(int g, int i) { return 8 * g + i; }
 };
 
 struct Registers {
   Site site;
-  OperandType type;
+  OperandTypes types;
+  int words;
   const unsigned *a, *b;
-  float *c;
+  void *c;
 };
 
 template <class Family> void multiply(void *const *operands, unsigned) {
   auto of_lane = [&](int lane) -> Registers & { return *static_cast<Registers *>(operands[lane]); };
-  const OperandType type = of_lane(0).type;
-  float a[16][16], b[16][16], product[16][16] = {};
+  const OperandTypes types = of_lane(0).types;
+  const int words = of_lane(0).words, packed = types.a.packed;
+  float a[16][32], b[32][16], product[16][16] = {};  // A float holds a sum of 32 products of bytes exactly.
   for (int lane = 0; lane < Family::LANES; ++lane) {
     const Registers &own = of_lane(lane), &first_half = of_lane(lane % 16);
-    if (Family::WORDS == 8 && (memcmp(own.a, first_half.a, 32) || memcmp(own.b, first_half.b, 32)))
+    if (Family::PARTS == 1 && (memcmp(own.a, first_half.a, 4 * words) || memcmp(own.b, first_half.b, 4 * words)))
       fault("ran %s with operands that differ between lanes %d and %d", own.site, lane % 16, lane);
-    for (int i = 0; i < Family::WORDS; ++i)
-      for (unsigned e = 0; e < type.packed; ++e) {
-        const unsigned k = Family::word(lane / 16, i) * type.packed + e;
-        a[lane % 16][k] = type.read(own.a[i], e);
-        b[k][lane % 16] = type.read(own.b[i], e);
+    for (int i = 0; i < words; ++i)
+      for (int e = 0; e < packed; ++e) {
+        const int k = (lane / 16 % Family::PARTS * words + i) * packed + e;
+        a[lane % 16][k] = types.a.read(own.a[i], e);
+        b[k][lane % 16] = types.b.read(own.b[i], e);
       }
   }
   for (int m = 0; m < 16; ++m)
-    for (unsigned k = 0; k < 8 * type.packed; ++k)
+    for (int k = 0; k < Family::PARTS * words * packed; ++k)
       for (int n = 0; n < 16; ++n) product[m][n] += a[m][k] * b[k][n];
   for (int lane = 0; lane < Family::LANES; ++lane)
-    for (int i = 0; i < Family::ACCUMULATORS; ++i) of_lane(lane).c[i] += product[Family::row(lane / 16, i)][lane % 16];
+    for (int i = 0; i < Family::ACCUMULATORS; ++i) {
+      const float term = product[Family::row(lane / 16, i)][lane % 16];
+      if (types.a.is_integer) static_cast<unsigned *>(of_lane(lane).c)[i] += static_cast<int>(term);
+      else static_cast<float *>(of_lane(lane).c)[i] += term;
+    }
 }
 
-template <class Family> void accumulate(Site site, OperandType type, const void *a, const void *b, float *c) {
+template <class Family>
+void accumulate(Site site, OperandTypes types, int words, const void *a, const void *b, void *c) {
   if (lanes_present() != Family::LANES)
     fault("ran %s on %u lanes, where it takes %d", site, lanes_present(), Family::LANES);
-  Registers own = {site, type, static_cast<const unsigned *>(a), static_cast<const unsigned *>(b), c};
+  Registers own = {site, types, words, static_cast<const unsigned *>(a), static_cast<const unsigned *>(b), c};
   converge_subgroup(site, multiply<Family>, &own);
 }
 
@@ -74,6 +78,12 @@ void require_release(Scope scope, Site site) {
 }  // namespace
 
 const MatrixInstruction mfma = accumulate<Cdna>, wmma_rdna3 = accumulate<Rdna3>, wmma_rdna4 = accumulate<Rdna4>;
+
+int sdot4(int a, int b, int c, bool clamp) {
+  if (clamp) fault("asked v_dot4_i32_i8 to clamp, of which there is no model");
+  for (int i = 0; i < 4; ++i) c += static_cast<int>(S8.read(a, i) * S8.read(b, i));
+  return c;
+}
 
 // The pattern holds three masks of five bits, for and, or and xor. They act within each group of 32 lanes.
 int ds_swizzle(Site site, int value, unsigned pattern) {

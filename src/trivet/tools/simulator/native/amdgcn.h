@@ -6,11 +6,12 @@
 
 namespace trivet::amdgcn {
 
-// v_mfma_f32_16x16x16f16 on CDNA, and v_wmma_f32_16x16x16_f16 in wavefronts of 32 on RDNA 3 and RDNA 4. Their bf16
-// and xf32 versions differ only in `OperandType`. `a` and `b` are one lane's operands, and `c` its accumulators.
-using MatrixInstruction = void (*)(Site, OperandType, const void *a, const void *b, float *c);
+// v_mfma_f32_16x16x16f16 on CDNA, and v_wmma_f32_16x16x16_f16 in wavefronts of 32 on RDNA 3 and RDNA 4. Their versions
+// for other types differ only in how many `words` each lane has of its operands `a` and `b`. `c` is its accumulators.
+using MatrixInstruction = void (*)(Site, OperandTypes, int words, const void *a, const void *b, void *c);
 extern const MatrixInstruction mfma, wmma_rdna3, wmma_rdna4;
 
+int sdot4(int a, int b, int c, bool clamp);
 int ds_swizzle(Site, int value, unsigned pattern);
 int ds_bpermute(Site, unsigned address, int value);
 

@@ -16,8 +16,15 @@ void fence_mbarrier_init(Site);
 void mbarrier_arrive(Site, unsigned barrier, unsigned expected_bytes = 0);
 void mbarrier_arrive_cluster(Site, unsigned barrier);
 void mbarrier_wait(Site, unsigned barrier, unsigned parity);
-void st_async(Site, unsigned to, float a, float b, unsigned barrier);
-void st_async(Site, unsigned to, float a, float b, float c, float d, unsigned barrier);
+void store_async(Site, unsigned to, const void *data, unsigned bytes, unsigned barrier);
+template <class T> void st_async(Site site, unsigned to, T a, T b, unsigned barrier) {
+  const T values[] = {a, b};
+  store_async(site, to, values, sizeof values, barrier);
+}
+template <class T> void st_async(Site site, unsigned to, T a, T b, T c, T d, unsigned barrier) {
+  const T values[] = {a, b, c, d};
+  store_async(site, to, values, sizeof values, barrier);
+}
 
 // tma.cpp
 struct TmaLoad {
@@ -44,7 +51,7 @@ void cp_async_bulk_tensor(Site site, unsigned to, Address map, Operands... opera
 
 // warpgroup.cpp
 void wgmma_fence(Site);
-void wgmma(Site, OperandType, float *accumulators, unsigned n, Address a, Address b, bool accumulates, bool transposed,
+void wgmma(Site, OperandTypes, void *accumulators, unsigned n, Address a, Address b, bool accumulates, bool transposed,
            unsigned a0 = 0, unsigned a1 = 0, unsigned a2 = 0, unsigned a3 = 0);
 void wgmma_commit(Site);
 void wgmma_wait(Site, unsigned pending);

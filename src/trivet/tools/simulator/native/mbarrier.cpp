@@ -85,10 +85,6 @@ Mbarrier &mbarrier_at(Site site, SharedLocation place) {
   return barrier;
 }
 
-template <unsigned count> void store_floats(Site site, unsigned to, const float (&values)[count], unsigned barrier) {
-  write_async(site, cluster_shared(site, to, sizeof values, sizeof values), values, sizeof values, barrier);
-}
-
 }  // namespace
 
 void mbarrier_init(Site site, unsigned barrier, unsigned arrivals) {
@@ -144,10 +140,8 @@ void write_async(Site site, SharedLocation to, const void *data, unsigned bytes,
   ++state.in_flight[to.rank];
 }
 
-void st_async(Site site, unsigned to, float a, float b, unsigned barrier) { store_floats(site, to, {a, b}, barrier); }
-
-void st_async(Site site, unsigned to, float a, float b, float c, float d, unsigned barrier) {
-  store_floats(site, to, {a, b, c, d}, barrier);
+void store_async(Site site, unsigned to, const void *data, unsigned bytes, unsigned barrier) {
+  write_async(site, cluster_shared(site, to, bytes, bytes), data, bytes, barrier);
 }
 
 void require_copies_landed() {

@@ -12,6 +12,9 @@ constexpr unsigned WARP = 32, MAX_SHARED = 256 << 10;
 inline bool copies_are_late() { return launch.backwards; }
 inline bool wgmma_is_late() { return !launch.backwards; }
 
+// Add an exact sum of products to an accumulator. A float is then truncated: for fp8 operands, to 14 bits.
+void add_products(OperandType, void *accumulator, double products);
+
 void converge_warp(Site, Collective = nullptr, void *operands = nullptr);
 
 // Note that this thread issues a TMA load or a wgmma, and so must wait for the previous kernel.

@@ -35,6 +35,26 @@ unsigned short to_bfloat(float value) {
   return kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
 }
 
+float from_fp8(unsigned char code, unsigned fraction_bits, bool fnuz) {
+  const int magnitude = code & 0x7F, exponent = magnitude >> fraction_bits, one = 1 << fraction_bits;
+  const bool has_infinity = fraction_bits == 2 && !fnuz;
+  if (fnuz ? code == 0x80 : magnitude > (has_infinity ? 0x7C : 0x7E)) return __builtin_nanf("");
+  const int bias = (64 >> fraction_bits) - !fnuz, fraction = magnitude % one;
+  const float finite = __builtin_ldexpf(exponent ? one + fraction : 2 * fraction, exponent - bias - fraction_bits);
+  return (code >> 7 ? -1 : 1) * (has_infinity && magnitude == 0x7C ? __builtin_inff() : finite);
+}
+
+unsigned char to_fp8(float value, unsigned fraction_bits) {
+  if (value != value) return 0x7F;
+  const float magnitude = __builtin_fabsf(value);
+  unsigned code = 0;
+  for (; code < (fraction_bits == 2 ? 0x7B : 0x7E); ++code) {
+    const float middle = (from_fp8(code, fraction_bits, false) + from_fp8(code + 1, fraction_bits, false)) / 2;
+    if (magnitude < middle || (magnitude == middle && code % 2 == 0)) break;
+  }
+  return code | (bit_cast<unsigned>(value) >> 24 & 0x80);
+}
+
 float flush_to_zero(float x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
 
 unsigned round_to_tf32(unsigned bits) {

@@ -9,39 +9,32 @@ namespace trivet::ptx {
 namespace {
 
 // One lane's registers. Each of A's and B's is one word of a row of 16 bytes along K, which four lanes share.
-template <int CHUNKS> struct Fragments {
-  unsigned a[2 * CHUNKS], b[CHUNKS];
-  float c[4];
-  OperandType type;
+struct Fragments {
+  OperandTypes types;
+  unsigned rows, chunks;
+  const unsigned *a, *b;
+  unsigned *c;
 };
 
-// The sum is exact, and is then truncated.
-template <int CHUNKS> void multiply(void *const *operands, unsigned) {
-  const OperandType type = static_cast<Fragments<CHUNKS> *>(operands[0])->type;
-  double a[16][8 * CHUNKS], b[8 * CHUNKS][8], product[16][8] = {};
-  for (unsigned lane = 0; lane < WARP; ++lane) {
-    const auto &own = *static_cast<Fragments<CHUNKS> *>(operands[lane]);
-    for (unsigned chunk = 0; chunk < CHUNKS; ++chunk)
-      for (unsigned i = 0; i < type.packed; ++i) {
-        const unsigned k = (4 * chunk + lane % 4) * type.packed + i;
-        a[lane / 4][k] = type.read(own.a[2 * chunk], i);
-        a[lane / 4 + 8][k] = type.read(own.a[2 * chunk + 1], i);
-        b[k][lane / 4] = type.read(own.b[chunk], i);
+void multiply(void *const *operands, unsigned) {
+  auto of_lane = [&](int lane) -> Fragments & { return *static_cast<Fragments *>(operands[lane]); };
+  const OperandTypes types = of_lane(0).types;
+  const unsigned rows = of_lane(0).rows, chunks = of_lane(0).chunks, packed = types.a.packed;
+  double a[16][32], b[32][8], product[16][8] = {};
+  for (unsigned lane = 0; lane < WARP; ++lane)
+    for (unsigned chunk = 0; chunk < chunks; ++chunk)
+      for (unsigned i = 0; i < packed; ++i) {
+        const unsigned k = (4 * chunk + lane % 4) * packed + i;
+        for (unsigned half = 0; half < rows / 8; ++half)
+          a[lane / 4 + 8 * half][k] = types.a.read(of_lane(lane).a[rows / 8 * chunk + half], i);
+        b[k][lane / 4] = types.b.read(of_lane(lane).b[chunk], i);
       }
-  }
-  for (int m = 0; m < 16; ++m)
-    for (unsigned k = 0; k < 4 * CHUNKS * type.packed; ++k)
+  for (unsigned m = 0; m < rows; ++m)
+    for (unsigned k = 0; k < 4 * chunks * packed; ++k)
       for (int n = 0; n < 8; ++n) product[m][n] += a[m][k] * b[k][n];
-  for (unsigned lane = 0; lane < WARP; ++lane) {
-    auto &own = *static_cast<Fragments<CHUNKS> *>(operands[lane]);
-    for (int i = 0; i < 4; ++i)
-      own.c[i] = round_toward_zero(own.c[i] + product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
-  }
-}
-
-template <int CHUNKS> void accumulate(Site site, float &d0, float &d1, float &d2, float &d3, Fragments<CHUNKS> own) {
-  converge_warp(site, multiply<CHUNKS>, &own);
-  d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3];
+  for (unsigned lane = 0; lane < WARP; ++lane)
+    for (unsigned i = 0; i < rows / 4; ++i)
+      add_products(types.a, of_lane(lane).c + i, product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
 }
 
 // Lane 8m + r gives the address of row r of matrix m, and every lane gets two elements of each matrix.
@@ -108,14 +101,44 @@ void end_thread() {
 
 void griddepcontrol_wait(Site) { self().waited = true; }
 
-void mma(Site site, OperandType type, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1,
-         unsigned b0, float c0, float c1, float c2, float c3) {
-  accumulate<1>(site, d0, d1, d2, d3, {{a0, a1}, {b0}, {c0, c1, c2, c3}, type});
+void cvt_rni_s32_f32(Site, int &d, float a) {
+  d = a != a ? 0 : a >= 0x1p31f ? 0x7FFFFFFF : a <= -0x1p31f ? -0x7FFFFFFF - 1 : static_cast<int>(__builtin_rintf(a));
 }
 
-void mma(Site site, OperandType type, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1,
-         unsigned a2, unsigned a3, unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {
-  accumulate<2>(site, d0, d1, d2, d3, {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}, type});
+void cvt_pack_sat(Site, int least, unsigned &d, int a, int b, unsigned c) {
+  auto saturated = [=](int x) -> unsigned char { return x < least ? least : x > least + 255 ? least + 255 : x; };
+  d = c << 16 | saturated(a) << 8 | saturated(b);
+}
+
+// Each nibble picks one of the eight bytes or, if its high bit is set, that byte's sign.
+void prmt(Site, unsigned &d, unsigned a, unsigned b, unsigned selectors) {
+  const unsigned long long bytes = static_cast<unsigned long long>(b) << 32 | a;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const unsigned selector = selectors >> 4 * i, byte = bytes >> 8 * (selector & 7) & 0xFF;
+    result |= (selector & 8 ? (byte >> 7) * 0xFF : byte) << 8 * i;
+  }
+  d = result;
+}
+
+void add_products(OperandType type, void *accumulator, double products) {
+  unsigned bits;
+  float sum;
+  memcpy(&bits, accumulator, 4), memcpy(&sum, accumulator, 4);
+  if (type.is_integer) {
+    bits += static_cast<int>(products);
+  } else {
+    sum = round_toward_zero(sum + products);
+    memcpy(&bits, &sum, 4);
+    if (type.packed == 4) bits &= ~0x3FFu;
+  }
+  memcpy(accumulator, &bits, 4);
+}
+
+void multiply_fragments(Site site, OperandTypes types, unsigned rows, unsigned chunks, const unsigned *operands,
+                        unsigned *sums) {
+  Fragments own = {types, rows, chunks, operands, operands + rows / 8 * chunks, sums};
+  converge_warp(site, multiply, &own);
 }
 
 void load_matrices(Site site, bool transposed, unsigned row, int count, unsigned *const *destinations) {

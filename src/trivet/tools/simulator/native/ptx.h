@@ -21,16 +21,32 @@ inline void cvt_f32_f16(Site, float &d, unsigned short a) { d = from_half(a); }
 inline void cvt_f16_f32(Site, unsigned short &d, float a) { d = to_half(a); }
 inline void cvt_bf16_f32(Site, unsigned short &d, float a) { d = to_bfloat(a); }
 inline void cvt_f16x2_f32(Site, unsigned &d, float a, float b) { d = unsigned{to_half(a)} << 16 | to_half(b); }
+void cvt_rni_s32_f32(Site, int &d, float a);
+void cvt_pack_sat(Site, int least, unsigned &d, int a, int b, unsigned c);  // `least` is that of the 8-bit type.
+inline void cvt_fp8x2_f32(Site, unsigned fraction_bits, unsigned short &d, float a, float b) {
+  d = to_fp8(a, fraction_bits) << 8 | to_fp8(b, fraction_bits);
+}
+inline void cvt_f16x2_fp8x2(Site, unsigned fraction_bits, unsigned &d, unsigned short a) {
+  d = unsigned{to_half(from_fp8(a >> 8, fraction_bits, false))} << 16 | to_half(from_fp8(a, fraction_bits, false));
+}
+void prmt(Site, unsigned &d, unsigned a, unsigned b, unsigned selectors);
+inline void add_rn(Site, float &d, float a, float b) { d = a + b; }
 inline void ex2_ftz(Site, float &d, float a) { d = flush_to_zero(__builtin_exp2f(a)); }
 inline void rcp_ftz(Site, float &d, float a) { d = flush_to_zero(1 / flush_to_zero(a)); }
 inline void max_nan(Site, float &d, float a, float b) { d = a < b || b != b ? b : a; }
 inline void min_nan(Site, float &d, float a, float b) { d = b < a || b != b ? b : a; }
 
-// m16n8 with 16 bytes of K, and then with 32.
-void mma(Site, OperandType, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned b0,
-         float c0, float c1, float c2, float c3);
-void mma(Site, OperandType, float &d0, float &d1, float &d2, float &d3, unsigned a0, unsigned a1, unsigned a2,
-         unsigned a3, unsigned b0, unsigned b1, float c0, float c1, float c2, float c3);
+// An mma of m8n8 or m16n8, with 16 or 32 bytes of K. Its operands are the registers of D, A, B and C.
+void multiply_fragments(Site, OperandTypes, unsigned rows, unsigned chunks, const unsigned *operands, unsigned *sums);
+template <unsigned rows, unsigned chunks, class... Operands>
+void mma(Site site, OperandTypes types, Operands &&...operands) {
+  constexpr unsigned sums = rows / 4, count = sizeof...(operands);
+  void *const places[] = {const_cast<void *>(static_cast<const void *>(&operands))...};
+  unsigned words[count];
+  for (unsigned i = sums; i < count; ++i) __builtin_memcpy(words + i, places[i], 4);
+  multiply_fragments(site, types, rows, chunks, words + sums, words + count - sums);
+  for (unsigned i = 0; i < sums; ++i) __builtin_memcpy(places[i], words + count - sums + i, 4);
+}
 
 // The destinations come last here, since there may be one, two or four.
 void load_matrices(Site, bool transposed, unsigned row, int count, unsigned *const *destinations);

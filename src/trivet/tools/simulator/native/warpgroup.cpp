@@ -9,7 +9,7 @@ namespace trivet::ptx {
 namespace {
 
 constexpr unsigned WARPGROUP = 4 * WARP, MAX_WARPS = MAX_THREADS / WARP, MAX_N = 256;
-constexpr unsigned K_WORDS = 8, MAX_K = 2 * K_WORDS;
+constexpr unsigned K_WORDS = 8, MAX_K = 4 * K_WORDS;
 constexpr unsigned QUEUE = 64, REGISTER_FILE = 64 << 10;
 
 struct Warp {
@@ -39,11 +39,11 @@ template <class Action> void once_for_warp(Site site, Action action) {
 // One lane's operands of a wgmma.
 struct LaneOperands {
   Site site;
-  float *accumulators;
+  unsigned *accumulators;
   unsigned columns;
   Address a, b;  // Matrix descriptors. `a` is zero if A is in `a_registers`.
   bool accumulates, transposed;
-  OperandType type;
+  OperandTypes types;
   unsigned a_registers[4];
 };
 
@@ -89,23 +89,23 @@ void read_registers(OperandType type, const LaneOperands *lanes, double values[]
 }
 
 // Accumulator 4j + 2h + e of lane l is in row l / 4 + 8h and column 8j + 2 (l % 4) + e.
-// The sum is exact, and is then truncated.
 void finish_oldest(Warp &warp) {
   using Two = double __attribute__((vector_size(16), aligned(8)));
   static double a[MAX_K][MAX_N], b[MAX_K][MAX_N];
   const LaneOperands *lanes = queued(warp.finished++).lanes, &op = lanes[0];
   const unsigned first_row = thread_index.x % WARPGROUP / WARP * 16;
-  if (op.a) read_operand(op.site, op.type, op.a, false, first_row, 16, a);
-  else read_registers(op.type, lanes, a);
-  read_operand(op.site, op.type, op.b, op.transposed, 0, op.columns, b);
+  if (op.a) read_operand(op.site, op.types.a, op.a, false, first_row, 16, a);
+  else read_registers(op.types.a, lanes, a);
+  read_operand(op.site, op.types.b, op.b, op.transposed, 0, op.columns, b);
   for (unsigned row = 0; row < 16; ++row)
     for (unsigned column = 0; column < op.columns; column += 8) {
       Two pairs[4] = {};
-      for (unsigned k = 0; k < K_WORDS * op.type.packed; ++k)
+      for (unsigned k = 0; k < K_WORDS * op.types.a.packed; ++k)
         for (unsigned i = 0; i < 4; ++i) pairs[i] += a[k][row] * reinterpret_cast<const Two *>(&b[k][column])[i];
       for (unsigned i = 0; i < 8; ++i) {
-        float &sum = lanes[row % 8 * 4 + i / 2].accumulators[column / 2 + row / 8 * 2 + i % 2];
-        sum = round_toward_zero((op.accumulates ? sum : 0) + pairs[i / 2][i % 2]);
+        unsigned *sum = lanes[row % 8 * 4 + i / 2].accumulators + column / 2 + row / 8 * 2 + i % 2;
+        if (!op.accumulates) *sum = 0;
+        add_products(op.types.a, sum, pairs[i / 2][i % 2]);
       }
     }
 }
@@ -165,10 +165,11 @@ void wgmma_fence(Site site) {
   once_for_warp(site, [] { own_warp().fenced = true; });
 }
 
-void wgmma(Site site, OperandType type, float *accumulators, unsigned columns, Address a, Address b, bool accumulates,
+void wgmma(Site site, OperandTypes types, void *accumulators, unsigned columns, Address a, Address b, bool accumulates,
            bool transposed, unsigned a0, unsigned a1, unsigned a2, unsigned a3) {
   require_grid_dependency_wait();
-  LaneOperands own = {site, accumulators, columns, a, b, accumulates, transposed, type, {a0, a1, a2, a3}};
+  unsigned *const sums = static_cast<unsigned *>(accumulators);
+  LaneOperands own = {site, sums, columns, a, b, accumulates, transposed, types, {a0, a1, a2, a3}};
   converge_in_warpgroup(site, issue, &own);
 }
 
