@@ -3,7 +3,9 @@
 import json
 import shlex
 import sys
+from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -15,6 +17,7 @@ from trivet.compiler.codegen import source_for
 from trivet.compiler.frontend.node import LOWERINGS
 from trivet.compiler.graph import build
 from trivet.compiler.graph.functions import FUNCTIONS
+from trivet.compiler.pipeline import optimise
 from trivet.tools.verify.report import error_of
 
 X, W = dict(x=(8, 16)), dict(w=(16, 16))
@@ -177,6 +180,109 @@ def test_a_fault_in_the_kernels_for_halves_is_not_rounding(finding, monkeypatch)
 def test_a_model_that_magnifies_rounding_is_not_a_fault(finding):
     nodes = "e = Erf(x); s = Mul(e, factor); y = Sin(s)"
     assert kind_and_node(finding(Case(nodes, X, dict(factor=5e4)))) == ("rounding", "y")
+
+
+def codes(*shape, dtype=np.int8):
+    return np.random.default_rng(1).integers(-128, 128, shape).astype(dtype)
+
+
+def in_qdq(zero):
+    nodes = "q = QuantizeLinear(x, s, z); d = DequantizeLinear(q, s, z); v = DequantizeLinear(w, ws); t = MatMul(d, v)"
+    nodes += "; h = Tanh(t); r = QuantizeLinear(h, hs, z); e = DequantizeLinear(r, hs, z); y = MatMul(e, v)"
+    weights = dict(s=0.03, z=zero, w=codes(32, 32), ws=0.002, hs=0.008)
+    return Case(nodes, dict(x=(256, 32)), weights, opset=21)
+
+
+def in_qoperators():
+    nodes = "q = QuantizeLinear(x, s, z); h = QLinearMatMul(q, s, z, w, ws, wz, s, z)"
+    nodes += "; r = QLinearMatMul(h, s, z, w, ws, wz, s, z); y = DequantizeLinear(r, s, z)"
+    weights = dict(s=0.03, z=np.uint8(128), w=codes(32, 32), ws=0.0021, wz=np.int8(0))
+    return Case(nodes, dict(x=(256, 32)), weights)
+
+
+def dynamically(fused):
+    nodes = "q, s, z = DynamicQuantizeLinear(h); p = MatMulInteger(q, w, z); f = Cast<to=1>(p); y = Mul(f, s)"
+    nodes = "y = com.microsoft.DynamicQuantizeMatMul(h, w, ws)" if fused else nodes
+    return Case(f"h = Tanh(x); {nodes}", dict(x=(256, 32)), dict(w=codes(32, 32), ws=0.002))
+
+
+QUANTISED = {
+    "qdq": (lambda: in_qdq(np.uint8(128)), "Tanh", "r"),
+    "qdq in fp8": (lambda: in_qdq(ml_dtypes.float8_e4m3fn(0)), "Tanh", "r"),
+    "qoperator": (in_qoperators, "QLinearMatMul", "h"),
+    "dynamic": (lambda: dynamically(fused=False), "Tanh", "q"),
+    "dynamic and fused": (lambda: dynamically(fused=True), "Tanh", "y/quantiser"),
+}
+"""Each has a model, the op of its node `h`, and the first quantiser that an error there reaches."""
+
+
+def skew(monkeypatch, op, error):
+    """Put a relative error in the first float that an op takes."""
+    lowering = LOWERINGS[op]
+
+    def skewed(node):
+        first = next(x for x in node.inputs if x.dtype.is_float)
+        position, inputs = node.inputs.index(first), list(node.inputs)
+        inputs[position] = build.mul(first, 1 + error)
+        return lowering(replace(node, inputs=tuple(inputs)))
+
+    monkeypatch.setitem(LOWERINGS, op, skewed)
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_flipped_roundings_are_no_fault(verify, monkeypatch, name):
+    case, op, quantiser = QUANTISED[name]
+    skew(monkeypatch, op, 8e-5)
+    outcome = verify(case(), "--json")
+    report = json.loads(outcome.out)
+    assert (outcome.status, report["reference"]) == (0, "onnxruntime")
+    assert kind_and_node(report["finding"]) == ("flip", quantiser)
+    assert report["outputs"][0]["error"] > 10 * report["tolerance"]
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_a_fault_that_moves_codes_by_one_step_is_no_flip(finding, monkeypatch, name):
+    case, op, _ = QUANTISED[name]
+    skew(monkeypatch, op, 2e-3)
+    assert kind_and_node(finding(case())) == ("fault", "h")
+
+
+def test_a_fault_is_found_behind_flips(finding, monkeypatch):
+    skew(monkeypatch, "Tanh", 8e-5)
+    skew(monkeypatch, "Mul", 1e-3)
+    assert kind_and_node(finding(dynamically(fused=False))) == ("fault", "y")
+
+
+def test_a_fault_that_showing_the_codes_hides(finding, monkeypatch):
+    def faulty_unless_shown(graph, *options):
+        doubled = tuple(replace(x, tensor=build.add(x.tensor, x.tensor)) for x in graph.outputs)
+        return optimise(replace(graph, outputs=doubled) if len(doubled) < 3 else graph, *options)
+
+    monkeypatch.setattr("trivet.compiler.pipeline.optimise", faulty_unless_shown)
+    assert kind_and_node(finding(in_qdq(np.uint8(128)))) == ("fault", "r")
+
+
+def test_flips_in_a_branch_are_judged_by_their_size(finding, monkeypatch):
+    arm = "{ q, s, z = DynamicQuantizeLinear(h) d = DequantizeLinear(q, s, z) a = Neg(d) }"
+    arms = f"then_branch = yes () => (float[256,32] a) {arm}, else_branch = no () => (float[256,32] b) {{ b = Abs(h) }}"
+    case = Case(f"h = Tanh(x); y = If<{arms}>(flag)", dict(x=(256, 32)), dict(flag=np.array(True)))
+    skew(monkeypatch, "Tanh", 5e-5)
+    assert kind_and_node(finding(case)) == ("rounding", None)
+    skew(monkeypatch, "Neg", 1e-2)
+    case.model.producer_name = "so that it is compiled again"
+    assert kind_and_node(finding(case)) == ("fault", "y")
+
+
+def test_the_reference_rounds_no_activation_of_packed_weights(verify):
+    node = "y = com.microsoft.MatMulNBits<K=64, N=16, bits=4, block_size=32, accuracy_level=4>(x, w, scales)"
+    outcome = verify(Case(node, dict(x=(8, 64)), dict(w=codes(16, 2, 16, dtype=np.uint8), scales=(32,))), "--json")
+    assert (outcome.status, json.loads(outcome.out)["finding"]) == (0, None)
+
+
+def test_the_reference_saturates_no_pair_of_products(verify):
+    """ONNX Runtime does on x86 without VNNI, where the weights are signed."""
+    x, weights = np.full((8, 64), 255, np.uint8), dict(w=codes(64, 16), z=np.uint8(1))
+    assert verify(Case("y = MatMulInteger(x, w, z)", dict(x=x), weights)).status == 0
 
 
 @pytest.mark.parametrize(

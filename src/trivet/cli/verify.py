@@ -20,6 +20,7 @@ _HEADINGS = {
     "overflow": "Overflow",
     "underflow": "Underflow",
     "rounding": "Rounding",
+    "flip": "Flipped roundings",
     "randomness": "Random numbers",
     "fault": "A fault in Trivet",
 }
@@ -74,7 +75,8 @@ def _show(report: Verification) -> None:
     subject = f"Trivet on {report.device}" + f" in {report.precision}" * bool(report.precision)
     verdict = "agrees with" if report.agrees else "differs from"
     print(f"{subject} {verdict} {report.reference}, at a tolerance of {report.tolerance:g}.")
-    rows = ([output.name, f"{output.error:.2g}", "ok" if output.agrees else "DIFFERS"] for output in report.outputs)
+    results = ("ok" if x.error <= report.tolerance else "flips" if x.agrees else "DIFFERS" for x in report.outputs)
+    rows = ([x.name, f"{x.error:.2g}", result] for x, result in zip(report.outputs, results, strict=True))
     display.print_table(["Output", ">Error", "Result"], rows)
     if finding := report.finding:
         place = f" at the {finding.op} node {finding.node!r}" if finding.node is not None else ""
@@ -85,6 +87,8 @@ def _show(report: Verification) -> None:
 def _remedies(finding: Discrepancy, precision: str | None) -> list[str]:
     if finding.kind == "fault":
         return ["Please report it, with the model and the command. Until then, try another --device or --precision."]
+    if finding.kind == "flip":
+        return ["Both answers are right. To judge the quantisation itself, compare with the float model."]
     if finding.kind == "randomness":
         return ["Give inputs that scale the noise to zero, or name outputs that have none with --only."]
     remedies = []

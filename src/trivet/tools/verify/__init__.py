@@ -1,5 +1,7 @@
 """Compare a model's outputs with a reference, and find the cause of any difference."""
 
+import functools
+import hashlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -20,10 +22,12 @@ from trivet.runtime import Executable, Session, open_device
 from trivet.runtime.signature import shapes_of
 from trivet.runtime.steering import MisfitError
 from trivet.tools.verify.experiment import Experiment, as_given, run_past_overflow
+from trivet.tools.verify.flips import Replay, blame_flips
 from trivet.tools.verify.localise import locate_fault
 from trivet.tools.verify.precision import blame_precision
+from trivet.tools.verify.quantisers import has_quantisers
 from trivet.tools.verify.reference import Reference, half_types
-from trivet.tools.verify.report import Comparison, Discrepancy, Verification, error_of
+from trivet.tools.verify.report import Comparison, Discrepancy, Values, Verification, error_of, matches
 
 __all__ = ["Discrepancy", "Verification", "verify"]
 
@@ -48,15 +52,16 @@ def verify(
     selected = _selected(model)
     oracle = Reference(selected, reference)
     ahead = api.ahead_of(model, feeds, max_shapes)
-    with api.load(model, device, precision=precision, keep_fp32=keep_fp32, **ahead) as session:
+    load = functools.partial(api.load, device=device, precision=precision, keep_fp32=keep_fp32, **ahead)
+    with load(model) as session:
         executable, info = _fitting(session, feeds, ahead["values"]), session.device
-        actual, overflow = run_past_overflow(executable, feeds)
-        plan, extents = executable.plan, executable.extents
+        tensors, overflow = run_past_overflow(executable, feeds)
+        actual, plan, extents = as_given(model, tensors), executable.plan, executable.extents
     expected = oracle.run(oracle.proto, feeds)
     precision = plan.precision
     types = half_types(oracle.proto) | {{"tf32": TF32, **HALVES}[precision] if precision else F32}
     limit = max(_TOLERANCES.get(dtype, 0) for dtype in types) if tolerance is None else tolerance
-    errors = _errors(model, actual, expected)
+    errors = _errors(actual, expected)
     outputs = tuple(Comparison(name, error, error <= limit) for name, error in errors.items())
     report = Verification(info.name, precision, oracle.name, limit, outputs)
     if report.agrees:
@@ -67,9 +72,23 @@ def verify(
     _log.info("The outputs differ. Looking for the cause.")
     if plan.is_random:
         return replace(report, finding=Discrepancy("randomness", None, None, "The reference draws other ones."))
+    replay = Replay(oracle, feeds)
+
+    def is_right(outputs: Values, tolerance: float) -> bool:
+        return matches(outputs, replay.run(outputs, tolerance).expected if replay.quantisers else expected, tolerance)
+
+    def run(proto: onnx.ModelProto) -> Values:
+        with load(_with_data(selected, proto)) as session:
+            return as_given(model, run_past_overflow(_fitting(session, feeds, ahead["values"]), feeds)[0])
+
+    if has_quantisers(*oracle.proto.graph.node):
+        if finding := blame_flips(replay, run, actual, limit):
+            outputs = tuple(replace(x, agrees=x.agrees or finding.kind == "flip") for x in outputs)
+            return replace(report, outputs=outputs, finding=finding)
+        selected = _with_data(selected, replay.exposing())
     measured = dict(zip(plan.measures, extents.values[len(plan.axes) :], strict=False))
     with closing(open_device(info.name)) as opened:
-        experiment = Experiment(selected, feeds, expected, limit, opened, measured)
+        experiment = Experiment(selected, feeds, is_right, limit, opened, measured)
         if plan.axes and experiment.passes(precision, keep_fp32):
             detail = "The plan for exactly these shapes agrees. The one with run-time axes does not, so use `--shape`."
             return replace(report, finding=Discrepancy("fault", None, None, detail))
@@ -82,6 +101,11 @@ def verify(
             coarse = replace(experiment, tolerance=_TOLERANCES[BF16] if tolerance is None else tolerance)
             finding = replace(finding, bf16_agrees=coarse.passes("bf16", keep_fp32))
     return replace(report, finding=finding)
+
+
+def _with_data(model: Model, proto: onnx.ModelProto) -> Model:
+    data = proto.SerializeToString()
+    return replace(model, data=data, digest=hashlib.sha256(model.digest.encode() + data).hexdigest())
 
 
 def _fitting(session: Session, feeds: Mapping[str, Array], values: Mapping[str, Array]) -> Executable:
@@ -108,9 +132,8 @@ def _blame_whole(experiment: Experiment, precision: str | None, keep_fp32: Seque
     return Discrepancy("overflow" if overflow else "rounding", None, None, detail)
 
 
-def _errors(model: Model, tensors: dict[str, Array], expected: Mapping[str, Array]) -> dict[str, float]:
+def _errors(actual: Values, expected: Values) -> dict[str, float]:
     """An array that only one side has, such as a further item of a sequence, is infinitely wrong."""
-    actual = as_given(model, tensors)
     both = actual.keys() & expected.keys()
     return {
         name: error_of(actual[name], expected[name]) if name in both else math.inf for name in {**actual, **expected}

@@ -1,6 +1,6 @@
 """Running variants of a model whose outputs differ, to see what makes them right."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,9 +22,7 @@ from trivet.runtime.artifact.plan import Measure
 from trivet.runtime.marshalling import Marshaller, as_arrays
 from trivet.runtime.signature import shapes_of
 from trivet.targets import Target
-from trivet.tools.verify.report import error_of
-
-Values = dict[str, Array]
+from trivet.tools.verify.report import Values
 
 
 def run_past_overflow(executable: Executable, feeds: Mapping[str, Array]) -> tuple[Values, Fp16OverflowError | None]:
@@ -49,7 +47,7 @@ def as_given(model: Model, tensors: Values) -> Values:
 class Experiment:
     model: Model
     feeds: Mapping[str, Array]
-    expected: Values
+    is_right: Callable[[Values, float], bool]  # Whether outputs agree with the reference, at a tolerance.
     tolerance: float
     device: Device
     measured: Mapping[Measure, int]  # The sizes that the data gave in the run that differed.
@@ -64,10 +62,7 @@ class Experiment:
         return self.device.info.targets[0]
 
     def agrees(self, outputs: Values) -> bool:
-        return all(
-            name in outputs and error_of(outputs[name], array) <= self.tolerance
-            for name, array in self.expected.items()
-        )
+        return self.is_right(outputs, self.tolerance)
 
     def passes(self, precision: str | None, keep_fp32: Sequence[str]) -> bool:
         """Whether the plan that a user gets with these options agrees with the reference, and overflows nowhere."""

@@ -12,8 +12,8 @@ from trivet.compiler.graph import Graph, Origin, Output, Tensor, ops
 from trivet.compiler.graph.tensor import topological
 from trivet.compiler.ir import BF16, DType
 from trivet.compiler.ir.semantics import Array
-from trivet.tools.verify.experiment import Experiment, Values
-from trivet.tools.verify.report import Discrepancy, Kind, error_of, peak_of
+from trivet.tools.verify.experiment import Experiment
+from trivet.tools.verify.report import Discrepancy, Kind, Values, error_of, peak_of
 
 _ROUNDS = 4  # Keeping a node in fp32 can move the trouble to the next one.
 
@@ -87,6 +87,8 @@ class _Trace:
         recomputed = self._in_fp32(self._stored)
         allowance = max(_four_ulps(x.dtype) for x in self._graph.tensors() if x.dtype.is_half)
         for x in filter(self._actual.__contains__, self._traced):
+            if any(isinstance(each.op, ops.Quantize) for each in self._kernel(x)):
+                continue  # Any of its roundings may flip. The replay has checked those.
             # An epilogue continues from an unrounded value, so it may be more exact than its recomputation is.
             error = min(error_of(self._actual[x], values[x]) for values in (recomputed, self._exact))
             if error > allowance:
@@ -98,10 +100,13 @@ class _Trace:
         """The first tensor whose rounding error exceeds the tolerance, or else the one with the largest."""
         errors = {x: error_of(self._actual[x], self._exact[x]) for x in self._traced if x in self._actual}
         x = max(errors, key=lambda x: min(errors[x], self._experiment.tolerance))
-        kernel = topological([x], lambda each: each is x or each not in self._stored)
-        suspects = [each for each in kernel if each.inputs and not isinstance(each.op, ops.View)]
+        suspects = [each for each in self._kernel(x) if each.inputs and not isinstance(each.op, ops.View)]
         detail = f"Every kernel is right, but the rounding of halves has moved this result by {errors[x]:.2g}."
         return self._finding("rounding", x, detail, suspects)
+
+    def _kernel(self, x: Tensor) -> list[Tensor]:
+        """What the kernel that stores `x` reads and computes."""
+        return topological([x], lambda each: each is x or each not in self._stored)
 
     def _in_fp32(self, given: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         """The traced tensors from kernels without halves, which take any `given` operands and the plan's weights."""

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterable, Mapping
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -16,9 +16,12 @@ from trivet.compiler.ir import BF16, F16, DType
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import UnsupportedError, UsageError
 from trivet.ort.importer import real_onnxruntime
+from trivet.runtime.artifact.plan import onnx_type
 from trivet.runtime.marshalling import as_arrays
+from trivet.tools.verify.exact import make_exact
 
 _CHOICES = {"auto": ["onnxruntime", "onnx.reference"], "onnxruntime": ["onnxruntime"], "onnx": ["onnx.reference"]}
+_NARROW = {onnx_type(dtype.value): dtype.numpy for dtype in DType if dtype.is_narrow}
 _log = logging.getLogger("trivet")
 
 
@@ -48,6 +51,9 @@ class Reference:
             return self.run(proto, feeds)
         return as_arrays({value.name: result for value, result in zip(proto.graph.output, results, strict=True)})
 
+    def weights(self, node: onnx.NodeProto) -> dict[str, Array]:
+        return {x.name: array_of(x, self._files) for x in self.proto.graph.initializer if x.name in node.input}
+
     def _onnxruntime(self, proto: onnx.ModelProto, feeds: dict[str, Array]) -> Iterable[Array]:
         onnxruntime = real_onnxruntime()
         options = onnxruntime.SessionOptions()
@@ -56,8 +62,24 @@ class Reference:
         if self._files:
             buffers = [np.frombuffer(data, np.uint8) for data in self._files.values()]
             options.add_external_initializers_from_files_in_memory(list(self._files), buffers, list(map(len, buffers)))
-        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
-        return list(session.run(None, feeds))
+        proto = copy.deepcopy(proto)
+        make_exact(proto, self._files)
+        # It neither takes nor gives arrays of the narrow types. They go in as weights, and come out as floats.
+        for value in [x for x in proto.graph.input if x.name in feeds and feeds[x.name].dtype in _NARROW.values()]:
+            proto.graph.initializer.append(numpy_helper.from_array(feeds.pop(value.name), value.name))
+            proto.graph.input.remove(value)
+
+        def session() -> Any:
+            return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+
+        opened = session()
+        narrow = {i: _NARROW[x.type] for i, x in enumerate(opened.get_outputs()) if x.type in _NARROW}
+        for value in map(proto.graph.output.__getitem__, narrow):
+            wide = f"{value.name}/as floats"
+            proto.graph.node.append(onnx.helper.make_node("Cast", [value.name], [wide], to=TensorProto.FLOAT))
+            value.CopyFrom(onnx.ValueInfoProto(name=wide))
+        results = (session() if narrow else opened).run(None, feeds)
+        return [x.astype(narrow[i]) if i in narrow else x for i, x in enumerate(results)]
 
     def _evaluator(self, proto: onnx.ModelProto, feeds: dict[str, Array]) -> Iterable[Array]:
         from onnx.reference import ReferenceEvaluator
@@ -86,12 +108,13 @@ def with_outputs_of(proto: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> 
     return exposed
 
 
+def declared(name: str, array: Array) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+
 def single_node_model(proto: onnx.ModelProto, node: onnx.NodeProto, feeds: Mapping[str, Array]) -> onnx.ModelProto:
     """A model of one node, whose operands are `feeds` or weights."""
-    inputs = [
-        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-        for name, array in feeds.items()
-    ]
+    inputs = [declared(name, array) for name, array in feeds.items()]
     outputs, operands = [onnx.ValueInfoProto(name=name) for name in node.output if name], values_read(node)
     weights = [tensor for tensor in proto.graph.initializer if tensor.name in operands]
     graph = onnx.helper.make_graph([node], "alone", inputs, outputs, weights)

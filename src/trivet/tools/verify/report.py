@@ -8,7 +8,8 @@ import numpy as np
 
 from trivet.compiler.ir.semantics import Array
 
-Kind = Literal["overflow", "underflow", "rounding", "randomness", "fault"]
+Kind = Literal["overflow", "underflow", "rounding", "flip", "randomness", "fault"]
+Values = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def error_of(actual: Array, expected: Array) -> float:
     """
     if actual.shape != expected.shape:
         return math.inf
-    if expected.dtype.kind in "biuOU":
+    if "float" not in expected.dtype.name:
         return 0 if np.array_equal(actual, expected) else math.inf
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     differing = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
@@ -65,3 +66,7 @@ def error_of(actual: Array, expected: Array) -> float:
         return 0
     worst, peak = float(np.abs(actual[differing] - expected[differing]).max()), peak_of(expected)
     return worst / peak if peak and math.isfinite(worst) else math.inf
+
+
+def matches(actual: Values, expected: Values, tolerance: float) -> bool:
+    return all(name in actual and error_of(actual[name], array) <= tolerance for name, array in expected.items())
