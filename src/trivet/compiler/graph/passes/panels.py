@@ -2,24 +2,44 @@
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.tensor import Graph, Tensor
-from trivet.compiler.ir import ceil_div, static
+from trivet.compiler.ir import DType, ceil_div, static
 from trivet.targets import Target
 
 
 def pack_panels(graph: Graph, target: Target) -> Graph:
-    """A panel is one vector of columns for each step of K. The matmul takes a view of the panels, in the old shape."""
+    """A panel is one vector of columns for each step of K. Its readers take a view of the panels, in the old shape.
+
+    An embedding table that may be a matmul's weight too is packed alike, so that the two are stored once.
+    """
+    lanes = target.vector_bytes // 4
+    multiplied = {(x.inputs[1].shape, x.inputs[1].dtype) for x in graph.tensors() if isinstance(x.op, ops.MatMul)}
+
+    def panels(weight: Tensor, sums: DType, depth: int = 1) -> Tensor:
+        width = target.vector_bytes // sums.arithmetic.itemsize
+        return _through_panels(weight, min(width, static(weight.shape[-2])), depth)
 
     def rule(tensor: Tensor) -> Tensor | None:
-        if not isinstance(tensor.op, ops.MatMul):
-            return None
-        rows, weight = tensor.inputs
-        if not isinstance(weight.op, ops.Constant) or weight.op.stored != weight.shape or weight.size == 1:
-            return None
-        unit = target.unit_for_pair(rows.dtype.arithmetic.value, weight.dtype.arithmetic.value)
-        lanes = min(target.vector_bytes // tensor.dtype.arithmetic.itemsize, static(weight.shape[-2]))
-        return tensor.with_inputs(rows, _through_panels(weight, lanes, unit.k if unit else 1))
+        match tensor.op, tensor.inputs:
+            case ops.Unpack(), parts:
+                return tensor.with_inputs(*(_through_panels(x, lanes) if _has_rows(x) else x for x in parts))
+            case ops.MatMul(), (rows, weight) if _is_dense(weight):
+                unit = target.unit_for_pair(rows.dtype.arithmetic.value, weight.dtype.arithmetic.value)
+                return tensor.with_inputs(rows, panels(weight, tensor.dtype, unit.k if unit else 1))
+            case ops.Gather((None, int())), (table, *indices) if (table.shape, table.dtype) in multiplied:
+                tied = _is_dense(table) and table.dtype.is_float
+                return tensor.with_inputs(panels(table, table.dtype), *indices) if tied else None
+        return None
 
     return graph.rewrite(rule)
+
+
+def _is_dense(x: Tensor) -> bool:
+    return isinstance(x.op, ops.Constant) and x.op.stored == x.shape and x.size != 1
+
+
+def _has_rows(x: Tensor) -> bool:
+    """Whether it is a constant that is not one row repeated."""
+    return isinstance(x.op, ops.Constant) and x.op.stored[0] > 1
 
 
 def _through_panels(weight: Tensor, lanes: int, depth: int = 1) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from trivet.compiler.ir import (
@@ -22,7 +22,8 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.kernels.contract.cpu import CpuMainloop, RowTile, column_blocks, stores_columns
-from trivet.compiler.kernels.contract.cpu_columns import unit_of
+from trivet.compiler.kernels.contract.cpu_codes import CodesInRegisters, longest_run
+from trivet.compiler.kernels.contract.cpu_columns import Panels, unit_of
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.cpu.edges import trimmed
 from trivet.compiler.kernels.cpu.microkernel import CpuCosts, lanes_of, register_blocks
@@ -31,6 +32,8 @@ from trivet.compiler.kernels.problem import balanced_tile
 from trivet.targets import Target
 
 _MOST_PACKED_BYTES = 2048  # Of a row.
+_MOST_RUN = 128
+_MOST_UNPACKED = 4  # Vectors at a time. Each takes two more registers.
 
 
 @dataclass(frozen=True)
@@ -39,24 +42,31 @@ class CpuGemm(CpuMainloop):
 
     @classmethod
     def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
+        """A lone block of rows reuses no columns, so it takes all of K in one step."""
         if not target.is_cpu:
             return
         (_, m, n, _), (_, most_m, _, most_k) = problem.shape, problem.capacities
         unit, packs = unit_of(problem, target), _packs_rows(problem, target)
-        lanes, transposes = unit.lanes, stores_columns(problem)
-        for mr, nr in register_blocks(target, m, ceil_div(n, lanes), spare=not unit.is_fused):
+        lanes, transposes, together = unit.lanes, stores_columns(problem), _k_multiple(problem, target)
+        vectors = min(ceil_div(n, lanes), _MOST_UNPACKED) if problem.packed else ceil_div(n, lanes)
+        for mr, nr in register_blocks(target, m, vectors, spare=not unit.is_fused):
             multiple = math.lcm(mr, lanes) if transposes else mr
             if is_static(problem.domain[1]):
                 blocks_m = {balanced_tile(m, most, multiple) for most in (32, 64, 144, 288)}
             else:  # The last tile is trimmed to the rows that there are.
                 blocks_m = {round_up(min(most, most_m), multiple) for most in (32, 64, 144, 288)}
             for block_m, (block_n, most) in itertools.product(sorted(blocks_m), column_blocks(problem, target, nr)):
-                most_packed = _MOST_PACKED_BYTES // unit.lhs.itemsize
-                block_k = _even_steps(most_k, problem.lhs_run, min(most, most_packed) if packs else most)
-                block_k = round_up(block_k, unit.depth)
-                elements = packs * block_m * block_k + block_n * block_k + block_m * block_n
-                if elements * problem.dtype.arithmetic.itemsize <= target.shared_bytes // 2:
-                    yield cls(block_n, block_k, mr, nr, block_m)
+                most = min(most, _MOST_PACKED_BYTES // unit.lhs.itemsize) if packs else most
+                stepped = cls(block_n, round_up(_even_steps(most_k, problem.lhs_run, most), together), mr, nr, block_m)
+                whole = replace(stepped, block_k=round_up(most_k, together))
+                streams = block_m == mr and whole.column_tile(problem, target) in (Panels, CodesInRegisters)
+                if streams and packs * round_up(mr, lanes) * most_k * unit.sums.itemsize <= target.shared_bytes // 2:
+                    yield whole
+                elif stepped._scratch_elements(packs) * unit.sums.itemsize <= target.shared_bytes // 2:
+                    yield stepped
+
+    def _scratch_elements(self, packs: bool) -> int:
+        return (packs * self.block_m + self.block_n) * self.block_k + self.block_m * self.block_n
 
     def tile_rows(self) -> int:
         return self.block_m
@@ -79,10 +89,16 @@ class CpuGemm(CpuMainloop):
         return self._estimate(problem, target, c, tiles, rows, loading)
 
 
+def _k_multiple(problem: ContractProblem, target: Target) -> int:
+    """How many elements along K are taken together: those of one multiply-add, or some codes that share a scale."""
+    return math.gcd(longest_run(problem.packed), _MOST_RUN) if problem.packed else unit_of(problem, target).depth
+
+
 def _packs_rows(problem: ContractProblem, target: Target) -> bool:
     """It must if they are no array, or have to be widened, or to be padded with zeros."""
     unit = unit_of(problem, target)
-    suits = problem.dtype.arithmetic is unit.lhs and divides(unit.depth, problem.domain[3])
+    multiple = longest_run(problem.packed) if problem.packed else unit.depth
+    suits = problem.dtype.arithmetic is unit.lhs and divides(multiple, problem.domain[3])
     return not (suits and has_plain_rows(problem.lhs))
 
 

@@ -1,0 +1,127 @@
+"""Weights of 2, 4 or 8 bits on a CPU. They lie in panels of words, and are multiplied as floats, so nothing is rounded.
+
+If many rows will meet them, each step unpacks them into a tile. For a few rows they are unpacked in registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from trivet.compiler.ir import F32, ZERO, Const, Expr, Size, bitcast, ceil_div, loads
+from trivet.compiler.ir.kernel import Store
+from trivet.compiler.kernels.contract.cpu_columns import Call, ColumnTile, PackedColumns
+from trivet.compiler.kernels.contract.packed import PackedOperand
+from trivet.compiler.kernels.contract.problem import ContractProblem
+from trivet.compiler.kernels.cpu.microkernel import CpuCosts
+from trivet.compiler.kernels.problem import LoadFunction
+from trivet.compiler.kernels.vectors import write
+
+
+def longest_run(packed: PackedOperand) -> int:
+    """A *run* is some adjacent codes that share a scale. A row is a whole number of them."""
+    return math.gcd(packed.block, packed.words.parameters[-1].capacity * packed.layout.per_word)
+
+
+def _centred(word: Expr, bits: int, number: int, zero: Expr, whole: bool) -> Expr:
+    """The code of that number in a word, less `zero`. If that is `whole`, it takes two instructions.
+
+    Half of the word is put under ones. A mask then keeps the code, and of those ones the exponent that makes its lowest
+    bit worth 1.
+    """
+    upper, shift = divmod(number * bits, 16)
+    half, exponent = (word >> 16 if upper else word) | 0xFFFF0000, 23 - shift
+    biased = bitcast(half & ((127 + exponent) << 23 | (2**bits - 1) << shift), F32)
+    return biased - (zero + 2**exponent) if whole else biased - 2**exponent - zero
+
+
+def _is_whole(zero: Expr) -> bool:
+    return zero.value % 1 == 0 if isinstance(zero, Const) else not any(x.dtype.is_float for x in loads(zero))
+
+
+class _Unpacking(ColumnTile):
+    """Goes through a step's codes for one block of columns, run by run and word by word."""
+
+    @property
+    def _packed(self) -> PackedOperand:
+        assert self._problem.packed is not None
+        return self._problem.packed
+
+    @property
+    def _run(self) -> int:
+        return math.gcd(longest_run(self._packed), self._s.block_k)
+
+    def _runs(self, step: Expr, count: Size, panels: list[Expr]) -> Iterator[tuple[Expr, list[Expr], list[Expr]]]:
+        """Open the loop. It gives a run's start within the step, and each panel's scales and zero points."""
+        b, packed = self._b, self._packed
+        for run in b.serial(ceil_div(count, self._run)):
+            block = b.let("block", (step * self._s.block_k + run * self._run) // packed.block, packed.scales.shape[-1])
+            scales, zeros = (self._vectors(x, panels, block) for x in (packed.scales, packed.zeros))
+            yield run * self._run, list(map(self._hold, scales)), list(map(self._hold, zeros))
+
+    def _codes(
+        self, step: Expr, start: Expr, panels: list[Expr], zeros: list[Expr]
+    ) -> Iterator[tuple[Expr, list[Expr]]]:
+        """Open the loop over a run's words. For each position it gives the codes less their zero points."""
+        packed, bits, per_word = self._packed, self._packed.layout.bits, self._packed.layout.per_word
+        whole = _is_whole(packed.zeros.value)
+        for word in self._b.serial(self._run // per_word):
+            words = self._vectors(packed.words, panels, (step * self._s.block_k + start) // per_word + word)
+            for number in range(per_word):
+                codes = [_centred(x, bits, number, zero, whole) for x, zero in zip(words, zeros, strict=True)]
+                yield start + word * per_word + number, codes
+
+    def _vectors(self, matrix: LoadFunction, panels: list[Expr], position: Expr) -> list[Expr]:
+        for start in loads(matrix(self._matrix, panels[0], ZERO)):
+            self._stream(start, matrix.parameters[-1].capacity, position)
+        return [matrix(self._matrix, column + self._lane, position) for column in panels]
+
+    def _hold(self, vector: Expr) -> Expr:
+        if self._lane not in vector.free:
+            return vector
+        held = self._b.private("held", F32, self._lanes)[self._lane]
+        write(self._b, [Store(held, vector)], self._lane)
+        return held
+
+
+class CodesInTile(_Unpacking, PackedColumns):
+    @staticmethod
+    def cycles(problem: ContractProblem, c: CpuCosts) -> tuple[float, float]:
+        return c.unpack_cycles + c.accumulator_cycles, 0
+
+    def begin_step(self, step: Expr, count: Size) -> None:
+        b, nr, lanes = self._b, self._s.nr, self._lanes
+        for j in b.serial(self._s.block_n // (nr * lanes)):
+            panels = self._panels(j)
+            for start, scales, zeros in self._runs(step, count, panels):
+                for position, codes in self._codes(step, start, panels, zeros):
+                    for lane in b.vector(self._lane):
+                        for v, (code, scale) in enumerate(zip(codes, scales, strict=True)):
+                            b.store(self._tile.at(position, (j * nr + v) * lanes + lane), code * scale)
+
+
+class CodesInRegisters(_Unpacking):
+    """The microkernel sums a run's products with the bare codes, and only those sums are scaled."""
+
+    @staticmethod
+    def cycles(problem: ContractProblem, c: CpuCosts) -> tuple[float, float]:
+        return 0, c.unpack_cycles
+
+    def accumulate(self, call: Call) -> None:
+        b, nr, lanes, microkernel, panels = self._b, self._s.nr, self._lanes, self._microkernel, self._panels(call.j)
+        vectors, partial = b.private("codes", F32, nr * lanes), b.private("partial", F32, len(call.sums) * lanes)
+        with b.when(call.step.equals(0)):
+            microkernel.clear()
+            microkernel.store(call.sums)
+        for start, scales, zeros in self._runs(call.step, call.count, panels):
+            microkernel.clear()
+            for position, codes in self._codes(call.step, start, panels, zeros):
+                for lane in b.vector(self._lane):
+                    for v, code in enumerate(codes):
+                        b.store(vectors[v * lanes + lane], code)
+                microkernel.update(call.lhs(position), [vectors[v * lanes] for v in range(nr)])
+            microkernel.store([partial[n * lanes] for n in range(len(call.sums))])
+            for lane in b.vector(self._lane):
+                for n, place in enumerate(call.sums):
+                    total = place.buffer[place.index + lane]
+                    b.store(total, total + partial[n * lanes + lane] * scales[n % nr])
