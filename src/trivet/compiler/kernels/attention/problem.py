@@ -2,43 +2,57 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from trivet.compiler.graph.score import Band
 from trivet.compiler.ir import (
+    INDEX,
     ZERO,
+    Apply,
+    Assert,
+    Buffer,
+    Const,
     DType,
     Expr,
     Load,
     Shape,
     Size,
+    Var,
     as_expr,
     as_size,
     ceil_div,
     clamp,
+    coordinates,
     guarded,
+    inside,
     is_static,
     larger,
     loads,
+    masked,
     maximum,
     minimum,
     product,
+    rewrite,
     select,
     static,
     stride,
     substitute,
     unflatten,
     value_at,
+    walk,
 )
 from trivet.compiler.ir.affine import alignment
 from trivet.compiler.ir.builder import Builder
-from trivet.compiler.kernels.problem import LoadFunction, MainloopProblem
+from trivet.compiler.kernels.problem import LoadFunction, MainloopProblem, StoreFunction
 from trivet.compiler.kernels.tma import TiledTmaOperand
 from trivet.compiler.kernels.vectors import is_column_major
 
 _CACHED_BYTES = 32 << 20  # Of keys and values: about what stays in an L2 cache.
+_TYPICAL_PAST = 1024  # The keys before the first query, where the data decides that.
+_LARGEST_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,7 @@ class AttentionProblem(MainloopProblem):
     """`store(head, i, c, sum over j of softmax(score(head, i, j, q(head, i, :) . k(head, j, :))) * v(head, c, j))`."""
 
     template = "attention"
-    depends_on_size = *MainloopProblem.depends_on_size, "keys_seen"
+    depends_on_size = *MainloopProblem.depends_on_size, "keys_seen", "grouped"
 
     dtype: DType
     q: LoadFunction
@@ -55,6 +69,7 @@ class AttentionProblem(MainloopProblem):
     score: LoadFunction
     band: Band
     zero_nans: bool
+    stacked: int = 1  # So many adjacent queries are one position of the band: see `grouped`.
 
     @property
     def domain(self) -> Shape:
@@ -104,16 +119,104 @@ class AttentionProblem(MainloopProblem):
 
         return round(sum(map(registers, loads(self.score.value))))
 
+    # ---- Heads ----
+
+    @functools.cached_property
+    def group(self) -> int:
+        """How many adjacent heads have the same keys, values and band."""
+        head, shared = self.score.parameters[0], (self.k.value, self.v.value, self.band.exempt, *self.band.bounds)
+
+        def is_shared(size: int) -> bool:
+            member = Var("member", size, depth=1)
+            number = Var("group", head.size // size) * size + member
+            return not any(member in substitute(x, {head: number}).free for x in shared)
+
+        heads = alignment(as_expr(head.size))
+        return next(n for n in range(_LARGEST_GROUP, 0, -1) if heads % n == 0 and (n == 1 or is_shared(n)))
+
+    @functools.cached_property
+    def grouped(self) -> Self:
+        """The same with a group as one head, so that one read serves it. Each query is a row for each of its heads."""
+        if (group := self.group) == 1:
+            return self
+        (head, query, *_), (heads, queries, *_) = self.score.parameters, self.domain
+        number, row = outer = coordinates([as_size(heads // group), as_size(queries * group)])
+        stacking: dict[Var, Expr] = {head: number * group + row % group, query: row // group}
+
+        def by_row(x: LoadFunction) -> LoadFunction:
+            return LoadFunction((*outer, *x.parameters[2:]), substitute(x.value, stacking))
+
+        def shared(x: LoadFunction) -> LoadFunction:
+            return LoadFunction((number, *x.parameters[1:]), substitute(x.value, {head: number * group}))
+
+        k, v, rest = shared(self.k), shared(self.v), self.store.parameters[2:]
+        store = StoreFunction((*outer, *rest), tuple(self.store(stacking[head], stacking[query], *rest)))
+        limits = self.limits and (ceil_div(self.limits[0], group), self.limits[1] * group, *self.limits[2:])
+        q, score, band = by_row(self.q), by_row(self.score), self.band.bound(stacking)
+        return replace(self, store=store, q=q, k=k, v=v, score=score, band=band, stacked=group, limits=limits)
+
+    def for_head(self, b: Builder, head: Expr, *, checked: bool = True) -> Self:
+        """The same for one head, with what its data decides loaded here and now: its slot in a cache, and its band."""
+        parameter, loaded = self.score.parameters[0], dict[Expr, Expr]()
+
+        def is_datum(x: Expr) -> bool:
+            is_index = isinstance(x, Apply) and x.op == "cast" and x.dtype is INDEX
+            return is_index and x.free <= {parameter} and bool(loads(x))
+
+        roots = self.k.value, self.v.value, *self.band.bounds
+        for x in filter(is_datum, walk(roots, lambda x: not is_datum(x))):
+            datum = substitute(x if checked else _unchecked(x), {parameter: head})
+            loaded[x] = b.let("datum", datum - x.lo, x.hi - x.lo + 1) + x.lo
+        if not loaded:
+            return self
+        k, v, score = (replace(x, value=substitute(x.value, loaded)) for x in (self.k, self.v, self.score))
+        problem = replace(self, k=k, v=v, score=score, band=self.band.bound(loaded))
+        return problem.up_to(b, problem.span(head, ZERO, self.domain[1])[1]) if self.band.is_data else problem
+
+    def up_to(self, b: Builder, length: Expr) -> Self:
+        """The same without the keys from there on."""
+        length = clamp(length, 0, self.length)
+        return replace(self, band=replace(self.band, length=b.let("length", length, length.hi + 1)))
+
+    @property
+    def length(self) -> Size:
+        """After `for_head`, the keys and values from here on are stale, or do not exist."""
+        return self.band.length if isinstance(self.band.length, Var) else self.domain[2]
+
+    def query(self, head: Expr, row: Expr, d: Expr) -> Expr:
+        """This and the next two give zero outside their matrices."""
+        return masked(self.q(head, row, d), inside((row, d), self.q.shape[1:]))
+
+    def key(self, head: Expr, key: Expr, d: Expr) -> Expr:
+        return masked(self.k(head, key, d), inside((key, d), (self.length, self.head_dim)))
+
+    def value(self, head: Expr, d: Expr, key: Expr) -> Expr:
+        return masked(self.v(head, d, key), inside((d, key), (self.value_dim, self.length)))
+
     # ---- The band ----
+
+    @property
+    def typical_data(self) -> dict[Buffer, int]:
+        """For each buffer that the band's bounds are loaded from, a typical element."""
+        _, queries, keys, _ = self.sizes
+        past = min(max(keys - queries // self.stacked, 1), _TYPICAL_PAST)
+        return {load.buffer: past for load in loads(*self.band.bounds)}
 
     @functools.cached_property
     def keys_seen(self) -> tuple[float, int]:
         """How many keys a query sees at the typical sizes: on average, and at most."""
-        (_, queries, keys, _), lower, upper = self.sizes, self.band.lower, self.band.upper
-        query = np.arange(queries)
-        start = 0 * query if lower is None else (query + value_at(lower, self.point)).clip(0, keys)
-        stop = keys if upper is None else (query + value_at(upper, self.point) + 1).clip(start, keys)
+        (_, queries, keys, _), data = self.sizes, self.typical_data
+        band = self.band.bound({x: Const(data[x.buffer], x.dtype) for x in loads(*self.band.bounds)})
+        query, lower, upper = np.arange(queries) // self.stacked, band.lower, band.upper
+        if upper is None and band.length is not None:
+            keys = min(max(self._typical_bound(band.length), queries // self.stacked), keys)
+        start = 0 * query if lower is None else (query + self._typical_bound(lower)).clip(0, keys)
+        stop = keys if upper is None else (query + self._typical_bound(upper) + 1).clip(start, keys)
         return float(np.mean(stop - start)), int(np.max(stop - start))
+
+    def _typical_bound(self, bound: Size) -> int:
+        bound = _unchecked(as_expr(bound))
+        return value_at(substitute(bound, dict.fromkeys(bound.free, ZERO)), self.point)
 
     def typical_steps(self, block_m: int, block_n: int) -> tuple[float, int]:
         """About how many steps a tile of queries takes: on average, and at most."""
@@ -121,7 +224,7 @@ class AttentionProblem(MainloopProblem):
         if not self.band:
             return every, every
         edges = sum(bound is not None for bound in (self.band.lower, self.band.upper))
-        overhang = edges * (min(block_m, self.sizes[1]) + block_n - math.gcd(block_m, block_n)) / 2
+        overhang = edges * (min(block_m, self.sizes[1]) / self.stacked + block_n - math.gcd(block_m, block_n)) / 2
         return min(max((mean + overhang) / block_n, 1), every), min(math.ceil((most + overhang + 1) / block_n), every)
 
     def tile_at(self, number: Expr, block_m: int) -> tuple[Expr, Expr]:
@@ -143,36 +246,50 @@ class AttentionProblem(MainloopProblem):
         most = max(1, _CACHED_BYTES // max(elements * self.dtype.itemsize, 1))
         return extent if heads <= most else next(n for n in range(most, 0, -1) if alignment(as_expr(extent)) % n == 0)
 
-    def steps(self, head: Expr, first: Expr, block_m: int, block_n: int) -> tuple[Expr, Expr]:
-        """The range of steps of `block_n` keys that `block_m` queries from `first` on must take. It is never empty."""
-        band, every = self.band, as_expr(larger(ceil_div(self.extents[2], block_n), 1))
-        stop = every
+    def span(self, head: Expr, first: Expr, rows: Size) -> tuple[Expr, Expr]:
+        """The range of keys that so many queries from `first` on may see. Its end may come before its start."""
+        band, keys = self.band, as_expr(self.length)
+        start = ZERO if band.lower is None else maximum(first // self.stacked + band.lower, 0)
+        stop = keys if band.length is None else minimum(band.length, keys)
         if band.upper is not None:
-            stop = clamp((maximum(first + block_m + band.upper, 0) + block_n - 1) // block_n, 1, every)
-        start = ZERO if band.lower is None else minimum(maximum(first + band.lower, 0) // block_n, stop - 1)
-        if band.unbanded is None:
-            return start, stop
-        exempt = first < substitute(band.exempt, {self.score.parameters[0]: head})
-        return select(exempt, 0, start), select(exempt, every, stop)
+            stop = minimum(maximum(first + rows - 1, 0) // self.stacked + band.upper + 1, stop)
+        exempt = first // self.stacked < substitute(band.exempt, {self.score.parameters[0]: head})
+        return select(exempt, 0, start), select(exempt, keys, maximum(stop, 0))
 
-    def let_steps(self, b: Builder, head: Expr, first: Expr, block_m: int, block_n: int) -> tuple[Expr, Size]:
+    def steps(self, head: Expr, first: Expr, block_m: int, block_n: int, skew: Size = 0) -> tuple[Expr, Expr]:
+        """The range of steps of `block_n` keys that `block_m` queries from `first` on must take. It is never empty.
+
+        Step 0 starts `skew` keys before the first.
+        """
+        every = as_expr(larger(ceil_div(self.extents[2], block_n), 1))
+        if not self.band:
+            return ZERO, every
+        start, stop = self.span(head, first, block_m)
+        stop = clamp((stop + skew + block_n - 1) // block_n, 1, every)
+        return minimum((start + skew) // block_n, stop - 1), stop
+
+    def let_steps(
+        self, b: Builder, head: Expr, first: Expr, block_m: int, block_n: int, skew: Size = 0
+    ) -> tuple[Expr, Size]:
         """The first of those steps and their number, worked out here and now."""
-        start, stop = self.steps(head, first, block_m, block_n)
+        start, stop = self.steps(head, first, block_m, block_n, skew)
         if not self.band:
             return start, as_size(stop)
         start = b.let("start", start, stop.hi)
         return start, b.let("more", stop - start - 1, stop.hi) + 1 if stop.hi > 1 else 1
 
-    def is_edge(self, first: Expr, first_key: Expr, block_m: int, block_n: int) -> Expr:
-        """Whether some of these keys are hidden from some of these queries, or lie past the end."""
-        within = self.band.covers(first, first_key, block_m, block_n)
-        return ~(within & (first_key + block_n <= self.domain[2]))
+    def is_edge(self, first: Expr, first_key: Expr, block_m: int, block_n: int, *, ragged: bool = True) -> Expr:
+        """Whether some of these keys are hidden from some of these queries, or do not exist."""
+        top, bottom = first // self.stacked, (first + block_m - 1) // self.stacked
+        within = self.band.covers(top, first_key, bottom - top + 1, block_n) & (first_key >= 0)
+        return ~(within & (first_key + block_n <= self.domain[2]) if ragged else within)
 
     def visible(self, query: Expr) -> tuple[Expr, Expr]:
         """The range of keys whose scores count. The others score minus infinity."""
-        band, keys = self.band if self.band.unbanded is None else Band(), as_expr(self.domain[2])
-        start = ZERO if band.lower is None else query + band.lower
-        return start, keys if band.upper is None else minimum(query + band.upper + 1, keys)
+        band, keys = self.band if self.band.unbanded is None else Band(), as_expr(self.length)
+        start = ZERO if band.lower is None else query // self.stacked + band.lower
+        stop = keys if band.upper is None else minimum(query // self.stacked + band.upper + 1, keys)
+        return maximum(start, 0) if band.is_data else start, stop
 
     def scores(self, head: Expr, query: Expr, key: Expr, dot: Expr, *, ragged: bool = True) -> tuple[Expr, Expr]:
         """The score of a visible key, away from any edge and at one. Unless `ragged`, no key is past the end."""
@@ -182,9 +299,18 @@ class AttentionProblem(MainloopProblem):
         query = minimum(query // rows, larger(queries // rows - 1, 0)) * rows + query % rows
         inner, edge = self.score.value, self.score.value if self.band.unbanded is None else self.band.unbanded
         inner, edge = (LoadFunction(self.score.parameters, x)(head, query, key, dot) for x in (inner, edge))
-        return (guarded(inner, key < keys), guarded(edge, key < keys)) if ragged else (inner, edge)
+        exists = inside([key], [keys]) if ragged else key >= 0
+        return guarded(inner, exists), guarded(edge, exists)
 
     def masked_score(self, head: Expr, query: Expr, key: Expr, dot: Expr, *, whole: bool) -> Expr:
         """The score for any query and key of a tile. A `whole` tile has no edge, and so needs no mask."""
         (inner, edge), (start, stop) = self.scores(head, query, key, dot, ragged=not whole), self.visible(query)
         return inner if whole else select((key >= start) & (key < stop), edge, -math.inf)
+
+    def normalised(self, output: Expr, total: Expr, reciprocal: Expr) -> Expr:
+        """An element of the result, given the sum of its row's probabilities."""
+        return select(total > 0 if self.zero_nans else as_expr(self.domain[2]) > 0, output * reciprocal, 0)
+
+
+def _unchecked(value: Expr) -> Expr:
+    return rewrite(value, lambda x: x.value if isinstance(x, Assert) else x)

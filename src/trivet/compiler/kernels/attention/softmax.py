@@ -1,7 +1,7 @@
-"""The online softmax and the epilogue, which both mainloops of attention share.
+"""The online softmax and the epilogue, which attention's mainloops for GPUs share.
 
 Each row keeps its running maximum and the running sum of its probabilities, and the output so far is rescaled whenever
-the maximum grows. A subgroup owns whole rows, so subgroups never need to communicate.
+the maximum grows. A subgroup has a state of its own for each of its rows, so subgroups never wait for each other.
 """
 
 import math
@@ -24,7 +24,6 @@ from trivet.compiler.ir import (
     Operand,
     Var,
     apply,
-    as_expr,
     bitcast,
     clamp,
     inside,
@@ -34,11 +33,12 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Store
 from trivet.compiler.ir.mathlib import LOG2_E
+from trivet.compiler.kernels.attention.merge import STATISTICS, Partial
 from trivet.compiler.kernels.attention.problem import AttentionProblem
 from trivet.compiler.kernels.combine import Combine, all_reduce, horizontal
 from trivet.compiler.kernels.mma import AccumulatorIndex, TiledMma
 from trivet.compiler.kernels.tiles import Tile
-from trivet.compiler.kernels.vectors import fetch, write
+from trivet.compiler.kernels.vectors import copy_vector, fetch, write
 
 
 class OnlineSoftmax:
@@ -64,7 +64,7 @@ class OnlineSoftmax:
         """
         b, index = self._b, AccumulatorIndex(self._b, qk, qk.run)
         accumulator, elem = qk.accumulator(index.i, index.j), index.elem
-        problem, to_base_two = _in_base_two(self._problem)
+        problem, factor = _in_base_two(self._problem)
         query, key = self._first + index.row, first_key + index.column
         inner, masked = problem.scores(self._head, query, key, accumulator, ragged=ragged)
         masked = inner if edge is FALSE else masked
@@ -103,8 +103,8 @@ class OnlineSoftmax:
                 (top,) = all_reduce(b, maximum, [set_and_reduce(accumulator, maximum, -math.inf)], qk.lanes_per_row)
                 top = b.let("top", maximum(self._max[i], top))
                 shift = b.let("shift", select(top > -math.inf, top, 0))  # So far, the row may be wholly masked.
-                exponent = _exponent(b, shift, to_base_two, problem.dtype)
-                b.store(self._rescale[i], apply("exp2", (self._max[i] - shift) * to_base_two))
+                exponent = _exponent(b, shift, factor, problem.dtype)
+                b.store(self._rescale[i], apply("exp2", (self._max[i] - shift) * factor))
                 b.store(self._max[i], top)
                 probability = _truncate(apply("exp2", exponent(accumulator)), qk.config.operand)
                 b.store(self._sum[i], self._sum[i] * self._rescale[i] + set_and_reduce(probability, operator.add, 0))
@@ -124,7 +124,7 @@ class OnlineSoftmax:
     def finish(self) -> None:
         """Divide each row by the sum of its probabilities, and run the epilogue."""
         b, problem, pv, index = self._b, self._problem, self._pv, self._index
-        vector, elem, (_, queries, keys, _) = index.vector, index.elem, problem.domain
+        vector, elem, queries = index.vector, index.elem, problem.domain[1]
         if paired := b.target.subgroup_ops and pv.run == 2 and vector.capacity % 2 == 0:
             vector, elem = b.var("j", vector.capacity // 2), b.var("elem", 4)
         for i in index.rows():
@@ -132,10 +132,25 @@ class OnlineSoftmax:
             scale = b.let("scale", 1 / total)
             for _ in b.unrolled(vector):
                 column, output = self._exchange(i, vector, elem) if paired else (index.column, self._output(i, index.j))
-                result = select(total > 0 if problem.zero_nans else as_expr(keys) > 0, output * scale, 0)
+                result = problem.normalised(output, total, scale)
                 at = self._first + index.row, column
                 in_bounds = inside(at, (queries, problem.value_dim))
                 write(b, problem.store(self._head, *at, result, where=in_bounds), elem)
+
+    def store_partials(self, at: Callable[[Expr, Expr], Partial], rows: int) -> None:
+        """Store the state of the first few rows, to be merged with that of other keys."""
+        b, pv, index = self._b, self._pv, self._index
+        pair, elem = b.private("statistics", F32, STATISTICS), b.var("elem", STATISTICS)
+        for i in index.rows():
+            (total,) = all_reduce(b, operator.add, [self._sum[i]], pv.lanes_per_row)
+            with b.when(index.row < rows):
+                statistics, outputs = at(index.row, index.column)
+                b.store(pair[0], self._max[i])
+                b.store(pair[1], total)
+                with b.when((b.lane % pv.lanes_per_row).equals(0)):
+                    copy_vector(b, statistics.buffer[statistics.index + elem], pair[elem], elem)
+                for _ in b.unrolled(index.vector):
+                    copy_vector(b, outputs, self._output(i, index.j), index.elem)
 
     def _exchange(self, i: Expr, vector: Var, elem: Var) -> tuple[Expr, Expr]:
         """Neighbouring lanes swap a pair of outputs. Each then has four adjacent ones, so stores fill whole sectors."""
@@ -162,6 +177,11 @@ def _truncate(probability: Expr, operand: DType) -> Expr:
     """Drop the bits that the operand type would lose. Dividing by a sum of such values cancels most of the loss."""
     lost = {F16: 13, BF16: 16}.get(operand)
     return bitcast(bitcast(probability, I32) & -(1 << lost), F32) if lost else probability
+
+
+def to_base_two(problem: AttentionProblem) -> float:
+    """The factor that makes the difference of two maxima fit for `exp2`."""
+    return _in_base_two(problem)[1]
 
 
 def _in_base_two(problem: AttentionProblem) -> tuple[AttentionProblem, float]:

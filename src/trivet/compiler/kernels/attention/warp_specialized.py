@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trivet.compiler.ir import (
@@ -15,6 +15,7 @@ from trivet.compiler.ir import (
     Const,
     Expr,
     Size,
+    as_expr,
     capacity,
     ceil_div,
     clamp,
@@ -63,11 +64,18 @@ class _Ring:
         """The box that starts at this column."""
         return self._tiles.stage(step % self.stages * len(self.boxes) + left // self._width)
 
-    def load(self, step: Expr, head: Expr, first_token: Expr) -> None:
-        self.pipeline.producer_acquire(step, len(self.boxes) * self._tiles.layout.nbytes)
-        for left, _ in self.boxes:
-            at = self._operand.coordinates(head, first_token, ZERO, Const(left))
-            self._b.emit(w.TmaLoad(self.tile(step, left).at(ZERO, ZERO), self.pipeline.full(step), self._map, *at))
+    def loader(self, head: Expr) -> Callable[[Expr, Expr], None]:
+        """A function that starts a step's loads, given its first token. The head's place is found only once."""
+        b, axes = self._b, self._operand.batch_axes
+        operand = replace(self._operand, batch_axes=tuple(replace(x, value=b.let("matrix", x(head))) for x in axes))
+
+        def load(step: Expr, first_token: Expr) -> None:
+            self.pipeline.producer_acquire(step, len(self.boxes) * self._tiles.layout.nbytes)
+            for left, _ in self.boxes:
+                at = operand.coordinates(head, first_token, ZERO, Const(left))
+                b.emit(w.TmaLoad(self.tile(step, left).at(ZERO, ZERO), self.pipeline.full(step), self._map, *at))
+
+        return load
 
 
 class _AttentionMma(WarpgroupMma):
@@ -107,8 +115,10 @@ class _AttentionMma(WarpgroupMma):
 
 class _QueryTile(NamedTuple):
     number: Expr  # Among this workgroup's.
+    problem: AttentionProblem  # For its head.
     head: Expr
     first: Expr
+    skew: Size  # TMA can't mask stale values, so the steps end where the keys do, and may start before the first.
     last_step: Expr  # Steps run from the last key to the first, so that only the first can be ragged.
     steps: Size
     taken: Expr  # The steps of the workgroup's earlier tiles.
@@ -154,20 +164,24 @@ class _AttentionWorkgroup:
             b.store(counter, 0)
         for n in b.serial(strided_count(self._count, place(self._count // groups), groups)):
             head, first = problem.tile_at(b.let("tile", n * groups + place(n), self._count), s.block_m)
-            start, steps = problem.let_steps(b, head, first, s.block_m, s.block_n)
+            own, skew = problem.for_head(b, head), as_expr(0)
+            if problem.band.is_data:
+                skew = b.let("skew", -own.span(head, first, s.block_m)[1] % s.block_n, s.block_n)
+            start, steps = own.let_steps(b, head, first, s.block_m, s.block_n, skew)
             if counter is None:
                 taken = n * steps
             else:
                 taken = b.let("taken", clamp(counter, 0, self._most_steps).to(INDEX), self._most_steps)
                 b.store(counter, taken + steps)
-            yield _QueryTile(n, head, first, start + steps - 1, steps, taken)
+            yield _QueryTile(n, own, head, first, skew, start + steps - 1, steps, taken)
 
     def _produce(self) -> None:
         for tile in self._tiles():
-            self._q.load(tile.number, tile.head, tile.first)
+            load_queries, *loaders = (ring.loader(tile.head) for ring in (self._q, self._k, self._v))
+            load_queries(tile.number, tile.first)
             for j in self._b.serial(tile.steps):
-                for ring in self._k, self._v:
-                    ring.load(tile.taken + j, tile.head, (tile.last_step - j) * self._s.block_n)
+                for load in loaders:
+                    load(tile.taken + j, (tile.last_step - j) * self._s.block_n - tile.skew)
 
     def _consume(self, subgroup: Expr) -> None:
         """A warpgroup passes over the steps that only the others' queries need."""
@@ -176,7 +190,8 @@ class _AttentionWorkgroup:
             if not (problem.band and s.warpgroups > 1):
                 self._attend(tile, subgroup)
                 continue
-            start, steps = problem.let_steps(b, tile.head, tile.first + subgroup // 4 * WGMMA_M, WGMMA_M, s.block_n)
+            first = tile.first + subgroup // 4 * WGMMA_M
+            start, steps = tile.problem.let_steps(b, tile.head, first, WGMMA_M, s.block_n, tile.skew)
             before = b.let("before", tile.last_step - (start + steps - 1), capacity(tile.steps))
             self._pass_over(tile.taken, before)
             self._attend(tile._replace(last_step=start + steps - 1, steps=steps, taken=tile.taken + before), subgroup)
@@ -195,12 +210,12 @@ class _AttentionWorkgroup:
         mma, overlaps = functools.partial(_AttentionMma, b, problem.dtype, subgroup, 1), s.overlaps(problem)
         pv, ragged = mma(round_up(problem.value_dim, WGMMA_K)), s.last_step(problem)
         probabilities = b.private("probabilities", problem.dtype, (ragged if tile.steps == 1 else s.block_n) // 2)
-        softmax = OnlineSoftmax(b, problem, tile.head, tile.first, pv)
+        softmax = OnlineSoftmax(b, tile.problem, tile.head, tile.first, pv)
 
         def start_scores(qk: _AttentionMma, j: Expr) -> Callable[[None], None]:
-            first_key = (tile.last_step - j) * s.block_n
+            first_key = (tile.last_step - j) * s.block_n - tile.skew
             corner = tile.first + subgroup // 4 * WGMMA_M, first_key, WGMMA_M, 4 * qk.thread_columns
-            edge = problem.is_edge(*corner) if j is ZERO else ~problem.band.covers(*corner)
+            edge = tile.problem.is_edge(*corner, ragged=j is ZERO)
             update = softmax.prepare(qk, first_key, edge, ragged=j is ZERO, early=s.loads_early(problem))
             k.pipeline.consumer_wait(tile.taken + j)
             qk.start_scores(q, tile.number, k, tile.taken + j)

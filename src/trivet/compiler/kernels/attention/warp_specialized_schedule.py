@@ -74,7 +74,7 @@ class WarpSpecializedSchedule(Mainloop[AttentionProblem]):
     def last_step(self, problem: AttentionProblem) -> int:
         """The keys that the last step multiplies. It can be narrower only if their number is fixed."""
         keys = problem.domain[2]
-        is_fixed = isinstance(keys, int) and (not problem.band or keys <= self.block_n)
+        is_fixed = isinstance(keys, int) and (not problem.band or (keys <= self.block_n and not problem.band.is_data))
         return round_up((static(keys) - 1) % self.block_n + 1, WGMMA_K) if is_fixed else self.block_n
 
     @classmethod
