@@ -15,6 +15,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from trivet.compiler.ir import (
     F32,
+    I32,
     TF32,
     TRUE,
     ZERO,
@@ -43,13 +44,16 @@ class MmaConfig:
 
     target: Target
     unit: MatrixUnit
-    operand: DType  # The type of the tiles.
+    operand: DType  # The type of the tiles, or of the first if they differ.
     result: DType
     products: int = 1  # Of the unit, for each pair of fragments. It is 3 if they are split into TF32 parts.
 
     @staticmethod
     @functools.cache  # A cost model asks for each of a problem's schedules.
-    def of(target: Target, dtype: DType) -> MmaConfig:
+    def of(target: Target, dtype: DType, rhs: DType | None = None) -> MmaConfig:
+        """Only 8-bit operands may have two types."""
+        if dtype.itemsize == 1 and (pair := target.unit_for_pair(dtype.value, (rhs or dtype).value)):
+            return MmaConfig(target, pair, dtype, F32 if dtype.is_float else I32)
         unit = target.unit_for(dtype.value, dtype.arithmetic.value)
         return MmaConfig(target, unit, DType(unit.operand or dtype.arithmetic.value).storage, dtype.arithmetic)
 
@@ -62,9 +66,23 @@ class MmaConfig:
         return None
 
     @staticmethod
-    def fastest(target: Target, dtype: DType) -> MmaConfig:
+    def fastest(target: Target, dtype: DType, rhs: DType | None = None) -> MmaConfig:
         """The one with the highest peak rate."""
-        return MmaConfig.tf32x3(target, dtype) or MmaConfig.of(target, dtype)
+        return MmaConfig.tf32x3(target, dtype) or MmaConfig.of(target, dtype, rhs)
+
+    @property
+    def rhs_operand(self) -> DType:
+        return DType(self.unit.rhs_operand) if self.unit.rhs_operand else self.operand
+
+    @property
+    def promotes(self) -> bool:
+        """Whether the unit adds up only a few products at a time, which ordinary additions then accumulate."""
+        return self.products > 1 or self.unit.reduced_precision
+
+    @property
+    def lane_products(self) -> int:
+        """How many products a lane adds in one instruction, if there is no matrix unit."""
+        return 4 if self.operand.itemsize == 1 else 1
 
     @property
     def cost(self) -> float:
@@ -81,7 +99,7 @@ class MmaConfig:
         return TileLayout(self.target, self.operand, rows, block_k, transposed)
 
     def rhs(self, rows: int, block_k: int, *, transposed: bool = False) -> TileLayout:
-        return TileLayout(self.target, self.operand, rows, block_k, transposed)
+        return TileLayout(self.target, self.rhs_operand, rows, block_k, transposed)
 
     def swizzled(self, layout: TileLayout) -> TileLayout:
         """The tile without padding, if `ldmatrix` reads it and its lines allow. `cp.async` fills that much faster."""
@@ -233,7 +251,8 @@ class RegisterMma(TiledMma):
     def start_deferring(self) -> None:
         """Prepare for `accumulate_deferred`. The first multiplication will be of zeros."""
         counts = self._fragments_m * self._layouts.a.elements, self._fragments_n * self._layouts.b.elements
-        self._deferred = [self._b.private("deferred", self.config.operand, count) for count in counts]
+        dtypes = self.config.operand, self.config.rhs_operand
+        self._deferred = [self._b.private("deferred", *each) for each in zip(dtypes, counts, strict=True)]
         for registers in self._deferred:
             self._b.fill(registers, 0)
 
@@ -265,13 +284,13 @@ class RegisterMma(TiledMma):
             for j in b.unrolled(self._fragments_n):
                 c = self.accumulator(i * self._lane_rows, j * self.run)
                 first_a, first_b = start + i * (left.size // height), j * self._layouts.b.elements
-                if self.config.products > 1:
+                if self.config.promotes:
                     b.fill(partial := b.private("partial", F32, self._layout.elements), 0)
-                    for part_a, part_b in tf32.PRODUCTS:
+                    for part_a, part_b in tf32.PRODUCTS if self.config.products > 1 else [(0, 0)]:
                         b.emit(Mma(unit, partial[0], lefts[part_a][first_a], rights[part_b][first_b]))
                     for n in b.vector(partial.size):
                         b.store(c.buffer[c.index + n], c.buffer[c.index + n] + partial[n])
-                elif unit.instruction:
+                elif unit.operand:
                     b.emit(Mma(unit, c, lefts[0][first_a], rights[0][first_b]))
                 else:
                     for k in b.unrolled(unit.k):
@@ -356,7 +375,7 @@ class _OpaqueMma(TiledMma):
             b.barrier("subgroup")
 
     def _fragments(self, role: Literal["a", "b", "c"], count: int) -> Buffer:
-        dtype = self.config.result if role == "c" else self.config.operand
+        dtype = {"a": self.config.operand, "b": self.config.rhs_operand, "c": self.config.result}[role]
         return self._b.private(role, dtype, count, (self._unit, role))
 
     def _load(self, fragment: Load, tile: Tile, row: Expr, k: Expr) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from trivet.compiler.ir import (
-    F16,
     F32,
     TF32,
     TRUE,
@@ -47,7 +46,7 @@ _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # By the number of spatial axes.
 
 
 class StridedArray(NamedTuple):
-    """An array of floats or halves in a buffer. Its axes go outermost first, and one of size 1 has the stride 0."""
+    """An array of floats, halves or bytes. Its axes go outermost first, and one of size 1 has the stride 0."""
 
     buffer: Buffer
     offset: Size
@@ -59,7 +58,7 @@ class StridedArray(NamedTuple):
     def of(value: Expr, axes: Sequence[Expr]) -> StridedArray | None:
         """The array that `value` is an element of, if its index is a sum of multiples of these coordinates."""
         load = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
-        if not (isinstance(load, Load) and load.dtype.arithmetic is F32 and load.guard is TRUE):
+        if not (isinstance(load, Load) and load.dtype.arithmetic in (F32, DType.I8, DType.U8) and load.guard is TRUE):
             return None
         terms, offset = strides_of(load.index)
         strides = tuple(as_size(terms.pop(axis, 0)) for axis in axes)
@@ -82,7 +81,7 @@ class StridedArray(NamedTuple):
         """A map of the array's memory with these sizes and strides, innermost first."""
         itemsize, shape = self.buffer.dtype.itemsize, tuple(size for size, _ in axes)
         strides = tuple(_ALIGNMENT if stride == 0 else itemsize * stride for _, stride in axes[1:])
-        dtype = F16 if self.buffer.dtype.is_half else TF32 if self.rounded else F32
+        dtype = {1: DType.U8, 2: DType.F16, 4: TF32 if self.rounded else F32}[itemsize]
         return TensorMap(parameters.index(self.buffer), itemsize * self.offset, shape, strides, box, dtype=dtype.value)
 
 

@@ -5,7 +5,7 @@ The kernels are persistent: a workgroup computes many tiles of the result, so th
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from trivet.compiler.ir import (
@@ -230,12 +230,42 @@ class WarpgroupMma(RegisterMma):
             self._b.store(self._accumulators[i], Apply("add", (self._accumulators[i], Const(0, F32)), F32))
 
 
-class Tf32x3WarpgroupMma(WarpgroupMma):
+class PromotingWarpgroupMma(WarpgroupMma):
+    """For a `wgmma` whose sums are too coarse to accumulate in. It makes partial sums, of 64 rows at a time."""
+
+    def __init__(self, b: Builder, dtype: DType, subgroup: Expr, wgmmas_m: int, block_n: int) -> None:
+        super().__init__(b, dtype, subgroup, wgmmas_m, block_n)
+        self._partial = b.private("partial", F32, block_n // 2)
+
+    def multiply_rows(self, i: Expr, tiles: Sequence[tuple[Tile, Tile]]) -> None:
+        """Compute the partial sums of the ith instruction's rows from these pairs of tiles, and wait for them."""
+        row, layout = self._first_row + i * WGMMA_M, tiles[0][1].layout
+        steps = [Const(k) for k in range(0, layout.block_k, self._unit.k)]
+        self._sum([(lhs.at(row, k), rhs.at(ZERO, k)) for lhs, rhs in tiles for k in steps], layout.line_bytes)
+
+    def promote(self, i: Expr = ZERO) -> None:
+        """Add the partial sums to the ith instruction's accumulators."""
+        for j in self._b.vector(self._partial.size):
+            total = self._accumulators[i * self._partial.size + j]
+            self._b.store(total, total + self._partial[j])
+
+    def _sum(self, operands: Sequence[tuple[Load, Load]], swizzle_bytes: int, registers: Iterable[Buffer] = ()) -> None:
+        b, partial = self._b, self._partial
+        for buffer in partial, *registers:
+            b.emit(w.FenceOperands(buffer))
+        b.emit(w.WgmmaFence())
+        for number, pair in enumerate(operands):
+            b.emit(w.Wgmma(partial[0], *pair, self._block_n, swizzle_bytes, transposed=False, accumulates=number > 0))
+        self.commit()
+        b.emit(w.WgmmaWait(0))
+        b.emit(w.FenceOperands(partial))
+
+
+class Tf32x3WarpgroupMma(PromotingWarpgroupMma):
     """Three TF32 products for 64 rows of floats: see `tf32.py`. A is split in registers, and B in shared memory."""
 
     def __init__(self, b: Builder, subgroup: Expr, block_n: int) -> None:
         super().__init__(b, F32, subgroup, 1, block_n)
-        self._partial = b.private("partial", F32, self.per_thread)
 
     def split(self, lhs: Tile) -> list[list[Buffer]]:
         """The parts of each fragment of a tile."""
@@ -243,18 +273,8 @@ class Tf32x3WarpgroupMma(WarpgroupMma):
 
     def multiply_parts(self, lhs: list[list[Buffer]], rhs: tuple[Tile, Tile]) -> None:
         """Compute partial sums from both operands' high and low parts, and wait for them."""
-        b, n, swizzle_bytes = self._b, self._block_n, rhs[0].layout.line_bytes
-        for registers in self._partial, *itertools.chain(*lhs):
-            b.emit(w.FenceOperands(registers))
-        b.emit(w.WgmmaFence())
-        for number, ((part_a, part_b), step) in enumerate(itertools.product(tf32.PRODUCTS, range(len(lhs)))):
-            operands = lhs[step][part_a][0], rhs[part_b].at(ZERO, Const(step * self._unit.k))
-            b.emit(w.Wgmma(self._partial[0], *operands, n, swizzle_bytes, transposed=False, accumulates=number > 0))
-        self.commit()
-        b.emit(w.WgmmaWait(0))
-        b.emit(w.FenceOperands(self._partial))
-
-    def promote(self) -> None:
-        """Add the partial sums to the accumulators."""
-        for i in self._b.vector(self.per_thread):
-            self._b.store(self._accumulators[i], self._accumulators[i] + self._partial[i])
+        operands = [
+            (lhs[step][part_a][0], rhs[part_b].at(ZERO, Const(step * self._unit.k)))
+            for (part_a, part_b), step in itertools.product(tf32.PRODUCTS, range(len(lhs)))
+        ]
+        self._sum(operands, rhs[0].layout.line_bytes, itertools.chain(*lhs))

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from trivet.compiler.ir import Apply, Assert, Expr, loads, substitute, walk
+from trivet.compiler.ir import Apply, Assert, Expr, Index, Var, loads, substitute, walk
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Store, map_expressions
+from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.mma import AccumulatorIndex, TiledMma
 from trivet.compiler.kernels.problem import LoadFunction, StoreFunction
 from trivet.compiler.kernels.vectors import fetch_stores, write
@@ -48,6 +49,26 @@ class Epilogue:
             fetched = fetch_stores(b, stores, index.elem, vector)
             for _ in b.unrolled(vector):
                 write(b, fetched, index.elem)
+
+
+def widest_vector(problem: ContractProblem, vector_bytes: int) -> int:
+    """The most adjacent columns that a thread should get. For 8-bit operands they fill one access of the results."""
+    if problem.dtype.itemsize > 1:
+        return vector_bytes // problem.min_itemsize
+    return vector_bytes // min(store.place.dtype.itemsize for store in problem.store.stores)
+
+
+def guarded_stores(store: StoreFunction, index: Index, total: Expr, where: Expr) -> list[Store]:
+    """An epilogue's stores. An operand such as a scale is guarded by its column alone, so that rows share its load."""
+    (*coordinates, _), values = store.parameters, [x.value for x in store.stores]
+    matrix, _, column = coordinates
+    shared = [x for x in loads(*values) if column in x.free and x.free <= {matrix, column}]
+    names = {x: Var(f"shared{number}", dtype=x.dtype) for number, x in enumerate(shared)}
+    operands = (LoadFunction(tuple(coordinates), x).predicated(*index) for x in shared)
+    stores = tuple(Store(x.place, substitute(x.value, dict(names))) for x in store.stores)
+    guarded = StoreFunction(store.parameters, stores)(*index, total, where=where)
+    bound: dict[Expr, Expr] = dict(zip(names.values(), operands, strict=True))
+    return [Store(x.place, substitute(x.value, bound)) for x in guarded]
 
 
 def split_addends(store: StoreFunction) -> tuple[list[LoadFunction], StoreFunction]:

@@ -23,7 +23,7 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel, Store
 from trivet.compiler.kernels.combine import last_to_arrive
-from trivet.compiler.kernels.contract.epilogue import Epilogue
+from trivet.compiler.kernels.contract.epilogue import Epilogue, guarded_stores, widest_vector
 from trivet.compiler.kernels.contract.multistage_schedule import MultistageSchedule, tile_layouts
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.mma import AccumulatorIndex, MmaConfig, RegisterMma, TiledMma
@@ -48,7 +48,7 @@ class MultistageGemm(MultistageSchedule):
         mma = config.tiled_mma(b, s.block_m, s.block_n, s.subgroups_n)
         layouts = tile_layouts(problem.transposed, config, s.block_m, s.block_n, s.block_k)
         lhs, rhs = (layout.allocate(b, "tile", min(s.stages, capacity(steps))) for layout in layouts)
-        width = math.gcd(mma.thread_columns, target.vector_bytes // problem.min_itemsize)
+        width = math.gcd(mma.thread_columns, widest_vector(problem, target.vector_bytes))
 
         def row_of(row: Expr) -> Expr:
             return tile_m * s.block_m + row
@@ -66,7 +66,7 @@ class MultistageGemm(MultistageSchedule):
 
         def stores(row: Expr, column: Expr, total: Expr) -> list[Store]:
             index = row_of(row), column_of(column)
-            return problem.store(matrix, *index, total, where=inside(index, (m, n)))
+            return guarded_stores(problem.store, (matrix, *index), total, inside(index, (m, n)))
 
         copies = copy(lhs, problem.lhs, row_of, m), copy(rhs, problem.rhs, column_of, n)
         early = s.workgroups(problem.shape) <= 2 * target.processors

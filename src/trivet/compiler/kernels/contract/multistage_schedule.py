@@ -46,7 +46,7 @@ class MultistageSchedule(Mainloop[ContractProblem]):
 
     @staticmethod
     def config(problem: ContractProblem, target: Target) -> MmaConfig:
-        return MmaConfig.of(target, problem.dtype)
+        return MmaConfig.of(target, *problem.operand_types)
 
     def defers(self, config: MmaConfig, steps: int) -> bool:
         """Whether each slice's fragments are loaded while the previous one's are multiplied, which takes registers."""
@@ -96,7 +96,8 @@ def tile_layouts(
 
 def _space(config: MmaConfig, shape: GemmShape) -> Iterator[tuple[int, ...]]:
     target, unit = config.target, config.unit
-    max_block_k = (256 if target.cp_async else 512) // config.operand.itemsize if unit.instruction else 32
+    line_bytes = 256 if target.cp_async else 512
+    max_block_k = line_bytes // config.operand.itemsize if unit.instruction else 32 * config.lane_products
     blocks_k = tile_sizes(powers_of_two(16, max_block_k), shape.k, max(unit.k, 16))[-4:]
     stage_counts = (2, 3, 4, 6, 9, 12) if target.cp_async else (1, 2)
     for block_m, block_n, subgroups_m, subgroups_n in _workgroup_tiles(config, shape):
@@ -158,7 +159,8 @@ def _estimate(config: MmaConfig, shape: GemmShape, s: MultistageSchedule, c: Mul
         splitting = (config.products > 1) * fragment_bytes / c.split_bytes_per_cycle
         multiplying = outputs * s.block_k * config.cost / c.matrix_fmas_per_cycle + splitting
     else:
-        multiplying = outputs * s.block_k / c.scalar_fmas_per_cycle + fragment_bytes / c.scalar_operand_bytes_per_cycle
+        instructions = outputs * s.block_k / config.lane_products
+        multiplying = instructions / c.scalar_fmas_per_cycle + fragment_bytes / c.scalar_operand_bytes_per_cycle
     shared_traffic = (fragment_bytes + tile_bytes) / c.shared_bytes_per_cycle
     global_traffic = (tile_bytes + (s.block_m + s.block_n) * c.row_overhead_bytes) / c.global_bytes_per_cycle
     step = math.hypot(multiplying, shared_traffic, global_traffic) + c.step_overhead_cycles

@@ -14,7 +14,7 @@ from trivet.compiler.ir import ZERO, Expr, Load, Shape, ceil_div, flatten, insid
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel, Store
 from trivet.compiler.kernels.contract.costs import PATCH, PatchCosts
-from trivet.compiler.kernels.contract.epilogue import Epilogue
+from trivet.compiler.kernels.contract.epilogue import Epilogue, guarded_stores, widest_vector
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.mma import AccumulatorIndex, MmaConfig
 from trivet.compiler.kernels.occupancy import SCHEDULERS, gpu_cycles, occupancy
@@ -51,7 +51,7 @@ class PatchConv(Mainloop[ContractProblem]):
 
     @classmethod
     def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
-        config, windows = MmaConfig.fastest(target, problem.dtype), problem.windows
+        config, windows = MmaConfig.fastest(target, *problem.operand_types), problem.windows
         if not (windows and _suits(config, windows)):
             return
         if windows.channels > _MAX_CHANNELS and problem.shape.n > _FEW_FILTERS:
@@ -104,7 +104,8 @@ class PatchConv(Mainloop[ContractProblem]):
         return PATCH
 
     def estimate(self, problem: ContractProblem, target: Target, c: PatchCosts) -> float:
-        s, config, windows, k = self, MmaConfig.fastest(target, problem.dtype), problem.windows, problem.shape.k
+        s, config = self, MmaConfig.fastest(target, *problem.operand_types)
+        windows, k = problem.windows, problem.shape.k
         assert windows is not None
         pixels, outputs = math.prod(s._patch_shape(windows)), s.block_m * s.block_n
         itemsize, converted = config.operand.itemsize, pixels * problem.converts_pixels
@@ -124,7 +125,7 @@ class PatchConv(Mainloop[ContractProblem]):
         return gpu_cycles(target, workgroups, resident, work, latency + moving / threads)
 
     def build(self, problem: ContractProblem, target: Target) -> Kernel:
-        s, config, windows = self, MmaConfig.fastest(target, problem.dtype), problem.windows
+        s, config, windows = self, MmaConfig.fastest(target, *problem.operand_types), problem.windows
         assert windows is not None
         (h, w), shape, n = windows.axes, _result_shape(problem, windows), problem.domain[2]
         grid = [ceil_div(size, block) for size, block in zip(shape, s._block, strict=True)]
@@ -134,7 +135,7 @@ class PatchConv(Mainloop[ContractProblem]):
         mma = config.tiled_mma(b, s.block_m, s.block_n, s.subgroups_n)
         patch_layout, filters_layout = s._layouts(config, windows)
         patch, filters = patch_layout.allocate(b, "patch"), filters_layout.allocate(b, "tile", s.stages)
-        width = math.gcd(mma.thread_columns, target.vector_bytes // problem.min_itemsize)
+        width = math.gcd(mma.thread_columns, widest_vector(problem, target.vector_bytes))
 
         def column_of(column: Expr) -> Expr:
             return tile_n * s.block_n + mma.permute_column(column, width)
@@ -152,9 +153,8 @@ class PatchConv(Mainloop[ContractProblem]):
 
         def stores(row: Expr, column: Expr, total: Expr) -> list[Store]:
             index = image, top + row // s.block_w, left + row % s.block_w, group, column_of(column)
-            return problem.store(
-                group, flatten(index[:3], shape[:3]), index[4], total, where=inside(index[1:], shape[1:])
-            )
+            at = group, flatten(index[:3], shape[:3]), index[4]
+            return guarded_stores(problem.store, at, total, inside(index[1:], shape[1:]))
 
         pipeline = MultistagePipeline(b, [TileCopy(b, filters, h.taps, weight)], h.taps, s.stages)
         epilogue = Epilogue(b, mma, AccumulatorIndex(b, mma, width), stores)
@@ -194,7 +194,7 @@ def _suits(config: MmaConfig, windows: ConvWindows) -> bool:
     if config.target.is_cpu or not unit.instruction or len(windows.axes) != 2:
         return False
     h, w = windows.axes
-    adjacent = channels == 8 and w.stride == w.dilation == 1 and w.taps * channels % unit.k == 0
+    adjacent = channels in (8, 16) and w.stride == w.dilation == 1 and w.taps * channels % unit.k == 0
     return h.taps * w.taps > 1 and (channels % unit.k == 0 or adjacent)
 
 

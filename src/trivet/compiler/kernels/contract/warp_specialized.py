@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from trivet.compiler.ir import (
-    F32,
     ZERO,
     Const,
     DType,
@@ -20,7 +19,13 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir import warpgroups as w
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel, Store
-from trivet.compiler.kernels.contract.epilogue import Epilogue, TileStores, converts_bare_sum, split_addends
+from trivet.compiler.kernels.contract.epilogue import (
+    Epilogue,
+    TileStores,
+    converts_bare_sum,
+    guarded_stores,
+    split_addends,
+)
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.contract.warp_specialized_schedule import WarpSpecializedSchedule
 from trivet.compiler.kernels.mma import AccumulatorIndex
@@ -54,8 +59,8 @@ class Workgroup:
         launch = problem.parameters, clusters * s.cluster, s.roles.subgroups * target.subgroup
         self.b = b = Builder(problem.template, target, *launch, cluster=s.cluster, occupancy=s.occupancy)
         self.cluster_id, self.rank = b.group // s.cluster, b.group % s.cluster
-        dtype = problem.dtype.storage
-        lhs, rhs = (TileLayout(target, dtype, rows, s.block_k, swizzled=True) for rows in (s.block_m, s.block_n))
+        operands = zip(problem.operand_types, (s.block_m, s.block_n), strict=True)
+        lhs, rhs = (TileLayout(target, dtype.storage, rows, s.block_k, swizzled=True) for dtype, rows in operands)
         self._lhs = lhs.allocate(b, "lhs", s.stages * s.boxes_per_stage)
         self.rhs = rhs.allocate(b, "rhs", (grid.steps if s.resident_weights else s.stages) * s.boxes_per_stage)
         self.pipeline = TmaPipeline(b, s.stages, grid.iterations * grid.steps, 4 * s.warpgroups, s.multicast)
@@ -170,7 +175,8 @@ class Consumer:
             return top + row, left + self._mma.permute_column(column, index.elem.capacity)
 
         def stores(row: Expr, column: Expr, total: Expr) -> list[Store]:
-            return self._store(matrix, *locate(row, column), total, where=inside(locate(row, column), (m, n)))
+            at = locate(row, column)
+            return guarded_stores(self._store, (matrix, *at), total, inside(at, (m, n)))
 
         addends = [addend.predicated(matrix, *locate(index.row, index.column)) for addend in self._addends]
         epilogue = Epilogue(b, self._mma, index, stores)
@@ -182,6 +188,8 @@ class Consumer:
             epilogue.prefetch()
         if s.pingpong_sets > 1:  # An mbarrier's wait sees only parity, so a set that ran ahead would get stale tiles.
             b.emit(self._group.order_wait(number))
+        if s.resident_weights:
+            b.emit(w.MbarrierWait(self._group.one_shot, ZERO))
         self._mainloop(number)
         if s.split_k == 1:
             epilogue.write()
@@ -202,8 +210,6 @@ class Consumer:
         """The loop over K, for this workgroup's tile of that number."""
         group, b, s, mma = self._group, self._b, self._s, self._mma
         steps, pipeline, first = group.grid.steps, group.pipeline, number * group.grid.steps
-        if s.resident_weights:
-            b.emit(w.MbarrierWait(group.one_shot, ZERO))
 
         def issue(k: Expr) -> None:
             pipeline.consumer_wait(first + k)
@@ -226,7 +232,7 @@ class Consumer:
         mma.wait()
         for last in range(steps)[-2:]:
             pipeline.consumer_release(first + last)
-        if s.split_k == 1 and converts_bare_sum(self._store):
+        if s.split_k == 1 and self._accumulator.dtype.is_float and converts_bare_sum(self._store):
             mma.add_zero()
 
     def _pass_turn(self, number: Expr) -> None:
@@ -239,15 +245,15 @@ class Consumer:
         """Reduce through distributed shared memory. Rank `piece % split_k` adds a piece's parts, in a fixed order."""
         group, b, slices, index, elem = self._group, self._b, self._s.split_k, self._index, self._index.elem
         pieces, width, subgroups = self._s.pieces(group.problem), elem.capacity, 4 * self._s.warpgroups
-        chunk = min(width, 4)  # One `st.async` sends up to four floats.
-        parts = b.shared("parts", F32, ceil_div(pieces, slices) * slices * 32 * width)
+        chunk, dtype = min(width, 4), self._accumulator.dtype  # One `st.async` sends up to four sums.
+        parts = b.shared("parts", dtype, ceil_div(pieces, slices) * slices * 32 * width)
 
         def chunk_start(piece: Expr, sender: Expr, elem: Expr) -> Expr:
             return (((piece // slices * slices + sender) * width // chunk + elem // chunk) * 32 + b.lane) * chunk
 
         with b.when(b.thread.equals(0)):
             b.emit(w.MbarrierArrive(group.one_shot, strided_count(pieces, group.rank, slices) * (slices * 128 * width)))
-        vector = b.private("vector", F32, width)
+        vector = b.private("vector", dtype, width)
         for _ in b.nest(index.i, index.vector):
             piece = (index.i * index.vector.capacity + index.vector) * subgroups + self._subgroup
             for _ in b.vector(elem):
@@ -260,7 +266,7 @@ class Consumer:
         for iteration in b.unrolled(ceil_div(pieces, slices * subgroups)):
             piece = (iteration * subgroups + self._subgroup) * slices + group.rank
             with b.when(piece < pieces):
-                received = b.private("received", F32, slices * width)
+                received = b.private("received", dtype, slices * width)
                 for sender in b.unrolled(slices):
                     source = parts[chunk_start(piece, sender, elem) + elem % chunk]
                     copy_vector(b, received[sender * width + elem], source, elem)

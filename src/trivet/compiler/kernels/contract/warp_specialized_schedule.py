@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from trivet.compiler.ir import F32, DType, ceil_div, is_static, round_up
 from trivet.compiler.kernels.contract.costs import WARP_SPECIALIZED, WarpSpecializedCosts
+from trivet.compiler.kernels.contract.epilogue import widest_vector
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.problem import Mainloop, tile_sizes
 from trivet.compiler.kernels.warp_specialization import WGMMA_K_BYTES, WGMMA_M, WarpRoles
@@ -85,7 +86,8 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         assert problem.tma_operands is not None
         if not problem.tma_operands[1].can_permute:
             return 2
-        return max(2, math.gcd(problem.column_multiple, self.block_n // 4, 16 // problem.dtype.itemsize))
+        widest = widest_vector(problem, 16) if problem.dtype.itemsize == 1 else 16 // problem.dtype.itemsize
+        return max(2, math.gcd(problem.column_multiple, self.block_n // 4, widest))
 
     def pieces(self, problem: ContractProblem) -> int:
         """Split-K divides a tile into pieces for its reduction. A piece is one vector of each thread of a subgroup."""
@@ -104,7 +106,7 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
 
     @staticmethod
     def multiplies(dtype: DType) -> bool:
-        return dtype is not F32
+        return dtype is not F32 and not dtype.is_narrow
 
     @classmethod
     def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
