@@ -2,6 +2,7 @@
 
 from trivet.compiler.kernels.contract.cpu_conv import CpuConv
 from trivet.compiler.kernels.contract.cpu_gemm import CpuGemm
+from trivet.compiler.kernels.contract.fp8 import Fp8WarpSpecializedGemm
 from trivet.compiler.kernels.contract.multistage import MultistageGemm, Tf32x3MultistageGemm
 from trivet.compiler.kernels.contract.patch import PatchConv
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
@@ -16,6 +17,7 @@ ContractProblem.mainloops = (
     CpuGemm,
     PatchConv,
     WarpSpecializedGemm,
+    Fp8WarpSpecializedGemm,
     Tf32x3WarpSpecializedGemm,
     Tf32x3MultistageGemm,
     MultistageGemm,
