@@ -75,7 +75,7 @@ class Fusion:
             case _:
                 # A matmul reads each element many times, and its asynchronous copies can't compute anything.
                 for operand in ops.multiplied(tensor):
-                    self._materialise_base(operand)
+                    self._materialise_base(_under_slots(operand) if isinstance(tensor.op, ops.Attention) else operand)
                 if not isinstance(tensor.op, ops.RowOp):
                     self._pinned.update(self.reached(*tensor.inputs))
                 self._start_group(tensor)
@@ -200,6 +200,15 @@ class Fusion:
             index = self._index_in(tensor.inputs[0], group)
             return None if index is None else tensor.op.target(tensor, index)
         return group.members.get(tensor)
+
+
+def _under_slots(matrices: Tensor) -> Tensor:
+    """If a Gather picks these whole, as from the slots of a cache, what it picks from. That only moves their start."""
+    x = ops.base_of(matrices)
+    if not isinstance(x.op, ops.Gather) or x.op.axes[-2:] != (x.rank - 2, x.rank - 1):
+        return matrices
+    data, *positions = x.inputs
+    return data if all(each.shape[-2:] == (1, 1) for each in positions) else matrices
 
 
 def _operations_of(tensor: Tensor) -> int:
