@@ -34,6 +34,8 @@ _MOST_ROWS = 1 << 16
 
 def with_batching_facts(plan: Plan, model: Model, ranged: RangedGraph, values: Mapping[str, Array] | None) -> Plan:
     """A plan may be shared if its rows are independent, and each is computed just as in a batch of any other size."""
+    if plan.states:
+        return replace(plan, why_unbatchable="it has state")
     open_batch = batched_inputs(model.inputs, model.deciding)
     batched = open_batch or _fixed_batch_inputs(plan, model)
     if len(counts := {ranged.shapes[name][0] for name in batched}) != 1:

@@ -61,7 +61,7 @@ def link_ranges(
     numbers = [number for number, axis in enumerate(ranged.axes) if axis.places]
     measures = {measure.symbol: position for position, measure in enumerate(ranged.measures)}
     inputs = tuple(replace(spec, shape=tuple(map(capacity, ranged.shapes[spec.name]))) for spec in declared)
-    shapes = [output.tensor.shape for output in ranged.graph.outputs]
+    shapes = [output.tensor.shape for output in ranged.graph.results]
     table = FormulaTable(numbers + [symbol.number for symbol in measures])
     # The guards' formulas come first, so that choosing a plan needs no others.
     guards = tuple(Guard(str(table.name(x)), node, describe(x)) for x, node in ranged.guards.items())
@@ -91,7 +91,7 @@ def link_ranges(
 
 
 def output_specs(graph: Graph) -> tuple[TensorSpec, ...]:
-    return tuple(TensorSpec(x.name, x.dtype.value, tuple(map(capacity, x.tensor.shape))) for x in graph.outputs)
+    return tuple(TensorSpec(x.name, x.dtype.value, tuple(map(capacity, x.tensor.shape))) for x in graph.results)
 
 
 class _Linker:

@@ -1,4 +1,4 @@
-"""What the plans of one model share on a device: weights, kernels and the arena."""
+"""What the plans of one model share on a device: weights, kernels, state and the arena."""
 
 import os
 from collections import Counter
@@ -8,8 +8,9 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from trivet.errors import ArtifactError
 from trivet.runtime.artifact import Artifact, Launch
-from trivet.runtime.device import Device, Resource, Span
+from trivet.runtime.device import Device, ReservesMemory, Resource, Span
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -24,6 +25,7 @@ class ResourcePool:
         self._device = device
         self._weights: _RefCounted[str] = _RefCounted()
         self._kernels: _RefCounted[tuple[str, str]] = _RefCounted()
+        self._states: _RefCounted[tuple[str, int]] = _RefCounted()
         self._arenas: _RefCounted[int] = _RefCounted()
         self.random = np.array([int.from_bytes(os.urandom(8)), 0], np.uint64)  # The block of that name.
 
@@ -51,6 +53,17 @@ class ResourcePool:
     def kernel(self, artifact: Artifact, launch: Launch, owner: ExitStack) -> Resource:
         key, entry = launch.binary, launch.entry
         return self._kernels.acquire((key, entry), lambda: self._device.load(artifact.binaries[key], entry), owner)
+
+    def state(self, name: str, nbytes: int, owner: ExitStack) -> Resource:
+        """Its contents are undefined until something is written there."""
+        if any(name == other and nbytes != size for other, size in self._states.held):
+            raise ArtifactError(f"The plans differ in the size of the state {name!r}. Compile the model again.")
+        allocate = self._device.reserve if isinstance(self._device, ReservesMemory) else self._device.allocate
+        return self._states.acquire((name, nbytes), lambda: allocate(nbytes), owner)
+
+    @property
+    def states(self) -> dict[str, Span]:
+        return {name: Span(memory, 0, nbytes) for (name, nbytes), memory in self._states.held.items()}
 
     def arena(self, nbytes: int, allocate: Callable[[int], Resource], owner: ExitStack) -> Resource:
         """Reuse the largest arena if it is large enough, so that smaller ones are freed as their plans close."""

@@ -54,17 +54,25 @@ class Converter:
             for specs in ((model.ports or model).inputs, (model.ports or model).outputs)
         )
 
+    @property
+    def op_types(self) -> set[str]:
+        return {node.op_type for node in nodes_in(self._graph)}
+
     def to_graph(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
-        tensors: dict[str, Tensor] = {}
         with (assumptions.current() or Trace.exact()).active():
-            try:
-                results = self._lower({port.name: self._input(port, shapes, values) for port in self._inputs})
-            except Blocked as blocked:
-                raise blocked.error(self._model.name) from None
-            for port in self._outputs:
-                own = tensors_from(port, results.pop(port.name))
-                set_origin(own, Origin("Output", port.name))
-                tensors |= zip((spec.name for spec in port.tensors), own, strict=True)
+            return self.applied_to({port.name: self._input(port, shapes, values) for port in self._inputs})
+
+    def applied_to(self, inputs: Mapping[str, Value]) -> Graph:
+        """The model as a part of a larger graph, which computes its inputs."""
+        tensors: dict[str, Tensor] = {}
+        try:
+            results = self._lower(inputs)
+        except Blocked as blocked:
+            raise blocked.error(self._model.name) from None
+        for port in self._outputs:
+            own = tensors_from(port, results.pop(port.name))
+            set_origin(own, Origin("Output", port.name))
+            tensors |= zip((spec.name for spec in port.tensors), own, strict=True)
         tensors |= {name: x for name, x in results.items() if isinstance(x, Tensor)}  # Those that `verify` adds.
         return Graph(tuple(Output(name, tensor, tensor.dtype) for name, tensor in tensors.items()))
 

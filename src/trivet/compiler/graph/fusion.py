@@ -44,7 +44,7 @@ class Fusion:
         self.groups: list[Group] = []
         self.producer: dict[Tensor, Group] = {}
         self.copies: dict[Tensor, Tensor] = {}  # The Pack that stores an input, a constant or a view, where one must.
-        self._last_writer: dict[Tensor, int] = {}  # For a Concat, the last group to write a piece of it.
+        self._last_writer: dict[Tensor, int] = {}  # For a Concat or a state, the last group to write to it.
         self._uses = graph.uses()
         self._pinned: set[Tensor] = set()  # These must be stored as they are.
         for tensor in _shallow_first(graph):
@@ -70,6 +70,9 @@ class Fusion:
                 if len(tensor.inputs) > _MOST_MEMBERS:
                     self._copy_together(tensor.inputs)
                 self._last_writer[tensor] = max(map(self._make_writable, tensor.inputs))
+            case ops.Updated():
+                state, deposit = tensor.inputs
+                self._last_writer[tensor] = max(self._ready_after(state), self._make_writable(deposit))
             case ops.Inlinable():
                 self._visit_inlinable(tensor)
             case _:
@@ -88,11 +91,11 @@ class Fusion:
                 if repeats * self._operations(operand) > _MOST_RECOMPUTED:
                     self._materialise_base(operand)
                 self._pinned.update(self.reached(operand))
-        if isinstance(tensor.op, ops.Pointwise) and self._join_epilogue(tensor):
+        if isinstance(tensor.op, ops.Pointwise | ops.Deposit) and self._join_epilogue(tensor):
             return
         if isinstance(tensor.op, ops.Pack) or len(self.reached(tensor)) > _MOST_INLINE:
             self._start_group(tensor)
-        elif self._uses[tensor] > 1:
+        elif self._uses[tensor] > 1 and not _is_of_state(tensor):
             self._materialise_base(tensor)
 
     def _operations(self, tensor: Tensor) -> int:
@@ -186,6 +189,8 @@ class Fusion:
         latest = max(ready.values())
         if latest < 0 or len((group := self.groups[latest]).members) >= _MOST_MEMBERS:
             return False
+        if isinstance(tensor.op, ops.Deposit) and latest in map(ready.get, tensor.inputs[1:]):
+            return False  # Templates work out where an element goes before they compute it.
         indices = {self._index_in(x, group) if x.shape == tensor.shape else None for x in ready if ready[x] == latest}
         index = indices.pop()
         if indices or index is None:
@@ -209,6 +214,11 @@ def _under_slots(matrices: Tensor) -> Tensor:
         return matrices
     data, *positions = x.inputs
     return data if all(each.shape[-2:] == (1, 1) for each in positions) else matrices
+
+
+def _is_of_state(tensor: Tensor) -> bool:
+    """Some slots of a state, which are as cheap to read where they lie."""
+    return isinstance(tensor.op, ops.Gather) and isinstance(ops.base_of(tensor.inputs[0]).op, ops.State | ops.Updated)
 
 
 def _operations_of(tensor: Tensor) -> int:

@@ -20,8 +20,11 @@ from trivet.compiler.graph.layout import Layouts, Order
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import DType, Expr, Index, Shape, Size, Var, capacity, coordinates, flatten, substitute
 from trivet.compiler.ir.semantics import Array
+from trivet.errors import UnsupportedError
 
-BlockSpace = Literal["input", "output", "weight", "arena", "counters", "faults", "extents", "measures", "random"]
+BlockSpace = Literal[
+    "input", "output", "weight", "state", "arena", "counters", "faults", "extents", "measures", "random"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,7 @@ class Packing:
 
 @dataclass(eq=False)
 class StorageBlock:
-    """A contiguous range of device memory. Inputs and outputs have a name, and weights have their contents."""
+    """A contiguous range of device memory. Inputs, outputs and state have a name, and weights have their contents."""
 
     space: BlockSpace
     dtype: DType
@@ -94,10 +97,12 @@ class Storage:
 
         self.loaded = fusion.loaded()
         for tensor in reversed(graph.tensors()):  # A Concat comes before its pieces, which can then live inside it.
-            if tensor in self.loaded and tensor.inputs and tensor not in self._homes:
+            if isinstance(tensor.op, ops.Updated):
+                self._update(tensor)
+            elif tensor in self.loaded and tensor.inputs and tensor not in self._homes:
                 block, order = StorageBlock("arena", tensor.dtype, tensor.size), self.layouts[tensor].order
                 self._write(tensor, Placement.dense(block, tensor.shape, order), readable=True)
-        for output in graph.outputs:
+        for output in graph.results:
             if output.tensor.capacity:
                 block = StorageBlock("output", output.dtype, output.start + output.tensor.size, output.name)
                 place = Placement.dense(block, output.tensor.shape)
@@ -107,13 +112,23 @@ class Storage:
         """Where a kernel loads `tensor` from."""
         if tensor not in self._homes:
             match tensor.op:
-                case ops.Input(name):
-                    self._homes[tensor] = Placement.dense(
-                        StorageBlock("input", tensor.dtype, tensor.size, name), tensor.shape
-                    )
+                case ops.Input(name) | ops.State(name):
+                    space: BlockSpace = "input" if isinstance(tensor.op, ops.Input) else "state"
+                    block = StorageBlock(space, tensor.dtype, tensor.size, name)
+                    self._homes[tensor] = Placement.dense(block, tensor.shape)
+                case ops.Updated():
+                    return self.home(tensor.inputs[0])
                 case ops.Constant() as op:
                     self._homes[tensor] = Packing(op, tensor.dtype).placement()
         return self._homes[tensor]
+
+    def _update(self, updated: Tensor) -> None:
+        """Nothing orders a launch that reads the earlier value before the one that overwrites it, so none may."""
+        state, deposit = updated.inputs
+        place = replace(self.home(state), loaded_as=(updated,))
+        if state in self.loaded:
+            raise UnsupportedError(f"The model reads {place.block.name!r} other than to append to it. Export it again.")
+        self.writes[self.fusion.producer[deposit]].append((deposit, place))
 
     def _write(self, tensor: Tensor, place: Placement, *, readable: bool) -> None:
         """Have `tensor` written to `place`. If that is `readable`, its users may load it from there."""

@@ -84,7 +84,7 @@ def set_origin(roots: Iterable[Tensor], origin: Origin | None) -> None:
 
 @dataclass(frozen=True)
 class Output:
-    name: str
+    name: str  # Empty for an update of state, which the caller doesn't get.
     tensor: Tensor
     dtype: DType  # What the caller gets, whatever a pass does to the tensor's.
     start: Size = 0  # How many elements of its buffer come before it.
@@ -93,6 +93,10 @@ class Output:
 @dataclass(frozen=True)
 class Graph:
     outputs: tuple[Output, ...]
+
+    @property
+    def results(self) -> list[Output]:
+        return [output for output in self.outputs if output.name]
 
     def tensors(self) -> list[Tensor]:
         return topological(output.tensor for output in self.outputs)

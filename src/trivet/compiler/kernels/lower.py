@@ -141,7 +141,8 @@ class _GroupLowering:
     def _map(self) -> MapProblem:
         """A map follows the layout that it writes."""
         anchor, (written, place) = self._anchor, self._storage.writes[self._group][0]
-        address, axes = place.address(self._group.members[written]), coordinates(anchor.shape)
+        destination, _ = self._destination(written, self._group.members[written])
+        address, axes = place.address(destination), coordinates(anchor.shape)
         order = sorted(range(anchor.rank), key=lambda axis: -abs(stride(address, axes[axis]) or 0))
         order = [axis for axis in order if anchor.shape[axis] != 1]
         (position,) = parameters = coordinates([anchor.size])
@@ -357,11 +358,16 @@ class _GroupLowering:
         for member, place in places.items():
             if member is not self._anchor:
                 self._computed[member] = self._compute(member, place)
-        stores = (
-            Store(self._access(place, places[member], writing=True), self._stored(member, place))
-            for member, place in self._storage.writes[self._group]
-        )
+        stores = []
+        for member, place in self._storage.writes[self._group]:
+            destination, inside = self._destination(member, places[member])
+            element = self._access(place, destination, writing=True)
+            stores.append(Store(Load(element.buffer, element.index, inside), self._stored(member, place)))
         return StoreFunction((*parameters, result), tuple(stores))
+
+    def _destination(self, member: Tensor, index: Index) -> tuple[Index, Expr]:
+        """Where in its place a member's element goes, and whether it does."""
+        return member.op.destination(member, index, self._read) if isinstance(member.op, ops.Deposit) else (index, TRUE)
 
     def _stored(self, member: Tensor, place: Placement) -> Expr:
         """The value that a member writes to a place. An overflow there spoils every tensor that is loaded from it."""

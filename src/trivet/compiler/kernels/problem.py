@@ -72,13 +72,12 @@ class StoreFunction:
 
     def __call__(self, *arguments: Expr, where: Expr = TRUE) -> list[Store]:
         bound = dict(zip(self.parameters, arguments, strict=True))
-        return [
-            Store(
-                Load(store.place.buffer, substitute(store.place.index, bound), where),
-                guarded(substitute(store.value, bound), where),
-            )
-            for store in self.stores
-        ]
+
+        def at(store: Store) -> Store:
+            index, guard, value = (substitute(x, bound) for x in (store.place.index, store.place.guard, store.value))
+            return Store(Load(store.place.buffer, guarded(index, where), where & guard), guarded(value, where))
+
+        return list(map(at, self.stores))
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,7 @@ def check(manifest: Manifest, binaries: Container[str], weight_bytes: Mapping[st
             "input": {spec.name: tensor_bytes(spec) for spec in plan.inputs},
             "output": {spec.name: tensor_bytes(spec) for spec in plan.outputs},
             "weight": weight_bytes,
+            "state": plan.states,
             "arena": {"": plan.arena_bytes},
             "counters": {"": plan.counter_bytes},
             "faults": {"": plan.fault_bytes},

@@ -148,16 +148,20 @@ class Assertion:
     keep_fp32: tuple[str, ...] = ()  # Of an overflow: the nodes that need fp32 to avoid it.
 
 
+Space = Literal["input", "output", "weight", "state", "arena", "counters", "faults", "extents", "measures", "random"]
+
+
 @dataclass(frozen=True)
 class Argument:
     """The memory behind one pointer that a kernel takes.
 
     `input` and `output` are dense and row-major, and are named by `key`. A `weight` is the artifact's weight `key`.
-    The other spaces are one block each; counters are zero before and after every launch.
+    The `state` of a `key` outlasts a run, and plans share it. The other spaces are one block each;
+    counters are zero before and after every launch.
     The argument is the `nbytes` at `offset` in that memory. A tensor below its capacity is dense, at the start.
     """
 
-    space: Literal["input", "output", "weight", "arena", "counters", "faults", "extents", "measures", "random"]
+    space: Space
     nbytes: int
     key: str = ""
     offset: int = 0
@@ -249,7 +253,14 @@ class Plan:
     @property
     def weights(self) -> dict[str, int]:
         """The size of each weight that it reads, by key."""
+        return self._sizes_in("weight")
+
+    @property
+    def states(self) -> dict[str, int]:
+        return self._sizes_in("state")
+
+    def _sizes_in(self, space: Space) -> dict[str, int]:
         sizes: dict[str, int] = {}
-        for each in (each for launch in self.launches for each in launch.arguments if each.space == "weight"):
+        for each in (each for launch in self.launches for each in launch.arguments if each.space == space):
             sizes[each.key] = max(sizes.get(each.key, 0), each.offset + each.nbytes)
         return sizes

@@ -38,6 +38,7 @@ from trivet.compiler.graph.ops.reductions import (
     Softmax,
     neutral,
 )
+from trivet.compiler.graph.ops.stateful import Deposit, State, Updated
 from trivet.compiler.graph.ops.views import (
     Bijection,
     CastOnLoad,
@@ -59,9 +60,10 @@ from trivet.compiler.graph.ops.views import (
 
 __all__ = [
     "COMBINE", "LEAST_WEIGHT", "Accumulate", "ArgReduce", "Attention", "Bijection", "Cast", "CastOnLoad", "Checked",
-    "CodeLayout", "Combiner", "Concat", "Constant", "Dequantize", "Elementwise", "Flatten", "Gather", "Generated",
-    "Im2col", "Inlinable", "InlineConcat", "Input", "Invert", "Iota", "MatMul", "Merge", "Moments", "Normalize", "Pack",
-    "Pad", "Padded", "Pointwise", "Quantize", "Read", "Reduce", "Relabel", "Repeat", "Reshape", "RoiAlign", "Roll",
-    "Row", "RowOp", "Scan", "SearchSorted", "Slice", "Softmax", "Standardize", "Suppress", "Symbolic", "Transpose",
-    "Unflatten", "Unpack", "View", "Weight", "base_of", "broadcast_index", "multiplied", "neutral", "windows_under",
+    "CodeLayout", "Combiner", "Concat", "Constant", "Deposit", "Dequantize", "Elementwise", "Flatten", "Gather",
+    "Generated", "Im2col", "Inlinable", "InlineConcat", "Input", "Invert", "Iota", "MatMul", "Merge", "Moments",
+    "Normalize", "Pack", "Pad", "Padded", "Pointwise", "Quantize", "Read", "Reduce", "Relabel", "Repeat", "Reshape",
+    "RoiAlign", "Roll", "Row", "RowOp", "Scan", "SearchSorted", "Slice", "Softmax", "Standardize", "State", "Suppress",
+    "Symbolic", "Transpose", "Unflatten", "Unpack", "Updated", "View", "Weight", "base_of", "broadcast_index",
+    "multiplied", "neutral", "windows_under",
 ]  # fmt: skip

@@ -157,12 +157,15 @@ class Gather(Inlinable):
 
     def element(self, result: Tensor, index: Index, read: Read) -> Expr:
         data, *tables = result.inputs
+        return read(data, self.source(data.shape, tables, index, read))
+
+    def source(self, shape: Shape, tables: Sequence[Tensor], index: Index, read: Read) -> Index:
+        """Where data of this shape is read, for an index of the result."""
         positions = (read(table, broadcast_index(index, table.shape)) for table in tables)
-        source = (
+        return tuple(
             _within(next(positions), size) if axis is None else index[axis]
-            for axis, size in zip(self.axes, data.shape, strict=True)
+            for axis, size in zip(self.axes, shape, strict=True)
         )
-        return read(data, tuple(source))
 
 
 def _chosen(position: Expr, values: Sequence[Expr]) -> Expr:

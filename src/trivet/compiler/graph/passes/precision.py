@@ -92,7 +92,7 @@ def to_half(graph: Graph, half: DType) -> Graph:
         if multiplied and not exact and out_of_range.isdisjoint(multiplied) and not _is_position(tensor, positions):
             operands = (x if x.dtype.is_half else build.under_views(x, half_copy) for x in multiplied)
             tensor = tensor.with_inputs(*operands, *tensor.inputs[len(multiplied) :])
-        if tensor.dtype is not F32:
+        if tensor.dtype is not F32 or (isinstance(tensor.op, ops.State) and tensor.op.exact):
             return tensor
         if isinstance(tensor.op, ops.CastOnLoad) and not tensor.keep_fp32:
             return as_half(tensor)
@@ -103,7 +103,7 @@ def to_half(graph: Graph, half: DType) -> Graph:
             sensitive.add(tensor)
         elif _is_sensitive(tensor, sensitive):
             sensitive.add(tensor)
-        elif isinstance(tensor.op, ops.View):
+        elif isinstance(tensor.op, ops.View | ops.Updated):
             return as_half(tensor) if tensor.inputs[0] in narrowed else tensor
         elif not (tensor.keep_fp32 or _is_small_constant(tensor)):
             return as_half(tensor)

@@ -53,6 +53,10 @@ def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
             return max(operands[0], abs(fill))
         case ops.View() | ops.Pack() | ops.Gather() | ops.RoiAlign() | ops.Reduce(kind="max" | "min" | "mean"):
             return operands[0]
+        case ops.Deposit():
+            return operands[0]
+        case ops.Updated():  # An earlier run made the same deposit, or else what it left is not read.
+            return operands[1]
         case ops.Concat() | ops.InlineConcat():
             return max(operands)
         case ops.Elementwise(function) if function in _FUNCTIONS:

@@ -17,7 +17,7 @@ from trivet.compiler.frontend.ops.attention import (
 from trivet.compiler.frontend.ops.common import along, quotient
 from trivet.compiler.frontend.ops.microsoft.common import per_channel
 from trivet.compiler.frontend.ops.microsoft.schemas import Flag, Floats, Integers, Positive, defines
-from trivet.compiler.graph import Tensor, build, control
+from trivet.compiler.graph import Tensor, build, control, state
 from trivet.compiler.graph.build import add, arange, cast, div, elementwise, mul, pad_axis, sub
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.ir import I32, Size, larger, static
@@ -196,6 +196,8 @@ def _evicted(lengths: Tensor, capacity: Size, window: int) -> Tensor:
 
 def _appended(past: Tensor, new: Tensor, starts: Tensor, length: Size) -> Tensor:
     """The past up to each start, the new rows, and then zeros: a weight of zero would not hide a stale NaN."""
+    if state.in_place(past):
+        return state.append(past, new, starts)
     offsets = sub(along(arange(length), 0, 2), starts)
     nearest = elementwise("clip", offsets, 0, new.shape[2] - 1)
     fresh = elementwise("select", elementwise("eq", offsets, nearest), build.take_along(new, 2, nearest), 0)
