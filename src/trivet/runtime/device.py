@@ -123,6 +123,16 @@ class Device(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class HostLoop:
+    """The host's part in a loop of runs. After each round, the `spans` are copied to the `arrays` for `receive`."""
+
+    spans: Sequence[Span]
+    arrays: Sequence[NDArray[Any]]
+    more: Callable[[], bool]  # Whether to start another round. It may be asked before the last ones are received.
+    receive: Callable[[], None]
+
+
 RoundTrip = Callable[[Sequence[NDArray[Any]], Resource, Sequence[NDArray[Any]]], None]
 """Uploads the first arrays, replays a recording, and downloads into the second arrays."""
 
@@ -132,6 +142,14 @@ class RunsRoundTrips(Protocol):
     """A device that runs a round trip faster as one submission than as separate calls. It lasts as long as `owner`."""
 
     def round_trip(self, inputs: Sequence[Span], outputs: Sequence[Span], owner: ExitStack) -> RoundTrip: ...
+
+
+@runtime_checkable
+class RunsAhead(Protocol):
+    """A device that can work on the next rounds of a loop while the host looks at the results of an earlier one."""
+
+    def run_ahead(self, recordings: Sequence[Resource], loop: HostLoop) -> None:
+        """Each round replays the recordings in order. It returns once the last has been received."""
 
 
 @runtime_checkable

@@ -21,9 +21,11 @@ from trivet.runtime.backends.gpu.interop import DeviceTensor, DlpackInterop, Ten
 from trivet.runtime.device import (
     Call,
     Device,
+    HostLoop,
     ReservesMemory,
     Resource,
     RoundTrip,
+    RunsAhead,
     RunsRoundTrips,
     Span,
     owned,
@@ -35,6 +37,9 @@ from trivet.runtime.results import ResultPool
 from trivet.runtime.signature import check_feeds
 from trivet.runtime.stages import InputShapes, LoadedStage, Recorded
 from trivet.runtime.steering import Steering
+
+Arrays = Mapping[str, NDArray[Any]]
+Receive = Callable[[Arrays], None]
 
 
 class Executable:
@@ -144,6 +149,28 @@ class Executable:
             return None
         return run.repeater(self._inputs, outputs, place, lambda: self._finalizer.alive)
 
+    @staticmethod
+    def repeat(runs: Sequence[tuple[Executable, Arrays]], more: Callable[[], bool], receive: Receive) -> None:
+        """See `Session.repeat`."""
+        executables, (last, _) = [executable for executable, _ in runs], runs[-1]
+        device = last._device
+        if not isinstance(device, RunsAhead) or any(x._measures or x._random for x in executables):
+            while more():
+                receive([executable.run_unchecked(arrays) for executable, arrays in runs][-1])
+            return
+        sizes = [executable._upload(arrays) for executable, arrays in runs]
+        results = {name: np.empty(*output) for name, output in zip(last._outputs, sizes[-1].outputs, strict=True)}
+        copies = [(x.faults.span, x.faults.host_copy()) for x in executables if x.faults]
+        copies += [(last._outputs[name], array) for name, array in results.items() if array.size]
+
+        def check_and_receive() -> None:
+            for executable in executables:
+                executable._end()
+            receive(results)
+
+        loop = HostLoop([span for span, _ in copies], [array for _, array in copies], more, check_and_receive)
+        device.run_ahead([size.recording for size in sizes], loop)
+
     def time(self, last: Mapping[str, Any] | None = None, *, queued: int = 0) -> float:
         """The device's seconds for one replay on the last inputs, or on zeros at capacity before there were any.
 
@@ -178,6 +205,7 @@ class Executable:
             **({("random", ""): self._random[0].memory} if self._random else {}),
             **{("input", name): span.memory for name, span in self._inputs.items()},
             **{("output", name): span.memory for name, span in self._outputs.items()},
+            **{("state", name): pool.state(name, size, self._resources) for name, size in self.plan.states.items()},
             **{("weight", key): pool.weight(artifact, key, self._resources) for key in self.plan.weights},
         }
         calls = []
@@ -223,6 +251,14 @@ class Executable:
         if self.faults and arm:
             self.faults.arm()
         return size, inputs
+
+    def _upload(self, arrays: Arrays) -> Recorded:
+        size, inputs = self._start(arrays)
+        for span, array in inputs:
+            if array.size and not any(span is self._inputs[value.name] for value in self.plan.values):
+                self._device.upload(span, array)
+        self._steering.write_extents(size)
+        return size
 
     def _end(self) -> None:
         """Call this once a run's fault words have been downloaded."""

@@ -22,7 +22,7 @@ from trivet.runtime.backends.gpu.interop import DlpackInterop, Tensor
 from trivet.runtime.buckets import Buckets
 from trivet.runtime.device import Device
 from trivet.runtime.dlpack import DeviceInput, describe
-from trivet.runtime.executable import Executable
+from trivet.runtime.executable import Arrays, Executable, Receive
 from trivet.runtime.faults import FaultWords
 from trivet.runtime.loaded import LoadedPlans
 from trivet.runtime.marshalling import Marshaller
@@ -128,6 +128,31 @@ class Session:
                     return repeat if (again := self._fitted(tensors, run)) else None
                 except Fp16OverflowError as overflow:
                     self._recompile(overflow, None)
+
+    def repeat(self, runs: Sequence[Arrays], more: Callable[[], bool], receive: Receive) -> bool:
+        """While there is `more`, run on each of these inputs in turn, and give the last outputs to `receive`.
+
+        Only the plans' state carries anything from one run to the next, so a GPU works some rounds ahead of the host.
+        The result is false if an overflow had the plans replaced, which loses that state.
+        """
+        with self._lock:
+            try:
+                Executable.repeat([(self._executable_for(arrays), arrays) for arrays in runs], more, receive)
+            except Fp16OverflowError as overflow:
+                self._recompile(overflow, None)
+                return False
+            return True
+
+    def write_state(self, name: str, row: int, array: NDArray[Any]) -> None:
+        """Set one row of a loaded plan's state."""
+        with self._lock:
+            loaded, _ = self._require_open()
+            loaded.device.upload(loaded.pool.states[name].part(row * array.nbytes, array.nbytes), array)
+
+    def read_state(self, name: str, row: int, array: NDArray[Any]) -> None:
+        with self._lock:
+            loaded, _ = self._require_open()
+            loaded.device.download(loaded.pool.states[name].part(row * array.nbytes, array.nbytes), array)
 
     def seed(self, entropy: int) -> None:
         """Make the random ops that have no seed of their own repeat, from the next run on."""

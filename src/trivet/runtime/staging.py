@@ -6,6 +6,7 @@ fit, the buffer is a ring of two windows.
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -13,11 +14,14 @@ from numpy.typing import NDArray
 
 from trivet.runtime import copies
 from trivet.runtime.artifact import ALIGNMENT
-from trivet.runtime.device import Span
+from trivet.runtime.device import HostLoop, Span
 
 STAGING_BYTES = 16 << 20
 MAX_STAGING_BYTES = 64 << 20
 """It grows to this for large inputs or outputs, since the host's threads stop at the end of each window."""
+
+EVENTS = 4
+"""How many a queue has, and so how many rounds of a loop a device may be ahead of the host."""
 
 
 class CopyQueue(Protocol):
@@ -31,7 +35,7 @@ class CopyQueue(Protocol):
     def download(self, span: Span, offset: int, address: int, nbytes: int, /) -> None: ...
 
     def record(self, event: int) -> None:
-        """Queue event 0 or event 1."""
+        """Queue the event of that number."""
 
     def wait(self, event: int) -> None: ...
 
@@ -118,6 +122,28 @@ class Staging:
                 wait()
             moves = [(addresses[tensor] + offset, staged + position, size) for tensor, offset, position, size in pieces]
             copies.run(moves, nbytes)
+
+    def run_ahead(self, replay: Callable[[], None], loop: HostLoop) -> None:
+        """Each round in flight has an event, and a part of the buffer for its results."""
+        queue, targets = self._queue, self._addresses(loop.spans, loop.arrays)
+        *positions, size = itertools.accumulate((x.nbytes + -x.nbytes % ALIGNMENT for x in loop.arrays), initial=0)
+        moves = list(zip(loop.spans, targets, positions, [array.nbytes for array in loop.arrays], strict=True))
+        assert EVENTS * size <= self._capacity
+        self._used, queued, going = max(self._used, EVENTS * size), 0, True
+        for received in itertools.count():
+            while queued < received + EVENTS and (going := going and loop.more()):
+                replay()
+                for span, _, position, nbytes in moves:
+                    queue.download(span, 0, self._address + queued % EVENTS * size + position, nbytes)
+                queue.record(queued % EVENTS)
+                queued += 1
+            if received == queued:
+                break
+            queue.wait(received % EVENTS)
+            for _, target, position, nbytes in moves:
+                ctypes.memmove(target, self._address + received % EVENTS * size + position, nbytes)
+            loop.receive()
+        self.synchronize()
 
     def synchronize(self) -> None:
         """Wait for the queue, which frees the buffer."""

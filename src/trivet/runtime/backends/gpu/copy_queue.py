@@ -3,6 +3,7 @@
 from trivet.runtime.backends.gpu.context import Context, Handle, address
 from trivet.runtime.backends.gpu.driver import Driver
 from trivet.runtime.device import Span
+from trivet.runtime.staging import EVENTS
 
 
 class StreamCopyQueue:
@@ -10,7 +11,7 @@ class StreamCopyQueue:
 
     def __init__(self, driver: Driver, context: Context) -> None:
         self._call, self._context, self._stream = driver.call, context, context.stream
-        self._events = [context.create_event().value for _ in range(2)]
+        self._events = [context.create_event().value for _ in range(EVENTS)]
         self._staging: Handle | None = None
 
     def allocate(self, nbytes: int) -> int:

@@ -22,7 +22,7 @@ from trivet.runtime.backends.gpu.copy_queue import StreamCopyQueue
 from trivet.runtime.backends.gpu.driver import Driver, DriverError, Vendor
 from trivet.runtime.backends.gpu.interop import DlpackInterop
 from trivet.runtime.backends.gpu.recording import Function, GpuRecording, PreparedCalls
-from trivet.runtime.device import Call, DeviceInfo, Resource, RoundTrip, Span, sizes_of
+from trivet.runtime.device import Call, DeviceInfo, HostLoop, Resource, RoundTrip, Span, sizes_of
 from trivet.runtime.staging import Staging
 
 
@@ -139,6 +139,13 @@ class GpuDevice:
         with self._context, self._allocating():
             self._staging.grow(inputs, outputs)
         return functools.partial(self._context.run, run)
+
+    def run_ahead(self, recordings: Sequence[Resource], loop: HostLoop) -> None:
+        def replay() -> None:
+            for recording in recordings:
+                cast(GpuRecording, recording).replay()
+
+        self._context.run(self._staging.run_ahead, replay, loop)
 
     @contextlib.contextmanager
     def pinned(self, array: NDArray[Any]) -> Iterator[None]:

@@ -25,6 +25,7 @@ class PipelineStage(NamedTuple):
 
 COMPUTE = PipelineStage(vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.ACCESS_SHADER_READ_BIT, vk.ACCESS_SHADER_WRITE_BIT)
 COPIES = PipelineStage(vk.PIPELINE_STAGE_TRANSFER_BIT, vk.ACCESS_TRANSFER_READ_BIT, vk.ACCESS_TRANSFER_WRITE_BIT)
+DEVICE = PipelineStage(COMPUTE.bit | COPIES.bit, 0, COMPUTE.writes | COPIES.writes)
 HOST = PipelineStage(vk.PIPELINE_STAGE_HOST_BIT, vk.ACCESS_HOST_READ_BIT, vk.ACCESS_HOST_WRITE_BIT)
 
 
@@ -111,12 +112,13 @@ class CommandBuffer:
         self._submission = vk.SubmitInfo(commandBufferCount=1, pCommandBuffers=pointer(self.handle))
 
     @contextlib.contextmanager
-    def writing(self, *, for_host: bool = True) -> Iterator[None]:
+    def writing(self, *, for_host: bool = True, reentrant: bool = False) -> Iterator[None]:
         """`for_host` ends it with a barrier, since a fence does not make the device's writes visible to the host."""
-        self._api.vkBeginCommandBuffer(self.handle, vk.CommandBufferBeginInfo())
+        flags = vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT * reentrant
+        self._api.vkBeginCommandBuffer(self.handle, vk.CommandBufferBeginInfo(flags=flags))
         yield
         if for_host:
-            self.barrier(PipelineStage(COMPUTE.bit | COPIES.bit, 0, COMPUTE.writes | COPIES.writes), HOST)
+            self.barrier(DEVICE, HOST)
         self._api.vkEndCommandBuffer(self.handle)
 
     def submit(self) -> None:

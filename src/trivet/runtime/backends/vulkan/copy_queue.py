@@ -11,6 +11,7 @@ from trivet.runtime.backends.vulkan.commands import CommandBuffer
 from trivet.runtime.backends.vulkan.context import VulkanContext
 from trivet.runtime.backends.vulkan.memory import COHERENT, BufferRange, Heap, MemoryBlock, padded, regions_of
 from trivet.runtime.device import Resource, Span
+from trivet.runtime.staging import EVENTS
 
 _MAX_COMMAND_BUFFERS = 1024
 
@@ -20,7 +21,7 @@ class VulkanCopyQueue:
 
     def __init__(self, context: VulkanContext, heap: Heap) -> None:
         self._context, self._heap = context, heap
-        self._fences = [context.create_fence(context.owner) for _ in range(2)]
+        self._fences = [context.create_fence(context.owner) for _ in range(EVENTS)]
         self._staging: MemoryBlock | None = None
         self._staging_owner = context.owner.enter_context(ExitStack())
         self._written: dict[tuple[bool, Resource, int, BufferRange], CommandBuffer] = {}

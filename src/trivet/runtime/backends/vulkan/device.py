@@ -23,7 +23,7 @@ from trivet.runtime.backends.vulkan.memory import BufferRange, Heap, heaps, padd
 from trivet.runtime.backends.vulkan.physical_device import physical_devices
 from trivet.runtime.backends.vulkan.pipeline import ComputePipeline, build_pipelines
 from trivet.runtime.backends.vulkan.recording import HostMapping, PreparedCalls, Recording, RoundTripRecording
-from trivet.runtime.device import Call, DeviceInfo, Resource, RoundTrip, Span, sizes_of
+from trivet.runtime.device import Call, DeviceInfo, HostLoop, Resource, RoundTrip, Span, sizes_of
 from trivet.runtime.staging import Staging
 from trivet.targets import Target
 from trivet.targets.vulkan import ALLOCATION_BYTES
@@ -146,6 +146,13 @@ class VulkanDevice:
             with self._context:
                 self._staging.grow(inputs, outputs)
         return functools.partial(self._context.run, run)
+
+    def run_ahead(self, recordings: Sequence[Resource], loop: HostLoop) -> None:
+        def replay() -> None:
+            for recording in recordings:
+                _recording(recording).queued.submit()
+
+        self._context.run(self._staging.run_ahead, replay, loop)
 
     def close(self) -> None:
         """Free all that was made on this device."""

@@ -1,4 +1,4 @@
-"""Dispatches at one size, and the command buffers that replay them: one for timing, and one for a round trip."""
+"""Dispatches at one size, and the command buffers that replay them: for timing, for a loop and for a round trip."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from trivet.runtime import copies
 from trivet.runtime.artifact import ALIGNMENT
 from trivet.runtime.artifact.sizing import LaunchSizes
 from trivet.runtime.backends.vulkan import vk
-from trivet.runtime.backends.vulkan.commands import COMPUTE, COPIES, CommandBuffer, Dispatch, barriers
+from trivet.runtime.backends.vulkan.commands import COMPUTE, COPIES, DEVICE, CommandBuffer, Dispatch, barriers
 from trivet.runtime.backends.vulkan.context import VulkanContext
 from trivet.runtime.backends.vulkan.memory import COHERENT, BufferRange, Heap, padded, regions_of
 from trivet.runtime.device import Span
@@ -42,6 +42,16 @@ class Recording:
     @functools.cached_property
     def timed(self) -> TimedRecording:
         return TimedRecording(self.prepared.context, self, self._owner)
+
+    @functools.cached_property
+    def queued(self) -> CommandBuffer:
+        """It may be submitted again before it has ended, among other kernels and copies."""
+        commands = CommandBuffer(self.prepared.context, self._owner)
+        with commands.writing(for_host=False, reentrant=True):
+            commands.barrier(DEVICE, COMPUTE)
+            self.write(commands)
+            commands.barrier(COMPUTE, COPIES)
+        return commands
 
     def round_trip(self, inputs: Transfers, outputs: Transfers) -> RoundTripRecording:
         if not (found := self._round_trips.get((inputs, outputs))):
