@@ -103,6 +103,7 @@ class _Tile:
     def __init__(self, b: Builder, problem: AttentionProblem, s: CpuAttention) -> None:
         self._b, self._problem, self._s, self._lanes = b, problem, s, lanes_of(b.target, F32)
         self._head, self._first = problem.tile_at(b.group, s.block_m)
+        self._problem = problem.for_head(b, self._head)
         self._rows = trimmed(b, problem.domain[1], self._first, s.block_m)
         self._scores = PackedTile(b, "scores", F32, s.mr, s.block_n)
         self._outputs = PackedTile(b, "outputs", F32, s.block_m, problem.value_dim)
