@@ -90,6 +90,8 @@ def _size_of(coordinate: Expr) -> Size | None:
     match coordinate:
         case Var(size=size):
             return size
+        case Apply("cast") if coordinate.lo >= 0:  # An index that was loaded, and clamped to its axis.
+            return coordinate.hi + 1
         case _ if not symbols_in(coordinate, *(var.size for var in coordinate.free)):
             return coordinate.hi + 1 if coordinate.lo >= 0 else None
         case Apply("mod", (_, modulus)):
@@ -150,7 +152,7 @@ class TiledTmaOperand(TmaOperand):
     def of(operand: LoadFunction) -> TiledTmaOperand | None:
         matrix, row, k = operand.parameters
         terms = (atom for load in loads(operand.value) for atom in strides_of(load.index)[0])
-        batch = [atom for atom in terms if atom.free == {matrix}][:_MAX_BATCH_AXES]
+        batch = [atom for atom in terms if atom.free <= {matrix}][:_MAX_BATCH_AXES]
         array = StridedArray.of(operand.value, [*batch, row, k]) if is_static(k.size) else None
         return array and TiledTmaOperand(array, tuple(LoadFunction((matrix,), axis) for axis in batch))
 
