@@ -20,6 +20,7 @@ from trivet.compiler.codegen.ptx import (
 from trivet.compiler.ir import BF16, F32, F64, I32, ZERO, Apply, Const, DType, Expr, Load, Var, mathlib
 from trivet.compiler.ir import kernel as k
 from trivet.compiler.ir.affine import terms_of
+from trivet.compiler.ir.simd import Prefetch
 from trivet.targets import MatrixUnit, Target
 
 _SMALL_WEIGHT_BYTES = 64 << 10
@@ -40,6 +41,7 @@ _HELPERS = {
     "opaque": f"""\
 {INLINE} unsigned opaque(unsigned address) {{ asm("" : "+r"(address)); return address; }}
 template <class T> {INLINE} T *opaque(T *pointer) {{ asm("" : "+l"(pointer)); return pointer; }}""",
+    "prefetch_l2": volatile_asm("prefetch_l2", "const void *line", "prefetch.global.L2 [%0];", '"l"(line)'),
     "fast_exp2": pure_asm("fast_exp2", "ex2.approx.ftz.f32", "float", x="float"),
     "fast_rcp": pure_asm("fast_rcp", "rcp.approx.ftz.f32", "float", x="float"),
     **cuda_bytes.HELPERS,
@@ -132,6 +134,8 @@ class CudaPrinter(GpuPrinter):
                 self.call(name, self._address(place), self._address(source), self.guard(source))
             case cuda_bytes.ConvertWord(place, source):
                 self.call(self.use(statement.helper), place, source)
+            case Prefetch(source):
+                self.call(self.use("prefetch_l2"), source)
             case k.CpAsyncCommit():
                 self.ptx("cp.async.commit_group")
             case k.CpAsyncWait(pending):
