@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trivet.compiler.graph.ops.inlinable import Pointwise, Read, broadcast_index
+from trivet.compiler.graph.ops.products import MatMul
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import F32, I32, DType, Expr, Index, apply, clamp
 from trivet.compiler.ir.narrow import saturate
@@ -44,3 +45,28 @@ class Dequantize(Pointwise):
         codes, *parameters = result.inputs
         block = tuple(i // size for i, size in zip(index, self.blocks, strict=True)) if self.blocks else index
         return self.apply(read(codes, index), *(read(x, broadcast_index(block, x.shape)) for x in parameters))
+
+
+@dataclass(frozen=True)
+class Requantize(Pointwise):
+    """The codes for (zero, shift, x, factor, ...): `shift` plus each x times its factor, rounded, plus `zero`."""
+
+    to: DType
+    limits: tuple[int, int] | None  # Float codes have none but those of their type.
+
+    def apply(self, *values: Expr) -> Expr:
+        zero, total, *terms = values
+        for x, factor in zip(terms[::2], terms[1::2], strict=True):
+            total = x.to(F32) * factor + total
+        code = clamp(apply("round", total) + zero, *self.limits) if self.limits else saturate(total, self.to)
+        return code.to(self.to).to(self.to.arithmetic)
+
+
+def multiplies_codes(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, MatMul) and all(x.dtype.itemsize == 1 for x in tensor.inputs)
+
+
+def widens_codes(tensor: Tensor) -> bool:
+    """Whether it dequantises bytes that were computed, which are better stored than its result is."""
+    codes = tensor.inputs[0] if isinstance(tensor.op, Dequantize) else None
+    return codes is not None and codes.dtype.itemsize == 1 and bool(codes.inputs)

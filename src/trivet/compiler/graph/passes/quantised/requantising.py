@@ -1,0 +1,197 @@
+"""A Quantize takes in the affine ops before it: scales, zero points, a bias, a residual of codes, and a ReLU or a clip.
+
+That leaves one FMA for each term, and no division. It changes only the last bits of what is rounded, as the order of a
+sum does. Every rounding that the model states is kept, and an input is still divided, since its bits are known.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from trivet.compiler.graph import build, ops
+from trivet.compiler.graph.fold import fold
+from trivet.compiler.graph.passes.match import operands_of, unscaled, with_scalar
+from trivet.compiler.graph.passes.quantised.codes import moved_parameter
+from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.ir import F32, F64, I32, DType
+from trivet.compiler.ir.semantics import Array
+
+_DEEPEST = 16
+_LARGEST_SHIFT = (
+    2**11
+)  # In codes. Past this, a product's correction would lose digits as a float, and stays an integer.
+_FACTORS = 2.0**-60, 2.0**60  # Within these, no factor underflows or overflows where the ops that it stands for don't.
+
+
+@dataclass(frozen=True)
+class _Affine:
+    """`shift` plus each tensor times its factor. Those have its shape, and the arrays broadcast to that."""
+
+    terms: tuple[tuple[Tensor, Array], ...]
+    shift: Array
+
+    @staticmethod
+    def of(x: Tensor) -> "_Affine":
+        return _Affine(((x, np.ones(())),), np.zeros(()))
+
+    def __mul__(self, factor: Array | float) -> "_Affine":
+        return _Affine(tuple((x, each * factor) for x, each in self.terms), self.shift * factor)
+
+    def __add__(self, other: "_Affine") -> "_Affine":
+        return _Affine(self.terms + other.terms, self.shift + other.shift)
+
+
+def folded(tensor: Tensor) -> Tensor | None:
+    """A Dequantize of a small constant that no product took."""
+    if not isinstance(tensor.op, ops.Dequantize) or tensor.op.blocks or tensor.capacity >= ops.LEAST_WEIGHT:
+        return None
+    return fold(tensor)
+
+
+def requantised(tensor: Tensor) -> Tensor | None:
+    if not isinstance(op := tensor.op, ops.Quantize) or not op.saturate or op.to.bits > 16:
+        return None
+    if joined := _in_pieces(tensor):
+        return joined
+    x, (scale, zero) = tensor.inputs[0], map(_vector, tensor.inputs[1:])
+    if scale is None or zero is None or not (scale > 0).all() or x.dtype.arithmetic is not F32:
+        return None
+    if isinstance(ops.base_of(x).op, ops.Input):
+        return None
+    if scale.size != 1 or zero.size != 1:
+        return _codes(x, 1 / scale, zero, op.to, op.to.limits)
+    limits = op.to.limits
+    if not op.to.is_float:
+        x, *ends = _unclamped(x)
+        with np.errstate(over="ignore"):
+            least, most = (np.rint(np.float32(ends) / np.float32(scale.item())) + zero.item()).clip(*limits)
+        limits = int(least), int(most)
+    x, factor, views = _under_views(x)
+    codes = _codes(x, np.array(factor / scale.item()), zero.reshape(()), op.to, limits)
+    return codes and functools.reduce(lambda codes, view: build.make(view.op, [codes], view.shape), views[::-1], codes)
+
+
+def _codes(x: Tensor, factor: Array, zero: Array, dtype: DType, limits: tuple[int, int]) -> Tensor | None:
+    with np.errstate(all="ignore"):
+        value = _affine(x, _DEEPEST, corrections=True) * factor
+        if abs(value.shift).max() > _LARGEST_SHIFT:
+            value = _affine(x, _DEEPEST, corrections=False) * factor
+    if not value.terms:
+        return None
+    sizes = np.concatenate([abs(each).ravel() for _, each in value.terms])
+    if not ((sizes == 0) | (sizes > _FACTORS[0]) & (sizes < _FACTORS[1])).all():
+        return None
+    (codes, _), *others = value.terms
+    unchanged = np.allclose(sizes, 1, 0, 1e-9) and np.allclose(value.shift + zero, 0, 0, 1e-6)
+    if unchanged and not others and codes.dtype is dtype and limits == dtype.limits and value.terms[0][1].min() > 0:
+        return codes
+    late = zero % 2 if any(_makes_ties(each) for _, each in value.terms) and not dtype.is_float else np.zeros(())
+    operands = (each for term, its_factor in value.terms for each in (term, _constant(its_factor)))
+    inputs = [_constant(late), _constant(value.shift + zero - late), *operands]
+    return build.make(ops.Requantize(dtype, None if dtype.is_float else limits), inputs, x.shape, dtype)
+
+
+def _under_views(x: Tensor) -> tuple[Tensor, float, list[Tensor]]:
+    """What `x` is a multiple of a view of, where a layer's own scales still have an axis to themselves."""
+    factor, views = 1.0, []
+    while True:
+        inner, scale = unscaled(x)
+        if isinstance(x.op, ops.Bijection):
+            views.append(x)
+            (inner,) = x.inputs
+        if inner is x:
+            return x, factor, views
+        x, factor = inner, factor * scale
+
+
+def _makes_ties(factor: Array) -> bool:
+    """Whether it has so few digits that products are often halfway. An odd zero point would turn those round."""
+    return bool((factor.astype(np.float32).view(np.uint32) % (1 << 12) == 0).all())
+
+
+def _in_pieces(tensor: Tensor) -> Tensor | None:
+    """The Quantize of a Concat as a Concat of codes, so that the pieces' kernels write those."""
+    x, scale, zero = tensor.inputs
+    if not (isinstance(ops.base_of(x, ops.Bijection).op, ops.Concat) and scale.size == zero.size == 1):
+        return None
+
+    def quantised(piece: Tensor) -> Tensor:
+        parameters = (build.reshape(each, (1,) * piece.rank) for each in (scale, zero))
+        codes = build.make(tensor.op, [piece, *parameters], piece.shape, tensor.dtype)
+        return requantised(codes) or codes
+
+    def joined(concat: Tensor) -> Tensor:
+        return build.make(concat.op, [quantised(piece) for piece in concat.inputs], concat.shape)
+
+    return build.under_views(x, joined, ops.Bijection)
+
+
+def _unclamped(x: Tensor) -> tuple[Tensor, float, float]:
+    """What `x` is before any clamps, and their limits. Rounding keeps order, so the codes can be clamped instead."""
+    low, high = -np.inf, np.inf
+    while True:
+        (above, least), (below, most) = with_scalar(x, "max"), with_scalar(x, "min")
+        if operands_of(x, "relu"):
+            above, least = x.inputs[0], 0
+        if least is not None and least <= high:
+            x, low = above, max(low, least)
+        elif most is not None and most >= low:
+            x, high = below, min(high, most)
+        else:
+            return x, low, high
+
+
+def _affine(x: Tensor, depth: int, *, corrections: bool) -> _Affine:
+    """A second term must be codes. So of all that lies before a Quantize, no more is stored than would be anyway."""
+    if (value := _vector(x)) is not None:
+        return _Affine((), value)
+    is_total = corrections and x.dtype is I32 and x.op == ops.Elementwise("add") and ops.multiplies_codes(x.inputs[0])
+    if not depth or not ((x.dtype.arithmetic is F32 and x.dtype.itemsize > 1) or is_total):
+        return _Affine.of(x)
+
+    def operand(number: int) -> _Affine | None:
+        found = _affine(x.inputs[number], depth - 1, corrections=corrections)
+        return found if all(term.shape == x.shape for term, _ in found.terms) else None
+
+    match x.op:
+        case ops.Dequantize(blocks=()):
+            scale, zero = map(_vector, x.inputs[1:])
+            if scale is not None and zero is not None:
+                return (_affine(x.inputs[0], depth - 1, corrections=corrections) + _Affine((), -zero)) * scale
+        case ops.Bijection():
+            inner = _affine(x.inputs[0], depth - 1, corrections=corrections)
+            if inner.terms and inner.terms[0][0] is not x.inputs[0]:
+                return _through(inner, x) or _Affine.of(x)
+        case ops.Elementwise("add" | "sub" as function) if (a := operand(0)) and (b := operand(1)):
+            total = a + (b if function == "add" else b * -1)
+            if 0 < len(total.terms) <= 2 and sum(term.dtype.itemsize > 1 for term, _ in total.terms) <= 1:
+                return total
+        case ops.Elementwise("mul") if (a := operand(0)) and (b := operand(1)) and bool(a.terms) != bool(b.terms):
+            return a * b.shift if a.terms else b * a.shift
+        case ops.Elementwise("div") if (a := operand(0)) and (b := operand(1)) and a.terms and not b.terms:
+            return a * (1 / b.shift) if b.shift.all() else _Affine.of(x)
+    return _Affine.of(x)
+
+
+def _through(value: _Affine, view: Tensor) -> _Affine | None:
+    arrays = []
+    for array in (value.shift, *(factor for _, factor in value.terms)):
+        ranked = build.constant(array.reshape((1,) * (view.inputs[0].rank - array.ndim) + array.shape), F64)
+        if (moved := moved_parameter(ranked, view)) is None or not isinstance(moved.op, ops.Constant):
+            return None
+        arrays.append(moved.op.compact)
+    terms = (build.make(view.op, [x], view.shape) for x, _ in value.terms)
+    return _Affine(tuple(zip(terms, arrays[1:], strict=True)), arrays[0])
+
+
+def _vector(x: Tensor) -> Array | None:
+    """Its elements, if it is a finite constant that varies along one axis at most."""
+    op = build.unrepeated(x).op if isinstance(x.op, ops.Repeat) else x.op
+    if not isinstance(op, ops.Constant) or op.count != max(op.stored, default=1):
+        return None
+    return values if np.isfinite(values := op.compact.astype(np.float64)).all() else None
+
+
+def _constant(values: Array) -> Tensor:
+    return build.unrepeated(build.constant(values, F32))
