@@ -7,7 +7,7 @@ A group is built round one *anchor*. An op that can be inlined is computed in on
 - else as the anchor of a group of its own.
 
 Costs make two exceptions. What a broadcast would compute very many times over is stored. And an op leaves an epilogue
-for its one reader if it would be one more store there, or a wider one.
+for its one reader if it would be one more store there, or a wider one. Codes are dequantised by each reader.
 
 The pieces of a wide Concat would each be a tiny kernel to build and launch, so those of one shape share groups.
 
@@ -95,7 +95,7 @@ class Fusion:
             return
         if isinstance(tensor.op, ops.Pack) or len(self.reached(tensor)) > _MOST_INLINE:
             self._start_group(tensor)
-        elif self._uses[tensor] > 1 and not _is_of_state(tensor):
+        elif self._uses[tensor] > 1 and not (_is_of_state(tensor) or ops.widens_codes(tensor)):
             self._materialise_base(tensor)
 
     def _operations(self, tensor: Tensor) -> int:
@@ -111,9 +111,11 @@ class Fusion:
 
             def moves(x: Tensor, group: Group = group) -> bool:
                 in_epilogue = x in group.members and x is not group.anchor and not isinstance(x.op, ops.Pack)
-                return in_epilogue and self._uses[x] == 1 and x not in self._pinned
+                return in_epilogue and (self._uses[x] == 1 or ops.widens_codes(x)) and x not in self._pinned
 
-            if isinstance(tensor.op, ops.Cast) and tensor.inputs[0].dtype.itemsize < tensor.dtype.itemsize:
+            if ops.widens_codes(tensor):
+                moved = [tensor] if moves(tensor) else []
+            elif isinstance(tensor.op, ops.Cast) and tensor.inputs[0].dtype.itemsize < tensor.dtype.itemsize:
                 moved = [tensor] if moves(tensor) and tensor.inputs[0].dtype.is_float else []
             else:
                 cone = [x for x in topological([tensor], lambda x: moves(x) or self.is_inline(x)) if x in group.members]

@@ -1,4 +1,4 @@
-"""Quantised graphs. Their products are exact, in int32, and so use no matrix unit."""
+"""Quantised ops, as float ops between Dequantize and Quantize. The passes then compute them on the codes."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from trivet.compiler.frontend.ops.linear import numpy_matmul
 from trivet.compiler.frontend.ops.windows import convolve
 from trivet.compiler.frontend.tensors import dtype_of
 from trivet.compiler.graph import Tensor, build
-from trivet.compiler.graph.build import add, cast, div, elementwise, mul, sub, widen
+from trivet.compiler.graph.build import div, elementwise, mul, sub
 from trivet.compiler.ir import F32, I32, DType, ceil_div, equal
 
 
@@ -40,14 +40,13 @@ def _type(node: Node, attribute: str, default: DType) -> DType:
     return dtype_of(code, f"The {attribute} of {node.op_type} {node.proto.name!r}") if code else default
 
 
-def round_and_saturate(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    build.require(not dtype.is_float, f"it can't quantise to {dtype.value}")
-    scaled = elementwise("round", scaled)
-    return cast(elementwise("clip", add(scaled, cast(zero, scaled.dtype)) if zero else scaled, *dtype.limits), dtype)
+def centred(x: Tensor, zero: Tensor | None) -> Tensor:
+    """The codes less their zero points, in int32."""
+    return build.dequantize(x, build.constant(1, I32), zero)
 
 
-def minus_zero_point(x: Tensor, zero: Tensor | None, dtype: DType = I32) -> Tensor:
-    return sub(cast(x, dtype), cast(zero, dtype)) if zero else cast(x, dtype)
+def dequantised(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return build.dequantize(x, scale, zero, F32)
 
 
 @lowers("QuantizeLinear")
@@ -78,8 +77,8 @@ def quantised_to_fit(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Te
     _, levels = DType.U8.limits
     least, most = (elementwise(kind, build.reduce(x, kind, axes), 0) for kind in ("min", "max"))
     scale = elementwise("select", elementwise("eq", least, most), 1, div(sub(most, least), levels))
-    zero = round_and_saturate(div(elementwise("neg", least), scale), None, DType.U8)
-    return round_and_saturate(div(x, scale), zero, DType.U8), scale, zero
+    zero = build.quantize(elementwise("neg", least), scale, None, DType.U8)
+    return build.quantize(x, scale, zero, DType.U8), scale, zero
 
 
 def for_rows(parameter: Tensor) -> Tensor:
@@ -90,33 +89,27 @@ def for_rows(parameter: Tensor) -> Tensor:
 @lowers("MatMulInteger")
 def _matmul_integer(node: Node) -> Tensor:
     a_zero, b_zero = node.optional(2), node.optional(3)
-    return numpy_matmul(minus_zero_point(node[0], a_zero and for_rows(a_zero)), minus_zero_point(node[1], b_zero))
+    return numpy_matmul(centred(node[0], a_zero and for_rows(a_zero)), centred(node[1], b_zero))
 
 
 @lowers("QLinearMatMul")
 def _qlinear_matmul(node: Node) -> Tensor:
-    total = numpy_matmul(minus_zero_point(node[0], for_rows(node[2])), minus_zero_point(node[3], node[5]))
-    scale = div(mul(widen(for_rows(node[1])), node[4]), node[6])
-    return round_and_saturate(mul(cast(total, F32), scale), node[7], node[7].dtype)
-
-
-def _convolve(node: Node, x: Tensor, x_zero: Tensor | None, w: Tensor, w_zero: Tensor | None) -> Tensor:
-    return convolve(
-        node,
-        minus_zero_point(x, x_zero and build.reshape(x_zero, ())),
-        minus_zero_point(w, w_zero and broadcastable(w_zero, w, 0)),
-    )
+    a, b = dequantised(node[0], for_rows(node[1]), for_rows(node[2])), dequantised(node[3], node[4], node[5])
+    return build.quantize(numpy_matmul(a, b), node[6], node[7], node[7].dtype)
 
 
 @lowers("ConvInteger")
 def _conv_integer(node: Node) -> Tensor:
-    return _convolve(node, node[0], node.optional(2), node[1], node.optional(3))
+    x_zero, w_zero = node.optional(2), node.optional(3)
+    x = centred(node[0], x_zero and build.reshape(x_zero, ()))
+    return convolve(node, x, centred(node[1], w_zero and broadcastable(w_zero, node[1], 0)))
 
 
 @lowers("QLinearConv")
 def _qlinear_conv(node: Node) -> Tensor:
-    total = _convolve(node, node[0], node[2], node[3], node[5])
-    if bias := node.optional(8):
-        total = add(total, along(bias, 1, total.rank))
-    x_scale, w_scale, y_scale, zero = (broadcastable(node[i], total, 1) for i in (1, 4, 6, 7))
-    return round_and_saturate(mul(cast(total, F32), div(mul(x_scale, w_scale), y_scale)), zero, zero.dtype)
+    x_scale, x_zero = (build.reshape(node[i], ()) for i in (1, 2))
+    filters = dequantised(node[3], *(broadcastable(node[i], node[3], 0) for i in (4, 5)))
+    bias = node.optional(8)
+    bias = bias and dequantised(bias, mul(x_scale, broadcastable(node[4], bias, 0)), None)
+    y = convolve(node, dequantised(node[0], x_scale, x_zero), filters, bias)
+    return build.quantize(y, broadcastable(node[6], y, 1), broadcastable(node[7], y, 1), node[7].dtype)

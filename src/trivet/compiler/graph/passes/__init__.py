@@ -8,7 +8,7 @@ from trivet.compiler.graph.passes.broadcasts import postpone_broadcasts
 from trivet.compiler.graph.passes.concats import inline_concats
 from trivet.compiler.graph.passes.input_channels import pad_input_channels
 from trivet.compiler.graph.passes.long_rows import split_long_rows
-from trivet.compiler.graph.passes.narrow_groups import merge_narrow_groups
+from trivet.compiler.graph.passes.narrow_groups import merge_integer_groups, merge_narrow_groups
 from trivet.compiler.graph.passes.operands import pack_operands
 from trivet.compiler.graph.passes.orientation import orient_matmuls, put_softmax_first
 from trivet.compiler.graph.passes.packing import pack_weights
@@ -22,6 +22,7 @@ from trivet.compiler.graph.passes.precision import (
     mark_keep_fp32,
     to_half,
 )
+from trivet.compiler.graph.passes.quantised import compute_on_codes
 from trivet.compiler.graph.passes.recognise import recognise
 from trivet.compiler.graph.passes.scales import fold_scales
 from trivet.compiler.graph.passes.short_products import reduce_short_products
@@ -38,11 +39,13 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
     unit = _matrix_unit(target, precision, halves=halves)
     vector = target.vector_bytes // (2 if halves and not target.is_cpu else 4)
     mark_keep_fp32(graph, keep_fp32)
-    graph = recognise_attention(put_softmax_first(recognise(generate_positions(graph))), target)
+    graph = compute_on_codes(recognise(generate_positions(graph)), target)
+    graph = recognise_attention(put_softmax_first(graph), target)
     graph = pack_weights(fold_scales(postpone_broadcasts(graph)), target, half)
     graph = inline_concats(merge_siblings(graph), vector)
     if half:  # These may make a NaN of an infinity, or the reverse, so a model in its own types is left alone.
         graph = merge_narrow_groups(convolve_before_upsampling(graph), unit.k if unit else vector)
+    graph = merge_integer_groups(graph, target)
     graph = read_stems_in_place(graph) if target.is_cpu else pad_input_channels(reduce_short_products(graph), unit)
     graph = pack_operands(split_long_rows(orient_matmuls(graph, target, vector)), target, vector)
     if half:

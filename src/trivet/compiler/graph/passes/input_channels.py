@@ -18,7 +18,7 @@ def pad_input_channels(graph: Graph, unit: MatrixUnit | None) -> Graph:
         windows = ops.windows_under(tensor.inputs[0]) if isinstance(tensor.op, ops.MatMul) else None
         if windows is None or product(tensor.shape[:-2]) != 1 or not isinstance(op := windows.op, ops.Im2col):
             return None
-        if not is_static(*windows.shape[1 + len(op.strides) :]):
+        if not is_static(*windows.shape[1 + len(op.strides) :]) or ops.multiplies_codes(tensor):
             return None
         *taps, channels = window = list(map(static, windows.shape[1 + len(op.strides) :]))
         if channels >= 8 or math.prod(taps) == 1:

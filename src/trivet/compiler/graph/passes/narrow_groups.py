@@ -11,6 +11,7 @@ import numpy as np
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.tensor import Graph, Tensor
 from trivet.compiler.ir import static
+from trivet.targets import Target
 
 _ACTIVATIONS = "add sub mul max min clip relu leaky_relu sigmoid tanh silu gelu gelu_tanh"
 
@@ -23,9 +24,26 @@ def merge_narrow_groups(graph: Graph, step: int) -> Graph:
         windows = ops.windows_under(tensor.inputs[0]) if isinstance(tensor.op, ops.MatMul) else None
         if windows is None or dense_axes.get(image := windows.inputs[0]) != image.rank - 1:
             return None
-        return _merged(tensor, windows, step) if isinstance(tensor.inputs[1].op, ops.Constant) else None
+        has_floats = isinstance(tensor.inputs[1].op, ops.Constant) and not ops.multiplies_codes(tensor)
+        return _merged(tensor, windows, step) if has_floats else None
 
     return graph.rewrite(rule)
+
+
+def merge_integer_groups(graph: Graph, target: Target) -> Graph:
+    """Integers have no NaN, so any image will do. Two vectors of bytes are a matrix unit's step."""
+    step = target.vector_bytes // 4 if target.is_cpu else 2 * target.vector_bytes
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        if (
+            not ops.multiplies_codes(tensor)
+            or tensor.dtype.is_float
+            or not (windows := ops.windows_under(tensor.inputs[0]))
+        ):
+            return None
+        return _merged(tensor, windows, step) if isinstance(tensor.inputs[1].op, ops.Constant) else None
+
+    return graph.rewrite(rule) if any(map(ops.multiplies_codes, graph.tensors())) else graph
 
 
 def _merged(matmul: Tensor, windows: Tensor, step: int) -> Tensor | None:

@@ -34,13 +34,13 @@ _FMA_WITHOUT_TMA = 1 / 3500  # What each multiply-add costs more in the multista
 
 
 def pack_operands(graph: Graph, target: Target, vector: int) -> Graph:
-    """`vector` is how many elements one access can move."""
+    """`vector` is how many floats one access can move."""
     return graph.replace(_Packer(graph, target, vector).replacements)
 
 
 class _Packer:
     def __init__(self, graph: Graph, target: Target, vector: int) -> None:
-        self._target, self._vector, self._uses, self._layouts = target, vector, graph.uses(), Layouts()
+        self._target, self._float_vector, self._uses, self._layouts = target, vector, graph.uses(), Layouts()
         self._packs: dict[tuple[Tensor, int], Tensor] = {}
         self.replacements: dict[Tensor, Tensor] = {}
         for tensor in graph.tensors():
@@ -52,15 +52,19 @@ class _Packer:
                 case ops.MatMul():
                     self._matmul(tensor)
 
+    def _vector(self, matmul: Tensor) -> int:
+        bytewise = ops.multiplies_codes(matmul) and not self._target.is_cpu
+        return self._target.vector_bytes if bytewise else self._float_vector
+
     def _is_channels_first(self, image: Tensor) -> bool:
         return image.shape[-1] != 1 and self._layouts.innermost(image) != image.rank - 1
 
     def _convolution(self, matmul: Tensor, windows: Tensor) -> None:
         (image,), channels = windows.inputs, windows.shape[-1]
-        padding = self._padding(channels)
+        padding = self._padding(channels, matmul)
         if isinstance(image.op, ops.CastOnLoad):  # The patch mainloop reads it only once.
             return
-        if padding and (product(matmul.shape[:-2]) != 1 or typical(channels) < self._vector):
+        if padding and (product(matmul.shape[:-2]) != 1 or typical(channels) < self._vector(matmul)):
             return
         if not self._pays(image, matmul, matmul.shape[-1], batch_axes=0, padded=bool(padding)):
             return
@@ -83,9 +87,11 @@ class _Packer:
 
     def _matmul(self, matmul: Tensor) -> None:
         """If K is no multiple of a vector, both operands are padded or neither is."""
-        (lhs, rhs), (*batch, m, n), padding = matmul.inputs, matmul.shape, self._padding(matmul.inputs[0].shape[-1])
+        (lhs, rhs), (*batch, m, n) = matmul.inputs, matmul.shape
+        padding = self._padding(lhs.shape[-1], matmul)
         chosen = [
-            not isinstance(x.op, ops.Constant) and self._pays(x, matmul, columns, len(batch), padded=bool(padding))
+            not isinstance(x.op, ops.Constant | ops.Unpack)
+            and self._pays(x, matmul, columns, len(batch), padded=bool(padding))
             for x, columns in ((lhs, n), (rhs, m))
         ]
         if any(chosen):
@@ -93,10 +99,11 @@ class _Packer:
             inputs = (self._packed(x, padding) if pack or padding else x for x, pack in operands)
             self.replacements[matmul] = matmul.with_inputs(*inputs)
 
-    def _padding(self, k: Size) -> int:
+    def _padding(self, k: Size, matmul: Tensor) -> int:
         """What is no whole number of vectors is padded to whole steps of a matrix unit, which are two vectors."""
-        ragged = is_static(k) and static(k) % self._vector and not self._target.is_cpu
-        return -static(k) % (2 * self._vector) if ragged else 0
+        vector = self._vector(matmul)
+        ragged = is_static(k) and static(k) % vector and not self._target.is_cpu
+        return -static(k) % (2 * vector) if ragged else 0
 
     def _packed(self, x: Tensor, padding: int = 0) -> Tensor:
         if (x, padding) not in self._packs:
@@ -135,7 +142,7 @@ class _Packer:
                 inputs = [self._widened(operand, axis - x.rank + operand.rank, extra, depth + 1)]
             case ops.Im2col() | ops.Reduce(windows=True), (operand,) if axis == x.rank - 1:
                 inputs = [self._widened(self.replacements.get(x, x).inputs[0], operand.rank - 1, extra, depth + 1)]
-            case ops.Elementwise(), operands:
+            case ops.Elementwise() | ops.Requantize(), operands:
                 wider = {each: self._widened(each, axis - x.rank + each.rank, extra, depth + 1) for each in {*operands}}
                 inputs = [wider[each] for each in operands]
             case _:
@@ -145,7 +152,9 @@ class _Packer:
 
     def _pays(self, x: Tensor, matmul: Tensor, columns: Size, batch_axes: int, *, padded: bool = False) -> bool:
         """Whether to pack `x`, each of whose elements meets so many `columns` of the other operand."""
-        access = access_of(x, batch_axes, self._layouts, self._vector)
+        access = access_of(x, batch_axes, self._layouts, self._vector(matmul))
+        if ops.multiplies_codes(matmul) and self._layouts.innermost(x) != x.rank - 1:
+            access = Access.ELEMENTS  # No instruction transposes bytes as it loads them.
         if access is Access.STRIDED and not padded:
             return False
         if self._widened(x, x.rank - 1, 1) if padded else self._is_free(x):

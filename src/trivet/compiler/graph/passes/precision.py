@@ -283,6 +283,8 @@ def _is_sensitive(tensor: Tensor, sensitive: set[Tensor]) -> bool:
             return True
         case ops.Reduce() if tensor.size == 1:  # The range of a whole tensor, from which a tiny scale may be made.
             return True
+        case ops.Dequantize():  # Its scale may be a statistic, but its codes are coarser than any half.
+            return False
         case ops.Inlinable() | ops.Concat() | ops.Reduce():
             return _comes_only_from(tensor, sensitive)
     return False

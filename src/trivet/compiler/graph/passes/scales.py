@@ -17,7 +17,7 @@ _TYPICAL_SCALES = 2**-5, 2**5  # Beyond these, the weights might underflow or ov
 
 def fold_scales(graph: Graph) -> Graph:
     users = Users(graph)
-    matmuls = (x for x in graph.tensors() if isinstance(x.op, ops.MatMul) and x.dtype is F32)
+    matmuls = (x for x in graph.tensors() if isinstance(x.op, ops.MatMul) and x.inputs[1].dtype is F32)
     owners = (x for x in matmuls if isinstance(x.inputs[1].op, ops.Constant) and len(users[x.inputs[1]]) == 1)
     return graph.replace(dict(filter(None, (_folded(x, users) for x in owners))))
 

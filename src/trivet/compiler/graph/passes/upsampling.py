@@ -15,6 +15,8 @@ def convolve_before_upsampling(graph: Graph) -> Graph:
         windows = ops.windows_under(tensor.inputs[0]) if isinstance(tensor.op, ops.MatMul) else None
         if windows is None or windows.op != ops.Im2col((1, 1), (1, 1), (1, 1), 0) or product(tensor.shape[:-2]) != 1:
             return None
+        if ops.multiplies_codes(tensor):  # A sum of two weights would not fit their type.
+            return None
         (batch, *image, channels), small = windows.inputs[0].shape, _without_repeats(windows.inputs[0])
         doubled = [as_size(2 * size) for size in small.shape[1:-1]]
         if windows.shape != (small.shape[0], *doubled, 3, 3, small.shape[-1]) or image != doubled:

@@ -8,13 +8,12 @@ from trivet.compiler.frontend.ops.common import along
 from trivet.compiler.frontend.ops.linear import numpy_matmul
 from trivet.compiler.frontend.ops.microsoft.common import biased
 from trivet.compiler.frontend.ops.microsoft.norms import embed_layer_norm
-from trivet.compiler.frontend.ops.microsoft.qlinear import dequantised, per_tensor
+from trivet.compiler.frontend.ops.microsoft.qlinear import numbers, per_tensor
 from trivet.compiler.frontend.ops.microsoft.schemas import Bytes, Floats, Integers, as_standard, defines
-from trivet.compiler.frontend.ops.quantised import minus_zero_point, quantised_to_fit
+from trivet.compiler.frontend.ops.quantised import centred, dequantised, quantised_to_fit
 from trivet.compiler.frontend.ops.recurrent import recurrent
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.graph.build import cast, mul, widen
-from trivet.compiler.ir import F32
 
 
 @defines("MatMulIntegerToFloat")
@@ -30,9 +29,9 @@ def integer_matmul(
 ) -> Tensor:
     """The scales are simply factors of the product, since the optimiser fuses any Mul there."""
     b_zero = b_zero and build.conform(b_zero, b.shape)
-    total = numpy_matmul(minus_zero_point(a, a_zero and per_tensor(a_zero)), minus_zero_point(b, b_zero))
+    total = numpy_matmul(centred(a, a_zero and per_tensor(a_zero)), centred(b, b_zero))
     scale = build.conform(mul(widen(a_scale), b_scale), total.shape)
-    return cast(biased(mul(cast(total, F32), scale), bias), a_scale.dtype)
+    return cast(biased(dequantised(total, scale, None), bias), a_scale.dtype)
 
 
 @defines("DynamicQuantizeMatMul")
@@ -72,8 +71,7 @@ def _lstm(
 
 
 def _rounded(x: Tensor, axes: Sequence[int]) -> Tensor:
-    y, scale, zero = quantised_to_fit(x, axes)
-    return mul(minus_zero_point(y, zero, F32), scale)
+    return dequantised(*quantised_to_fit(x, axes))
 
 
 def _matrices(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
@@ -81,7 +79,7 @@ def _matrices(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     build.require(x.rank == 3 and {scale.rank, zero.rank} <= {1, 2}, "its weights need three axes, and scales fewer")
     x = build.move_axis(x, 1, 2)
     scale, zero = (build.conform(along(each, 0, 3), x.shape) for each in (scale, zero))
-    return mul(minus_zero_point(x, zero, F32), scale)
+    return dequantised(x, scale, zero)
 
 
 @defines("QEmbedLayerNormalization")
@@ -102,7 +100,7 @@ def _embed_layer_norm(
     build.require(len(parameters) == 10, "it needs five scales and five zero points")
 
     def floats(x: Tensor, number: int) -> Tensor:
-        return dequantised(x, node[8 + number], node[13 + number])
+        return numbers(x, node[8 + number], node[13 + number])
 
     tables = floats(words, 0), floats(positions, 1), segments and floats(segments, 2)
     norm = floats(gamma, 3), floats(beta, 4)

@@ -7,7 +7,7 @@ from trivet.compiler.frontend.ops.linear import numpy_matmul
 from trivet.compiler.frontend.ops.microsoft.common import in_layout
 from trivet.compiler.frontend.ops.microsoft.linear import transposed
 from trivet.compiler.frontend.ops.microsoft.schemas import Booleans, Bytes, Flag, Floats, Integers, defines, standard
-from trivet.compiler.frontend.ops.quantised import broadcastable, minus_zero_point, round_and_saturate
+from trivet.compiler.frontend.ops.quantised import broadcastable, dequantised
 from trivet.compiler.graph import Tensor, build
 from trivet.compiler.graph.build import add, cast, div, mul
 from trivet.compiler.ir import F32, DType, equal
@@ -18,12 +18,12 @@ def per_tensor(parameter: Tensor) -> Tensor:
     return build.reshape(parameter, ())
 
 
-def dequantised(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return mul(minus_zero_point(x, zero and per_tensor(zero), F32), per_tensor(scale))
+def numbers(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return dequantised(x, per_tensor(scale), zero and per_tensor(zero))
 
 
 def _quantised(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    return round_and_saturate(div(x, per_tensor(scale)), zero and per_tensor(zero), dtype)
+    return build.quantize(x, per_tensor(scale), zero and per_tensor(zero), dtype)
 
 
 @defines("QuantizeLinear", "DequantizeLinear")
@@ -44,7 +44,7 @@ def _unary(
     **others: Any,
 ) -> Tensor:
     op_type = node.op_type.removeprefix("QLinear")
-    y = in_layout(dequantised(x, x_scale, x_zero), channels_last, lambda x: standard(node, op_type, x, **others))
+    y = in_layout(numbers(x, x_scale, x_zero), channels_last, lambda x: standard(node, op_type, x, **others))
     return _quantised(y, scale, zero, x.dtype)
 
 
@@ -60,7 +60,7 @@ def _reduce_mean(
     axes: list[int],
     keepdims: Flag,
 ) -> Tensor:
-    operands = dequantised(x, x_scale, x_zero), build.of_sizes(axes)
+    operands = numbers(x, x_scale, x_zero), build.of_sizes(axes)
     return _quantised(standard(node, "ReduceMean", *operands, keepdims=keepdims), scale, zero, x.dtype)
 
 
@@ -78,9 +78,9 @@ def _softmax(
 ) -> Tensor:
     """ONNX Runtime multiplies by the whole part of the scale's reciprocal, which matters unless that is whole."""
     axis = build.axis_of(axis, x.rank)
-    y = build.softmax(dequantised(x, x_scale, x_zero), [axis] if opset >= 13 else range(axis, x.rank))
+    y = build.softmax(numbers(x, x_scale, x_zero), [axis] if opset >= 13 else range(axis, x.rank))
     levels = build.elementwise("floor", div(1, per_tensor(scale)))
-    return round_and_saturate(mul(y, levels), per_tensor(zero), x.dtype)
+    return _quantised(mul(y, levels), build.constant(1, F32), zero, x.dtype)
 
 
 @defines("QLinearAdd", "QLinearMul")
@@ -96,7 +96,7 @@ def _binary(
     zero: Bytes | None,
 ) -> Tensor:
     combine = add if node.op_type == "QLinearAdd" else mul
-    return _quantised(combine(dequantised(a, a_scale, a_zero), dequantised(b, b_scale, b_zero)), scale, zero, a.dtype)
+    return _quantised(combine(numbers(a, a_scale, a_zero), numbers(b, b_scale, b_zero)), scale, zero, a.dtype)
 
 
 @defines("QLinearWhere")
@@ -112,14 +112,14 @@ def _where(
     scale: Floats,
     zero: Bytes,
 ) -> Tensor:
-    y = build.elementwise("select", condition, dequantised(a, a_scale, a_zero), dequantised(b, b_scale, b_zero))
+    y = build.elementwise("select", condition, numbers(a, a_scale, a_zero), numbers(b, b_scale, b_zero))
     return _quantised(y, scale, zero, a.dtype)
 
 
 @defines("QLinearConcat")
 def _concat(node: Node, scale: Floats, zero: Bytes, *pieces: Tensor, axis: int) -> Tensor:
     build.require(len(pieces) >= 3 and len(pieces) % 3 == 0, "each of its pieces needs a scale and a zero point")
-    floats = map(dequantised, pieces[::3], pieces[1::3], pieces[2::3])
+    floats = map(numbers, pieces[::3], pieces[1::3], pieces[2::3])
     return standard(node, "Concat", *(_quantised(x, scale, zero, zero.dtype) for x in floats), axis=axis)
 
 
@@ -153,9 +153,8 @@ def _gemm(
     build.require(a.rank == b.rank == 2, "it multiplies only matrices")
     build.require(bool(scale) == bool(zero), "its result needs both a scale and a zero point, or neither")
     a, b = transposed(a, transA), transposed(b, transB)
-    total = numpy_matmul(minus_zero_point(a, per_tensor(a_zero)), minus_zero_point(b, broadcastable(b_zero, b, 1)))
-    total = cast(add(total, build.conform(c, total.shape)) if c else total, F32)
-    factor = mul(mul(per_tensor(a_scale), alpha), broadcastable(b_scale, b, 1))
-    if scale and zero:
-        return round_and_saturate(mul(total, div(factor, per_tensor(scale))), per_tensor(zero), zero.dtype)
-    return mul(total, factor)
+    a_scale, b_scale = mul(per_tensor(a_scale), alpha), broadcastable(b_scale, b, 1)
+    y = numpy_matmul(numbers(a, a_scale, a_zero), dequantised(b, b_scale, broadcastable(b_zero, b, 1)))
+    if c:
+        y = add(y, mul(cast(build.conform(c, y.shape), F32), mul(a_scale, b_scale)))
+    return _quantised(y, scale, zero, zero.dtype) if scale and zero else y

@@ -1,0 +1,144 @@
+"""Quantised graphs are computed on their codes, and give ONNX Runtime's."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.helpers.backends import BACKENDS, Cpu
+from tests.helpers.oracle import Case, assert_close
+from tests.helpers.qdq import Qdq
+from tests.helpers.ranged import RangedCase, check_at_sizes
+from trivet.targets import named
+
+U8, I8 = np.uint8, np.int8
+IMAGE = dict(x=(2, 16, 6, 5))
+PADDED = "pads=[1,1,1,1]"
+
+ATTENTION = """
+    q1~ = MatMul(x, wqt); q2 = Add(q1, bq); q3 = Reshape(q2, heads); q4 = Transpose<perm=[0,2,1,3]>(q3); q~ = Mul(q4, c)
+    k1~ = MatMul(x, wkt); k2 = Add(k1, bk); k3 = Reshape(k2, heads); k~ = Transpose<perm=[0,2,3,1]>(k3)
+    v1~ = MatMul(x, wvt); v2 = Add(v1, bv); v3 = Reshape(v2, heads); v~ = Transpose<perm=[0,2,1,3]>(v3)
+    s~ = MatMul(q, k); m = Add(s, mask); p~ = Softmax(m); o~ = MatMul(p, v); y = Transpose<perm=[0,2,1,3]>(o)"""
+
+GRAPHS = {
+    "residual block": (
+        f"""a = Conv(x, w1, b); r~ = Relu(a); c~ = Conv<{PADDED}>(r, w2, b); s = Add(c, x); y = Relu(s)""",
+        IMAGE,
+        dict(w1=(16, 16, 1, 1), w2=(16, 16, 3, 3), b=(16,)),
+    ),
+    "stem": (
+        f"""a = Conv<pads=[3,3,3,3], strides=[2,2]>(x, w, b); r~ = Relu(a)
+        y = MaxPool<kernel_shape=[3,3], strides=[2,2], {PADDED}>(r)""",
+        dict(x=(1, 3, 13, 10)),
+        dict(w=(16, 3, 7, 7), b=(16,)),
+    ),
+    "borders": (
+        """y1 = Conv<pads=[2,0,1,3], strides=[2,1], dilations=[1,2]>(x, w1); y2 = Conv<pads=[4,4,4,4]>(x, w2)""",
+        IMAGE,
+        dict(w1=(8, 16, 3, 3), w2=(8, 16, 1, 8)),
+    ),
+    "groups": (f"y = Conv<group=4, {PADDED}>(x, w, b)", IMAGE, dict(w=(16, 4, 3, 3), b=(16,))),
+    "depthwise": (
+        f"a = Conv<group=16, {PADDED}>(x, w1, b); r~ = Clip(a, low, high); y = Conv(r, w2)",
+        IMAGE,
+        dict(w1=(16, 1, 3, 3), w2=(8, 16, 1, 1), b=(16,), low=-0.2, high=0.6),
+    ),
+    "concat": (
+        f"""a~ = Conv(x, w1); b~ = AveragePool<kernel_shape=[3,3], {PADDED}>(x); c~ = Concat<axis=1>(a, b)
+        g~ = Sigmoid(c); h~ = Mul(c, g); y = Conv(h, w2)""",
+        IMAGE,
+        dict(w1=(8, 16, 1, 1), w2=(8, 24, 1, 1)),
+    ),
+    "dense": (
+        "a~ = MatMul(x, w1t); g = Add(a, b); h~ = Gelu(g); f~ = Flatten<axis=2>(h); y = Gemm<transB=1>(f, w2)",
+        dict(x=(2, 9, 20)),
+        dict(w1t=(20, 40), b=(40,), w2=(7, 40)),
+    ),
+    "attention": (
+        ATTENTION,
+        dict(x=(2, 12, 32), mask=(2, 1, 1, 12)),
+        {f"w{name}t": (32, 32) for name in "qkv"} | dict(bq=(32,), bk=(32,), bv=(32,), heads=[0, 0, 2, 16], c=0.25),
+    ),
+}
+
+STYLES = {
+    "zero points": {},
+    "symmetric": dict(symmetric=True),
+    "zero points in weights": dict(dtype=U8, weight_type=U8),
+}
+
+
+@functools.cache
+def graph(name, style="zero points"):
+    return Qdq(*GRAPHS[name], **STYLES[style])
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.dealt(4)
+def test_every_back_end(backend, name):
+    graph(name).case().check(backend)
+
+
+@pytest.mark.parametrize("name", ["residual block", "stem", "groups", "depthwise", "dense"])
+@pytest.mark.parametrize("style", list(STYLES)[1:])
+def test_other_zero_points(name, style):
+    graph(name, style).case().check(BACKENDS["sm_75"] if name == "stem" else Cpu())
+
+
+@pytest.mark.parametrize("name", ["residual block", "stem", "depthwise", "concat", "dense"])
+@pytest.mark.parametrize("target", ["cpu", "sm_90", "gfx942"])
+def test_only_bytes_pass_between_kernels(name, target):
+    case = graph(name).case()
+    tasks = case.tasks(named(target))
+    assert {block.dtype.itemsize for task in tasks for block in task.blocks if block.space == "arena"} == {1}
+    assert {task.problem.dtype.itemsize for task in tasks if task.problem.template == "contract"} == {1}
+
+
+def test_a_residual_block_is_its_convolutions():
+    assert [template for template, *_ in graph("residual block").case().kernels()] == ["map", "contract", "contract"]
+
+
+def test_projections_merge():
+    products = [task.problem for task in graph("attention").case().tasks(named("sm_90"))]
+    assert (1, 24, 96, 32) in [x.sizes for x in products]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+def test_weights_keep_their_width(target):
+    weights = dict(w1=(256, 128, 3, 3), w2=(64, 256, 1, 1))
+    case = Qdq("a~ = Conv<pads=[1,1,1,1]>(x, w1); y = Conv(a, w2)", dict(x=(1, 128, 4, 4)), weights).case()
+    blocks = {block for task in case.tasks(named(target)) for block in task.blocks if block.space == "weight"}
+    assert sum(block.nbytes for block in blocks) < 1.05 * sum(x.nbytes for x in case.weights.values())
+
+
+@pytest.mark.parametrize(("name", "backend"), [("borders", "cpu"), ("stem", "sm_75")])
+def test_run_time_axes(name, backend):
+    qdq, channels = graph(name), GRAPHS[name][1]["x"][1]
+    axes = RangedCase("", dict(x=("n", channels, "h", "w")), dict(n=(1, 2), h=(3, 9), w=(3, 9))).axes
+    cases = [qdq.case(x=(n, channels, h, w)) for n, h, w in [(2, 9, 9), (1, 3, 4), (2, 8, 3)]]
+    check_at_sizes(BACKENDS[backend], cases, axes)
+
+
+@pytest.mark.parametrize("zero", [3, 4])
+def test_ties_go_to_even_before_the_zero_point_is_added(zero):
+    nodes = "d = DequantizeLinear(x, one); s = Add(d, d); y = QuantizeLinear(s, four, zero)"
+    Case(nodes, dict(x=np.arange(-20, 20, dtype=I8)), dict(one=1.0, four=4.0, zero=I8(zero))).check(Cpu())
+
+
+def test_a_sum_past_the_digits_of_a_float_is_exact():
+    x, w = np.full((2, 2051), 255, U8), np.full((2051, 3), 255, U8)
+    Case("y = MatMulInteger(x, w, zero, zero)", dict(x=x), dict(w=w, zero=U8(2))).check(Cpu())
+
+
+@pytest.mark.dealt(2)
+def test_fp8_products(backend):
+    rng, fp8 = np.random.default_rng(0), ml_dtypes.float8_e4m3fn
+    codes, scales = rng.normal(0, 60, (64, 24)).astype(fp8), rng.uniform(0.01, 0.02, 24).astype(np.float32)
+    nodes = """q = QuantizeLinear(x, scale, zero); a = DequantizeLinear(q, scale, zero)
+        w = DequantizeLinear(codes, scales); y = MatMul(a, w)"""
+    case = Case(nodes, dict(x=(20, 64)), dict(codes=codes, scales=scales, scale=0.005, zero=np.zeros((), fp8)))
+    outputs, _ = backend.run(case.model, case.feeds)
+    assert_close(outputs["y"], case.expected["y"], 2e-4)  # NVIDIA's units sum in about 14 bits.
+    assert case.tasks(named("sm_90"))[-1].problem.rhs.value.args[0].dtype.itemsize == 1
