@@ -6,8 +6,10 @@ import numpy as np
 
 from trivet.compiler.graph.ops.inlinable import Inlinable, Read
 from trivet.compiler.graph.tensor import Tensor
-from trivet.compiler.ir import F32, U32, DType, Expr, Index, bitcast, flatten
+from trivet.compiler.ir import F32, U32, Apply, Const, DType, Expr, Index, bitcast, flatten
 from trivet.compiler.ir.semantics import Array
+
+_BIAS = 2.0**23  # Its last place is worth one.
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,23 @@ class Unpack(Inlinable):
         (words, *parameters), (row, k) = result.inputs, index
         word, shift = self.layout.locate(k)
         code = read(words, (row, word)) >> shift.to(U32) & (1 << self.layout.bits) - 1
-        number = bitcast(code.to(DType.U8), self.floats) if self.floats else code
         scale, zero = (read(x, (row, k // self.block)).to(F32) for x in parameters)
-        return (number.to(F32) - zero) * scale
+        if self.floats:
+            return (bitcast(code.to(DType.U8), self.floats).to(F32) - zero) * scale
+        return centred(code, zero) * scale
+
+
+def centred(code: Expr, zero: Expr) -> Expr:
+    """A code less its zero point. It is put in the fraction of a float, since a GPU converts integers slowly."""
+    biased = bitcast(code | bitcast(Const(_BIAS, F32), U32), F32)
+    return biased - _BIAS - zero if as_integer(zero) is None else biased - (zero + _BIAS)
+
+
+def as_integer(zero: Expr) -> Expr | None:
+    """A zero point as a word, if it is known to be a code."""
+    match zero:
+        case Const(value) if value == int(value) >= 0:
+            return Const(value, U32)
+        case Apply("cast", (whole,)) if not whole.dtype.is_float:
+            return whole.to(U32)
+    return None
