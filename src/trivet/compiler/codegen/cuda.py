@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from trivet.compiler.codegen import cuda_bytes
 from trivet.compiler.codegen.c_family import bfloat_helpers
+from trivet.compiler.codegen.cuda_pairs import PAIR_HELPERS
 from trivet.compiler.codegen.gpu import GpuPrinter
 from trivet.compiler.codegen.ptx import (
     INLINE,
@@ -36,6 +37,7 @@ _HELPERS = {
     "half_to_float": pure_asm("half_to_float", "cvt.f32.f16", "float", x="half"),
     "float_to_half": pure_asm("float_to_half", "cvt.rn.f16.f32", "half", x="float"),
     **bfloat_helpers(INLINE),
+    **PAIR_HELPERS,
     "cvt_bf16_f32": pure_asm("cvt_bf16_f32", "cvt.rn.bf16.f32", "bfloat", x="float"),
     # An empty `asm` hides how an address was made.
     "opaque": f"""\
@@ -101,6 +103,8 @@ class CudaPrinter(GpuPrinter):
                 case Apply("select", (condition, b, Apply("max" | "min", (_, same)))) if same is b:
                     if condition is mathlib.is_nan(b):  # `max.NaN` already returns a NaN in either operand.
                         return args[2]
+        if node.op in PAIR_HELPERS:
+            return f"{self.use(node.op)}({', '.join(args)})"
         return super().primitive(node, args)
 
     def conversion(self, old: DType, new: DType) -> str:

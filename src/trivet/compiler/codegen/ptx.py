@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from trivet.compiler.ir import BF16, F16, F32, I32, DType
+from trivet.compiler.ir import BF16, F16, F32, I32, U32, DType
 
 INLINE = "static __device__ __forceinline__"
 MMA_TYPES = {
@@ -26,7 +26,11 @@ class Register(NamedTuple):
     constraint: str
 
 
-REGISTERS = {F32: Register("float", "f32", "f"), I32: Register("int", "s32", "r")}
+REGISTERS = {
+    F32: Register("float", "f32", "f"),
+    I32: Register("int", "s32", "r"),
+    U32: Register("unsigned", "u32", "r"),
+}
 
 
 def shared_address(pointer: str) -> str:

@@ -248,6 +248,14 @@ class RegisterMma(TiledMma):
             left = self._load_a(lhs, k) if isinstance(lhs, Tile) else lhs
             self._multiply(left, self._load_b(rhs, k), step * self._layouts.a.elements if left is lhs else ZERO)
 
+    def operand_column(self, fragment: Expr) -> Expr:
+        """The column that this lane's part of one of B's fragments lies in."""
+        return self._left + fragment * self._unit.n + self._layouts.b.locate(self._b.lane, ZERO)[0]
+
+    def accumulate_fragments(self, lhs: Tile, k: Expr, words: Buffer) -> None:
+        """One step, for fragments of B that are in registers already."""
+        self._multiply(self._load_a(lhs, k), words)
+
     def start_deferring(self) -> None:
         """Prepare for `accumulate_deferred`. The first multiplication will be of zeros."""
         counts = self._fragments_m * self._layouts.a.elements, self._fragments_n * self._layouts.b.elements
@@ -283,7 +291,7 @@ class RegisterMma(TiledMma):
         for i in b.unrolled(height):
             for j in b.unrolled(self._fragments_n):
                 c = self.accumulator(i * self._lane_rows, j * self.run)
-                first_a, first_b = start + i * (left.size // height), j * self._layouts.b.elements
+                first_a, first_b = start + i * (left.size // height), j * (right.size // self._fragments_n)
                 if self.config.promotes:
                     b.fill(partial := b.private("partial", F32, self._layout.elements), 0)
                     for part_a, part_b in tf32.PRODUCTS if self.config.products > 1 else [(0, 0)]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,10 +25,10 @@ from trivet.compiler.ir.kernel import Kernel, Store
 from trivet.compiler.kernels.combine import last_to_arrive
 from trivet.compiler.kernels.contract.epilogue import Epilogue, guarded_stores, widest_vector
 from trivet.compiler.kernels.contract.multistage_schedule import MultistageSchedule, tile_layouts
-from trivet.compiler.kernels.contract.problem import ContractProblem
+from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
 from trivet.compiler.kernels.mma import AccumulatorIndex, MmaConfig, RegisterMma, TiledMma
 from trivet.compiler.kernels.problem import LoadFunction
-from trivet.compiler.kernels.tiles import MultistagePipeline, Tile, TileCopy
+from trivet.compiler.kernels.tiles import MultistagePipeline, Tile, TileCopy, TileLayout
 from trivet.compiler.kernels.vectors import fetch, write
 from trivet.targets import Target
 
@@ -42,12 +42,12 @@ class MultistageGemm(MultistageSchedule):
     def build(self, problem: ContractProblem, target: Target) -> Kernel:
         s, config, (batch, m, n, k) = self, self.config(problem, target), problem.extents
         grid = batch, ceil_div(m, s.block_m), ceil_div(n, s.block_n), s.split_k
-        steps, (_, m, n, k) = ceil_div(k, s.block_k * s.split_k), problem.domain
+        steps, (_, m, n, _) = ceil_div(k, s.block_k * s.split_k), problem.domain
         b = Builder(problem.template, target, problem.parameters, product(grid), s.subgroups * target.subgroup)
         matrix, tile_m, tile_n, k_slice = _rasterise(b.group, grid)
         mma = config.tiled_mma(b, s.block_m, s.block_n, s.subgroups_n)
-        layouts = tile_layouts(problem.transposed, config, s.block_m, s.block_n, s.block_k)
-        lhs, rhs = (layout.allocate(b, "tile", min(s.stages, capacity(steps))) for layout in layouts)
+        layouts, loads = zip(*s.operands(problem, target), strict=True)
+        lhs, *rhs = (layout.allocate(b, "tile", min(s.stages, capacity(steps))) for layout in layouts)
         width = math.gcd(mma.thread_columns, widest_vector(problem, target.vector_bytes))
 
         def row_of(row: Expr) -> Expr:
@@ -55,12 +55,12 @@ class MultistageGemm(MultistageSchedule):
 
         def column_of(column: Expr) -> Expr:
             """A copy can permute a tile's lines for free, so columns are permuted only where each is a line."""
-            return tile_n * s.block_n + (column if rhs.layout.transposed else mma.permute_column(column, width))
+            return tile_n * s.block_n + (column if rhs[0].layout.transposed else mma.permute_column(column, width))
 
         def copy(tile: Tile, load: LoadFunction, place: Callable[[Expr], Expr], extent: Size) -> TileCopy:
             def source(step: Expr, row: Expr, k_in_tile: Expr) -> Expr:
-                index = place(row), (k_slice * steps + step) * s.block_k + k_in_tile
-                return masked(load(matrix, *index), inside(index, (extent, k)))
+                index = place(row), (k_slice * steps + step) * tile.layout.block_k + k_in_tile
+                return masked(load(matrix, *index), inside(index, (extent, load.shape[-1])))
 
             return TileCopy(b, tile, steps, source)
 
@@ -68,7 +68,7 @@ class MultistageGemm(MultistageSchedule):
             index = row_of(row), column_of(column)
             return guarded_stores(problem.store, (matrix, *index), total, inside(index, (m, n)))
 
-        copies = copy(lhs, problem.lhs, row_of, m), copy(rhs, problem.rhs, column_of, n)
+        copies = [copy(lhs, loads[0], row_of, m), *(copy(*x, column_of, n) for x in zip(rhs, loads[1:], strict=True))]
         early = s.workgroups(problem.shape) <= 2 * target.processors
         pipeline = MultistagePipeline(b, copies, steps, s.stages, early=early)
         epilogue = Epilogue(b, mma, AccumulatorIndex(b, mma, width), stores)
@@ -79,18 +79,30 @@ class MultistageGemm(MultistageSchedule):
         pipeline.load_inputs()
         epilogue.prefetch()
         mma.clear()
-        if isinstance(mma, RegisterMma) and s.defers(config, capacity(steps)):
-            mma.start_deferring()
-            for stage, number in pipeline.sliced(s.block_k // config.unit.k):
-                mma.accumulate_deferred(lhs.stage(stage), rhs.stage(stage), number * config.unit.k)
-        else:
-            for _, stage in pipeline:
-                mma.accumulate(lhs.stage(stage), rhs.stage(stage))
+        s.mainloop(b, problem, mma, pipeline, [lhs, *rhs])
         mma.finish()
         with _split_k_reduction(b, mma, s.split_k):
             epilogue.fetch()
             epilogue.write()
         return b.finish()
+
+    def operands(self, problem: ContractProblem, target: Target) -> list[tuple[TileLayout, LoadFunction]]:
+        """The tiles of a stage, and what fills each. All but the first have a row for each column of the result."""
+        config = self.config(problem, target)
+        lhs, rhs = tile_layouts(problem.transposed, config, self.block_m, self.block_n, self.block_k)
+        return [(lhs, problem.lhs), (rhs, problem.rhs)]
+
+    def mainloop(
+        self, b: Builder, problem: ContractProblem, mma: TiledMma, pipeline: MultistagePipeline, tiles: Sequence[Tile]
+    ) -> None:
+        (lhs, rhs), config = tiles, mma.config
+        if isinstance(mma, RegisterMma) and self.defers(config, self.steps(GemmShape(*problem.capacities))):
+            mma.start_deferring()
+            for stage, number in pipeline.sliced(self.block_k // config.unit.k):
+                mma.accumulate_deferred(lhs.stage(stage), rhs.stage(stage), number * config.unit.k)
+        else:
+            for _, stage in pipeline:
+                mma.accumulate(lhs.stage(stage), rhs.stage(stage))
 
 
 @dataclass(frozen=True)

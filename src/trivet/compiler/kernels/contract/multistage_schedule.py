@@ -44,6 +44,9 @@ class MultistageSchedule(Mainloop[ContractProblem]):
     def workgroups(self, shape: GemmShape) -> int:
         return shape.batch * ceil_div(shape.m, self.block_m) * ceil_div(shape.n, self.block_n) * self.split_k
 
+    def splits_fit(self, largest: GemmShape, target: Target) -> bool:
+        return self.split_k == 1 or self.workgroups(largest) <= _MOST_SPLIT_WAVES * target.processors
+
     @staticmethod
     def config(problem: ContractProblem, target: Target) -> MmaConfig:
         return MmaConfig.of(target, *problem.operand_types)
@@ -71,7 +74,7 @@ class MultistageSchedule(Mainloop[ContractProblem]):
             [],
         )
         for s in itertools.starmap(cls, _space(config, shape)):
-            if s.split_k > 1 and s.workgroups(largest) > _MOST_SPLIT_WAVES * target.processors:
+            if not s.splits_fit(largest, target):
                 continue
             (lhs, rhs), stages = layouts(s.block_m, s.block_n, s.block_k), min(s.stages, s.steps(largest))
             tiles = round_up(stages * lhs.nbytes, rhs.alignment) + stages * rhs.nbytes
@@ -107,7 +110,7 @@ def _space(config: MmaConfig, shape: GemmShape) -> Iterator[tuple[int, ...]]:
         for block_k in blocks_k:
             if config.copy_registers((block_m + block_n) * block_k, threads) > target.registers - used:
                 continue
-            for split_k in _splits(target.processors, shape, block_m, block_n, block_k):
+            for split_k in splits(target.processors, shape, block_m, block_n, block_k):
                 for stages in sorted({min(count, ceil_div(shape.k, block_k * split_k)) for count in stage_counts}):
                     yield block_m, block_n, block_k, subgroups_m, subgroups_n, stages, split_k
 
@@ -138,7 +141,7 @@ def _workgroup_tiles(config: MmaConfig, shape: GemmShape) -> list[tuple[int, int
     return likely or valid
 
 
-def _splits(processors: int, shape: GemmShape, block_m: int, block_n: int, block_k: int) -> list[int]:
+def splits(processors: int, shape: GemmShape, block_m: int, block_n: int, block_k: int) -> list[int]:
     """Split-K pays only while the tiles alone leave processors idle, and only if K divides almost evenly."""
     tiles, steps = shape.batch * ceil_div(shape.m, block_m) * ceil_div(shape.n, block_n), ceil_div(shape.k, block_k)
     splits = [

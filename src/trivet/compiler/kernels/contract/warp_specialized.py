@@ -59,10 +59,10 @@ class Workgroup:
         launch = problem.parameters, clusters * s.cluster, s.roles.subgroups * target.subgroup
         self.b = b = Builder(problem.template, target, *launch, cluster=s.cluster, occupancy=s.occupancy)
         self.cluster_id, self.rank = b.group // s.cluster, b.group % s.cluster
-        operands = zip(problem.operand_types, (s.block_m, s.block_n), strict=True)
-        lhs, rhs = (TileLayout(target, dtype.storage, rows, s.block_k, swizzled=True) for dtype, rows in operands)
+        lhs = TileLayout(target, problem.dtype.storage, s.block_m, s.block_k, swizzled=True)
+        rhs, per_stage = s.rhs_tiles(problem, target)
         self._lhs = lhs.allocate(b, "lhs", s.stages * s.boxes_per_stage)
-        self.rhs = rhs.allocate(b, "rhs", (grid.steps if s.resident_weights else s.stages) * s.boxes_per_stage)
+        self.rhs = rhs.allocate(b, "rhs", (grid.steps if s.resident_weights else s.stages) * per_stage)
         self.pipeline = TmaPipeline(b, s.stages, grid.iterations * grid.steps, 4 * s.warpgroups, s.multicast)
         self._mbarriers = b.shared("mbarriers", DType.U64, s.pingpong_sets + 1)
         self.one_shot = self._mbarriers[s.pingpong_sets]  # For resident weights, or for split-K's partial sums.

@@ -11,6 +11,7 @@ from trivet.compiler.kernels.contract.costs import WARP_SPECIALIZED, WarpSpecial
 from trivet.compiler.kernels.contract.epilogue import widest_vector
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.problem import Mainloop, tile_sizes
+from trivet.compiler.kernels.tiles import TileLayout
 from trivet.compiler.kernels.warp_specialization import WGMMA_K_BYTES, WGMMA_M, WarpRoles
 from trivet.targets import Target
 from trivet.targets.tensor_map import SWIZZLE_BYTES
@@ -65,6 +66,11 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
     def row_bytes(self, problem: ContractProblem) -> int:
         """Of one row of an operand, in a stage."""
         return self.block_k * self.boxes_per_stage * problem.dtype.itemsize
+
+    def rhs_tiles(self, problem: ContractProblem, target: Target) -> tuple[TileLayout, int]:
+        """A box of the second operand in shared memory, and how many a stage has."""
+        dtype = problem.operand_types[1].storage
+        return TileLayout(target, dtype, self.block_n, self.block_k, swizzled=True), self.boxes_per_stage
 
     def loaded_bytes(self, problem: ContractProblem) -> int:
         """What TMA writes to a stage."""

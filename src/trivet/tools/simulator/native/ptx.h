@@ -31,6 +31,21 @@ inline void cvt_f16x2_fp8x2(Site, unsigned fraction_bits, unsigned &d, unsigned 
 }
 void prmt(Site, unsigned &d, unsigned a, unsigned b, unsigned selectors);
 inline void add_rn(Site, float &d, float a, float b) { d = a + b; }
+inline void mov_halves(Site, unsigned &d, unsigned short low, unsigned short high) { d = unsigned{high} << 16 | low; }
+inline void fma_f16x2(Site, unsigned &d, unsigned a, unsigned b, unsigned c) {
+  const auto part = [=](int i) { return to_half(double{F16.read(a, i)} * F16.read(b, i) + F16.read(c, i)); };
+  d = unsigned{part(1)} << 16 | part(0);
+}
+inline void add_f16x2(Site site, unsigned &d, unsigned a, unsigned b) { fma_f16x2(site, d, a, 0x3C003C00, b); }
+inline void fma_bf16x2(Site, unsigned &d, unsigned a, unsigned b, unsigned c) {
+  const auto part = [=](int i) { return to_bfloat(double{BF16.read(a, i)} * BF16.read(b, i) + BF16.read(c, i)); };
+  d = unsigned{part(1)} << 16 | part(0);
+}
+// Bit 4a + 2b + c of the table is the result for those bits of the operands.
+inline void lop3(Site, unsigned &d, unsigned a, unsigned b, unsigned c, unsigned table) {
+  d = 0;
+  for (unsigned i = 0; i < 8; ++i) d |= table >> i & 1 ? (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c) : 0;
+}
 inline void ex2_ftz(Site, float &d, float a) { d = flush_to_zero(__builtin_exp2f(a)); }
 inline void rcp_ftz(Site, float &d, float a) { d = flush_to_zero(1 / flush_to_zero(a)); }
 inline void max_nan(Site, float &d, float a, float b) { d = a < b || b != b ? b : a; }
