@@ -7,6 +7,8 @@ from trivet.compiler.kernels.contract.multistage import MultistageGemm, Tf32x3Mu
 from trivet.compiler.kernels.contract.patch import PatchConv
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
 from trivet.compiler.kernels.contract.tf32x3 import Tf32x3WarpSpecializedGemm
+from trivet.compiler.kernels.contract.unpacking_multistage import UnpackingMultistageGemm
+from trivet.compiler.kernels.contract.unpacking_warp_specialized import UnpackingWarpSpecializedGemm
 from trivet.compiler.kernels.contract.warp_specialized import WarpSpecializedGemm
 
 __all__ = ["ContractProblem", "CpuConv", "CpuGemm", "GemmShape", "MultistageGemm", "PatchConv", "WarpSpecializedGemm"]
@@ -19,6 +21,8 @@ ContractProblem.mainloops = (
     WarpSpecializedGemm,
     Fp8WarpSpecializedGemm,
     Tf32x3WarpSpecializedGemm,
+    UnpackingWarpSpecializedGemm,
+    UnpackingMultistageGemm,
     Tf32x3MultistageGemm,
     MultistageGemm,
 )
