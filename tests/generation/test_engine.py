@@ -1,12 +1,18 @@
 """The engine against a decoder that sees its whole text at once."""
 
+import threading
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from tests.helpers.backends import BACKENDS
-from tests.helpers.engines import Answer, ConcatDecoder, engine_on, stepper_on
+from tests.helpers.engines import GREEDY, Answer, ConcatDecoder, engine_on, stepper_on
 from tests.helpers.language_models import FAMILIES, seeded_model
+from trivet import errors
 from trivet.generation.checkpoint import open_checkpoint
+from trivet.generation.engine import Engine, Finish
+from trivet.generation.sampling import Sampling
 
 CPU = BACKENDS["cpu"]
 
@@ -43,3 +49,111 @@ def test_prompts_of_different_lengths_share_a_batch(backend, tmp_path, kind):
         answers = [Answer(engine, prompt, count) for prompt, count in asked]
         assert [answer.wait() for answer in answers] == [oracle.greedy(*each) for each in asked]
     assert max(rows) == 3
+
+
+@pytest.fixture(scope="module")
+def shared():
+    oracle = ConcatDecoder()
+    with engine_on(CPU, oracle.model, slots=2) as engine:
+        yield oracle, engine
+
+
+def test_a_conversation_reuses_its_prefix_and_a_stranger_takes_another_slot(shared):
+    oracle, engine = shared
+    first, stranger, reply = prompts(10, 12, 4)
+    said = Answer(engine, first, 5).wait()
+    Answer(engine, [first[0], *stranger], 2).wait()
+    second = Answer(engine, [*first, *said, *reply], 5)
+    assert second.wait() == oracle.greedy([*first, *said, *reply], 5)
+    assert second.finish.reused == 14  # The last token that was said never ran.
+
+
+def test_an_answer_ends_at_an_end_token_or_when_the_cache_is_full(shared):
+    oracle, engine = shared
+    (prompt,) = prompts(41)
+    expected = oracle.greedy(prompt, 7)
+    full, ended = Answer(engine, prompt, None), Answer(engine, prompt, 100, ends=[expected[2]])
+    assert (full.wait(), full.finish.reason) == (expected, "length")
+    assert (ended.wait(), ended.finish.reason) == (expected[: expected.index(expected[2]) + 1], "stop")
+
+
+def test_a_request_that_is_cancelled_frees_its_slot_whether_it_runs_or_waits(shared):
+    oracle, engine = shared
+    go, finishes = threading.Event(), []
+
+    def deliver(item):
+        go.wait()
+        finishes.extend([item.reason] if isinstance(item, Finish) else [])
+
+    requests = [engine.submit([1, 2], GREEDY, None, (), deliver) for _ in range(3)]
+    for request in requests:
+        request.cancel()
+    go.set()
+    assert Answer(engine, [3], 4).wait() == oracle.greedy([3], 4)
+    assert finishes == ["cancelled"] * 3
+
+
+def test_a_seed_repeats_whatever_shares_the_batch(shared):
+    _, engine = shared
+    alone = Answer(engine, [5, 6], 20, Sampling(seed=1)).wait()
+    answers = Answer(engine, [7], 30, Sampling(top_p=0.5)), Answer(engine, [5, 6], 20, Sampling(seed=1))
+    assert [answer.wait() for answer in answers][1] == alone
+    assert Answer(engine, [5, 6], 20, Sampling(seed=2)).wait() != alone
+    assert Answer(engine, [5, 6], 20, Sampling()).wait() != Answer(engine, [5, 6], 20, Sampling()).wait()
+
+
+def test_the_penalty_reaches_the_prompt_and_the_answer(shared):
+    oracle, engine = shared
+    (tokens,) = prompts(9)
+    answer = Answer(engine, tokens, 25, Sampling(temperature=0, repetition_penalty=3)).wait()
+    for _ in range(25):
+        logits = oracle.logits(tokens)[-1]
+        seen = sorted({*tokens})
+        logits[seen] = np.where(logits[seen] < 0, logits[seen] * 3, logits[seen] / 3)
+        tokens.append(int(logits.argmax()))
+    assert answer == tokens[9:] != oracle.greedy(tokens[:9], 25)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count", "message"),
+    [
+        ([1] * 48, 1, "has 48 tokens, and at most 47 fit"),
+        ([], 1, "no tokens"),
+        ([80], 1, "the token 80, but the model's are 0 to 79"),
+        ([1], 0, "`max_tokens` must be"),
+    ],
+)
+def test_a_request_that_can_not_be_served_is_refused(shared, prompt, count, message):
+    with pytest.raises(errors.TrivetError, match=message):
+        Answer(shared[1], prompt, count)
+
+
+@pytest.mark.parametrize(("spare", "remedy"), [(20_000, r"A `max_length` of \d+ would fit"), (-20_000, "Weights of")])
+def test_a_model_that_is_too_large_is_told_what_would_fit(shared, spare, remedy):
+    oracle, _ = shared
+    with CPU.open() as device:
+        device.info = replace(device.info, memory_bytes=110_000 + spare)
+        with pytest.raises(errors.OutOfMemoryError, match=rf"cache for 16 x 48 tokens.* {remedy}"):
+            Engine.load(oracle.model, device=device, max_length=48, slots=16)
+
+
+def test_a_decoder_that_reads_its_past_in_another_way_is_refused():
+    swapped = ConcatDecoder(
+        edit=lambda text: text.replace('("past_key_values.0.key", k)', '(k, "past_key_values.0.key")')
+    )
+    with pytest.raises(errors.UnsupportedError, match=r"does more with 'past_key_values\.0\.key' than append"):
+        Engine.load(swapped.model, device="cpu", max_length=48)
+
+
+def test_an_overflow_of_fp16_costs_a_compile_and_no_token(caplog):
+    def amplified(text):
+        return text.replace(
+            "y = Add(x, attended)",
+            "gain = Constant<value_float = 6e4>() raised = MatMul(attended, wv) large = Mul(raised, gain) "
+            "mixed_large = MatMul(large, wq) small = Div(mixed_large, gain) y = Add(x, small)",
+        )
+
+    oracle = ConcatDecoder(edit=amplified)
+    with engine_on(CPU, oracle.model, precision="fp16") as engine:
+        assert Answer(engine, [1, 2, 3], 4).wait() == oracle.greedy([1, 2, 3], 4)
+    assert "overflow fp16" in caplog.text

@@ -19,13 +19,21 @@ GREEDY = Sampling(temperature=0)
 
 
 @contextlib.contextmanager
+def compiling_for(backend):
+    """Its device, which sessions can then compile for even if it is simulated."""
+    with backend.open() as device:
+        patch = mock.patch("trivet.compiler.plans.toolchain_for", return_value=device)
+        with patch if isinstance(device, Simulator) else contextlib.nullcontext():
+            yield device
+
+
+@contextlib.contextmanager
 def stepper_on(backend, model, *, precision=None, max_length=48, slots=1):
     """All its state starts as NaN."""
-    with backend.open() as device, contextlib.ExitStack() as stack:
-        if isinstance(device, Simulator):
-            stack.enter_context(mock.patch("trivet.compiler.plans.toolchain_for", return_value=device))
-        stepper = Stepper.load(model, device, precision, (), None, max_length, slots)
-        stack.callback(stepper.close)
+    with (
+        compiling_for(backend) as device,
+        contextlib.closing(Stepper.load(model, device, precision, (), None, max_length, slots)) as stepper,
+    ):
         for span in stepper._session._open[0].pool.states.values():
             device.fill(span, 0x3F)
         yield stepper

@@ -261,7 +261,7 @@ class Engine:
 
 def _reusable(slot: _Slot, request: Request) -> int:
     """The last token always runs, for its logits. With a seed all do, since other kernels may round differently."""
-    if request.sampling.seed is not None and request.sampling.temperature:
+    if request.sampling.seed is not None and not request.sampling.is_greedy:
         return 0
     same = map(operator.eq, slot.cached, request.tokens[:-1])
     return sum(itertools.takewhile(bool, same))

@@ -24,6 +24,10 @@ class Sampling:
         if self.seed is not None:
             self._require("seed", int, -(2**63), 2**64 - 1, "a whole number of up to 64 bits")
 
+    @property
+    def is_greedy(self) -> bool:
+        return not self.temperature or not self.top_p or self.top_k == 1
+
     def _require(self, name: str, kind: type, least: float, most: float, wanted: str) -> None:
         value = getattr(self, name)
         if isinstance(value, bool) or not (isinstance(value, int | kind) and least <= value <= most):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from trivet import api
 from trivet.errors import OutOfMemoryError, UsageError
 from trivet.generation.sampling import Sampling
-from trivet.generation.steps import Capacity, State, Step
+from trivet.generation.steps import Capacity, State, Step, settings_of
 from trivet.runtime import Device, DeviceInfo, Session
 from trivet.runtime.artifact import Artifact, Plan
 from trivet.runtime.executable import Arrays
@@ -124,16 +124,13 @@ class Stepper:
 
     def begin(self, slot: int, start: int, prompt: list[int], sampling: Sampling, seed: int, accept: Accept) -> bool:
         """Run the rest of a prompt, and sample the first token."""
-        sampler = self._feeds(Step.sampler_for([sampling]), [slot])
+        sampler = self._feeds(step := Step.sampler_for([sampling]), [slot])
         seen = np.zeros(self.vocabulary, np.uint8)
         seen[prompt] = 1
-        greedy = Step.sampler_for([sampling]) is Step.GREEDY
-        top_k = min(sampling.top_k or self.vocabulary, self.vocabulary)
-        settings = (0, 1, 1) if greedy else (sampling.temperature, top_k, sampling.top_p)
-        self._session.write_state(State.SETTINGS, slot, np.array([*settings, sampling.repetition_penalty], np.float32))
         self._session.write_state(State.SEEN, slot, seen)
-        if not greedy:
-            self._session.write_state(State.SEED, slot, np.array([seed], np.uint64))
+        self._session.write_state(State.SETTINGS, slot, settings_of(sampling, self.vocabulary))
+        if step is not Step.GREEDY:
+            self._session.write_state(State.SEED, slot, np.array(seed, np.uint64))
         runs = [self._chunk(slot, start, prompt[start:]), sampler]
         return self._session.repeat(runs, _times(1), lambda outputs: accept(outputs["sampled"].tolist()))
 

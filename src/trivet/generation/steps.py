@@ -43,6 +43,13 @@ class State(StrEnum):
     SEEN = "seen"  # uint8: for each token of the vocabulary, whether it has occurred.
 
 
+def settings_of(sampling: Sampling, vocabulary: int) -> NDArray[np.float32]:
+    """A row of `State.SETTINGS`."""
+    top_k = min(sampling.top_k or vocabulary, vocabulary)
+    drawing = (0, 1, 1) if sampling.is_greedy else (sampling.temperature, top_k, sampling.top_p)
+    return np.array([*drawing, sampling.repetition_penalty], np.float32)
+
+
 class Step(IntEnum):
     """The first two run the decoder. The others sample a token from its logits."""
 
@@ -56,7 +63,7 @@ class Step(IntEnum):
     @staticmethod
     def sampler_for(samplings: list[Sampling]) -> Step:
         """The cheapest that serves all of these."""
-        drawing = [each for each in samplings if each.temperature and each.top_p and each.top_k != 1]
+        drawing = [each for each in samplings if not each.is_greedy]
         if not drawing:
             return Step.GREEDY
         if all(0 < each.top_k <= FEW for each in drawing):
