@@ -59,7 +59,7 @@ def _dot_products(base: str, extension: str, lanes: int) -> list[MatrixUnit]:
 
 def isa_needed(target: Target, units: Iterable[MatrixUnit] = ()) -> str:
     """What code for any target needs if it has these units. That leaves out an extension that they don't belong to."""
-    return target.isa if any(unit.k > 1 for unit in units) else target.isa.partition("+")[0]
+    return target.isa if any("int" in str(unit.operand) for unit in units) else target.isa.partition("+")[0]
 
 
 @functools.cache
