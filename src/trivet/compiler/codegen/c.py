@@ -1,11 +1,12 @@
 """C for a CPU: header-free C11 with the vector extensions of GCC and Clang."""
 
+import itertools
 from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import CFamilyPrinter, bfloat_helpers
 from trivet.compiler.codegen.promotion import promote_bytes
 from trivet.compiler.ir import BF16, F16, F32, F64, I32, U32, Apply, Buffer, DType, apply, elementary, mathlib
-from trivet.compiler.ir.kernel import ClearFragment, For, Kernel, Mma, MoveFragment, Statement
+from trivet.compiler.ir.kernel import AtomicIncrement, ClearFragment, Fence, For, Kernel, Mma, MoveFragment, Statement
 from trivet.compiler.ir.simd import ConvertVector, MaskedCopy, Prefetch, TransposeBlock
 from trivet.targets import Target
 
@@ -142,6 +143,11 @@ class CPrinter(CFamilyPrinter):
                 self.line(f"{self.place(c)} += {self.place(a)} * {self.place(b)};")
             case Prefetch(source):
                 self.line(f"__builtin_prefetch(&{self.place(source)}, 0, 2);")
+            case Fence():
+                self.line("__atomic_thread_fence(__ATOMIC_ACQ_REL);")
+            case AtomicIncrement(var, counter):  # Whoever takes the last ticket is alone with the counter.
+                self.define(var, f"__atomic_fetch_add(&{self.place(counter)}, 1, __ATOMIC_RELAXED)")
+                self.line(f"if ({var.name} == {var.hi}) {self.place(counter)} = 0;")
             case ConvertVector():
                 self._convert(statement)
             case MaskedCopy():
@@ -210,17 +216,28 @@ class CPrinter(CFamilyPrinter):
         return self.use(name, f"{header} {{ {register} y; {load} return {result}; }}")
 
     def _transpose(self, block: Buffer, width: int) -> None:
-        """Each stage interleaves row `i` with row `i + width / 2`. After log2(width) stages the block is transposed."""
-        vector, half = self._register(block.dtype, width), width // 2
-        indices = self._register(DType(f"int{8 * block.dtype.itemsize}"), width)
+        """Squares of 16 bytes are transposed within themselves, where shuffles are cheap, and then as wholes.
+
+        Each stage of either interleaves row `i` of `count` with row `i + count / 2`, in pieces of `size` elements.
+        """
+        vector, side = self._register(block.dtype, width), min(width, 16 // block.dtype.itemsize)
+        indices, stages = self._register(DType(f"int{8 * block.dtype.itemsize}"), width), itertools.count()
         with self.block(""):
-            rows = [f"(({vector} *){block.name})[{i}]" for i in range(width)]
-            names = rows
-            for stage in range(half.bit_length()):
-                previous, names = names, [f"stage{stage}_{i}" for i in range(width)]
-                for i, name in enumerate(names):
-                    lanes = ", ".join(str(i % 2 * half + lane // 2 + lane % 2 * width) for lane in range(width))
-                    pair = f"{previous[i // 2]}, {previous[i // 2 + half]}"
-                    self.line(f"const {vector} {name} = {self.use('shuffle')}({indices}, {pair}, {lanes});")
+            names = rows = [f"(({vector} *){block.name})[{i}]" for i in range(width)]
+            for size, count in (1, side), (side, width // side):
+                for _, stage in zip(range(count.bit_length() - 1), stages, strict=False):
+                    previous, names = names, [f"stage{stage}_{i}" for i in range(width)]
+                    for row, name in enumerate(names):
+                        i = row // size % count
+                        first = row + (i // 2 - i) * size
+                        lanes = (_interleaved(lane, size, count, i % 2, width) for lane in range(width))
+                        operands = ", ".join(map(str, (previous[first], previous[first + count // 2 * size], *lanes)))
+                        self.line(f"const {vector} {name} = {self.use('shuffle')}({indices}, {operands});")
             for row, name in zip(rows, names, strict=True):
                 self.line(f"{row} = {name};")
+
+
+def _interleaved(lane: int, size: int, count: int, half: int, width: int) -> int:
+    """Where in two vectors a lane comes from, if each `count` pieces take turns from that half of either's."""
+    piece = lane // size % count
+    return lane + (half * count // 2 + piece // 2 - piece) * size + piece % 2 * width

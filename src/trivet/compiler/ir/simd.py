@@ -36,7 +36,7 @@ class MaskedCopy(Statement):
 
 @dataclass(frozen=True)
 class ConvertVector(Statement):
-    """Widen `count` adjacent bytes to whole registers of integers, or keep the low byte of each such integer."""
+    """Widen `count` adjacent bytes or halves to whole registers, or keep the low byte of each integer of such."""
 
     place: Load
     source: Load

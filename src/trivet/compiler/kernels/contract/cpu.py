@@ -127,7 +127,7 @@ class CpuMainloop(Mainloop[ContractProblem]):
         steps, columns = ceil_div(k, self.block_k), ceil_div(n, self.block_n)
         calls = steps * rows / self.mr * ceil_div(n, self.nr * unit.lanes) / columns
         vectors = k * self.block_n / unit.lanes / unit.depth
-        packing, unpacking = self.column_tile(problem, target).cycles(problem, c)
+        packing, unpacking = self.column_tile(problem, target).cycles(problem, target, c)
         cycles = loading + calls * c.microkernel(target, self.mr, self.nr, k / steps / unit.depth, unpacking)
         fetches = 1 / tiles if steps == 1 and (columns == 1 or self._shares_columns(problem)) else 1
         cycles += fetches * vectors * target.vector_bytes / c.l3_bytes_per_cycle / 2

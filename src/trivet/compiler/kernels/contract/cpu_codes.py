@@ -16,6 +16,7 @@ from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.cpu.microkernel import CpuCosts
 from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.kernels.vectors import write
+from trivet.targets import Target
 
 
 def longest_run(packed: PackedOperand) -> int:
@@ -86,7 +87,7 @@ class _Unpacking(ColumnTile):
 
 class CodesInTile(_Unpacking, PackedColumns):
     @staticmethod
-    def cycles(problem: ContractProblem, c: CpuCosts) -> tuple[float, float]:
+    def cycles(problem: ContractProblem, target: Target, c: CpuCosts) -> tuple[float, float]:
         return c.unpack_cycles + c.accumulator_cycles, 0
 
     def begin_step(self, step: Expr, count: Size) -> None:
@@ -104,7 +105,7 @@ class CodesInRegisters(_Unpacking):
     """The microkernel sums a run's products with the bare codes, and only those sums are scaled."""
 
     @staticmethod
-    def cycles(problem: ContractProblem, c: CpuCosts) -> tuple[float, float]:
+    def cycles(problem: ContractProblem, target: Target, c: CpuCosts) -> tuple[float, float]:
         return 0, c.unpack_cycles
 
     def accumulate(self, call: Call) -> None:

@@ -64,7 +64,7 @@ class ColumnTile(ABC):
         self._lane = b.var("lane", self._lanes)
 
     @staticmethod
-    def cycles(problem: ContractProblem, c: CpuCosts) -> tuple[float, float]:
+    def cycles(problem: ContractProblem, target: Target, c: CpuCosts) -> tuple[float, float]:
         """What a vector costs besides its multiply-adds: once for a workgroup, and in each call of the microkernel."""
         return 0, 0
 
@@ -101,6 +101,10 @@ class ColumnTile(ABC):
 
 
 class Panels(ColumnTile):
+    @staticmethod
+    def cycles(problem: ContractProblem, target: Target, c: CpuCosts) -> tuple[float, float]:
+        return 0, c.widen_bytes_cycles * (unit_of(problem, target).depth == 2)
+
     def _vector(self, column: Expr, k: Size) -> Load:
         load = stored(self._problem.rhs(self._matrix, column, as_expr(k)))
         assert isinstance(load, Load)
@@ -138,7 +142,7 @@ class PackedColumns(ColumnTile):
         self._tile = PackedTile(b, "columns", self._unit.rhs, s.block_k // depth, s.block_n * depth)
 
     @staticmethod
-    def cycles(problem: ContractProblem, c: CpuCosts) -> tuple[float, float]:
+    def cycles(problem: ContractProblem, target: Target, c: CpuCosts) -> tuple[float, float]:
         return c.copy(problem.dtype) * (1 if problem.transposed[1] else 2), 0
 
     def begin_step(self, step: Expr, count: Size) -> None:

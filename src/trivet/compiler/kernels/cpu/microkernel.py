@@ -64,11 +64,13 @@ class CpuCosts:
     call_cycles: float = 30
     copy_cycles: float = 3
     widen_cycles: float = 7  # To convert a vector of halves as it is copied.
+    widen_bytes_cycles: float = 0.4  # To load a vector of bytes as 16-bit integers.
     unpack_cycles: float = 0.6  # To make a vector of floats from a word of codes.
     copy_run_cycles: float = 4  # To find a run of adjacent elements, and see whether it is padding.
     copy_line_cycles: float = 100  # Until the hardware has begun to prefetch a line of an image.
     softmax_row_cycles: float = 30
     softmax_vector_cycles: float = 12
+    merge_cycles: float = 2  # For each output of attention, in each part of the keys.
     workgroup_cycles: float = 300
 
     def microkernel(self, target: Target, mr: int, nr: int, k: float, unpacking: float = 0) -> float:

@@ -11,6 +11,7 @@ from trivet.compiler.ir import (
     F16,
     F32,
     TRUE,
+    ZERO,
     Apply,
     Assert,
     DType,
@@ -20,6 +21,7 @@ from trivet.compiler.ir import (
     Var,
     capacity,
     ceil_div,
+    loads,
     round_up,
     stride,
     walk,
@@ -81,9 +83,11 @@ def pack_line(b: Builder, store: Callable[[Expr], Store], length: int, lanes: in
     An address and a guard are worked out once for each run of adjacent elements, or else for each vector.
     """
     run = contiguous_run(lambda x: store(x).value, length) or lanes
-    elem = b.var("elem", run)
+    widens = any(load.dtype.itemsize < store(ZERO).place.dtype.itemsize for load in loads(store(ZERO).value))
+    elem = b.var("elem", lanes if widens and run % lanes == 0 else run)  # So it stays in a register.
     for i in b.serial(ceil_div(length, run)):
-        write(b, [store(i * run + elem)], elem)
+        for j in b.serial(run // elem.capacity):
+            write(b, [store(i * run + j * elem.capacity + elem)], elem)
 
 
 def _is_plain(value: Expr) -> TypeGuard[Load]:
