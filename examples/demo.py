@@ -1,4 +1,5 @@
 """Compile a sentence encoder for this machine's best device, and rank a few sentences against a query.
+Then have a small language model write a few of its own.
 
 Where the hub can't be reached, a small convolutional network built in code runs in its place.
 """
@@ -18,6 +19,8 @@ from tokenizers import Tokenizer
 import trivet
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+LANGUAGE_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What does a compiler do? Answer in a few sentences."
 QUERY = "How can I make my neural network run faster?"
 SENTENCES = [
     "Let the dough rise overnight for a better loaf.",
@@ -64,6 +67,17 @@ def rank_sentences(model, tokenizer):
         print(f"  {similarity:6.3f}  {sentence}")
 
 
+def answer_question():
+    print(f"\nLoading {LANGUAGE_MODEL}", flush=True)
+    with trivet.LanguageModel(LANGUAGE_MODEL, max_length=256) as model:
+        answer = model.generate([{"role": "user", "content": QUESTION}], max_tokens=96, temperature=0)
+        print(f"Question: {QUESTION}\nAnswer: ", end="")
+        for piece in answer:
+            print(piece, end="", flush=True)
+    count = len(answer.token_ids)
+    print(f"\nSpeed: {(count - 1) / answer.decode_seconds:,.0f} tokens a second, over {count} tokens")
+
+
 def classify_noise():
     rng = np.random.default_rng(0)
     model = parser.parse_model(NETWORK)
@@ -103,6 +117,7 @@ def main():
         classify_noise()
     else:
         rank_sentences(model, read_tokenizer(tokenizer))
+        answer_question()
 
 
 if __name__ == "__main__":

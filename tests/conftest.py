@@ -10,6 +10,7 @@ from hypothesis import settings
 from tests.helpers.backends import BACKENDS
 from tests.helpers.compilations import compilations  # noqa: F401
 from tests.helpers.mock_cuda import built, cards, mock  # noqa: F401
+from tests.helpers.scripted import scripted  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -57,12 +57,13 @@ def test_the_installed_command_runs_a_model(installed, tmp_path):
         assert_matches_onnxruntime(dict(outputs), dense(), {"x": rows(2)})
 
 
-def test_the_demo_ranks_the_related_sentences_first():
+def test_the_demo_ranks_the_related_sentences_first_and_answers_a_question():
     status, out, err = python(ROOT / "examples" / "demo.py")
     assert status == 0, err
     assert all(word in out for word in ("Device: ", "Latency: ", "Query: ")), out
-    best_two = " ".join(out.splitlines()[-5:-3])
+    best_two = " ".join(out.partition("Query: ")[2].splitlines()[1:3])
     assert ("GPU kernels" in best_two, "Half precision" in best_two) == (True, True), out
+    assert "code" in out.partition("Answer: ")[2].partition("Speed: ")[0], out
 
 
 def test_the_demo_needs_neither_the_hub_nor_a_system_compiler(tmp_path):

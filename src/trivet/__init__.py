@@ -6,11 +6,22 @@ from typing import TYPE_CHECKING
 from trivet.errors import TrivetError
 from trivet.support.version import __version__
 
-__all__ = ["Artifact", "InferenceSession", "Session", "TrivetError", "__version__", "compile", "devices", "load"]
+__all__ = [
+    "Artifact",
+    "InferenceSession",
+    "LanguageModel",
+    "Session",
+    "TrivetError",
+    "__version__",
+    "compile",
+    "devices",
+    "load",
+]
 
 _HOMES = {
     "Artifact": "runtime.artifact",
     "InferenceSession": "ort.session",
+    "LanguageModel": "generation.model",
     "Session": "runtime",
     "compile": "api",
     "devices": "runtime",
@@ -19,6 +30,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from trivet.api import compile, load
+    from trivet.generation.model import LanguageModel
     from trivet.ort.session import InferenceSession
     from trivet.runtime import Session, devices
     from trivet.runtime.artifact import Artifact

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 import trivet
 from tests.helpers.language_models import END, FAMILIES, TEMPLATE, VOCABULARY, seeded_model
 from trivet.errors import ModelError, UnsupportedError
-from trivet.generation.checkpoint import is_language_model, open_checkpoint
+from trivet.generation.checkpoint import open_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 40)
 YARN = dict(rope_type="yarn", factor=4, original_max_position_embeddings=256)
@@ -85,8 +85,6 @@ def test_an_exported_decoder_is_taken_as_it_is(tmp_path, kind):
     assert checkpoint.read_decoder(64).data == data
     assert checkpoint.conventions.context_length == (128 if kind == "named" else 99)
     assert checkpoint.conventions.end_tokens == (END,)
-    assert is_language_model(str(tmp_path))
-    assert not is_language_model(str(graph))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import queue
 import socket
@@ -17,10 +18,13 @@ from onnx import parser
 
 from trivet import api
 from trivet.compiler.cache import Cache
+from trivet.generation.model import LanguageModel
 from trivet.serving.http.access import AccessControl
+from trivet.serving.http.completions import CompletionService
 from trivet.serving.http.protocol import datatype
 from trivet.serving.http.server import Server
 from trivet.serving.http.settings import Settings
+from trivet.serving.http.tensors import TensorService
 
 INFER = "/v2/models/m/infer"
 PATIENCE = 120
@@ -119,9 +123,17 @@ class Running(Client):
     def __init__(self, source, token=None, **settings):
         self.failure, self._news = None, queue.SimpleQueue()
         settings, access = replace(_SETTINGS, **settings), AccessControl("127.0.0.1", token)
-        self.server = Server(api.read(source), settings, access, lambda *news: self._news.put(news))
+        self.service = self.service_for(source, settings, access)
+        self.server = Server(self.service, self._news.put)
         self.thread = threading.Thread(target=uvloop.run, args=[self._serve()], daemon=True)
         self.thread.start()
+
+    def service_for(self, source, settings, access):
+        return TensorService(api.read(source), settings, access)
+
+    @property
+    def registry(self):
+        return self.service.registry
 
     async def _serve(self):
         self._loop = asyncio.get_running_loop()
@@ -134,8 +146,7 @@ class Running(Client):
     def __enter__(self):
         if isinstance(news := self._news.get(timeout=PATIENCE), Exception):
             raise news
-        url, self.registry = news
-        self.port = int(url.rpartition(":")[2])
+        self.port = int(news.rpartition(":")[2])
         return self
 
     def __exit__(self, *exception):
@@ -149,10 +160,10 @@ class Running(Client):
 
     def lose_patience(self):
         """Shorten the time-out only now, since on a slow machine it would have failed the steps before."""
-        self.server.service._settings = replace(self.server.service._settings, timeout=0.01)
+        self.service.settings = replace(self.service.settings, timeout=0.01)
 
     def metric(self, name, **labels):
-        return self.server.service.metrics.registry.get_sample_value(f"trivet_{name}", labels)
+        return self.service.metrics.registry.get_sample_value(f"trivet_{name}", labels)
 
     def queue(self, body):
         """`begin`, once the request has its place in the queue."""
@@ -178,3 +189,17 @@ class Running(Client):
             yield finish
         finally:
             released.set()
+
+
+class RunningLanguageModel(Running):
+    def service_for(self, source, settings, access):
+        return CompletionService(lambda: LanguageModel(source, "cpu", max_batch=settings.max_batch), settings, access)
+
+    @functools.cached_property
+    def openai(self):
+        import openai  # It takes a second.
+
+        client = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1", api_key="-", max_retries=0, http_client=client
+        )

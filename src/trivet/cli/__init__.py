@@ -13,7 +13,7 @@ from trivet.support.version import __version__
 if TYPE_CHECKING:
     import typer
 
-_COMMANDS = "run exec compile inspect verify bench serve batch devices monitor doctor explain kernel"
+_COMMANDS = "run generate chat exec compile inspect verify bench serve batch devices monitor doctor explain kernel"
 
 
 def _application(arguments: Sequence[str]) -> "typer.Typer":

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from trivet import api
-from trivet.cli import display, options, shapes
+from trivet.cli import display, language, options, shapes
 from trivet.cli.inspect import plan_json
 from trivet.targets import named
 
@@ -27,32 +27,47 @@ def compile(
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
     tune: options.Tune = 0,
+    quantize: language.Quantize = None,
+    max_length: language.MaxLength = None,
+    max_batch: language.MaxBatch = None,
     as_json: options.Json = False,
 ) -> None:
     """Build an artifact, which runs without a compiler.
 
     It holds one plan for each target and set of shapes. Repeat an input's --shape or --value for more sets.
     With --max-shape, one plan serves every size up to it, and --shape adds exact plans.
+    A language model's artifact holds its tokenizer and its chat template too.
     """
     options.check_output(output, ".trivet")
     options.check_destination(targets, device)
-    source = api.read_onnx(model, only)
-    variants = [known and shapes.implied(source, known) for known in shapes.parse_variants(shape)]
-    values, buckets = shapes.parse_values(source.inputs, value), shapes.parse_buckets(bucket)
+    for_tensors = {"--only": only, "--shape": shape, "--max-shape": max_shape, "--max-size": max_size, "--value": value}
+    for_tensors |= {"--bucket": bucket, "--keep-fp32": keep_fp32}
+    for_language = {"--quantize": quantize, "--max-length": max_length, "--max-batch": max_batch}
+    is_language, given = language.read(model, {**for_tensors, "--tune": tune}, for_language)
     chosen = [named(name) for name in targets] if targets else [api.device_target(device)]
-    artifact = api.build(
-        source,
-        chosen,
-        variants,
-        precision,
-        tune,
-        device,
-        keep_fp32=keep_fp32 or (),
-        values=values,
-        buckets=buckets,
-        max_shapes=shapes.parse_max_shapes(max_shape),
-        max_sizes=shapes.parse_max_sizes(max_size),
-    )
+    if is_language:
+        from trivet.generation.package import compile_language_model
+
+        artifact = compile_language_model(
+            given, chosen, precision=precision, quantize=quantize, max_length=max_length, max_batch=max_batch
+        )
+    else:
+        source = api.read_onnx(given, only)
+        variants = [known and shapes.implied(source, known) for known in shapes.parse_variants(shape)]
+        values, buckets = shapes.parse_values(source.inputs, value), shapes.parse_buckets(bucket)
+        artifact = api.build(
+            source,
+            chosen,
+            variants,
+            precision,
+            tune,
+            device,
+            keep_fp32=keep_fp32 or (),
+            values=values,
+            buckets=buckets,
+            max_shapes=shapes.parse_max_shapes(max_shape),
+            max_sizes=shapes.parse_max_sizes(max_size),
+        )
     artifact.save(output)
     nbytes = output.stat().st_size
     if as_json:
@@ -61,4 +76,4 @@ def compile(
         return
     print(f"Wrote {output} ({display.size(nbytes)})")
     for plan in artifact.plans:
-        print(f"  {display.describe_plan(plan)}")
+        print(f"  {language.describe(plan) if is_language else display.describe_plan(plan)}")

@@ -34,6 +34,11 @@ def plain(text: object) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: repr(found[0])[1:-1], str(text))
 
 
+def prose(text: str) -> str:
+    """The same, but for newlines and tabs."""
+    return re.sub(r"[^\n\t]+", lambda run: plain(run[0]), text.replace("\r", ""))
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     console().print(table(headers, rows))
 
@@ -60,12 +65,12 @@ def size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
-def describe_plan(plan: Plan) -> str:
-    """One line with a plan's target, precision, inputs, launch count and arena size."""
+def describe_plan(plan: Plan, work: str = "") -> str:
+    """One line with a plan's target, precision, inputs or other `work`, launch count and arena size."""
     from trivet.runtime.signature import Variant  # Not every command needs the runtime.
 
     variant = Variant.of(plan)
-    inputs = [f"{name} {variant.describe(name)}" for name in variant.shapes]
+    inputs = [work] if work else [f"{name} {variant.describe(name)}" for name in variant.shapes]
     purpose = plain(", ".join(filter(None, [plan.target, plan.precision, *(inputs or ["no inputs"])])))
     count = len(plan.launches)
     return f"{purpose}: {count} {'launch' if count == 1 else 'launches'}, {size(plan.arena_bytes)} arena"

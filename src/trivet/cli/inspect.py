@@ -1,5 +1,6 @@
 """`trivet inspect`."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from trivet import api
-from trivet.cli import display, options, shapes
+from trivet.cli import display, language, options, shapes
 from trivet.errors import ArtifactError
 from trivet.runtime import open_device
 from trivet.runtime.artifact import Artifact, Axis, Plan
@@ -27,6 +28,9 @@ def inspect(
     value: options.Values = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    quantize: language.Quantize = None,
+    max_length: language.MaxLength = None,
+    max_batch: language.MaxBatch = None,
     source: Annotated[bool, Option("--source", help="Show the generated code too.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -36,7 +40,21 @@ def inspect(
     A plan with run-time axes is shown at --shape, or else at its capacities.
     """
     options.check_destination(targets, device)
-    loaded, variants = api.read(model, only), shapes.parse_variants(shape)
+    for_tensors = {"--only": only, "--shape": shape, "--max-shape": max_shape, "--value": value}
+    for_language = {"--quantize": quantize, "--max-length": max_length, "--max-batch": max_batch}
+    is_language, given = language.read(model, for_tensors | {"--keep-fp32": keep_fp32}, for_language)
+    if is_language:
+        if not isinstance(given, Artifact) or any(for_language.values()):
+            from trivet.generation.package import compile_language_model
+
+            chosen = [named(name) for name in targets] if targets else [api.device_target(device)]
+            given = compile_language_model(
+                given, chosen, precision=precision, quantize=quantize, max_length=max_length, max_batch=max_batch
+            )
+        api.check_artifact(given, precision)
+        _inspect_language_model(given, _plans_for_target(given, targets, device), source, as_json)
+        return
+    loaded, variants = api.read(given, only), shapes.parse_variants(shape)
     values, largest = shapes.parse_values(loaded.inputs, value), shapes.parse_max_shapes(max_shape)
     if isinstance(loaded, Artifact):
         api.check_artifact(loaded, precision, keep_fp32 or ())
@@ -52,17 +70,14 @@ def inspect(
         plans = list(artifact.plans)
     shown = [(plan, known) for plan in plans for known in _sizes_to_show(plan, variants, values)]
     if not shown:
-        held = "".join(f"\n  {display.describe_plan(plan)}" for plan in artifact.plans)
-        raise ArtifactError(f"No plan of this artifact fits the options. It holds:{held}")
+        raise _none_fits(map(display.describe_plan, artifact.plans))
     if as_json:
         document = _signature(artifact.ports or artifact) | {
             "buckets": artifact.buckets,
             "plans": [plan_json(*each) for each in shown],
         }
         if source:
-            document["sources"] = {
-                each.binary: artifact.sources[each.binary] for plan, _ in shown for each in plan.launches
-            }
+            document["sources"] = _sources(artifact, [plan for plan, _ in shown])
         display.print_json(document)
         return
     signature = artifact.ports or artifact
@@ -82,7 +97,7 @@ def inspect(
     for axis, sizes in artifact.buckets.items():
         print(f"Buckets of {display.plain(axis)}: {', '.join(map(str, sizes))}")
     for plan, known in shown:
-        _print_plan(plan, known)
+        _print_plan(plan, known, display.describe_plan(plan))
         if source:
             _print_sources(artifact, plan)
 
@@ -111,6 +126,42 @@ def plan_json(plan: Plan, known: shapes.Shapes) -> dict[str, Any]:
     }
 
 
+def _inspect_language_model(artifact: Artifact, plans: list[Plan], source: bool, as_json: bool) -> None:
+    from trivet.generation.package import conventions_of
+    from trivet.generation.steps import Capacity
+
+    if not plans:
+        raise _none_fits(map(language.describe, artifact.plans))
+    conventions, capacity = conventions_of(artifact), Capacity.of(plans[0])
+    cache_bytes = max(sum(plan.states.values()) for plan in plans)
+    if as_json:
+        facts = asdict(conventions) | {"max_length": capacity.max_length, "max_batch": capacity.slots}
+        document = {"language_model": facts | {"cache_bytes": cache_bytes}, "plans": [plan_json(x, {}) for x in plans]}
+        display.print_json(document | ({"sources": _sources(artifact, plans)} if source else {}))
+        return
+    rows = {
+        "Context": f"{conventions.context_length:,} tokens",
+        "Cache": f"{capacity.slots} x {capacity.max_length:,} tokens, {display.size(cache_bytes)}",
+        "Vocabulary": f"{conventions.vocabulary_size:,} tokens",
+        "End tokens": ", ".join(map(str, conventions.end_tokens)) or "none",
+        "Sampling": ", ".join(f"{name} {value:g}" for name, value in conventions.sampling.items()),
+        "Chat template": "none" if conventions.chat_template is None else "yes",
+    }
+    display.print_table(["Language model", " "], rows.items())
+    for plan in plans:
+        _print_plan(plan, {}, language.describe(plan))
+        if source:
+            _print_sources(artifact, plan)
+
+
+def _none_fits(held: Iterable[str]) -> ArtifactError:
+    return ArtifactError("\n  ".join(["No plan of this artifact fits the options. It holds:", *held]))
+
+
+def _sources(artifact: Artifact, plans: list[Plan]) -> dict[str, str]:
+    return {each.binary: artifact.sources[each.binary] for plan in plans for each in plan.launches}
+
+
 def _signature(owner: Artifact | Ports | Plan) -> dict[str, Any]:
     return {"inputs": [asdict(spec) for spec in owner.inputs], "outputs": [asdict(spec) for spec in owner.outputs]}
 
@@ -128,8 +179,8 @@ def _sizes_to_show(plan: Plan, variants: list[shapes.Shapes], values: list[shape
     return fitting if plan.axes else fitting[:1]
 
 
-def _print_plan(plan: Plan, known: shapes.Shapes) -> None:
-    print(f"\n{display.describe_plan(plan)} ({display.size(plan.live_bytes)} alive at most), ", end="")
+def _print_plan(plan: Plan, known: shapes.Shapes, title: str) -> None:
+    print(f"\n{title} ({display.size(plan.live_bytes)} alive at most), ", end="")
     print(f"{display.size(sum(plan.weights.values()))} of weights")
     sizes = shapes.sized(plan, known)
     extents = Extents(plan, sizes)

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
+import os
 import re
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from trivet import api
-from trivet.cli import display, options, shapes
+from trivet.cli import display, language, options, shapes
 from trivet.errors import UsageError
+from trivet.runtime import DeviceInfo
+from trivet.runtime.artifact import Artifact
 from trivet.runtime.signature import Variant
 from trivet.support.extras import needs
 
 if TYPE_CHECKING:
+    from trivet.generation.model import LanguageModel
     from trivet.serving.http.registry import PlanRegistry
+
+_DEFAULT_BATCH = 32
 
 
 def serve(
@@ -44,9 +52,12 @@ def serve(
     bucket: options.Buckets = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    quantize: language.Quantize = None,
+    max_length: language.MaxLength = None,
     max_batch: Annotated[
-        int, Option("--max-batch", metavar="ROWS", min=1, max=65536, help="Rows in a batch. 1 turns batching off.")
-    ] = 32,
+        int | None,
+        Option("--max-batch", metavar="ROWS", min=1, max=65536, help="Rows in a batch: 32. 1 turns batching off."),
+    ] = None,
     max_queue: Annotated[
         int, Option("--max-queue", metavar="REQUESTS", min=1, help="When this many wait, others get 429.")
     ] = 256,
@@ -58,7 +69,7 @@ def serve(
     timeout: Annotated[float, Option("--timeout", metavar="SECONDS", help="The time for each request.")] = 60,
     as_json: options.Json = False,
 ) -> None:
-    """Serve a model over HTTP, in the Open Inference Protocol (KServe v2).
+    """Serve a model over HTTP, in the Open Inference Protocol (KServe v2), or a language model in OpenAI's API.
 
     Requests that wait together run as one batch, if the model's rows are independent. SIGTERM drains the server.
     """
@@ -71,41 +82,70 @@ def serve(
         if not 0 < number <= 1e6:
             raise UsageError(f"{flag} must be above 0 and at most a million, but is {number:g}.")
     access = AccessControl(host, read_token(token_file) if token_file else token)
-    source = api.read(model, only)
+    for_tensors = {"--only": only, "--shape": shape, "--max-shape": max_shape, "--value": value, "--bucket": bucket}
+    is_language, given = language.read(
+        model,
+        {**for_tensors, "--keep-fp32": keep_fp32, "--max-compiles": max_compiles is not None},
+        {"--quantize": quantize, "--max-length": max_length},
+    )
     settings = Settings(
         name=_checked(_name_of(model) if name is None else name),
         port=port,
-        max_batch=max_batch,
+        max_batch=max_batch or _DEFAULT_BATCH,
         max_queue=max_queue,
         max_body=math.ceil(max_body * 2**20),
         max_compiles=max_compiles,
         timeout=timeout,
         device=device,
         precision=precision,
-        keep_fp32=tuple(keep_fp32 or ()),
-        shapes=shapes.parse_variants(shape),
-        max_shapes=shapes.parse_max_shapes(max_shape),
-        values=shapes.parse_values(source.inputs, value),
-        buckets=shapes.parse_buckets(bucket),
     )
 
-    def announce(url: str, registry: PlanRegistry) -> None:
-        where = registry.session.device
+    def announce(url: str, where: DeviceInfo, details: list[str]) -> None:
         if as_json:
             print(json.dumps({"url": url, "name": settings.name, "device": where.name}), flush=True)
             return
         lines = [f"Serving {settings.name} on {where.name} ({where.description}) at {url}"]
-        lines += [f"  {str(Variant.of(plan)) or 'no inputs'}" for plan in registry.plans]
-        print("\n".join(map(display.plain, lines)), flush=True)
+        print("\n  ".join(map(display.plain, lines + details)), flush=True)
 
-    Server(source, settings, access, announce).run()
+    if is_language:
+        from trivet.generation.model import LanguageModel
+        from trivet.serving.http.completions import CompletionService
+
+        slots = max_batch if isinstance(given, Artifact) else settings.max_batch
+        load = functools.partial(
+            LanguageModel, given, device, precision=precision, quantize=quantize, max_length=max_length, max_batch=slots
+        )
+        texts = CompletionService(load, settings, access)
+        Server(texts, lambda url: announce(url, texts.model.device, [_room_of(texts.model, url)])).run()
+    else:
+        from trivet.serving.http.tensors import TensorService
+
+        source = api.read(given, only)
+        settings = replace(
+            settings,
+            keep_fp32=tuple(keep_fp32 or ()),
+            shapes=shapes.parse_variants(shape),
+            max_shapes=shapes.parse_max_shapes(max_shape),
+            values=shapes.parse_values(source.inputs, value),
+            buckets=shapes.parse_buckets(bucket),
+        )
+        tensors = TensorService(source, settings, access)
+        Server(tensors, lambda url: announce(url, tensors.registry.session.device, _shapes_of(tensors.registry))).run()
+
+
+def _room_of(model: LanguageModel, url: str) -> str:
+    return f"OpenAI's API at {url}/v1, for {model.max_batch} at a time of up to {model.max_length:,} tokens"
+
+
+def _shapes_of(registry: PlanRegistry) -> list[str]:
+    return [str(Variant.of(plan)) or "no inputs" for plan in registry.plans]
 
 
 def _name_of(model: str) -> str:
-    """A file's name without its suffix, or a repository's without its owner and revision."""
+    """A file's name without its suffix, a folder's, or a repository's without its owner and revision."""
     if repository := re.match(r"hf://[^/]+/([^/@]+)", model):
         return repository[1]
-    return PurePosixPath(model).stem
+    return Path(os.path.abspath(model)).name if Path(model).is_dir() else PurePosixPath(model).stem  # noqa: PTH100
 
 
 def _checked(name: str) -> str:

@@ -68,12 +68,10 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     return Checkpoint(str(files), conventions, read_text(files.folder, tokenizer), read_decoder)
 
 
-def is_language_model(source: str) -> bool:
+def is_language_repository(address: str) -> bool:
     """Whether a command that takes any model should take this for a language model. An ONNX file by name never is."""
-    if not source.startswith("hf://"):
-        return os.path.isdir(source)  # noqa: PTH112 (`Path.is_dir` raises for some names)
     try:
-        files = _Files(*open_folder(source))
+        files = _Files(*open_folder(address))
         if files.onnx_file:
             return False
         classes = str(files.json(_CONFIG).get("architectures"))

@@ -33,6 +33,7 @@ from trivet.cli import main
 from trivet.errors import DeviceError, UsageError
 from trivet.runtime.signature import Variant
 from trivet.serving.http import server as lifecycle
+from trivet.serving.http import tensors
 from trivet.serving.http.access import AccessControl, read_token
 
 LOOKUP = model("(int64[N] i) => (float[N] y)", "y = Gather(w, i)", "float[5] w = {1, 2, 3, 4, 5}")
@@ -125,7 +126,7 @@ def test_a_full_queue_refuses_until_a_client_leaves_it():
 
 def test_the_device_waits_for_a_loop_that_is_behind():
     with Running(LOOKUP, max_batch=1) as server:
-        scheduler, stalled = server.server.service.engine[1], threading.Barrier(2, timeout=PATIENCE)
+        scheduler, stalled = server.service.scheduler, threading.Barrier(2, timeout=PATIENCE)
         with server.occupied(lookup(0)) as first:
             waiting = [server.queue(lookup(each)) for each in (1, 2, 3)]
             scheduler._loop.call_soon_threadsafe(stalled.wait)
@@ -237,8 +238,8 @@ def test_statistics_have_all_that_perf_analyzer_reads():
 
 def test_it_is_live_but_not_ready_while_it_loads(monkeypatch, caplog):
     caplog.set_level("INFO", "trivet")
-    released, load = threading.Event(), lifecycle.PlanRegistry
-    monkeypatch.setattr(lifecycle, "PlanRegistry", lambda *arguments: released.wait(PATIENCE) and load(*arguments))
+    released, load = threading.Event(), tensors.PlanRegistry
+    monkeypatch.setattr(tensors, "PlanRegistry", lambda *arguments: released.wait(PATIENCE) and load(*arguments))
     server = Running(LOOKUP)
     until(lambda: "Listening" in caplog.text)
     early = Client(int(caplog.records[0].args[0].rpartition(":")[2]))

@@ -10,7 +10,7 @@ from aiohttp import hdrs, web
 from numpy.typing import NDArray
 
 from trivet.serving.http.protocol import JSON_LENGTH, RequestError
-from trivet.serving.http.replies import JSON, Reply
+from trivet.serving.http.replies import JSON, Reply, flush
 
 _WINDOWS = {"gzip": 31, "deflate": 15}  # zlib's `wbits` for each format.
 _BODIES_HELD = 8
@@ -85,12 +85,7 @@ class HttpExchange:
             parts = [await asyncio.to_thread(zlib.compress, b"".join(parts), 1, _WINDOWS[coding])]
         reply = Reply(200, *parts, headers=headers)
         reply.send(request)
-        if (transport := request.transport) and transport.get_write_buffer_size():
-            try:
-                async with asyncio.timeout(seconds):
-                    await request.writer.drain()
-            except (ConnectionError, TimeoutError):
-                transport.abort()
+        await flush(request, seconds)
         return reply
 
     def retain(self, results: Iterable[NDArray[Any]]) -> None:

@@ -27,8 +27,15 @@ _Batch = Sequence[tuple[BatchItem, _Answer, float]]  # Each with the time that i
 FULL = "The queue is full. Try again later, or raise --max-queue."
 _MOST_UNDELIVERED = 2  # The batches that the device may run ahead of the event loop. More would only take memory.
 _LEAST_FILL = 0.75  # If a batch would fill less of an exact plan, a smaller plan runs full and the other items wait.
-_WATCHDOG_SECONDS = 0.25
+WATCHDOG_SECONDS = 0.25
 _log = logging.getLogger("trivet")
+
+
+def hang_error(seconds: float) -> DeviceError:
+    return DeviceError(
+        f"The device has run one batch for {seconds:g} seconds, so it hangs. Check it with `trivet doctor`. "
+        "If a batch needs longer than that, raise --timeout."
+    )
 
 
 class Scheduler:
@@ -94,13 +101,10 @@ class Scheduler:
 
     async def _watch(self, hang_seconds: float) -> None:
         while self.busy_seconds <= hang_seconds:
-            await asyncio.sleep(_WATCHDOG_SECONDS)
-            if self.busy_seconds > _WATCHDOG_SECONDS / 2 and is_compiling():
+            await asyncio.sleep(WATCHDOG_SECONDS)
+            if self.busy_seconds > WATCHDOG_SECONDS / 2 and is_compiling():
                 self._compiled = time.monotonic()
-        self._device_error = DeviceError(
-            f"The device has run one batch for {hang_seconds:g} seconds, so it hangs. Check it with `trivet doctor`. "
-            "If a batch needs longer than that, raise --timeout."
-        )
+        self._device_error = hang_error(hang_seconds)
         self._fail(self._device_error)
 
     async def _enqueue(self, item: BatchItem) -> tuple[Arrays, StageTimes]:

@@ -18,15 +18,9 @@ from typing import Any, cast
 import uvloop
 from aiohttp import web
 
-from trivet.compiler.frontend import Model
 from trivet.errors import UsageError
-from trivet.runtime.artifact import Artifact
-from trivet.serving.http.access import AccessControl
-from trivet.serving.http.registry import PlanRegistry
 from trivet.serving.http.replies import Reply, document
-from trivet.serving.http.scheduler import Scheduler
 from trivet.serving.http.service import Service
-from trivet.serving.http.settings import Settings
 from trivet.serving.http.threads import in_background
 
 _IDLE_SECONDS = 120  # A connection is closed after this long without the whole headers of a request.
@@ -52,17 +46,10 @@ class _Connection(web.RequestHandler):
 
 
 class Server:
-    """`announce` is given the URL and the registry once the server is ready."""
+    """`announce` is given the URL once the server is ready."""
 
-    def __init__(
-        self,
-        source: Model | Artifact,
-        settings: Settings,
-        access: AccessControl,
-        announce: Callable[[str, PlanRegistry], None],
-    ) -> None:
-        self.service = Service(source, settings, access)
-        self._source, self._settings, self._access, self._announce = source, settings, access, announce
+    def __init__(self, service: Service, announce: Callable[[str], None]) -> None:
+        self.service, self._settings, self._announce = service, service.settings, announce
         self._stopping, self._hurried = asyncio.Event(), False
         self._failure: BaseException | None = None
 
@@ -100,8 +87,8 @@ class Server:
         for listener in listeners:
             listener.close()
         await self._drain(http)
-        if self.service.engine:
-            self.service.engine[1].close(0 if self._hurried or self._failure else self._settings.timeout)
+        if self.service.loaded:
+            self.service.close(0 if self._hurried or self._failure else self._settings.timeout)
         if self._failure:
             raise self._failure
 
@@ -110,7 +97,7 @@ class Server:
         loop, port, listeners = asyncio.get_running_loop(), self._settings.port, list[asyncio.Server]()
         options: dict[str, Any] = {"auto_decompress": False, "keepalive_timeout": _IDLE_SECONDS, "access_log": None}
         connect = functools.partial(_Connection, http, loop=loop, **options)
-        for address in sorted(self._access.addresses, key=lambda address: ":" in address):
+        for address in sorted(self.service.access.addresses, key=lambda address: ":" in address):
             try:
                 listeners.append(await loop.create_server(connect, address, port, backlog=_BACKLOG))
                 port = listeners[0].sockets[0].getsockname()[1]
@@ -125,11 +112,9 @@ class Server:
 
     async def _load(self, url: str) -> None:
         try:
-            registry = await in_background(lambda: PlanRegistry(self._source, self._settings))
-            hang_seconds = self._settings.timeout + _HUNG_SECONDS
-            scheduler = Scheduler(registry.batcher, self._settings, hang_seconds, self.service.metrics, self._fail)
-            self.service.engine = registry, scheduler
-            self._announce(url, registry)
+            await self.service.load(self._settings.timeout + _HUNG_SECONDS, self._fail)
+            self.service.loaded = True
+            self._announce(url)
         except Exception as error:
             self._fail(error)
 
