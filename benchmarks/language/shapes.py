@@ -84,6 +84,9 @@ class Noise:
         bits |= (15 + exponent) << 10
         return bits.view(np.float16)
 
+    def gains(self, count):
+        return 1 + self.halves(count, -4)
+
 
 def layers(config):
     """The shapes of the norms' gains, and of the matrices."""
@@ -97,10 +100,6 @@ def layers(config):
     return shapes | {"model.norm": (hidden,)}
 
 
-def _gains(noise, count):
-    return 1 + noise.halves(count, -4)
-
-
 def _write_safetensors(folder, config):
     header, end, noise = {}, 0, Noise()
     for name, shape in layers(config).items():
@@ -111,7 +110,7 @@ def _write_safetensors(folder, config):
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for shape in layers(config).values():
-            file.write(_gains(noise, *shape) if len(shape) == 1 else noise.halves(math.prod(shape), -6))
+            file.write(noise.gains(*shape) if len(shape) == 1 else noise.halves(math.prod(shape), -6))
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -124,7 +123,7 @@ class _BuilderWriter(DecoderWriter):
 
     def weight(self, name, *shape):
         if name not in self.tensors:
-            self._store(name, _gains(self._noise, *shape))
+            self._store(name, self._noise.gains(*shape))
         return super().weight(name, *shape)
 
     def embed(self, ids):
