@@ -32,4 +32,7 @@ def _matrix_units(info: DeviceInfo) -> list[str]:
     """The matrix units that Trivet uses on this device."""
     units = (unit for target in info.targets[:1] for unit in target.units)
     names: dict[str | None, str] = {"float16": "fp16", "bfloat16": "bf16", "tfloat32": "tf32"}
-    return [f"{names[unit.operand]} {unit.m}x{unit.n}x{unit.k}" for unit in units if unit.operand in names]
+    if info.backend != "cpu":
+        names |= {"int8": "int8", "float8_e4m3fn": "fp8", "float8_e4m3fnuz": "fp8"}
+    listed = (unit for unit in units if unit.instruction and unit.operand in names and len(set(unit.operands)) == 1)
+    return [f"{names[unit.operand]} {unit.m}x{unit.n}x{unit.k}" for unit in listed]
