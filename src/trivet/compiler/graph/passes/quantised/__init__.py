@@ -16,7 +16,7 @@ from trivet.targets import Target
 def compute_on_codes(graph: Graph, target: Target) -> Graph:
     if not any(isinstance(x.op, ops.Quantize | ops.Dequantize) for x in graph.tensors()):
         return graph
-    signs = Signs(target)
+    signs = Signs(graph, target)
 
     def postpone(tensor: Tensor) -> Tensor | None:
         match tensor.op:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from trivet.compiler.graph import build, ops
-from trivet.compiler.graph.tensor import Tensor
+from trivet.compiler.graph.tensor import Graph, Tensor
 from trivet.compiler.ir import (
     DType,
     Expr,
@@ -19,6 +19,7 @@ from trivet.compiler.ir import (
     coordinates,
     evaluate,
     is_static,
+    product,
     substitute,
     symbols_in,
 )
@@ -45,6 +46,10 @@ class Quantised(NamedTuple):
     def zero_point(self) -> float | None:
         """The one that all the codes have, if that is known."""
         return build.scalar_of(build.unrepeated(self.zero))
+
+    @property
+    def parameters(self) -> tuple[float | None, float | None]:
+        return build.scalar_of(self.scale), self.zero_point
 
     def with_codes(self, codes: Tensor) -> Self:
         """The same scale and zero point, which are for the whole tensor, with codes of any shape."""
@@ -135,18 +140,24 @@ def _blocks_after(view: Tensor, blocks: tuple[int, ...]) -> tuple[int, ...]:
 class Signs:
     """int8 and uint8 codes stand for the same numbers if their zero points differ by 128, so a tensor may be either."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
         self._requantised = functools.cache(self._with_other_sign)
         self._taken = [x for x in (U8, I8) if target.unit_for_pair(x.value, I8.value)] or [U8, I8]
+        operands = (Quantised.of(ops.base_of(x.inputs[0])) for x in graph.tensors() if _gains_from_zero(x))
+        self._multiplied = {q.parameters for q in operands if q}
 
     def preferred(self, x: Tensor) -> Tensor | None:
-        """A Dequantize whose codes have the best sign, if that is free. A zero point of 0 needs no correction."""
-        if not (q := Quantised.of(x)) or not q.zero.dtype is q.codes.dtype in BYTES:
+        """A Dequantize whose codes have the best sign, if that is free. Unsigned ones are the quicker to widen.
+
+        Tensors with the same scale and zero point get the same sign, so that no op between two has to change it.
+        """
+        if not (q := Quantised.of(x)) or q.zero.dtype is not q.codes.dtype or q.codes.dtype not in BYTES:
             return None
-        centred = {0: q.codes.dtype, 128: I8, -128: U8}.get(q.zero_point or 0) if q.zero_point is not None else None
-        if q.codes.dtype is (centred if centred in self._taken else self._taken[0]):
-            return None
-        codes = self._requantised(q.codes)
+        best = U8
+        if q.parameters in self._multiplied:
+            centred = {0: q.codes.dtype, 128: I8, -128: U8}.get(q.zero_point)
+            best = centred if centred in self._taken else self._taken[0]
+        codes = None if q.codes.dtype is best else self._requantised(q.codes)
         return codes and x.with_inputs(codes, q.scale, _flipped(q.zero))
 
     def first_operand(self, q: Quantised) -> Quantised:
@@ -174,6 +185,11 @@ class Signs:
         if isinstance(op, ops.Pad | ops.Im2col):
             op = replace(op, fill=op.fill + other.limits[0] - codes.dtype.limits[0])
         return None if None in inputs else replace(codes, op=op, inputs=tuple(filter(None, inputs)), dtype=other)
+
+
+def _gains_from_zero(x: Tensor) -> bool:
+    """Whether a zero point of 0 in its first operand would spare it a correction, or padding that is not free."""
+    return isinstance(x.op, ops.Im2col) or (isinstance(x.op, ops.MatMul) and product(x.shape[:-2]) == 1)
 
 
 def _flipped(codes: Tensor) -> Tensor:
