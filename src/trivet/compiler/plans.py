@@ -61,8 +61,9 @@ class PlanCompiler:
         key = self._key(variant)
         artifact = self._cache.get_artifact(key, resident)
         if artifact is None:
-            _log.info("Compiling for %s.", self._target.name)
-            with compile_progress(f"Compiling for {self._target.name}") as progress:
+            task = f"Compiling{self._model.part_for(variant.values)} for {self._target.name}"
+            _log.info("%s.", task)
+            with compile_progress(task) as progress:
                 artifact = self._compile(variant, None, progress, resident)
             self._cache.put_artifact(key, artifact)
         return replace(

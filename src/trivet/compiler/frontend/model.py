@@ -60,6 +60,10 @@ class Model(Contents):
 
             raise Converter(self).refusal()
 
+    def part_for(self, values: Mapping[str, Array]) -> str:
+        """For messages, if deciding values pick one of several programs: " the sampler"."""
+        return ""
+
     def to_graph(self, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None) -> Graph:
         """The graph for these shapes of the inputs, and these values of the deciding ones."""
         return self.lowerer(values)(shapes)

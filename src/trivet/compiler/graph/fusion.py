@@ -95,7 +95,7 @@ class Fusion:
             return
         if isinstance(tensor.op, ops.Pack) or len(self.reached(tensor)) > _MOST_INLINE:
             self._start_group(tensor)
-        elif self._uses[tensor] > 1 and not (_is_of_state(tensor) or ops.widens_codes(tensor)):
+        elif self._uses[tensor] > 1 and not (_is_of_state(ops.base_of(tensor)) or ops.widens_codes(tensor)):
             self._materialise_base(tensor)
 
     def _operations(self, tensor: Tensor) -> int:

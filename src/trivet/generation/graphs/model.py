@@ -39,6 +39,9 @@ class StepModel(Model):
 
         return Decoder(self.original)
 
+    def part_for(self, values: Mapping[str, Array]) -> str:
+        return {Step.PREFILL: " the prompt's step", Step.DECODE: " a token's step"}.get(values["step"][0], " a sampler")
+
     def lowerer(self, values: Mapping[str, Array] | None = None) -> Callable[[Mapping[str, Shape]], Graph]:
         from trivet.compiler.graph import Graph, Output, build, ops
         from trivet.compiler.ir import I32
