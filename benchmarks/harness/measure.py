@@ -60,7 +60,7 @@ def _entrant(case: Case, device: DeviceInfo, variant: Variant, options: Options)
         device,
         variant.precision,
         partial(Trivet, case, device, variant, options),
-        TOLERANCES[variant.precision],
+        0 if case.model == "int8" else TOLERANCES[variant.precision],
         clock_of(case, device) if timed else None,
         process=f"Trivet, {variant.precision} for {variant.target or device.targets[0].name} on {device}",
     )

@@ -77,10 +77,12 @@ _UNSEEN = {
 }
 _ARCHITECTURES = _WIDE | _SWEPT | _UNSEEN
 _NETWORKS |= {model: (title, size) for model, (title, size, _) in _ARCHITECTURES.items()}
-# Single kernels in fp16, which show a device's peak rates. The last three read and write some 250 MiB each way.
+# Single kernels, mostly in fp16, which show a device's peak rates. The last three read and write some 250 MiB each way.
 _KERNELS = {
     "matmul": ("Matmul", (4096,)),
     "portable": ("Matmul, by the portable loop", (4096,)),  # As on a GPU without TMA and `wgmma`.
+    "int8": ("Matmul in int8", (4096,)),
+    "fp8": ("Matmul in fp8", (4096,)),
     "elementwise": ("Elementwise", (32768, 4096)),
     "layernorm": ("LayerNorm", (163840, 768)),
     "softmax": ("Softmax", (131072, 1024)),
@@ -100,6 +102,7 @@ SUITES |= {
     for suite, models in {"wide": _WIDE, "swept": _SWEPT, "unseen": _UNSEEN}.items()
 }
 SUITES["fp32"] = ("resnet50-32:fp32", "bert-32:fp32", "resnet50-32:tf32", "bert-32:tf32")
+SUITES["8-bit"] = ("int8", "fp8")
 SUITES["host"] = ("resnet50-32", "yolov8n-32", "segformer-8")  # They move the most bytes for their time.
 
 _NAME = re.compile(r"(\w+)(?:-([1-9]\d*))?(?:@([1-9]\d*(?:x[1-9]\d*)*))?(?::(fp32|tf32|fp16))?")

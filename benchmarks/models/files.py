@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from ml_dtypes import float8_e4m3fn
 
 from benchmarks.models.cases import Case
 from benchmarks.models.check import Arrays
@@ -49,4 +50,5 @@ def files_of(case: Case, root: Path) -> Files:
 
 @functools.cache
 def _arrays(path: Path) -> Arrays:
-    return dict(np.load(path))
+    """NumPy stores fp8 as plain bytes."""
+    return {name: x.view(float8_e4m3fn) if x.dtype.kind == "V" else x for name, x in np.load(path).items()}

@@ -70,6 +70,9 @@ def _pytorch_peers(case: Case, device: DeviceInfo, options: Options) -> Iterator
     elif case.model in ("matmul", "portable"):
         for name, transposed in {"torch.matmul": False, "torch.matmul, transposed weights": True}.items():
             yield peer(name, partial(_pytorch, "Product", files, device.name, transposed=transposed))
+    elif case.model in ("int8", "fp8"):
+        name = "torch._int_mm" if case.model == "int8" else "torch._scaled_mm"
+        yield peer(name, partial(_pytorch, "ByteProduct", files, device.name))
     else:
         for name, by_kernel in {"Copy, by the driver": False, "Copy, by a kernel": True}.items():
             yield peer(name, partial(_pytorch, "Copy", files, device.name, by_kernel=by_kernel))

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -116,6 +117,20 @@ class Product(_Function):
             for array in (files.feeds()["x"], numpy_helper.to_array(constant))
         )
         super().__init__(torch.matmul, [x, matrix.T.contiguous().T if transposed else matrix], ["y"])
+
+
+class ByteProduct(_Function):
+    """cuBLASLt's product of int8, or its scaled one of fp8 in the default precision. Both operands lie along K."""
+
+    def __init__(self, files: Files, device: str) -> None:
+        matrix, *scale = map(numpy_helper.to_array, onnx.load(files.model).graph.initializer)
+        dtype, place = torch.float8_e4m3fn if scale else torch.int8, _select(device)
+        x, rows = (
+            torch.tensor(x.view("int8"), device=place).view(dtype) for x in (files.feeds()["x"], matrix.T.copy())
+        )
+        scales = [torch.tensor(float(each), device=place) for each in 2 * scale]
+        function = functools.partial(torch._scaled_mm, out_dtype=torch.float16) if scale else torch._int_mm
+        super().__init__(function, [x, rows.T, *scales], ["y"])
 
 
 class Copy(_Function):
