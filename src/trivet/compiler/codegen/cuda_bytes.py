@@ -5,15 +5,16 @@ A C cast or `rintf` runs at an eighth of the rate of arithmetic, which would bou
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trivet.compiler.codegen.ptx import INLINE, MMA_TYPES, pure_asm
-from trivet.compiler.ir import F32, TRUE, Apply, Buffer, Const, DType, Expr, Load, Var, narrow
+from trivet.compiler.ir import BOOL, F32, TRUE, Apply, Buffer, Const, DType, Expr, Load, Var, narrow
 from trivet.compiler.ir import kernel as k
 from trivet.compiler.ir.affine import alignment
 from trivet.compiler.ir.simplify import clamp, maximum, minimum
-from trivet.compiler.ir.traverse import substitute, walk
+from trivet.compiler.ir.traverse import rewrite, walk
 from trivet.targets import Target
 
 _PER_WORD = 4
@@ -102,57 +103,66 @@ def select_scalar(node: Expr, target: Target) -> Expr:
 
 
 def select_vectors(kernel: k.Kernel, target: Target) -> k.Kernel:
-    """Move the conversions of private bytes out of vector loops, and make them a word at a time."""
-    if not any(_converts(target, buffer.dtype) for buffer in kernel.private):
+    """Move the conversions of bytes out of vector loops, and make them a word at a time."""
+    if all(node.dtype is BOOL or node.dtype.itemsize > 1 for node in walk(kernel.expressions())):
         return kernel
-    private = list(kernel.private)
+    selector = _VectorSelector(target, list(kernel.private))
+    body = tuple(selector.statements(kernel.body))
+    return replace(kernel, body=body, private=tuple(selector.private))
 
-    def floats(elem: Var) -> Load:
-        private.append(Buffer(f"floats_{len(private)}", F32, elem.capacity, "private"))
-        return private[-1][elem]
 
-    def by_words(place: Load, source: Load, elem: Var) -> Iterator[k.Statement]:
-        for start in range(0, elem.capacity, _PER_WORD):
-            yield ConvertWord(*(x.buffer[x.index - elem + start] for x in (place, source)))
+@dataclass
+class _VectorSelector:
+    target: Target
+    private: list[Buffer]
 
-    def is_words(access: Expr, elem: Var, unless: set[Buffer]) -> bool:
-        if not isinstance(access, Load) or access.guard is not TRUE or access.buffer in unless:
-            return False
-        start, private_bytes = access.index - elem, access.buffer.space == "private" and _converts(target, access.dtype)
-        return private_bytes and elem not in start.free and alignment(start) % _PER_WORD == 0
-
-    def vector_loop(loop: k.For, stores: Sequence[k.Store]) -> Iterator[k.Statement]:
-        elem, nodes = loop.var, walk(store.value for store in stores)
-        written, read = {store.place.buffer for store in stores}, {x.buffer for x in nodes if isinstance(x, Load)}
-        widened: dict[Expr, Expr] = {}
-        for node in nodes:
-            match node:
-                case Apply("cast", (Load() as code,)) if node.dtype is F32 and is_words(code, elem, unless=written):
-                    widened[node] = number = floats(elem)
-                    yield from by_words(number, code, elem)
-        body: list[k.Statement] = []
-        packing: list[k.Statement] = []
-        for store in stores:
-            place, value = store.place, store.value
-            if is_words(place, elem, unless=read) and (unrounded := _before_packing(value)) is not None:
-                place, value = floats(elem), unrounded
-                packing += by_words(store.place, place, elem)
-            body.append(k.Store(place, substitute(value, widened)))
-        yield replace(loop, body=body)
-        yield from packing
-
-    def selected(body: Sequence[k.Statement]) -> Iterator[k.Statement]:
+    def statements(self, body: Sequence[k.Statement]) -> Iterator[k.Statement]:
         for statement in body:
             match statement:
                 case k.For(_, Const(count), "vector", inner) if count % _PER_WORD == 0 and (stores := _stores(inner)):
-                    yield from vector_loop(statement, stores)
+                    yield from self._loop(statement, stores)
                 case k.For() | k.If():
-                    yield replace(statement, body=list(selected(statement.body)))
+                    yield replace(statement, body=list(self.statements(statement.body)))
                 case _:
                     yield statement
 
-    body = tuple(selected(kernel.body))
-    return replace(kernel, body=body, private=tuple(private))
+    def _loop(self, loop: k.For, stores: Sequence[k.Store]) -> list[k.Statement]:
+        """Each conversion goes before the loop, with what it converts, unless that reads what the loop writes."""
+        elem, written = loop.var, {store.place.buffer for store in stores}
+        before: list[k.Statement] = []
+
+        def convert(place: Load, source: Load) -> Load:
+            for start in range(0, elem.capacity, _PER_WORD):
+                before.append(ConvertWord(*(x.buffer[x.index - elem + start] for x in (place, source))))
+            return place
+
+        def can_move(node: Expr) -> bool:
+            return elem in node.free and not any(isinstance(x, Load) and x.buffer in written for x in walk([node]))
+
+        @functools.cache
+        def moved(node: Expr) -> Expr:
+            match node:
+                case Apply("cast", (Load() as code,)) if node.dtype is F32 and self._is_words(code, elem):
+                    return convert(self._vector(F32, elem), code) if can_move(code) else node
+                case Apply("cast") if _converts(self.target, node.dtype):
+                    if (number := _before_packing(node)) is not None and can_move(number):
+                        numbers = self._vector(F32, elem)
+                        before.append(replace(loop, body=[k.Store(numbers, number)]))
+                        return convert(self._vector(node.dtype, elem), numbers)
+            return node
+
+        body: list[k.Statement] = [k.Store(store.place, rewrite(store.value, moved)) for store in stores]
+        return [*before, replace(loop, body=body)]
+
+    def _vector(self, dtype: DType, elem: Var) -> Load:
+        self.private.append(Buffer(f"converted_{len(self.private)}", dtype, elem.capacity, "private"))
+        return self.private[-1][elem]
+
+    def _is_words(self, access: Load, elem: Var) -> bool:
+        """Whether a vector is bytes that can be converted, and fills whole registers."""
+        start, plain = access.index - elem, access.guard is TRUE and access.buffer.space == "private"
+        aligned = elem not in start.free and alignment(start) % _PER_WORD == 0
+        return plain and aligned and _converts(self.target, access.dtype)
 
 
 def _stores(body: Sequence[k.Statement]) -> list[k.Store]:

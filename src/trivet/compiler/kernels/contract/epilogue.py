@@ -1,14 +1,15 @@
 """The epilogue of every mainloop: each thread takes its accumulators through the problem's store function."""
 
+import math
 from collections.abc import Callable
 
-from trivet.compiler.ir import Apply, Assert, Expr, Index, Var, loads, substitute, walk
+from trivet.compiler.ir import Apply, Assert, Expr, Index, Load, Var, ceil_div, loads, substitute, walk
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Store, map_expressions
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.mma import AccumulatorIndex, TiledMma
 from trivet.compiler.kernels.problem import LoadFunction, StoreFunction
-from trivet.compiler.kernels.vectors import fetch_stores, write
+from trivet.compiler.kernels.vectors import fetch, fetch_stores, is_weight, write
 
 _MAX_TO_PREFETCH = 32
 """A thread with at most this many accumulators has registers to spare for its epilogue's operands."""
@@ -30,6 +31,17 @@ class Epilogue:
         if self._mma.per_thread <= _MAX_TO_PREFETCH:
             self.fetch(weights_only=weights_only)
 
+    def prefetch_within(self, registers: int) -> None:
+        """Load now the operands that fit in so many registers. Inputs go first, since they come from further away."""
+        index, chosen = self._index, list[Expr]()
+        for load in sorted(self._operands, key=is_weight):
+            elements = math.prod(var.capacity for var in (index.i, index.vector, index.elem) if var in load.free)
+            if (needed := ceil_div(elements * load.dtype.itemsize, 4)) <= registers:
+                registers -= needed
+                chosen.append(load)
+        fetched = dict(zip(chosen, fetch(self._b, chosen, index.elem, index.i, index.vector), strict=True))
+        self._stores = [Store(x.place, substitute(x.value, fetched)) for x in self._stores]
+
     def fetch(self, *, weights_only: bool = False) -> None:
         """Load all its operands now. The native compiler would not hoist a load above a store that might alias it."""
         index = self._index
@@ -38,8 +50,11 @@ class Epilogue:
     def write(self) -> None:
         """Any operands still to be loaded are loaded for several vectors at once, so that the latencies overlap."""
         b, index, vectors = self._b, self._index, self._index.vector.capacity
-        operands = [x for x in loads(*(store.value for store in self._stores)) if x.buffer.read_only]
-        nbytes = sum(x.dtype.itemsize for x in operands if index.elem in x.free) * index.elem.capacity
+        operands = [x for x in self._operands if index.elem in x.free]
+        if sum(x.dtype.itemsize for x in operands if index.i not in x.free) * index.elem.capacity >= _BYTES_AT_ONCE:
+            self._write_by_columns()
+            return
+        nbytes = sum(x.dtype.itemsize for x in operands) * index.elem.capacity
         at_once = max(n for n in range(1, vectors + 1) if vectors % n == 0 and (n == 1 or n * nbytes <= _BYTES_AT_ONCE))
         batch, vector = b.var("batch", vectors // at_once), b.var("j", at_once)
         stores = [
@@ -49,6 +64,19 @@ class Epilogue:
             fetched = fetch_stores(b, stores, index.elem, vector)
             for _ in b.unrolled(vector):
                 write(b, fetched, index.elem)
+
+    def _write_by_columns(self) -> None:
+        """So a column's operands, such as the scale and the bias that requantise it, are loaded once for all rows."""
+        b, index = self._b, self._index
+        for _ in b.unrolled(index.vector):
+            fetched = fetch_stores(b, self._stores, index.elem, index.i)
+            for _ in index.rows():
+                write(b, fetched, index.elem)
+
+    @property
+    def _operands(self) -> list[Load]:
+        """Those that are still in global memory."""
+        return [x for x in loads(*(store.value for store in self._stores)) if x.buffer.read_only]
 
 
 def widest_vector(problem: ContractProblem, vector_bytes: int) -> int:

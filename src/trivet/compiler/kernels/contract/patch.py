@@ -23,7 +23,7 @@ from trivet.compiler.kernels.tiles import MultistagePipeline, Tile, TileCopy, Ti
 from trivet.compiler.kernels.windows import ConvWindows
 from trivet.targets import Target
 
-_MAX_CHANNELS = 96
+_MAX_PIXEL_BYTES = 192  # Floats count as halves, since the other loops are slower for them.
 _FEW_FILTERS = 32  # With no more than this, a pixel is too little work for the other loops at any number of channels.
 
 
@@ -54,7 +54,7 @@ class PatchConv(Mainloop[ContractProblem]):
         config, windows = MmaConfig.fastest(target, *problem.operand_types), problem.windows
         if not (windows and _suits(config, windows)):
             return
-        if windows.channels > _MAX_CHANNELS and problem.shape.n > _FEW_FILTERS:
+        if windows.channels * min(config.operand.itemsize, 2) > _MAX_PIXEL_BYTES and problem.shape.n > _FEW_FILTERS:
             return
         unit, (h, w) = config.unit, windows.axes
         blocks = itertools.product(

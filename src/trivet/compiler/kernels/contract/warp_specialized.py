@@ -184,7 +184,9 @@ class Consumer:
         self._add(addends, is_weight)
         b.grid_dependency_wait()
         self._add(addends, lambda addend: not is_weight(addend))
-        if s.split_k == 1:
+        if s.split_k == 1 and self._group.problem.dtype.itemsize == 1:  # Its sums can't start from a scaled residual.
+            epilogue.prefetch_within(s.roles.spare_registers)
+        elif s.split_k == 1:
             epilogue.prefetch()
         if s.pingpong_sets > 1:  # An mbarrier's wait sees only parity, so a set that ran ahead would get stale tiles.
             b.emit(self._group.order_wait(number))
