@@ -22,9 +22,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx.parser
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from trivet.compiler.binaries import Binary, KernelCompiler
 from trivet.compiler.codegen import toolchain_for
@@ -45,6 +46,7 @@ _EPILOGUES = {
     "gelu": "biased = Add(product, bias) out = Gelu(biased)",
     "residual": "biased = Add(product, bias) out = Add(biased, residual)",
 }
+_CODES: dict[str | None, Any] = {"int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}
 _CHANNELS = (16, 24, 32, 48, 64, 80, 96, 128, 144, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 
 
@@ -52,7 +54,7 @@ _CHANNELS = (16, 24, 32, 48, 64, 80, 96, 128, 144, 192, 256, 384, 512, 768, 1024
 class Layer:
     """A matmul of `batch * size` rows if `taps` is 0, and else a convolution of square images with sides of `size`.
 
-    With 3 channels it is a stem, which converts the model's own input.
+    With 3 channels it is a stem, which converts the model's own input. The precision "int8" or "fp8" makes a QDQ graph.
     """
 
     batch: int
@@ -115,7 +117,9 @@ class Layer:
         model.graph.initializer.extend(
             numpy_helper.from_array(np.resize(noise, s), name) for name, s in weights.items()
         )
-        tasks = tasks_of(read_model(model).to_graph(shapes), target, self.precision)
+        if codes := _CODES.get(self.precision):
+            _quantise(model.graph, np.dtype(codes), axis=0 if taps else 1)
+        tasks = tasks_of(read_model(model).to_graph(shapes), target, "fp16" if codes else self.precision)
         return [task for task in tasks if isinstance(task.problem, ContractProblem)][-2]
 
     def schedules(self, problem: Problem[Any], target: Target, count: int) -> list[Schedule]:
@@ -128,6 +132,30 @@ class Layer:
             ranks = np.random.default_rng(0).choice(len(others), count - 1, replace=False, p=odds / odds.sum())
             others = [others[rank] for rank in sorted(ranks)]
         return [default, *others]
+
+
+def _quantise(graph: onnx.GraphProto, codes: np.dtype[Any], axis: int) -> None:
+    """Round the operands of its products and of a residual's Add, as a quantiser does. Filters lie along `axis`."""
+    constants, nodes = {x.name: numpy_helper.to_array(x) for x in graph.initializer}, list(graph.node)
+    del graph.node[:], graph.initializer[:]
+
+    def add(op: str, name: str, operand: str, scale: np.ndarray) -> str:
+        constants.update({f"{name}_scale": scale.astype(np.float32), f"{name}_zero": np.zeros(scale.shape, codes)})
+        graph.node.append(helper.make_node(op, [operand, f"{name}_scale", f"{name}_zero"], [name], axis=axis))
+        return name
+
+    def rounded(value: str) -> str:
+        name, scale = f"{value}_{len(graph.node)}", np.array(0.03 + len(graph.node) / 999)
+        if value not in constants:
+            return add("DequantizeLinear", name, add("QuantizeLinear", f"{name}_codes", value, scale), scale)
+        constants[value] = (constants[value] * 500).astype(codes)
+        return add("DequantizeLinear", name, value, np.linspace(1e-3, 3e-3, constants[value].shape[axis]))
+
+    for node in nodes:
+        if node.op_type in ("Conv", "MatMul") or "residual" in node.input:
+            node.input[:] = [rounded(name) for name in node.input]
+        graph.node.append(node)
+    graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in constants.items())
 
 
 def layers(seed: int, most_flops: int) -> Iterator[Layer]:
