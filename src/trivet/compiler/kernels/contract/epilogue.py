@@ -6,6 +6,7 @@ from collections.abc import Callable
 from trivet.compiler.ir import Apply, Assert, Expr, Index, Load, Var, ceil_div, loads, substitute, walk
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Store, map_expressions
+from trivet.compiler.ir.simd import Prefetch
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.mma import AccumulatorIndex, TiledMma
 from trivet.compiler.kernels.problem import LoadFunction, StoreFunction
@@ -16,6 +17,8 @@ _MAX_TO_PREFETCH = 32
 
 _BYTES_AT_ONCE = 64
 """Any thread has registers for this much of them."""
+
+_SECTOR_BYTES = 32
 
 TileStores = Callable[[Expr, Expr, Expr], list[Store]]
 """The stores for a row and a column of the tile, given the sum there."""
@@ -35,8 +38,7 @@ class Epilogue:
         """Load now the operands that fit in so many registers. Inputs go first, since they come from further away."""
         index, chosen = self._index, list[Expr]()
         for load in sorted(self._operands, key=is_weight):
-            elements = math.prod(var.capacity for var in (index.i, index.vector, index.elem) if var in load.free)
-            if (needed := ceil_div(elements * load.dtype.itemsize, 4)) <= registers:
+            if (needed := registers_for(load, index.i, index.vector, index.elem)) <= registers:
                 registers -= needed
                 chosen.append(load)
         fetched = dict(zip(chosen, fetch(self._b, chosen, index.elem, index.i, index.vector), strict=True))
@@ -77,6 +79,24 @@ class Epilogue:
     def _operands(self) -> list[Load]:
         """Those that are still in global memory."""
         return [x for x in loads(*(store.value for store in self._stores)) if x.buffer.read_only]
+
+
+def registers_for(load: Load, *loops: Var) -> int:
+    """How many hold what it loads in all the iterations of these loops."""
+    return ceil_div(math.prod(var.capacity for var in loops if var in load.free) * load.dtype.itemsize, 4)
+
+
+def warm_scales(b: Builder, problem: ContractProblem) -> None:
+    """Start to bring the weights of a requantising epilogue into the L2 cache, since few threads can hold them early.
+
+    The grid's first threads take a sector each.
+    """
+    if problem.dtype.itemsize == 1 and b.target.backend == "cuda":
+        operands = loads(*(store.value for store in problem.store.stores))
+        for buffer in dict.fromkeys(x.buffer for x in operands if x.buffer.space == "weight"):
+            start = (b.group * b.threads + b.thread) * (_SECTOR_BYTES // buffer.dtype.itemsize)
+            with b.when(start < buffer.size):
+                b.emit(Prefetch(buffer[start]))
 
 
 def widest_vector(problem: ContractProblem, vector_bytes: int) -> int:

@@ -23,7 +23,7 @@ from trivet.compiler.ir import (
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Kernel, Store
 from trivet.compiler.kernels.combine import last_to_arrive
-from trivet.compiler.kernels.contract.epilogue import Epilogue, guarded_stores, widest_vector
+from trivet.compiler.kernels.contract.epilogue import Epilogue, guarded_stores, warm_scales, widest_vector
 from trivet.compiler.kernels.contract.multistage_schedule import MultistageSchedule, tile_layouts
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
 from trivet.compiler.kernels.mma import AccumulatorIndex, MmaConfig, RegisterMma, TiledMma
@@ -74,6 +74,7 @@ class MultistageGemm(MultistageSchedule):
         epilogue = Epilogue(b, mma, AccumulatorIndex(b, mma, width), stores)
 
         pipeline.load_weights()
+        warm_scales(b, problem)
         epilogue.prefetch(weights_only=True)
         b.grid_dependency_wait()
         pipeline.load_inputs()

@@ -14,7 +14,7 @@ from trivet.compiler.ir import ZERO, Expr, Load, Shape, ceil_div, flatten, insid
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel, Store
 from trivet.compiler.kernels.contract.costs import PATCH, PatchCosts
-from trivet.compiler.kernels.contract.epilogue import Epilogue, guarded_stores, widest_vector
+from trivet.compiler.kernels.contract.epilogue import Epilogue, guarded_stores, warm_scales, widest_vector
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.mma import AccumulatorIndex, MmaConfig
 from trivet.compiler.kernels.occupancy import SCHEDULERS, gpu_cycles, occupancy
@@ -160,6 +160,7 @@ class PatchConv(Mainloop[ContractProblem]):
         epilogue = Epilogue(b, mma, AccumulatorIndex(b, mma, width), stores)
 
         pipeline.load_weights()
+        warm_scales(b, problem)
         epilogue.prefetch(weights_only=True)
         b.grid_dependency_wait()
         pipeline.load_inputs(TileCopy(b, patch, 1, pixel))

@@ -9,8 +9,11 @@ from trivet.compiler.ir import (
     DType,
     Expr,
     Index,
+    Load,
     ceil_div,
     inside,
+    loads,
+    minimum,
     product,
     smaller,
     substitute,
@@ -24,13 +27,15 @@ from trivet.compiler.kernels.contract.epilogue import (
     TileStores,
     converts_bare_sum,
     guarded_stores,
+    registers_for,
     split_addends,
+    warm_scales,
 )
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.contract.warp_specialized_schedule import WarpSpecializedSchedule
 from trivet.compiler.kernels.mma import AccumulatorIndex
 from trivet.compiler.kernels.tiles import Tile, TileLayout
-from trivet.compiler.kernels.vectors import copy_vector, fetch, is_weight, write
+from trivet.compiler.kernels.vectors import copy_vector, fetch, fetch_stores, is_weight, write
 from trivet.compiler.kernels.warp_specialization import (
     TmaPipeline,
     WarpgroupMma,
@@ -58,6 +63,7 @@ class Workgroup:
         clusters = smaller(product(self._tiles), grid.clusters)  # With fewer than the most, each has one tile.
         launch = problem.parameters, clusters * s.cluster, s.roles.subgroups * target.subgroup
         self.b = b = Builder(problem.template, target, *launch, cluster=s.cluster, occupancy=s.occupancy)
+        warm_scales(b, problem)
         self.cluster_id, self.rank = b.group // s.cluster, b.group % s.cluster
         lhs = TileLayout(target, problem.dtype.storage, s.block_m, s.block_k, swizzled=True)
         rhs, per_stage = s.rhs_tiles(problem, target)
@@ -179,24 +185,25 @@ class Consumer:
             return guarded_stores(self._store, (matrix, *at), total, inside(at, (m, n)))
 
         addends = [addend.predicated(matrix, *locate(index.row, index.column)) for addend in self._addends]
-        epilogue = Epilogue(b, self._mma, index, stores)
+        epilogue: Epilogue | _SplitKEpilogue
+        if s.split_k == 1:
+            epilogue = Epilogue(b, self._mma, index, stores)
+        else:
+            epilogue = _SplitKEpilogue(self._group, self._subgroup, index, self._accumulator, stores)
         self._mma.clear()
         self._add(addends, is_weight)
         b.grid_dependency_wait()
         self._add(addends, lambda addend: not is_weight(addend))
-        if s.split_k == 1 and self._group.problem.dtype.itemsize == 1:  # Its sums can't start from a scaled residual.
+        if self._group.problem.dtype.itemsize == 1:  # Its sums can't start from what is added after a scale.
             epilogue.prefetch_within(s.roles.spare_registers)
-        elif s.split_k == 1:
+        elif isinstance(epilogue, Epilogue):
             epilogue.prefetch()
         if s.pingpong_sets > 1:  # An mbarrier's wait sees only parity, so a set that ran ahead would get stale tiles.
             b.emit(self._group.order_wait(number))
         if s.resident_weights:
             b.emit(w.MbarrierWait(self._group.one_shot, ZERO))
         self._mainloop(number)
-        if s.split_k == 1:
-            epilogue.write()
-        else:
-            self._split_k_reduction(stores)
+        epilogue.write()
 
     def _add(self, addends: list[Expr], chosen: Callable[[Expr], bool]) -> None:
         """Add some of the addends to the accumulators. With split-K, only the first slice does."""
@@ -243,38 +250,56 @@ class Consumer:
             with self._b.when(self._b.lane.equals(0)):
                 self._b.emit(w.MbarrierArrive(self._group.order_wait(number + 1).mbarrier))
 
-    def _split_k_reduction(self, stores: TileStores) -> None:
-        """Reduce through distributed shared memory. Rank `piece % split_k` adds a piece's parts, in a fixed order."""
-        group, b, slices, index, elem = self._group, self._b, self._s.split_k, self._index, self._index.elem
-        pieces, width, subgroups = self._s.pieces(group.problem), elem.capacity, 4 * self._s.warpgroups
-        chunk, dtype = min(width, 4), self._accumulator.dtype  # One `st.async` sends up to four sums.
-        parts = b.shared("parts", dtype, ceil_div(pieces, slices) * slices * 32 * width)
+
+class _SplitKEpilogue:
+    """Reduces through distributed shared memory. Rank `piece % split_k` adds a piece's parts, in a fixed order."""
+
+    def __init__(
+        self, group: Workgroup, subgroup: Expr, index: AccumulatorIndex, own: Load, stores: TileStores
+    ) -> None:
+        self._group, self._subgroup, self._index, self._own = group, subgroup, index, own
+        b, slices, subgroups, width = group.b, group.s.split_k, 4 * group.s.warpgroups, index.elem.capacity
+        self._pieces = group.s.pieces(group.problem)
+        self._round = b.var("round", ceil_div(self._pieces, slices * subgroups))
+        self._piece = (self._round * subgroups + subgroup) * slices + group.rank  # The one that this subgroup stores.
+        self._received = b.private("received", own.dtype, slices * width)
+        first, *others = (self._received[n * width + index.elem] for n in range(slices))
+        variables = index.i, index.vector, subgroup
+        position = unflatten(
+            minimum(self._piece, self._pieces - 1), (index.i.capacity, index.vector.capacity, subgroups)
+        )
+        row, column = (substitute(x, dict(zip(variables, position, strict=True))) for x in (index.row, index.column))
+        self._stores = stores(row, column, sum(others, start=first))
+
+    def prefetch_within(self, registers: int) -> None:
+        operands = [x for x in loads(*(store.value for store in self._stores)) if x.buffer.read_only]
+        if sum(registers_for(x, self._round, self._index.elem) for x in operands) <= registers:
+            self._stores = fetch_stores(self._group.b, self._stores, self._index.elem, self._round)
+
+    def write(self) -> None:
+        group, b, index, elem, pieces = self._group, self._group.b, self._index, self._index.elem, self._pieces
+        slices, width, subgroups = group.s.split_k, elem.capacity, 4 * group.s.warpgroups
+        chunk = min(width, 4)  # One `st.async` sends up to four sums.
+        parts = b.shared("parts", self._own.dtype, ceil_div(pieces, slices) * slices * 32 * width)
 
         def chunk_start(piece: Expr, sender: Expr, elem: Expr) -> Expr:
             return (((piece // slices * slices + sender) * width // chunk + elem // chunk) * 32 + b.lane) * chunk
 
         with b.when(b.thread.equals(0)):
             b.emit(w.MbarrierArrive(group.one_shot, strided_count(pieces, group.rank, slices) * (slices * 128 * width)))
-        vector = b.private("vector", dtype, width)
+        vector = b.private("vector", self._own.dtype, width)
         for _ in b.nest(index.i, index.vector):
             piece = (index.i * index.vector.capacity + index.vector) * subgroups + self._subgroup
             for _ in b.vector(elem):
-                b.store(vector[elem], self._accumulator)
+                b.store(vector[elem], self._own)
             for n in b.unrolled(width // chunk):
                 place = parts[chunk_start(piece, group.rank, n * chunk)]
                 b.emit(w.StoreAsync(place, group.one_shot, vector[n * chunk], chunk, piece % slices))
 
         b.emit(w.MbarrierWait(group.one_shot, ZERO, sent=True))
-        for iteration in b.unrolled(ceil_div(pieces, slices * subgroups)):
-            piece = (iteration * subgroups + self._subgroup) * slices + group.rank
-            with b.when(piece < pieces):
-                received = b.private("received", dtype, slices * width)
+        for _ in b.unrolled(self._round):
+            with b.when(self._piece < pieces):
                 for sender in b.unrolled(slices):
-                    source = parts[chunk_start(piece, sender, elem) + elem % chunk]
-                    copy_vector(b, received[sender * width + elem], source, elem)
-                total = sum((received[n * width + elem] for n in range(1, slices)), start=received[elem] + 0)
-                position = unflatten(
-                    b.let("piece", piece, pieces), (index.i.capacity, index.vector.capacity, subgroups)
-                )
-                at = dict(zip((index.i, index.vector, self._subgroup), position, strict=True))
-                write(b, stores(substitute(index.row, at), substitute(index.column, at), total), elem)
+                    source = parts[chunk_start(self._piece, sender, elem) + elem % chunk]
+                    copy_vector(b, self._received[sender * width + elem], source, elem)
+                write(b, self._stores, elem)
