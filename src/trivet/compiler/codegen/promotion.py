@@ -62,7 +62,7 @@ def _wide_type(loop: For, narrow: set[DType], target: Target) -> DType | None:
     types = {node.dtype for node in nodes if loop.var in node.free} - {INDEX}
     written = {store.place.buffer for store in stores if store.place.dtype in narrow}
     widest = max((dtype.itemsize for dtype in types), default=1)
-    if types.isdisjoint(narrow) or widest not in (2, 4) or loop.var.capacity * widest % target.vector_bytes:
+    if narrow.isdisjoint(node.dtype for node in nodes) or widest not in (2, 4) or loop.var.capacity * widest % target.vector_bytes:
         return None
     if any(isinstance(node, Load) and node.buffer in written for node in nodes):
         return None
@@ -107,6 +107,9 @@ class _Loop:
 
     def _widened(self, load: Load, promoted: Expr, dtype: DType) -> Expr:
         """`promoted` is the same load, with any bytes in its address promoted."""
+        if self._elem not in load.free:
+            self.before.append(Store(held := self._buffer(dtype)[0], load.to(dtype)))
+            return held
         if (start := self._start(load)) is None:
             return promoted.to(dtype)
         buffer = self._buffer(dtype)
