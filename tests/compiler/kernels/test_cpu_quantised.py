@@ -83,7 +83,7 @@ PRODUCTS = {
         CpuConv,
         lambda: convolution("pads=[1,1,1,1], strides=[2,1]", (2, 20, 7, 9), (21, 20, 3, 3)),
     ),
-    "three channels": (CpuGemm, lambda: convolution("pads=[1,1,1,1]", (1, 3, 7, 9), (16, 3, 3, 3))),
+    "three channels": (CpuConv, lambda: convolution("pads=[1,1,1,1]", (1, 3, 7, 9), (16, 3, 3, 3))),
 }
 
 

@@ -62,7 +62,11 @@ def _wide_type(loop: For, narrow: set[DType], target: Target) -> DType | None:
     types = {node.dtype for node in nodes if loop.var in node.free} - {INDEX}
     written = {store.place.buffer for store in stores if store.place.dtype in narrow}
     widest = max((dtype.itemsize for dtype in types), default=1)
-    if narrow.isdisjoint(node.dtype for node in nodes) or widest not in (2, 4) or loop.var.capacity * widest % target.vector_bytes:
+    if (
+        narrow.isdisjoint(node.dtype for node in nodes)
+        or widest not in (2, 4)
+        or loop.var.capacity * widest % target.vector_bytes
+    ):
         return None
     if any(isinstance(node, Load) and node.buffer in written for node in nodes):
         return None

@@ -2,7 +2,7 @@
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.tensor import Graph, Tensor
-from trivet.compiler.ir import DType, ceil_div, static
+from trivet.compiler.ir import DType, ceil_div, is_static, product, static
 from trivet.targets import Target
 
 
@@ -24,7 +24,9 @@ def pack_panels(graph: Graph, target: Target) -> Graph:
                 return tensor.with_inputs(*(_through_panels(x, lanes) if _has_rows(x) else x for x in parts))
             case ops.MatMul(), (rows, weight) if _is_dense(weight):
                 unit = target.unit_for_pair(rows.dtype.arithmetic.value, weight.dtype.arithmetic.value)
-                return tensor.with_inputs(rows, panels(weight, tensor.dtype, unit.k if unit else 1))
+                depth = unit.k if unit else 1
+                rows, weight = _with_whole_pixels(rows, weight, depth)
+                return tensor.with_inputs(rows, panels(weight, tensor.dtype, depth))
             case ops.Gather((None, int())), (table, *indices) if (table.shape, table.dtype) in multiplied:
                 tied = _is_dense(table) and table.dtype.is_float
                 return tensor.with_inputs(panels(table, table.dtype), *indices) if tied else None
@@ -40,6 +42,19 @@ def _is_dense(x: Tensor) -> bool:
 def _has_rows(x: Tensor) -> bool:
     """Whether it is a constant that is not one row repeated."""
     return isinstance(x.op, ops.Constant) and x.op.stored[0] > 1
+
+
+def _with_whole_pixels(rows: Tensor, filters: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+    """A direct convolution takes `depth` channels at a time, so an image of bytes gains some with weights of zero."""
+    windows = ops.windows_under(rows)
+    if windows is None or product(rows.shape[:-2]) != 1 or not is_static(channels := windows.shape[-1]):
+        return rows, filters
+    if not (padding := -static(channels) % depth):
+        return rows, filters
+    image, taps = build.pad_axis(windows.inputs[0], -1, 0, padding), filters.shape[-1] // channels
+    wider = build.make(windows.op, [image], (*windows.shape[:-1], channels + padding))
+    padded, k = _padded(build.reshape(filters, (filters.size // channels, channels)), 1, depth), taps * wider.shape[-1]
+    return build.reshape(wider, (*rows.shape[:-1], k)), build.reshape(padded, (*filters.shape[:-1], k))
 
 
 def _through_panels(weight: Tensor, lanes: int, depth: int = 1) -> Tensor:
