@@ -1,5 +1,6 @@
 from tests.helpers import native  # noqa: F401, I001 (it must come before NumPy)
 
+import gc
 import itertools
 import os
 import zlib
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(config, items):
     due = list(map(_is_due, items))
     config.hook.pytest_deselected(items=[item for item, wanted in zip(items, due, strict=True) if not wanted])
     items[:] = itertools.compress(items, due)
+
+
+def pytest_collection_finish():
+    """All that is imported by now lives to the end, so the collector need not go through it again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _is_due(item):

@@ -20,7 +20,7 @@ from trivet.compiler.ir.expr import FALSE, TRUE, Apply, Const, Expr, Size, Sum, 
 
 Terms = dict[Expr, int]
 
-_memoized = functools.lru_cache(maxsize=1 << 13)  # A kernel simplifies the same few indices many times.
+_memoized = functools.lru_cache(maxsize=1 << 15)  # A kernel simplifies the same few indices many times.
 
 
 def terms_of(x: Expr) -> tuple[Terms, int]:
@@ -34,6 +34,11 @@ def terms_of(x: Expr) -> tuple[Terms, int]:
 
 def combine(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     """The sum of each part times its factor, plus `constant`."""
+    return _combine(tuple(parts), constant)
+
+
+@_memoized
+def _combine(parts: tuple[tuple[Expr, int], ...], constant: int) -> Expr:
     terms: Terms = {}
     for part, factor in parts:
         inner, offset = terms_of(part)

@@ -48,6 +48,8 @@ class DType(Enum):
     F64 = "float64"
     INDEX = "index"
 
+    __hash__ = object.__hash__  # Every expression's key holds one, and `Enum` would hash it in Python.
+
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         return numpy_type("int64" if self is DType.INDEX else self.storage.value)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from trivet.compiler.ir import affine, semantics
@@ -11,10 +13,21 @@ from trivet.compiler.ir.expr import FALSE, TRUE, Apply, Const, Expr, Operand
 
 def apply(op: str, *operands: Operand) -> Expr:
     """A primitive applied to operands of one type. Python numbers take that type."""
-    values = operands[1:] if op == "select" else operands
-    dtype = next(value.dtype for value in values if isinstance(value, Expr))
-    args = tuple(operand if isinstance(operand, Expr) else Const(operand, dtype) for operand in operands)
-    if any(arg.dtype is not dtype for arg in args[-len(values) :]):
+    if 0 in operands:  # As keys, 0.0 and -0.0 are equal.
+        return _apply(op, *_typed(op, operands))
+    return _apply(op, *operands)
+
+
+def _typed(op: str, operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
+    dtype = next(value.dtype for value in operands[op == "select" :] if isinstance(value, Expr))
+    return tuple(operand if isinstance(operand, Expr) else Const(operand, dtype) for operand in operands)
+
+
+@functools.lru_cache(maxsize=1 << 15, typed=True)  # Kernels, and the schedules of one, share most of their indices.
+def _apply(op: str, *operands: Operand) -> Expr:
+    args = _typed(op, operands)
+    dtype = args[-1].dtype
+    if any(arg.dtype is not dtype for arg in args[op == "select" :]):
         raise TypeError(f"{op} of mixed types: {[arg.dtype for arg in args]}")
     result = BOOL if op in semantics.PREDICATES else dtype
     if dtype is INDEX and (index := _index_rule(op, args)) is not None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,20 +21,28 @@ def postorder(roots: Iterable[_Node], children: Callable[[_Node], Sequence[_Node
     """Each node of an acyclic graph once, after its children."""
     seen: set[_Node] = set()
     order: list[_Node] = []
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
+    path: list[tuple[_Node, Iterator[_Node]]] = []  # Each ancestor, and its siblings that are still to come.
+    siblings = iter(roots)
+    while True:
+        for node in siblings:
+            if node not in seen:
+                seen.add(node)
+                if below := children(node):
+                    path.append((node, siblings))
+                    siblings = iter(below)
+                    break
+                order.append(node)
+        else:
+            if not path:
+                return order
+            node, siblings = path.pop()
             order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend([(child, False) for child in reversed(children(node))])
-    return order
 
 
-def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Each node once, operands first. The operands of a node that `enter` refuses are left out."""
+    if enter is None:
+        return postorder(roots, operator.attrgetter("args"))
     return postorder(roots, lambda node: node.args if node.args and enter(node) else ())
 
 
