@@ -114,20 +114,6 @@ def test_the_penalty_reaches_the_prompt_and_the_answer(shared):
     assert answer == tokens[9:] != oracle.greedy(tokens[:9], 25)
 
 
-@pytest.mark.parametrize(
-    ("prompt", "count", "message"),
-    [
-        ([1] * 48, 1, "has 48 tokens, and at most 47 fit"),
-        ([], 1, "no tokens"),
-        ([80], 1, "the token 80, but the model's are 0 to 79"),
-        ([1], 0, "`max_tokens` must be"),
-    ],
-)
-def test_a_request_that_can_not_be_served_is_refused(shared, prompt, count, message):
-    with pytest.raises(errors.TrivetError, match=message):
-        Answer(shared[1], prompt, count)
-
-
 @pytest.mark.parametrize(("spare", "remedy"), [(20_000, r"A `max_length` of \d+ would fit"), (-20_000, "Weights of")])
 def test_a_model_that_is_too_large_is_told_what_would_fit(shared, spare, remedy):
     oracle, _ = shared

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Self
 
-from trivet.errors import InputError, UsageError
+from trivet.errors import UsageError
 from trivet.generation.sampling import Sampling
 from trivet.generation.stepper import Stepper
 from trivet.runtime import Device, DeviceInfo
@@ -107,8 +107,10 @@ class Engine:
         end_tokens: Collection[int],
         deliver: Callable[[int | Finish], None],
     ) -> Request:
-        """`deliver` gets each new token and then a `Finish`, on the engine's thread, which it must not hold up."""
-        self._check(prompt, max_tokens)
+        """`deliver` gets each new token and then a `Finish`, on the engine's thread, which it must not hold up.
+
+        The prompt must be of the model's tokens, and leave room for one more.
+        """
         limit = min(len(prompt) + (max_tokens or self.max_length), self.max_length)
         seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed % 2**64
         request = Request(list(prompt), sampling, limit, frozenset(end_tokens), deliver, seed)
@@ -125,26 +127,10 @@ class Engine:
         """Cancel every request, and free the model's memory."""
         with self._lock:
             self._closed, thread = True, self._thread
-        if thread:
+        if not thread:
+            self._stepper.close()
+        elif thread is not threading.current_thread():  # The garbage collector may call this on any thread.
             thread.join()
-        self._stepper.close()
-
-    def _check(self, prompt: Sequence[int], max_tokens: int | None) -> None:
-        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
-            raise UsageError(f"`max_tokens` must be a whole number, 1 or more, but is {max_tokens!r:.80}.")
-        if not prompt:
-            raise InputError("The prompt has no tokens. Give some text.")
-        if len(prompt) >= self.max_length:
-            raise InputError(
-                f"The prompt has {len(prompt):,} tokens, and at most {self.max_length - 1:,} fit with an answer in the "
-                f"`max_length` of {self.max_length:,}. Shorten it, or raise `max_length` if the model allows."
-            )
-        vocabulary = self._stepper.vocabulary
-        for token in (token for token in (min(prompt), max(prompt)) if not 0 <= token < vocabulary):
-            raise InputError(
-                f"The prompt has the token {token}, but the model's are 0 to {vocabulary - 1}. "
-                "Check that the tokenizer is the model's."
-            )
 
     def _serve(self) -> None:
         while True:
@@ -152,7 +138,7 @@ class Engine:
             with self._lock:
                 if not (self._waiting or self._busy):
                     self._thread = None
-                    return
+                    return self._stepper.close() if self._closed else None
             try:
                 self._admit()
                 if not (self._prefill() and self._decode()):

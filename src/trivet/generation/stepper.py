@@ -57,7 +57,7 @@ def compile_steps(
 def _steps_of(model: Model, quantize: str | None, max_length: int, slots: int) -> tuple[StepModel, Capacity]:
     from trivet.generation.graphs import StepModel
 
-    for name, value, least, most in ("max_length", max_length, 2, 1 << 24), ("slots", slots, 1, MOST_SLOTS):
+    for name, value, least, most in ("max_length", max_length, 2, 1 << 24), ("max_batch", slots, 1, MOST_SLOTS):
         if type(value) is not int or not least <= value <= most:
             raise UsageError(f"`{name}` must be a whole number from {least} to {most:,}, but is {value!r:.80}.")
     steps = StepModel.of(model)
@@ -201,7 +201,7 @@ def _too_large(plan: Plan, capacity: Capacity, device: DeviceInfo, cause: OutOfM
     if tokens >= capacity.slots * capacity.max_length:
         remedy = f"Other programs hold some of that. {cause}"
     elif tokens >= 2 * capacity.slots:
-        fewer = f", or {tokens // capacity.max_length} slots" if tokens >= capacity.max_length else ""
+        fewer = f", or a `max_batch` of {tokens // capacity.max_length}" if tokens >= capacity.max_length else ""
         remedy = f"A `max_length` of {tokens // capacity.slots:,} would fit{fewer}."
     else:
         remedy = (
