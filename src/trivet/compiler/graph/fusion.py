@@ -16,11 +16,11 @@ cycle can form.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from trivet.compiler.graph import ops
+from trivet.compiler.graph import ops, pairs
 from trivet.compiler.graph.tensor import Graph, Tensor, topological
-from trivet.compiler.ir import Apply, Index, Shape, Var, coordinates, walk
+from trivet.compiler.ir import Apply, Expr, Index, Shape, Var, coordinates, static, walk
 from trivet.compiler.ir.traverse import postorder
 
 _MOST_INLINE = 24  # The most tensors that computing one inline may involve.
@@ -36,6 +36,8 @@ class Group:
     number: int
     anchor: Tensor
     members: dict[Tensor, Index]  # The anchor and its epilogue, each with its index in the anchor's coordinates.
+    where: dict[Tensor, Expr] = field(default_factory=dict)  # For a member that covers only part of a `MatVec`.
+    distance: int = 0  # Between the columns of a pair, if the epilogue of a `MatVec` has pairs.
 
 
 class Fusion:
@@ -72,9 +74,14 @@ class Fusion:
                 self._last_writer[tensor] = max(map(self._make_writable, tensor.inputs))
             case ops.Updated():
                 state, deposit = tensor.inputs
-                self._last_writer[tensor] = max(self._ready_after(state), self._make_writable(deposit))
+                self._last_writer[tensor] = max(self.ready_after(state), self._make_writable(deposit))
             case ops.Inlinable():
                 self._visit_inlinable(tensor)
+            case ops.MatVec():
+                rows, weights, *_ = tensor.inputs
+                self._materialise_base(rows)
+                two = isinstance(weights.op, ops.InlineConcat)
+                self._start_group(tensor).distance = static(weights.shape[0]) // 2 if two else 0
             case _:
                 # A matmul reads each element many times, and its asynchronous copies can't compute anything.
                 for operand in ops.multiplied(tensor):
@@ -155,7 +162,7 @@ class Fusion:
         if self.is_inline(tensor):
             self._start_group(tensor)
         self._pinned.add(tensor)
-        return self._ready_after(tensor)
+        return self.ready_after(tensor)
 
     def _copy_together(self, pieces: Sequence[Tensor]) -> None:
         """Give the pieces that no group computes yet to new groups, many of one shape to each."""
@@ -179,7 +186,7 @@ class Fusion:
             (tensor,) = tensor.inputs
         return tensor
 
-    def _ready_after(self, tensor: Tensor) -> int:
+    def ready_after(self, tensor: Tensor) -> int:
         """The number of the last group that must run before `tensor` can be read; -1 if there is none."""
         return max(
             self.producer[x].number if x in self.producer else self._last_writer.get(x, -1)
@@ -187,12 +194,14 @@ class Fusion:
         )
 
     def _join_epilogue(self, tensor: Tensor) -> bool:
-        ready = {operand: self._ready_after(operand) for operand in tensor.inputs}
+        ready = {operand: self.ready_after(operand) for operand in tensor.inputs}
         latest = max(ready.values())
         if latest < 0 or len((group := self.groups[latest]).members) >= _MOST_MEMBERS:
             return False
         if isinstance(tensor.op, ops.Deposit) and latest in map(ready.get, tensor.inputs[1:]):
             return False  # Templates work out where an element goes before they compute it.
+        if isinstance(group.anchor.op, ops.MatVec):
+            return pairs.join(self, group, tensor, [x for x in ready if ready[x] == latest])
         indices = {self._index_in(x, group) if x.shape == tensor.shape else None for x in ready if ready[x] == latest}
         index = indices.pop()
         if indices or index is None:
@@ -241,4 +250,7 @@ def _shallow_first(graph: Graph) -> list[Tensor]:
     def operands(x: Tensor) -> Sequence[Tensor]:
         return sorted(x.inputs, key=depths.__getitem__) if isinstance(x.op, ops.Pointwise) else x.inputs
 
-    return postorder((output.tensor for output in graph.outputs), operands)
+    roots = [output.tensor for output in graph.outputs]
+    if any(isinstance(x.op, ops.MatVec) for x in depths):  # Tables of angles must be ready before the first of them.
+        roots[:0] = (x for user in depths if depths[user] for x in user.inputs if not depths[x])
+    return postorder(roots, operands)

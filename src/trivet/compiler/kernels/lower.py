@@ -27,9 +27,11 @@ from trivet.compiler.ir import (
     as_expr,
     as_size,
     capacity,
+    guarded,
     is_static,
     larger,
     product,
+    select,
     smaller,
     static,
     stride,
@@ -43,6 +45,7 @@ from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.assertions import Assertions, Subject
 from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem
+from trivet.compiler.kernels.contract.gemv_fusions import PARTNER, GemvFusions
 from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.cpu.map import CpuMapProblem
 from trivet.compiler.kernels.cpu.merge import CpuMergeProblem
@@ -102,6 +105,7 @@ class _GroupLowering:
         self._buffers: dict[tuple[StorageBlock, bool], Buffer] = {}
         self._elements: dict[tuple[Tensor, Index], Expr] = {}
         self._computed: dict[Tensor, Expr] = {}  # The element of each member that the epilogue has computed.
+        self._column: Expr = ZERO  # The anchor's last coordinate there.
         self._assertions = Assertions()
 
     def task(self) -> Task:
@@ -239,13 +243,29 @@ class _GroupLowering:
         return RoiAlignProblem(self._store(), self._parameters(), op, images, boxes, image_of_box)
 
     def _contract(self) -> ContractProblem:
-        a, b = self._anchor.inputs
+        a, b = ops.multiplied(self._anchor)
         dtype, rhs_dtype = _byte_types(self._anchor, self._target) or (_operand_type(self._anchor), None)
         lhs, rhs = _widened(self._matrices(a), dtype), _widened(self._matrices(b), rhs_dtype or dtype)
         store = self._epilogue(*self._matrix_index(self._anchor.shape))
-        packed = PackedOperand.of(b.op, *map(self._matrices, b.inputs)) if isinstance(b.op, ops.Unpack) else None
+        packed, fusions = self._packed(b), self._gemv_fusions()
         parts = store, self._parameters(), dtype, lhs, rhs, self._windows(a, dtype)
-        return ContractProblem(*parts, rhs_dtype=rhs_dtype, packed=packed)
+        return ContractProblem(*parts, rhs_dtype=rhs_dtype, packed=packed, fusions=fusions)
+
+    def _packed(self, x: Tensor) -> PackedOperand | None:
+        return PackedOperand.of(x.op, *map(self._matrices, x.inputs)) if isinstance(x.op, ops.Unpack) else None
+
+    def _gemv_fusions(self) -> GemvFusions:
+        if not isinstance(op := self._anchor.op, ops.MatVec):
+            return GemvFusions()
+        _, weights, *parameters = self._anchor.inputs
+        halves = weights.inputs if isinstance(weights.op, ops.InlineConcat) else ()
+        affine = None
+        if op.norm:
+            (k,), x = coordinates(weights.shape[1:]), Var("normalised", dtype=DType.F32)
+            scale, shift = (self._read(y, ops.broadcast_index((k,) * y.rank, y.shape)) for y in parameters)
+            affine = LoadFunction((k, x), x * scale + shift)
+        matrices = tuple(self._packed(x) or self._matrices(x) for x in halves)
+        return GemvFusions(op.norm, affine, self._group.distance, matrices)
 
     def _windows(self, matrix: Tensor, dtype: DType) -> ConvWindows | None:
         windows = ops.windows_under(matrix)
@@ -322,7 +342,7 @@ class _GroupLowering:
 
     def _read(self, tensor: Tensor, index: Index) -> Expr:
         if tensor in self._computed:
-            return self._computed[tensor]
+            return self._in_pair(tensor, index) if self._group.distance else self._computed[tensor]
         if (tensor, index) not in self._elements:
             if isinstance(tensor.op, ops.Constant) and tensor.op.count == 1:
                 value: Expr = Const(tensor.op.compact.item(), tensor.dtype.arithmetic)
@@ -332,6 +352,14 @@ class _GroupLowering:
                 value = self._access(self._storage.home(tensor), index).to(tensor.dtype.arithmetic)
             self._elements[tensor, index] = value
         return self._elements[tensor, index]
+
+    def _in_pair(self, member: Tensor, index: Index) -> Expr:
+        """An element of a member, which may be that of the other column of a pair."""
+        if member is self._anchor:
+            return select(index[1].equals(self._column), self._computed[member], PARTNER)
+        if (member, index) not in self._elements:
+            self._elements[member, index] = self._compute(member, index)
+        return self._elements[member, index]
 
     def _compute(self, tensor: Tensor, index: Index) -> Expr:
         """An element of a light op's result, with the assertions that go with it."""
@@ -354,7 +382,7 @@ class _GroupLowering:
         result = Var("result", dtype=self._anchor.dtype.arithmetic)
         here = dict(zip(coordinates(self._anchor.shape), index, strict=True))
         places = {member: tuple(substitute(i, here) for i in at) for member, at in self._group.members.items()}
-        self._computed[self._anchor] = result
+        self._computed[self._anchor], self._column = result, index[-1] if index else ZERO
         for member, place in places.items():
             if member is not self._anchor:
                 self._computed[member] = self._compute(member, place)
@@ -362,7 +390,9 @@ class _GroupLowering:
         for member, place in self._storage.writes[self._group]:
             destination, inside = self._destination(member, places[member])
             element = self._access(place, destination, writing=True)
-            stores.append(Store(Load(element.buffer, element.index, inside), self._stored(member, place)))
+            where = substitute(self._group.where.get(member, TRUE), here)
+            value = guarded(self._stored(member, place), where)
+            stores.append(Store(Load(element.buffer, element.index, inside & where), value))
         return StoreFunction((*parameters, result), tuple(stores))
 
     def _destination(self, member: Tensor, index: Index) -> tuple[Index, Expr]:
@@ -406,7 +436,7 @@ def _widened(load: LoadFunction, dtype: DType) -> LoadFunction:
 
 def _byte_types(product: Tensor, target: Target) -> tuple[DType, DType] | None:
     """What 8-bit operands are multiplied as: their own types if a unit takes those, or else one that holds both."""
-    lhs, rhs = (x.dtype if x.dtype.is_float else x.dtype.arithmetic for x in product.inputs)
+    lhs, rhs = (x.dtype if x.dtype.is_float else x.dtype.arithmetic for x in ops.multiplied(product))
     if max(lhs.itemsize, rhs.itemsize) > 1:
         return None
     if target.unit_for_pair(lhs.value, rhs.value):
@@ -416,6 +446,8 @@ def _byte_types(product: Tensor, target: Target) -> tuple[DType, DType] | None:
 
 
 def _operand_type(product: Tensor) -> DType:
+    if isinstance(product.op, ops.MatVec) and product.op.norm:  # The rows are rounded only once they are normalised.
+        return product.inputs[1].dtype
     first, *others = (x.dtype for x in ops.multiplied(product))
     dtype = first if all(other is first for other in others) else first.arithmetic
     return DType.TF32 if product.tf32 and dtype is DType.F32 else dtype

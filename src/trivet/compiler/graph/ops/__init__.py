@@ -24,7 +24,7 @@ from trivet.compiler.graph.ops.inlinable import (
 from trivet.compiler.graph.ops.leaves import LEAST_WEIGHT, Constant, Input, Weight
 from trivet.compiler.graph.ops.ordered import Accumulate, Invert, Merge, Scan, SearchSorted
 from trivet.compiler.graph.ops.packed import CodeLayout, Unpack
-from trivet.compiler.graph.ops.products import Attention, MatMul, multiplied, windows_under
+from trivet.compiler.graph.ops.products import Attention, MatMul, MatVec, multiplied, windows_under
 from trivet.compiler.graph.ops.quantised import Dequantize, Quantize, Requantize, multiplies_codes, widens_codes
 from trivet.compiler.graph.ops.reductions import (
     COMBINE,
@@ -61,9 +61,9 @@ from trivet.compiler.graph.ops.views import (
 __all__ = [
     "COMBINE", "LEAST_WEIGHT", "Accumulate", "ArgReduce", "Attention", "Bijection", "Cast", "CastOnLoad", "Checked",
     "CodeLayout", "Combiner", "Concat", "Constant", "Deposit", "Dequantize", "Elementwise", "Flatten", "Gather",
-    "Generated", "Im2col", "Inlinable", "InlineConcat", "Input", "Invert", "Iota", "MatMul", "Merge", "Moments",
-    "Normalize", "Pack", "Pad", "Padded", "Pointwise", "Quantize", "Read", "Reduce", "Relabel", "Repeat", "Requantize",
-    "Reshape", "RoiAlign", "Roll", "Row", "RowOp", "Scan", "SearchSorted", "Slice", "Softmax", "Standardize", "State",
-    "Suppress", "Symbolic", "Transpose", "Unflatten", "Unpack", "Updated", "View", "Weight", "base_of",
-    "broadcast_index", "multiplied", "multiplies_codes", "neutral", "widens_codes", "windows_under",
+    "Generated", "Im2col", "Inlinable", "InlineConcat", "Input", "Invert", "Iota", "MatMul", "MatVec", "Merge",
+    "Moments", "Normalize", "Pack", "Pad", "Padded", "Pointwise", "Quantize", "Read", "Reduce", "Relabel", "Repeat",
+    "Requantize", "Reshape", "RoiAlign", "Roll", "Row", "RowOp", "Scan", "SearchSorted", "Slice", "Softmax",
+    "Standardize", "State", "Suppress", "Symbolic", "Transpose", "Unflatten", "Unpack", "Updated", "View", "Weight",
+    "base_of", "broadcast_index", "multiplied", "multiplies_codes", "neutral", "widens_codes", "windows_under",
 ]  # fmt: skip

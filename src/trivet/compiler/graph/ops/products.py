@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trivet.compiler.graph.ops.reductions import Normalize
 from trivet.compiler.graph.ops.views import Im2col, Reshape, Transpose, base_of
 from trivet.compiler.graph.score import Band, Score
 from trivet.compiler.graph.tensor import Op, Tensor
@@ -17,6 +18,16 @@ class MatMul(Op):
 
 
 @dataclass(frozen=True)
+class MatVec(MatMul):
+    """A product of a few rows and a matrix of weights, which may be an `InlineConcat` of two of one shape.
+
+    With a `norm`, it first normalises its rows, and two more operands scale and shift them.
+    """
+
+    norm: Normalize | None = None
+
+
+@dataclass(frozen=True)
 class Attention(Op):
     """MatMul(Softmax(score(MatMul(q, k))), v), for operands q, k, v and then any that `score` needs."""
 
@@ -27,7 +38,7 @@ class Attention(Op):
 
 def multiplied(tensor: Tensor) -> tuple[Tensor, ...]:
     """The operands of `tensor` that go through a matrix unit."""
-    return tensor.inputs[:3] if isinstance(tensor.op, MatMul | Attention) else ()
+    return tensor.inputs[: 2 if isinstance(tensor.op, MatMul) else 3 if isinstance(tensor.op, Attention) else 0]
 
 
 def windows_under(matrices: Tensor) -> Tensor | None:

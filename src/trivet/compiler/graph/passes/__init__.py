@@ -6,6 +6,7 @@ from trivet.compiler.graph import ops
 from trivet.compiler.graph.passes.attention import recognise_attention
 from trivet.compiler.graph.passes.broadcasts import postpone_broadcasts
 from trivet.compiler.graph.passes.concats import inline_concats
+from trivet.compiler.graph.passes.few_rows import make_matvecs
 from trivet.compiler.graph.passes.input_channels import pad_input_channels
 from trivet.compiler.graph.passes.long_rows import split_long_rows
 from trivet.compiler.graph.passes.narrow_groups import merge_integer_groups, merge_narrow_groups
@@ -54,6 +55,8 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
         allow_tf32(graph)
     if target.is_cpu:
         graph = pack_panels(graph, target)
+    else:
+        graph = make_matvecs(graph)
     return dry_run(graph) if precision == DRY_RUN else graph
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from trivet.compiler.ir import F32, Apply, Buffer, DType, Load, Shape, Size, as_expr, capacity, loads, product, walk
 from trivet.compiler.ir.affine import alignment
+from trivet.compiler.kernels.contract.gemv_fusions import GemvFusions
 from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.problem import LoadFunction, Mainloop, MainloopProblem
 from trivet.compiler.kernels.tma import Im2colTmaOperand, TiledTmaOperand, TmaOperand
@@ -38,6 +39,7 @@ class ContractProblem(MainloopProblem):
     windows: ConvWindows | None  # What `lhs` is, if this is a convolution.
     rhs_dtype: DType | None = field(default=None, kw_only=True)  # Of 8-bit operands, the second may have its own type.
     packed: PackedOperand | None = field(default=None, kw_only=True)  # What `rhs` is, if it is packed codes.
+    fusions: GemvFusions = field(default=GemvFusions(), kw_only=True)  # With any, there is only one mainloop.
 
     @property
     def operand_types(self) -> tuple[DType, DType]:
@@ -55,7 +57,13 @@ class ContractProblem(MainloopProblem):
     @property
     def traits(self) -> tuple[int, ...]:
         first = () if self._is_grouped else (*self._geometry, *(() if self.dtype is F32 else self._tma_traits))
-        return self.dtype.trait, *self.transposed, *first, *(self.packed.traits if self.packed else ())
+        return (
+            self.dtype.trait,
+            *self.transposed,
+            *first,
+            *(self.packed.traits if self.packed else ()),
+            *self.fusions.traits,
+        )
 
     @property
     def later_traits(self) -> tuple[int, ...]:
@@ -95,14 +103,18 @@ class ContractProblem(MainloopProblem):
 
         The plain one's are listed all the same where a tuning record of the first release may name one.
         """
-        conv, gemm, patch, *hopper, tf32x3, multistage = (mainloop.space(self, target) for mainloop in self.mainloops)
+        conv, gemm, gemv, patch, *hopper, tf32x3, multistage = (
+            mainloop.space(self, target) for mainloop in self.mainloops
+        )
         if target.is_cpu:
             return [*conv, *gemm]
+        if self.fusions:
+            return list(gemv)
         patches, warp_specialized = list(patch), list(itertools.chain(*hopper))
         beaten = (patches and self.converts_pixels) or (warp_specialized and capacity(self.flops) > _SMALL_FLOPS)
         recorded = self.dtype is F32 or self._is_grouped
         portable = (multistage if recorded else ()) if beaten else (*tf32x3, *multistage)
-        return [*patches, *warp_specialized, *portable]
+        return [*patches, *warp_specialized, *portable, *gemv]
 
     @functools.cached_property
     def epilogue_size(self) -> tuple[int, int]:

@@ -1,0 +1,120 @@
+"""The matrix-vector mainloop, and what only it can fuse."""
+
+import random
+
+import pytest
+
+from tests.helpers.mainloop_cases import layer, weights
+from tests.helpers.oracle import Case
+from tests.helpers.packed import n_bits_layer
+from trivet.compiler.kernels import Problem
+from trivet.compiler.kernels.contract import ContractProblem
+from trivet.compiler.kernels.contract.gemv import Gemv
+
+
+@pytest.fixture
+def any_gemv(request, monkeypatch):
+    """Each product on a GPU gets a schedule of this loop, drawn at random."""
+    default = Problem.schedules
+
+    def schedules(problem, target):
+        if not isinstance(problem, ContractProblem) or target.is_cpu:
+            return default(problem, target)
+        space = list(Gemv.space(problem, target))
+        return (
+            [random.Random(request.node.name).choice(space)]
+            if space or problem.shape.m <= 8
+            else default(problem, target)
+        )
+
+    monkeypatch.setattr(Problem, "schedules", schedules)
+
+
+LAYERS = {
+    "one row": lambda: layer(1, 80, 1024),
+    "ragged": lambda: layer(3, 43, 200),
+    "many rounds": lambda: layer(7, 18, 2312),
+    "short": lambda: layer(2, 5, 8),
+    "two fragments of rows": lambda: layer(13, 40, 320),
+    "batch": lambda: Case("y = MatMul(a, w)", dict(a=(3, 2, 96)), dict(w=weights(3, 96, 24))),
+}
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.dealt(8)
+def test_layers(chip, name, precision, any_gemv):
+    LAYERS[name]().check(chip, precision)
+
+
+def gated(rows, width=72, hidden=40, norm="n = RMSNormalization(x, gamma)"):
+    nodes = f"""{norm}; g = MatMul(n, gate); u = MatMul(n, up); s = Sigmoid(g); a = Mul(g, s); h = Mul(a, u)
+        d = MatMul(h, down); y = Add(x, d)"""
+    matrices = dict(gate=weights(hidden, width).T, up=weights(width, hidden), down=weights(width, hidden).T)
+    return Case(nodes, dict(x=(*rows, width)), dict(gamma=(width,), beta=(width,), **matrices), opset=23)
+
+
+def projected(tail, rows=2, n=96, k=64, inputs=(), **constants):
+    nodes = f"p = MatMul(x, w); t = Add(p, bias); {tail}"
+    return Case(nodes, dict(x=(rows, 1, k), **dict(inputs)), dict(w=weights(n, k).T, bias=(n,), **constants), opset=23)
+
+
+def rotary(attributes, pairs=8):
+    """Queries and keys are turned, and values are not."""
+    turn = "y{0} = RotaryEmbedding<num_heads={1}, " + attributes + ">(t{0}, cos, sin)"
+    tail = f"t0, t1, v = Split<axis=2>(t, parts); {turn.format(0, 4)}; {turn.format(1, 1)}; y2 = Relu(v)"
+    return projected(tail, inputs=dict(cos=(2, 1, pairs), sin=(2, 1, pairs)), parts=[64, 16, 16])
+
+
+ROTATE_HALF = """
+    h = Reshape(t, heads); low, high = Split<axis=2, num_outputs=2>(h); negated = Neg(high)
+    turned = Concat<axis=2>(negated, low); a = Mul(h, cos); b = Mul(turned, sin); y = Add(a, b)"""
+
+FUSED = {  # With the launches that each takes.
+    "gated": (lambda: gated((1, 1)), 2),
+    "gated, with many rounds": (lambda: gated((3, 2), width=1096, hidden=22 * 4), 2),
+    "layer norm": (lambda: gated((5,), norm="n = LayerNormalization(x, gamma, beta)"), 2),
+    "gate and values in one matrix": (
+        lambda: projected("g, u = Split<axis=2, num_outputs=2>(t); a = Gelu(g); y = Mul(u, a)", n=42),
+        1,
+    ),
+    "rotary halves": (lambda: rotary("interleaved=0"), 1),
+    "rotary neighbours": (lambda: rotary("interleaved=1"), 1),
+    "rotate_half": (lambda: projected(ROTATE_HALF, inputs=dict(cos=(2, 1, 32), sin=(2, 1, 32)), heads=[2, 3, 32]), 1),
+    "thirds are no pairs": (
+        lambda: projected("a, b, c = Split<axis=2, num_outputs=3>(t); d = Mul(a, b); y = Sub(d, c)"),
+        2,
+    ),
+    "another row is no partner": (lambda: projected("a, b = Split<axis=0, num_outputs=2>(t); y = Sub(a, b)"), 2),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_launches(name):
+    make, launches = FUSED[name]
+    assert len(make().kernels()) == launches
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.dealt(8)
+def test_fusions(chip, name, precision, any_gemv):
+    FUSED[name][0]().check(chip, precision)
+
+
+PACKED = {
+    "4 bits": lambda: n_bits_layer([1], 40, 1280),
+    "4 bits, short spans": lambda: n_bits_layer([3], 24, 576, zeros="packed"),
+    "4 bits, ragged": lambda: n_bits_layer([5], 21, 75, block=16, zeros="packed"),
+    "4 bits, float zero points": lambda: n_bits_layer([2], 24, 384, block=64, zeros="floats"),
+    "2 bits": lambda: n_bits_layer([2], 16, 512, bits=2, block=256, zeros="packed"),
+    "8 bits": lambda: n_bits_layer([8], 24, 160, bits=8),
+    "one block": lambda: n_bits_layer([1], 24, 128, bits=8, block=128),
+}
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.dealt(8)
+def test_packed_weights(chip, name, precision, any_gemv):
+    PACKED[name]().check(chip, precision)
