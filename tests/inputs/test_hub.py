@@ -12,8 +12,10 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 import trivet
+from tests.helpers.language_models import seeded_model
 from tests.helpers.small_models import assert_matches_onnxruntime, dense, rows
 from trivet.errors import ModelError, UsageError
+from trivet.generation.checkpoint import is_language_repository, open_checkpoint
 from trivet.inputs import hub
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -186,3 +188,33 @@ def test_the_nearest_tokenizer_is_taken(server, names):
     server.files["main"] = {"onnx/model.onnx": MODEL} | {name: name.encode() for name in names}
     found = hub.find_tokenizer("hf://me/net")
     assert ([found.read_text()] if found else []) == names[:1]
+
+
+def publish(server, folder, within=""):
+    server.files["main"] |= {within + path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("within", ["", "small/v1/"])
+def test_a_language_model_is_downloaded_and_then_opens_offline(server, tmp_path, within):
+    publish(server, folder := seeded_model(tmp_path / "m", shards=2).folder, within)
+    address, local = f"hf://me/net/{within}", open_checkpoint(folder)
+    for _ in "online", "offline":
+        checkpoint = open_checkpoint(address)
+        assert is_language_repository(address)
+        assert (checkpoint.conventions, checkpoint.tokenizer) == (local.conventions, local.tokenizer)
+        assert checkpoint.read_decoder(8).digest == local.read_decoder(8).digest
+        go_down(server)
+
+
+def test_a_language_model_that_is_not_known_is_refused_before_its_weights_are_downloaded(server, tmp_path):
+    publish(server, seeded_model(tmp_path / "m", hidden_act="gelu").folder)
+    with pytest.raises(ModelError, match="hidden_act"):
+        open_checkpoint("hf://me/net")
+    assert not list((tmp_path / "hub").rglob("*.safetensors"))
+
+
+def test_an_encoder_or_a_named_onnx_file_is_no_language_model(server):
+    server.files["main"] = {"model.onnx": MODEL, "config.json": b'{"architectures": ["BertModel"]}'}
+    server.files["v2"] = {"model.onnx": MODEL, "config.json": b'{"architectures": ["GPT2LMHeadModel"]}'}
+    addresses = "hf://me/net", "hf://me/net@v2/model.onnx", "hf://me/other", "hf://me/net@v2"
+    assert list(map(is_language_repository, addresses)) == [False, False, False, True]

@@ -60,22 +60,25 @@ def find_tokenizer(address: str) -> Path | None:
 def open_repository(address: str) -> tuple["Repository", str, str | None]:
     """The repository, the folder in it that the address names, and the ONNX file there if it names one."""
     if (match := re.fullmatch(_FOLDER, address)) and not match["path"].endswith(".onnx"):
-        return Repository(_Repo(match["repo"], unquote(match["revision"] or "main"))), match["path"], None
-    repo, path = _parse(address)
-    return Repository(repo), posixpath.dirname(path or ""), path and posixpath.basename(path)
+        repo, within, name = _Repo(match["repo"], unquote(match["revision"] or "main")), match["path"], ""
+    else:
+        repo, path = _parse(address)
+        within, name = posixpath.split(path or "")
+    return Repository(repo, within), within, name or None
 
 
 class Repository:
     """A model of many files. They all come from the commit that the first came from, in case a branch moves."""
 
-    def __init__(self, repo: "_Repo") -> None:
+    def __init__(self, repo: "_Repo", within: str) -> None:
         self._named = self._repo = repo
+        self._loaded_before = any(repo.has_cached(posixpath.join(each, "tokenizer.json")) for each in (within, ""))
 
     def address(self, name: str = "") -> str:
         return self._named.address(name)
 
     def has(self, name: str) -> bool:
-        return self._repo.holds(name)
+        return self._repo.holds(name, loaded_before=self._loaded_before)
 
     def fetch(self, name: str) -> Path:
         if not (found := self._repo.fetch_first([name])):
@@ -122,18 +125,20 @@ class _Repo:
                 return name, Path(hf.hf_hub_download(self.name, name, revision=self.revision))
         return None
 
-    def holds(self, name: str) -> bool:
-        """Whether there is such a file. That there is none is remembered, since an offline load asks it again."""
+    def holds(self, name: str, *, loaded_before: bool) -> bool:
+        """Whether there is such a file. That there is none is remembered, for a later load that may be offline."""
         cache, key = Cache(), hashlib.sha256(f"no {self.address(name)}".encode()).hexdigest()
         with self._translating_errors():
-            if (cached := hf.try_to_load_from_cache(self.name, name, revision=self.revision)) is not None:
-                return isinstance(cached, str)
-            is_cached = hf.try_to_load_from_cache(self.name, "tokenizer.json", revision=self.revision) is not None
-            if is_cached and (constants.HF_HUB_OFFLINE or cache.get("hub", key)):
+            if self.has_cached(name):
+                return True
+            if loaded_before and (constants.HF_HUB_OFFLINE or cache.get("hub", key)):
                 return False
             if not (found := self._has(name)):
                 cache.put("hub", key, b"absent")
             return found
+
+    def has_cached(self, name: str) -> bool:
+        return isinstance(hf.try_to_load_from_cache(self.name, name, revision=self.revision), str)
 
     def _has(self, name: str) -> bool:
         """Ask without retries. A download would retry for a long time before it reported an unreachable hub."""
