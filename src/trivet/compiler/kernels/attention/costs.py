@@ -29,3 +29,20 @@ class MultistageAttentionCosts:
     thread_bytes_per_cycle: float = 4
     step_latency: float = 500
     single_stage_step_latency: float = 700
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitKeysAttentionCosts:
+    growth: float = 1.125  # A cache grows, and a few more keys should not take one more step.
+    matrix_fmas_per_cycle: float = 200
+    scalar_fmas_per_cycle: float = 12
+    softmax_cycles: float = 200
+    thread_bytes_per_cycle: float = 1
+    overlapping_subgroups: float = 2
+    merge_part_cycles: float = 15
+    cluster_latency: float = 500
+    memory_latency: float = 2200
+    load_latency: float = 900
+    prologue_cycles: float = 0
+    processor_bytes_per_cycle: float = 50
+    global_bytes_per_cycle: float = 18

@@ -103,7 +103,8 @@ class AttentionProblem(MainloopProblem):
     def tma_operands(self) -> tuple[TiledTmaOperand, TiledTmaOperand, TiledTmaOperand] | None:
         """The queries, keys and values, each with a row for each token, if TMA can load all three."""
         head, column, key = self.v.parameters
-        q, k, v = map(TiledTmaOperand.of, (self.q, self.k, LoadFunction((head, key, column), self.v.value)))
+        keys, values = (_without_checks(x)[0] for x in (self.k, LoadFunction((head, key, column), self.v.value)))
+        q, k, v = map(TiledTmaOperand.of, (self.q, keys, values))
         alike = q and k and v and self.dtype.is_half and {x.array.buffer.dtype for x in (q, k, v)} == {self.dtype}
         return (q, k, v) if q and k and v and alike else None
 
@@ -163,13 +164,13 @@ class AttentionProblem(MainloopProblem):
             is_index = isinstance(x, Apply) and x.op == "cast" and x.dtype is INDEX
             return is_index and x.free <= {parameter} and bool(loads(x))
 
-        roots = self.k.value, self.v.value, *self.band.bounds
-        for x in filter(is_datum, walk(roots, lambda x: not is_datum(x))):
+        for x in filter(is_datum, walk([self.k.value, self.v.value, *self.band.bounds], lambda x: not is_datum(x))):
             datum = substitute(x if checked else _unchecked(x), {parameter: head})
             loaded[x] = b.let("datum", datum - x.lo, x.hi - x.lo + 1) + x.lo
-        if not loaded:
-            return self
-        k, v, score = (replace(x, value=substitute(x.value, loaded)) for x in (self.k, self.v, self.score))
+        (k, checks), (v, more) = _without_checks(self.k), _without_checks(self.v)
+        for check in dict.fromkeys([*checks, *more] if checked else []):
+            b.let("checked", substitute(check, {parameter: head}), 1)
+        k, v, score = (replace(x, value=substitute(x.value, loaded)) for x in (k, v, self.score))
         problem = replace(self, k=k, v=v, score=score, band=self.band.bound(loaded))
         return problem.up_to(b, problem.span(head, ZERO, self.domain[1])[1]) if self.band.is_data else problem
 
@@ -314,3 +315,12 @@ class AttentionProblem(MainloopProblem):
 
 def _unchecked(value: Expr) -> Expr:
     return rewrite(value, lambda x: x.value if isinstance(x, Assert) else x)
+
+
+def _without_checks(matrices: LoadFunction) -> tuple[LoadFunction, list[Expr]]:
+    """A plain load again, and the assertions on a slot that its address does not use, as when there is only one."""
+    value, checks = matrices.value, list[Expr]()
+    while isinstance(value, Assert) and value.violated.free <= {matrices.parameters[0]}:
+        checks.append(Assert(ZERO, value.violated, value.evidence, value.site))
+        value = value.value
+    return replace(matrices, value=value), checks

@@ -5,15 +5,21 @@ is a comparison, a relative bias is a short table, and a padding mask that was c
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.passes.attention.diagonals import Diagonals
 from trivet.compiler.graph.score import Score
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import (
+    BOOL,
     F32,
+    I32,
+    I64,
     INDEX,
     Apply,
     Const,
@@ -42,6 +48,7 @@ class ScoreBuilder:
         self._shape, self._diagonals, self._blocks = shape, diagonals, blocks
         self._elements: dict[tuple[Tensor, Index], Var] = {}
         self.read = functools.cache(self._read)
+        self._counts = functools.cache(_counts)
         self._is_positional = functools.cache(self._comes_from_positions)
 
     def finish(self, value: Expr) -> tuple[Score, Sequence[Tensor]]:
@@ -57,6 +64,8 @@ class ScoreBuilder:
                 return self._along_diagonals(x, diagonals, index)
             case ops.Gather() as op if _picks_for_each_score(x):
                 return self._gathered(x, op, index)
+            case ops.Elementwise() if self._compares_positions(x):
+                return self._position(x, index)
             case ops.Inlinable() as op if not x.inputs or self._is_positional(x, _DEEPEST):
                 return op.element(x, index, self.read)
         return self._element(x, index)
@@ -71,11 +80,28 @@ class ScoreBuilder:
                 return _picks_for_each_score(x)
             case ops.Elementwise("lt" | "ge") if isinstance(x.inputs[0].op, ops.Iota):  # Padding, from a length.
                 return True
+            case ops.Elementwise() if self._compares_positions(x):
+                return True
             case ops.Pack() | ops.Checked() | ops.Padded():
                 return False
             case ops.Pointwise() | ops.View() if depth:
                 return any(self._is_positional(operand, depth - 1) for operand in x.inputs)
         return False
+
+    def _compares_positions(self, x: Tensor) -> bool:
+        """Whether it compares integers that count along an axis, and that data may shift."""
+        is_comparison = isinstance(x.op, ops.Elementwise) and x.op.function in ("lt", "le", "gt", "ge")
+        return is_comparison and any(map(self._counts, x.inputs))
+
+    def _position(self, x: Tensor, index: Index) -> Expr:
+        """An element of such a comparison, or of one of its terms."""
+        if not (x.dtype is BOOL or self._counts(x) or _shifts(x)):
+            return self.read(x, index) if build.scalar_of(x) is not None or not x.inputs else self._element(x, index)
+        if isinstance(x.op, ops.Constant):
+            first, *steps = _steps_of(x.op) or ()
+            return sum(map(operator.mul, index, steps), Const(first)).to(x.dtype)
+        assert isinstance(x.op, ops.Inlinable)
+        return x.op.element(x, index, self._position)
 
     def _element(self, x: Tensor, index: Index) -> Expr:
         is_matrix = isinstance(x.op, ops.Constant) and 1 not in x.op.stored[-2:]
@@ -106,6 +132,39 @@ class ScoreBuilder:
             position = self._element(narrowed, ops.broadcast_index(index, narrowed.shape))
         picked = minimum(position.to(INDEX), larger(size - 1, 0))
         return self._element(data, tuple(picked if axis is None else index[axis] for axis in op.axes))
+
+
+def _counts(x: Tensor, depth: int = _DEEPEST) -> bool:
+    """Whether it is a sum of integers, of which one is a range."""
+    match x.op:
+        case _ if x.dtype not in (I32, I64) or not depth:
+            return False
+        case ops.Constant() as op:
+            return op.count > 1 and _steps_of(op) is not None
+        case ops.Iota() | ops.Generated():
+            return True
+        case ops.Elementwise("add" | "sub") | ops.Cast() | ops.View() if not isinstance(x.op, ops.Checked | ops.Padded):
+            return any(_counts(operand, depth - 1) for operand in x.inputs)
+    return False
+
+
+def _shifts(x: Tensor) -> bool:
+    """Whether it only adds a number to its operand. Bounds that come from one datum then plainly do."""
+    is_sum = isinstance(x.op, ops.Elementwise) and x.op.function in ("add", "sub")
+    return is_sum and any(build.scalar_of(operand) is not None for operand in x.inputs)
+
+
+def _steps_of(constant: ops.Constant) -> list[int] | None:
+    """If it is a linear function of its coordinates, its first element and its step along each axis."""
+
+    def find() -> list[int] | None:
+        x = constant.compact
+        differences = [np.diff(x, axis=axis) for axis in range(x.ndim)]
+        steps = [int(each.flat[0]) if each.size else 0 for each in differences]
+        is_linear = all((each == step).all() for each, step in zip(differences, steps, strict=True))
+        return [int(x.flat[0]), *steps] if is_linear and max(-int(x.min()), int(x.max())) < 2**30 else None
+
+    return constant.fact("steps", find)
 
 
 def _in_blocks(x: Tensor, index: Index) -> tuple[Tensor, Index]:
