@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from benchmarks.models.caches import Cached
 from tests.helpers.backends import BACKENDS
-from tests.helpers.caches import Cached
 from tests.helpers.mainloop_cases import heads
 from tests.helpers.oracle import FP16_ERROR, FP32_ERROR, Case, assert_close
 from tests.helpers.poison import poison

@@ -1,10 +1,12 @@
 """Attention over a cache of keys and values, in ONNX's standard ops, with NumPy as its oracle."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper, parser
+from onnx import ModelProto, helper, numpy_helper, parser
 
+from benchmarks.models.check import Arrays
 from trivet.runtime.artifact import Axis
 
 _NODES = """
@@ -28,13 +30,14 @@ class Cached:
     capacity: int = 300
     slots: int = 3
     window: int | None = None
-    dtype: type = np.float16
+    dtype: type[Any] = np.float16
     hidden: float = -np.inf
 
-    def model(self):
+    def model(self) -> ModelProto:
         nodes = _NODES.format(window=_WINDOW if self.window else "seen = Identity(causal)")
         graph = parser.parse_graph(f"cached () => () {{ {nodes} }}")
-        constants = dict(two=[2], last=[1], inner=[1, 2, 3], axis=1, repeats=[1, 1, self.heads // self.kv_heads, 1, 1])
+        constants: dict[str, Any] = dict(two=[2], last=[1], inner=[1, 2, 3], axis=1)
+        constants |= dict(repeats=[1, 1, self.heads // self.kv_heads, 1, 1])
         constants |= dict(merged=[0, self.heads, self.capacity, self.head_dim])
         constants |= dict(scale=self.dtype(self.head_dim**-0.5), hidden=self.dtype(self.hidden))
         integers = dict(zero=0, one=1, capacity=self.capacity, window=self.window or 0)
@@ -48,18 +51,18 @@ class Cached:
         return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
 
     @property
-    def _shape(self):
+    def _shape(self) -> tuple[int, ...]:
         return self.slots, self.kv_heads, self.capacity, self.head_dim
 
     @staticmethod
-    def rows(most):
+    def rows(most: int) -> Axis:
         return Axis("rows", (("q", 0), ("slots", 0), ("starts", 0)), 1, most)
 
     @staticmethod
-    def tokens(most):
+    def tokens(most: int) -> Axis:
         return Axis("tokens", (("q", 1),), 1, most)
 
-    def feeds(self, starts, tokens):
+    def feeds(self, starts: list[int], tokens: int) -> Arrays:
         """All of the cache that no row has filled is NaN."""
         rng = np.random.default_rng(0)
         slots = rng.permutation(self.slots)[: len(starts)]
@@ -71,7 +74,7 @@ class Cached:
                 filled[:] = rng.standard_normal(filled.shape, np.float32)
         return feeds | dict(slots=slots.astype(np.int32), starts=np.array(starts, np.int32))
 
-    def expected(self, feeds):
+    def expected(self, feeds: Arrays) -> np.ndarray:
         results = []
         for q, slot, start in zip(feeds["q"].astype(np.float64), feeds["slots"], feeds["starts"].tolist(), strict=True):
             k, v = (feeds[name][slot, :, : start + len(q)].astype(np.float64) for name in ("keys", "values"))
