@@ -35,7 +35,7 @@ def stepper_on(backend, model, *, precision=None, max_length=48, slots=1):
         contextlib.closing(Stepper.load(model, device, precision, (), None, max_length, slots)) as stepper,
     ):
         for span in stepper._session._open[0].pool.states.values():
-            device.fill(span, 0x3F)
+            device.fill(span, 0xFF)
         yield stepper
 
 

@@ -2,12 +2,10 @@
 
 import functools
 import math
-from collections.abc import Sequence
-
-import numpy as np
 
 from trivet.compiler.frontend.node import Node, lowers
-from trivet.compiler.frontend.ops.common import along, quotient, table_type, unsqueeze
+from trivet.compiler.frontend.ops.common import along, quotient, table_type
+from trivet.compiler.frontend.ops.rotary import rotate
 from trivet.compiler.graph import Tensor, build, ops
 from trivet.compiler.graph.build import add, arange, elementwise, mul, pad_axis, sub
 from trivet.compiler.graph.indices import checked
@@ -113,22 +111,3 @@ def _rotary_embedding(node: Node) -> Tensor:
         tables = [build.index_select(table, 0, checked(positions, table.shape[0])) for table in tables]
     rotary_dim = node.attribute("rotary_embedding_dim") or x.shape[3]
     return join_heads(rotate(x, tables, rotary_dim, interleaved=node.attribute("interleaved")), node[0].rank)
-
-
-def rotate(x: Tensor, tables: Sequence[Tensor], rotary_dim: Size, *, interleaved: int) -> Tensor:
-    """Turn the first features of each head by the angles whose cosines and sines are [batch, sequence, pairs].
-
-    A reversed view swaps the two features of each pair, so that one expression rotates both.
-    """
-    *outer, head_dim = x.shape
-    problem = f"its tables do not hold one angle for each pair of {rotary_dim} features"
-    build.require(rotary_dim <= head_dim, problem)
-    angles = quotient(rotary_dim, 2, problem)
-    axis, split = (4, (angles, 2)) if interleaved else (3, (2, angles))
-    tables = [build.relabel_axis(table, -1, angles, problem) for table in tables]
-    cos, sin = (build.conform(unsqueeze(unsqueeze(table, 1), axis), (*outer, *split)) for table in tables)
-    pairs = build.reshape(build.narrow(x, 3, 0, rotary_dim), (*outer, *split))
-    signs = along(build.constant(np.array([-1, 1]), x.dtype.arithmetic), axis, 5)
-    y = add(mul(pairs, cos), mul(build.take(pairs, axis, range(1, -1, -1)), mul(sin, signs)))
-    rest = build.narrow(x, 3, rotary_dim, head_dim - rotary_dim)
-    return build.concat([build.reshape(y, (*outer, rotary_dim)), rest], 3)

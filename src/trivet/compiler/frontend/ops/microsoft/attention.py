@@ -11,7 +11,6 @@ import numpy as np
 from trivet.compiler.frontend.node import Node
 from trivet.compiler.frontend.ops.attention import (
     join_heads,
-    rotate,
     scaled_scores,
     split_heads,
     weighted_sum,
@@ -23,6 +22,7 @@ from trivet.compiler.frontend.ops.linear import numpy_matmul
 from trivet.compiler.frontend.ops.microsoft.common import biased
 from trivet.compiler.frontend.ops.microsoft.dynamic import integer_matmul
 from trivet.compiler.frontend.ops.microsoft.schemas import Bytes, Flag, Floats, Integers, Positive, defines
+from trivet.compiler.frontend.ops.rotary import rotate
 from trivet.compiler.graph import Tensor, build, control
 from trivet.compiler.graph.assumptions import always, decide
 from trivet.compiler.graph.build import add, arange, elementwise, mul

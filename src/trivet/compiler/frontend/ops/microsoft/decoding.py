@@ -1,12 +1,12 @@
 """GroupQueryAttention and RotaryEmbedding, as language models are built for decoding."""
 
-from collections.abc import Sequence
-from typing import Literal
+import functools
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 from trivet.compiler.frontend.node import Node, UnsupportedNodeError
 from trivet.compiler.frontend.ops.attention import (
     join_heads,
-    rotate,
     scaled_scores,
     soft_capped,
     split_heads,
@@ -17,7 +17,8 @@ from trivet.compiler.frontend.ops.attention import (
 from trivet.compiler.frontend.ops.common import along, quotient
 from trivet.compiler.frontend.ops.microsoft.common import per_channel
 from trivet.compiler.frontend.ops.microsoft.schemas import Flag, Floats, Integers, Positive, defines
-from trivet.compiler.graph import Tensor, build, control, state
+from trivet.compiler.frontend.ops.rotary import divided_by_rms, rotate
+from trivet.compiler.graph import Tensor, build, control, ops, state
 from trivet.compiler.graph.build import add, arange, cast, div, elementwise, mul, pad_axis, sub
 from trivet.compiler.graph.indices import checked
 from trivet.compiler.ir import I32, Size, larger, static
@@ -53,7 +54,7 @@ def _rotary_embedding(
         positions = add(build.reshape(positions, (1, 1)), arange(sequence, positions.dtype))
     positions = build.relabel_axis(positions, -1, sequence, "it needs a position for each token, or one")
     tables = _rows([cos, sin], build.conform(positions, (batch, sequence)))
-    return join_heads(rotate(y, tables, rotary_embedding_dim or head_dim, interleaved=interleaved), x.rank)
+    return join_heads(rotate(y, tables, rotary_embedding_dim or head_dim, interleaved=interleaved, shared=True), x.rank)
 
 
 @defines("GroupQueryAttention")
@@ -100,14 +101,14 @@ def _group_query_attention(
     The lengths are data. So a prompt, a step, a cache that grows and one of a fixed capacity all take the same graph.
     """
     q, k, v = _heads(q, k, v, num_heads, kv_num_heads)
-    q, k = _normed(q, q_norm, q_norm_epsilon or qk_norm_epsilon), _normed(k, k_norm, k_norm_epsilon or qk_norm_epsilon)
     batch, _, queries, _ = q.shape
     build.require(bool(past_k) == bool(past_v), "it needs both past keys and past values, or neither")
     build.require(causal == 1 or local_window_size < 0, "only causal attention has a window")
     past_k, past_v = (_past(past, new) for past, new in ((past_k, k), (past_v, v)))
     capacity = past_k.shape[2]
 
-    if sliding_window_cache:
+    slides = sliding_window_cache and not state.in_place(past_k)  # State has room for every token.
+    if slides:
         build.require(local_window_size > 0 and capacity >= local_window_size, "its cache must hold its window")
         if attention_bias:
             raise UnsupportedNodeError("a bias with a cache that slides")
@@ -116,42 +117,51 @@ def _group_query_attention(
         total = control.measure(total_length, capacity + queries)
         keys = larger(larger(capacity, queries), total)
         attention_bias = attention_bias and build.relabel_axis(attention_bias, -1, total, "its bias must span its keys")
-    ends = add(_for_sequences(last_positions, batch, I32.limits[1] if sliding_window_cache else keys), 1)
+    ends = add(_for_sequences(last_positions, batch, I32.limits[1] if slides else keys), 1)
     counts = _for_sequences(query_lengths, batch, queries + 1) if query_lengths else queries
     starts = elementwise("max", sub(ends, counts), 0)
 
+    turn = None
     if do_rotary:
-        positions = build.reshape(starts, (batch, 1))
+        positions = build.reshape(add(starts, _along_tokens(queries)), (batch, queries))
         if position_ids:
-            positions = _given_positions(position_ids, positions, queries)
-        else:
-            positions = add(positions, arange(queries))
-        tables = _rows([node[7], node[8]], positions)
-        q, k = (rotate(x, tables, 2 * node[7].shape[1], interleaved=rotary_interleaved) for x in (q, k))
-    if sliding_window_cache:  # From here on, positions count from the cache's first row.
+            positions = _given_positions(position_ids, build.reshape(starts, (batch, 1)), queries)
+        tables, width = _rows([node[7], node[8]], positions), 2 * node[7].shape[1]
+        turn = functools.partial(rotate, tables=tables, rotary_dim=width, interleaved=rotary_interleaved, shared=True)
+    norms = (
+        _Norm.of(q_norm, q, q_norm_epsilon or qk_norm_epsilon),
+        _Norm.of(k_norm, k, k_norm_epsilon or qk_norm_epsilon),
+    )
+    q, k = _normed_and_turned(q, k, norms, turn)
+
+    if slides:  # From here on, positions count from the cache's first row.
         before, after = (_evicted(x, capacity, local_window_size) for x in (starts, ends))
         starts, ends, evicted = sub(starts, before), sub(ends, before), sub(after, before)
-    starts = checked(starts, capacity + 1, from_end=False)
     present = k, v = [_appended(past, new, starts, keys) for past, new in ((past_k, k), (past_v, v))]
-    if sliding_window_cache:
+    if slides:
         rows = elementwise("min", add(evicted, along(arange(capacity), 0, 2)), keys - 1)
         present = [build.take_along(x, 2, rows) for x in present]
 
-    if head_sink or smooth_softmax == 1:  # A sink is one more key, whose score is given and whose value is zero.
-        k, v = (pad_axis(x, 2, 0, 1) for x in (k, v))
-    key = arange(k.shape[2])
-    bias = attention_bias and pad_axis(attention_bias, -1, 0, key.size - attention_bias.shape[-1])
-    masks = [elementwise("lt", key, ends)]
-    distance = sub(key, along(arange(queries), 0, 2))
-    if causal:  # The first follows from the second, but it depends on no data, so whole tiles can be skipped by it.
-        masks += [elementwise("le", distance, keys - queries), elementwise("le", distance, starts)]
-    if 0 <= local_window_size < I32.limits[1]:
-        masks.append(elementwise("gt", distance, sub(starts, local_window_size)))
-    scores = with_masks(soft_capped(scaled_scores(q, k, scale or None), softcap), bias, *masks)
-    if head_sink or smooth_softmax == 1:
+    sinks = int(bool(head_sink) or smooth_softmax == 1)  # A key before the first, with a given score and no value.
+    k, v = (pad_axis(x, 2, sinks, 0) for x in (k, v))
+    key, query = arange(k.shape[2]), add(starts, _along_tokens(queries))
+    key = sub(key, 1) if sinks else key
+    bias = attention_bias and pad_axis(attention_bias, -1, sinks, keys - attention_bias.shape[-1])
+    windowed = 0 <= local_window_size < I32.limits[1]
+    window = elementwise("gt", key, sub(query, local_window_size)) if windowed else None
+    scores = with_masks(soft_capped(scaled_scores(q, k, scale or None), softcap), bias, window)
+    if sinks:
         sink = along(build.relabel(head_sink, [num_heads]), 1, 4) if head_sink else 0
-        scores = elementwise("select", elementwise("lt", key, keys), scores, sink)
+        scores = elementwise("select", elementwise("lt", key, 0), sink, scores)
+    if causal:
+        scores = with_masks(scores, elementwise("le", key, query))
+    if not causal or queries != 1 or query_lengths:
+        scores = with_masks(scores, elementwise("lt", key, ends))
     return [join_heads(weighted_sum(weights_of(scores, blind=local_window_size >= 0), v), 3), *present]
+
+
+def _along_tokens(count: Size) -> Tensor:
+    return build.reshape(arange(count), (1, 1, count, 1))
 
 
 def _heads(q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, kv_heads: int) -> list[Tensor]:
@@ -165,8 +175,30 @@ def _heads(q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, kv_heads: 
     return [build.narrow(packed, 1, *part) for part in ((0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads))]
 
 
-def _normed(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    return mul(build.normalize(x, [3], epsilon, centre=False), per_channel(weight, x, "norm")) if weight else x
+class _Norm(NamedTuple):
+    gain: Tensor | None = None  # For each head and feature.
+    epsilon: float | None = None
+
+    @staticmethod
+    def of(weight: Tensor | None, x: Tensor, epsilon: float) -> "_Norm":
+        shape = 1, x.shape[1], 1, x.shape[3]
+        return _Norm(build.broadcast(per_channel(weight, x, "norm"), shape), epsilon) if weight else _Norm()
+
+
+def _normed_and_turned(
+    q: Tensor, k: Tensor, norms: Sequence[_Norm], turn: Callable[..., Tensor] | None
+) -> list[Tensor]:
+    """Queries and keys that lie side by side are one tensor meanwhile, so that they take one kernel."""
+
+    def apply(x: Tensor, gain: Tensor | None, epsilon: float | None) -> Tensor:
+        y = turn(x, gain=gain) if turn else mul(x, gain) if gain else x
+        return y if epsilon is None else divided_by_rms(y, x, epsilon)
+
+    both, gains = build.concat([q, k], 1), [norm.gain for norm in norms if norm.gain]
+    if not (isinstance(both.op, ops.Slice) and norms[0].epsilon == norms[1].epsilon and (turn or gains)):
+        return [apply(q, *norms[0]), apply(k, *norms[1])]
+    both = apply(both, build.concat(gains, 1) if gains else None, norms[0].epsilon)
+    return [build.narrow(both, 1, 0, q.shape[1]), build.narrow(both, 1, q.shape[1], k.shape[1])]
 
 
 def _past(past: Tensor | None, new: Tensor) -> Tensor:
@@ -195,9 +227,10 @@ def _evicted(lengths: Tensor, capacity: Size, window: int) -> Tensor:
 
 
 def _appended(past: Tensor, new: Tensor, starts: Tensor, length: Size) -> Tensor:
-    """The past up to each start, the new rows, and then zeros: a weight of zero would not hide a stale NaN."""
-    if state.in_place(past):
+    """The past up to each start, and then the new rows. Unless it is updated in place, zeros follow."""
+    if state.in_place(past):  # Its capacity has bounded the ends.
         return state.append(past, new, starts)
+    starts = checked(starts, past.shape[2] + 1, from_end=False)
     offsets = sub(along(arange(length), 0, 2), starts)
     nearest = elementwise("clip", offsets, 0, new.shape[2] - 1)
     fresh = elementwise("select", elementwise("eq", offsets, nearest), build.take_along(new, 2, nearest), 0)
