@@ -19,6 +19,7 @@ class Score:
     shape: Shape  # [*batch, queries, keys]
     elements: tuple[tuple[Var, Index], ...]  # Each one's variable, and its index, which may use those before it.
     value: Expr
+    weight: Expr | None = None  # What a probability, as `PRODUCT`, becomes if the model rounds it.
 
     def bindings(
         self, index: Index, operands: Sequence[Tensor], read: Callable[[Tensor, Index], Expr]

@@ -42,7 +42,7 @@ class MultistageAttention(Mainloop[AttentionProblem]):
         _, queries, keys, _ = problem.sizes
         min_block_n = max(config.unit.k, config.unit.n, 8)
         blocks_n = powers_of_two(min_block_n, max(min_block_n, min(128, 2 * keys - 1)))
-        blocks_n = sorted({*blocks_n, *(balanced_tile(keys, most, min_block_n) for most in (64, 128))})
+        blocks_n = problem.blocks_n({*blocks_n, *(balanced_tile(keys, most, min_block_n) for most in (64, 128))})
         schedules = (
             cls(rows * subgroups, block_n, subgroups, stages)
             for rows in powers_of_two(config.unit.m, 32)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -23,6 +24,7 @@ from trivet.compiler.ir import (
     Var,
     as_expr,
     as_size,
+    capacity,
     ceil_div,
     clamp,
     coordinates,
@@ -36,6 +38,7 @@ from trivet.compiler.ir import (
     minimum,
     product,
     rewrite,
+    round_up,
     select,
     static,
     stride,
@@ -70,6 +73,7 @@ class AttentionProblem(MainloopProblem):
     band: Band
     zero_nans: bool
     stacked: int = 1  # So many adjacent queries are one position of the band: see `grouped`.
+    weight: Expr | None = None  # As in `Score`. It needs a row's sum, so one step must take all the keys.
 
     @property
     def domain(self) -> Shape:
@@ -87,6 +91,7 @@ class AttentionProblem(MainloopProblem):
     @property
     def traits(self) -> tuple[int, ...]:
         band = [round(self.keys_seen[0])] if self.band else []
+        band += [] if self.weight is None else [-1]
         return self.value_dim, self.dtype.trait, *self.transposed, *[1] * bool(self.tma_operands), *band
 
     @property
@@ -107,6 +112,10 @@ class AttentionProblem(MainloopProblem):
         q, k, v = map(TiledTmaOperand.of, (self.q, keys, values))
         alike = q and k and v and self.dtype.is_half and {x.array.buffer.dtype for x in (q, k, v)} == {self.dtype}
         return (q, k, v) if q and k and v and alike else None
+
+    def blocks_n(self, sizes: Iterable[int]) -> list[int]:
+        """The keys that a step may take, given those that suit a mainloop."""
+        return sorted(sizes) if self.weight is None else [round_up(max(capacity(self.domain[2]), 1), 16)]
 
     def score_registers(self, block_n: int) -> int:
         """About how many a thread needs for what its scores load, if it has two rows and a quarter of their keys."""
@@ -310,7 +319,8 @@ class AttentionProblem(MainloopProblem):
 
     def normalised(self, output: Expr, total: Expr, reciprocal: Expr) -> Expr:
         """An element of the result, given the sum of its row's probabilities."""
-        return select(total > 0 if self.zero_nans else as_expr(self.domain[2]) > 0, output * reciprocal, 0)
+        result = output * reciprocal if self.weight is None else output
+        return select(total > 0 if self.zero_nans else as_expr(self.domain[2]) > 0, result, 0)
 
 
 def _unchecked(value: Expr) -> Expr:

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
+from trivet.compiler.graph.score import PRODUCT
 from trivet.compiler.ir import (
     BF16,
     F16,
@@ -29,10 +30,11 @@ from trivet.compiler.ir import (
     inside,
     maximum,
     select,
+    substitute,
 )
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Store
-from trivet.compiler.ir.mathlib import LOG2_E
+from trivet.compiler.ir.mathlib import LOG2_E, fast_reciprocal
 from trivet.compiler.kernels.attention.merge import STATISTICS, Partial
 from trivet.compiler.kernels.attention.problem import AttentionProblem
 from trivet.compiler.kernels.combine import Combine, all_reduce, horizontal
@@ -106,8 +108,14 @@ class OnlineSoftmax:
                 exponent = _exponent(b, shift, factor, problem.dtype)
                 b.store(self._rescale[i], apply("exp2", (self._max[i] - shift) * factor))
                 b.store(self._max[i], top)
-                probability = _truncate(apply("exp2", exponent(accumulator)), qk.config.operand)
+                probability = apply("exp2", exponent(accumulator))
+                if problem.weight is None:
+                    probability = _truncate(probability, qk.config.operand)
                 b.store(self._sum[i], self._sum[i] * self._rescale[i] + set_and_reduce(probability, operator.add, 0))
+                if problem.weight is not None:
+                    (total,) = all_reduce(b, operator.add, [self._sum[i]], qk.lanes_per_row)
+                    share = accumulator * b.let("scale", select(total > 0, fast_reciprocal(total), 0))
+                    set_row(substitute(problem.weight, {PRODUCT: share}))
                 if probabilities:
                     for _ in b.unrolled(index.vector):
                         write(b, [Store(probabilities.at(index.row, index.column), accumulator)], elem)

@@ -62,7 +62,8 @@ class SplitKeysAttention(Mainloop[AttentionProblem]):
 
     @classmethod
     def space(cls, problem: AttentionProblem, target: Target) -> Iterator[Self]:
-        if target.is_cpu or not problem.transposed[2] or problem.sizes[1] * problem.group > _MOST_ROWS:
+        divisible = problem.transposed[2] and problem.weight is None
+        if target.is_cpu or not divisible or problem.sizes[1] * problem.group > _MOST_ROWS:
             return iter(())
         problem, config = problem.grouped, cls.config(problem, target)
         (_, rows, *_), unit = problem.sizes, config.unit

@@ -85,7 +85,7 @@ class WarpSpecializedSchedule(Mainloop[AttentionProblem]):
         sizes = _, queries, typical_keys, _ = problem.sizes
         keys, limits = round_up(typical_keys, 16), (64, 96, 128, 256)
         blocks_n = {min(keys, most) for most in (32, *limits)} | {balanced_tile(keys, most, 16) for most in limits}
-        for warpgroups, block_n, occupancy in itertools.product((1, 2, 3, 4), sorted(blocks_n), (1, 2, 3)):
+        for warpgroups, block_n, occupancy in itertools.product((1, 2, 3, 4), problem.blocks_n(blocks_n), (1, 2, 3)):
             s = cls(warpgroups, block_n, 1, occupancy)
             roles = s._roles(problem, 0)
             free = roles.shared_bytes(target) - s.query_stages(problem, target) * 2 * s.block_m * head_dim
