@@ -28,6 +28,14 @@ class AccessChain:
     scope: int | None  # The scope that holds the other threads that may access it, if there are any.
 
 
+def _words_at_once(move: k.Statement) -> int:
+    """Of a copy, or of a fragment's move. The lines of a fragment of bytes may be shorter than a vector."""
+    if isinstance(move, k.MoveFragment) and move.place.buffer.fragment:
+        unit, _ = move.place.buffer.fragment
+        return min(4, min(unit.m, unit.n, unit.k) * move.place.dtype.itemsize // 4)
+    return getattr(move, "count", 4)
+
+
 class BufferVariables:
     def __init__(self, module: ModuleBuilder, kernel: k.Kernel, target: Target, *, vulkan_model: bool) -> None:
         self._module, self._target, self._vulkan_model = module, target, vulkan_model
@@ -41,7 +49,7 @@ class BufferVariables:
             whole = k.expressions(statement) if isinstance(statement, k.Copy | k.MoveFragment) else []
             for node in walk(k.expressions(statement)):
                 if isinstance(node, Load) and node.buffer in self._widths:
-                    count = getattr(statement, "count", 4) if node in whole else 1
+                    count = _words_at_once(statement) if node in whole else 1
                     self._widths[node.buffer] = min(self._widths[node.buffer], count)
 
     def width(self, buffer: Buffer, count: int) -> int:

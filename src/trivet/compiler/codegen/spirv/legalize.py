@@ -118,6 +118,10 @@ class _TypeLegalizer:
                     yield k.For(var, self._words(count)[0], kind, list(self.statements(inner)))
                 case k.AtomicIncrement(var, counter):
                     yield k.AtomicIncrement(var, self._first_word(counter))
+                case k.Mma(unit, c, a, b) if not unit.instruction:  # Each lane's own dot product of bytes.
+                    total, *rows = map(self._first_word, (c, a, b))
+                    words = (tuple(row.buffer[row.index + i] for row in rows) for i in range(unit.k // 4))
+                    yield k.Store(total, sum((Apply("dot", pair, U32) for pair in words), start=total))
                 case k.MoveFragment(place, source, stride, transposed):
                     to, origin = (x if x.buffer.fragment else self._first_word(x) for x in (place, source))
                     yield k.MoveFragment(to, origin, stride * place.dtype.itemsize // 4, transposed)
