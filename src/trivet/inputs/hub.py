@@ -128,17 +128,18 @@ class _Repo:
     def holds(self, name: str, *, loaded_before: bool) -> bool:
         """Whether there is such a file. That there is none is remembered, for a later load that may be offline."""
         cache, key = Cache(), hashlib.sha256(f"no {self.address(name)}".encode()).hexdigest()
+        if self.has_cached(name):
+            return True
+        if loaded_before and (constants.HF_HUB_OFFLINE or cache.get("hub", key)):
+            return False
         with self._translating_errors():
-            if self.has_cached(name):
-                return True
-            if loaded_before and (constants.HF_HUB_OFFLINE or cache.get("hub", key)):
-                return False
             if not (found := self._has(name)):
                 cache.put("hub", key, b"absent")
             return found
 
     def has_cached(self, name: str) -> bool:
-        return isinstance(hf.try_to_load_from_cache(self.name, name, revision=self.revision), str)
+        with self._translating_errors():
+            return isinstance(hf.try_to_load_from_cache(self.name, name, revision=self.revision), str)
 
     def _has(self, name: str) -> bool:
         """Ask without retries. A download would retry for a long time before it reported an unreachable hub."""
