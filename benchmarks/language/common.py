@@ -31,3 +31,8 @@ def endless(source, device, **options):
     model = trivet.LanguageModel(source, device, **options)
     model.conventions = replace(model.conventions, end_tokens=())
     return model
+
+
+def logits(model, tokens, first):
+    """After the `first` tokens as a prompt, and then after each of the others, decoded. The model must be idle."""
+    return model.engine._stepper.logits(tokens, first)

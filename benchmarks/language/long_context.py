@@ -38,7 +38,7 @@ def main(arguments=None):
             expected = seeded.logits(tokens)[options.tokens - 1 :]
             for device, name in itertools.product(options.device or ["auto"], options.precisions):
                 with trivet.LanguageModel(seeded.folder, device, precision=None if name == "fp32" else name) as model:
-                    logits = model.engine.logits(tokens, first=options.tokens)
+                    logits = common.logits(model, tokens, first=options.tokens)
                 error = (np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
                 failed |= not error <= TOLERANCES[name]
                 print(f"{family} on {device} in {name}: error {error:.1e}, at most {TOLERANCES[name]:g}", flush=True)

@@ -33,7 +33,7 @@ def main(arguments=None):
     for name in options.variants:
         with trivet.LanguageModel(options.model, options.device, max_length=1024, **VARIANTS[name]) as model:
             tokens = model.tokenizer.encode(TEXT.read_text(), add_special_tokens=True)[: model.max_length]
-            logits = model.engine.logits(tokens[:-1], first=1)
+            logits = common.logits(model, tokens[:-1], first=1)
         first = first or (name, logits.argmax(1))
         print(f"{name}: {score(logits, tokens[1:]):.3f} over {len(logits)} tokens; ", end="")
         print(f"the likeliest token is {first[0]}'s at {np.mean(logits.argmax(1) == first[1]):.1%} of them", flush=True)
