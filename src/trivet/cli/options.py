@@ -16,6 +16,9 @@ Precision = Annotated[
 KeepFp32 = Annotated[
     list[str] | None, Option("--keep-fp32", metavar="NODE", help="A node that --precision leaves alone. Repeatable.")
 ]
+Quantize = Annotated[
+    str | None, Option("--quantize", metavar="int4|int8", help="Round the large weights of matmuls, in blocks.")
+]
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="NAME=1,3,224,224", help="An input's shape. Repeatable.")
 ]

@@ -36,10 +36,14 @@ _SUFFIX = ".cached"
 _ABANDONED_SECONDS = 3600
 _TYPE_BYTES = 16  # A weight's file is the name of its type, padded to this, and then its data.
 _bytes_until_eviction: Counter[tuple[Path, int]] = Counter()  # By folder and limit. Each eviction scans the folder.
+_largest_model: dict[Path, int] = {}  # The bytes of weights of the largest plan that this process has used, by folder.
 
 
 class Cache:
-    """Entries by kind and key. Beyond `limit` bytes the least recently used go, except those of the kind "tuning"."""
+    """Entries by kind and key. Beyond `limit` bytes the least recently used go, except those of the kind "tuning".
+
+    The limit grows to hold a model that would not fit within it, so that such a model does not evict itself.
+    """
 
     def __init__(self, root: Path | None = None, limit: int = 8 << 30) -> None:
         self.root = root or cache_folder()
@@ -75,6 +79,7 @@ class Cache:
                 _discard(path)
             return None
         weights: dict[str, Any] = {name: array.copy() for name, array in artifact.weights.items()}  # Frees the file.
+        self._make_room_for(artifact)
         separate = {name for plan in artifact.plans for name in plan.weights} - weights.keys()
         for each in path, *(self._path("weight", name) for name in separate):
             _mark_used(each)
@@ -84,10 +89,15 @@ class Cache:
         return None if any(array is None for array in weights.values()) else replace(artifact, weights=weights)
 
     def put_artifact(self, key: str, artifact: Artifact) -> None:
+        self._make_room_for(artifact)
         small = {name: array for name, array in artifact.weights.items() if array.nbytes < SHARED_BYTES}
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda name: self._put_weight(name, artifact.weights[name]), artifact.weights.keys() - small))
         self._store(self._path("artifact", key), replace(artifact, weights=small).save)
+
+    def _make_room_for(self, artifact: Artifact) -> None:
+        sizes = (sum(nbytes for nbytes in plan.weights.values() if nbytes >= SHARED_BYTES) for plan in artifact.plans)
+        _largest_model[self.root] = max([*sizes, _largest_model.get(self.root, 0)])
 
     def _get_weight(self, key: str) -> NDArray[Any] | None:
         path = self._path("weight", key)
@@ -105,7 +115,7 @@ class Cache:
 
     def _put_weight(self, key: str, array: NDArray[Any]) -> None:
         def write(path: Path) -> None:
-            with atomic_write(path) as file:
+            with atomic_write(path, durable=False) as file:  # Its name is its checksum.
                 file.writelines([array.dtype.name.ljust(_TYPE_BYTES).encode(), array.ravel().view(np.uint8).data])
 
         path = self._path("weight", key)
@@ -138,10 +148,10 @@ class Cache:
         for status, path in self._files(LEFTOVERS):
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 path.unlink(missing_ok=True)
-        total = 0
+        total, limit = 0, max(self._limit, _largest_model.get(self.root, 0) * 9 // 8)
         for status, path in sorted(self._files(f"*{_SUFFIX}"), key=lambda file: -file[0].st_mtime_ns):
             total += status.st_size
-            if total > self._limit and path != keep:
+            if total > limit and path != keep:
                 path.unlink(missing_ok=True)
 
     def _files(self, pattern: str) -> Iterator[tuple[os.stat_result, Path]]:

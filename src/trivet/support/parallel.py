@@ -30,11 +30,21 @@ def by_rows(
     function: Callable[..., NDArray[Any]], arrays: Sequence[NDArray[Any]], shape: Sequence[int], dtype: DTypeLike
 ) -> NDArray[Any]:
     """`function(*arrays)` as a new dense array, where each row depends only on the same row of each of them."""
-    result = np.empty(shape, dtype)
+    fill(result := np.empty(shape, dtype), *arrays, function=function)
+    return result
 
-    def fill(rows: slice) -> None:
+
+def fill(result: NDArray[Any], *arrays: NDArray[Any], function: Callable[..., NDArray[Any]] = np.asarray) -> None:
+    """The same into an array that exists. By default it copies, and converts the type."""
+
+    def some(rows: slice) -> None:
         with np.errstate(over="ignore"):
             result[rows] = function(*(array[rows] for array in arrays))
 
-    in_pieces(fill, len(result), max(array[:1].size for array in (result, *arrays)))
-    return result
+    in_pieces(some, len(result), max(array[:1].size for array in (result, *arrays)))
+
+
+def of_rows(function: Callable[[NDArray[Any]], _T], array: NDArray[Any]) -> list[_T]:
+    """A function's results for pieces of an array, each of which is some whole rows."""
+    rows = np.atleast_2d(array)
+    return in_pieces(lambda piece: function(rows[piece]), len(rows), rows[:1].size)

@@ -15,7 +15,7 @@ from trivet.targets import named
 
 def dequantised(nodes, codes, scales, zeros, plain, rows=40):
     """`nodes` make `w` of the three operands. It must be `plain`, which is the oracle's weight."""
-    weights = dict(codes=codes, scales=scales, zeros=zeros, plain=plain.astype(np.float32), shape=[*plain.shape])
+    weights = dict(codes=codes, scales=scales, zeros=zeros, plain=plain.astype(np.float32))
     meaning = "y = MatMul(x, plain)"
     return Model(f"{nodes}; y = MatMul(x, w)", dict(x=(rows, len(plain))), weights, meaning=meaning, opset=23)
 
@@ -47,12 +47,6 @@ def per_tensor():
     return dequantised("w = DequantizeLinear(codes, scales, zeros)", codes, np.float32(0.01), np.uint8(120), plain)
 
 
-def reshaped():
-    codes, scales = integers(-8, 8, 3, 32, 24, dtype=ml_dtypes.int4), floats(3, 1, 24)
-    nodes = "d = DequantizeLinear<axis=1, block_size=32>(codes, scales); w = Reshape(d, shape)"
-    return dequantised(nodes, codes, scales, np.int8(0), (codes.astype(np.float32) * scales).reshape(96, 24))
-
-
 MODELS = {
     "4 bits": lambda: n_bits_layer([40], 40, 256),
     "4 bits, ragged": lambda: n_bits_layer([35], 21, 75, block=16, zeros="packed"),
@@ -67,7 +61,6 @@ MODELS = {
     "int8 for each channel": lambda: per_channel(np.int8),
     "int4 for each channel": lambda: per_channel(ml_dtypes.int4),
     "one scale": per_tensor,
-    "reshaped": reshaped,
 }
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from trivet.compiler.frontend.large_files import Files
 from trivet.runtime.artifact.plan import TensorSpec
 from trivet.runtime.artifact.ports import Ports
 
@@ -22,6 +23,7 @@ class Outline:
 class Contents(Outline):
     name: str
     data: bytes = field(repr=False)
-    files: dict[str, bytes] = field(repr=False)  # Its external data, by location.
-    digest: str  # The SHA-256 of the graph and all its weights, and of any selection.
+    files: Files = field(repr=False)
+    digest: str  # The SHA-256 of the graph and all its weights, and of any selection or rounding.
     facts: dict[str, Any] = field(default_factory=dict, repr=False)  # What compiling has learnt: see `ops.Weight`.
+    quantize: str | None = None  # The type of the codes that its large weights are rounded to.

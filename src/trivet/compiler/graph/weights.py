@@ -4,9 +4,11 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.tensor import Tensor
-from trivet.compiler.ir import DType, Shape, static
+from trivet.compiler.ir import F16, DType, Shape, static
 from trivet.compiler.ir.semantics import Array
 from trivet.support.parallel import by_rows
 
@@ -51,6 +53,24 @@ def derived_by_rows(
         return by_rows(function, [op.array for op in known], sizes, dtype.numpy)
 
     return derived(recipe, operands, shape, dtype, compute, stored=sizes, transient=transient)
+
+
+def narrowed_scales(scales: Tensor, half: DType | None) -> Tensor:
+    """Constant scales in the type of the halves, unless its range would spoil them."""
+    (op,) = constants_of([scales])
+
+    def fit_fp16() -> bool:
+        magnitudes = np.abs(op.compact.astype(np.float32, copy=False))
+        return bool(magnitudes.mean() >= np.finfo(np.float16).smallest_normal and magnitudes.max() <= F16.largest)
+
+    if half is None or scales.dtype is half or (half is F16 and not op.fact("fit fp16", fit_fp16)):
+        return scales
+    shape = tuple(map(static, scales.shape))
+
+    def narrowed() -> Array:
+        return np.broadcast_to(by_rows(np.asarray, [op.compact], op.stored, half.numpy), shape)
+
+    return derived("narrowed", [scales], shape, half, narrowed, stored=op.stored)
 
 
 def constants_of(tensors: Sequence[Tensor]) -> list[ops.Constant]:

@@ -3,7 +3,6 @@
 A target has one layout for all its mainloops and its gathers, so plans for any number of rows share one copy.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -12,8 +11,8 @@ import numpy as np
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.tensor import Graph, Tensor
-from trivet.compiler.graph.weights import constants_of, derived_by_rows
-from trivet.compiler.ir import F16, F32, I32, U32, DType, ceil_div, is_static, round_up, static
+from trivet.compiler.graph.weights import constants_of, derived_by_rows, narrowed_scales
+from trivet.compiler.ir import F32, I32, U32, DType, ceil_div, round_up, static
 from trivet.compiler.ir.semantics import Array
 from trivet.targets import Target
 
@@ -31,7 +30,7 @@ class QuantisedMatrix(NamedTuple):
 
     @classmethod
     def under(cls, x: Tensor) -> Self | None:
-        """What `x` is, if it is a Dequantize of constants, or one that was transposed, flattened or cast."""
+        """What `x` is, if it is a Dequantize of constants, or one that was transposed or cast."""
         match x.op:
             case ops.Dequantize(blocks) if constants_of(x.inputs) and x.inputs[0].dtype.bits in (2, 4, 8):
                 codes, scales, zeros = x.inputs
@@ -41,34 +40,7 @@ class QuantisedMatrix(NamedTuple):
             case ops.Transpose(axes) if inner := cls.under(x.inputs[0]):
                 codes, scales, zeros = (build.transpose(each, axes) for each in inner[:3])
                 return cls(codes, scales, zeros, tuple(inner.blocks[axis] for axis in axes))
-            case ops.Reshape() if x.rank == 2 and is_static(*x.shape) and (inner := cls.under(x.inputs[0])):
-                return inner._flattened(*map(static, x.shape))
         return None
-
-    def _flattened(self, rows: int, columns: int) -> Self | None:
-        """As a matrix, if each of its two axes merges whole axes into blocks of one size."""
-        shape, counts = list(map(static, self.codes.shape)), build.broadcast_shapes(self.scales.shape, self.zeros.shape)
-        cut = next((axis for axis in range(len(shape) + 1) if math.prod(shape[:axis]) == rows), None)
-        if cut is None:
-            return None
-        spread, blocks = [1] * len(shape), []
-        for axes in range(cut), range(cut, len(shape)):
-            *outer, last = [axis for axis in axes if counts[axis] != 1] or [None]
-            if last is None:
-                blocks.append(math.prod(shape[axes.start : axes.stop]))
-                continue
-            before = math.prod(shape[axes.start : last])
-            if any(self.blocks[axis] > 1 for axis in outer) or (before > 1 and shape[last] % self.blocks[last]):
-                return None
-            spread[axes.start : last + 1] = *shape[axes.start : last], static(counts[last])
-            blocks.append(self.blocks[last] * math.prod(shape[last + 1 : axes.stop]))
-        grid = math.prod(spread[:cut]), math.prod(spread[cut:])
-        scales, zeros = (build.reshape(x, (1, 1)) if x.size == 1 else _as(x, spread, grid) for x in self[1:3])
-        return type(self)(build.reshape(self.codes, (rows, columns)), scales, zeros, tuple(blocks))
-
-
-def _as(x: Tensor, broadcast: Sequence[int], shape: Sequence[int]) -> Tensor:
-    return build.reshape(build.broadcast(x, broadcast), shape)
 
 
 def pack_weights(graph: Graph, target: Target, half: DType | None) -> Graph:
@@ -149,23 +121,10 @@ def _packed(matrix: QuantisedMatrix, target: Target, dtype: DType, half: DType |
         zeros = build.cast(build.add(build.cast(zeros, I32), bias), DType.U8) if bias else build.cast(zeros, DType.U8)
     inputs = (
         derived_by_rows(("pack", layout), [codes], (n, padded // layout.per_word), U32, words),
-        for_blocks(_narrowed(scales, dtype if dtype.is_half else half)),
+        for_blocks(narrowed_scales(scales, dtype if dtype.is_half else half)),
         for_blocks(_one_if_all_equal(zeros)),
     )
     return Tensor(ops.Unpack(layout, block, kind if kind.is_float else None), inputs, (n, k), dtype)
-
-
-def _narrowed(scales: Tensor, half: DType | None) -> Tensor:
-    """The scales in the type of the product, unless its range would spoil them."""
-    (op,) = constants_of([scales])
-
-    def fit_fp16() -> bool:
-        magnitudes = np.abs(op.compact.astype(np.float32))
-        return bool(magnitudes.mean() >= np.finfo(np.float16).smallest_normal and magnitudes.max() <= F16.largest)
-
-    if half is None or scales.dtype is half or (half is F16 and not op.fact("fit fp16", fit_fp16)):
-        return scales
-    return build.cast(scales, half)
 
 
 def _one_if_all_equal(zeros: Tensor) -> Tensor:
