@@ -32,6 +32,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 BucketSizes: TypeAlias = Mapping[str, Sequence[int]]
 
 PRECISIONS = ("fp16", "bf16", "tf32")
+QUANTISATIONS = ("int4", "int8")
 
 _log = logging.getLogger("trivet")
 
@@ -43,6 +44,7 @@ def load(
     outputs: Sequence[str] | None = None,
     precision: str | None = None,
     keep_fp32: Sequence[str] = (),
+    quantize: str | None = None,
     shapes: Shapes | None = None,
     max_shapes: Shapes | None = None,
     values: Values | None = None,
@@ -57,6 +59,7 @@ def load(
         outputs: The names of the outputs to compute, if not all. Nodes and inputs that they don't need are left out.
         precision: "fp16", "bf16", "tf32", or None for the model's own types, which inputs and outputs always keep.
         keep_fp32: The names of nodes that `precision` leaves alone.
+        quantize: "int4" or "int8", to round the large weights of matmuls to that many bits, in blocks.
         shapes: Input shapes to compile an exact plan for at once. Without them or `max_shapes`, a model with symbolic
             dimensions compiles on its first run, and a few times more if their sizes change.
         max_shapes: The largest input shapes. One plan is compiled at once, and serves every size up to them.
@@ -65,7 +68,7 @@ def load(
         tune: Seconds to spend on a search for faster kernels, for the first shapes that are compiled.
     """
     check_options(precision, keep_fp32, tune)
-    source = read(model, outputs)
+    source = read(model, outputs, quantize)
     if isinstance(source, Artifact):
         check_artifact(source, precision, keep_fp32, tune, buckets)
         buckets = source.buckets
@@ -99,6 +102,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     precision: str | None = None,
     keep_fp32: Sequence[str] = (),
+    quantize: str | None = None,
     shapes: Shapes | Sequence[Shapes] | None = None,
     max_shapes: Shapes | None = None,
     max_sizes: Mapping[str, int] | None = None,
@@ -114,6 +118,7 @@ def compile(
         outputs: The names of the outputs to compute, if not all. Nodes and inputs that they don't need are left out.
         precision: "fp16", "bf16", "tf32", or None for the model's own types, which inputs and outputs always keep.
         keep_fp32: The names of nodes that `precision` leaves alone.
+        quantize: "int4" or "int8", to round the large weights of matmuls to that many bits, in blocks.
         shapes: The shape of every input that has a symbolic dimension; or a list of such dicts.
         max_shapes: The largest input shapes. One plan serves every size up to them, and `shapes` adds exact ones.
         max_sizes: The room for the sizes that the data decides at a node, by its name, where nothing bounds them.
@@ -121,7 +126,7 @@ def compile(
         buckets: For a named axis, a list of capacities. Each gets a plan, and a run takes the smallest.
         tune: Seconds to spend on a search for faster kernels, split between the plans. It needs each target's device.
     """
-    source = read_onnx(model, outputs)
+    source = read_onnx(model, outputs, quantize)
     names = [targets] if isinstance(targets, str) else targets
     return build(
         source,
@@ -137,21 +142,26 @@ def compile(
     )
 
 
-def read(model: Source, outputs: Sequence[str] | None = None) -> Model | Artifact:
+def read(model: Source, outputs: Sequence[str] | None = None, quantize: str | None = None) -> Model | Artifact:
     """Read a model or an artifact, with only these of its outputs. Refuse a model that can't be compiled."""
+    if quantize not in (None, *QUANTISATIONS):
+        choices = " or ".join(QUANTISATIONS)
+        raise UsageError(f"Weights can't be rounded to {quantize!r}. Choose {choices}, or leave `quantize` out.")
     source = read_unchecked(model)
     if isinstance(source, Artifact):
         if source.attachments:
             raise UsageError("This artifact is a language model. Use `trivet generate` or `trivet.LanguageModel`.")
         if outputs is not None and list(outputs) != [spec.name for spec in (source.ports or source).outputs]:
             raise UsageError("This artifact has other outputs. Choose them while compiling its ONNX model.")
+        if quantize and any(plan.quantize != quantize for plan in source.plans):
+            raise UsageError(f"This artifact is not rounded to {quantize}. Say so while compiling its ONNX model.")
         return source
     if outputs is not None:
         from trivet.compiler.cache import Cache
 
         source = source.select(outputs, Cache())
     source.require_support()
-    return source
+    return source.quantised(quantize) if quantize else source
 
 
 def read_unchecked(model: Source) -> Model | Artifact:
@@ -170,8 +180,8 @@ def read_unchecked(model: Source) -> Model | Artifact:
     return model if isinstance(model, Model) else read_model(model, Cache())
 
 
-def read_onnx(model: Source, outputs: Sequence[str] | None = None) -> Model:
-    source = read(model, outputs)
+def read_onnx(model: Source, outputs: Sequence[str] | None = None, quantize: str | None = None) -> Model:
+    source = read(model, outputs, quantize)
     if isinstance(source, Artifact):
         raise UsageError("An artifact is compiled already. Give the ONNX model that it was built from.")
     return source

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,7 @@ from trivet.runtime.artifact.weights import weight_key
 from trivet.targets import Target
 from trivet.targets.cpu import isa_needed
 
+_PACKED_AT_ONCE = 4  # Weights. Packing one takes all the cores, but hashing it takes only one.
 _SCRATCH_SPACES: dict[str, Any] = {"workspace": "arena"}
 
 
@@ -112,7 +114,7 @@ class _Linker:
         self.assertions: list[Assertion] = []
         self.launches: list[Launch] = []
         self._target, self._formulas, self._binaries, self._resident = target, formulas, binaries, resident
-        self._keys: dict[StorageBlock, str] = {}
+        self._keys = self._add_weights({block for each in segments for task in each.tasks for block in task.blocks})
         self.asserted_before: dict[int, int] = {}  # How many assertions precede each check, by its number.
         self._ends: tuple[int, ...] = ()  # The launches that nothing waits for yet.
         steps = [arrange(segment.tasks, target) for segment in segments]
@@ -198,8 +200,6 @@ class _Linker:
             return [self._fault_words(task, block.capacity)]
         if block.space == "extents":
             return [self._formulas.argument(binary.extents)]
-        if block.contents is not None and block not in self._keys:
-            self._keys[block] = self._add_weight(block.contents)
         if isinstance(variable := block.name, Variable) and variable.space != "arena":
             return [Argument(variable.space, block.nbytes, "", variable.offset)]
         space, key = block.space, self._keys.get(block, block.name)
@@ -207,6 +207,12 @@ class _Linker:
             space, key = "arena", ""
         start = self.memory.offsets.get(block, 0)
         return [Argument(space, size, key, start + offset) for offset, size in self._target.pages(block.nbytes)]
+
+    def _add_weights(self, blocks: Iterable[StorageBlock]) -> dict[StorageBlock, str]:
+        """Their keys. The largest go first, so that their temporaries are gone before the others fill the memory."""
+        packings = {x: x.contents for x in sorted(blocks, key=lambda x: -x.nbytes) if x.contents}
+        with ThreadPoolExecutor(_PACKED_AT_ONCE) as pool:
+            return dict(zip(packings, pool.map(self._add_weight, packings.values()), strict=True))
 
     def _add_weight(self, packing: Packing) -> str:
         """Its key, which takes packing and hashing only the first time that a plan of the model needs it."""

@@ -70,7 +70,7 @@ def compile_plan(
             binaries |= build_binaries(list(assignments.tasks.values()), target, cache, toolchain)
             built = link_ranges(blocks, assignments, binaries, model.inputs, ranged, target, resident)
             plan = replace(built.plans[0], precision=precision, values=recorded, keep_fp32=tuple(keep_fp32))
-            plan = with_batching_facts(plan, model, ranged, values)
+            plan = with_batching_facts(replace(plan, quantize=model.quantize), model, ranged, values)
             parts.append(replace(built, inputs=model.inputs, outputs=model.outputs, plans=(plan,)))
     return Artifact.merge(parts)
 

@@ -60,7 +60,7 @@ def _steps_of(model: Model, quantize: str | None, max_length: int, slots: int) -
     for name, value, least, most in ("max_length", max_length, 2, 1 << 24), ("max_batch", slots, 1, MOST_SLOTS):
         if type(value) is not int or not least <= value <= most:
             raise UsageError(f"`{name}` must be a whole number from {least} to {most:,}, but is {value!r:.80}.")
-    steps = StepModel.of(model)
+    steps = StepModel.of(api.read_onnx(model, quantize=quantize) if quantize else model)
     return steps, Capacity(slots, max_length, steps.decoder.pads)
 
 

@@ -1,13 +1,13 @@
 """Constant folding: an op whose operands are all known is computed here, with NumPy."""
 
-import hashlib
-
 import numpy as np
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.tensor import Tensor
-from trivet.compiler.ir import Buffer, DType, Expr, Index, Var, coordinates, evaluate, flatten, is_static, static
+from trivet.compiler.graph.weights import derived, derived_by_rows
+from trivet.compiler.ir import F32, Buffer, DType, Expr, Index, Var, coordinates, evaluate, flatten, is_static, static
 from trivet.compiler.ir.semantics import Array
+from trivet.support.parallel import fill
 
 _FOLDED = ops.Inlinable, ops.Concat, ops.Reduce, ops.Scan, ops.SearchSorted, ops.Invert, ops.MatMul
 
@@ -22,16 +22,27 @@ def fold(tensor: Tensor) -> Tensor | None:
         return None
     if not isinstance(tensor.op, _FOLDED) or (isinstance(tensor.op, ops.Im2col) and tensor.capacity > _LARGEST_IM2COL):
         return None
-    weight = next((op for op in known if isinstance(op, ops.Weight)), None)
-    if weight is None or tensor.capacity < ops.LEAST_WEIGHT:
-        return Tensor(ops.Constant(_value(tensor, known)), (), tensor.shape, tensor.dtype)
-    operands = [(_name(op), x.shape, x.dtype) for op, x in zip(known, tensor.inputs, strict=True)]
-    name = hashlib.sha256(repr((tensor.op, operands, tensor.shape, tensor.dtype)).encode()).hexdigest()[:32]
-    return Tensor(ops.Weight(name, weight.facts, lambda: _value(tensor, known)), (), tensor.shape, tensor.dtype)
+    shape = tuple(map(static, tensor.shape))
+    recipe = tensor.op, tensor.inputs, shape, tensor.dtype
+    if not any(isinstance(op, ops.Weight) and op.transient for op in known):
+        return derived(*recipe, lambda: _value(tensor, known))
+    # A large model's weights are left alone until they are linked, and then all the cores work on each.
+    dense = [op.stored == x.shape for op, x in zip(known, tensor.inputs, strict=True)]
+    match tensor.op:
+        case ops.Cast() if all(dense) and tensor.dtype is F32:
+            return derived_by_rows(*recipe, np.asarray)
+        case ops.Concat(0):
+            return derived(*recipe, lambda: _stacked(known, shape, tensor.dtype), stored=shape)
+        case ops.Bijection() | ops.Cast() | ops.Slice() if all(dense):
+            return derived(*recipe, lambda: _value(tensor, known), stored=shape)
+    return derived(*recipe, lambda: _value(tensor, known), transient=False)
 
 
-def _name(op: ops.Constant) -> object:
-    return op.name if isinstance(op, ops.Weight) else (op.stored, hashlib.sha256(op.compact.tobytes()).hexdigest())
+def _stacked(known: list[ops.Constant], shape: tuple[int, ...], dtype: DType) -> Array:
+    result, start = np.empty(shape, dtype.numpy), 0
+    for piece in (op.array for op in known):
+        fill(result[start : (start := start + len(piece))], piece)
+    return result
 
 
 def _value(tensor: Tensor, known: list[ops.Constant]) -> Array:

@@ -21,6 +21,7 @@ from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import DType, Expr, Index, Shape, Size, Var, capacity, coordinates, flatten, substitute
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import UnsupportedError
+from trivet.support.parallel import by_rows
 
 BlockSpace = Literal[
     "input", "output", "weight", "state", "arena", "counters", "faults", "extents", "measures", "random"
@@ -39,7 +40,9 @@ class Packing:
         return Placement.dense(block, self.constant.stored)
 
     def pack(self) -> Array:
-        return np.ascontiguousarray(self.constant.compact, self.dtype.numpy).reshape(-1)
+        array = np.atleast_1d(self.constant.compact)
+        ready = array.dtype == self.dtype.numpy and array.flags.c_contiguous
+        return (array if ready else by_rows(np.asarray, [array], array.shape, self.dtype.numpy)).reshape(-1)
 
 
 @dataclass(eq=False)

@@ -213,6 +213,7 @@ class Plan:
     counter_bytes: int
     values: tuple[DecidingValue, ...] = ()  # In the order of the inputs.
     keep_fp32: tuple[str, ...] = ()  # The nodes that `precision` leaves alone.
+    quantize: str | None = None  # What the model's large weights were rounded to.
     assertions: tuple[Assertion, ...] = ()  # In the order of their launches.
     indices: tuple[IndexBounds, ...] = ()
     output_offsets: tuple[int, ...] = ()  # Where each output lies in the arena, unless they have memory of their own.
