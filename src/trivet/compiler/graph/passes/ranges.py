@@ -11,6 +11,8 @@ import numpy as np
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.tensor import Graph, Tensor
 from trivet.compiler.ir import capacity
+from trivet.compiler.ir.semantics import Array
+from trivet.support.parallel import of_rows
 
 _NO_LARGER = "identity neg abs relu silu gelu gelu_tanh max min clip"
 _FUNCTIONS: dict[str, Callable[[list[float]], float]] = {
@@ -35,13 +37,26 @@ def largest_finite(constant: ops.Constant) -> float:
     """The greatest magnitude among its finite elements."""
 
     def among_finite() -> float:
-        return float(np.abs(constant.compact[np.isfinite(constant.compact)]).max(initial=0))
+        return _greatest(lambda x: float(np.abs(x[np.isfinite(x)]).max(initial=0)), constant.compact)
 
     return largest if math.isfinite(largest := _largest(constant)) else constant.fact("largest finite", among_finite)
 
 
 def _largest(op: ops.Constant) -> float:
-    return op.fact("largest", lambda: max(float(op.compact.max(initial=0)), -float(op.compact.min(initial=0))))
+    def of_piece(x: Array) -> float:
+        x = x.astype(np.float32) if x.itemsize < 4 else x  # NumPy compares halves one at a time.
+        return max(float(x.max(initial=0)), -float(x.min(initial=0)))
+
+    return op.fact("largest", lambda: _greatest(of_piece, op.compact))
+
+
+def _row_sum(op: ops.Constant) -> float:
+    return op.fact("row sum", lambda: _greatest(lambda x: np.abs(x).sum(-1, np.float64).max(), op.array))
+
+
+def _greatest(measure: Callable[[Array], float], array: Array) -> float:
+    """A NaN for any of its rows is the result."""
+    return float(np.max(of_rows(measure, array)))
 
 
 def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
@@ -72,5 +87,5 @@ def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
         case ops.Attention():  # An average of the values.
             return operands[2]
         case ops.MatMul() if math.isfinite(operands[0]) and isinstance(rhs := tensor.inputs[1].op, ops.Constant):
-            return operands[0] * rhs.fact("row sum", lambda: float(np.abs(rhs.array).sum(-1, np.float64).max()))
+            return operands[0] * _row_sum(rhs)
     return math.inf

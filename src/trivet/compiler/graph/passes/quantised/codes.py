@@ -89,6 +89,8 @@ def moved_parameter(
     """What a parameter of the view's operand is for the view, unless that would need more elements."""
     if parameter.size == 1:
         return build.reshape(parameter, (1,) * view.rank)
+    if isinstance(view.op, ops.Transpose) and parameter.rank == view.rank:  # A gather of many scales would be slow.
+        return build.transpose(parameter, view.op.axes)
     outer, index = _by_blocks(view.shape, new_blocks)
     at = ops.broadcast_index(_block_under(view, index, blocks), parameter.shape)
     free = {var for i in at for var in i.free}
