@@ -287,7 +287,8 @@ class _GroupLowering:
         band = op.band.bound(bindings)
         store = self._epilogue(*self._matrix_index(self._anchor.shape))
         dtype = _operand_type(self._anchor)
-        return AttentionProblem(store, self._parameters(), dtype, load_q, load_k, load_v, score, band, op.zero_nans)
+        parts = dtype, load_q, load_k, load_v, score, band, op.zero_nans
+        return AttentionProblem(store, self._parameters(), *parts, weight=op.score.weight)
 
     def _row_index(self, x: Tensor, axes: Sequence[int]) -> tuple[tuple[Var, ...], Index]:
         """Variables for the row and column of `x`, whose rows run along `axes`, and the index that they make."""
