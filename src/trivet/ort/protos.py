@@ -109,7 +109,7 @@ def save(model: Model, path: Path) -> None:
     try:
         for name, data in {**{names[each]: model.files[each] for each in names}, path.name: serialize(proto)}.items():
             with atomic_write(path.with_name(name)) as file:
-                file.write(data)
+                file.write(bytes(data))
     except OSError as error:
         raise Fail(f"Can't write {path}: {error.strerror or error}. Change `optimized_model_filepath`.") from error
 

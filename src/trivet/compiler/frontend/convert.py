@@ -22,9 +22,10 @@ from trivet.compiler.frontend.parse import parse
 from trivet.compiler.frontend.ports import refusal_of, tensors_from, value_from
 from trivet.compiler.frontend.protos import domain_of, name_of, nodes_in, values_read
 from trivet.compiler.frontend.pruning import prune
+from trivet.compiler.frontend.rounding import Rounding, roundings
 from trivet.compiler.frontend.strings import on_strings, strings_in
 from trivet.compiler.frontend.supported_ops import full_name, refusal
-from trivet.compiler.frontend.tensors import array_of, dtype_of
+from trivet.compiler.frontend.tensors import array_of, dtype_of, is_in_large_file
 from trivet.compiler.frontend.values import Value, tensors_in, type_of
 from trivet.compiler.graph import Graph, Origin, Output, Tensor, assumptions, build, ops
 from trivet.compiler.graph.assumptions import FixAxesError
@@ -48,7 +49,7 @@ class Converter:
         self._graph, opsets = parse(model.data, model.name)
         prune(self._graph, model.selection or [value.name for value in self._graph.output])
         strings = functools.cache(lambda: {string: number for number, string in enumerate(strings_in(self._graph))})
-        self._scope = _Scope(model, opsets, strings)
+        self._scope = _Scope(model, opsets, strings, rounded=roundings(self._graph, model))
         self._inputs, self._outputs = (
             [spec if isinstance(spec, Port) else Port(**vars(spec)) for spec in specs]
             for specs in ((model.ports or model).inputs, (model.ports or model).outputs)
@@ -126,6 +127,7 @@ class _Scope:
     strings: Callable[[], Mapping[str, int]]
     values: ChainMap[str, Value | Blocked | None] = field(default_factory=ChainMap)
     in_function: bool = False  # The nodes come from ONNX's definition of an op, so errors name the calling node.
+    rounded: Mapping[str, Rounding] = field(default_factory=dict)  # The initializers that `quantize` rounds.
 
     def lower(self, graph: onnx.GraphProto, inputs: Mapping[str, Value | Blocked | None]) -> list[Value]:
         """The values of the graph's outputs. Raises `Blocked` if any of them is."""
@@ -148,7 +150,10 @@ class _Scope:
             dtype = dtype_of(proto.data_type, f"Tensor {proto.name!r}")
         except ModelError as error:
             return Blocked(error)
-        return Tensor(ops.Weight(repr(proto.name), self.model.facts, read), (), tuple(proto.dims), dtype)
+        shape, transient = tuple(proto.dims), is_in_large_file(proto, self.model.files)
+        op = ops.Weight(repr(proto.name), self.model.facts, read, shape if transient else None, transient=transient)
+        weight = Tensor(op, (), shape, dtype)
+        return self.rounded[proto.name].apply(weight) if proto.name in self.rounded else weight
 
     def _find(self, name: str) -> Value | Blocked | None:
         if name not in self.values:

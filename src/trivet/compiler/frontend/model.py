@@ -10,12 +10,16 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
+from trivet.compiler.frontend import large_files
+from trivet.compiler.frontend.large_files import Files, LargeFile
 from trivet.compiler.frontend.outline import Contents, Outline
 from trivet.errors import ModelError, UsageError
 
@@ -52,6 +56,13 @@ class Model(Contents):
         selection = tuple(dict.fromkeys(outputs))
         digest = hashlib.sha256(f"{self.digest} {selection}".encode()).hexdigest()
         return replace(self, **vars(_outline(self.data, self.name, cache, digest, selection)), digest=digest)
+
+    def quantised(self, scheme: str) -> Model:
+        """The model with its large weights rounded to "int4" or "int8". Its digest, and so each cache key, says so."""
+        if self.quantize not in (None, scheme):
+            raise UsageError(f"This model is rounded to {self.quantize} already. Read it again.")
+        digest = hashlib.sha256(f"{self.digest} {scheme}".encode()).hexdigest()
+        return self if self.quantize else replace(self, quantize=scheme, digest=digest, facts={})
 
     def require_support(self) -> None:
         """Refuse a model that can't be compiled for any inputs, listing all that is in the way."""
@@ -96,12 +107,13 @@ def read_model(
         data = serialize(source)
     name, digest = name or "The model", hashlib.sha256(data)
     outline = _outline(data, name, cache, digest.hexdigest())
-    files = {}
+    files: Files = {}
     for location in outline.locations:
         if locate is None:
             raise ModelError(f"The model keeps its weights in {location!r}. Give its path, so that they can be found.")
-        files[location] = read_file(locate(location), "It holds the model's weights: keep it beside the model")
-        digest.update(hashlib.sha256(files[location]).digest())
+        files[location] = _open_weights(locate(location))
+    with ThreadPoolExecutor() as pool:
+        digest.update(b"".join(pool.map(functools.partial(_sha256, cache), files.values())))
     return Model(**vars(outline), name=name, data=data, files=files, digest=digest.hexdigest())
 
 
@@ -125,6 +137,25 @@ def read_file(path: Path, remedy: str) -> bytes:
         return path.read_bytes()
     except (OSError, ValueError) as error:
         raise ModelError(f"Can't read {path}: {getattr(error, 'strerror', error)}. {remedy}.") from error
+
+
+def _open_weights(path: Path) -> bytes | LargeFile:
+    with suppress(OSError, ValueError):  # Reading it gives the reason.
+        if path.stat().st_size >= large_files.LARGE_BYTES:
+            return LargeFile(path)
+    return read_file(path, "It holds the model's weights: keep it beside the model")
+
+
+def _sha256(cache: OutlineCache | None, file: bytes | LargeFile) -> bytes:
+    """That of a large file is remembered, so that a warm load reads none of it."""
+    if not isinstance(file, LargeFile):
+        return hashlib.sha256(file).digest()
+    if not (cache and (identity := file.identity)):
+        return file.sha256()
+    key = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()
+    if not (digest := cache.get("digest", key)):
+        cache.put("digest", key, digest := file.sha256())
+    return digest
 
 
 def _outline(data: bytes, name: str, cache: OutlineCache | None, digest: str, selection: Sequence[str] = ()) -> Outline:

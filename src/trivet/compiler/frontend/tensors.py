@@ -2,17 +2,19 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from trivet.compiler.frontend.large_files import LargeFile
 from trivet.compiler.frontend.protos import subgraphs
 from trivet.compiler.ir import DType, ceil_div
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import ModelError, UnsupportedError
+from trivet.support.parallel import by_rows
 
 _CODES = {onnx.helper.tensor_dtype_to_np_dtype(code).name: code for code in onnx.helper.get_all_tensor_dtypes()}
 _TYPES: dict[int, DType] = {_CODES[dtype.value]: dtype for dtype in DType if dtype.value in _CODES}
@@ -53,20 +55,29 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def array_of(tensor: TensorProto, files: dict[str, bytes]) -> Array:
+def is_in_large_file(tensor: TensorProto, files: Mapping[str, bytes | LargeFile]) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL and isinstance(files.get(location_of(tensor)), LargeFile)
+
+
+def array_of(tensor: TensorProto, files: Mapping[str, bytes | LargeFile]) -> Array:
     dtype = None if tensor.data_type == TensorProto.STRING else dtype_of(tensor.data_type, f"Tensor {tensor.name!r}")
     try:
         if min(tensor.dims, default=0) < 0:  # NumPy would infer that size.
             raise ValueError
         if dtype is None:
             return np.array([each.decode(errors="replace") for each in tensor.string_data], object).reshape(tensor.dims)
+        count = math.prod(tensor.dims)
         if tensor.data_location == TensorProto.EXTERNAL:
-            data, offset = files[location_of(tensor)], int(_entries(tensor).get("offset", 0))
+            file, offset = files[location_of(tensor)], int(_entries(tensor).get("offset", 0))
+            if not 0 <= offset <= len(file):
+                raise ValueError
+            part = slice(offset, offset + ceil_div(count * dtype.bits, 8))
+            data: bytes | memoryview = file[part] if isinstance(file, LargeFile) else memoryview(file)[part]
         elif dtype.bits < 8 and tensor.HasField("raw_data"):
-            data, offset = tensor.raw_data, 0
+            data = tensor.raw_data
         else:
             return numpy_helper.to_array(tensor)
-        return unpacked(data, dtype, math.prod(tensor.dims), offset).reshape(tensor.dims)
+        return unpacked(data, dtype, count).reshape(tensor.dims)
     except (ValueError, OverflowError) as error:
         raise ModelError(
             f"The data of tensor {tensor.name!r} is cut short, or does not fit its shape {list(tensor.dims)}. "
@@ -74,13 +85,14 @@ def array_of(tensor: TensorProto, files: dict[str, bytes]) -> Array:
         ) from error
 
 
-def unpacked(data: bytes, dtype: DType, count: int, offset: int = 0) -> Array:
+def unpacked(data: bytes | memoryview, dtype: DType, count: int) -> Array:
     """Elements of under 8 bits follow each other with no gaps, from the low end of each byte."""
     if dtype.bits >= 8:
-        return np.frombuffer(data, dtype.numpy, count, offset)
-    packed = np.frombuffer(data, np.uint8, ceil_div(count * dtype.bits, 8), offset)
+        return np.frombuffer(data, dtype.numpy, count)
+    packed = np.frombuffer(data, np.uint8, ceil_div(count * dtype.bits, 8))
     if 8 % dtype.bits:
         rows = np.unpackbits(packed, count=count * dtype.bits, bitorder="little").reshape(count, dtype.bits)
         return np.packbits(rows, axis=1, bitorder="little").reshape(-1).view(dtype.numpy)
     fields = np.arange(256, dtype=np.uint8)[:, None] >> np.arange(0, 8, dtype.bits, np.uint8) & (1 << dtype.bits) - 1
-    return fields.view(f"u{8 // dtype.bits}").reshape(-1)[packed].view(dtype.numpy)[:count]
+    table = fields.view(f"u{8 // dtype.bits}").reshape(-1)
+    return by_rows(table.take, [packed], packed.shape, table.dtype).view(dtype.numpy)[:count]

@@ -33,7 +33,7 @@ class Reference:
             raise UsageError(f"There is no reference {choice!r}. Choose from: {', '.join(_CHOICES)}.")
         self.proto = onnx.ModelProto.FromString(model.data)
         self.name, *self._fallbacks = _CHOICES[choice]
-        self._files = model.files
+        self._files = {location: bytes(data) for location, data in model.files.items()}
 
     def run(self, proto: onnx.ModelProto, feeds: Mapping[str, Array]) -> dict[str, Array]:
         run = self._onnxruntime if self.name == "onnxruntime" else self._evaluator
