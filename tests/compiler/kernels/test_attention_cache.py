@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.models.caches import Cached
 from tests.helpers.backends import BACKENDS
+from tests.helpers.language_models import FAMILIES, seeded_model
 from tests.helpers.mainloop_cases import heads
 from tests.helpers.oracle import FP16_ERROR, FP32_ERROR, Case, assert_close
 from tests.helpers.poison import poison
@@ -18,6 +19,9 @@ from trivet.compiler.kernels import Problem
 from trivet.compiler.kernels.attention import MultistageAttention, SplitKeysAttention, WarpSpecializedAttention
 from trivet.compiler.pipeline import tasks_of
 from trivet.errors import InputError
+from trivet.generation.checkpoint import open_checkpoint
+from trivet.generation.graphs import StepModel
+from trivet.generation.steps import Capacity, Step
 from trivet.runtime import Executable
 from trivet.targets import named
 
@@ -63,6 +67,15 @@ def test_only_the_steps_within_the_band_are_taken(window, start, steps):
     problem = problem_of(Cached(window=window), [0], 20)
     data = {buffer: np.array([start], np.int32) for buffer in problem.typical_data}
     assert [int(evaluate(x, {}, data)) for x in problem.steps(ZERO, ZERO, 20, 16)] == steps
+
+
+def test_the_only_slot_of_a_cache_is_copied_by_tma_too():
+    assert problem_of(Cached(slots=1), [0], 20).tma_operands
+
+
+def test_tuning_times_rows_of_a_typical_length_in_slots_of_their_own():
+    examples = problem_of(Cached(capacity=4096), [0, 0], 1).examples()
+    assert sorted(x.tolist() for x in examples.values()) == [[0, 1], [1024, 1024]]
 
 
 def test_the_heads_of_a_group_are_the_rows_of_one_tile():
@@ -135,3 +148,17 @@ def test_a_slot_out_of_range_is_an_error():
     cached = Cached()
     with pytest.raises(InputError, match="Gather"):
         BACKENDS["sm_90"].run(cached.model(), cached.feeds([4], 1) | dict(slots=np.array([3], np.int32)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("step", [Step.PREFILL, Step.DECODE])
+def test_a_layer_rotates_and_appends_in_at_most_one_launch(tmp_path, family, step):
+    seeded_model(tmp_path, family)
+    model, target = StepModel.of(open_checkpoint(tmp_path).read_decoder(48)), named("sm_90")
+    feeds = Capacity(2, 48, pads=False).feeds(step, [0], [1] * 9 * (step is Step.PREFILL))
+    graph = model.to_graph({name: x.shape for name, x in feeds.items()}, {"step": feeds["step"]})
+    problems = [task.problem for task in tasks_of(graph, target, "fp16")]
+    *_, before, between, last = problems[: 1 + max(n for n, x in enumerate(problems) if x.template == "attention")]
+    assert "contract" in (before.template, between.template)
+    assert last.band.is_data
+    assert last.tma_operands

@@ -7,6 +7,7 @@ from tests.helpers.backends import Cpu
 from tests.helpers.microsoft import Filled, Model, below, floats, spelt
 from tests.helpers.oracle import FP32_ERROR, Case, assert_close
 from trivet.errors import InputError
+from trivet.targets import named
 
 X, PROJECTION = ("b", "s", 24), dict(w=floats(24, 96, deviation=0.2), bias=(96,))
 STEPS = dict(b=2, s=5, p=6), dict(b=1, s=1, p=0), dict(b=2, s=1, p=4), dict(b=1, s=3, p=0)
@@ -183,6 +184,14 @@ RANGED = "masks", "past", "grouped"
 def test_exact_shapes(model):
     templates = {launch.template for launch in model.check(Cpu()).launches}
     assert ("attention" in templates) == ("Attention" in model.nodes)
+
+
+@pytest.mark.parametrize(
+    "name", ["grouped, with a window", "grouped, with a cap and sinks", "grouped, smooth and not causal"]
+)
+def test_the_lengths_bound_the_keys_that_are_read(name):
+    tasks = MODELS[name].at(DECODING[3]).tasks(named("sm_90"))
+    assert [x.problem.band.is_data for x in tasks if x.problem.template == "attention"] == [True]
 
 
 def test_run_time_axes(ranged):

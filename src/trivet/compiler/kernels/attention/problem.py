@@ -49,6 +49,7 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.affine import alignment
 from trivet.compiler.ir.builder import Builder
+from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels.problem import LoadFunction, MainloopProblem, StoreFunction
 from trivet.compiler.kernels.tma import TiledTmaOperand
 from trivet.compiler.kernels.vectors import is_column_major
@@ -209,8 +210,16 @@ class AttentionProblem(MainloopProblem):
     def typical_data(self) -> dict[Buffer, int]:
         """For each buffer that the band's bounds are loaded from, a typical element."""
         _, queries, keys, _ = self.sizes
-        past = min(max(keys - queries // self.stacked, 1), _TYPICAL_PAST)
-        return {load.buffer: past for load in loads(*self.band.bounds)}
+        tokens, band = queries // self.stacked, self.band
+        past = min(max(keys - tokens, 0), _TYPICAL_PAST)
+        lengths = {} if band.length is None else {x.buffer: past + tokens for x in loads(as_expr(band.length))}
+        return lengths | {x.buffer: past for x in loads(*replace(band, length=None).bounds)}
+
+    def examples(self) -> dict[Buffer, Array]:
+        """Each sequence has a typical length, and a slot of its own."""
+        indices = loads(*(x.index for x in loads(self.k.value, self.v.value)))
+        slots = {x.buffer: np.arange(x.buffer.size) for x in indices}
+        return slots | {buffer: np.full(buffer.size, x) for buffer, x in self.typical_data.items()}
 
     @functools.cached_property
     def keys_seen(self) -> tuple[float, int]:
@@ -219,7 +228,7 @@ class AttentionProblem(MainloopProblem):
         band = self.band.bound({x: Const(data[x.buffer], x.dtype) for x in loads(*self.band.bounds)})
         query, lower, upper = np.arange(queries) // self.stacked, band.lower, band.upper
         if upper is None and band.length is not None:
-            keys = min(max(self._typical_bound(band.length), queries // self.stacked), keys)
+            keys = min(max(self._typical_bound(band.length), 1), keys)
         start = 0 * query if lower is None else (query + self._typical_bound(lower)).clip(0, keys)
         stop = keys if upper is None else (query + self._typical_bound(upper) + 1).clip(start, keys)
         return float(np.mean(stop - start)), int(np.max(stop - start))
