@@ -85,7 +85,7 @@ class Fusion:
             case _:
                 # A matmul reads each element many times, and its asynchronous copies can't compute anything.
                 for operand in ops.multiplied(tensor):
-                    self._materialise_base(_under_slots(operand) if isinstance(tensor.op, ops.Attention) else operand)
+                    self._materialise_base(_under_slots(operand, tensor))
                 if not isinstance(tensor.op, ops.RowOp):
                     self._pinned.update(self.reached(*tensor.inputs))
                 self._start_group(tensor)
@@ -218,13 +218,17 @@ class Fusion:
         return group.members.get(tensor)
 
 
-def _under_slots(matrices: Tensor) -> Tensor:
-    """If a Gather picks these whole, as from the slots of a cache, what it picks from. That only moves their start."""
+def _under_slots(matrices: Tensor, product: Tensor) -> Tensor:
+    """What a Gather picks attention's matrices from, as from the slots of a cache. That only moves their start.
+
+    One query reads each key only once, so for it the Gather may pick single rows too.
+    """
     x = ops.base_of(matrices)
-    if not isinstance(x.op, ops.Gather) or x.op.axes[-2:] != (x.rank - 2, x.rank - 1):
+    if not (isinstance(product.op, ops.Attention) and isinstance(x.op, ops.Gather)):
         return matrices
-    data, *positions = x.inputs
-    return data if all(each.shape[-2:] == (1, 1) for each in positions) else matrices
+    (data, *positions), whole = x.inputs, range(-1 if product.shape[-2] == 1 else -2, 0)
+    kept = x.op.axes[whole.start :] == tuple(x.rank + axis for axis in whole)
+    return data if kept and all(size == 1 for each in positions for size in each.shape[whole.start :]) else matrices
 
 
 def _is_of_state(tensor: Tensor) -> bool:
