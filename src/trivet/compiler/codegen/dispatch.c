@@ -1,5 +1,5 @@
 
-/* Spreads the workgroups of a list of launches over threads. It is appended to every CPU kernel, so that a machine
+/* Spreads the workgroups of a list of launches over threads. It is linked into every CPU kernel, so that a machine
  * with no C compiler can run an artifact. docs/artifact.md describes the interface. */
 
 typedef __INT64_TYPE__ trivet_int;
@@ -21,7 +21,7 @@ struct trivet_progress {
     trivet_int arrived; /* Of the first launch: the threads so far. */
 };
 
-int sched_yield(void);
+int sched_yield(void) __attribute__((weak)); /* So that a kernel need not link libc, which every process has. */
 
 /* Claim and run chunks of workgroups until none is left. The chunks shrink, so that the threads finish together. */
 static void trivet_work(const struct trivet_launch *launch, struct trivet_progress *progress, trivet_int thread,
