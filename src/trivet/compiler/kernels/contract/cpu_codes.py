@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from trivet.compiler.ir import F32, ZERO, Const, Expr, Size, bitcast, ceil_div, loads
+from trivet.compiler.ir import F32, Const, Expr, Size, bitcast, ceil_div, loads
 from trivet.compiler.ir.kernel import Store
+from trivet.compiler.ir.simd import Prefetch
 from trivet.compiler.kernels.contract.cpu_columns import Call, ColumnTile, PackedColumns
 from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.contract.problem import ContractProblem
@@ -17,6 +18,9 @@ from trivet.compiler.kernels.cpu.microkernel import CpuCosts
 from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.kernels.vectors import write
 from trivet.targets import Target
+
+_MOST_BYTES_AHEAD = 64 << 10
+_LINES_AHEAD = 64
 
 
 def longest_run(packed: PackedOperand) -> int:
@@ -73,8 +77,11 @@ class _Unpacking(ColumnTile):
                 yield start + word * per_word + number, codes
 
     def _vectors(self, matrix: LoadFunction, panels: list[Expr], position: Expr) -> list[Expr]:
-        for start in loads(matrix(self._matrix, panels[0], ZERO)):
-            self._stream(start, matrix.parameters[-1].capacity, position)
+        """One line of each panel. It prefetches the same of the next block of panels or, in long ones, a later line."""
+        ahead = len(panels) * matrix.parameters[-1].capacity
+        ahead = ahead if ahead * self._b.target.vector_bytes <= _MOST_BYTES_AHEAD else _LINES_AHEAD
+        for load in loads(*(matrix(self._matrix, column, position) for column in panels)):
+            self._b.emit(Prefetch(load.buffer[load.index + ahead * self._lanes]))
         return [matrix(self._matrix, column + self._lane, position) for column in panels]
 
     def _hold(self, vector: Expr) -> Expr:

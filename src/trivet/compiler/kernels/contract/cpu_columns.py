@@ -18,7 +18,7 @@ from trivet.compiler.ir import (
     masked,
     select,
 )
-from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
+from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.simd import Prefetch
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.cpu.edges import clamped
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     from trivet.compiler.kernels.contract.cpu import CpuMainloop
 
 LEAST_PREFETCHED_BYTES = 64 << 10
-_LEAST_STREAMED_BYTES = 512 << 10  # A smaller matrix of a few rows' matmul may well stay in the L2 cache.
-_MOST_BYTES_AHEAD = 128 << 10  # Longer panels are streams that the hardware finds by itself.
 
 _Prefetcher = Callable[[Expr], None]
 
@@ -92,13 +90,6 @@ class ColumnTile(ABC):
         numbers = (first + v if divides(s.nr, panels) else clamped(self._b, first + v, panels) for v in range(s.nr))
         return [number * lanes for number in numbers]
 
-    def _stream(self, start: Load, length: int, position: Expr, width: int = 1) -> None:
-        """Prefetch the block of panels after the one at `start`, in one stream, at the pace of `length` lines."""
-        line, itemsize = self._s.nr * self._lanes, start.dtype.itemsize
-        if line * length * itemsize <= _MOST_BYTES_AHEAD:
-            for offset in range(0, line * width, SHARED_ALIGNMENT // itemsize):
-                self._b.emit(Prefetch(start.buffer[start.index + line * (length + position) + offset]))
-
 
 class Panels(ColumnTile):
     @staticmethod
@@ -115,15 +106,11 @@ class Panels(ColumnTile):
         self._multiply(call, lambda k: [self._vector(column, first + k) for column in columns], self._ahead(call))
 
     def _ahead(self, call: Call) -> _Prefetcher | None:
-        """The blocks of rows share out the panels of the next step or tile. A lone one fetches the next block's."""
+        """The blocks of rows share out the panels of the next step or tile."""
         b, s, lanes, (_, _, n, k) = self._b, self._s, self._lanes, self._problem.capacities
         shares, steps = ceil_div(s.tile_rows(), s.mr) // s.nr, ceil_div(k, s.block_k)
-        if not is_weight(self._problem.rhs.value):
-            return None
-        first = self._vector(self._number * s.block_n + call.j * s.nr * lanes, 0)
-        if s.tile_rows() <= s.mr and steps == 1 and first.buffer.nbytes >= _LEAST_STREAMED_BYTES:
-            return lambda position: self._stream(first, k, position, self._unit.depth)
-        if not shares or n * k * self._problem.dtype.arithmetic.itemsize < LEAST_PREFETCHED_BYTES:
+        small = n * k * self._problem.dtype.arithmetic.itemsize < LEAST_PREFETCHED_BYTES
+        if small or not shares or not is_weight(self._problem.rhs.value):
             return None
         last = call.step.equals(steps - 1)
         tile = select(last, (self._number + 1) % ceil_div(n, s.block_n), self._number)
