@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import subprocess
 
 import numpy as np
@@ -9,6 +10,7 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 from tests.helpers import C_SOURCES, native
 from trivet.compiler.codegen.cc import compiler_command
+from trivet.compiler.codegen.programs import scratch_folder
 from trivet.runtime import backends, dlpack
 from trivet.runtime.backends.gpu.context import Context
 from trivet.runtime.backends.gpu.device import GpuBackend
@@ -26,9 +28,16 @@ def hip_options():
 
 
 def build(source, library, *options):
-    options = [*options, *cuda_options(), "-O1", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", library, "-ldl"]
-    subprocess.run([*compiler_command(), C_SOURCES / source, *options], check=True)
+    library.write_bytes(_built(source, *options))
     return library
+
+
+@functools.cache
+def _built(source, *options):
+    with scratch_folder() as folder:
+        options = [*options, *cuda_options(), "-O1", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", "mock.so", "-ldl"]
+        subprocess.run([*compiler_command(), C_SOURCES / source, *options], cwd=folder, check=True)
+        return (folder / "mock.so").read_bytes()
 
 
 def use_only(monkeypatch, vendor, *libraries):

@@ -16,6 +16,11 @@ from tests.helpers import ROOT
 
 DEPS = ROOT / ".deps"
 
+# Lavapipe spends most of its time in LLVM's optimiser, for shaders that run once.
+os.environ.setdefault("GALLIVM_PERF", "nopt")
+# The tests have a process for each core, where the idle threads of NumPy's BLAS would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 if (DEPS / "fetched").exists():
     for name in ("libstdc++.so.6", "libvulkan.so.1"):
         ctypes.CDLL(str(DEPS / "lib" / name))  # From now on, the bare name finds it.
