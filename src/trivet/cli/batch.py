@@ -58,6 +58,7 @@ def batch(
     value: options.Values = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    quantize: options.Quantize = None,
     mean: options.Mean = "0",
     std: options.Std = "1",
     tokenizer: options.Tokenizer = None,
@@ -77,7 +78,17 @@ def batch(
     model = model if model.startswith("hf://") else str(Path(model).absolute())
     preprocessing = Preprocessing(model, tokenizer and tokenizer.absolute(), mean, std)
     job = _describe(
-        preprocessing, inputs, outputs, batch_size, timeout, shape, max_shape, value, precision, keep_fp32 or ()
+        preprocessing,
+        inputs,
+        outputs,
+        batch_size,
+        timeout,
+        shape,
+        max_shape,
+        value,
+        precision,
+        keep_fp32 or (),
+        quantize,
     )
     if ray is not None:
         from trivet.serving.batch.cluster import ray_handles
@@ -116,6 +127,7 @@ def _describe(
     value: Sequence[str] | None,
     precision: str | None,
     keep_fp32: Sequence[str],
+    quantize: str | None,
 ) -> BatchJob:
     """Check all that can be checked before anything is written."""
     from trivet.serving.batch.job import BatchJob, digest_of
@@ -128,7 +140,7 @@ def _describe(
     if outputs.exists() and outputs.samefile(inputs):
         raise UsageError(f"The outputs would become inputs. Give them a folder of their own, such as {inputs / 'out'}.")
     model = preprocessing.model
-    source = api.read(model)
+    source = api.read(model, quantize=quantize)
     require_plain_inputs(source.ports)
     if isinstance(source, Artifact):
         api.check_artifact(source, precision, keep_fp32)
@@ -161,6 +173,7 @@ def _describe(
         digest,
         precision,
         tuple(keep_fp32),
+        quantize,
         largest,
         input_format,
         values,

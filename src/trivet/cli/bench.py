@@ -39,6 +39,7 @@ def bench(
     value: options.Values = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    quantize: options.Quantize = None,
     tune: options.Tune = 0,
     runs: Annotated[int | None, Option(min=1, help="Timed runs. By default a second's worth, and at least 10.")] = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write the kernels' times for Perfetto.")] = None,
@@ -50,7 +51,7 @@ def bench(
     """Measure latency, throughput and each kernel's time against the device's ceilings."""
     if trace is not None:
         options.check_output(trace, ".json")
-    source, largest = api.read(model, only), shapes.parse_max_shapes(max_shape)
+    source, largest = api.read(model, only, quantize), shapes.parse_max_shapes(max_shape)
     feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value, largest)
     ahead = api.ahead_of(source, feeds, largest)
     with api.load(source, device, precision=precision, keep_fp32=keep_fp32 or (), tune=tune, **ahead) as session:

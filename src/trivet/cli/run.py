@@ -28,6 +28,7 @@ def run(
     value: options.Values = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    quantize: options.Quantize = None,
     tune: options.Tune = 0,
     mean: options.Mean = "0",
     std: options.Std = "1",
@@ -37,7 +38,7 @@ def run(
     """Run a model once. Inputs that no file gives are seeded random ones."""
     if output is not None:
         options.check_output(output, ".npz")
-    source, largest = api.read(model, only), shapes.parse_max_shapes(max_shape)
+    source, largest = api.read(model, only, quantize), shapes.parse_max_shapes(max_shape)
     feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value, largest)
     ahead = api.ahead_of(source, feeds, largest) if shape or largest else {}
     with api.load(source, device, precision=precision, keep_fp32=keep_fp32 or (), tune=tune, **ahead) as session:

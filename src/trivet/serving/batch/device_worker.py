@@ -48,7 +48,7 @@ class DeviceWorker:
         segments = [SharedTensors() for _ in range(io_workers)]
         children = [_start_io_worker(shared.descriptor) for shared in segments]
 
-        source = api.read(job.model)
+        source = api.read(job.model, quantize=job.quantize)
         if digest_of(source, job.model) != job.digest:
             raise UsageError(f"A worker finds another model at {job.model} than the job began with. Run it again.")
         session = _load(source, device, job)

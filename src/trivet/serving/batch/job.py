@@ -30,6 +30,7 @@ class BatchJob:
     digest: str
     precision: str | None
     keep_fp32: tuple[str, ...]
+    quantize: str | None  # The digest depends on it.
     max_shapes: Shapes | None
     input_format: InputFormat
     values: Feeds  # Inputs that are the same for every file.
