@@ -69,6 +69,6 @@ def test_inspect_shows_it_and_other_uses_are_refused(artifact, capsys):
     shown = command(capsys, "inspect", artifact).out
     assert all(words in shown for words in ("2 x 48 tokens", "cpu, prefill, up to 48 tokens", "decode, up to 2 rows"))
     assert "trivet generate" in command(capsys, "run", artifact).err
-    for options, words in (dict(max_length=32), "max_length of 48"), (dict(quantize="int8"), "while compiling"):
+    for options, words in (dict(max_length=32), "max_length=48"), (dict(quantize="int8"), "quantize=None"):
         with pytest.raises(UsageError, match=words):
             trivet.LanguageModel(artifact, "cpu", **options)

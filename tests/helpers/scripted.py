@@ -27,7 +27,7 @@ class ScriptedRequest:
                 self.max_tokens -= 1
                 self.deliver(token)
                 if token == END or not self.max_tokens:
-                    self.finish("end" if token == END else "length")
+                    self.finish("stop" if token == END else "length")
 
     def finish(self, reason, error=None):
         if self.reason is None:

@@ -75,6 +75,7 @@ def bench(
         "device": info.name,
         "target": plan.target,
         "precision": plan.precision,
+        "quantize": plan.quantize,
         "shapes": shapes_of(last),
         "runs": runs,
         "latency_ms": {"host": _percentiles(host), "device": _percentiles(on_device)},

@@ -20,7 +20,7 @@ def chat(
     stop: language.Stop = None,
     device: options.Device = "auto",
     precision: options.Precision = None,
-    quantize: language.Quantize = None,
+    quantize: options.Quantize = None,
     max_length: language.MaxLength = None,
 ) -> None:
     """Talk with a language model. Each line is a message.

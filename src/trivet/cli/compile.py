@@ -8,6 +8,8 @@ from typer import Option
 from trivet import api
 from trivet.cli import display, language, options, shapes
 from trivet.cli.inspect import plan_json
+from trivet.errors import UsageError
+from trivet.runtime.artifact import Artifact
 from trivet.targets import named
 
 
@@ -27,7 +29,7 @@ def compile(
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
     tune: options.Tune = 0,
-    quantize: language.Quantize = None,
+    quantize: options.Quantize = None,
     max_length: language.MaxLength = None,
     max_batch: language.MaxBatch = None,
     as_json: options.Json = False,
@@ -41,18 +43,19 @@ def compile(
     options.check_output(output, ".trivet")
     options.check_destination(targets, device)
     for_tensors = {"--only": only, "--shape": shape, "--max-shape": max_shape, "--max-size": max_size, "--value": value}
-    for_tensors |= {"--bucket": bucket, "--keep-fp32": keep_fp32}
-    for_language = {"--quantize": quantize, "--max-length": max_length, "--max-batch": max_batch}
-    is_language, given = language.read(model, {**for_tensors, "--tune": tune}, for_language)
+    for_language = {"--max-length": max_length, "--max-batch": max_batch}
+    is_language, given = language.read(model, {**for_tensors, "--bucket": bucket, "--tune": tune}, for_language)
+    if isinstance(given, Artifact):
+        raise UsageError("An artifact is compiled already. Give the ONNX model or the folder that it was built from.")
     chosen = [named(name) for name in targets] if targets else [api.device_target(device)]
     if is_language:
+        from trivet.generation.options import Options
         from trivet.generation.package import compile_language_model
 
-        artifact = compile_language_model(
-            given, chosen, precision=precision, quantize=quantize, max_length=max_length, max_batch=max_batch
-        )
+        wanted = Options(precision, keep_fp32 or (), quantize, max_length, max_batch)
+        artifact = compile_language_model(given, chosen, wanted)
     else:
-        source = api.read_onnx(given, only)
+        source = api.read_onnx(given, only, quantize)
         variants = [known and shapes.implied(source, known) for known in shapes.parse_variants(shape)]
         values, buckets = shapes.parse_values(source.inputs, value), shapes.parse_buckets(bucket)
         artifact = api.build(

@@ -71,7 +71,8 @@ def describe_plan(plan: Plan, work: str = "") -> str:
 
     variant = Variant.of(plan)
     inputs = [work] if work else [f"{name} {variant.describe(name)}" for name in variant.shapes]
-    purpose = plain(", ".join(filter(None, [plan.target, plan.precision, *(inputs or ["no inputs"])])))
+    rounding = plan.quantize and f"{plan.quantize} weights"
+    purpose = plain(", ".join(filter(None, [plan.target, plan.precision, rounding, *(inputs or ["no inputs"])])))
     count = len(plan.launches)
     return f"{purpose}: {count} {'launch' if count == 1 else 'launches'}, {size(plan.arena_bytes)} arena"
 

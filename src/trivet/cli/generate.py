@@ -27,7 +27,7 @@ def generate(
     stop: language.Stop = None,
     device: options.Device = "auto",
     precision: options.Precision = None,
-    quantize: language.Quantize = None,
+    quantize: options.Quantize = None,
     max_length: language.MaxLength = None,
     as_json: options.Json = False,
 ) -> None:

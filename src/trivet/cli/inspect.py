@@ -28,7 +28,7 @@ def inspect(
     value: options.Values = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
-    quantize: language.Quantize = None,
+    quantize: options.Quantize = None,
     max_length: language.MaxLength = None,
     max_batch: language.MaxBatch = None,
     source: Annotated[bool, Option("--source", help="Show the generated code too.")] = False,
@@ -41,20 +41,19 @@ def inspect(
     """
     options.check_destination(targets, device)
     for_tensors = {"--only": only, "--shape": shape, "--max-shape": max_shape, "--value": value}
-    for_language = {"--quantize": quantize, "--max-length": max_length, "--max-batch": max_batch}
-    is_language, given = language.read(model, for_tensors | {"--keep-fp32": keep_fp32}, for_language)
+    is_language, given = language.read(model, for_tensors, {"--max-length": max_length, "--max-batch": max_batch})
     if is_language:
-        if not isinstance(given, Artifact) or any(for_language.values()):
-            from trivet.generation.package import compile_language_model
+        from trivet.generation.options import Options
+        from trivet.generation.package import compile_language_model
 
+        wanted = Options(precision, keep_fp32 or (), quantize, max_length, max_batch)
+        if not isinstance(given, Artifact):
             chosen = [named(name) for name in targets] if targets else [api.device_target(device)]
-            given = compile_language_model(
-                given, chosen, precision=precision, quantize=quantize, max_length=max_length, max_batch=max_batch
-            )
-        api.check_artifact(given, precision)
+            given = compile_language_model(given, chosen, wanted)
+        wanted.check_artifact(given)
         _inspect_language_model(given, _plans_for_target(given, targets, device), source, as_json)
         return
-    loaded, variants = api.read(given, only), shapes.parse_variants(shape)
+    loaded, variants = api.read(given, only, quantize), shapes.parse_variants(shape)
     values, largest = shapes.parse_values(loaded.inputs, value), shapes.parse_max_shapes(max_shape)
     if isinstance(loaded, Artifact):
         api.check_artifact(loaded, precision, keep_fp32 or ())
@@ -110,6 +109,7 @@ def plan_json(plan: Plan, known: shapes.Shapes) -> dict[str, Any]:
         "target": plan.target,
         "isa": plan.isa,
         "precision": plan.precision,
+        "quantize": plan.quantize,
         "keep_fp32": plan.keep_fp32,
         **_signature(plan),
         "values": {name: display.flat(array) for name, array in Variant.of(plan).values.items()},

@@ -26,7 +26,6 @@ MaxLength = Annotated[
 MaxBatch = Annotated[
     int | None, Option("--max-batch", metavar="N", min=1, help="The answers that a language model gives at once: 1.")
 ]
-Quantize = Annotated[str | None, Option("--quantize", metavar="int8|int4", help="Round a float model's weights.")]
 MaxTokens = Annotated[int | None, Option("--max-tokens", metavar="N", min=1, help="By default, as many as fit.")]
 Temperature = Annotated[float | None, Option("--temperature", metavar="T", help="0 takes the likeliest token.")]
 TopK = Annotated[int | None, Option("--top-k", metavar="K", help="Draw from this many tokens. 0 is no limit.")]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import os
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated
 
@@ -52,7 +51,7 @@ def serve(
     bucket: options.Buckets = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
-    quantize: language.Quantize = None,
+    quantize: options.Quantize = None,
     max_length: language.MaxLength = None,
     max_batch: Annotated[
         int | None,
@@ -84,9 +83,7 @@ def serve(
     access = AccessControl(host, read_token(token_file) if token_file else token)
     for_tensors = {"--only": only, "--shape": shape, "--max-shape": max_shape, "--value": value, "--bucket": bucket}
     is_language, given = language.read(
-        model,
-        {**for_tensors, "--keep-fp32": keep_fp32, "--max-compiles": max_compiles is not None},
-        {"--quantize": quantize, "--max-length": max_length},
+        model, {**for_tensors, "--max-compiles": max_compiles is not None}, {"--max-length": max_length}
     )
     settings = Settings(
         name=_checked(_name_of(model) if name is None else name),
@@ -98,6 +95,7 @@ def serve(
         timeout=timeout,
         device=device,
         precision=precision,
+        keep_fp32=tuple(keep_fp32 or ()),
     )
 
     def announce(url: str, where: DeviceInfo, details: list[str]) -> None:
@@ -109,21 +107,19 @@ def serve(
 
     if is_language:
         from trivet.generation.model import LanguageModel
+        from trivet.generation.options import Options
         from trivet.serving.http.completions import CompletionService
 
         slots = max_batch if isinstance(given, Artifact) else settings.max_batch
-        load = functools.partial(
-            LanguageModel, given, device, precision=precision, quantize=quantize, max_length=max_length, max_batch=slots
-        )
-        texts = CompletionService(load, settings, access)
+        wanted = asdict(Options(precision, settings.keep_fp32, quantize, max_length, slots))
+        texts = CompletionService(lambda: LanguageModel(given, device, **wanted), settings, access)
         Server(texts, lambda url: announce(url, texts.model.device, [_room_of(texts.model, url)])).run()
     else:
         from trivet.serving.http.tensors import TensorService
 
-        source = api.read(given, only)
+        source = api.read(given, only, quantize)
         settings = replace(
             settings,
-            keep_fp32=tuple(keep_fp32 or ()),
             shapes=shapes.parse_variants(shape),
             max_shapes=shapes.parse_max_shapes(max_shape),
             values=shapes.parse_values(source.inputs, value),

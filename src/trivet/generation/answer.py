@@ -111,7 +111,7 @@ class Generation(Iterator[str]):
         if finish.error and not self._stops.found:
             raise finish.error
         rest = "" if self._stops.found else self._stops.add(self._detokenizer.finish()) + self._stops.held
-        self.finish_reason = "stop" if self._stops.found or finish.reason == "end" else finish.reason
+        self.finish_reason = "stop" if self._stops.found else finish.reason
         self.reused_tokens = finish.reused
         self.queue_seconds = max(self.prompt_seconds - finish.prompt_seconds, 0)
         return rest

@@ -134,7 +134,7 @@ def read_architecture(config: Mapping[str, Any], where: str) -> Architecture:
 
 def _gather_rotary(settings: dict[str, Any], where: str) -> dict[str, Any]:
     """Older files spread over the top level and `rope_scaling` what newer ones keep in `rope_parameters`."""
-    rotary = {name: settings.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in settings}
+    rotary = {name: settings.pop(name) for name in settings.keys() & {"rope_theta", "partial_rotary_factor"}}
     for name in "rope_parameters", "rope_scaling":
         if not isinstance(given := settings.pop(name, None) or {}, dict):
             raise ModelError(f"The {name} of {where} is not an object. Copy the model again.")

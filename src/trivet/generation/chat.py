@@ -11,7 +11,7 @@ from trivet.support.extras import needs
 with needs("text", "A chat template"):
     import jinja2.ext
     from jinja2.parser import Parser
-    from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -37,7 +37,7 @@ class ChatTemplate:
             return self._template.render(messages=[dict(each) for each in messages], add_generation_prompt=True)
         except InputError:
             raise
-        except SecurityError as error:
+        except jinja2.exceptions.SecurityError as error:
             raise ModelError(f"The model's chat template tried to leave its sandbox: {error} Don't trust it.") from None
         except Exception as error:  # A template can raise anything that Python's operators can.
             raise InputError(f"The model's chat template fails on these messages: {error!s:.200}.") from error

@@ -8,12 +8,11 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from trivet import api
 from trivet.errors import InputError, UsageError
 from trivet.generation import package
 from trivet.generation.answer import Generation, Task
-from trivet.generation.conventions import check_count
 from trivet.generation.engine import Engine
+from trivet.generation.options import Options, check_count
 from trivet.generation.sampling import Sampling
 from trivet.generation.text import Tokenizer
 from trivet.runtime import Device, DeviceInfo
@@ -36,6 +35,7 @@ class LanguageModel:
         device: str | Device = "auto",
         *,
         precision: str | None = None,
+        keep_fp32: Sequence[str] = (),
         quantize: str | None = None,
         max_length: int | None = None,
         max_batch: int | None = None,
@@ -46,20 +46,26 @@ class LanguageModel:
             model: A folder or "hf://owner/repo", with safetensors or an ONNX export; or a `.trivet` file.
             device: A name from `devices()`, which never falls back, or "auto" for the best one that works.
             precision: "fp16", "bf16", "tf32", or None for the types of the graph. That of safetensors is in fp32.
+            keep_fp32: The names of nodes that `precision` leaves alone.
             quantize: "int8" or "int4", to round the weights of a float model.
             max_length: The most tokens in a prompt and its answer. By default 4,096, or the model's context if less.
             max_batch: How many answers are generated at once, each with a cache of its own. By default, one.
         """
-        api.check_options(precision)
-        check_count("max_length", max_length, least=2)
-        check_count("max_batch", max_batch)
+        options = Options(precision, keep_fp32, quantize, max_length, max_batch)
         if not isinstance(model, Artifact | str | os.PathLike):
             raise UsageError(f"A {type(model).__name__} is not a language model. Give its folder or its hf:// address.")
         if isinstance(model, Artifact) or os.fspath(model).endswith(".trivet"):
             artifact = model if isinstance(model, Artifact) else Artifact.open(model)
-            self._open(artifact, device, precision, quantize, max_length, max_batch)
+            self.conventions, self.tokenizer = package.conventions_of(artifact), package.tokenizer_of(artifact)
+            options.check_artifact(artifact)
+            self.engine = Engine.open(artifact, device)
         else:
-            self._load(model, device, precision, quantize, max_length, max_batch)
+            from trivet.generation.checkpoint import open_checkpoint
+
+            checkpoint = open_checkpoint(model)
+            self.conventions, self.tokenizer = checkpoint.conventions, Tokenizer(checkpoint.tokenizer, checkpoint.name)
+            keywords = options.for_engine(self.conventions.context_length)
+            self.engine = Engine.load(checkpoint.read_decoder(keywords["max_length"]), device=device, **keywords)
         self._close = weakref.finalize(self, self.engine.close)
 
     @property
@@ -111,8 +117,8 @@ class LanguageModel:
         stops = [stop] if isinstance(stop, str) else stop or ()
         if not (isinstance(stops, list | tuple) and all(isinstance(each, str) and each for each in stops)):
             raise UsageError(f"`stop` is a string or a list of strings, none of them empty, but got {stop!r:.80}.")
-        given = {name: value for name, value in sampling.items() if value is not None}
-        chosen = Sampling(**(self.conventions.sampling | given))
+        given = [(name, value) for name, value in sampling.items() if value is not None]
+        chosen = Sampling(**dict[str, Any]([*self.conventions.sampling.items(), *given]))
         tokens, continues = self._tokens_of(prompt)
         room = self._room_after(len(tokens), max_tokens)
         return Task(tokens, continues, chosen, max_tokens or room, frozenset(self.conventions.end_tokens), tuple(stops))
@@ -129,49 +135,6 @@ class LanguageModel:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _load(
-        self,
-        source: str | os.PathLike[str],
-        device: str | Device,
-        precision: str | None,
-        quantize: str | None,
-        max_length: int | None,
-        max_batch: int | None,
-    ) -> None:
-        from trivet.generation.checkpoint import open_checkpoint
-
-        checkpoint = open_checkpoint(source)
-        self.conventions, self.tokenizer = checkpoint.conventions, Tokenizer(checkpoint.tokenizer, checkpoint.name)
-        length = self.conventions.length_for(max_length)
-        self.engine = Engine.load(
-            checkpoint.read_decoder(length),
-            device=device,
-            precision=precision,
-            quantize=quantize,
-            max_length=length,
-            slots=max_batch or 1,
-        )
-
-    def _open(
-        self,
-        artifact: Artifact,
-        device: str | Device,
-        precision: str | None,
-        quantize: str | None,
-        max_length: int | None,
-        max_batch: int | None,
-    ) -> None:
-        self.conventions = package.conventions_of(artifact)
-        self.tokenizer = package.tokenizer_of(artifact)
-        api.check_artifact(artifact, precision)
-        if quantize:
-            raise UsageError("An artifact's weights can't be rounded. Give `quantize` while compiling the model.")
-        self.engine = Engine.open(artifact, device)
-        for name, asked in ("max_length", max_length), ("max_batch", max_batch):
-            if asked not in (None, compiled := getattr(self, name)):
-                self.engine.close()
-                raise UsageError(f"This artifact has a {name} of {compiled:,}. Compile the model again for another.")
 
     @functools.cached_property
     def _chat_template(self) -> ChatTemplate:

@@ -53,12 +53,12 @@ class Rotary:
         """For each frequency, 1 if it stays, 0 if it is divided by the factor, or a blend. Fast ones stay."""
         turns = frequencies * self.original_max_position_embeddings / (2 * math.pi)
         if self.rope_type == "llama3":
-            return np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
+            return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
         if self.rope_type == "yarn":  # Its ramp is linear in the pair's number, and so in the logarithm of the turns.
             pairs = len(frequencies)
             first, last = (pairs * math.log(turns[0] / n, self.rope_theta) for n in (self.beta_fast, self.beta_slow))
             if self.truncate:
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, 2 * pairs - 1)
-            return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+            return np.interp(np.arange(pairs), [first, max(last, first + 1e-3)], [1, 0])
         return float(self.rope_type == "default")

@@ -1,0 +1,55 @@
+"""How a language model is to be compiled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trivet import api
+from trivet.errors import UsageError
+from trivet.generation.steps import Capacity
+from trivet.runtime.artifact import Artifact
+
+DEFAULT_LENGTH = 4096  # A cache for the whole of a long context would take more memory than the weights.
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `LanguageModel`. They are checked before any weight is downloaded or read."""
+
+    precision: str | None = None
+    keep_fp32: Sequence[str] = ()
+    quantize: str | None = None
+    max_length: int | None = None
+    max_batch: int | None = None
+
+    def __post_init__(self) -> None:
+        api.check_options(self.precision, self.keep_fp32)
+        if self.quantize not in (None, *api.QUANTISATIONS):
+            raise UsageError(f"Weights can't be rounded to {self.quantize!r}. Choose {' or '.join(api.QUANTISATIONS)}.")
+        check_count("max_length", self.max_length, least=2)
+        check_count("max_batch", self.max_batch)
+
+    def for_engine(self, context_length: int) -> dict[str, Any]:
+        if self.max_length and self.max_length > context_length:
+            raise UsageError(
+                f"The model's context has {context_length:,} tokens, so max_length can't be {self.max_length:,}. "
+                f"Give at most {context_length:,}."
+            )
+        keywords = {"precision": self.precision, "keep_fp32": self.keep_fp32, "quantize": self.quantize}
+        length = self.max_length or min(context_length, DEFAULT_LENGTH)
+        return {**keywords, "max_length": length, "slots": self.max_batch or 1}
+
+    def check_artifact(self, artifact: Artifact) -> None:
+        """Refuse what only compiling could honour."""
+        api.check_artifact(artifact, self.precision, self.keep_fp32)
+        plan = artifact.plans[0]
+        capacity = Capacity.of(plan)
+        compiled = {"quantize": plan.quantize, "max_length": capacity.max_length, "max_batch": capacity.slots}
+        for name, value in compiled.items():
+            if getattr(self, name) not in (None, value):
+                raise UsageError(f"This artifact was compiled with {name}={value!r}. Compile the model again.")
+
+
+def check_count(name: str, count: object, least: int = 1) -> None:
+    if count is not None and not (type(count) is int and least <= count < 1 << 31):
+        raise UsageError(f"{name} must be a whole number, {least} or more, but is {count!r:.80}.")
