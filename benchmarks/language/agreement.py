@@ -31,7 +31,8 @@ def agreeing(answer, expected):
 
 def check(source, options):
     count = options.tokens
-    with common.endless(source, options.device, max_length=max(LENGTHS) + count, max_batch=len(LENGTHS)) as model:
+    room = dict(max_length=max(LENGTHS) + count, max_batch=len(LENGTHS))
+    with common.endless(source, options.device, precision="fp32", **room) as model:
         prompts, rows = prompts_for(model), []
         start = lambda prompt: model.generate(prompt, max_tokens=count, temperature=0, repetition_penalty=1)
         model.engine.on_step = lambda size, _: rows.append(size)

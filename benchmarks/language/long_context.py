@@ -37,7 +37,7 @@ def main(arguments=None):
             seeded = seeded_model(Path(scratch, family), family, **sizes, **window)
             expected = seeded.logits(tokens)[options.tokens - 1 :]
             for device, name in itertools.product(options.device or ["auto"], options.precisions):
-                with trivet.LanguageModel(seeded.folder, device, precision=None if name == "fp32" else name) as model:
+                with trivet.LanguageModel(seeded.folder, device, precision=name) as model:
                     logits = common.logits(model, tokens, first=options.tokens)
                 error = (np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
                 failed |= not error <= TOLERANCES[name]

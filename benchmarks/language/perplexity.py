@@ -14,7 +14,12 @@ import trivet
 from benchmarks.language import common
 
 TEXT = Path(__file__).with_name("text.txt")
-VARIANTS = {"fp32": {}, "fp16": dict(precision="fp16"), "int8": dict(quantize="int8"), "int4": dict(quantize="int4")}
+VARIANTS = {
+    "fp32": dict(precision="fp32"),
+    "fp16": dict(precision="fp16"),
+    "int8": dict(quantize="int8"),
+    "int4": dict(quantize="int4"),
+}
 
 
 def score(logits, tokens):

@@ -12,6 +12,7 @@ import trivet
 from tests.helpers.language_models import END, FAMILIES, TEMPLATE, VOCABULARY, seeded_model
 from trivet.errors import ModelError, UnsupportedError
 from trivet.generation.checkpoint import open_checkpoint
+from trivet.generation.options import Options
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 40)
 YARN = dict(rope_type="yarn", factor=4, original_max_position_embeddings=256)
@@ -66,6 +67,21 @@ def test_the_conventions_come_from_the_files_beside_the_weights(tmp_path, caplog
     assert (conventions.end_tokens, conventions.sampling) == ((1, 2), {"temperature": 1, "top_p": 0.9})
     assert conventions.chat_template == "newer"
     assert ["min_p=0.1" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "backend", "asked", "chosen"),
+    [
+        (np.float16, "vulkan", None, "fp16"),
+        (np.float16, "vulkan", "fp32", None),
+        (np.float16, "cpu", None, None),
+        (np.float32, "cuda", None, None),
+        (np.float32, "cuda", "bf16", "bf16"),
+    ],
+)
+def test_by_default_a_gpu_keeps_weights_of_16_bits_at_that_size(tmp_path, dtype, backend, asked, chosen):
+    seeded_model(tmp_path, dtype=dtype)
+    assert Options(asked).for_engine(open_checkpoint(tmp_path), backend)["precision"] == chosen
 
 
 @pytest.mark.parametrize("kind", ["optimum", "onnx/", "builder", "named"])

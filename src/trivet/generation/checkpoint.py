@@ -41,23 +41,23 @@ class Checkpoint:
     conventions: Conventions
     tokenizer: str = field(repr=False)  # The text of its tokenizer.json.
     read_decoder: Callable[[int], Model] = field(repr=False)  # Given the longest sequence. Only this reads the weights.
+    is_half: Callable[[], bool] = field(repr=False)  # Whether that graph widens weights which were saved in 16 bits.
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     """Open a folder or an `hf://` address. Either may name the ONNX file to take."""
     files = _Files(*open_folder(source))
-    if builder := files.find(_BUILDER):
-        limits, generation, read_decoder = _open_builder(files, builder)
-    else:
-        limits, generation, read_decoder = _open_transformers(files)
+    opened = _open_builder(files, builder) if (builder := files.find(_BUILDER)) else _open_transformers(files)
     if not (tokenizer := files.find("tokenizer.json")):
         raise ModelError(f"{files} has no tokenizer.json. Save one there, with transformers' `save_pretrained`.")
     tokenizer_config = files.json("tokenizer_config.json")
     special_tokens = _special_tokens(tokenizer_config or files.json("special_tokens_map.json"))
-    ends = generation.get("eos_token_id")
-    document = limits | {
+    ends = opened.generation.get("eos_token_id")
+    document = {
+        "context_length": opened.context_length,
+        "vocabulary_size": opened.vocabulary_size,
         "end_tokens": [] if ends is None else ends if isinstance(ends, list) else [ends],
-        "sampling": _default_sampling(generation, str(files)),
+        "sampling": _default_sampling(opened.generation, str(files)),
         "chat_template": _chat_template(files, tokenizer_config),
         "special_tokens": special_tokens,
     }
@@ -65,7 +65,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         conventions = decode(document, Conventions, "model")
     except ValueError as error:
         raise ModelError(f"The settings of {files} are not valid: {error}. Copy the model again.") from None
-    return Checkpoint(str(files), conventions, read_text(files.folder, tokenizer), read_decoder)
+    return Checkpoint(str(files), conventions, read_text(files.folder, tokenizer), opened.read_decoder, opened.is_half)
 
 
 def is_language_repository(address: str) -> bool:
@@ -146,8 +146,15 @@ class _Sizes:
         return replace(spec, shape=tuple(shape))
 
 
-_Opened = tuple[dict[str, Any], Mapping[str, Any], Callable[[int], Model]]
-"""A model's limits, its settings for generation, and the reader of its decoder."""
+@dataclass(frozen=True)
+class _Opened:
+    """What one kind of checkpoint gives. Its settings have yet to be checked."""
+
+    context_length: object
+    vocabulary_size: object
+    generation: Mapping[str, Any]
+    read_decoder: Callable[[int], Model]
+    is_half: Callable[[], bool] = bool
 
 
 def _open_builder(files: _Files, path: str) -> _Opened:
@@ -160,10 +167,10 @@ def _open_builder(files: _Files, path: str) -> _Opened:
     for part, given in ("encoder", model.encoder), ("embedding", model.embedding), ("pipeline", model.decoder.pipeline):
         if given:
             raise UnsupportedError(f"{where} has the setting {part!r}. Use a model that is one decoder of text.")
-    limits = {"context_length": model.context_length, "vocabulary_size": model.vocab_size}
+    generation = config.search | {"eos_token_id": model.eos_token_id}
     graph = posixpath.join(files.within, files.onnx_file or model.decoder.filename)
     sizes = _Sizes(model.decoder.num_key_value_heads, model.decoder.head_size, model.vocab_size)
-    return limits, config.search | {"eos_token_id": model.eos_token_id}, partial(_read_onnx, files.folder, graph, sizes)
+    return _Opened(model.context_length, model.vocab_size, generation, partial(_read_onnx, files.folder, graph, sizes))
 
 
 def _open_transformers(files: _Files) -> _Opened:
@@ -181,18 +188,17 @@ def _open_transformers(files: _Files) -> _Opened:
 
     if not files.onnx_file and is_known(config) and has_safetensors():
         architecture = read_architecture(config, where)
-        context_length, read_decoder = architecture.context_length, partial(_write, files.folder, path, architecture)
-    elif graph := next(filter(None, map(files.beside, [files.onnx_file] if files.onnx_file else _ONNX_FILES)), None):
+        write, is_half = partial(_write, files.folder, path, architecture), partial(_is_half, files.folder, path)
+        return _Opened(architecture.context_length, architecture.vocab_size, generation, write, is_half)
+    if graph := next(filter(None, map(files.beside, [files.onnx_file] if files.onnx_file else _ONNX_FILES)), None):
         if not (context_length := next((config[name] for name in _CONTEXT_LENGTHS if config.get(name)), 0)):
             raise ModelError(f"{where} does not say how long the context is. Set its max_position_embeddings.")
         sizes = _Sizes(config.get("num_key_value_heads"), config.get("head_dim"), config.get("vocab_size"))
-        read_decoder = partial(_read_onnx, files.folder, graph, sizes)
-    elif not files.onnx_file and not is_known(config):
+        return _Opened(context_length, sizes.vocabulary, generation, partial(_read_onnx, files.folder, graph, sizes))
+    if not files.onnx_file and not is_known(config):
         raise unknown_architecture(config, where)
-    else:
-        wanted = files.onnx_file or f"{safetensors.SINGLE} and no model.onnx"
-        raise ModelError(f"{files} has no {wanted}. Save its weights as safetensors, or name its ONNX file.")
-    return {"context_length": context_length, "vocabulary_size": config.get("vocab_size")}, generation, read_decoder
+    wanted = files.onnx_file or f"{safetensors.SINGLE} and no model.onnx"
+    raise ModelError(f"{files} has no {wanted}. Save its weights as safetensors, or name its ONNX file.")
 
 
 def _read_onnx(folder: Folder, path: str, sizes: _Sizes, max_length: int) -> Model:
@@ -209,6 +215,10 @@ def _write(folder: Folder, config: str, architecture: Architecture, max_length: 
     where = folder.address(posixpath.dirname(config))
     proto = DecoderWriter(architecture, safetensors.stored_tensors(folder, config), where).write(max_length)
     return read_model(proto, Cache(), name=where, locate=partial(fetch_weights, folder, config))
+
+
+def _is_half(folder: Folder, config: str) -> bool:
+    return all(x.dtype != "float32" for x in safetensors.stored_tensors(folder, config).values() if len(x.shape) > 1)
 
 
 def _default_sampling(generation: Mapping[str, Any], where: str) -> dict[str, Any]:

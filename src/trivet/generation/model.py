@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from trivet import api
 from trivet.errors import InputError, UsageError
 from trivet.generation import package
 from trivet.generation.answer import Generation, Task
@@ -15,7 +16,7 @@ from trivet.generation.engine import Engine
 from trivet.generation.options import Options, check_count
 from trivet.generation.sampling import Sampling
 from trivet.generation.text import Tokenizer
-from trivet.runtime import Device, DeviceInfo
+from trivet.runtime import Device, DeviceInfo, open_device
 from trivet.runtime.artifact import Artifact
 
 if TYPE_CHECKING:
@@ -45,7 +46,8 @@ class LanguageModel:
         Args:
             model: A folder or "hf://owner/repo", with safetensors or an ONNX export; or a `.trivet` file.
             device: A name from `devices()`, which never falls back, or "auto" for the best one that works.
-            precision: "fp16", "bf16", "tf32", or None for the types of the graph. That of safetensors is in fp32.
+            precision: "fp32", "fp16", "bf16" or "tf32". By default the model's own, but 16-bit safetensors get fp16 on
+                a GPU and fp32 on a CPU.
             keep_fp32: The names of nodes that `precision` leaves alone.
             quantize: "int8" or "int4", to round the weights of a float model.
             max_length: The most tokens in a prompt and its answer. By default 4,096, or the model's context if less.
@@ -64,8 +66,10 @@ class LanguageModel:
 
             checkpoint = open_checkpoint(model)
             self.conventions, self.tokenizer = checkpoint.conventions, Tokenizer(checkpoint.tokenizer, checkpoint.name)
-            keywords = options.for_engine(self.conventions.context_length)
-            self.engine = Engine.load(checkpoint.read_decoder(keywords["max_length"]), device=device, **keywords)
+            length = options.length_within(self.conventions.context_length)
+            opened = open_device(device, api.missing_toolchain)
+            keywords = options.for_engine(checkpoint, opened.info.backend)
+            self.engine = Engine.load(checkpoint.read_decoder(length), device=opened, **keywords)
         self._close = weakref.finalize(self, self.engine.close)
 
     @property

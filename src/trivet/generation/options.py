@@ -1,13 +1,18 @@
 """How a language model is to be compiled."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trivet import api
 from trivet.errors import UsageError
 from trivet.generation.steps import Capacity
 from trivet.runtime.artifact import Artifact
+
+if TYPE_CHECKING:
+    from trivet.generation.checkpoint import Checkpoint
 
 DEFAULT_LENGTH = 4096  # A cache for the whole of a long context would take more memory than the weights.
 
@@ -23,25 +28,39 @@ class Options:
     max_batch: int | None = None
 
     def __post_init__(self) -> None:
-        api.check_options(self.precision, self.keep_fp32)
-        if self.quantize not in (None, *api.QUANTISATIONS):
-            raise UsageError(f"Weights can't be rounded to {self.quantize!r}. Choose {' or '.join(api.QUANTISATIONS)}.")
+        for name, choices in ("precision", ("fp32", *api.PRECISIONS)), ("quantize", api.QUANTISATIONS):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise UsageError(
+                    f"There is no {name} {value!r:.80}. Choose one of {', '.join(choices)}, or leave it out."
+                )
+        api.check_options(None, self.keep_fp32)
         check_count("max_length", self.max_length, least=2)
         check_count("max_batch", self.max_batch)
 
-    def for_engine(self, context_length: int) -> dict[str, Any]:
+    def length_within(self, context_length: int) -> int:
         if self.max_length and self.max_length > context_length:
             raise UsageError(
                 f"The model's context has {context_length:,} tokens, so max_length can't be {self.max_length:,}. "
                 f"Give at most {context_length:,}."
             )
-        keywords = {"precision": self.precision, "keep_fp32": self.keep_fp32, "quantize": self.quantize}
-        length = self.max_length or min(context_length, DEFAULT_LENGTH)
-        return {**keywords, "max_length": length, "slots": self.max_batch or 1}
+        return self.max_length or min(context_length, DEFAULT_LENGTH)
+
+    def for_engine(self, checkpoint: Checkpoint, backend: str) -> dict[str, Any]:
+        """By default a GPU keeps weights of 16 bits at that size, and so multiplies them on its matrix units."""
+        precision = self.precision or ("fp16" if backend != "cpu" and checkpoint.is_half() else "fp32")
+        return {
+            "precision": None if precision == "fp32" else precision,
+            "keep_fp32": self.keep_fp32,
+            "quantize": self.quantize,
+            "max_length": self.length_within(checkpoint.conventions.context_length),
+            "slots": self.max_batch or 1,
+        }
 
     def check_artifact(self, artifact: Artifact) -> None:
         """Refuse what only compiling could honour."""
-        api.check_artifact(artifact, self.precision, self.keep_fp32)
+        api.check_artifact(artifact, None if self.precision == "fp32" else self.precision, self.keep_fp32)
+        if self.precision == "fp32" and any(plan.precision for plan in artifact.plans):
+            raise UsageError("This artifact was not compiled in fp32. Compile the model in that precision.")
         plan = artifact.plans[0]
         capacity = Capacity.of(plan)
         compiled = {"quantize": plan.quantize, "max_length": capacity.max_length, "max_batch": capacity.slots}

@@ -22,10 +22,10 @@ def compile_language_model(source: str | os.PathLike[str], targets: Sequence[Tar
 
     checkpoint = open_checkpoint(source)
     Tokenizer(checkpoint.tokenizer, checkpoint.name)  # A damaged one is found now, not where the artifact runs.
-    keywords = options.for_engine(checkpoint.conventions.context_length)
-    artifact = compile_steps(checkpoint.read_decoder(keywords["max_length"]), targets, **keywords)
+    decoder = checkpoint.read_decoder(options.length_within(checkpoint.conventions.context_length))
+    parts = (compile_steps(decoder, [target], **options.for_engine(checkpoint, target.backend)) for target in targets)
     attachments = {_CONVENTIONS: msgspec.json.encode(checkpoint.conventions), _TOKENIZER: checkpoint.tokenizer.encode()}
-    return replace(artifact, attachments=attachments)
+    return replace(Artifact.merge(parts), attachments=attachments)
 
 
 def conventions_of(artifact: Artifact) -> Conventions:
