@@ -8,6 +8,7 @@ import pytest
 
 from tests.helpers.backends import BACKENDS
 from tests.helpers.oracle import Case, reference
+from tests.helpers.ranged import RangedCase
 from trivet.compiler.codegen import c, source_for, toolchain_for
 from trivet.compiler.kernels import Problem
 from trivet.compiler.kernels.contract import CpuConv, CpuGemm
@@ -144,6 +145,12 @@ def test_codes_are_unpacked_from_panels(host_level, name, monkeypatch):
     assert [task.problem.packed is not None for task in case.tasks(host_level)] == [True]
     draw_schedules(monkeypatch, f"{name} {host_level.isa}", lambda _: True)
     case.check(CPU)
+
+
+def test_codes_meet_any_number_of_rows():
+    case = weight_only(1, 40, 96, 4, 32)
+    ranged = RangedCase(case.nodes, dict(a=("m", 96)), dict(m=(0, 300)), case.weights)
+    ranged.check(CPU, [dict(m=m) for m in (300, 0, 1, 2, 5, 13, 77)])
 
 
 def test_an_infinity_times_a_code_is_an_infinity():

@@ -119,7 +119,7 @@ class CpuAttention(Mainloop[AttentionProblem]):
 
 def _decodes(problem: AttentionProblem) -> bool:
     """Whether a few queries meet the keys of a cache."""
-    return problem.capacities[1] // problem.stacked <= _ROWS and problem.band.is_data
+    return capacity(problem.domain[1]) // problem.stacked <= _ROWS and problem.band.is_data
 
 
 def _grouped(problem: AttentionProblem) -> AttentionProblem:

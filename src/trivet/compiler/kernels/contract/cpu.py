@@ -53,7 +53,6 @@ from trivet.targets import Target
 
 _BLOCK_VECTORS = 3 << 10  # The most in the second operand's block. Chips with wider vectors have larger L2 caches.
 _LEAST_TRANSPOSED = 16
-_MOST_UNPACKINGS = 2  # Of a code in registers, before a tile of floats would cost less.
 
 
 class RowTile(ABC):
@@ -135,9 +134,9 @@ class CpuMainloop(Mainloop[ContractProblem]):
 
     def column_tile(self, problem: ContractProblem, target: Target) -> type[ColumnTile]:
         """Columns that are not in panels would crowd into a few of a cache's sets, which matters if they are reused."""
-        if problem.packed:
-            return CodesInTile if self.tile_rows() > _MOST_UNPACKINGS * self.mr else CodesInRegisters
         unit, reused = unit_of(problem, target), self.tile_rows() > self.mr
+        if problem.packed:
+            return CodesInTile if reused else CodesInRegisters
         step = vector_stride(problem.rhs, target, unit)
         return PackedColumns if step is None or (step > 4 * unit.lanes and reused) else Panels
 

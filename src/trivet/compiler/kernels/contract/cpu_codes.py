@@ -5,13 +5,14 @@ If many rows will meet them, each step unpacks them into a tile. For a few rows 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
-from trivet.compiler.ir import F32, Const, Expr, Size, bitcast, ceil_div, loads
+from trivet.compiler.ir import F32, Buffer, Const, Expr, Load, Size, bitcast, ceil_div, loads
 from trivet.compiler.ir.kernel import Store
 from trivet.compiler.ir.simd import Prefetch
-from trivet.compiler.kernels.contract.cpu_columns import Call, ColumnTile, PackedColumns
+from trivet.compiler.kernels.contract.cpu_columns import Call, ColumnTile
 from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.cpu.microkernel import CpuCosts
@@ -21,11 +22,17 @@ from trivet.targets import Target
 
 _MOST_BYTES_AHEAD = 64 << 10
 _LINES_AHEAD = 64
+_MOST_STREAMS = 4
 
 
 def longest_run(packed: PackedOperand) -> int:
     """A *run* is some adjacent codes that share a scale. A row is a whole number of them."""
     return math.gcd(packed.block, packed.words.parameters[-1].capacity * packed.layout.per_word)
+
+
+def unpacks_in_registers(target: Target, mr: int, nr: int) -> bool:
+    """Whether they hold the sums, a word and a code for each vector, an element of a row and two constants."""
+    return (mr + 2) * nr + 3 <= target.registers and nr <= _MOST_STREAMS
 
 
 def _centred(word: Expr, bits: int, number: int, zero: Expr, whole: bool) -> Expr:
@@ -92,20 +99,32 @@ class _Unpacking(ColumnTile):
         return held
 
 
-class CodesInTile(_Unpacking, PackedColumns):
+class CodesInTile(_Unpacking):
+    """Each block of columns lies together in the tile, so the microkernel reads it as one stream."""
+
     @staticmethod
     def cycles(problem: ContractProblem, target: Target, c: CpuCosts) -> tuple[float, float]:
         return c.unpack_cycles + c.accumulator_cycles, 0
 
+    @functools.cached_property
+    def _tile(self) -> Buffer:
+        return self._b.shared("columns", F32, self._s.block_n * self._s.block_k)
+
+    def _at(self, j: Expr, position: Expr, v: int, lane: Size = 0) -> Load:
+        return self._tile[((j * self._s.block_k + position) * self._s.nr + v) * self._lanes + lane]
+
     def begin_step(self, step: Expr, count: Size) -> None:
-        b, nr, lanes = self._b, self._s.nr, self._lanes
-        for j in b.serial(self._s.block_n // (nr * lanes)):
+        b = self._b
+        for j in b.serial(self._s.block_n // (self._s.nr * self._lanes)):
             panels = self._panels(j)
             for start, scales, zeros in self._runs(step, count, panels):
                 for position, codes in self._codes(step, start, panels, zeros):
                     for lane in b.vector(self._lane):
                         for v, (code, scale) in enumerate(zip(codes, scales, strict=True)):
-                            b.store(self._tile.at(position, (j * nr + v) * lanes + lane), code * scale)
+                            b.store(self._at(j, position, v, lane), code * scale)
+
+    def accumulate(self, call: Call) -> None:
+        self._multiply(call, lambda position: [self._at(call.j, position, v) for v in range(self._s.nr)])
 
 
 class CodesInRegisters(_Unpacking):
