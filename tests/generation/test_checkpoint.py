@@ -8,7 +8,6 @@ import onnxruntime
 import pytest
 from safetensors.numpy import save_file
 
-import trivet
 from tests.helpers.language_models import END, FAMILIES, TEMPLATE, VOCABULARY, seeded_model
 from trivet.errors import ModelError, UnsupportedError
 from trivet.generation.checkpoint import open_checkpoint
@@ -18,14 +17,13 @@ TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 40)
 YARN = dict(rope_type="yarn", factor=4, original_max_position_embeddings=256)
 
 
-def logits_of(folder, family):
-    """By ONNX Runtime, so that only the graph is on trial. On a CPU it lacks the norms of Qwen3's heads."""
+def logits_of(folder):
+    """By ONNX Runtime, so that only the graph is on trial."""
     decoder = open_checkpoint(folder).read_decoder(64)
     (folder / "written.onnx").write_bytes(decoder.data)
     feeds = dict(input_ids=TOKENS[None], attention_mask=np.ones_like(TOKENS)[None])
     feeds |= {past.name: np.zeros((1, past.shape[1], 0, past.shape[3]), np.float32) for past in decoder.inputs[2:]}
-    runtime = trivet if family == "qwen3" else onnxruntime
-    return runtime.InferenceSession(folder / "written.onnx").run(["logits"], feeds)[0][0]
+    return onnxruntime.InferenceSession(folder / "written.onnx").run(["logits"], feeds)[0][0]
 
 
 def edit(path, **changes):
@@ -35,7 +33,7 @@ def edit(path, **changes):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        *((family, {}) for family in FAMILIES),
+        *((family, {}) for family in FAMILIES if family != "qwen3"),  # On a CPU, ONNX Runtime lacks its norms.
         ("llama", dict(attention_bias=True, mlp_bias=True, dtype=np.float16, shards=3)),
         ("llama", dict(rope_scaling=dict(rope_type="linear", factor=2), num_key_value_heads=4, dtype=np.float32)),
         ("mistral", dict(sliding_window=None, unsloth_fixed=True, attention_dropout=0.1, rope_interleaved=False)),
@@ -44,7 +42,7 @@ def edit(path, **changes):
 )
 def test_the_written_graph_computes_the_model(tmp_path, family, settings):
     model = seeded_model(tmp_path, family, **settings)
-    np.testing.assert_allclose(logits_of(tmp_path, family), model.logits(TOKENS), atol=1e-4)
+    np.testing.assert_allclose(logits_of(tmp_path), model.logits(TOKENS), atol=1e-4)
 
 
 def test_the_graph_points_into_the_files_and_holds_a_tied_embedding_once(tmp_path):
