@@ -2,14 +2,18 @@
 
 import random
 
+import numpy as np
 import pytest
 
+from tests.helpers.backends import BACKENDS
 from tests.helpers.mainloop_cases import layer, weights
+from tests.helpers.microsoft import Model, floats
 from tests.helpers.oracle import Case
-from tests.helpers.packed import n_bits_layer
+from tests.helpers.packed import n_bits_layer, n_bits_weights
 from trivet.compiler.kernels import Problem
 from trivet.compiler.kernels.contract import ContractProblem
 from trivet.compiler.kernels.contract.gemv import Gemv
+from trivet.targets import named
 
 
 @pytest.fixture
@@ -21,11 +25,8 @@ def any_gemv(request, monkeypatch):
         if not isinstance(problem, ContractProblem) or target.is_cpu:
             return default(problem, target)
         space = list(Gemv.space(problem, target))
-        return (
-            [random.Random(request.node.name).choice(space)]
-            if space or problem.shape.m <= 8
-            else default(problem, target)
-        )
+        assert space or problem.shape.m > 8  # Only a matrix unit takes more.
+        return [random.Random(request.node.name).choice(space)] if space else default(problem, target)
 
     monkeypatch.setattr(Problem, "schedules", schedules)
 
@@ -51,7 +52,7 @@ def gated(rows, width=72, hidden=40, norm="n = RMSNormalization(x, gamma)"):
     nodes = f"""{norm}; g = MatMul(n, gate); u = MatMul(n, up); s = Sigmoid(g); a = Mul(g, s); h = Mul(a, u)
         d = MatMul(h, down); y = Add(x, d)"""
     matrices = dict(gate=weights(hidden, width).T, up=weights(width, hidden), down=weights(width, hidden).T)
-    return Case(nodes, dict(x=(*rows, width)), dict(gamma=(width,), beta=(width,), **matrices), opset=23)
+    return Case(nodes, dict(x=(*rows, width)), dict(gamma=floats(width), beta=(width,), **matrices), opset=23)
 
 
 def projected(tail, rows=2, n=96, k=64, inputs=(), **constants):
@@ -78,8 +79,8 @@ FUSED = {  # With the launches that each takes.
         lambda: projected("g, u = Split<axis=2, num_outputs=2>(t); a = Gelu(g); y = Mul(u, a)", n=42),
         1,
     ),
-    "rotary halves": (lambda: rotary("interleaved=0"), 1),
-    "rotary neighbours": (lambda: rotary("interleaved=1"), 1),
+    "rotary halves": (lambda: rotary("interleaved=0"), 2),  # One gives the sines their signs.
+    "rotary neighbours": (lambda: rotary("interleaved=1"), 2),
     "rotate_half": (lambda: projected(ROTATE_HALF, inputs=dict(cos=(2, 1, 32), sin=(2, 1, 32)), heads=[2, 3, 32]), 1),
     "thirds are no pairs": (
         lambda: projected("a, b, c = Split<axis=2, num_outputs=3>(t); d = Mul(a, b); y = Sub(d, c)"),
@@ -118,3 +119,40 @@ PACKED = {
 @pytest.mark.dealt(8)
 def test_packed_weights(chip, name, precision, any_gemv):
     PACKED[name]().check(chip, precision)
+
+
+def packed_gating(*rows):
+    (gate, gates), (up, ups) = (n_bits_weights(24, 192, zeros="packed", name=name) for name in ("gates", "ups"))
+    nodes = f"x = RMSNormalization(r, gamma); g = {gate}; u = {up}; a = Tanh(g); y = Mul(a, u)"
+    return Model(nodes, dict(r=("m", 192)), gates | ups | dict(gamma=(192,)), tuple(dict(m=m) for m in rows), opset=23)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.dealt(4)
+def test_fusions_take_packed_weights_and_run_time_rows(backend, precision):
+    packed_gating(6, 1, 3).check_ranges(backend, precision)
+
+
+def test_run_time_rows_choose_among_the_mainloops():
+    n_bits_layer([32, 1, 2, 9, 17], 48, 256).check_ranges(BACKENDS["sm_90"], "fp16")
+
+
+@pytest.mark.parametrize("target", ["sm_90", "vulkan"])
+def test_plans_for_few_rows_and_for_many_have_the_same_weights(target):
+    def stored(case):
+        tasks = case.tasks(named(target), "fp16")
+        return len(tasks), {x.contents.pack().tobytes() for task in tasks for x in task.blocks if x.contents}
+
+    for few, many in (gated((1,)), gated((64,))), (packed_gating().at(dict(m=m)) for m in (1, 64)):
+        (fewer, these), (more, those) = stored(few), stored(many)
+        assert fewer < more
+        assert these == those
+
+
+@pytest.mark.dealt(4)
+def test_rows_are_rounded_only_once_they_are_normalised(backend):
+    """A residual stream has outliers beyond the range of fp16, and rows that are below it."""
+    x = np.random.default_rng(0).standard_normal((2, 64), np.float32) * np.float32([[1], [1e-9]])
+    x[0, 5] = 3e6
+    nodes = "n = RMSNormalization<epsilon=0.0>(x, gamma); y = MatMul(n, w)"
+    Case(nodes, dict(x=x), dict(gamma=(64,), w=weights(24, 64).T), opset=23).check(backend, "fp16")
