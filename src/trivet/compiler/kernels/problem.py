@@ -36,6 +36,7 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.affine import alignment
 from trivet.compiler.ir.kernel import Kernel, Store
+from trivet.compiler.ir.semantics import Array
 from trivet.targets import Target
 
 CPU_GRAIN = 1 << 13
@@ -164,6 +165,10 @@ class Problem(ABC, Generic[S]):
     def min_itemsize(self) -> int:
         """The size of its smallest element type, which decides how many elements fill a vector."""
         return max(2, min(buffer.dtype.itemsize for buffer in self.parameters))
+
+    def examples(self) -> dict[Buffer, Array]:
+        """Typical contents for those inputs that decide how long it takes."""
+        return {}
 
     def overwritable(self) -> tuple[Buffer, Buffer] | None:
         """An output and an input that may share their memory, since each element is read only to replace it."""

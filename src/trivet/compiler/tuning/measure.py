@@ -89,9 +89,11 @@ class Workload:
         self._parameters, self._point = task.problem.parameters, task.problem.point
         self._spans = [runner.allocate(buffer.nbytes, runner.resources) for buffer in self._parameters]
         self._tolerance = max(_TOLERANCES.get(buffer.dtype, 1e-4) for buffer in self._parameters)
-        rng = np.random.default_rng(0)
+        rng, examples = np.random.default_rng(0), task.problem.examples()
         for buffer, block, span in zip(self._parameters, task.blocks, self._spans, strict=True):
-            if buffer.read_only:
+            if buffer in examples and block.contents is None:
+                self._device.upload(span, examples[buffer].astype(buffer.dtype.numpy))
+            elif buffer.read_only:
                 self._device.upload(span, _noise(buffer, rng) if block.contents is None else block.contents.pack())
         with self._recorded(reference) as once:
             self._device.replay(once)  # A kernel's first launch is slow.
