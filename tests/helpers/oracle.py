@@ -53,6 +53,7 @@ class Case:
         self.expected = dict(zip(names, reference(self.model, self.feeds), strict=True))
         del self.model.graph.output[:]
         self.model.graph.output.extend(_declare(name, value) for name, value in self.expected.items())
+        self._scales = dict.fromkeys(self.expected, 0)
 
     def check(self, backend, precision=None):
         """Assert that the back end agrees with the oracle, and give the plan."""
@@ -61,16 +62,36 @@ class Case:
         return plan
 
     def check_outputs(self, outputs, precision=None):
+        """Each run with noise can only raise a scale, so the runs stop as soon as the outputs pass."""
         assert list(outputs) == list(self.expected)
+        while True:
+            try:
+                return self._compare(outputs, precision)
+            except AssertionError:
+                if not self._raise_scales():
+                    raise
+
+    def _compare(self, outputs, precision):
         for name, expected in self.expected.items():
             half = precision == "fp16" or expected.dtype == np.float16
             error, stored = (FP16_ERROR, np.float16) if half else (FP32_ERROR, np.float32)
             # Rounding a subnormal number loses as much as rounding the smallest normal one.
-            assert_close(outputs[name], expected, error, np.maximum(self.scales[name], np.finfo(stored).tiny))
+            assert_close(outputs[name], expected, error, np.maximum(self._scales[name], np.finfo(stored).tiny))
+
+    @property
+    def scales(self):
+        while self._raise_scales():
+            pass
+        return self._scales
+
+    def _raise_scales(self):
+        if scales := next(self._estimates, None):
+            self._scales = dict(zip(self.expected, scales, strict=True))
+        return bool(scales)
 
     @functools.cached_property
-    def scales(self):
-        return dict(zip(self.expected, sensitivities(self.model, self.feeds), strict=True))
+    def _estimates(self):
+        return _estimates(self.model, self.feeds)
 
     def tasks(self, target, precision=None):
         shapes = {name: array.shape for name, array in self.feeds.items()}
@@ -103,6 +124,12 @@ def sensitivities(model, feeds):
     Rounding is such noise, so this is the size that the element's error is in proportion to: its own for a product or
     an exponential, and that of the terms for a sum that cancels. The method is known as Monte Carlo arithmetic.
     """
+    *_, last = _estimates(model, feeds)
+    return last
+
+
+def _estimates(model, feeds):
+    """The sensitivities after one run with noise, after 2, after 4, and so on."""
     jittered, noisy = _with_noise(model, feeds)
     session, rng = _session(jittered), np.random.default_rng(0)
 
@@ -113,10 +140,12 @@ def sensitivities(model, feeds):
 
     with np.errstate(all="ignore"):
         exact = run(0)
-        most = [np.zeros_like(output) for output in exact]
-        for _ in range(_JITTERED_RUNS):
+    most = [np.zeros_like(output) for output in exact]
+    for count in range(1, _JITTERED_RUNS + 1):
+        with np.errstate(all="ignore"):
             most = [np.maximum(m, abs(y - e) / _JITTER) for m, y, e in zip(most, run(_JITTER), exact, strict=True)]
-    return most
+        if count.bit_count() == 1:
+            yield most
 
 
 def _with_noise(model, feeds):
