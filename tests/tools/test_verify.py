@@ -279,6 +279,21 @@ def test_the_reference_rounds_no_activation_of_packed_weights(verify):
     assert (outcome.status, json.loads(outcome.out)["finding"]) == (0, None)
 
 
+@pytest.mark.parametrize("saving", [{}, dict(save_as_external_data=True, location="m.data")], ids=["inside", "beside"])
+def test_the_reference_gets_the_weights_that_quantize_rounds(verify, saving):
+    outcome = verify(
+        Case("y = MatMul(x, w)", dict(x=(3, 128)), dict(w=(128, 128))), "--quantize=int4", "--json", **saving
+    )
+    (output,) = json.loads(outcome.out)["outputs"]
+    assert (outcome.status, 0.02 < output["quantize_error"] < 0.3) == (0, True)
+
+
+def test_a_fault_is_found_behind_rounded_weights(finding, monkeypatch):
+    case = Case("v = Transpose(w); t = MatMul(x, v); y = Tanh(t)", dict(x=(3, 128)), dict(w=(128, 128)))
+    skew(monkeypatch, "Tanh", 0.1)
+    assert kind_and_node(finding(case, "--quantize=int4")) == ("fault", "y")
+
+
 def test_the_reference_saturates_no_pair_of_products(verify):
     """ONNX Runtime does on x86 without VNNI, where the weights are signed."""
     x, weights = np.full((8, 64), 255, np.uint8), dict(w=codes(64, 16), z=np.uint8(1))

@@ -36,6 +36,7 @@ def verify(
     value: options.Values = None,
     precision: options.Precision = None,
     keep_fp32: options.KeepFp32 = None,
+    quantize: options.Quantize = None,
     reference: Annotated[
         str, Option("--reference", metavar="onnxruntime|onnx", help="By default, the first that can run the model.")
     ] = "auto",
@@ -50,7 +51,7 @@ def verify(
     """Compare a model's outputs with a reference, and name the first node that differs."""
     from trivet.tools.verify import verify as compare
 
-    source, largest = api.read_onnx(model, only), shapes.parse_max_shapes(max_shape)
+    source, largest = api.read_onnx(model, only, quantize), shapes.parse_max_shapes(max_shape)
     feeds = gather_feeds(source, inputs, shape, Preprocessing(model, tokenizer, mean, std), value, largest)
     report = compare(
         source,
@@ -63,7 +64,7 @@ def verify(
         tolerance=tolerance,
     )
     if as_json:
-        outputs = [{**asdict(x), "error": x.error if math.isfinite(x.error) else None} for x in report.outputs]
+        outputs = [{key: None if x == math.inf else x for key, x in asdict(each).items()} for each in report.outputs]
         display.print_json({"agrees": report.agrees, **asdict(report), "outputs": outputs})
     else:
         _show(report)
@@ -78,6 +79,8 @@ def _show(report: Verification) -> None:
     results = ("ok" if x.error <= report.tolerance else "flips" if x.agrees else "DIFFERS" for x in report.outputs)
     rows = ([x.name, f"{x.error:.2g}", result] for x, result in zip(report.outputs, results, strict=True))
     display.print_table(["Output", ">Error", "Result"], rows)
+    if costs := [f"{x.name} by {x.quantize_error:.2g}" for x in report.outputs if x.quantize_error is not None]:
+        print(f"\nBoth have the rounded weights. Rounding them moves {', '.join(costs)}.")
     if finding := report.finding:
         place = f" at the {finding.op} node {finding.node!r}" if finding.node is not None else ""
         print(f"\n{_HEADINGS[finding.kind]}{place}. {finding.detail}")

@@ -62,7 +62,8 @@ def verify(
     types = half_types(oracle.proto) | {{"tf32": TF32, **HALVES}[precision] if precision else F32}
     limit = max(_TOLERANCES.get(dtype, 0) for dtype in types) if tolerance is None else tolerance
     errors = _errors(actual, expected)
-    outputs = tuple(Comparison(name, error, error <= limit) for name, error in errors.items())
+    costs = _errors(expected, oracle.run(oracle.proto, feeds, rounded=False)) if model.quantize else {}
+    outputs = tuple(Comparison(name, error, error <= limit, costs.get(name)) for name, error in errors.items())
     report = Verification(info.name, precision, oracle.name, limit, outputs)
     if report.agrees:
         if overflow:

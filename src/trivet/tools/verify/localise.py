@@ -20,7 +20,12 @@ def locate_fault(
     if precision and not experiment.passes(None, ()):
         precision, keep_fp32 = None, ()  # Unfused halves would bring errors of their own.
     proto, tolerance = onnx.ModelProto.FromString(experiment.model.data), experiment.tolerance
-    nodes = list(proto.graph.node)
+    nodes, weights = [], set(oracle.rounded)
+    for node in proto.graph.node:
+        if len(node.input) == 1 and node.input[0] in weights:  # A weight that reaches an output is not rounded.
+            weights.update(node.output)
+        else:
+            nodes.append(node)
 
     def run(count: int) -> Values:
         return experiment.outputs(precision, keep_fp32, with_outputs_of(proto, nodes[:count]))[0]
@@ -31,13 +36,13 @@ def locate_fault(
         detail = "The outputs are right once its result is stored apart, so it is fused or rewritten wrongly."
         return Discrepancy("fault", name_of(node), node.op_type, detail)
 
-    expected = oracle.run(with_outputs_of(proto, nodes), experiment.feeds)
+    expected = oracle.run(with_outputs_of(proto, proto.graph.node), experiment.feeds)
     wrong = {name for name, x in actual.items() if name in expected and error_of(x, expected[name]) > tolerance}
     unseen = {name for node in nodes for name in node.output if name and name not in actual}  # Such as sequences.
     path = _path_of_errors(nodes, wrong | unseen, {value.name for value in proto.graph.output})
     if not path:
         return Discrepancy("fault", None, None, "The output that differs is no node's result.")
-    known = {**experiment.feeds, **actual}
+    known = {**experiment.feeds, **{name: expected[name] for name in weights & expected.keys()}, **actual}
     checkable = [node for node in path if unseen.isdisjoint([*node.output, *values_read(node)])]
     for node in checkable:
         operands = {name: known[name] for name in values_read(node) if name in known}

@@ -1,6 +1,7 @@
 """The right answers, from ONNX Runtime or from ONNX's own evaluator."""
 
 import copy
+import hashlib
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
@@ -11,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 
 from trivet.compiler.frontend import Model
 from trivet.compiler.frontend.protos import subgraphs, values_read
+from trivet.compiler.frontend.rounding import rounded_initializers
 from trivet.compiler.frontend.tensors import array_of, external_tensors
 from trivet.compiler.ir import BF16, F16, DType
 from trivet.compiler.ir.semantics import Array
@@ -34,11 +36,13 @@ class Reference:
         self.proto = onnx.ModelProto.FromString(model.data)
         self.name, *self._fallbacks = _CHOICES[choice]
         self._files = {location: bytes(data) for location, data in model.files.items()}
+        self.rounded = dict(rounded_initializers(model)) if model.quantize else {}
 
-    def run(self, proto: onnx.ModelProto, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, proto: onnx.ModelProto, feeds: Mapping[str, Array], *, rounded: bool = True) -> dict[str, Array]:
+        """With `rounded`, it has the weights that `quantize` gives Trivet."""
         run = self._onnxruntime if self.name == "onnxruntime" else self._evaluator
         try:
-            results = run(proto, dict(feeds))
+            results = run(self._with_rounded_weights(proto) if rounded else copy.deepcopy(proto), dict(feeds))
         except Exception as error:  # Neither has a class of errors of its own.
             reason = " ".join(str(error).split())[:300].rstrip(".")
             if not self._fallbacks:
@@ -48,11 +52,22 @@ class Reference:
                 ) from error
             _log.info("%s can't run the model (%s). Using %s, which is slower.", self.name, reason, self._fallbacks[0])
             self.name = self._fallbacks.pop(0)
-            return self.run(proto, feeds)
+            return self.run(proto, feeds, rounded=rounded)
         return as_arrays({value.name: result for value, result in zip(proto.graph.output, results, strict=True)})
 
     def weights(self, node: onnx.NodeProto) -> dict[str, Array]:
         return {x.name: array_of(x, self._files) for x in self.proto.graph.initializer if x.name in node.input}
+
+    def _with_rounded_weights(self, proto: onnx.ModelProto) -> onnx.ModelProto:
+        proto = copy.deepcopy(proto)
+        for tensor in (x for graph in subgraphs(proto.graph) for x in graph.initializer if x.name in self.rounded):
+            if tensor.data_location == TensorProto.EXTERNAL:  # Together they may be more than a proto can hold.
+                self._files[_location(tensor.name)] = self.rounded[tensor.name].tobytes()
+                del tensor.external_data[:]
+                tensor.external_data.add(key="location", value=_location(tensor.name))
+            else:
+                tensor.CopyFrom(numpy_helper.from_array(self.rounded[tensor.name], tensor.name))
+        return proto
 
     def _onnxruntime(self, proto: onnx.ModelProto, feeds: dict[str, Array]) -> Iterable[Array]:
         onnxruntime = real_onnxruntime()
@@ -62,7 +77,6 @@ class Reference:
         if self._files:
             buffers = [np.frombuffer(data, np.uint8) for data in self._files.values()]
             options.add_external_initializers_from_files_in_memory(list(self._files), buffers, list(map(len, buffers)))
-        proto = copy.deepcopy(proto)
         make_exact(proto, self._files)
         # It neither takes nor gives arrays of the narrow types. They go in as weights, and come out as floats.
         for value in [x for x in proto.graph.input if x.name in feeds and feeds[x.name].dtype in _NARROW.values()]:
@@ -84,11 +98,14 @@ class Reference:
     def _evaluator(self, proto: onnx.ModelProto, feeds: dict[str, Array]) -> Iterable[Array]:
         from onnx.reference import ReferenceEvaluator
 
-        whole = copy.deepcopy(proto)
-        for tensor in external_tensors(whole.graph):
+        for tensor in external_tensors(proto.graph):
             tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, self._files), tensor.name))
         with np.errstate(all="ignore"):
-            return cast(list[Array], ReferenceEvaluator(whole).run(None, feeds))
+            return cast(list[Array], ReferenceEvaluator(proto).run(None, feeds))
+
+
+def _location(weight: str) -> str:
+    return f"rounded-{hashlib.sha256(weight.encode()).hexdigest()}"
 
 
 def half_types(proto: onnx.ModelProto) -> set[DType]:

@@ -17,6 +17,7 @@ class Comparison:
     name: str
     error: float
     agrees: bool
+    quantize_error: float | None = None  # How far rounding the weights moves the reference itself.
 
 
 @dataclass(frozen=True)
