@@ -3,12 +3,16 @@
 - `vulkan` asks for no more than Vulkan 1.1 on a phone: no subgroup operations, and no 8-, 16- or 64-bit types.
 - `vulkan-wave32-48k` adds shuffles in subgroups of that width, and that much shared memory.
 - `vulkan-wave32-48k-16x16x16` adds fp16 cooperative matrices of that shape, which accumulate in fp32.
+
+Any of them may end in an extension for int8: `+dot` for the integer dot product or, after fp16 cooperative matrices,
+such as `+16x16x32` for int8 ones of that shape.
 """
 
 import re
+from dataclasses import replace
 
 from trivet.targets.target import Target
-from trivet.targets.units import MatrixUnit, fma
+from trivet.targets.units import MatrixUnit, dot_product, fma
 
 SUBGROUPS = (8, 16, 32, 64)
 SHARED_KIB = (64, 48, 32)
@@ -17,7 +21,8 @@ ALLOCATION_BYTES = 1 << 30
 GRID_WIDTH = 65535
 """The most workgroups that every device takes along one axis. A larger grid is dispatched in rows of this many."""
 
-_NAME = re.compile(r"vulkan-wave(\d\d?)-(\d\d)k(?:-(\d\d?)x(\d\d?)x(\d\d?))?")
+_SHAPE = r"(\d\d?)x(\d\d?)x(\d\d?)"
+_NAME = re.compile(rf"vulkan-wave(\d\d?)-(\d\d)k(?:-{_SHAPE})?")
 
 PLAIN = Target(
     name="vulkan",
@@ -63,7 +68,25 @@ def profile(subgroup: int, shared_kib: int, shape: tuple[int, int, int] | None =
     )
 
 
+def with_int8(base: Target, shape: tuple[int, int, int] | None = None) -> Target:
+    """The profile with cooperative matrices of int8 or, without a shape, with the integer dot product."""
+    name = f"{base.name}+{'x'.join(map(str, shape)) if shape else 'dot'}"
+    unit = MatrixUnit("cooperative_s8", *shape, base.subgroup, "int8") if shape else dot_product(base.subgroup)
+    return replace(base, name=name, isa=name, units=(*base.units[:-1], unit, base.units[-1]))
+
+
 def named(name: str) -> Target | None:
+    stem, plus, extension = name.partition("+")
+    if not (base := _named_base(stem)) or not plus:
+        return base
+    if match := re.fullmatch(_SHAPE, extension):
+        m, n, k = map(int, match.groups())
+        valid = base.units[0].instruction and supports_matrix_shape(base.subgroup, (m, n, k))
+        return with_int8(base, (m, n, k)) if valid else None
+    return with_int8(base) if extension == "dot" else None
+
+
+def _named_base(name: str) -> Target | None:
     if not (match := _NAME.fullmatch(name)):
         return PLAIN if name == PLAIN.name else None
     subgroup, shared_kib, m, n, k = (int(number or 0) for number in match.groups())

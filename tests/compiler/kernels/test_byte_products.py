@@ -9,7 +9,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.helpers.backends import BACKENDS, Simulated
+from tests.helpers.backends import BACKENDS, Lavapipe, Simulated
 from tests.helpers.mainloop_cases import FEATURES
 from tests.helpers.oracle import Case, relative_l2
 from trivet.compiler.frontend.node import LOWERINGS
@@ -116,6 +116,13 @@ def test_each_unit(name, lhs, rhs, run):
     case, chip = layer("small layer", lhs, rhs), Simulated(named(name))
     assert chip.target.unit_for_pair(lhs.value, rhs.value)
     np.testing.assert_array_equal(run(case, chip, lhs, rhs, of_loop(MultistageGemm)), case.expected["y"])
+
+
+@pytest.mark.parametrize("name", ["ragged", "3x3"])
+@pytest.mark.parametrize("profile", ["vulkan+dot", "vulkan-wave8-32k-8x8x8+8x8x8"])
+def test_vulkans_extensions(profile, name, run):
+    case = layer(name, I8, I8, zero=np.int8(-5))
+    np.testing.assert_array_equal(run(case, Lavapipe(profile), I8, I8), case.expected["y"])
 
 
 @pytest.mark.parametrize("loop", [WarpSpecializedGemm, PatchConv, MultistageGemm])

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import multiprocessing
+import re
 import runpy
 import signal
 from collections import Counter
@@ -233,7 +234,7 @@ def test_each_profile_has_the_features_that_it_needs():
     rng, targets = np.random.default_rng(0), native.lavapipe().targets
     if targets[0].units[0].name != "cooperative":
         native.missing("a lavapipe with cooperative matrices")
-    for target in targets[:-1]:
+    for target in (target for target in targets[:-1] if "+" not in target.name):
         with validated(), lavapipe(only=target) as device:
             assert device.info.targets == (target,)
             width, unit = target.subgroup, target.units[0]
@@ -255,7 +256,7 @@ def test_a_device_with_every_profile_runs_the_plain_ones_atomics():
 
 
 def test_a_profile_has_no_features_beyond_its_own():
-    best, without_matrices, *_ = native.lavapipe().targets
+    best, without_matrices, *_ = (target for target in native.lavapipe().targets if "+" not in target.name)
     if best.units[0].name != "cooperative":
         native.missing("a lavapipe with cooperative matrices")
     with (
@@ -413,7 +414,7 @@ def test_load_takes_the_best_plan_or_says_what_to_rebuild():
     for count, step in ((4, 4), (3, 2)):
         with trivet.load(Artifact.merge(plans[:count]), info.name) as session:
             assert_adds(session, 4, step=step)
-    command = f"--target sm_90 --target {foreign.name} --target {best.name}`"
+    command = re.escape(f"--target sm_90 --target {foreign.name} --target {best.name}`")
     with pytest.raises(ArtifactError, match=f"no plan for {info.name} .*sm_90.*{foreign.name}.*{command}"):
         trivet.load(Artifact.merge(plans[::2]), info.name)
 

@@ -16,6 +16,7 @@ from trivet.errors import DeviceError
 from trivet.runtime import backends, host, open_device
 from trivet.runtime.backends.vulkan import instance, physical_device, vk
 from trivet.runtime.backends.vulkan.memory import CACHED, COHERENT, LOCAL, VISIBLE, choose_memory_types
+from trivet.targets import named
 
 F16, F32 = vk.COMPONENT_TYPE_FLOAT16_KHR, vk.COMPONENT_TYPE_FLOAT32_KHR
 MAPPED = VISIBLE | COHERENT
@@ -35,6 +36,8 @@ class Card:
     size_control: bool = True
     settable: bool = True
     matrices: tuple = ()  # M, N, K and the accumulator's type.
+    int8_shapes: tuple = ()
+    dot_product: bool = False
     heaps_gib: tuple = (80, 128)
     own_heap: int | None = 0
     memory_types: tuple = ((0, 1), (LOCAL, 0), (MAPPED, 1), (MAPPED | CACHED, 1), (LOCAL | MAPPED, 0))
@@ -59,16 +62,16 @@ class Card:
         names = ["VK_KHR_shader_float16_int8", "VK_KHR_vulkan_memory_model"]
         names += ["VK_EXT_subgroup_size_control"] * self.size_control
         names += ["VK_KHR_cooperative_matrix"] * bool(self.matrices)
+        names += ["VK_KHR_shader_integer_dot_product"] * self.dot_product
         answer([vk.ExtensionProperties(name.encode()) for name in names], count, out)
 
     def vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR(self, count, out):
-        fixed = {"AType": F16, "BType": F16, "scope": vk.SCOPE_SUBGROUP_KHR}
-        kind = vk.CooperativeMatrixPropertiesKHR
-        answer(
-            [kind(MSize=m, NSize=n, KSize=k, CType=c, ResultType=c, **fixed) for m, n, k, c in self.matrices],
-            count,
-            out,
-        )
+        def matrix(m, n, k, c, a=F16):
+            types = {"AType": a, "BType": a, "CType": c, "ResultType": c}
+            return vk.CooperativeMatrixPropertiesKHR(MSize=m, NSize=n, KSize=k, scope=vk.SCOPE_SUBGROUP_KHR, **types)
+
+        int8 = [(*shape, vk.COMPONENT_TYPE_SINT32_KHR, vk.COMPONENT_TYPE_SINT8_KHR) for shape in self.int8_shapes]
+        answer([matrix(*each) for each in (*self.matrices, *int8)], count, out)
 
     def vkGetPhysicalDeviceFeatures2(self, head):
         compute = vk.SHADER_STAGE_COMPUTE_BIT
@@ -133,6 +136,11 @@ def profiles(shapes, sizes, widths):
         (NVIDIA, profiles(["-16x16x16", "-16x8x16", "-16x8x8"], [48, 32], [32])),
         (RADEON, profiles(["-16x16x16", "-8x32x16"], [64, 48, 32], [64, 32])),
         (PHONE, ["vulkan"]),
+        (replace(PHONE, dot_product=True), ["vulkan+dot", "vulkan"]),
+        (
+            Card(shared_kib=32, matrices=((16, 16, 16, F32),), int8_shapes=((16, 8, 32), (16, 16, 32), (64, 64, 32))),
+            profiles(["-16x16x16+16x16x32", "-16x16x16+16x8x32", "-16x16x16"], [32], [32]),
+        ),
         (Card(binding_bytes=1 << 27), profiles([], [32], [32])),
         (Card(widths=(32, 8, 32)), profiles([], [48, 32], [32, 16])),  # Sixteen subgroups of 8 are too few threads.
         (Card(widths=(32, 8, 32), settable=False), ["vulkan"]),
@@ -146,6 +154,7 @@ def test_the_profiles_that_a_card_runs(install, card, expected):
     install(card)
     (info,) = backends.BACKENDS["vulkan"].devices()
     assert [target.name for target in info.targets] == expected
+    assert tuple(map(named, expected)) == info.targets
     assert (info.memory_bytes, info.problem is None) == (80 << 30, bool(expected))
 
 

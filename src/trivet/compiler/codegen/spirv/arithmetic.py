@@ -83,6 +83,9 @@ def primitive(module: ModuleBuilder, node: Apply, args: list[Id]) -> Id:
             return module.op(f"Convert{old}To{new}", kind, a)
         case "cast" | "bitcast":
             return a if module.type(dtype) == kind else module.op("Bitcast", kind, a)
+        case "dot":  # Of four signed bytes in each word.
+            module.capabilities |= dict.fromkeys(["DotProduct", "DotProductInput4x8BitPacked"])
+            return module.op("SDot", kind, a, b, "PackedVectorFormat4x8Bit")
         case "pack_half":
             pair = module.op("CompositeConstruct", module.type(F32, 2), a, module.constant(0.0, F32))
             return extended("PackHalf2x16", pair)

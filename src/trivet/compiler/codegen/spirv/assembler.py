@@ -24,14 +24,18 @@ _OPCODES = _table("""
     FOrdEqual=180 FOrdLessThan=184 FOrdLessThanEqual=188 ShiftRightLogical=194 ShiftRightArithmetic=195
     ShiftLeftLogical=196 BitwiseOr=197 BitwiseXor=198 BitwiseAnd=199 Not=200 ControlBarrier=224 MemoryBarrier=225
     AtomicIAdd=234 AtomicAnd=240 AtomicOr=241 Phi=245 LoopMerge=246 SelectionMerge=247 Label=248
-    Branch=249 BranchConditional=250 Return=253 GroupNonUniformShuffleXor=346 TypeCooperativeMatrixKHR=4456
-    CooperativeMatrixLoadKHR=4457 CooperativeMatrixStoreKHR=4458 CooperativeMatrixMulAddKHR=4459
+    Branch=249 BranchConditional=250 Return=253 GroupNonUniformShuffleXor=346 SDot=4450
+    TypeCooperativeMatrixKHR=4456 CooperativeMatrixLoadKHR=4457 CooperativeMatrixStoreKHR=4458
+    CooperativeMatrixMulAddKHR=4459
 """)
 
 # Capabilities; models and modes; storage classes; decorations and built-ins; masks; and GLSL.std.450's instructions.
 _ENUMERANTS = _table("""
     Shader=1 Float16=9 Float64=10 GroupNonUniform=61 GroupNonUniformShuffle=65 VulkanMemoryModel=5345
     CooperativeMatrixKHR=6022 Logical=0 GLSL450=1 Vulkan=3 GLCompute=5 LocalSize=17
+    Int8=39 DotProductInput4x8BitPacked=6018 DotProduct=6019 PackedVectorFormat4x8Bit=0
+    MatrixASignedComponentsKHR=1 MatrixBSignedComponentsKHR=2 MatrixCSignedComponentsKHR=4
+    MatrixResultSignedComponentsKHR=8
     Input=1 Workgroup=4 Function=7 StorageBuffer=12
     Block=2 ArrayStride=6 BuiltIn=11 Coherent=23 NonWritable=24 Binding=33 DescriptorSet=34 Offset=35
     WorkgroupId=26 LocalInvocationIndex=29 SubgroupId=40 SubgroupLocalInvocationId=41

@@ -19,6 +19,7 @@ _SCALARS = {
     INDEX: ("int", "OpTypeInt 32 1"),
     I32: ("int", "OpTypeInt 32 1"),
     U32: ("uint", "OpTypeInt 32 0"),
+    DType.I8: ("char", "OpTypeInt 8 1"),
     F16: ("half", "OpTypeFloat 16"),
     F32: ("float", "OpTypeFloat 32"),
     F64: ("double", "OpTypeFloat 64"),
@@ -62,8 +63,8 @@ class ModuleBuilder:
         return f"%{name}"
 
     def type(self, dtype: DType, count: int = 1) -> Id:
-        if dtype is F64:
-            self.capabilities["Float64"] = None
+        if capability := {F64: "Float64", DType.I8: "Int8"}.get(dtype):
+            self.capabilities[capability] = None
         scalar = self.declare(*_SCALARS[dtype])
         return scalar if count == 1 else self.declare(f"{scalar[1:]}{count}", f"OpTypeVector {scalar} {count}")
 

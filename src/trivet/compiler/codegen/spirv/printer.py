@@ -18,6 +18,7 @@ from trivet.targets.vulkan import GRID_WIDTH
 
 _ACQUIRE_RELEASE, _BUFFER_MEMORY, _SHARED_MEMORY = 0x8, 0x40, 0x100
 _FRAGMENT_USES = {"a": 0, "b": 1, "c": 2}
+_ALL_SIGNED = "|".join(f"Matrix{role}SignedComponentsKHR" for role in ("A", "B", "C", "Result"))
 
 
 class SpirvPrinter:
@@ -38,12 +39,12 @@ class SpirvPrinter:
         module, kernel = self._module, self._kernel
         with self._workgroup():
             self._statements(kernel.body)
-        extensions = []
+        extensions = ["SPV_KHR_integer_dot_product"] * ("DotProduct" in module.capabilities)
         if self._subgroups:
             module.capabilities["GroupNonUniform"] = None
         if self._cooperative:
             module.capabilities |= dict.fromkeys(["Float16", "VulkanMemoryModel", "CooperativeMatrixKHR"])
-            extensions = ["SPV_KHR_cooperative_matrix", "SPV_KHR_vulkan_memory_model"]
+            extensions += ["SPV_KHR_cooperative_matrix", "SPV_KHR_vulkan_memory_model"]
         preamble = [
             *(f'OpExtension "{name}"' for name in extensions),
             f'{arithmetic.GLSL} = OpExtInstImport "GLSL.std.450"',
@@ -128,12 +129,14 @@ class SpirvPrinter:
                     self._atomic("AtomicAnd", counter, constant(0, U32))
             case k.ClearFragment(place):
                 kind, variable = self._fragment(place)
-                zeros = module.declare("zero_matrix", f"OpConstantComposite {kind} {constant(0.0, place.dtype)}")
+                zero = constant(0.0 if place.dtype.is_float else 0, place.dtype)
+                zeros = module.declare("zero_matrix", f"OpConstantComposite {kind} {zero}")
                 module.emit("Store", variable, zeros)
             case k.Mma(_, c, a, b):
                 fragments = (module.op("Load", *self._fragment(x)) for x in (a, b, c))
                 kind, variable = self._fragment(c)
-                module.emit("Store", variable, module.op("CooperativeMatrixMulAddKHR", kind, *fragments))
+                signs = [] if c.dtype.is_float else [_ALL_SIGNED]
+                module.emit("Store", variable, module.op("CooperativeMatrixMulAddKHR", kind, *fragments, *signs))
             case k.MoveFragment():
                 self._move_fragment(statement)
             case _:

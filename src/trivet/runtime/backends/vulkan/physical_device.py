@@ -16,9 +16,11 @@ from trivet.targets import Target, vulkan
 
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
+_SMALL_TYPES = "VK_KHR_shader_float16_int8"
+_DOT_PRODUCT = "VK_KHR_shader_integer_dot_product"
 _COOPERATIVE: dict[str, tuple[Any, list[str]]] = {  # The extensions, each with the features of it that are needed.
     "VK_KHR_cooperative_matrix": (vk.PhysicalDeviceCooperativeMatrixFeaturesKHR, ["cooperativeMatrix"]),
-    "VK_KHR_shader_float16_int8": (vk.PhysicalDeviceShaderFloat16Int8Features, ["shaderFloat16"]),
+    _SMALL_TYPES: (vk.PhysicalDeviceShaderFloat16Int8Features, ["shaderFloat16"]),
     # With the memory model enabled, every module that has atomics needs its device scope.
     "VK_KHR_vulkan_memory_model": (
         vk.PhysicalDeviceVulkanMemoryModelFeatures,
@@ -112,18 +114,39 @@ class PhysicalDevice:
             )
         if any(unit.operand == "float16" for target in targets for unit in target.units):
             features |= {name: kind(**dict.fromkeys(flags, True)) for name, (kind, flags) in _COOPERATIVE.items()}
+        int8 = [unit for target in targets if (unit := target.unit_for_pair("int8", "int8"))]
+        if any(unit.instruction for unit in int8):
+            features[_SMALL_TYPES].shaderInt8 = True
+        if not all(unit.instruction for unit in int8):
+            features[_DOT_PRODUCT] = vk.PhysicalDeviceShaderIntegerDotProductFeatures(shaderIntegerDotProduct=True)
         return features
 
     def _targets(self) -> tuple[Target, ...]:
         widths = self._subgroup_widths()
-        choices = itertools.product([*self._matrix_shapes(), None], vulkan.SHARED_KIB, widths)
+        halves = self._matrix_shapes(vk.COMPONENT_TYPE_FLOAT16_KHR, vk.COMPONENT_TYPE_FLOAT32_KHR)
+        choices = itertools.product([*halves, None], vulkan.SHARED_KIB, widths)
         profiles = [
             vulkan.profile(width, shared_kib, shape)
             for shape, shared_kib, width in choices
             if shape is None or vulkan.supports_matrix_shape(width, shape)
         ]
         fitting = [target for target in profiles if target.max_threads <= widths[target.subgroup]]
-        return tuple(filter(self._within_limits, [*fitting, vulkan.PLAIN]))
+        return tuple(self._extended(list(filter(self._within_limits, [*fitting, vulkan.PLAIN]))))
+
+    def _extended(self, profiles: Sequence[Target]) -> Iterator[Target]:
+        """Each profile, after those that add one of the device's ways to multiply int8."""
+        shapes = self._matrix_shapes(vk.COMPONENT_TYPE_SINT8_KHR, vk.COMPONENT_TYPE_SINT32_KHR)
+        if shapes and not self._features(vk.PhysicalDeviceShaderFloat16Int8Features).shaderInt8:
+            shapes = []
+        dot = vk.PhysicalDeviceShaderIntegerDotProductFeatures
+        has_dot = _DOT_PRODUCT in self._extensions and self._features(dot).shaderIntegerDotProduct
+        for base in profiles:
+            for shape in shapes if base.units[0].instruction else ():
+                if vulkan.supports_matrix_shape(base.subgroup, shape):
+                    yield vulkan.with_int8(base, shape)
+            if has_dot:
+                yield vulkan.with_int8(base)
+            yield base
 
     def _within_limits(self, target: Target) -> bool:
         limits = self.limits
@@ -154,13 +177,13 @@ class PhysicalDevice:
             if control.minSubgroupSize <= width <= control.maxSubgroupSize
         }
 
-    def _matrix_shapes(self) -> list[tuple[int, int, int]]:
-        """The shapes of fp16 cooperative matrices that accumulate in fp32, the largest and squarest first."""
+    def _matrix_shapes(self, operand: int, result: int) -> list[tuple[int, int, int]]:
+        """The shapes of cooperative matrices of these component types, the largest and squarest first."""
         shapes = dict.fromkeys(
             (found.MSize, found.NSize, found.KSize)
             for found in self._cooperative_matrices()
-            if found.AType == found.BType == vk.COMPONENT_TYPE_FLOAT16_KHR
-            and found.CType == found.ResultType == vk.COMPONENT_TYPE_FLOAT32_KHR
+            if found.AType == found.BType == operand
+            and found.CType == found.ResultType == result
             and found.scope == vk.SCOPE_SUBGROUP_KHR
             and not found.saturatingAccumulation
         )

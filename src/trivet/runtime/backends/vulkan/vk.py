@@ -28,6 +28,8 @@ BUFFER_USAGE_TRANSFER_SRC_BIT = 1
 COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT = 4
 COMPONENT_TYPE_FLOAT16_KHR = 0
 COMPONENT_TYPE_FLOAT32_KHR = 1
+COMPONENT_TYPE_SINT32_KHR = 5
+COMPONENT_TYPE_SINT8_KHR = 3
 DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT = 4096
 DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT = 256
 DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT = 4
@@ -600,6 +602,11 @@ class PhysicalDeviceShaderFloat16Int8Features(Tagged):
         ("shaderFloat16", c.c_uint32),
         ("shaderInt8", c.c_uint32),
     )
+
+
+class PhysicalDeviceShaderIntegerDotProductFeatures(Tagged):
+    tag = 1000280000
+    _fields_ = (("shaderIntegerDotProduct", c.c_uint32),)
 
 
 class PhysicalDeviceSubgroupProperties(Tagged):
