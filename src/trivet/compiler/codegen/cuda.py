@@ -94,7 +94,7 @@ class CudaPrinter(GpuPrinter):
             self.ptx("griddepcontrol.launch_dependents")
 
     def primitive(self, node: Apply, args: list[str]) -> str:
-        if node.op in cuda_bytes.HELPERS:
+        if node.op in self.helpers:
             return f"{self.use(node.op)}({', '.join(args)})"
         if node.dtype is F32 and self.target.cp_async:  # `max.NaN` needs sm_80, as `cp.async` does.
             match node:
@@ -103,8 +103,6 @@ class CudaPrinter(GpuPrinter):
                 case Apply("select", (condition, b, Apply("max" | "min", (_, same)))) if same is b:
                     if condition is mathlib.is_nan(b):  # `max.NaN` already returns a NaN in either operand.
                         return args[2]
-        if node.op in PAIR_HELPERS:
-            return f"{self.use(node.op)}({', '.join(args)})"
         return super().primitive(node, args)
 
     def conversion(self, old: DType, new: DType) -> str:

@@ -54,7 +54,8 @@ def _fp8_helpers(dtype: DType) -> dict[str, str]:
         f"widen_{kind}": f"{INLINE} float widen_{kind}(unsigned char x) {{ return half_to_float({unpack}(x)); }}",
         f"pack_{kind}": f"""\
 {INLINE} void pack_{kind}(void *to, const float *x) {{
-  *(unsigned *)to = (unsigned)pack_pair_{kind}(x[3], x[2]) << 16 | pack_pair_{kind}(x[1], x[0]);
+  const unsigned short low = pack_pair_{kind}(x[1], x[0]), high = pack_pair_{kind}(x[3], x[2]);
+  asm("mov.b32 %0, {{%1, %2}};" : "=r"(*(unsigned *)to) : "h"(low), "h"(high));
 }}""",
         f"unpack_{kind}": f"""\
 {INLINE} void unpack_{kind}(float *to, const void *from) {{
