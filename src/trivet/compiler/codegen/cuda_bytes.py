@@ -67,10 +67,12 @@ def _fp8_helpers(dtype: DType) -> dict[str, str]:
 
 HELPERS = {
     "nearest_int": pure_asm("nearest_int", "cvt.rni.s32.f32", "int", x="float"),
+    "nearest_u8": pure_asm("nearest_u8", "cvt.rni.sat.u8.f32", "int", x="float"),
     "permute_bytes": pure_asm("permute_bytes", "prmt.b32", "unsigned", low="unsigned", high="unsigned", picks="int"),
     "add_unfused": pure_asm("add_unfused", "add.rn.f32", "float", a="float", b="float"),
     **_integer_helpers(DType.I8),
     **_integer_helpers(DType.U8),
+    "round_u8": f"{INLINE} float round_u8(float x) {{ return nearest_u8(x); }}",
     **_fp8_helpers(DType.E4M3),
     **_fp8_helpers(DType.E5M2),
 }
@@ -124,6 +126,8 @@ class _VectorSelector:
                     yield from self._loop(statement, stores)
                 case k.For() | k.If():
                     yield replace(statement, body=list(self.statements(statement.body)))
+                case k.Store(place, value) if _converts(self.target, DType.U8):
+                    yield k.Store(place, rewrite(value, _round_trip))
                 case _:
                     yield statement
 
@@ -164,6 +168,15 @@ class _VectorSelector:
         start, plain = access.index - elem, access.guard is TRUE and access.buffer.space == "private"
         aligned = elem not in start.free and alignment(start) % _PER_WORD == 0
         return plain and aligned and _converts(self.target, access.dtype)
+
+
+def _round_trip(node: Expr) -> Expr:
+    """A float that is quantised and widened again by itself, as attention's scores are, takes two instructions."""
+    match node:
+        case Apply("cast", (code,)) if node.dtype is F32 and code.dtype is DType.U8:
+            if (number := _before_packing(code)) is not None:
+                return Apply("round_u8", (number,), F32)
+    return node
 
 
 def _stores(body: Sequence[k.Statement]) -> list[k.Store]:

@@ -28,6 +28,7 @@ _MODELS = {
     "cvt.rn.bf16.f32": ("cvt_bf16_f32", "H,f"),
     "cvt.rn.f16x2.f32": ("cvt_f16x2_f32", "R,f,f"),
     "cvt.rni.s32.f32": ("cvt_rni_s32_f32", "R,f"),
+    "cvt.rni.sat.u8.f32": ("cvt_rni_sat_u8_f32", "R,f"),
     "cvt.pack.sat.s8.s32.b32": ("cvt_pack_sat -128", "R,r,r,r"),
     "cvt.pack.sat.u8.s32.b32": ("cvt_pack_sat 0", "R,r,r,r"),
     **{f"cvt.rn.satfinite.{kind}x2.f32": (f"cvt_fp8x2_f32 {bits}", "H,f,f") for kind, bits in _FRACTION_BITS.items()},

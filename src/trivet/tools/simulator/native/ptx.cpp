@@ -105,6 +105,11 @@ void cvt_rni_s32_f32(Site, int &d, float a) {
   d = a != a ? 0 : a >= 0x1p31f ? 0x7FFFFFFF : a <= -0x1p31f ? -0x7FFFFFFF - 1 : static_cast<int>(__builtin_rintf(a));
 }
 
+void cvt_rni_sat_u8_f32(Site site, int &d, float a) {
+  cvt_rni_s32_f32(site, d, a);
+  d = d < 0 ? 0 : d > 255 ? 255 : d;
+}
+
 void cvt_pack_sat(Site, int least, unsigned &d, int a, int b, unsigned c) {
   auto saturated = [=](int x) -> unsigned char { return x < least ? least : x > least + 255 ? least + 255 : x; };
   d = c << 16 | saturated(a) << 8 | saturated(b);

@@ -22,6 +22,7 @@ inline void cvt_f16_f32(Site, unsigned short &d, float a) { d = to_half(a); }
 inline void cvt_bf16_f32(Site, unsigned short &d, float a) { d = to_bfloat(a); }
 inline void cvt_f16x2_f32(Site, unsigned &d, float a, float b) { d = unsigned{to_half(a)} << 16 | to_half(b); }
 void cvt_rni_s32_f32(Site, int &d, float a);
+void cvt_rni_sat_u8_f32(Site, int &d, float a);
 void cvt_pack_sat(Site, int least, unsigned &d, int a, int b, unsigned c);  // `least` is that of the 8-bit type.
 inline void cvt_fp8x2_f32(Site, unsigned fraction_bits, unsigned short &d, float a, float b) {
   d = to_fp8(a, fraction_bits) << 8 | to_fp8(b, fraction_bits);
