@@ -24,7 +24,7 @@ class QdqCase(Case):
 class Qdq:
     """Nodes as a `Case` takes them. Inputs, outputs and each value written `name~` are quantised to fit their range.
 
-    A weight whose name starts with w is quantised along its first axis, or along its last if its name ends in t.
+    A weight whose name starts with w is quantised along its first axis, or along its second if its name ends in t.
     """
 
     def __init__(self, nodes, inputs, weights, *, dtype=np.int8, symmetric=False, weight_type=np.int8):
@@ -62,7 +62,7 @@ class Qdq:
         return f"{codes} = QuantizeLinear({exact}, {parameters}); {name} = DequantizeLinear({codes}, {parameters})"
 
     def _weight(self, name, value, dtype):
-        axis = value.ndim - 1 if name.endswith("t") else 0
+        axis = int(name.endswith("t"))
         others = tuple(each for each in range(value.ndim) if each != axis)
         scale, zero = _fitted(value, others, dtype, symmetric=dtype is np.int8)
         codes = np.rint(value / np.expand_dims(scale, others)) + np.expand_dims(zero, others)

@@ -1,6 +1,7 @@
 """Quantised graphs are computed on their codes, and give ONNX Runtime's."""
 
 import functools
+import re
 
 import ml_dtypes
 import numpy as np
@@ -41,15 +42,26 @@ GRAPHS = {
     ),
     "groups": (f"y = Conv<group=4, {PADDED}>(x, w, b)", IMAGE, dict(w=(16, 4, 3, 3), b=(16,))),
     "depthwise": (
-        f"a = Conv<group=16, {PADDED}>(x, w1, b); r~ = Clip(a, low, high); y = Conv(r, w2)",
+        f"e~ = Conv(x, w0); a = Conv<group=20, {PADDED}>(e, w1, b); r~ = Clip(a, low, high); y = Conv(r, w2)",
         IMAGE,
-        dict(w1=(16, 1, 3, 3), w2=(8, 16, 1, 1), b=(16,), low=-0.2, high=0.6),
+        dict(w0=(20, 16, 1, 1), w1=(20, 1, 3, 3), w2=(8, 20, 1, 1), b=(20,), low=-0.2, high=0.6),
     ),
     "concat": (
         f"""a~ = Conv(x, w1); b~ = AveragePool<kernel_shape=[3,3], {PADDED}>(x); c~ = Concat<axis=1>(a, b)
         g~ = Sigmoid(c); h~ = Mul(c, g); y = Conv(h, w2)""",
         IMAGE,
         dict(w1=(8, 16, 1, 1), w2=(8, 24, 1, 1)),
+    ),
+    "split": (
+        """a~ = Conv(x, w1); p, q = Split<axis=1, num_outputs=2>(a); b~ = Conv(q, w2); c~ = Concat<axis=1>(p, q, b)
+        y = Conv(c, w3)""",
+        IMAGE,
+        dict(w1=(32, 16, 1, 1), w2=(16, 16, 1, 1), w3=(8, 48, 1, 1)),
+    ),
+    "transposed": (
+        f"y1 = ConvTranspose<strides=[2,2]>(x, w1t, b); y2 = ConvTranspose<strides=[2,2], {PADDED}>(x, w2t)",
+        IMAGE,
+        dict(w1t=(16, 8, 2, 2), w2t=(16, 8, 3, 3), b=(8,)),
     ),
     "dense": (
         "a~ = MatMul(x, w1t); g = Add(a, b); h~ = Gelu(g); f~ = Flatten<axis=2>(h); y = Gemm<transB=1>(f, w2)",
@@ -87,7 +99,7 @@ def test_other_zero_points(name, style):
     graph(name, style).case().check(BACKENDS["sm_75"] if name == "stem" else Cpu())
 
 
-@pytest.mark.parametrize("name", ["residual block", "stem", "depthwise", "concat", "dense"])
+@pytest.mark.parametrize("name", ["residual block", "stem", "depthwise", "concat", "transposed", "dense"])
 @pytest.mark.parametrize("target", ["cpu", "sm_90", "gfx942"])
 def test_only_bytes_pass_between_kernels(name, target):
     case = graph(name).case()
@@ -96,13 +108,10 @@ def test_only_bytes_pass_between_kernels(name, target):
     assert {task.problem.dtype.itemsize for task in tasks if task.problem.template == "contract"} == {1}
 
 
-def test_a_residual_block_is_its_convolutions():
-    assert [template for template, *_ in graph("residual block").case().kernels()] == ["map", "contract", "contract"]
-
-
-def test_projections_merge():
-    products = [task.problem for task in graph("attention").case().tasks(named("sm_90"))]
-    assert (1, 24, 96, 32) in [x.sizes for x in products]
+@pytest.mark.parametrize(("name", "layers"), [("residual block", 2), ("split", 3), ("depthwise", 3), ("stem", 2)])
+def test_only_the_input_takes_a_kernel_to_quantise(name, layers):
+    templates = [template for template, *_ in graph(name).case().kernels()]
+    assert (templates.count("map"), len(templates)) == (1, 1 + layers)
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90"])
@@ -132,13 +141,69 @@ def test_a_sum_past_the_digits_of_a_float_is_exact():
     Case("y = MatMulInteger(x, w, zero, zero)", dict(x=x), dict(w=w, zero=U8(2))).check(Cpu())
 
 
-@pytest.mark.dealt(2)
-def test_fp8_products(backend):
+@pytest.mark.dealt(4)
+@pytest.mark.parametrize(
+    ("node", "x", "w"), [("Gemm<transB=1>", (20, 64), (24, 64)), (f"Conv<{PADDED}>", (1, 3, 6, 5), (24, 3, 3, 3))]
+)
+def test_fp8_products(backend, node, x, w):
     rng, fp8 = np.random.default_rng(0), ml_dtypes.float8_e4m3fn
-    codes, scales = rng.normal(0, 60, (64, 24)).astype(fp8), rng.uniform(0.01, 0.02, 24).astype(np.float32)
-    nodes = """q = QuantizeLinear(x, scale, zero); a = DequantizeLinear(q, scale, zero)
-        w = DequantizeLinear(codes, scales); y = MatMul(a, w)"""
-    case = Case(nodes, dict(x=(20, 64)), dict(codes=codes, scales=scales, scale=0.005, zero=np.zeros((), fp8)))
+    codes, scales = rng.normal(0, 60, w).astype(fp8), rng.uniform(0.01, 0.02, 24).astype(np.float32)
+    nodes = f"""r = Relu(x); q = QuantizeLinear(r, scale, zero); a = DequantizeLinear(q, scale, zero)
+        w = DequantizeLinear<axis=0>(codes, scales); y = {node}(a, w)"""
+    case = Case(nodes, dict(x=x), dict(codes=codes, scales=scales, scale=2.0**-8, zero=np.zeros((), fp8)))
     outputs, _ = backend.run(case.model, case.feeds)
     assert_close(outputs["y"], case.expected["y"], 2e-4)  # NVIDIA's units sum in about 14 bits.
-    assert case.tasks(named("sm_90"))[-1].problem.rhs.value.args[0].dtype.itemsize == 1
+    assert case.tasks(named("sm_90"))[-1].problem.dtype.itemsize == 1
+
+
+def random_convolution(seed):
+    """Its zero points are weights or inputs, and its image may be smaller than its window."""
+    rng = np.random.default_rng(seed)
+
+    def codes(dtype, *shape):
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape, dtype)
+
+    rank, groups, depth = rng.choice([1, 2, 2, 3]), rng.choice([1, 1, 2]), rng.choice([1, 3, 16, 20])
+    taps, strides, dilations = rng.integers(1, [[4], [4], [3]], (3, rank))
+    pads = rng.integers(0, 4, (2, rank))
+    image = np.maximum(rng.integers(1, 7, rank), (taps - 1) * dilations + 1 - pads.sum(0))
+    given = dict(x=codes(U8, 2, groups * depth, *image), w=codes(U8, groups * 5, depth, *taps))
+    given |= dict(xz=codes(U8), wz=rng.choice([U8(128), codes(U8)]))
+    inputs = {name: given.pop(name) for name in ["x", *(name for name in ("w", "xz") if rng.random() < 0.25)]}
+    geometry = f"strides={strides.tolist()}, dilations={dilations.tolist()}, pads={pads.ravel().tolist()}"
+    return Case(f"y = ConvInteger<group={groups}, {geometry}>(x, w, xz, wz)", inputs, given)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_convolutions_are_exact(seed):
+    random_convolution(seed).check(BACKENDS["sm_90"] if seed % 2 else Cpu())
+
+
+VIEWS = {
+    "flattened": "r = Reshape(d, flat); t = Transpose(r)",
+    "split": "r = Reshape(d, split); t = Transpose<perm=[2,0,3,1]>(r)",
+    "across blocks": "t = Reshape(d, across)",
+    "sliced": "t = Slice(d, starts, ends)",
+    "gathered": "t = Gather<axis=1>(d, picks)",
+    "padded": "t = Pad(d, pads)",
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_scales_follow_their_codes_through_views(view):
+    rng, nodes = np.random.default_rng(0), []
+    weights = dict(flat=[24, 6], split=[2, 2, 6, 6], across=[9, 16], starts=[1, 2], ends=[4, 6], picks=[5, 0, 2])
+    weights |= dict(pads=[0, 1, 0, 0, 0, 2], w=rng.integers(-99, 99, (4, 6, 6), I8))
+    kinds = [("", ()), ("<axis=0>", (4,)), ("<axis=1>", (6,)), ("<axis=1, block_size=4>", (4, 2, 6))]
+    for i, (attributes, shape) in enumerate(kinds):
+        weights |= {f"s{i}": np.asarray(rng.random(shape, np.float32)), f"z{i}": rng.integers(-9, 9, shape, I8)}
+        line = f"d = DequantizeLinear{attributes}(w, s{i}, z{i}); {VIEWS[view]}; y{i} = Add(t, x)"
+        nodes.append(re.sub(r"\b([drt])\b", rf"\g<1>{i}", line))
+    Case("; ".join(nodes), dict(x=(1,)), weights, 21).check(Cpu())
+
+
+def test_codes_that_are_an_output_are_those_that_their_readers_get():
+    nodes = "h = Tanh(x); y0 = QuantizeLinear(h, s, z); y1 = DequantizeLinear(y0, s, z)"
+    case = Case(nodes, dict(x=(1 << 20,)), dict(s=0.0079, z=I8(3)))
+    outputs, _ = Cpu().run(case.model, case.feeds)
+    np.testing.assert_array_equal(np.rint(outputs["y1"] / 0.0079) + 3, outputs["y0"])

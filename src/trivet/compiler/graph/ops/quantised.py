@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from trivet.compiler.graph.ops.inlinable import Pointwise, Read, broadcast_index
 from trivet.compiler.graph.ops.products import MatMul
 from trivet.compiler.graph.tensor import Tensor
-from trivet.compiler.ir import F32, I32, DType, Expr, Index, apply, clamp
+from trivet.compiler.ir import F32, I32, DType, Expr, Index, apply, clamp, select
 from trivet.compiler.ir.narrow import saturate
 
 
@@ -19,6 +19,8 @@ class Quantize(Pointwise):
 
     def apply(self, *values: Expr) -> Expr:
         x, scale = (value.to(self.precision).to(self.precision.arithmetic) for value in values[:2])
+        if not self.to.is_float:  # A GPU divides zero slowly, and padding and ReLUs make many.
+            x = select(x.equals(0), scale * 0.25, x)
         quotient, zero = (x / scale).to(self.precision).to(x.dtype), values[2].to(x.dtype)
         if not self.to.is_float:
             code = clamp(apply("round", quotient) + zero, *self.to.limits)

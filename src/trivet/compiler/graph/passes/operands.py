@@ -142,9 +142,11 @@ class _Packer:
                 inputs = [self._widened(operand, axis - x.rank + operand.rank, extra, depth + 1)]
             case ops.Im2col() | ops.Reduce(windows=True), (operand,) if axis == x.rank - 1:
                 inputs = [self._widened(self.replacements.get(x, x).inputs[0], operand.rank - 1, extra, depth + 1)]
-            case ops.Elementwise() | ops.Requantize(), operands:
+            case ops.Elementwise() | ops.Requantize() | ops.Dequantize(blocks=()), operands:
                 wider = {each: self._widened(each, axis - x.rank + each.rank, extra, depth + 1) for each in {*operands}}
                 inputs = [wider[each] for each in operands]
+            case ops.Cast(), (operand,) if operand.dtype.itemsize == 1:
+                inputs = [self._widened(operand, axis, extra, depth + 1)]
             case _:
                 return None
         shape = *x.shape[:axis], x.shape[axis] + extra, *x.shape[axis + 1 :]

@@ -212,7 +212,13 @@ def _logits_of(tensor: Tensor) -> tuple[Tensor, ...]:
 
 def dry_run(graph: Graph) -> Graph:
     """Turn a graph's computed fp16 tensors back into fp32. They stay `narrowed`, so they keep their assertions."""
-    return graph.rewrite(lambda x: replace(x, dtype=F32) if x.inputs and x.dtype is F16 else None)
+
+    def rule(x: Tensor) -> Tensor | None:
+        base = ops.base_of(x)
+        is_centred = ops.widens_codes(base) and build.scalar_of(base.inputs[1]) == 1  # Halves hold such codes exactly.
+        return replace(x, dtype=F32) if x.inputs and x.dtype is F16 and not is_centred else None
+
+    return graph.rewrite(rule)
 
 
 def _is_small_constant(tensor: Tensor) -> bool:

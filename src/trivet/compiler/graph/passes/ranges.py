@@ -84,7 +84,7 @@ def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
             return math.sqrt(math.prod(capacity(tensor.shape[axis]) for axis in axes))
         case ops.Standardize(length):
             return math.sqrt(length)
-        case ops.Attention():  # An average of the values.
+        case ops.Attention(score) if score.weight is None:  # An average of the values.
             return operands[2]
         case ops.MatMul() if math.isfinite(operands[0]) and isinstance(rhs := tensor.inputs[1].op, ops.Constant):
             return operands[0] * _row_sum(rhs)

@@ -8,9 +8,12 @@ from trivet.compiler.graph import ops
 from trivet.compiler.graph.passes.quantised.codes import Signs, through_view
 from trivet.compiler.graph.passes.quantised.products import multiply_codes, scaled_total
 from trivet.compiler.graph.passes.quantised.requantising import folded, requantised
+from trivet.compiler.graph.passes.quantised.scalars import load_repeated_scales
 from trivet.compiler.graph.passes.quantised.windows import reduce_codes
 from trivet.compiler.graph.tensor import Graph, Tensor
 from trivet.targets import Target
+
+__all__ = ["compute_on_codes", "load_repeated_scales"]
 
 
 def compute_on_codes(graph: Graph, target: Target) -> Graph:
@@ -30,4 +33,4 @@ def compute_on_codes(graph: Graph, target: Target) -> Graph:
                 return reduce_codes(tensor)
         return scaled_total(tensor)
 
-    return graph.rewrite(postpone).rewrite(lambda tensor: folded(tensor) or requantised(tensor))
+    return signs.rounded_once(graph.rewrite(postpone)).rewrite(lambda tensor: folded(tensor) or requantised(tensor))

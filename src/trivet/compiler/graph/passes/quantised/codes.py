@@ -27,6 +27,8 @@ from trivet.targets import Target
 
 I8, U8 = BYTES = DType.I8, DType.U8
 
+_MOST_REPEATS = 16  # Of a scale, as when each phase of a transposed convolution has the same filters.
+
 
 class Quantised(NamedTuple):
     codes: Tensor
@@ -86,7 +88,7 @@ def through_view(view: Tensor) -> Tensor | None:
 def moved_parameter(
     parameter: Tensor, view: Tensor, blocks: tuple[int, ...] = (), new_blocks: tuple[int, ...] = ()
 ) -> Tensor | None:
-    """What a parameter of the view's operand is for the view, unless that would need more elements."""
+    """What a parameter of the view's operand is for the view, unless that would need many more elements."""
     if parameter.size == 1:
         return build.reshape(parameter, (1,) * view.rank)
     if isinstance(view.op, ops.Transpose) and parameter.rank == view.rank:  # A gather of many scales would be slow.
@@ -97,7 +99,7 @@ def moved_parameter(
     shape = [var.size if var in free else 1 for var in outer]
     if not free <= {*outer} or symbols_in(*at) or not is_static(*shape, *parameter.shape):
         return None
-    if np.prod(counts := list(map(capacity, shape))) > parameter.capacity:
+    if np.prod(counts := list(map(capacity, shape))) > parameter.capacity * (1 if blocks else _MOST_REPEATS):
         return None
     positions = dict(zip(outer, np.indices(counts, sparse=True), strict=True))
     tables = [build.constant(evaluate(i, positions)) for i in at]
@@ -144,6 +146,7 @@ class Signs:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._requantised = functools.cache(self._with_other_sign)
+        self._twins: dict[Tensor, Tensor] = {}  # For a Quantize, the one with the other sign.
         self._taken = [x for x in (U8, I8) if target.unit_for_pair(x.value, I8.value)] or [U8, I8]
         operands = (Quantised.of(ops.base_of(x.inputs[0])) for x in graph.tensors() if _gains_from_zero(x))
         self._multiplied = {q.parameters for q in operands if q}
@@ -168,6 +171,11 @@ class Signs:
     def second_operand(self, q: Quantised) -> Quantised:
         return q if q.codes.dtype is I8 else self._changed(q)
 
+    def rounded_once(self, graph: Graph) -> Graph:
+        """Codes that are needed with both signs come from one Quantize, since two might decide a tie differently."""
+        live = set(graph.tensors())
+        return graph.replace({x: _flipped(twin) for x, twin in self._twins.items() if x in live and twin in live})
+
     def _changed(self, q: Quantised) -> Quantised:
         return Quantised(self._requantised(q.codes) or _flipped(q.codes), q.scale, _flipped(q.zero))
 
@@ -177,7 +185,8 @@ class Signs:
         match op:
             case ops.Quantize():
                 x, scale, zero = codes.inputs
-                return replace(codes, op=replace(op, to=other), inputs=(x, scale, _flipped(zero)), dtype=other)
+                twin = replace(codes, op=replace(op, to=other), inputs=(x, scale, _flipped(zero)), dtype=other)
+                return self._twins.setdefault(codes, twin)
             case ops.Concat():
                 inputs = [self._requantised(x) for x in codes.inputs]
             case ops.View() | ops.Gather() | ops.Reduce(kind="max" | "min") if not isinstance(op, ops.Checked):

@@ -28,7 +28,7 @@ def multiply_codes(matmul: Tensor, signs: Signs, target: Target) -> Tensor | Non
         else:
             total = _integer_product(matmul, signs.first_operand(a), signs.second_operand(b), target)
     elif all(q.codes.dtype.is_float and q.codes.dtype.bits == 8 and q.zero_point == 0 for q in (a, b)):
-        total = build.make(matmul.op, [_as_rows(a.codes, matmul), b.codes], matmul.shape, F32)
+        total = build.make(matmul.op, _operands(matmul, a, b, target), matmul.shape, F32)
     else:
         return None
     scales = build.reshape(a.scale, ()) if windows else a.scale, build.move_axis(b.scale, -1, -2)
@@ -79,17 +79,21 @@ def _as_rows(x: Tensor, matmul: Tensor) -> Tensor:
     )
 
 
+def _operands(matmul: Tensor, a: Quantised, b: Quantised, target: Target) -> list[Tensor]:
+    if (windows := ops.windows_under(matmul.inputs[0])) and _is_stem(matmul, target):
+        return fold_pixels(replace(windows, inputs=(a.codes,), dtype=a.codes.dtype), b.codes, a.zero_point or 0)
+    return [_as_rows(a.codes, matmul), b.codes]
+
+
 def _integer_product(matmul: Tensor, a: Quantised, b: Quantised, target: Target) -> Tensor:
     """Matrix units pad an image with 0, so there a window's correction leaves out the taps that are off the image."""
-    operands, windows = [_as_rows(a.codes, matmul), b.codes], ops.windows_under(matmul.inputs[0])
+    windows = ops.windows_under(matmul.inputs[0])
     zero, weights = build.cast(build.reshape(a.zero, ()) if windows else a.zero, I32), build.cast(b.codes, I32)
-    if windows and not target.is_cpu and _has_few_channels(matmul, windows):
-        operands = fold_pixels(replace(windows, inputs=(a.codes,), dtype=a.codes.dtype), b.codes, a.zero_point or 0)
-        windows = None if a.zero_point else windows
-    total = build.make(matmul.op, operands, matmul.shape, I32)
+    total = build.make(matmul.op, _operands(matmul, a, b, target), matmul.shape, I32)
     if a.zero_point != 0:
         minus_zero = build.elementwise("neg", zero)
-        inside = windows and sums_inside(windows, weights, minus_zero)
+        has_border = a.zero_point is not None and _is_stem(matmul, target)  # Its copy has one of the zero point.
+        inside = sums_inside(windows, weights, minus_zero) if windows and not has_border else None
         total = build.add(total, inside or build.mul(_as_columns(build.reduce(weights, "sum", [-1])), minus_zero))
     if b.zero_point != 0:
         sums = build.reduce(_centred_rows(a, matmul), "sum", [-1])
@@ -105,9 +109,12 @@ def _centred_rows(a: Quantised, matmul: Tensor) -> Tensor:
     return build.sub(*(build.cast(_as_rows(x, matmul), I32) for x in (a.codes, zeros)))
 
 
-def _has_few_channels(matmul: Tensor, windows: Tensor) -> bool:
-    window = windows.shape[windows.rank // 2 :]
-    return matmul.rank == 2 and is_static(*window) and capacity(window[-1]) < PIXEL_BYTES and product(window[:-1]) != 1
+def _is_stem(matmul: Tensor, target: Target) -> bool:
+    """Whether it is a convolution of too few channels for a GPU's loads."""
+    if target.is_cpu or matmul.rank != 2 or not (windows := ops.windows_under(matmul.inputs[0])):
+        return False
+    *taps, channels = windows.shape[windows.rank // 2 :]
+    return is_static(*taps, channels) and capacity(channels) < PIXEL_BYTES and product(taps) != 1
 
 
 def _as_columns(x: Tensor) -> Tensor:

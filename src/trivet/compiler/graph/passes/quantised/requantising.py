@@ -5,6 +5,7 @@ sum does. Every rounding that the model states is kept, and an input is still di
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.fold import fold
 from trivet.compiler.graph.passes.match import operands_of, unscaled, with_scalar
-from trivet.compiler.graph.passes.quantised.codes import moved_parameter
+from trivet.compiler.graph.passes.quantised.codes import Quantised, moved_parameter
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import F32, F64, I32, DType
 from trivet.compiler.ir.semantics import Array
@@ -52,8 +53,6 @@ def folded(tensor: Tensor) -> Tensor | None:
 def requantised(tensor: Tensor) -> Tensor | None:
     if not isinstance(op := tensor.op, ops.Quantize) or not op.saturate or op.to.bits > 16:
         return None
-    if joined := _in_pieces(tensor):
-        return joined
     x, (scale, zero) = tensor.inputs[0], map(_vector, tensor.inputs[1:])
     if scale is None or zero is None or not (scale > 0).all() or x.dtype.arithmetic is not F32:
         return None
@@ -61,15 +60,16 @@ def requantised(tensor: Tensor) -> Tensor | None:
         return None
     if scale.size != 1 or zero.size != 1:
         return _codes(x, 1 / scale, zero, op.to, op.to.limits)
-    limits = op.to.limits
+    limits, (base, factor, views) = op.to.limits, _under_views(x)
+    if isinstance(base.op, ops.Concat) and factor == 1:
+        return _with_views(_in_pieces(tensor, base, base.op), views)
     if not op.to.is_float:
         x, *ends = _unclamped(x)
         with np.errstate(over="ignore"):
             least, most = (np.rint(np.float32(ends) / np.float32(scale.item())) + zero.item()).clip(*limits)
-        limits = int(least), int(most)
-    x, factor, views = _under_views(x)
-    codes = _codes(x, np.array(factor / scale.item()), zero.reshape(()), op.to, limits)
-    return codes and functools.reduce(lambda codes, view: build.make(view.op, [codes], view.shape), views[::-1], codes)
+        limits, (base, factor, views) = (int(least), int(most)), _under_views(x)
+    codes = _codes(base, np.array(factor / scale.item()), zero.reshape(()), op.to, limits)
+    return codes and _with_views(codes, views)
 
 
 def _codes(x: Tensor, factor: Array, zero: Array, dtype: DType, limits: tuple[int, int]) -> Tensor | None:
@@ -97,7 +97,8 @@ def _under_views(x: Tensor) -> tuple[Tensor, float, list[Tensor]]:
     factor, views = 1.0, []
     while True:
         inner, scale = unscaled(x)
-        if isinstance(x.op, ops.Bijection):
+        is_crop = isinstance(x.op, ops.Slice) and 3 * x.capacity > 2 * x.inputs[0].capacity
+        if isinstance(x.op, ops.Bijection) or is_crop:
             views.append(x)
             (inner,) = x.inputs
         if inner is x:
@@ -105,26 +106,45 @@ def _under_views(x: Tensor) -> tuple[Tensor, float, list[Tensor]]:
         x, factor = inner, factor * scale
 
 
+def _with_views(x: Tensor, views: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(lambda x, view: build.make(view.op, [x], view.shape), reversed(views), x)
+
+
 def _makes_ties(factor: Array) -> bool:
     """Whether it has so few digits that products are often halfway. An odd zero point would turn those round."""
     return bool((factor.astype(np.float32).view(np.uint32) % (1 << 12) == 0).all())
 
 
-def _in_pieces(tensor: Tensor) -> Tensor | None:
+def _in_pieces(quantize: Tensor, concat: Tensor, op: ops.Concat) -> Tensor:
     """The Quantize of a Concat as a Concat of codes, so that the pieces' kernels write those."""
-    x, scale, zero = tensor.inputs
-    if not (isinstance(ops.base_of(x, ops.Bijection).op, ops.Concat) and scale.size == zero.size == 1):
-        return None
+    parameters = [build.reshape(x, (1,) * concat.rank) for x in quantize.inputs[1:]]
+    pieces = _rejoined(concat.inputs, op.axis)
+    plain = (build.make(quantize.op, [x, *parameters], x.shape, quantize.dtype) for x in pieces)
+    codes = [requantised(x) or x for x in plain]
+    if len(codes) == len(concat.inputs):
+        return build.make(op, codes, concat.shape)
+    return build.relabel(build.concat(codes, op.axis), concat.shape)
 
-    def quantised(piece: Tensor) -> Tensor:
-        parameters = (build.reshape(each, (1,) * piece.rank) for each in (scale, zero))
-        codes = build.make(tensor.op, [piece, *parameters], piece.shape, tensor.dtype)
-        return requantised(codes) or codes
 
-    def joined(concat: Tensor) -> Tensor:
-        return build.make(concat.op, [quantised(piece) for piece in concat.inputs], concat.shape)
-
-    return build.under_views(x, joined, ops.Bijection)
+def _rejoined(pieces: Sequence[Tensor], axis: int) -> list[Tensor]:
+    """Adjacent parts of one split tensor are one piece again, which the kernel that computes it can write."""
+    joined = [pieces[0]]
+    for piece in pieces[1:]:
+        a, b = Quantised.of(joined[-1]), Quantised.of(piece)
+        if (
+            a
+            and b
+            and a.codes.dtype is b.codes.dtype
+            and a.parameters == b.parameters
+            and None not in a.parameters
+            and a.is_per_tensor
+        ):
+            codes = build.concat([a.codes, b.codes], axis)
+            if not isinstance(codes.op, ops.Concat):
+                joined[-1] = build.dequantize(*a.with_codes(codes), piece.dtype)
+                continue
+        joined.append(piece)
+    return joined
 
 
 def _unclamped(x: Tensor) -> tuple[Tensor, float, float]:

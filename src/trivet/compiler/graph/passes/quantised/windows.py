@@ -10,7 +10,7 @@ import numpy as np
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.assumptions import always
 from trivet.compiler.graph.passes.match import operands_of
-from trivet.compiler.graph.passes.quantised.codes import BYTES, Quantised
+from trivet.compiler.graph.passes.quantised.codes import Quantised
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import (
     F16,
@@ -63,7 +63,7 @@ def reduce_codes(tensor: Tensor) -> Tensor | None:
         numbers = build.dequantize(*image, windows.dtype)
         return reduced(build.mul(numbers, *taps) if taps else numbers)
     # Halves hold centred codes exactly, and floats their sums. That takes one FMA for each tap, on any chip.
-    weights = filters.centred(F16 if filters.codes.dtype in BYTES else F32)
+    weights = filters.centred(F16 if filters.zero.dtype is filters.codes.dtype else F32)
     if all(isinstance(x.op, ops.Constant) for x in weights.inputs):
         weights = build.make(weights.op, weights.inputs, weights.shape, weights.dtype)
     offset = build.mul(build.reduce(build.widen(weights), "sum", range(weights.rank - 1)), zero) if zero else None
