@@ -233,8 +233,8 @@ class CPrinter(CFamilyPrinter):
                         lanes = (_interleaved(lane, size, count, i % 2, width) for lane in range(width))
                         operands = ", ".join(map(str, (previous[first], previous[first + count // 2 * size], *lanes)))
                         self.line(f"const {vector} {name} = {self.use('shuffle')}({indices}, {operands});")
-            for row, name in zip(rows, names, strict=True):
-                self.line(f"{row} = {name};")
+            for place, name in zip(rows, names, strict=True):
+                self.line(f"{place} = {name};")
 
 
 def _interleaved(lane: int, size: int, count: int, half: int, width: int) -> int:

@@ -221,8 +221,9 @@ class _Tile:
             with b.when(as_expr(step) > 0):
                 microkernel.load(places)
             for position in b.serial(k):
-                for column in columns[:: _LINE // lanes] if ahead else ():
-                    b.emit(Prefetch(ahead(position, column)))
+                if ahead:
+                    for column in columns[:: _LINE // lanes]:
+                        b.emit(Prefetch(ahead(position, column)))
                 microkernel.update([lhs.at(row, position) for row in range(mr)], [rhs(position, x) for x in columns])
             microkernel.store(places)
 
@@ -299,6 +300,9 @@ class _Tile:
             """A row's outputs are followed by its greatest score and its sum."""
             return workspace[(group * s.block_m + row) * (columns + lanes) + column]
 
+        def weighted(weights: list[Expr], row: Expr, column: Size) -> Expr:
+            return pairwise(operator.add, [at(first + n, row, column) * weight for n, weight in enumerate(weights)])
+
         for row in b.serial(self._rows):
             b.store(at(b.group, row, columns), self._tops[row])
             b.store(at(b.group, row, columns + 1), self._total(row))
@@ -310,10 +314,9 @@ class _Tile:
                 top = b.let("top", pairwise(maximum, [at(part, row, columns) for part in parts]))
                 shift = b.let("shift", select(top > -math.inf, top, 0))
                 weights = [b.let("weight", fast_exp(at(part, row, columns) - shift)) for part in parts]
-                total = b.let("total", sum(at(x, row, columns + 1) * w for x, w in zip(parts, weights, strict=True)))
+                total = b.let("total", weighted(weights, row, columns + 1))
                 for column in b.vector(columns):
-                    terms = (at(x, row, column) * w for x, w in zip(parts, weights, strict=True))
-                    b.store(self._outputs.at(row, column), sum(terms))
+                    b.store(self._outputs.at(row, column), weighted(weights, row, column))
                 for _ in b.vector(elem):
                     b.store(self._sums[row * lanes + elem], select(elem.equals(0), total, 0))
             self._finish()

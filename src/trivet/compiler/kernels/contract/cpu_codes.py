@@ -43,8 +43,8 @@ def _centred(word: Expr, bits: int, number: int, zero: Expr, whole: bool) -> Exp
     """
     upper, shift = divmod(number * bits, 16)
     half, exponent = (word >> 16 if upper else word) | 0xFFFF0000, 23 - shift
-    biased = bitcast(half & ((127 + exponent) << 23 | (2**bits - 1) << shift), F32)
-    return biased - (zero + 2**exponent) if whole else biased - 2**exponent - zero
+    biased = bitcast(half & ((127 + exponent) << 23 | ((1 << bits) - 1) << shift), F32)
+    return biased - (zero + (1 << exponent)) if whole else biased - (1 << exponent) - zero
 
 
 def _is_whole(zero: Expr) -> bool:
