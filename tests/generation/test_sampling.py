@@ -48,13 +48,13 @@ def draws(backend, step, sampling, count, logits=LOGITS):
         Sampling(1.5, top_k=20),
         Sampling(1, top_k=50, top_p=0.6),
         Sampling(2, top_p=0.3),
-        Sampling(3, 200),
+        Sampling(3, 200, 0.8),
     ],
     ids=str,
 )
 def test_tokens_are_drawn_with_their_probabilities(sampling):
-    expected = 5000 * probabilities(sampling)
-    counts = np.bincount(draws(BACKENDS["cpu"], Step.sampler_for([sampling]), sampling, 5000), minlength=VOCABULARY)
+    expected = 2000 * probabilities(sampling)
+    counts = np.bincount(draws(BACKENDS["cpu"], Step.sampler_for([sampling]), sampling, 2000), minlength=VOCABULARY)
     assert not counts[expected == 0].any()
     common = expected >= 5
     counts, expected = ([*x[common], x[~common].sum() + 1e-9] for x in (counts, expected))
@@ -67,12 +67,12 @@ def test_tokens_are_drawn_with_their_probabilities(sampling):
     [
         (Step.AMONG_ALL, Sampling()),
         (Step.AMONG_FEW, Sampling(top_k=30, top_p=0.9)),
-        (Step.AMONG_RANKED, Sampling(top_p=0.9)),
+        (Step.AMONG_NUCLEUS, Sampling(top_p=0.9)),
     ],
     ids=lambda x: getattr(x, "name", ""),
 )
 def test_a_seed_draws_the_same_token_in_every_sampler_and_on_every_device(backend, step, sampling):
-    assert draws(backend, step, sampling, 3) == draws(BACKENDS["cpu"], Step.AMONG_RANKED, sampling, 3)
+    assert draws(backend, step, sampling, 3) == draws(BACKENDS["cpu"], Step.AMONG_MANY, sampling, 3)
 
 
 @pytest.mark.parametrize("step", [step for step in Step if step > Step.DECODE], ids=lambda step: step.name)

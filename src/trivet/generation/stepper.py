@@ -115,8 +115,9 @@ class Stepper:
 
     def prepare(self, samplings: Collection[Sampling]) -> None:
         samplers = {Step.sampler_for([each]) for each in samplings} or {step for step in Step if step > Step.DECODE}
-        for step, batched in itertools.product([Step.DECODE, *samplers], {False, self.capacity.slots > 1}):
-            self._require(step, batched=batched)
+        self._require(Step.DECODE, batched=self.capacity.slots > 1)
+        for step in samplers:
+            self._require(step)
 
     def prefill(self, slot: int, start: int, chunk: list[int]) -> bool:
         """Run a chunk of a prompt that is not its last."""
@@ -173,10 +174,10 @@ class Stepper:
         return self.capacity.feeds(Step.PREFILL, [slot], chunk, start)
 
     def _feeds(self, step: Step, slots: list[int], past: int = 0) -> Arrays:
-        self._require(step, batched=len(slots) > 1)
+        self._require(step, batched=step is Step.DECODE and len(slots) > 1)
         return self.capacity.feeds(step, slots, [], past)
 
-    def _require(self, step: Step, *, batched: bool) -> None:
+    def _require(self, step: Step, *, batched: bool = False) -> None:
         if (step, batched) not in self._loaded:
             self._load(step, batched=batched)
 

@@ -56,9 +56,10 @@ class Step(IntEnum):
     PREFILL = 0
     DECODE = 1
     GREEDY = 2
-    AMONG_FEW = 3
-    AMONG_RANKED = 4
-    AMONG_ALL = 5  # It can't truncate, and so ranks nothing.
+    AMONG_ALL = 3  # It takes neither `top_k` nor `top_p`.
+    AMONG_FEW = 4  # It needs a `top_k` of up to `FEW`.
+    AMONG_NUCLEUS = 5  # It takes no `top_k`.
+    AMONG_MANY = 6
 
     @staticmethod
     def sampler_for(samplings: list[Sampling]) -> Step:
@@ -68,7 +69,9 @@ class Step(IntEnum):
             return Step.GREEDY
         if all(0 < each.top_k <= FEW for each in drawing):
             return Step.AMONG_FEW
-        return Step.AMONG_RANKED if any(each.top_k or each.top_p < 1 for each in drawing) else Step.AMONG_ALL
+        if any(each.top_k for each in drawing):
+            return Step.AMONG_MANY
+        return Step.AMONG_NUCLEUS if any(each.top_p < 1 for each in drawing) else Step.AMONG_ALL
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,8 @@ class Capacity:
         return {spec.name: np.array(array, spec.dtype) for spec, array in zip(INPUTS, arrays, strict=True)}
 
     def variant(self, step: Step, backend: str, *, batched: bool) -> Variant:
-        """What to compile for a step of one row or, if it is `batched`, of any number."""
+        """What to compile for a step of one row or, if it is `batched`, of any number. A sampler always is."""
+        batched |= step > Step.DECODE
         ranges = {"slots": (1, self.slots if batched else 1), "chunk": (0, 0), "past": (0, 0)}
         if step is Step.PREFILL:
             ranges["chunk"] = 1, self.chunk(backend)
@@ -104,5 +108,5 @@ class Capacity:
 
     def variants(self, backend: str) -> list[Variant]:
         """All that an artifact needs. The first has the largest arena, which the others then share."""
-        batched = [self.variant(step, backend, batched=True) for step in Step if step and self.slots > 1]
+        batched = [self.variant(Step.DECODE, backend, batched=True)] * (self.slots > 1)
         return [*(self.variant(step, backend, batched=False) for step in Step), *batched]
