@@ -23,7 +23,7 @@ from trivet.compiler.graph.passes.precision import (
     mark_keep_fp32,
     to_half,
 )
-from trivet.compiler.graph.passes.quantised import compute_on_codes
+from trivet.compiler.graph.passes.quantised import compute_on_codes, load_repeated_scales
 from trivet.compiler.graph.passes.recognise import recognise
 from trivet.compiler.graph.passes.scales import fold_scales
 from trivet.compiler.graph.passes.short_products import reduce_short_products
@@ -53,6 +53,7 @@ def run_passes(graph: Graph, target: Target, precision: str | None, keep_fp32: C
         graph = to_half(graph, half)
     elif precision == "tf32":
         allow_tf32(graph)
+    graph = load_repeated_scales(graph)
     if target.is_cpu:
         graph = pack_panels(graph, target)
     else:
