@@ -14,6 +14,8 @@ import sys
 import time
 
 import aiohttp
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.language import common, shapes
 
@@ -38,14 +40,28 @@ async def complete(session, request):
     return json.loads(usage.removeprefix(b"data: "))["usage"]["completion_tokens"]
 
 
+async def steps(session):
+    """The server's count of decoding steps, and the sums of their rows and of their seconds."""
+    async with session.get("/metrics") as response:
+        families = text_string_to_metric_families(await response.text())
+    samples = {sample.name: sample.value for family in families for sample in family.samples}
+    return np.array([samples[f"trivet_batch_{name}"] for name in ("rows_count", "rows_sum", "seconds_sum")])
+
+
 async def throughput(url, clients, rounds, requests):
+    """Tokens a second, and a description of the steps that made them."""
+
     async def client(own):
         return sum([await complete(session, request) for request in own])
 
     work = [list(itertools.islice(requests, rounds)) for _ in range(clients)]
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        started = time.perf_counter()
-        return sum(await asyncio.gather(*map(client, work))) / (time.perf_counter() - started)
+        before, started = await steps(session), time.perf_counter()
+        tokens = sum(await asyncio.gather(*map(client, work)))
+        seconds = time.perf_counter() - started
+        count, rows, decoding = await steps(session) - before
+    share = f"{decoding / seconds:.0%} of the time"
+    return tokens / seconds, f"steps of {rows / count:.1f} rows and {1e3 * decoding / count:.2f} ms took {share}"
 
 
 def main(arguments=None):
@@ -69,9 +85,12 @@ def main(arguments=None):
         for label, sampling in ("greedy", dict(temperature=0)), ("top-k 40", dict(temperature=0.8, top_k=40)):
             requests = (settings | sampling | {"prompt": prompt} for prompt in prompts)
             asyncio.run(throughput(url, options.clients, 1, requests))  # It is not counted.
-            one, many = (asyncio.run(throughput(url, n, options.rounds, requests)) for n in (1, options.clients))
-            print(f"{options.shape}, {label}: 1 client {one:,.0f} tokens/s, ", end="")
-            print(f"{options.clients} clients {many:,.0f}, {many / one:.1f}x", flush=True)
+            print(f"{options.shape}, {label}")
+            results = {n: asyncio.run(throughput(url, n, options.rounds, requests)) for n in (1, options.clients)}
+            for n, (speed, detail) in results.items():
+                print(
+                    f"  {n:>3} at once: {speed:>7,.0f} tokens/s, {speed / results[1][0]:>4.1f}x; {detail}", flush=True
+                )
 
 
 if __name__ == "__main__":
