@@ -68,7 +68,11 @@ class Gemv(GemvSchedule):
                 sums.accumulate()
                 for following in tile.next_round():
                     sums.load(following)
-            if rounds > 1:
+                if (
+                    rounds > 1 and target.subgroup_ops
+                ):  # Without it, compilers put off all the loads to the round's end.
+                    b.barrier("subgroup")
+            if rounds > 1 and not target.subgroup_ops:
                 b.barrier("subgroup")
         sums.finish()
         b.barrier()

@@ -1,34 +1,62 @@
-"""The coefficients of the matrix-vector mainloop's cost model, in the terms of `costs.py`."""
+"""The coefficients of the matrix-vector mainloop's cost model, in the terms of `costs.py`.
+
+They are fitted to chains of dependent layers on an H200. The other mainloops' models flatter them where there are few
+rows, so these are for a clock of only 1.15 GHz, which puts the crossings where they were measured.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemvCosts:
-    # What a subgroup issues, in instructions. The first six are for each weight that a lane holds.
-    unit_ops: float = 0.5
-    unit_unpack_ops: float = 2
-    scalar_ops: float = 1
+    """The defaults are for a chip with dependent launch."""
+
+    # The cycles for which a subgroup holds its scheduler. The first six are for each weight that a lane loads.
+    unit_ops: float = 1.4
+    unit_unpack_ops: float = 0.86
+    scalar_ops: float = 0.7
     scalar_unpack_ops: float = 1.5
-    fma_ops: float = 1.1  # This and the next are for each row.
-    scalar_input_ops: float = 1
-    input_ops: float = 2  # For each element of the rows that a lane stages.
-    round_ops: float = 40
-    subgroup_ops: float = 150
-    workgroup_cycles: float = 100
+    fma_ops: float = 0.8  # This and the next are for each row.
+    scalar_input_ops: float = 0.7
+    input_ops: float = 1.9  # For each element of the rows that a lane stages.
+    round_ops: float = 8.7
+    subgroup_ops: float = 94
+    workgroup_cycles: float = 30
     # Bandwidth.
-    processor_bytes_per_cycle: float = 60
-    dram_bytes_per_cycle: float = 2500  # Of the whole chip.
-    # Latency.
-    global_latency: float = 1000
-    op_latency: float = 2
-    norm_latency: float = 150
-    slice_latency: float = 8
-    workgroup_latency: float = 600
-    hidden_latency: float = 1  # That of the loads which are issued before the previous kernel ends.
-    exposed_launch_cycles: float = 1
-    prologue_cycles: float = 1800
+    processor_bytes_per_cycle: float = 150
+    line_overhead_bytes: float = 8.4  # What a subgroup loads of one line costs as much as this many more bytes.
+    dram_bytes_per_cycle: float = 3600  # Of the whole chip.
+    # The life of a workgroup.
+    global_latency: float = 850
+    hidden_latency: float = 530  # What the first round saves of that, by loading before the previous kernel ends.
+    op_latency: float = 1.7
+    statistic_latency: float = 29  # For each element of the rows that a lane adds up.
+    slice_latency: float = 7.1
+    workgroup_latency: float = 290
+    # The whole launch.
+    prologue_cycles: float = 1200
+    ragged_wave_share: float = 0.75  # What the empty part of the last wave costs, over what it would if it were full.
+    tail_share: float = 0.078  # Of a wave's time, by which its slowest workgroup lags.
+    crowding_cycles: float = 85  # If it leaves no room for the next kernel to start.
 
 
-GEMV = GemvCosts()
-GEMV_WITH_DEPENDENT_LAUNCH = GemvCosts(hidden_latency=800, exposed_launch_cycles=600)
+GEMV_WITH_DEPENDENT_LAUNCH = GemvCosts()
+GEMV = GemvCosts(
+    scalar_ops=1.4,
+    scalar_unpack_ops=0.38,
+    fma_ops=2.3,
+    scalar_input_ops=0.46,
+    input_ops=0.82,
+    subgroup_ops=10,
+    workgroup_cycles=10,
+    processor_bytes_per_cycle=210,
+    line_overhead_bytes=280,
+    dram_bytes_per_cycle=4600,
+    global_latency=400,
+    hidden_latency=140,
+    op_latency=1.2,
+    statistic_latency=46,
+    prologue_cycles=2000,
+    tail_share=0.011,
+    crowding_cycles=990,
+)

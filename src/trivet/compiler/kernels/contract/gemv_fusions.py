@@ -21,8 +21,13 @@ class GemvFusions:
     halves: tuple[Weights, ...] = ()  # If the second operand is two matrices, each of them. Each is one run.
 
     @property
+    def statistics(self) -> int:
+        """How many sums the norm takes over each row."""
+        return 1 + self.norm.centre if self.norm else 0
+
+    @property
     def traits(self) -> tuple[int, ...]:
-        return (1 + self.norm.centre if self.norm else 0, self.distance, len(self.halves)) if self else ()
+        return (self.statistics, self.distance, len(self.halves)) if self else ()
 
     def __bool__(self) -> bool:
         return bool(self.norm or self.distance)

@@ -11,7 +11,7 @@ from trivet.compiler.ir.builder import SHARED_ALIGNMENT
 from trivet.compiler.kernels.contract.gemv_costs import GEMV, GEMV_WITH_DEPENDENT_LAUNCH, GemvCosts
 from trivet.compiler.kernels.contract.gemv_weights import VECTOR_BYTES, WeightStream
 from trivet.compiler.kernels.contract.problem import ContractProblem
-from trivet.compiler.kernels.occupancy import REGISTER_FILE, RESERVED_SHARED_BYTES
+from trivet.compiler.kernels.occupancy import REGISTER_FILE, RESERVED_SHARED_BYTES, SCHEDULERS
 from trivet.compiler.kernels.problem import Mainloop, powers_of_two
 from trivet.compiler.kernels.vectors import is_weight
 from trivet.targets import MatrixUnit, Target
@@ -99,7 +99,7 @@ class GemvSchedule(Mainloop[ContractProblem]):
 
     def _shared_bytes(self, problem: ContractProblem, target: Target, t: Tiling) -> int:
         rows, sums = self.subgroups * t.row_pitch * t.staged.itemsize, t.slices * t.sums_pitch * 4
-        statistics = 1 + 2 * self.block_m * target.subgroup_ops if problem.fusions.norm else 0
+        statistics = problem.fusions.statistics * (self.block_m if target.subgroup_ops else 1)
         return self.block_m * (rows + sums) + statistics * 4 * self.subgroups * target.subgroup + 5 * SHARED_ALIGNMENT
 
     def _registers(self, problem: ContractProblem, target: Target, stream: WeightStream, t: Tiling) -> float:
@@ -149,34 +149,42 @@ class GemvSchedule(Mainloop[ContractProblem]):
         (batch, m, n, k), (stream, *_) = problem.shape, streams_of(problem, target)
         t, threads = self.tiling(problem, target, stream), self.subgroups * target.subgroup
         workgroups = batch * ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
-        shared_bytes = self._shared_bytes(problem, target, t) + RESERVED_SHARED_BYTES
-        share = max(  # Of a processor, for one workgroup.
+        share = self._share_of_processor(problem, target, stream, t)
+        resident, busiest = max(1, int(1 / share)), ceil_div(workgroups, target.processors)
+        inputs, statistics = self._inputs_per_lane(target, t), problem.fusions.statistics
+
+        issued = t.lines * self.stages * stream.per_vector * self._ops_per_weight(stream, t, c)  # In each round.
+        issued += inputs * (1 + statistics) * c.input_ops + c.round_ops
+        together = min(busiest, resident)
+        per_scheduler = ceil_div(self.subgroups * together, SCHEDULERS) / together
+        issuing = busiest * (per_scheduler * (t.rounds * issued + c.subgroup_ops) + c.workgroup_cycles)
+
+        weight_bytes = stream.itemsize * (1 + c.line_overhead_bytes / (self.lanes_k * VECTOR_BYTES))
+        input_bytes = min(m, self.block_m) * problem.dtype.itemsize * (1 + statistics)
+        loading = busiest * k * (self.block_n * weight_bytes + input_bytes) / c.processor_bytes_per_cycle
+        streaming = batch * n * k * stream.itemsize / c.dram_bytes_per_cycle
+
+        one_round = c.global_latency + issued * c.op_latency + statistics * inputs * c.statistic_latency
+        finishing = t.slices * ceil_div(self.block_m * self.block_n, 2 * threads) * c.slice_latency
+        waves = max(1, workgroups / (resident * target.processors))
+        waves += min(1, c.ragged_wave_share) * (math.ceil(waves) - waves)
+        hidden = min(c.hidden_latency, c.global_latency)
+        waiting = waves * (t.rounds * one_round + finishing + c.workgroup_latency) - hidden
+
+        busy = math.pow(issuing**3 + loading**3 + streaming**3 + waiting**3, 1 / 3)
+        tail = busy / waves * (1 - 1 / t.rounds) * c.tail_share
+        return c.prologue_cycles + busy + tail + min(1, busiest * share) ** 2 * c.crowding_cycles
+
+    def _share_of_processor(self, problem: ContractProblem, target: Target, stream: WeightStream, t: Tiling) -> float:
+        threads, shared_bytes = self.subgroups * target.subgroup, self._shared_bytes(problem, target, t)
+        return max(
             threads * self._registers(problem, target, stream, t) / REGISTER_FILE,
-            shared_bytes / (target.shared_bytes * target.workgroups_per_processor),
+            (shared_bytes + RESERVED_SHARED_BYTES) / (target.shared_bytes * target.workgroups_per_processor),
             threads / _PROCESSOR_THREADS,
         )
-        resident, busiest = max(1, int(1 / share)), ceil_div(workgroups, target.processors)
-        passes = 1 + (1 + norm.centre if (norm := problem.fusions.norm) else 0)
 
-        # What a subgroup issues in a round.
-        weights = t.lines * self.stages * stream.per_vector
+    def _ops_per_weight(self, stream: WeightStream, t: Tiling, c: GemvCosts) -> float:
         if t.unit:
-            ops = c.unit_unpack_ops * bool(problem.packed) + c.unit_ops * ceil_div(self.block_m, t.unit.n)
-        else:
-            ops = c.scalar_unpack_ops * bool(problem.packed) + c.scalar_ops
-            ops += self.block_m * (c.fma_ops + c.scalar_input_ops / t.lines)
-        issued = weights * ops + self._inputs_per_lane(target, t) * passes * c.input_ops + c.round_ops
-        issuing = busiest * (self.subgroups * (t.rounds * issued + c.subgroup_ops) / 4 + c.workgroup_cycles)
-
-        input_bytes = min(m, self.block_m) * problem.dtype.itemsize * passes
-        loading = busiest * k * (self.block_n * stream.bytes_per_weight + input_bytes) / c.processor_bytes_per_cycle
-        streaming = batch * n * k * stream.bytes_per_weight / c.dram_bytes_per_cycle
-
-        finishing = t.slices * ceil_div(self.block_m * self.block_n, 2 * threads) * c.slice_latency
-        life = t.rounds * (c.global_latency + issued * c.op_latency + (passes - 1) * c.norm_latency) + finishing
-        waiting = max(1, workgroups / (resident * target.processors)) * (life + c.workgroup_latency) - c.hidden_latency
-        crowding = (
-            c.exposed_launch_cycles * min(1, busiest * share) ** 2
-        )  # The next kernel starts early if it has room.
-        bounds = issuing, loading, streaming, max(waiting, 1)
-        return c.prologue_cycles + crowding + math.pow(sum(x**3 for x in bounds), 1 / 3)
+            return c.unit_unpack_ops * stream.is_packed + c.unit_ops * ceil_div(self.block_m, t.unit.n)
+        multiplying = self.block_m * (c.fma_ops + c.scalar_input_ops / t.lines)
+        return c.scalar_unpack_ops * stream.is_packed + c.scalar_ops + multiplying

@@ -36,6 +36,7 @@ from trivet.targets import Target
 
 VECTOR_BYTES = 16
 _WORDS = VECTOR_BYTES // 4
+_EXPONENT_BITS = 0xFF << 23
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class WeightStream(ABC):
     per_vector: int  # Weights.
     per_piece: int
     registers: float  # For each vector in flight.
-    bytes_per_weight: float
+    itemsize: float  # With its share of a scale and a zero point.
+    is_packed = False
 
     @staticmethod
     @functools.lru_cache(maxsize=64)  # A cost model asks for each of a problem's schedules.
@@ -88,7 +90,7 @@ class _Plain(WeightStream):
     def __init__(self, load: LoadFunction, dtype: DType) -> None:
         self._load, self._dtype = load, dtype
         self.per_vector = self.per_piece = VECTOR_BYTES // dtype.itemsize
-        self.registers, self.bytes_per_weight = _WORDS, dtype.itemsize
+        self.registers, self.itemsize = _WORDS, dtype.itemsize
 
     def is_vectorised(self, target: Target) -> bool:
         (matrix, column, k), count = self._load.parameters, self.per_vector
@@ -114,6 +116,8 @@ class _Plain(WeightStream):
 class _Packed(WeightStream):
     """A piece is a word. Its codes come in *runs*, which are adjacent along K."""
 
+    is_packed = True
+
     def __init__(self, operand: PackedOperand, dtype: DType) -> None:
         self._operand, self._layout, self._dtype = operand, operand.layout, dtype
         self.per_piece, self._runs = self._layout.per_word, self._layout.fields
@@ -121,7 +125,7 @@ class _Packed(WeightStream):
         self._blocks = max(1, self._layout.lanes * self.per_piece // operand.block)  # That a word has codes of.
         tables = 1 + (not operand.symmetric)
         self.registers = _WORDS + tables * max(1, self._layout.lanes * self.per_vector // operand.block // 2)
-        self.bytes_per_weight = operand.itemsize
+        self.itemsize = operand.itemsize
 
     def order(self, k: Expr) -> Expr:
         (word, shift), bits, run = self._layout.locate(k), self._layout.bits, self._layout.run
@@ -175,5 +179,5 @@ def _centred(word: Expr, shift: int, bits: int, zero: Expr) -> Expr:
     """A code less its zero point. It is masked into the fraction of a float in which its lowest bit is worth one."""
     word, shift = word >> shift // 16 * 16 if shift >= 16 else word, shift % 16
     exponent = 23 - shift
-    biased = bitcast(word & ((1 << bits) - 1 << shift) | (127 + exponent) << 23, F32)
+    biased = bitcast((word | _EXPONENT_BITS) & ((127 + exponent) << 23 | (1 << bits) - 1 << shift), F32)
     return biased - 2.0**exponent - zero if as_integer(zero) is None else biased - (zero + 2.0**exponent)
