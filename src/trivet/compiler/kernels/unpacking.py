@@ -2,9 +2,11 @@
 
 One `lop3` masks two codes into the fractions of two halves, whose exponent makes the last place worth one. A fused
 multiply-add then removes that exponent and the zero point exactly. The method is FasterTransformer's and Marlin's.
+
+CUDA has these primitives, and so has SPIR-V for fp16 on a device with cooperative matrices.
 """
 
-from trivet.compiler.graph.ops.packed import CodeLayout, as_integer, centred
+from trivet.compiler.graph.ops.packed import CodeLayout, as_integer, dequantised
 from trivet.compiler.ir import BF16, F16, F32, U32, Const, DType, Expr, apply, bitcast
 
 _FRACTION_BITS = {F16: 10, BF16: 7}
@@ -15,7 +17,7 @@ _BOTH = 0x10001  # Times 16 bits, it gives a word with those in each half.
 def unpack_pair(
     layout: CodeLayout, dtype: DType, word: Expr, field: int, zero: Expr, scale: Expr | None = None
 ) -> Expr:
-    """A field's two codes, less the zero point and times any scale, as a word of two halves. Only CUDA prints it."""
+    """A field's two codes, less the zero point and times any scale, as a word of two halves."""
     fraction, start = _FRACTION_BITS[dtype], field * layout.bits
     if layout.bits > fraction or not (scale is None or _is_exact(scale, dtype)):
         return _through_floats(layout, dtype, word >> start, zero, Const(1, F32) if scale is None else scale)
@@ -38,7 +40,7 @@ def unpack_pair(
 
 def _through_floats(layout: CodeLayout, dtype: DType, word: Expr, zero: Expr, scale: Expr) -> Expr:
     """For codes or scales that the halves can't hold."""
-    low, high = (centred(half & (1 << layout.bits) - 1, zero) * scale for half in (word, word >> 16))
+    low, high = (dequantised(half & (1 << layout.bits) - 1, zero, scale) for half in (word, word >> 16))
     return _bits(low, dtype) | _bits(high, dtype) << 16
 
 

@@ -81,13 +81,17 @@ class Unpack(Inlinable):
         scale, zero = (read(x, (row, k // self.block)).to(F32) for x in parameters)
         if self.floats:
             return (bitcast(code.to(DType.U8), self.floats).to(F32) - zero) * scale
-        return centred(code, zero) * scale
+        return dequantised(code, zero, scale)
 
 
-def centred(code: Expr, zero: Expr) -> Expr:
-    """A code less its zero point. It is put in the fraction of a float, since a GPU converts integers slowly."""
-    biased = bitcast(code | bitcast(Const(_BIAS, F32), U32), F32)
-    return biased - _BIAS - zero if as_integer(zero) is None else biased - (zero + _BIAS)
+def dequantised(code: Expr, zero: Expr, scale: Expr) -> Expr:
+    """A GPU converts integers slowly, so the code is put in the fraction of a float where that is safe.
+
+    A Vulkan driver may regroup constants, which would round a fractional zero point or a product with the bias.
+    """
+    if as_integer(zero) is None or isinstance(scale, Const):
+        return (code.to(F32) - zero) * scale
+    return (bitcast(code | bitcast(Const(_BIAS, F32), U32), F32) - (zero + _BIAS)) * scale
 
 
 def as_integer(zero: Expr) -> Expr | None:

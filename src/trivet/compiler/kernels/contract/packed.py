@@ -1,9 +1,10 @@
 """A second operand of packed codes, for the mainloops that unpack whole words of it."""
 
+import functools
 from dataclasses import dataclass
 
 from trivet.compiler.graph import ops
-from trivet.compiler.ir import Const, DType, loads
+from trivet.compiler.ir import Const, DType, Load, loads
 from trivet.compiler.kernels.problem import LoadFunction
 
 _LEAST_BLOCK = 16  # One step of a matrix unit.
@@ -31,6 +32,11 @@ class PackedOperand:
         """Whether all its blocks have one zero point."""
         return isinstance(self.zeros.value, Const)
 
+    @functools.cached_property
+    def tables(self) -> list[Load]:
+        """What its zero points and scales are loaded from. A constant needs no load."""
+        return loads(self.zeros.value, self.scales.value)
+
     @property
     def traits(self) -> tuple[int, ...]:
         return self.layout.bits, self.block
@@ -38,5 +44,4 @@ class PackedOperand:
     @property
     def itemsize(self) -> float:
         """The bytes of an element, with its share of a scale and a zero point."""
-        parameters = sum(load.dtype.itemsize for load in loads(self.scales.value, self.zeros.value))
-        return self.layout.bits / 8 + parameters / self.block
+        return self.layout.bits / 8 + sum(load.dtype.itemsize for load in self.tables) / self.block

@@ -9,11 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from trivet.compiler.ir import F32, U32, Const, Expr, Load, Var, ceil_div, loads, round_up, substitute
+from trivet.compiler.ir import F32, U32, Const, Expr, Load, Var, ceil_div, round_up, substitute
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.kernels.contract.multistage import MultistageGemm
 from trivet.compiler.kernels.contract.multistage_schedule import splits
-from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
 from trivet.compiler.kernels.mma import RegisterMma, TiledMma
 from trivet.compiler.kernels.problem import LoadFunction, tile_sizes
@@ -48,27 +47,29 @@ class UnpackingMultistageGemm(MultistageGemm):
                         yield s
 
     def _fits(self, problem: ContractProblem, target: Target) -> bool:
-        layouts = [layout for layout, _ in self.operands(problem, target)]
-        nbytes = sum(round_up(self.stages * x.nbytes, layouts[0].alignment) for x in layouts)
-        return nbytes + SHARED_ALIGNMENT <= target.shared_bytes and self.splits_fit(
-            GemmShape(*problem.capacities), target
-        )
+        layouts = self._layouts(problem, target)
+        nbytes = sum(round_up(self.stages * x.nbytes, layouts[0].alignment) for x in layouts) + SHARED_ALIGNMENT
+        return nbytes <= target.shared_bytes and self.splits_fit(GemmShape(*problem.capacities), target)
 
-    def operands(self, problem: ContractProblem, target: Target) -> list[tuple[TileLayout, LoadFunction]]:
+    def _layouts(self, problem: ContractProblem, target: Target) -> list[TileLayout]:
         """After the first operand come the words, and then what the zero points and scales are loaded from."""
         assert problem.packed is not None
-        (lhs, _), packed = super().operands(problem, target), problem.packed
+        config, packed = self.config(problem, target), problem.packed
+        lhs = config.lhs(self.block_m, self.block_k, transposed=problem.transposed[0])
         words = TileLayout(target, U32, self.block_n, self.block_k // packed.layout.per_word)
         blocks = ceil_div(self.block_k, packed.block)
-        matrix, column, block = packed.scales.parameters
-        part = Var("part", ceil_div(problem.shape.k, self.block_k // blocks), depth=block.depth)
-        by_parts = {block: part * (self.block_k // blocks) // packed.block}  # A long block is loaded for each step.
-        tables = (LoadFunction((matrix, column, part), substitute(x, by_parts)) for x in _tables(packed))
-        return [
-            lhs,
-            (words, packed.words),
-            *((TileLayout(target, x.value.dtype, self.block_n, blocks), x) for x in tables),
-        ]
+        tables = (TileLayout(target, x.dtype, self.block_n, blocks) for x in packed.tables)
+        return [config.swizzled(lhs), config.swizzled(words), *tables]
+
+    def operands(self, problem: ContractProblem, target: Target) -> list[tuple[TileLayout, LoadFunction]]:
+        """A block that is longer than a step has its scale loaded for each."""
+        assert problem.packed is not None
+        packed, (matrix, column, block) = problem.packed, problem.packed.scales.parameters
+        length = min(packed.block, self.block_k)
+        part = Var("part", ceil_div(problem.shape.k, length), depth=block.depth)
+        by_parts = {block: part * length // packed.block}
+        tables = (LoadFunction((matrix, column, part), substitute(x, by_parts)) for x in packed.tables)
+        return list(zip(self._layouts(problem, target), (problem.lhs, packed.words, *tables), strict=True))
 
     def mainloop(
         self, b: Builder, problem: ContractProblem, mma: TiledMma, pipeline: MultistagePipeline, tiles: Sequence[Tile]
@@ -98,7 +99,7 @@ class UnpackingMultistageGemm(MultistageGemm):
             firsts = [held(x, x.layout.block_k, Const(0), b.var("elem", x.layout.block_k)) for x in tables]
             for k in range(0, self.block_k, unit.k):
                 starts = range(k, k + unit.k, layout.lanes * layout.run)
-                at = {x: _after(first, k // packed.block) for x, first in zip(_tables(packed), firsts, strict=True)}
+                at = {x: _after(first, k // packed.block) for x, first in zip(packed.tables, firsts, strict=True)}
                 zero, scale = (substitute(x.value, dict[Expr, Expr](at)).to(F32) for x in (packed.zeros, packed.scales))
                 fragments = b.private("fragments", U32, fragment.capacity * len(starts))
                 for _ in b.unrolled(fragment):
@@ -107,10 +108,6 @@ class UnpackingMultistageGemm(MultistageGemm):
                         pair = unpack_pair(layout, problem.dtype, _after(words, word), field, zero, scale)
                         b.store(fragments[fragment * len(starts) + number], pair)
                 mma.accumulate_fragments(lhs, Const(k), fragments)
-
-
-def _tables(packed: PackedOperand) -> list[Load]:
-    return loads(packed.zeros.value, packed.scales.value)
 
 
 def _after(first: Load, count: int) -> Load:
