@@ -103,7 +103,7 @@ class ContractProblem(MainloopProblem):
 
         The plain one's are listed all the same where a tuning record of the first release may name one.
         """
-        conv, gemm, gemv, patch, *hopper, tf32x3, multistage = (
+        conv, gemm, gemv, patch, *hopper, unpacking, tf32x3, multistage = (
             mainloop.space(self, target) for mainloop in self.mainloops
         )
         if target.is_cpu:
@@ -111,6 +111,8 @@ class ContractProblem(MainloopProblem):
         if self.fusions:
             return list(gemv)
         patches, warp_specialized = list(patch), list(itertools.chain(*hopper))
+        if self.packed and (in_registers := warp_specialized or list(unpacking)):
+            return [*in_registers, *gemv]
         beaten = (patches and self.converts_pixels) or (warp_specialized and capacity(self.flops) > _SMALL_FLOPS)
         recorded = self.dtype is F32 or self._is_grouped
         portable = (multistage if recorded else ()) if beaten else (*tf32x3, *multistage)
