@@ -1,7 +1,7 @@
 """The SPIR-V instructions for each primitive, on 32-bit operands and on doubles."""
 
 from trivet.compiler.codegen.spirv.module import Id, ModuleBuilder
-from trivet.compiler.ir import BOOL, F32, F64, U32, Apply, DType, Sum
+from trivet.compiler.ir import BOOL, F16, F32, F64, U32, Apply, DType, Sum
 
 GLSL = "%glsl"
 
@@ -91,6 +91,17 @@ def primitive(module: ModuleBuilder, node: Apply, args: list[Id]) -> Id:
             return extended("PackHalf2x16", pair)
         case "unpack_half":
             return module.op("CompositeExtract", kind, extended("UnpackHalf2x16", a, module.type(F32, 2)), 0)
+        case "and_or":
+            return typed("or", typed("and", a, args[1]), b)
+        case "splat_low":
+            return typed("mul", a, module.constant(0x10001, U32))
+        case "add_f16x2" | "fma_f16x2":  # Each must be exact, so a driver may not regroup them.
+            halves = module.type(F16, 2)
+            pairs = [module.op("Bitcast", halves, each) for each in args]
+            op, *prefix = ["FAdd"] if node.op == "add_f16x2" else ["ExtInst", GLSL, "Fma"]
+            pair = module.op(op, halves, *prefix, *pairs)
+            module.decorations.append(f"OpDecorate {pair} NoContraction")
+            return module.op("Bitcast", kind, pair)
         case "pack_double":
             return module.double(a, b)
         case "low_word" | "high_word":

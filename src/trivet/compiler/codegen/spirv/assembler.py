@@ -37,10 +37,10 @@ _ENUMERANTS = _table("""
     MatrixASignedComponentsKHR=1 MatrixBSignedComponentsKHR=2 MatrixCSignedComponentsKHR=4
     MatrixResultSignedComponentsKHR=8
     Input=1 Workgroup=4 Function=7 StorageBuffer=12
-    Block=2 ArrayStride=6 BuiltIn=11 Coherent=23 NonWritable=24 Binding=33 DescriptorSet=34 Offset=35
+    Block=2 ArrayStride=6 BuiltIn=11 Coherent=23 NonWritable=24 Binding=33 DescriptorSet=34 Offset=35 NoContraction=42
     WorkgroupId=26 LocalInvocationIndex=29 SubgroupId=40 SubgroupLocalInvocationId=41
     None=0 Unroll=1 DontUnroll=2 MakePointerAvailable=8 MakePointerVisible=16 NonPrivatePointer=32
-    RoundEven=2 FAbs=4 SAbs=5 Floor=8 Ceil=9 Exp=27 Exp2=29 Sqrt=31 PackHalf2x16=58 UnpackHalf2x16=62
+    RoundEven=2 FAbs=4 SAbs=5 Floor=8 Ceil=9 Exp=27 Exp2=29 Sqrt=31 Fma=50 PackHalf2x16=58 UnpackHalf2x16=62
 """)
 
 _TOKEN = re.compile(r'"[^"]*"|\S+')

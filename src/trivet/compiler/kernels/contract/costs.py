@@ -46,21 +46,21 @@ class UnpackingCosts:
     """Of the warp-specialised mainloop for packed weights."""
 
     # A warpgroup's work.
-    wgmma_issue_cycles: float = 16  # The least that one takes.
-    unpack_cycles: float = 20  # For the fragments of one `wgmma`.
-    group_cycles: float = 8
-    step_cycles: float = 40
-    l2_bytes_per_cycle: float = 50
-    stored_elements_per_cycle: float = 12
+    wgmma_issue_cycles: float = 15  # The least that one takes.
+    unpack_cycles: float = 27  # For the fragments of one `wgmma`.
+    group_cycles: float = 8.2
+    step_cycles: float = 118
+    l2_bytes_per_cycle: float = 74
+    stored_elements_per_cycle: float = 9.6
     # Latency, which warpgroups hide for each other.
-    stall_ratio: float = 1.5  # How much longer a warpgroup's work takes it than it keeps the processor busy.
-    wgmma_latency: float = 40
-    tma_latency: float = 1500
+    stall_ratio: float = 1.65  # How much longer a warpgroup's work takes it than it keeps the processor busy.
+    wgmma_latency: float = 39
+    tma_latency: float = 1140
     # The whole launch.
-    dram_bytes_per_cycle: float = 2500  # Of the whole chip.
-    prologue_cycles: float = 2800
-    split_k_latency: float = 950
-    split_k_elements_per_cycle: float = 4.8
+    dram_bytes_per_cycle: float = 1740  # Of the whole chip.
+    prologue_cycles: float = 1740
+    split_k_latency: float = 1640
+    split_k_elements_per_cycle: float = 3.8
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from trivet.compiler.ir import (
+    U32,
     Expr,
     Index,
     Load,
@@ -26,6 +27,7 @@ from trivet.compiler.kernels.combine import last_to_arrive
 from trivet.compiler.kernels.contract.epilogue import Epilogue, guarded_stores, warm_scales, widest_vector
 from trivet.compiler.kernels.contract.multistage_schedule import MultistageSchedule, tile_layouts
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
+from trivet.compiler.kernels.contract.unpacking_tiles import PairCopy, pairs_of
 from trivet.compiler.kernels.mma import AccumulatorIndex, MmaConfig, RegisterMma, TiledMma
 from trivet.compiler.kernels.problem import LoadFunction
 from trivet.compiler.kernels.tiles import MultistagePipeline, Tile, TileCopy, TileLayout
@@ -62,7 +64,8 @@ class MultistageGemm(MultistageSchedule):
                 index = place(row), (k_slice * steps + step) * tile.layout.block_k + k_in_tile
                 return masked(load(matrix, *index), inside(index, (extent, load.shape[-1])))
 
-            return TileCopy(b, tile, steps, source)
+            kind = PairCopy if load.value.dtype is U32 and tile.layout.dtype.is_half else TileCopy
+            return kind(b, tile, steps, source)
 
         def stores(row: Expr, column: Expr, total: Expr) -> list[Store]:
             index = row_of(row), column_of(column)
@@ -91,7 +94,7 @@ class MultistageGemm(MultistageSchedule):
         """The tiles of a stage, and what fills each. All but the first have a row for each column of the result."""
         config = self.config(problem, target)
         lhs, rhs = tile_layouts(problem.transposed, config, self.block_m, self.block_n, self.block_k)
-        return [(lhs, problem.lhs), (rhs, problem.rhs)]
+        return [(lhs, problem.lhs), (rhs, pairs_of(problem, config) or problem.rhs)]
 
     def mainloop(
         self, b: Builder, problem: ContractProblem, mma: TiledMma, pipeline: MultistagePipeline, tiles: Sequence[Tile]

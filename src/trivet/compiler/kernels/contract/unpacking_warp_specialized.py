@@ -19,7 +19,7 @@ from trivet.compiler.kernels.contract.epilogue import converts_bare_sum
 from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.contract.warp_specialized import Consumer, Producer, WarpSpecializedGemm, Workgroup
-from trivet.compiler.kernels.contract.warp_specialized_schedule import PersistentGrid, smooth_max
+from trivet.compiler.kernels.contract.warp_specialized_schedule import CLUSTER_UTILIZATION, PersistentGrid, smooth_max
 from trivet.compiler.kernels.problem import tile_sizes
 from trivet.compiler.kernels.tiles import Tile, TileLayout
 from trivet.compiler.kernels.tma import StridedArray, TiledTmaOperand
@@ -31,6 +31,7 @@ from trivet.targets.tensor_map import SWIZZLE_BYTES
 
 _BOX_K = 64  # Of the first operand, whose boxes have the widest swizzle.
 _WGMMA_K = 16
+_GROUP_WGMMAS = 4
 _QUAD = 4  # The lanes that share a row of a fragment.
 
 
@@ -48,7 +49,7 @@ def _inputs(problem: ContractProblem) -> TiledTmaOperand | None:
 class UnpackingWarpSpecializedGemm(WarpSpecializedGemm):
     """The warpgroups share a tile's columns, and each `wgmma` spans all its rows."""
 
-    group_k: int = 32  # How much of K is unpacked, and then multiplied, at a time.
+    unpacks: bool = True  # It tells a tuning record of this loop from one of the plain one.
 
     @property
     def wgmmas_m(self) -> int:
@@ -57,6 +58,11 @@ class UnpackingWarpSpecializedGemm(WarpSpecializedGemm):
     @property
     def stage_k(self) -> int:
         return self.block_k * self.boxes_per_stage
+
+    @property
+    def group_k(self) -> int:
+        """How much of K is unpacked, and then multiplied, at a time. A stage has at least two such groups."""
+        return min(_GROUP_WGMMAS * _WGMMA_K // self.wgmmas_m, self.stage_k // 2)
 
     def stage_words(self, problem: ContractProblem) -> int:
         """Of one column."""
@@ -70,8 +76,8 @@ class UnpackingWarpSpecializedGemm(WarpSpecializedGemm):
 
     @property
     def roles(self) -> WarpRoles:
-        """Beside its sums, a thread has two groups of fragments, and the words and scales of a stage."""
-        sums, operands = self.block_m // 2, self.group_k // 2 + self.stage_k // 16
+        """Beside its sums, a thread has two groups of fragments, the words of a stage, and the scales of two."""
+        sums, operands = self.block_m // 2, self.group_k // 2 + self.stage_k // 8
         return WarpRoles(self.warpgroups * self.pingpong_sets, self.occupancy, self.wgmmas_m * (sums + operands), sums)
 
     def vector_width(self, problem: ContractProblem) -> int:
@@ -98,13 +104,11 @@ class UnpackingWarpSpecializedGemm(WarpSpecializedGemm):
 
     def _variants(self, problem: ContractProblem, target: Target) -> Iterator[Self]:
         grid, processors = self.grid(problem, target), target.processors
-        for wgmmas, group_k in itertools.product((1, 2), (32, 64, 128)):
-            if self.block_n % (WGMMA_M * wgmmas) or 2 * group_k > self.stage_k:
-                continue
-            s = replace(self, warpgroups=self.block_n // (WGMMA_M * wgmmas), group_k=group_k)
+        for wgmmas in (1, 2) if self.block_n == 4 * WGMMA_M else (1,):
+            s = replace(self, warpgroups=self.block_n // (WGMMA_M * wgmmas))
             for split_k in (2, 3, 4, 6, 8):
                 even = round_up(grid.steps, split_k) <= 1.1 * grid.steps
-                if even and grid.steps >= 2 * split_k and grid.tiles * split_k <= 4 * processors:
+                if even and grid.steps >= 2 * split_k and grid.tiles * split_k <= 3 * processors:
                     yield replace(s, split_k=split_k, occupancy=ceil_div(grid.tiles * split_k, processors))
             for occupancy, sets in (1, 1), (1, 2), (2, 1), (3, 1):
                 if (occupancy * sets - 1) * processors < grid.tiles:
@@ -127,7 +131,7 @@ class UnpackingWarpSpecializedGemm(WarpSpecializedGemm):
             busy, unpacking * c.stall_ratio + groups * c.wgmma_latency, c.tma_latency / max(s.stages - 1, 1)
         )
         storing = s.block_m * s.block_n * (1 + problem.epilogue_size[1]) / c.stored_elements_per_cycle
-        per_processor = ceil_div(grid.tiles * s.split_k, target.processors)
+        per_processor = math.ceil(grid.tiles * s.split_k / (target.processors * CLUSTER_UTILIZATION[s.split_k]))
         work = per_processor * (grid.steps * busy + storing / (s.occupancy * s.pingpong_sets))
         critical_path = ceil_div(per_processor, s.occupancy) * (grid.steps * alone + storing / s.pingpong_sets)
         reducing = (s.split_k > 1) * (c.split_k_latency + s.block_m * s.block_n / c.split_k_elements_per_cycle)

@@ -18,7 +18,7 @@ from trivet.targets.tensor_map import SWIZZLE_BYTES
 
 _MAX_STAGES = 12
 _LONG_K = 64  # Steps.
-_CLUSTER_UTILIZATION = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
+CLUSTER_UTILIZATION = {1: 1, 2: 1, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 """The share of the SMs that clusters of each size can fill, since a cluster must fit in one GPC."""
 
 
@@ -176,7 +176,7 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
         s, grid = self, self.grid(problem, target)
         outputs, boxes, tiles = s.block_m * s.block_n, s.boxes_per_stage * grid.steps, grid.tiles * s.cluster
         busy_share = min(1, tiles / target.processors)
-        per_processor = math.ceil(tiles / (target.processors * _CLUSTER_UTILIZATION[s.cluster]))
+        per_processor = math.ceil(tiles / (target.processors * CLUSTER_UTILIZATION[s.cluster]))
 
         multiplying, multiply_latency = (grid.steps * cycles for cycles in s._step_cycles(problem, c))
         box_rows = (s.block_m + s.block_n * (not s.resident_weights) / s.multicast) * boxes
