@@ -136,6 +136,17 @@ def test_ties_go_to_even_before_the_zero_point_is_added(zero):
     Case(nodes, dict(x=np.arange(-20, 20, dtype=I8)), dict(one=1.0, four=4.0, zero=I8(zero))).check(Cpu())
 
 
+def test_a_shift_that_cancels_is_not_folded():
+    x = np.float32(1e5 + np.arange(256) / 128)
+    nodes = "r = Relu(x); d = Sub(r, large); y = QuantizeLinear(d, scale)"
+    Case(nodes, dict(x=x), dict(large=1e5, scale=0.00917)).check(Cpu())
+
+
+def test_codes_of_sixteen_bits():
+    nodes = "r = Neg(x); y0 = QuantizeLinear(r, scale, zero); y1 = DequantizeLinear(y0, scale, zero)"
+    Case(nodes, dict(x=(300,)), dict(scale=2.0**-14, zero=np.uint16(30001)), 21).check(Cpu())
+
+
 def test_a_sum_past_the_digits_of_a_float_is_exact():
     x, w = np.full((2, 2051), 255, U8), np.full((2051, 3), 255, U8)
     Case("y = MatMulInteger(x, w, zero, zero)", dict(x=x), dict(w=w, zero=U8(2))).check(Cpu())

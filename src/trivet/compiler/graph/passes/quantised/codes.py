@@ -53,6 +53,11 @@ class Quantised(NamedTuple):
     def parameters(self) -> tuple[float | None, float | None]:
         return build.scalar_of(self.scale), self.zero_point
 
+    def is_like(self, other: Self) -> bool:
+        """Whether a code is known to stand for one number throughout both."""
+        known = self.is_per_tensor and None not in self.parameters
+        return known and (self.codes.dtype, self.parameters) == (other.codes.dtype, other.parameters)
+
     def with_codes(self, codes: Tensor) -> Self:
         """The same scale and zero point, which are for the whole tensor, with codes of any shape."""
         return type(self)(codes, *(build.reshape(x, (1,) * codes.rank) for x in self[1:]))

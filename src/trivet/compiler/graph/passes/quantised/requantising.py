@@ -6,41 +6,21 @@ sum does. Every rounding that the model states is kept, and an input is still di
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.fold import fold
 from trivet.compiler.graph.passes.match import operands_of, unscaled, with_scalar
-from trivet.compiler.graph.passes.quantised.codes import Quantised, moved_parameter
+from trivet.compiler.graph.passes.quantised.affine import Affine, as_affine, vector_of
+from trivet.compiler.graph.passes.quantised.codes import Quantised
 from trivet.compiler.graph.tensor import Tensor
-from trivet.compiler.ir import F32, F64, I32, DType
+from trivet.compiler.ir import F32, DType
 from trivet.compiler.ir.semantics import Array
 
-_DEEPEST = 16
-_LARGEST_SHIFT = (
-    2**11
-)  # In codes. Past this, a product's correction would lose digits as a float, and stays an integer.
+_DEEPEST = 12
+_LARGEST_SHIFT = 2**11  # In codes. A larger one cancels against its terms, which would show how it was rounded.
 _FACTORS = 2.0**-60, 2.0**60  # Within these, no factor underflows or overflows where the ops that it stands for don't.
-
-
-@dataclass(frozen=True)
-class _Affine:
-    """`shift` plus each tensor times its factor. Those have its shape, and the arrays broadcast to that."""
-
-    terms: tuple[tuple[Tensor, Array], ...]
-    shift: Array
-
-    @staticmethod
-    def of(x: Tensor) -> "_Affine":
-        return _Affine(((x, np.ones(())),), np.zeros(()))
-
-    def __mul__(self, factor: Array | float) -> "_Affine":
-        return _Affine(tuple((x, each * factor) for x, each in self.terms), self.shift * factor)
-
-    def __add__(self, other: "_Affine") -> "_Affine":
-        return _Affine(self.terms + other.terms, self.shift + other.shift)
 
 
 def folded(tensor: Tensor) -> Tensor | None:
@@ -53,7 +33,7 @@ def folded(tensor: Tensor) -> Tensor | None:
 def requantised(tensor: Tensor) -> Tensor | None:
     if not isinstance(op := tensor.op, ops.Quantize) or not op.saturate or op.to.bits > 16:
         return None
-    x, (scale, zero) = tensor.inputs[0], map(_vector, tensor.inputs[1:])
+    x, (scale, zero) = tensor.inputs[0], map(vector_of, tensor.inputs[1:])
     if scale is None or zero is None or not (scale > 0).all() or x.dtype.arithmetic is not F32:
         return None
     if isinstance(ops.base_of(x).op, ops.Input):
@@ -74,19 +54,20 @@ def requantised(tensor: Tensor) -> Tensor | None:
 
 def _codes(x: Tensor, factor: Array, zero: Array, dtype: DType, limits: tuple[int, int]) -> Tensor | None:
     with np.errstate(all="ignore"):
-        value = _affine(x, _DEEPEST, corrections=True) * factor
-        if abs(value.shift).max() > _LARGEST_SHIFT:
-            value = _affine(x, _DEEPEST, corrections=False) * factor
-    if not value.terms:
-        return None
-    sizes = np.concatenate([abs(each).ravel() for _, each in value.terms])
-    if not ((sizes == 0) | (sizes > _FACTORS[0]) & (sizes < _FACTORS[1])).all():
+        forms = (as_affine(x, _DEEPEST, corrections=corrections) * factor for corrections in (True, False))
+        value = next((x for x in forms if x.terms and abs(x.shift).max() <= _LARGEST_SHIFT), Affine.of(x) * factor)
+    factors = np.concatenate([each.ravel() for _, each in value.terms])
+    if not ((factors == 0) | (abs(factors) > _FACTORS[0]) & (abs(factors) < _FACTORS[1])).all():
         return None
     (codes, _), *others = value.terms
-    unchanged = np.allclose(sizes, 1, 0, 1e-9) and np.allclose(value.shift + zero, 0, 0, 1e-6)
-    if unchanged and not others and codes.dtype is dtype and limits == dtype.limits and value.terms[0][1].min() > 0:
+    unchanged = np.allclose(factors, 1, 0, 1e-9) and np.allclose(value.shift + zero, 0, 0, 1e-6)
+    if unchanged and not others and codes.dtype is dtype and limits == dtype.limits:
         return codes
-    late = zero % 2 if any(_makes_ties(each) for _, each in value.terms) and not dtype.is_float else np.zeros(())
+    late = np.zeros(())  # The part of the zero point that is added after rounding.
+    if dtype.bits > 8:
+        late = zero
+    elif not dtype.is_float and any(_makes_ties(each) for _, each in value.terms):
+        late = zero % 2
     operands = (each for term, its_factor in value.terms for each in (term, _constant(its_factor)))
     inputs = [_constant(late), _constant(value.shift + zero - late), *operands]
     return build.make(ops.Requantize(dtype, None if dtype.is_float else limits), inputs, x.shape, dtype)
@@ -131,14 +112,7 @@ def _rejoined(pieces: Sequence[Tensor], axis: int) -> list[Tensor]:
     joined = [pieces[0]]
     for piece in pieces[1:]:
         a, b = Quantised.of(joined[-1]), Quantised.of(piece)
-        if (
-            a
-            and b
-            and a.codes.dtype is b.codes.dtype
-            and a.parameters == b.parameters
-            and None not in a.parameters
-            and a.is_per_tensor
-        ):
+        if a and b and a.is_like(b):
             codes = build.concat([a.codes, b.codes], axis)
             if not isinstance(codes.op, ops.Concat):
                 joined[-1] = build.dequantize(*a.with_codes(codes), piece.dtype)
@@ -160,57 +134,6 @@ def _unclamped(x: Tensor) -> tuple[Tensor, float, float]:
             x, high = below, min(high, most)
         else:
             return x, low, high
-
-
-def _affine(x: Tensor, depth: int, *, corrections: bool) -> _Affine:
-    """A second term must be codes. So of all that lies before a Quantize, no more is stored than would be anyway."""
-    if (value := _vector(x)) is not None:
-        return _Affine((), value)
-    is_total = corrections and x.dtype is I32 and x.op == ops.Elementwise("add") and ops.multiplies_codes(x.inputs[0])
-    if not depth or not ((x.dtype.arithmetic is F32 and x.dtype.itemsize > 1) or is_total):
-        return _Affine.of(x)
-
-    def operand(number: int) -> _Affine | None:
-        found = _affine(x.inputs[number], depth - 1, corrections=corrections)
-        return found if all(term.shape == x.shape for term, _ in found.terms) else None
-
-    match x.op:
-        case ops.Dequantize(blocks=()):
-            scale, zero = map(_vector, x.inputs[1:])
-            if scale is not None and zero is not None:
-                return (_affine(x.inputs[0], depth - 1, corrections=corrections) + _Affine((), -zero)) * scale
-        case ops.Bijection():
-            inner = _affine(x.inputs[0], depth - 1, corrections=corrections)
-            if inner.terms and inner.terms[0][0] is not x.inputs[0]:
-                return _through(inner, x) or _Affine.of(x)
-        case ops.Elementwise("add" | "sub" as function) if (a := operand(0)) and (b := operand(1)):
-            total = a + (b if function == "add" else b * -1)
-            if 0 < len(total.terms) <= 2 and sum(term.dtype.itemsize > 1 for term, _ in total.terms) <= 1:
-                return total
-        case ops.Elementwise("mul") if (a := operand(0)) and (b := operand(1)) and bool(a.terms) != bool(b.terms):
-            return a * b.shift if a.terms else b * a.shift
-        case ops.Elementwise("div") if (a := operand(0)) and (b := operand(1)) and a.terms and not b.terms:
-            return a * (1 / b.shift) if b.shift.all() else _Affine.of(x)
-    return _Affine.of(x)
-
-
-def _through(value: _Affine, view: Tensor) -> _Affine | None:
-    arrays = []
-    for array in (value.shift, *(factor for _, factor in value.terms)):
-        ranked = build.constant(array.reshape((1,) * (view.inputs[0].rank - array.ndim) + array.shape), F64)
-        if (moved := moved_parameter(ranked, view)) is None or not isinstance(moved.op, ops.Constant):
-            return None
-        arrays.append(moved.op.compact)
-    terms = (build.make(view.op, [x], view.shape) for x, _ in value.terms)
-    return _Affine(tuple(zip(terms, arrays[1:], strict=True)), arrays[0])
-
-
-def _vector(x: Tensor) -> Array | None:
-    """Its elements, if it is a finite constant that varies along one axis at most."""
-    op = build.unrepeated(x).op if isinstance(x.op, ops.Repeat) else x.op
-    if not isinstance(op, ops.Constant) or op.count != max(op.stored, default=1):
-        return None
-    return values if np.isfinite(values := op.compact.astype(np.float64)).all() else None
 
 
 def _constant(values: Array) -> Tensor:
