@@ -6,11 +6,13 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from tests.helpers.backends import BACKENDS, Cpu
 from tests.helpers.oracle import Case, assert_close
 from tests.helpers.qdq import Qdq
 from tests.helpers.ranged import RangedCase, check_at_sizes
+from trivet.errors import ModelError
 from trivet.targets import named
 
 U8, I8 = np.uint8, np.int8
@@ -145,6 +147,15 @@ def test_a_shift_that_cancels_is_not_folded():
 def test_codes_of_sixteen_bits():
     nodes = "r = Neg(x); y0 = QuantizeLinear(r, scale, zero); y1 = DequantizeLinear(y0, scale, zero)"
     Case(nodes, dict(x=(300,)), dict(scale=2.0**-14, zero=np.uint16(30001)), 21).check(Cpu())
+
+
+def test_zero_points_that_fit_no_weight_are_refused():
+    case = Case(
+        'y = MatMulInteger(x, w, "", z)', dict(x=np.ones((2, 4), U8)), dict(w=np.ones((4, 3), U8), z=U8([1, 2, 3]))
+    )
+    case.model.graph.initializer[1].CopyFrom(numpy_helper.from_array(U8([1, 2]), "z"))
+    with pytest.raises(ModelError, match="does not broadcast"):
+        case.tasks(named("cpu"))
 
 
 def test_a_sum_past_the_digits_of_a_float_is_exact():

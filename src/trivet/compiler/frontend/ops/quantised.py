@@ -42,11 +42,11 @@ def _type(node: Node, attribute: str, default: DType) -> DType:
 
 def centred(x: Tensor, zero: Tensor | None) -> Tensor:
     """The codes less their zero points, in int32."""
-    return build.dequantize(x, build.constant(1, I32), zero)
+    return build.dequantize(x, build.constant(1, I32), zero and build.conform(zero, x.shape))
 
 
 def dequantised(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return build.dequantize(x, scale, zero, F32)
+    return build.dequantize(x, build.conform(scale, x.shape), zero and build.conform(zero, x.shape), F32)
 
 
 @lowers("QuantizeLinear")
