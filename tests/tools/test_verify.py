@@ -247,6 +247,17 @@ def test_a_fault_that_moves_codes_by_one_step_is_no_flip(finding, monkeypatch, n
     assert kind_and_node(finding(case())) == ("fault", "h")
 
 
+def test_in_halves_a_fault_is_no_flip_either(finding, monkeypatch):
+    skew(monkeypatch, "Tanh", 0.2)
+    assert kind_and_node(finding(in_qdq(np.uint8(128)), "--precision", "fp16")) == ("fault", "h")
+
+
+def test_an_overflow_is_no_flip(finding):
+    nodes = f"{OVERFLOW.replace('y =', 'n =')}; q, s, z = DynamicQuantizeLinear(n); y = DequantizeLinear(q, s, z)"
+    found = finding(Case(nodes, X, dict(**W, factor=3e4, g=(16,))), "--precision", "fp16")
+    assert (*kind_and_node(found), found["keep_fp32"]) == ("overflow", "big", ["big", "u"])
+
+
 def test_a_fault_is_found_behind_flips(finding, monkeypatch):
     skew(monkeypatch, "Tanh", 8e-5)
     skew(monkeypatch, "Mul", 1e-3)
@@ -291,7 +302,7 @@ def test_the_reference_gets_the_weights_that_quantize_rounds(verify, saving):
 def test_a_fault_is_found_behind_rounded_weights(finding, monkeypatch):
     case = Case("v = Transpose(w); t = MatMul(x, v); y = Tanh(t)", dict(x=(3, 128)), dict(w=(128, 128)))
     skew(monkeypatch, "Tanh", 0.1)
-    assert kind_and_node(finding(case, "--quantize=int4")) == ("fault", "y")
+    assert kind_and_node(finding(case, "--quantize=int4", "--precision=fp16")) == ("fault", "y")
 
 
 def test_the_reference_saturates_no_pair_of_products(verify):
