@@ -150,6 +150,13 @@ def test_a_difference_that_reaches_no_output_is_passed_over(finding, monkeypatch
     assert kind_and_node(finding(Case("a = Abs(x); b = Mul(a, a); y = Tanh(b)", X))) == ("fault", "y")
 
 
+def test_a_node_whose_first_output_is_left_out_is_checked_alone(finding, monkeypatch):
+    monkeypatch.setitem(FUNCTIONS, "tanh", FUNCTIONS["sigmoid"])
+    case = Case("t, y = RNN<hidden_size=4>(x, w, r)", dict(x=(2, 1, 4)), dict(w=(1, 4, 4), r=(1, 4, 4)))
+    case.model.graph.node[0].output[0] = ""
+    assert kind_and_node(finding(case)) == ("fault", "y")
+
+
 def test_a_fault_that_only_fusion_has(finding, monkeypatch):
     monkeypatch.setitem(FUNCTIONS, "silu", FUNCTIONS["relu"])
     case = Case("t = MatMul(x, w); s = Sigmoid(t); a = Mul(t, s); y = MatMul(a, w)", X, W)

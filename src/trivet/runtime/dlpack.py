@@ -121,8 +121,8 @@ def _array_of(source: Any) -> NDArray[Any]:
 def _type_name(tensor: DLTensor) -> str:
     """DLPack packs elements of under 8 bits, so they are not those of a plan, which take a byte each."""
     kind = _KINDS.get(tensor.code, f"DLPack type {tensor.code}:")
-    name = "packed " * (tensor.bits < 8) + _NAMES.get((tensor.code, tensor.bits), f"{kind}{tensor.bits}")
-    return name + f"x{tensor.lanes}" * (tensor.lanes != 1)
+    name: str = "packed " * (tensor.bits < 8) + _NAMES.get((tensor.code, tensor.bits), f"{kind}{tensor.bits}")
+    return name if tensor.lanes == 1 else f"{name}x{tensor.lanes}"
 
 
 def borrow(name: str, capsule: object) -> tuple[BorrowedTensor, DLDevice]:

@@ -93,6 +93,6 @@ def unpacked(data: bytes | memoryview, dtype: DType, count: int) -> Array:
     if 8 % dtype.bits:
         rows = np.unpackbits(packed, count=count * dtype.bits, bitorder="little").reshape(count, dtype.bits)
         return np.packbits(rows, axis=1, bitorder="little").reshape(-1).view(dtype.numpy)
-    fields = np.arange(256, dtype=np.uint8)[:, None] >> np.arange(0, 8, dtype.bits, np.uint8) & (1 << dtype.bits) - 1
+    fields = (np.arange(256)[:, None] >> np.arange(0, 8, dtype.bits) & (1 << dtype.bits) - 1).astype(np.uint8)
     table = fields.view(f"u{8 // dtype.bits}").reshape(-1)
     return by_rows(table.take, [packed], packed.shape, table.dtype).view(dtype.numpy)[:count]

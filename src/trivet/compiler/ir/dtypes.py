@@ -87,11 +87,16 @@ class DType(Enum):
         return least, least + (1 << self.bits) - 1
 
     @functools.cached_property
-    def largest(self) -> float:
-        """Its greatest finite value."""
+    def finfo(self) -> Any:
+        """The format of a float, as `numpy.finfo` gives it."""
         import ml_dtypes
 
-        return float(ml_dtypes.finfo(self.numpy).max) if self.is_float else self.limits[1]
+        return ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
+
+    @functools.cached_property
+    def largest(self) -> float:
+        """Its greatest finite value."""
+        return float(self.finfo.max) if self.is_float else self.limits[1]
 
     @functools.cached_property
     def is_narrow(self) -> bool:

@@ -71,10 +71,10 @@ class _Format(NamedTuple):
 
     @staticmethod
     def of(dtype: DType) -> "_Format":
-        import ml_dtypes
-
-        info, codes = ml_dtypes.finfo(dtype.numpy), (code_of(x, dtype) for x in (dtype.largest, np.inf))
-        return _Format(info.nmant, info.minexp, 1 << dtype.bits - 1, *codes, code_of(-0.0, dtype) != 0)
+        largest, overflow, negative_zero = (code_of(x, dtype) for x in (dtype.largest, np.inf, -0.0))
+        return _Format(
+            dtype.finfo.nmant, dtype.finfo.minexp, 1 << dtype.bits - 1, largest, overflow, negative_zero != 0
+        )
 
     @property
     def dropped_bits(self) -> int:

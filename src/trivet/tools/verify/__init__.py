@@ -1,6 +1,5 @@
 """Compare a model's outputs with a reference, and find the cause of any difference."""
 
-import functools
 import hashlib
 import logging
 import math
@@ -52,8 +51,8 @@ def verify(
     selected = _selected(model)
     oracle = Reference(selected, reference)
     ahead = api.ahead_of(model, feeds, max_shapes)
-    load = functools.partial(api.load, device=device, precision=precision, keep_fp32=keep_fp32, **ahead)
-    with load(model) as session:
+    options = {"precision": precision, "keep_fp32": keep_fp32, **ahead}
+    with api.load(model, device, **options) as session:
         executable, info = _fitting(session, feeds, ahead["values"]), session.device
         tensors, overflow = run_past_overflow(executable, feeds)
         actual, plan, extents = as_given(model, tensors), executable.plan, executable.extents
@@ -79,7 +78,7 @@ def verify(
         return matches(outputs, replay.run(outputs, tolerance).expected if replay.quantisers else expected, tolerance)
 
     def run(proto: onnx.ModelProto) -> Values:
-        with load(_with_data(selected, proto)) as session:
+        with api.load(_with_data(selected, proto), device, **options) as session:
             return as_given(model, run_past_overflow(_fitting(session, feeds, ahead["values"]), feeds)[0])
 
     if has_quantisers(*oracle.proto.graph.node):

@@ -16,13 +16,7 @@ from onnx import helper
 from trivet.compiler.frontend.protos import name_of, values_read
 from trivet.compiler.ir.semantics import Array
 from trivet.tools.verify.noise import Noise
-from trivet.tools.verify.quantisers import (
-    aside,
-    count_differing,
-    has_quantisers,
-    is_quantiser,
-    settle,
-)
+from trivet.tools.verify.quantisers import aside, count_differing, has_quantisers, is_quantiser, settle
 from trivet.tools.verify.reference import Reference, declared, with_outputs_of
 from trivet.tools.verify.report import Discrepancy, Values, matches
 

@@ -1,7 +1,9 @@
 """The size of the flipped roundings that can't be replayed, such as those inside a loop."""
 
 import copy
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx
@@ -49,7 +51,7 @@ def _distance(actual: Array | None, expected: Array) -> float:
     if actual is None or actual.shape != expected.shape:
         return np.inf
     if expected.dtype.kind == "U":
-        return count_differing(actual, expected) ** 0.5
+        return math.sqrt(count_differing(actual, expected))
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     differing = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
     return float(np.linalg.norm(actual[differing] - expected[differing]))
@@ -67,7 +69,11 @@ def _disturbed(proto: onnx.ModelProto, error: float, seed: int) -> onnx.ModelPro
                 noise, factor, node.input[position] = (
                     aside(f"{each}{number}") for each in ("noise", "factor", "noisy")
                 )
-                draw = {"low": 1 - error, "high": 1 + error, "seed": float(number * _DISTURBED_RUNS + seed)}
+                draw: dict[str, Any] = {
+                    "low": 1 - error,
+                    "high": 1 + error,
+                    "seed": float(number * _DISTURBED_RUNS + seed),
+                }
                 nodes += [
                     helper.make_node("RandomUniformLike", [x], [noise], dtype=TensorProto.FLOAT, **draw),
                     helper.make_node(*(("CastLike", [noise, x]) if has_halves else ("Identity", [noise])), [factor]),

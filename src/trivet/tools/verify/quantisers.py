@@ -36,16 +36,15 @@ def settle(
     oracle: Reference, node: onnx.NodeProto, known: Mapping[str, Array], own: Values, actual: Values, tolerance: float
 ) -> Values:
     """A node's `own` results in the reference, but with any `actual` code that an error of `tolerance` would give."""
-    name = node.output[0]
-    ours, theirs = actual[name], own[name]
-    if not is_quantiser(node) or ours.shape != theirs.shape:
+    if not is_quantiser(node) or any(actual[name].shape != array.shape for name, array in own.items()):
         return own
-    if all(np.array_equal(actual[each], array) for each, array in own.items()):
+    if all(np.array_equal(actual[name], array) for name, array in own.items()):
         return own
     operands = oracle.weights(node) | {each: known[each] for each in node.input if each in known}
     if node.op_type == "DynamicQuantizeLinear":
         return _settle_dynamic(node, operands[node.input[0]], own, actual, tolerance)
-    reachable = [theirs]
+    ((name, theirs),) = own.items()
+    ours, reachable = actual[name], [theirs]
     for position, moved in _moved_operands(node, operands, theirs, tolerance):
         other = copy.deepcopy(node)
         other.input[position] = aside(node.input[position])
