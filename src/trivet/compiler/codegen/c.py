@@ -5,12 +5,23 @@ from typing import ClassVar
 
 from trivet.compiler.codegen.c_family import CFamilyPrinter, bfloat_helpers
 from trivet.compiler.codegen.promotion import promote_bytes
-from trivet.compiler.ir import BF16, F16, F32, F64, I32, U32, Apply, Buffer, DType, apply, elementary, mathlib
-from trivet.compiler.ir.kernel import AtomicIncrement, ClearFragment, Fence, For, Kernel, Mma, MoveFragment, Statement
+from trivet.compiler.ir import BF16, F16, F32, F64, I32, U32, Apply, Buffer, Const, DType, apply, elementary, mathlib
+from trivet.compiler.ir.kernel import (
+    AtomicIncrement,
+    ClearFragment,
+    Copy,
+    Fence,
+    For,
+    Kernel,
+    Mma,
+    MoveFragment,
+    Statement,
+)
 from trivet.compiler.ir.simd import ConvertVector, MaskedCopy, Prefetch, TransposeBlock
 from trivet.targets import Target
 
 _INLINE = "static inline __attribute__((always_inline))"
+_MOST_UNROLLED = 16
 
 # The conversions are written in integer arithmetic without branches, so that a loop that calls them vectorises.
 _HELPERS = {
@@ -95,7 +106,14 @@ class CPrinter(CFamilyPrinter):
         return f"_Alignas({self.target.vector_bytes}) {self.type(buffer.dtype)} {buffer.name}[{buffer.size}];"
 
     def loop_hint(self, loop: For) -> str | None:
-        return "#pragma omp simd" if loop.kind == "vector" else None
+        """Unless a few copies are unrolled, the private array that they fill or empty can't stay in registers."""
+        if loop.kind == "vector":
+            return "#pragma omp simd"
+        moves = all(
+            isinstance(x, Copy) and "private" in (x.place.buffer.space, x.source.buffer.space) for x in loop.body
+        )
+        few = isinstance(loop.count, Const) and loop.var.capacity <= _MOST_UNROLLED
+        return f"#pragma GCC unroll {loop.var.capacity}" if moves and few else None
 
     def _vector(self, name: str, element: str, nbytes: int) -> str:
         return self.use(name, f"typedef {element} {name} __attribute__((vector_size({nbytes}), aligned(1)));")
