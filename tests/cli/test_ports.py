@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -100,3 +101,11 @@ def test_maps_become_a_column_for_each_key(cli):
     with Running("zip.trivet") as server:
         assert server.get("/v2/models/m")[1]["outputs"][0]["parameters"] == {"keys": [7, -1, 3]}
         assert server.post(body_of(x=X))[1]["outputs"][0]["data"] == X.ravel().tolist()
+
+
+def test_narrow_types_go_through_files_as_bytes(cli):
+    saved(model("(bfloat16[3] x) => (float8e5m2[3] y)", "y = Cast<to=19>(x)"), "to.onnx")
+    saved(model("(float8e5m2[3] y) => (float[3] z)", "z = Cast<to=1>(y)"), "back.onnx")
+    np.save("x.npy", np.array([1, -3, 9], ml_dtypes.bfloat16))
+    cli("run to.onnx -i x.npy -o y.npz --device cpu")
+    assert json.loads(cli("run back.onnx -i y.npz --json --device cpu"))["outputs"][0]["data"] == [1, -3, 8]

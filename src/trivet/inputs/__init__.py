@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from trivet.errors import InputError, UsageError
@@ -82,9 +83,9 @@ def read_file(
         if key not in inputs:
             raise InputError(f"The model has no input {key!r}. Its inputs are: {_names(inputs)}.")
         dtype = inputs[key].dtype
-        if dtype == "bfloat16" and array.dtype.name == "void16":  # That is how NumPy saves it.
-            feeds[key] = array.view(numpy_type(dtype))
-        elif array.dtype != numpy_type(dtype):
+        if arrays.is_registered(wanted := numpy_type(dtype)) and array.dtype == np.dtype(f"V{wanted.itemsize}"):
+            feeds[key] = array.view(wanted)
+        elif array.dtype != wanted:
             raise InputError(
                 f"Input {key!r} must have type {dtype}, but {path} holds {array.dtype.name}. "
                 f"Convert it with `.astype({dtype!r})`."

@@ -41,9 +41,15 @@ def write_npz(file: BinaryIO, arrays: Mapping[str, NDArray[Any]], comment: bytes
                 member.write(array.ravel().view(np.uint8).data)
 
 
+def is_registered(dtype: np.dtype[Any]) -> bool:
+    """Whether it is a type of ml_dtypes. A file holds those as raw bytes."""
+    return dtype.isbuiltin == 2
+
+
 @functools.lru_cache(256)
 def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    stored = np.dtype(f"V{dtype.itemsize}") if is_registered(dtype) else dtype  # NumPy can't load float8_e5m2's "f1".
+    fields = {"descr": np.lib.format.dtype_to_descr(stored), "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
     return header.getvalue()
 

@@ -15,6 +15,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.helpers.oracle import reference
 from tests.helpers.served import INFER, Running, answer_on, body_of, model, outputs_of
+from trivet.compiler.ir import DType
 from trivet.runtime.artifact import TensorSpec
 from trivet.runtime.artifact.weights import DTYPES
 from trivet.serving.http.protocol import JSON_LENGTH, Codec, RequestError
@@ -93,7 +94,7 @@ def test_requests_in_flight_together_and_what_is_counted_of_them(server, client)
 
 def test_every_datatype_comes_back_as_it_went():
     arrays = {}
-    for name in sorted(DTYPES):
+    for name in sorted(DTYPES.keys() - {dtype.value for dtype in DType if dtype.is_narrow}):
         limits = None if name == "bool" else (ml_dtypes.finfo if "float" in name else np.iinfo)(name)
         odd = [np.inf, np.nan] if "float" in name else []
         arrays[name] = np.array([limits.min, limits.max, *odd] if limits else [True, False], name)
@@ -108,6 +109,17 @@ def test_every_datatype_comes_back_as_it_went():
             for name, array in arrays.items():
                 found = result.as_numpy(f"y{name}")
                 assert (found.dtype, str(found.tolist())) == (array.dtype, str(array.tolist()))
+
+
+def test_narrow_types_have_names_that_the_protocol_lacks():
+    echo = model("(int4[2] a, float8e5m2[2] b) => (int4[2] y, float8e5m2[2] z)", "y = Identity(a); z = Identity(b)")
+    echo.opset_import[0].version = 21
+    b = np.array([0.25, -6], ml_dtypes.float8_e5m2)
+    with Running(echo) as server:
+        body = body_of(a=np.array([-8, 7], ml_dtypes.int4), b=b)
+        outputs = [(each["datatype"], each["data"]) for each in server.post(body)[1]["outputs"]]
+        assert str(outputs) == "[('INT4', [-8, 7]), ('FP8_E5M2', [0.25, -6.0])]"
+        assert server.post(body.replace("7]", "8]"))[0] == 400
 
 
 def changed(top=(), **x):

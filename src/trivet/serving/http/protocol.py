@@ -237,7 +237,7 @@ def _from_json(name: str, data: object, shape: list[int], dtype: np.dtype[Any]) 
         try:
             with np.errstate(over="raise", invalid="ignore"):
                 array = np.array(values, dtype)
-            if dtype.kind not in "biu" or (types == {int} and dtype.kind != "b") or array.tolist() == values:
+            if "float" in dtype.name or (types == {int} and dtype.kind in "iu") or array.tolist() == values:
                 return array.reshape(shape)
         except (ArithmeticError, TypeError, ValueError):
             pass
@@ -252,7 +252,7 @@ def _as_json(flat: NDArray[Any]) -> object:
     """JSON has no NaN or Infinity. They are written by those names, which the protocol's clients read."""
     if flat.dtype.kind in "biu":
         return flat
-    flat = flat.astype(np.float32) if flat.itemsize < 4 else flat
+    flat = flat.astype(np.float32 if "float" in flat.dtype.name else np.int8) if flat.itemsize < 4 else flat
     return flat if np.isfinite(flat).all() else orjson.Fragment(json.dumps(flat.tolist()))
 
 
