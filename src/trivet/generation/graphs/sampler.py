@@ -111,7 +111,7 @@ def _threshold(weights: Tensor, terms: Tensor, total: Tensor) -> Tensor:
     bits = build.constant([[[0]]], I32)
     for shift in range((_ROUNDS - 1) * _DIGIT, -1, -_DIGIT):
         tried = add(bits, build.constant([[digit << shift] for digit in range(2**_DIGIT)], I32))
-        reached = elementwise("ge", _across(elementwise("to_bits", weights)), tried)
+        reached = elementwise("ge", _across(weights), elementwise("from_bits", tried))
         sums = _reduced(_select(reached, _across(terms) if terms.rank else terms, 0), "sum")
         bits = reduce(_select(elementwise("ge", sums, _down(total)), tried, 0), "max", [1])
     return elementwise("from_bits", reshape(bits, total.shape))
