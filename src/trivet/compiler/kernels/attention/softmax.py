@@ -169,7 +169,8 @@ class OnlineSoftmax:
             other = b.shuffle(select(odd > 0, first, second), 1)
             b.store(four[n], select(odd > 0, other, first))
             b.store(four[2 + n], select(odd > 0, second, other))
-        return self._pv.column(4 * vector + 2 * odd) - 2 * odd + elem, four[elem]
+        start = self._pv.column(4 * vector + 2 * odd) - 2 * (b.lane % 4) + 4 * (b.lane // 2 % 2)  # Visibly aligned.
+        return start + elem, four[elem]
 
     def _output(self, i: Expr, j: Expr) -> Load:
         return self._outputs[i * self._pv.thread_columns + j] if self._outputs else self._pv.accumulator(i, j)

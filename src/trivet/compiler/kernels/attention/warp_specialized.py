@@ -67,7 +67,8 @@ class _Ring:
     def loader(self, head: Expr) -> Callable[[Expr, Expr], None]:
         """A function that starts a step's loads, given its first token. The head's place is found only once."""
         b, axes = self._b, self._operand.batch_axes
-        operand = replace(self._operand, batch_axes=tuple(replace(x, value=b.let("matrix", x(head))) for x in axes))
+        found = (replace(x, value=b.let("matrix", x(head), x(head).hi + 1)) for x in axes)
+        operand = replace(self._operand, batch_axes=tuple(found))
 
         def load(step: Expr, first_token: Expr) -> None:
             self.pipeline.producer_acquire(step, len(self.boxes) * self._tiles.layout.nbytes)
