@@ -6,6 +6,7 @@ Reshapes may come anywhere between, as when heads are folded into the batch, or 
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.passes.attention.bands import with_band
@@ -14,11 +15,12 @@ from trivet.compiler.graph.passes.attention.scores import ScoreBuilder
 from trivet.compiler.graph.passes.match import operands_of, unscaled
 from trivet.compiler.graph.score import PRODUCT
 from trivet.compiler.graph.tensor import Graph, Origin, Tensor
-from trivet.compiler.ir import F32, Expr, Index, Size, ceil_div, coordinates, reshaped
+from trivet.compiler.ir import F32, Const, Expr, Index, Size, capacity, ceil_div, coordinates, reshaped, substitute
 from trivet.targets import Target
 
 _LONGEST_SCORE = 32  # The most ops between the matmul and the softmax. Quantising and dequantising takes about ten.
 _WIDEST_VALUES = 256  # A thread keeps its share of a row of the result in registers.
+_MOST_ROUNDED = 256, 128  # Keys, and elements of a value, if probabilities are rounded.
 _MOST_STORED_SCORES = 1 << 27
 
 
@@ -37,7 +39,8 @@ def _attention(tensor: Tensor, target: Target, diagonals: Callable[[ops.Constant
     if not isinstance(tensor.op, ops.MatMul) or tensor.dtype.arithmetic is not F32:
         return None
     weights, v = tensor.inputs
-    softmax, zero_nans = _softmax_under(weights)
+    probabilities, weight = _before_rounding(weights) if _takes_all_keys(v, target) else (weights, None)
+    softmax, zero_nans = _softmax_under(probabilities)
     if softmax.op != ops.Softmax((softmax.rank - 1,)):
         return None
 
@@ -53,7 +56,7 @@ def _attention(tensor: Tensor, target: Target, diagonals: Callable[[ops.Constant
         return next(filter(None, (find_product(operand, depth - 1) for operand in x.inputs)), None)
 
     product = find_product(softmax.inputs[0], _LONGEST_SCORE)
-    if product is None:
+    if product is None or (weight is not None and not _has_keys_like(product.inputs[1], v)):
         return None
     parts = _parts(product.inputs[0].shape[-1], tensor.shape[-1], weights.capacity, widest_head(target))
     if not parts:
@@ -82,7 +85,9 @@ def _attention(tensor: Tensor, target: Target, diagonals: Callable[[ops.Constant
     index = reshaped((*matrix[: weights.rank - 2], query, key), weights.shape, softmax.shape)
     score, band, operands = with_band(*builder.finish(read(softmax.inputs[0], index, _LONGEST_SCORE)))
     origin, shape = Origin("Attention", tensor.origin.node if tensor.origin else ""), (*batch, queries, v.shape[-2])
-    result = Tensor(ops.Attention(score, band, zero_nans), (q, k, v, *operands), shape, tensor.dtype, origin)
+    result = Tensor(
+        ops.Attention(replace(score, weight=weight), band, zero_nans), (q, k, v, *operands), shape, tensor.dtype, origin
+    )
     return result if parts == 1 else build.reshape(build.move_axis(result, -3, -2), tensor.shape)
 
 
@@ -100,6 +105,38 @@ def _parts(head_dim: Size, value_dim: Size, scores: int, widest: int) -> int | N
 
 def _regroups_rows(x: Tensor) -> bool:
     return isinstance(x.op, ops.Reshape) and x.shape[-1:] == x.inputs[0].shape[-1:]
+
+
+def _takes_all_keys(v: Tensor, target: Target) -> bool:
+    """Whether one step can, which rounding the probabilities needs."""
+    (value_dim, keys), (most_keys, widest) = map(capacity, v.shape[-2:]), _MOST_ROUNDED
+    fits = 4 * (keys + 32) * (value_dim + 16) <= target.shared_bytes * 3 // 4
+    return target.cp_async and v.dtype.is_half and keys <= most_keys and value_dim <= widest and fits
+
+
+def _has_keys_like(k: Tensor, v: Tensor) -> bool:
+    return k.dtype is v.dtype and capacity(k.shape[-1]) <= capacity(v.shape[-2])
+
+
+def _before_rounding(weights: Tensor) -> tuple[Tensor, Expr | None]:
+    """What was quantised and dequantised, if anything, and what that makes of an element."""
+    steps = []
+    x = weights
+    for kind in ops.Dequantize, ops.Requantize:
+        while _regroups_rows(x):
+            (x,) = x.inputs
+        variable = [each for each in x.inputs if build.scalar_of(each) is None]
+        if not isinstance(x.op, kind) or len(variable) != 1:
+            return weights, None
+        steps.append(x)
+        (x,) = variable
+    value: Expr = PRODUCT
+    for step in reversed(steps):
+        assert isinstance(step.op, ops.Pointwise)
+        numbers = ((build.scalar_of(each), each.dtype.arithmetic) for each in step.inputs)
+        value = step.op.apply(*(value if number is None else Const(number, dtype) for number, dtype in numbers))
+    hides_masked_keys = not substitute(value, {PRODUCT: Const(0, F32)})
+    return (x, value) if hides_masked_keys else (weights, None)
 
 
 def _softmax_under(weights: Tensor) -> tuple[Tensor, bool]:
