@@ -115,6 +115,22 @@ def test_a_tied_embedding_keeps_one_copy(target):
     model.check(BACKENDS["lavapipe_plain" if target == "vulkan" else target], "fp16")
 
 
+@pytest.mark.parametrize(
+    ("node", "x", "shape", "axis"),
+    [
+        ("Conv<pads=[1,1,1,1]>(x, w)", (1, 32, 5, 6), (64, 32, 3, 3), 0),
+        ("MatMul(x, w)", (3, 5, 128), (3, 128, 48), 2),
+        ("Gather(w, x)", below(6, 5), (6, 16, 128), 1),
+    ],
+)
+@pytest.mark.parametrize("target", ["cpu", "sm_75"])
+def test_filters_and_batches_of_matrices_keep_their_width(node, x, shape, axis, target):
+    weights = dict(codes=integers(-8, 8, *shape, dtype=ml_dtypes.int4), scales=floats(shape[axis]))
+    model = Model(f"w = DequantizeLinear<axis={axis}>(codes, scales); y = {node}", dict(x=x), weights, opset=21)
+    assert weight_bytes(model.at({}), target, "fp16") < 0.55 * weights["codes"].size
+    model.check(BACKENDS[target], "fp16")
+
+
 def test_siblings_merge():
     sizes = dict(q=(32, 32, None), k=(16, 32, None), v=(16, 32, "packed"), other=(16, 16, None))
     parts = {name: n_bits_weights(n, 64, 4, block, zeros, f"w{name}") for name, (n, block, zeros) in sizes.items()}

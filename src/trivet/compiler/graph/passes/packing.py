@@ -12,7 +12,7 @@ import numpy as np
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.tensor import Graph, Tensor
 from trivet.compiler.graph.weights import constants_of, derived_by_rows, narrowed_scales
-from trivet.compiler.ir import F32, I32, U32, DType, ceil_div, round_up, static
+from trivet.compiler.ir import F32, I32, U32, DType, ceil_div, product, round_up, static
 from trivet.compiler.ir.semantics import Array
 from trivet.targets import Target
 
@@ -42,20 +42,35 @@ class QuantisedMatrix(NamedTuple):
                 return cls(codes, scales, zeros, tuple(inner.blocks[axis] for axis in axes))
         return None
 
+    def stacked(self) -> Self | None:
+        """A batch of matrices as one, if its blocks lie along its rows."""
+        *batch, k = self.codes.shape
+        if len(batch) < 2 or max(self.blocks[:-1]) > 1:
+            return self if len(batch) == 1 else None
+        rows, widths = product(batch), [(x, x.shape[-1]) for x in self[1:3]]
+        scales, zeros = (build.reshape(build.broadcast(x, (*batch, width)), (rows, width)) for x, width in widths)
+        return type(self)(build.reshape(self.codes, (rows, k)), scales, zeros, (1, self.blocks[-1]))
+
 
 def pack_weights(graph: Graph, target: Target, half: DType | None) -> Graph:
     """`half` is the type in which the precision stores floats, if it has one."""
 
     def packed(x: Tensor, user: Tensor) -> Tensor | None:
-        matrix = QuantisedMatrix.under(x) if x.rank == 2 and x.dtype.arithmetic is F32 else None
-        return matrix and _packed(matrix, target, x.dtype, None if user.keep_fp32 else half)
+        found = QuantisedMatrix.under(x) if x.dtype.arithmetic is F32 else None
+        matrix = found and found.stacked()
+        weights = matrix and _packed(matrix, target, x.dtype, None if user.keep_fp32 else half)
+        return weights and build.reshape(weights, x.shape)
 
     def rule(tensor: Tensor) -> Tensor | None:
         match tensor.op, tensor.inputs:
-            case ops.Gather((None, int())), (table, *indices) if weights := packed(table, tensor):
+            case ops.Gather((*_, int())), (table, *indices) if weights := packed(table, tensor):
                 return tensor.with_inputs(weights, *indices)
-            case ops.MatMul(), (rows, x) if not ops.windows_under(rows) and (weights := packed(x, tensor)):
-                if not target.is_cpu and (padding := -static(x.shape[1]) % _ALIGNED_K):
+            case ops.MatMul(), (rows, x) if ops.windows_under(rows):
+                # Filters are small beside their work, so each run expands them for the mainloops of floats.
+                narrow = (found := QuantisedMatrix.under(x)) and found.codes.dtype.bits < 8 and packed(x, tensor)
+                return tensor.with_inputs(rows, build.pack(narrow)) if narrow else None
+            case ops.MatMul(), (rows, x) if weights := packed(x, tensor):
+                if not target.is_cpu and x.rank == 2 and (padding := -static(x.shape[1]) % _ALIGNED_K):
                     rows = build.pack(build.pad_axis(rows, -1, 0, padding))
                     weights = replace(weights, shape=(x.shape[0], rows.shape[-1]))
                 return tensor.with_inputs(rows, weights)
