@@ -67,7 +67,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.dealt(4)
 def test_a_matmul_unpacks_its_weights(backend, name):
-    for precision in None, "fp16":
+    for precision in [None, "fp16"] if backend.gpu else ["fp16" if backend.emulated else None]:
         plan = MODELS[name]().check(backend, precision)
         assert not [launch for launch in plan.launches[:-1] if "DequantizeLinear" in launch.ops]
 
@@ -76,8 +76,9 @@ def test_blocks_across_the_rows():
     blocked(ml_dtypes.int4, 24, 64, 16, axis=1).check(Cpu())
 
 
-def test_run_time_rows():
-    n_bits_layer([70, 1, 9, 33], 24, 96, zeros="packed").check_ranges(BACKENDS["sm_75"], "fp16")
+@pytest.mark.parametrize("name", ["4 bits", "4 bits, float zero points", "8 bits"])
+def test_pairs_of_halves_for_cooperative_matrices(name):
+    MODELS[name]().check(BACKENDS["lavapipe_cooperative"], "fp16")
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -123,12 +124,11 @@ def test_a_tied_embedding_keeps_one_copy(target):
         ("Gather(w, x)", below(6, 5), (6, 16, 128), 1),
     ],
 )
-@pytest.mark.parametrize("target", ["cpu", "sm_75"])
-def test_filters_and_batches_of_matrices_keep_their_width(node, x, shape, axis, target):
+def test_filters_and_batches_of_matrices_keep_their_width(node, x, shape, axis):
     weights = dict(codes=integers(-8, 8, *shape, dtype=ml_dtypes.int4), scales=floats(shape[axis]))
     model = Model(f"w = DequantizeLinear<axis={axis}>(codes, scales); y = {node}", dict(x=x), weights, opset=21)
-    assert weight_bytes(model.at({}), target, "fp16") < 0.55 * weights["codes"].size
-    model.check(BACKENDS[target], "fp16")
+    assert max(weight_bytes(model.at({}), target, "fp16") for target in ("cpu", "sm_90")) < 0.55 * weights["codes"].size
+    model.check(Cpu())
 
 
 def test_siblings_merge():

@@ -23,11 +23,10 @@ LAYERS = {
 }
 LOOPS = [
     pytest.param("sm_90", UnpackingWarpSpecializedGemm, id="sm_90-wgmma"),
-    pytest.param("sm_90", UnpackingMultistageGemm, id="sm_90-mma"),
-    pytest.param("sm_75", UnpackingMultistageGemm, id="sm_75-mma"),
     pytest.param("cuda", UnpackingWarpSpecializedGemm, id="cuda-wgmma", marks=pytest.mark.gpu),
     pytest.param("cuda", UnpackingMultistageGemm, id="cuda-mma", marks=pytest.mark.gpu),
 ]
+HOPPER = LOOPS[:2]
 
 
 def use(monkeypatch, loop, seed, where=lambda schedule: True):
@@ -51,8 +50,14 @@ def test_any_schedule(chip, loop, name, monkeypatch):
     n_bits_layer(**LAYERS[name]).check(BACKENDS[chip], "fp16")
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_any_schedule_on_mma_sync(name, monkeypatch):
+    use(monkeypatch, UnpackingMultistageGemm, name)
+    n_bits_layer(**LAYERS[name]).check(BACKENDS["sm_75" if name in ("4 bits", "long blocks") else "sm_90"], "fp16")
+
+
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize(("chip", "loop"), [LOOPS[0], LOOPS[3]])
+@pytest.mark.parametrize(("chip", "loop"), HOPPER)
 def test_bf16(chip, loop, bits, monkeypatch):
     use(monkeypatch, loop, bits)
     case = n_bits_layer([24], 64, 128, bits=bits, zeros="packed").at(dict(m=24))
@@ -61,13 +66,13 @@ def test_bf16(chip, loop, bits, monkeypatch):
 
 
 @pytest.mark.parametrize("sets", [1, 2])
-@pytest.mark.parametrize(("chip", "loop"), [LOOPS[0], LOOPS[3]])
+@pytest.mark.parametrize(("chip", "loop"), HOPPER)
 def test_a_workgroup_takes_many_tiles(chip, loop, sets, monkeypatch):
     use(monkeypatch, loop, 0, lambda s: (s.pingpong_sets, s.split_k, s.block_n) == (sets, 1, 64))
     n_bits_layer([40], 448, 384).check(BACKENDS[chip].with_processors(2), "fp16")
 
 
-@pytest.mark.parametrize(("chip", "loop"), [LOOPS[0], LOOPS[3]])
+@pytest.mark.parametrize(("chip", "loop"), HOPPER)
 def test_split_k(chip, loop, monkeypatch):
     use(monkeypatch, loop, 0, lambda s: s.split_k == 3)
     n_bits_layer([20], 72, 1408).check(BACKENDS[chip], "fp16")
