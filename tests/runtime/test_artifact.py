@@ -47,18 +47,21 @@ def rewrite(path, change):
 def test_a_round_trip_keeps_everything(tmp_path):
     rng, artifact, path = np.random.default_rng(0), small(), tmp_path / "m.trivet"
     shapes = [(), (3,), (0, 2), (3, 5)]
-    extra = {f"{name}{shape}": np.asarray(rng.integers(0, 99, shape), name) for name in DTYPES for shape in shapes}
+    extra = {
+        f"{name}{shape}": np.asarray(rng.integers(1, 99, shape)).astype(name) for name in DTYPES for shape in shapes
+    }
     artifact.weights = {**artifact.weights, **extra}
     artifact.save(path)
     opened, stored = Artifact.open(path), members(path)
     small(5).save(path)
     for name in "inputs", "outputs", "plans", "binaries", "sources":
         assert getattr(opened, name) == getattr(artifact, name)
-    names = {code: name for name, code in DTYPES.items()}
+    names = {code: name for name, code in DTYPES.items()} | {"U8": "uint8"}
     independent = {
         key: np.frombuffer(each["data"], names[each["dtype"]]).reshape(each["shape"])
         for key, each in safetensors.deserialize(stored["weights.safetensors"])
     }
+    independent |= {key: independent[key].view(x.dtype) for key, x in extra.items() if DTYPES[x.dtype.name] == "U8"}
     for weights in opened.weights, independent:
         assert weights.keys() == artifact.weights.keys()
         for key, array in weights.items():
