@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from tests.helpers.backends import BACKENDS, Cpu
+from tests.helpers.backends import BACKENDS, Cpu, Simulated
 from tests.helpers.oracle import Case, assert_close
 from tests.helpers.qdq import Qdq
 from tests.helpers.ranged import RangedCase, check_at_sizes
@@ -116,6 +116,12 @@ def test_only_the_input_takes_a_kernel_to_quantise(name, layers):
     assert (templates.count("map"), len(templates)) == (1, 1 + layers)
 
 
+@pytest.mark.parametrize("chip", ["sm_90", "sm_86"])
+def test_attention_is_fused_and_its_projections_merge(chip):
+    plan = graph("attention").case().check(Simulated(named(chip)))
+    assert [launch.template for launch in plan.launches] == ["map", "contract", "attention"]
+
+
 @pytest.mark.parametrize("target", ["cpu", "sm_90"])
 def test_weights_keep_their_width(target):
     weights = dict(w1=(256, 128, 3, 3), w2=(64, 256, 1, 1))
@@ -130,6 +136,13 @@ def test_run_time_axes(name, backend):
     axes = RangedCase("", dict(x=("n", channels, "h", "w")), dict(n=(1, 2), h=(3, 9), w=(3, 9))).axes
     cases = [qdq.case(x=(n, channels, h, w)) for n, h, w in [(2, 9, 9), (1, 3, 4), (2, 8, 3)]]
     check_at_sizes(BACKENDS[backend], cases, axes)
+
+
+def test_layers_that_repeat_share_their_kernels():
+    nodes = "; ".join(f"a{i}~ = MatMul(h{i}, w{i}t); h{i + 1}~ = Add(a{i}, h{i})" for i in range(9))
+    weights = {f"w{i}t": (16, 16) for i in range(9)}
+    plan = Qdq(f"h0~ = Relu(x); {nodes}; y = Neg(h9)", dict(x=(3, 16)), weights).case().check(Cpu())
+    assert len({launch.binary for launch in plan.launches}) <= 5 < len(plan.launches)
 
 
 @pytest.mark.parametrize("zero", [3, 4])
