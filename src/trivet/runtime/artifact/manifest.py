@@ -79,7 +79,7 @@ def _migrate(document: dict[str, Any]) -> None:
     if document["version"] == 3:
         document["ports"] = None
         for plan in document["plans"]:
-            plan |= {name: [] for name in _ADDED_SINCE_3}
+            plan |= {name: [] for name in _ADDED_SINCE_3} | {"quantize": None}
             for record in plan, *plan["launches"]:
                 record |= {new: record.pop(old) for old, new in _RENAMED_SINCE_3.items() if old in record}
             for launch in plan["launches"]:
