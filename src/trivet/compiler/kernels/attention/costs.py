@@ -33,16 +33,35 @@ class MultistageAttentionCosts:
 
 @dataclass(frozen=True, kw_only=True)
 class SplitKeysAttentionCosts:
-    growth: float = 1.125  # A cache grows, and a few more keys should not take one more step.
-    matrix_fmas_per_cycle: float = 200
-    scalar_fmas_per_cycle: float = 12
-    softmax_cycles: float = 200
-    thread_bytes_per_cycle: float = 1
-    overlapping_subgroups: float = 2
-    merge_part_cycles: float = 15
-    cluster_latency: float = 500
-    memory_latency: float = 2200
-    load_latency: float = 900
-    prologue_cycles: float = 0
-    processor_bytes_per_cycle: float = 50
-    global_bytes_per_cycle: float = 18
+    prologue_cycles: float = 2000
+    subgroup_cycles: float = 60
+    matrix_fmas_per_cycle: float = 300
+    scalar_fmas_per_cycle: float = 5.2
+    copied_bytes_per_cycle: float = 24
+    step_cycles: float = 36
+    overlapping_subgroups: float = 3.7
+    load_latency: float = 1000
+    single_stage_overlap: float = 0.54
+    processor_bytes_per_cycle: float = 350
+    global_bytes_per_cycle: float = 2800
+    cluster_utilization: float = 0.9
+    cluster_latency: float = 39
+    memory_latency: float = 1500
+    merged_cycles: float = 0.27
+
+
+SPLIT_KEYS_THROUGH_REGISTERS = SplitKeysAttentionCosts(
+    prologue_cycles=4700,
+    subgroup_cycles=58,
+    matrix_fmas_per_cycle=190,
+    scalar_fmas_per_cycle=12,
+    copied_bytes_per_cycle=9.4,
+    step_cycles=83,
+    overlapping_subgroups=3.6,
+    load_latency=300,
+    processor_bytes_per_cycle=49,
+    global_bytes_per_cycle=2600,
+    memory_latency=640,
+    merged_cycles=0.24,
+)
+"""Without `cp.async`. It is fitted under Vulkan."""

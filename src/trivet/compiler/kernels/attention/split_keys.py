@@ -6,7 +6,7 @@ and each subgroup keeps a softmax of its own over its share of every step. All t
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -30,20 +30,21 @@ from trivet.compiler.ir.assertions import assertions_in
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT, Builder
 from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.ir.simd import Prefetch
-from trivet.compiler.kernels.attention.costs import SplitKeysAttentionCosts
+from trivet.compiler.kernels.attention.costs import SPLIT_KEYS_THROUGH_REGISTERS, SplitKeysAttentionCosts
 from trivet.compiler.kernels.attention.merge import STATISTICS, Merge, Partial, ThroughCluster, ThroughMemory
 from trivet.compiler.kernels.attention.problem import AttentionProblem
 from trivet.compiler.kernels.attention.softmax import OnlineSoftmax, to_base_two
 from trivet.compiler.kernels.attention.tiles import AttentionTiles
 from trivet.compiler.kernels.mma import MmaConfig
-from trivet.compiler.kernels.occupancy import REGISTER_FILE, SCHEDULERS, occupancy
+from trivet.compiler.kernels.occupancy import REGISTER_FILE, occupancy
 from trivet.compiler.kernels.problem import Mainloop, powers_of_two
 from trivet.compiler.kernels.vectors import write
 from trivet.targets import Target
 
-_MOST_ROWS = 64  # With more, the other mainloops have enough tiles.
+_MOST_QUERIES, _MOST_ROWS, _FEWEST_KEYS = 16, 64, 64  # Past these, the other mainloops do as well.
+_LENGTHS = {0.125: 0.15, 0.5: 0.25, 1.125: 0.4, 2: 0.12, 4: 0.08}  # Multiples of the typical one, with their shares.
 _LARGEST_CLUSTER = 8
-_PREFETCH_BYTES = 128
+_LINE_BYTES, _PREFETCHED_BYTES = 128, 16 << 20
 _GRANULE = 8  # A part starts at a multiple of this many keys, so that a bias is still loaded in vectors.
 
 
@@ -62,15 +63,16 @@ class SplitKeysAttention(Mainloop[AttentionProblem]):
 
     @classmethod
     def space(cls, problem: AttentionProblem, target: Target) -> Iterator[Self]:
-        divisible = problem.transposed[2] and problem.weight is None
-        if target.is_cpu or not divisible or problem.sizes[1] * problem.group > _MOST_ROWS:
+        _, queries, keys, _ = problem.sizes
+        suits = queries <= _MOST_QUERIES and queries * problem.group <= _MOST_ROWS and keys >= _FEWEST_KEYS
+        if target.is_cpu or not (suits and problem.transposed[2] and problem.weight is None):
             return iter(())
         problem, config = problem.grouped, cls.config(problem, target)
         (_, rows, *_), unit = problem.sizes, config.unit
         block_m, least = min(round_up(rows, unit.m), 16), max(unit.k, unit.n, 8)
         schedules = (
             cls(block_m, width * subgroups, subgroups, stages, split_k, cluster)
-            for width, subgroups in itertools.product((least, 2 * least), (2, 3, 4, 6, 8, 10, 12, 16))
+            for width, subgroups in itertools.product((least, 2 * least, 3 * least), (2, 3, 4, 5, 6, 8, 10, 16))
             for stages in ((1, 2, 3) if target.cp_async else (1,))
             for split_k in powers_of_two(1, 32)
             for cluster in ((False, True) if target.warpgroups and 1 < split_k <= _LARGEST_CLUSTER else (False,))
@@ -101,31 +103,42 @@ class SplitKeysAttention(Mainloop[AttentionProblem]):
 
     @staticmethod
     def costs(target: Target) -> SplitKeysAttentionCosts:
-        return SplitKeysAttentionCosts()
+        return SplitKeysAttentionCosts() if target.cp_async else SPLIT_KEYS_THROUGH_REGISTERS
 
     def estimate(self, problem: AttentionProblem, target: Target, c: SplitKeysAttentionCosts) -> float:
+        """Where the data decides the keys, it is a geometric mean over the lengths that a cache goes through."""
+        cycles, seen = self.cycles(problem, target, c), problem.keys_seen[1]
+        if not problem.band.is_data:
+            return cycles(seen)
+        longest = problem.sizes[2] if problem.band.lower is None else seen
+        return math.prod(cycles(min(seen * factor, longest)) ** share for factor, share in _LENGTHS.items())
+
+    def cycles(self, problem: AttentionProblem, target: Target, c: SplitKeysAttentionCosts) -> Callable[[float], float]:
+        """The time for each number of keys."""
         s, problem, config = self, problem.grouped, self.config(problem, target)
         (heads, rows, *_), dims = problem.sizes, problem.head_dim + problem.value_dim
         workgroups, threads = heads * ceil_div(rows, s.block_m) * s.split_k, s.subgroups * config.unit.lanes
-        keys = problem.keys_seen[1] * (c.growth if problem.band.is_data else 1) / s.split_k
-        steps, width = math.ceil(keys / s.block_n), s.block_n // s.subgroups
+        busiest = math.ceil(workgroups / target.processors / (c.cluster_utilization if s.cluster else 1))
+        registers = threads * s._tiles(problem, config).registers
+        resident = min(busiest, occupancy(target, threads, s._shared_bytes(problem, config), 0, registers))
+        waves = math.ceil(busiest / resident)
+        key_bytes, part = dims * problem.dtype.itemsize, s._rows(problem) * problem.value_dim
+
         fmas = c.matrix_fmas_per_cycle if config.unit.instruction else c.scalar_fmas_per_cycle
-        copying = s.block_n * dims * problem.dtype.itemsize / threads / c.thread_bytes_per_cycle
-        subgroup_step = s.block_m * width * dims / fmas + c.softmax_cycles + copying
-        step = subgroup_step * max(1, s.subgroups / SCHEDULERS / c.overlapping_subgroups)
-        merging = c.merge_part_cycles * (s.subgroups + s.split_k)
-        merging += 0 if s.split_k == 1 else c.cluster_latency if s.cluster else c.memory_latency
-        waits = 1 + (steps - 1) / max(s.stages - 1, 0.7)
-        latency = c.prologue_cycles + steps * step + waits * c.load_latency + merging
-        resident = occupancy(
-            target, threads, s._shared_bytes(problem, config), s.block_m * s.subgroups * problem.value_dim
-        )
-        per_processor = ceil_div(workgroups, target.processors)
-        nbytes = keys * dims * problem.dtype.itemsize
-        streaming = nbytes * max(
-            per_processor / c.processor_bytes_per_cycle, workgroups / target.processors / c.global_bytes_per_cycle
-        )
-        return math.ceil(per_processor / resident) * latency + streaming
+        work = s.block_n / s.subgroups * (s.block_m * dims / fmas + key_bytes / c.copied_bytes_per_cycle)
+        step = (work + c.step_cycles) * math.hypot(1, resident * s.subgroups / c.overlapping_subgroups)
+        fixed = c.prologue_cycles + c.subgroup_cycles * s.subgroups
+        if s.split_k > 1:
+            fixed += c.cluster_latency if s.cluster else c.memory_latency + c.merged_cycles * part * s.split_k
+        waiting = c.load_latency / (s.stages - 1 + c.single_stage_overlap)
+        byte_cycles = max(busiest / c.processor_bytes_per_cycle, workgroups / c.global_bytes_per_cycle)
+
+        def cycles(keys: float) -> float:
+            steps = max(math.ceil(keys / s.split_k / s.block_n), 1)
+            streaming = keys / s.split_k * key_bytes * byte_cycles
+            return waves * (fixed + step) + math.hypot(waves * (steps - 1) * (step + waiting), streaming)
+
+        return cycles
 
     def build(self, problem: AttentionProblem, target: Target) -> Kernel:
         s, problem, config = self, problem.grouped, self.config(problem, target)
@@ -177,19 +190,22 @@ class SplitKeysAttention(Mainloop[AttentionProblem]):
         return problem, first_key, as_size(b.let("more", more, more.hi + 1) + 1)
 
     def _prefetch(self, b: Builder, problem: AttentionProblem, head: Expr, first: Expr) -> None:
-        """Bring the first steps into the L2 cache while the previous kernel runs.
+        """Bring the keys and values into the L2 cache while the previous kernel runs, as far as they fit.
 
         The slot and the band may not be written yet, so they are only a guess. They are loaded in a block of their own,
         which keeps the printer from reusing them after the wait.
         """
-        for i in b.over(b.var("i", ceil_div(self.stages * self.block_n, b.threads))):
-            guess, first_key, _ = self._part(b, problem.for_head(b, head, checked=False), head, first)
-            key, sector = first_key + i * b.threads + b.thread, _PREFETCH_BYTES // problem.dtype.itemsize
-            keys = (guess.k(head, key, Const(d)) for d in range(0, problem.head_dim, sector))
-            values = (guess.v(head, Const(d), key) for d in range(0, problem.value_dim, sector))
-            with b.when(key < guess.length):
-                for load in (x for x in loads(*keys, *values) if not assertions_in(x)):
-                    b.emit(Prefetch(load))
+        key_bytes = (problem.head_dim + problem.value_dim) * problem.dtype.itemsize
+        most = min(max(_PREFETCHED_BYTES // key_bytes // b.group.capacity, self.block_n), self._longest_part(problem))
+        for _ in b.over(b.var("guess", 1)):
+            guess, first_key, _steps = self._part(b, problem.for_head(b, head, checked=False), head, first)
+            for i in b.serial(ceil_div(clamp(guess.length - first_key, 0, most), b.threads)):
+                key, line = first_key + i * b.threads + b.thread, _LINE_BYTES // problem.dtype.itemsize
+                keys = (guess.k(head, key, Const(d)) for d in range(0, problem.head_dim, line))
+                values = (guess.v(head, Const(d), key) for d in range(0, problem.value_dim, line))
+                with b.when(key < guess.length):
+                    for load in (x for x in loads(*keys, *values) if not assertions_in(x)):
+                        b.emit(Prefetch(load))
 
     def _merge_subgroups(
         self, b: Builder, problem: AttentionProblem, merge: Merge, softmax: OnlineSoftmax
