@@ -15,7 +15,7 @@ from trivet.compiler.graph.passes.packing import how_packed
 from trivet.compiler.graph.tensor import Graph, Tensor
 from trivet.compiler.ir import F32, capacity, divides, is_static
 
-_MOST_ROWS = 8  # Each workgroup reads all the rows for itself, twice if it normalises them.
+_MOST_ROWS = 4  # Each workgroup normalises all the rows for itself. With more, a launch costs less.
 _ALIGNED_K = 8
 
 

@@ -68,11 +68,7 @@ class Gemv(GemvSchedule):
                 sums.accumulate()
                 for following in tile.next_round():
                     sums.load(following)
-                if (
-                    rounds > 1 and target.subgroup_ops
-                ):  # Without it, compilers put off all the loads to the round's end.
-                    b.barrier("subgroup")
-            if rounds > 1 and not target.subgroup_ops:
+            if rounds > 1:
                 b.barrier("subgroup")
         sums.finish()
         b.barrier()

@@ -12,32 +12,33 @@ class GemvCosts:
     """The defaults are for a chip with dependent launch."""
 
     # The cycles for which a subgroup holds its scheduler. The first six are for each weight that a lane loads.
-    unit_ops: float = 1.4
-    unit_unpack_ops: float = 0.86
+    unit_ops: float = 1.7
+    unit_unpack_ops: float = 0.49
     scalar_ops: float = 0.7
     scalar_unpack_ops: float = 1.5
     fma_ops: float = 0.8  # This and the next are for each row.
     scalar_input_ops: float = 0.7
-    input_ops: float = 1.9  # For each element of the rows that a lane stages.
-    round_ops: float = 8.7
-    subgroup_ops: float = 94
-    workgroup_cycles: float = 30
+    input_ops: float = 1.5  # For each element of the rows that a lane stages.
+    round_ops: float = 6.4
+    subgroup_ops: float = 75
+    workgroup_cycles: float = 17
     # Bandwidth.
-    processor_bytes_per_cycle: float = 150
-    line_overhead_bytes: float = 8.4  # What a subgroup loads of one line costs as much as this many more bytes.
-    dram_bytes_per_cycle: float = 3600  # Of the whole chip.
+    processor_bytes_per_cycle: float = 110
+    line_overhead_bytes: float = 9.1  # What a subgroup loads of one line costs as much as this many more bytes.
+    dram_bytes_per_cycle: float = 3800  # Of the whole chip.
     # The life of a workgroup.
-    global_latency: float = 850
-    hidden_latency: float = 530  # What the first round saves of that, by loading before the previous kernel ends.
-    op_latency: float = 1.7
-    statistic_latency: float = 29  # For each element of the rows that a lane adds up.
-    slice_latency: float = 7.1
-    workgroup_latency: float = 290
+    global_latency: float = 780
+    hidden_latency: float = 330  # What the first round saves of that, by loading before the previous kernel ends.
+    op_latency: float = 2.1
+    statistic_latency: float = 21  # For each element of the rows that a lane adds up.
+    slice_latency: float = 27
+    workgroup_latency: float = 200
     # The whole launch.
-    prologue_cycles: float = 1200
-    ragged_wave_share: float = 0.75  # What the empty part of the last wave costs, over what it would if it were full.
-    tail_share: float = 0.078  # Of a wave's time, by which its slowest workgroup lags.
-    crowding_cycles: float = 85  # If it leaves no room for the next kernel to start.
+    prologue_cycles: float = 1000
+    ragged_wave_share: float = 0.67  # What the empty part of the last wave costs, over what it would if it were full.
+    tail_share: float = 0.089  # Of a wave's time, by which its slowest workgroup lags.
+    turnover_cycles: float = 930  # Between two waves, if a processor holds only one workgroup.
+    crowding_cycles: float = 45  # If it leaves no room for the next kernel to start.
 
 
 GEMV_WITH_DEPENDENT_LAUNCH = GemvCosts()
@@ -58,5 +59,8 @@ GEMV = GemvCosts(
     statistic_latency=46,
     prologue_cycles=2000,
     tail_share=0.011,
+    turnover_cycles=100,
     crowding_cycles=990,
+    slice_latency=6.1,
+    workgroup_latency=330,
 )

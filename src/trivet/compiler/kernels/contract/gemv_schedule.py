@@ -173,12 +173,13 @@ class GemvSchedule(Mainloop[ContractProblem]):
 
         busy = math.pow(issuing**3 + loading**3 + streaming**3 + waiting**3, 1 / 3)
         tail = busy / waves * (1 - 1 / t.rounds) * c.tail_share
-        return c.prologue_cycles + busy + tail + min(1, busiest * share) ** 2 * c.crowding_cycles
+        gaps = (waves - 1) / resident * c.turnover_cycles + min(1, busiest * share) ** 2 * c.crowding_cycles
+        return c.prologue_cycles + busy + tail + gaps
 
     def _share_of_processor(self, problem: ContractProblem, target: Target, stream: WeightStream, t: Tiling) -> float:
         threads, shared_bytes = self.subgroups * target.subgroup, self._shared_bytes(problem, target, t)
         return max(
-            threads * self._registers(problem, target, stream, t) / REGISTER_FILE,
+            threads * round_up(math.ceil(self._registers(problem, target, stream, t)), 8) / REGISTER_FILE,
             (shared_bytes + RESERVED_SHARED_BYTES) / (target.shared_bytes * target.workgroups_per_processor),
             threads / _PROCESSOR_THREADS,
         )
