@@ -77,7 +77,7 @@ def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
         case ops.Elementwise(function) if function in _FUNCTIONS:
             return _FUNCTIONS[function](operands)
         case ops.Dequantize() if (codes := tensor.inputs[0].dtype) is tensor.inputs[2].dtype and not codes.is_float:
-            return 2**codes.bits * operands[1]
+            return (1 << codes.bits) * operands[1]
         case ops.Softmax(log=False):
             return 1
         case ops.Normalize(axes, epsilon) if epsilon > 0:

@@ -78,10 +78,10 @@ def through_view(view: Tensor) -> Tensor | None:
         return None
     op, (codes, *parameters), blocks = view.op, x.inputs, x.op.blocks
     if isinstance(op, ops.Padded):
-        zero = Quantised(*x.inputs).zero_point
-        if isinstance(op, ops.Im2col) or op.fill or zero is None or parameters[0].size != 1:
+        fill = Quantised(*x.inputs).zero_point
+        if not isinstance(op, ops.Pad) or op.fill or fill is None or parameters[0].size != 1:
             return None
-        op, parameters[1] = replace(op, fill=zero), build.constant(zero, parameters[1].dtype)
+        op, parameters[1] = replace(op, fill=fill), build.constant(fill, parameters[1].dtype)
     moved = build.make(op, [codes, *tables], view.shape)
     if isinstance(codes.op, ops.Constant) and not isinstance(moved.op, ops.Constant) and (tables or blocks):
         return None  # A table of embeddings is dequantised where it is read.
@@ -165,8 +165,8 @@ class Signs:
             return None
         best = U8
         if q.parameters in self._multiplied:
-            centred = {0: q.codes.dtype, 128: I8, -128: U8}.get(q.zero_point)
-            best = centred if centred in self._taken else self._taken[0]
+            signs: dict[float | None, DType] = {0: q.codes.dtype, 128: I8, -128: U8}  # That make the zero point 0.
+            best = next(x for x in (signs.get(q.zero_point), *self._taken) if x and x in self._taken)
         codes = None if q.codes.dtype is best else self._requantised(q.codes)
         return codes and x.with_inputs(codes, q.scale, _flipped(q.zero))
 

@@ -46,7 +46,7 @@ def requantised(tensor: Tensor) -> Tensor | None:
     if not op.to.is_float:
         x, *ends = _unclamped(x)
         with np.errstate(over="ignore"):
-            least, most = (np.rint(np.float32(ends) / np.float32(scale.item())) + zero.item()).clip(*limits)
+            least, most = (np.rint(np.array(ends, np.float32) / np.float32(scale.item())) + zero.item()).clip(*limits)
         limits, (base, factor, views) = (int(least), int(most)), _under_views(x)
     codes = _codes(base, np.array(factor / scale.item()), zero.reshape(()), op.to, limits)
     return codes and _with_views(codes, views)
