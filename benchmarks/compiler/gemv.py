@@ -56,8 +56,8 @@ class Chain:
 
 
 CHAINS = {
-    "matrix-int4": Chain(4, 12, 4096, 14336),
-    "matrix-fp16": Chain(16, 6, 4096, 14336),
+    "matrix-int4": Chain(4, 16, 4096, 14336),
+    "matrix-fp16": Chain(16, 8, 4096, 14336),
     "135m-fp16": Chain(16, 30, 576, 1536, 64, 3),
     "1b-fp16": Chain(16, 6, 2048, 8192, 64, 8),
     "1b-int4": Chain(4, 12, 2048, 8192, 64, 8),
@@ -90,6 +90,9 @@ class Network:
 
     def _matrix_layer(self, i: int, x: Array) -> Array:
         y = self._product("up", i, f"x{i}", x)
+        if i + 1 == self._chain.layers:  # To store only a part of it would take one more launch.
+            self._nodes.append(f"x{i + 1} = Identity(up{i})")
+            return y
         self._nodes.append(f"x{i + 1} = Slice(up{i}, zero, width, last)")
         return y[..., : self._chain.width]
 
