@@ -77,6 +77,7 @@ class MultistageCosts:
     split_bytes_per_cycle: float = 42  # Of fragments, into TF32 parts.
     scalar_operand_bytes_per_cycle: float = 70  # Their loads take the issue slots of FMAs.
     stored_elements_per_cycle: float = 3.9
+    unpack_code_cycles: float = 0.03
     # Latency, which they hide for each other.
     prologue_cycles: float = 2500
     load_issue_cycles: float = 13  # For each vector that a thread loads.
@@ -115,6 +116,7 @@ MULTISTAGE_THROUGH_REGISTERS = MultistageCosts(
     row_overhead_bytes=13,
     step_overhead_cycles=8.2,
     stored_elements_per_cycle=1.8,
+    unpack_code_cycles=0.12,
     prologue_cycles=3000,
     load_issue_cycles=24,
     barrier_latency=450,

@@ -87,7 +87,9 @@ class MultistageSchedule(Mainloop[ContractProblem]):
         return costs.MULTISTAGE_WITH_ASYNC_COPY if target.cp_async else costs.MULTISTAGE_THROUGH_REGISTERS
 
     def estimate(self, problem: ContractProblem, target: Target, c: MultistageCosts) -> float:
-        return _estimate(self.config(problem, target), problem.shape, self, c)
+        codes = problem.shape.n * problem.shape.k if problem.packed else 0
+        unpacking = codes * c.unpack_code_cycles / target.processors  # The least: once for each code.
+        return _estimate(self.config(problem, target), problem.shape, self, c) + unpacking
 
 
 def tile_layouts(
