@@ -53,14 +53,14 @@ class CodeLayout:
 
     def pack(self, codes: Array) -> Array:
         """The words for rows of whole spans, of one code in each byte."""
-        runs = codes.view(f"u{self.run}").reshape(-1, self.vector, self.fields, self.lanes)
-        fields = runs.transpose(2, 3, 1, 0).astype(np.uint32, order="C")  # NumPy is fast only along a long axis.
-        if self.run == 2:
-            fields |= fields << 8
-            fields &= 0x00FF00FF
-        for number in range(1, self.fields):
-            fields[0] |= fields[number] << number * self.bits
-        return fields[0].reshape(-1, len(runs)).T.reshape(len(codes), -1)
+        # The fields that share a byte are merged for all lanes at once. What is left is to permute each span's bytes.
+        first, *others = codes.view(f"u{self.lanes * self.run}").reshape(-1, 8 // self.bits).T
+        merged = first.copy()
+        for number, field in enumerate(others, 1):
+            merged |= field << number * self.bits
+        places = np.arange(4 * self.lanes * self.vector).reshape(self.vector, -1, self.lanes, self.run)
+        spans = merged.view(np.uint8).reshape(-1, places.size).take(places.transpose(2, 0, 3, 1).ravel(), 1)
+        return spans.view(np.uint32).reshape(len(codes), -1)
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ def _packed(matrix: QuantisedMatrix, target: Target, dtype: DType, half: DType |
         if x.shape[0] != 1:
             x = build.narrow(build.repeat(x, (x.shape[0] * height, x.shape[1])), 0, 0, n)
         if x.shape[1] != 1:
-            x = build.pad_axis(x, 1, 0, blocks - static(x.shape[1]))
+            x = build.pad_axis(x, 1, 0, blocks - static(x.shape[1]), 1)  # A scale of e8m0 can't be zero.
         return build.broadcast(x, (n, blocks))
 
     if not zeros.dtype.is_float:

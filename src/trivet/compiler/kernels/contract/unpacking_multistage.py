@@ -35,15 +35,13 @@ class UnpackingMultistageGemm(MultistageGemm):
             return
         shape, block_k = problem.shape, max(problem.packed.layout.span, _LEAST_K)
         blocks = tile_sizes((16, 32, 64, 128), shape.m), tile_sizes((32, 64, 128, 256), shape.n)
-        for m, n, subgroups_m, subgroups_n in itertools.product(*blocks, (1, 2), (2, 4, 8)):
-            rows, columns, subgroups = m // subgroups_m, n // subgroups_n, subgroups_m * subgroups_n
-            wide = 8 <= columns <= _MOST_COLUMNS and rows * columns <= _MOST_SUMS * target.subgroup
-            if not (wide and 4 <= subgroups <= 8 and rows >= min(m, 64)):  # Each row of subgroups unpacks it all again.
+        for m, n, subgroups in itertools.product(*blocks, (4, 8)):  # In one row, so no weight is unpacked twice.
+            if not 8 <= n // subgroups <= _MOST_COLUMNS or m * n > _MOST_SUMS * subgroups * target.subgroup:
                 continue
             for split_k in splits(target.processors, shape, m, n, block_k):
                 most = ceil_div(shape.k, block_k * split_k)
                 for stages in sorted({min(count, most) for count in ((2, 3, 4) if target.cp_async else (1, 2))}):
-                    if (s := cls(m, n, block_k, subgroups_m, subgroups_n, stages, split_k))._fits(problem, target):
+                    if (s := cls(m, n, block_k, 1, subgroups, stages, split_k))._fits(problem, target):
                         yield s
 
     def _fits(self, problem: ContractProblem, target: Target) -> bool:
@@ -79,24 +77,19 @@ class UnpackingMultistageGemm(MultistageGemm):
         packed, unit, layout = problem.packed, mma.config.unit, problem.packed.layout
         fragment = b.var("fragment", self.block_n // self.subgroups_n // unit.n)
 
-        def held(tile: Tile, count: int, place: Expr, elem: Var) -> Load:
-            """Registers for so many elements of each fragment's column, of which `elem` runs over one vector."""
+        def held(tile: Tile, lanes: int, width: int) -> Load:
+            """Load this lane's part of each fragment's column, whose vectors of `width` go to so many lanes in turn."""
+            count, elem = tile.layout.block_k // lanes, b.var("elem", width)
             registers = b.private("held", tile.layout.dtype, fragment.capacity * count)
             for _ in b.unrolled(fragment):
-                for start in range(0, count, elem.capacity):
-                    source = tile.at(mma.operand_column(fragment), place + start * layout.lanes + elem)
+                for start in range(0, count, width):
+                    source = tile.at(mma.operand_column(fragment), start * lanes + b.lane % lanes * width + elem)
                     copy_vector(b, registers[fragment * count + start + elem], source, elem)
             return registers[fragment * count]
 
         for _, stage in pipeline:
             lhs, tile, *tables = (x.stage(stage) for x in tiles)
-            words = held(
-                tile,
-                tile.layout.block_k // layout.lanes,
-                b.lane % layout.lanes * layout.vector,
-                b.var("elem", layout.vector),
-            )
-            firsts = [held(x, x.layout.block_k, Const(0), b.var("elem", x.layout.block_k)) for x in tables]
+            words, firsts = held(tile, layout.lanes, layout.vector), [held(x, 1, x.layout.block_k) for x in tables]
             for k in range(0, self.block_k, unit.k):
                 starts = range(k, k + unit.k, layout.lanes * layout.run)
                 at = {x: _after(first, k // packed.block) for x, first in zip(packed.tables, firsts, strict=True)}
