@@ -69,6 +69,13 @@ def test_only_the_steps_within_the_band_are_taken(window, start, steps):
     assert [int(evaluate(x, {}, data)) for x in problem.steps(ZERO, ZERO, 20, 16)] == steps
 
 
+@pytest.mark.parametrize("loop", [MultistageAttention, SplitKeysAttention, WarpSpecializedAttention])
+@pytest.mark.parametrize("slots", [1, 3])
+def test_loaded_indices_keep_their_bounds_and_so_32_bits(loop, slots):
+    problem, target = problem_of(Cached(window=40, slots=slots), [0], 2), named("sm_90")
+    assert problem.build(target, next(iter(loop.space(problem, target)))).largest_index < 2**31 - 1
+
+
 def test_the_only_slot_of_a_cache_is_copied_by_tma_too():
     assert problem_of(Cached(slots=1), [0], 20).tma_operands
 
@@ -97,6 +104,25 @@ def test_decoding(chip, dtype, window, monkeypatch):
 def test_the_parts_meet_in_a_cluster(hopper, dtype, monkeypatch):
     draw_schedule(monkeypatch, 0, SplitKeysAttention, lambda s: s.cluster and s.split_k == 8)
     check(BACKENDS[hopper], Cached(10, 2, 24, dtype=dtype), [([297], 3), ([5], 3)])
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.dealt(4)
+def test_any_heads_lengths_and_schedule(chip, seed, monkeypatch):
+    rng = random.Random(seed)
+    kv_heads, group, tokens = rng.randint(1, 2), rng.choice([1, 3, 7]), rng.choice([1, 1, 2, 5])
+    sizes = kv_heads * group, kv_heads, rng.choice([8, 20, 32]), rng.randint(64, 200)
+    cached = Cached(*sizes, window=rng.choice([None, 1, 33]), dtype=rng.choice([np.float16, np.float32]))
+    draw_schedule(monkeypatch, seed, SplitKeysAttention, lambda s: s.split_k <= 8)
+    check(chip, cached, [([rng.randint(0, cached.capacity - tokens) for _ in range(2)], tokens)])
+
+
+@pytest.mark.parametrize("chip", ["cpu", *HOPPERS])
+def test_a_start_far_past_the_cache_sees_all_of_it(chip):
+    cached = Cached(capacity=70)
+    feeds = cached.feeds([69], 1)
+    found, _ = BACKENDS[chip].run(cached.model(), feeds | dict(starts=np.array([2**31 - 1], np.int32)))
+    assert_close(found["y"], cached.expected(feeds), FP16_ERROR)
 
 
 @pytest.mark.dealt(4)

@@ -25,6 +25,10 @@ class Partial(NamedTuple):
     outputs: Load
 
 
+Parts = Callable[[Expr, Expr, Expr], Partial]
+"""Where the result of each part lies, for a row and a column."""
+
+
 class Merge:
     """For `rows` of `columns` outputs. A thread takes one *piece* at a time, which is a vector of one row."""
 
@@ -38,6 +42,9 @@ class Merge:
         position = piece * self.elem.capacity
         return position // self._columns, position % self._columns
 
+    def piece_at(self, row: Expr, column: Expr) -> Expr:
+        return (row * self._columns + column) // self.elem.capacity
+
     def pieces(self, first: Expr = ZERO, count: int | None = None) -> Iterator[Expr]:
         """Open a loop over this thread's share of a range of pieces."""
         b, count = self._b, count or self.count
@@ -46,8 +53,7 @@ class Merge:
             with b.when((number < count) & (first + number < self.count)):
                 yield b.let("piece", first + number, self.count)
 
-    def table(self, allocate: Callable[[int], Buffer], parts: int) -> Callable[[Expr, Expr, Expr], Partial]:
-        """Memory for so many parts, as a function of the part, the row and the column."""
+    def table(self, allocate: Callable[[int], Buffer], parts: int) -> Parts:
         statistics, outputs = (allocate(parts * self._rows * n) for n in (STATISTICS, self._columns))
 
         def at(part: Expr, row: Expr, column: Expr) -> Partial:
@@ -60,12 +66,12 @@ class Merge:
         for to, origin, elem in zip(place, source, (self._b.var("elem", STATISTICS), self.elem), strict=True):
             copy_vector(self._b, _from(to, elem), _from(origin, elem), elem)
 
-    def __call__(self, parts: int, part: Callable[[Expr], Partial]) -> Partial:
-        """Merge some parts of one piece, into registers."""
+    def __call__(self, piece: Expr, at: Parts, parts: int, first: Expr = ZERO) -> Partial:
+        """Merge so many parts of one piece, from the `first` on, into registers."""
         b, elem, width = self._b, self.elem, self.elem.capacity
         statistics, outputs = (b.private("parts", F32, parts * n) for n in (STATISTICS, width))
         for n in b.unrolled(parts):
-            self.copy(Partial(statistics[n * STATISTICS], outputs[n * width]), part(n))
+            self.copy(Partial(statistics[n * STATISTICS], outputs[n * width]), at(first + n, *self.locate(piece)))
         if parts == 1:
             return Partial(statistics[0], outputs[0])
         tops, sums = ([statistics[n * STATISTICS + i] for n in range(parts)] for i in range(STATISTICS))
@@ -103,7 +109,7 @@ class ThroughMemory:
         b, merge, first = self._b, self._merge, self._b.group // self._parts * self._parts
         with last_to_arrive(b, self._parts):
             for piece in merge.pieces():
-                yield piece, merge(self._parts, lambda n, piece=piece: self._at(first + n, *merge.locate(piece)))
+                yield piece, merge(piece, self._at, self._parts, first)
 
 
 class ThroughCluster:
@@ -121,18 +127,20 @@ class ThroughCluster:
             b.emit(w.MbarrierArrive(self._mbarrier, pieces * (parts * sum(self._widths) * F32.itemsize)))
         b.emit(Barrier("cluster"))
 
-    def _at(self, sender: Expr, piece: Expr) -> Partial:
-        number = sender * self._share + piece % self._share
+    def _at(self, sender: Expr, row: Expr, column: Expr) -> Partial:
+        number = sender * self._share + self._merge.piece_at(row, column) % self._share
         return Partial(*(buffer[number * n] for buffer, n in zip(self._buffers, self._widths, strict=True)))
 
     def send(self, piece: Expr, part: Partial) -> None:
-        for place, source, count in zip(self._at(self._rank, piece), part, self._widths, strict=True):
+        for place, source, count in zip(
+            self._at(self._rank, *self._merge.locate(piece)), part, self._widths, strict=True
+        ):
             self._b.emit(w.StoreAsync(place, self._mbarrier, source, count, piece // self._share))
 
     def receive(self) -> Iterator[tuple[Expr, Partial]]:
         for piece in self._merge.pieces(self._rank * self._share, self._share):
             self._b.emit(w.MbarrierWait(self._mbarrier, ZERO, sent=True))
-            yield piece, self._merge(self._parts, lambda n, piece=piece: self._at(n, piece))
+            yield piece, self._merge(piece, self._at, self._parts)
 
 
 def _from(first: Load, offset: Var | int) -> Load:

@@ -92,7 +92,7 @@ class AttentionProblem(MainloopProblem):
     @property
     def traits(self) -> tuple[int, ...]:
         band = [round(self.keys_seen[0])] if self.band else []
-        band += [] if self.weight is None else [-1]
+        band += [self.group] * self.band.is_data + [-1] * (self.weight is not None)
         return self.value_dim, self.dtype.trait, *self.transposed, *[1] * bool(self.tma_operands), *band
 
     @property
@@ -225,7 +225,8 @@ class AttentionProblem(MainloopProblem):
     def keys_seen(self) -> tuple[float, int]:
         """How many keys a query sees at the typical sizes: on average, and at most."""
         (_, queries, keys, _), data = self.sizes, self.typical_data
-        band = self.band.bound({x: Const(data[x.buffer], x.dtype) for x in loads(*self.band.bounds)})
+        values: dict[Expr, Expr] = {x: Const(data[x.buffer], x.dtype) for x in loads(*self.band.bounds)}
+        band = self.band.bound(values)
         query, lower, upper = np.arange(queries) // self.stacked, band.lower, band.upper
         if upper is None and band.length is not None:
             keys = min(max(self._typical_bound(band.length), 1), keys)

@@ -4,6 +4,7 @@ The heads of a group are the rows of one tile. `split_k` workgroups take equal p
 and each subgroup keeps a softmax of its own over its share of every step. All their results are merged at the end.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -211,7 +212,7 @@ class SplitKeysAttention(Mainloop[AttentionProblem]):
         self, b: Builder, problem: AttentionProblem, merge: Merge, softmax: OnlineSoftmax
     ) -> Iterator[tuple[Expr, Partial]]:
         at = merge.table(lambda size: b.shared("parts", F32, size), self.subgroups)
-        softmax.store_partials(lambda row, column: at(b.subgroup, row, column), self._rows(problem))
+        softmax.store_partials(functools.partial(at, b.subgroup), self._rows(problem))
         b.barrier()
         for piece in merge.pieces():
-            yield piece, merge(self.subgroups, lambda n, piece=piece: at(n, *merge.locate(piece)))
+            yield piece, merge(piece, at, self.subgroups)

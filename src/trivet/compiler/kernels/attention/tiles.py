@@ -66,7 +66,7 @@ class AttentionLoop:
         self._b, self._tiles, self._stages = b, tiles, stages
         self._q = tiles.q.allocate(b, "tile")
         self._k, self._v = (layout.allocate(b, "tile", stages) for layout in (tiles.k, tiles.v))
-        self._p = tiles.p and tiles.p.allocate(b, "tile")
+        self._p = tiles.p.allocate(b, "tile") if tiles.p else None
         self._qk = tiles.config.tiled_mma(b, tiles.block_m, tiles.block_n, tiles.subgroups_n)
         if tiles.subgroups_n == 1:
             self._pv = tiles.config.tiled_mma(b, tiles.block_m, tiles.v.rows)

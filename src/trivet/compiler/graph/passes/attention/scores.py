@@ -16,7 +16,6 @@ from trivet.compiler.graph.passes.attention.diagonals import Diagonals
 from trivet.compiler.graph.score import Score
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import (
-    BOOL,
     F32,
     I32,
     I64,
@@ -95,10 +94,10 @@ class ScoreBuilder:
 
     def _position(self, x: Tensor, index: Index) -> Expr:
         """An element of such a comparison, or of one of its terms."""
-        if not (x.dtype is BOOL or self._counts(x) or _shifts(x)):
+        if not (self._compares_positions(x) or self._counts(x) or _shifts(x)):
             return self.read(x, index) if build.scalar_of(x) is not None or not x.inputs else self._element(x, index)
-        if isinstance(x.op, ops.Constant):
-            first, *steps = _steps_of(x.op) or ()
+        if isinstance(x.op, ops.Constant) and (linear := _steps_of(x.op)):
+            first, *steps = linear
             return sum(map(operator.mul, index, steps), Const(first)).to(x.dtype)
         assert isinstance(x.op, ops.Inlinable)
         return x.op.element(x, index, self._position)
