@@ -183,7 +183,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         bandwidth = measure_ceilings(infos[0], "float16").bytes_per_second
         print(f"{infos[0].description}, {infos[0].name}. A copy reads and writes {bandwidth / 1e12:.2f} TB/s.")
         print("Chain        Rows Launches µs a layer Share of a copy   Error")
-        return 0 if all([measure(name, options.rows, infos[0].name, folder, bandwidth) for name in names]) else 1  # noqa: C419
+        right = [measure(name, options.rows, infos[0].name, folder, bandwidth) for name in names]
+    return 0 if all(right) else 1
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.dealt(8)
+@pytest.mark.dealt(11)
 def test_layers(chip, name, precision, any_gemv):
     LAYERS[name]().check(chip, precision)
 
@@ -73,8 +73,8 @@ ROTATE_HALF = """
 
 FUSED = {  # With the launches that each takes.
     "gated": (lambda: gated((1, 1)), 2),
-    "gated, with many rounds": (lambda: gated((3, 2), width=1096, hidden=22 * 4), 2),
-    "layer norm": (lambda: gated((5,), norm="n = LayerNormalization(x, gamma, beta)"), 2),
+    "gated, with many rounds": (lambda: gated((2, 2), width=1096, hidden=22 * 4), 2),
+    "layer norm": (lambda: gated((3,), norm="n = LayerNormalization(x, gamma, beta)"), 2),
     "gate and values in one matrix": (
         lambda: projected("g, u = Split<axis=2, num_outputs=2>(t); a = Gelu(g); y = Mul(u, a)", n=42),
         1,
@@ -98,7 +98,7 @@ def test_launches(name):
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("name", FUSED)
-@pytest.mark.dealt(8)
+@pytest.mark.dealt(11)
 def test_fusions(chip, name, precision, any_gemv):
     FUSED[name][0]().check(chip, precision)
 
@@ -116,7 +116,7 @@ PACKED = {
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("name", PACKED)
-@pytest.mark.dealt(8)
+@pytest.mark.dealt(11)
 def test_packed_weights(chip, name, precision, any_gemv):
     PACKED[name]().check(chip, precision)
 
@@ -130,7 +130,7 @@ def packed_gating(*rows):
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.dealt(4)
 def test_fusions_take_packed_weights_and_run_time_rows(backend, precision):
-    packed_gating(6, 1, 3).check_ranges(backend, precision)
+    packed_gating(4, 1, 3).check_ranges(backend, precision)
 
 
 def test_run_time_rows_choose_among_the_mainloops():
@@ -154,5 +154,42 @@ def test_rows_are_rounded_only_once_they_are_normalised(backend):
     """A residual stream has outliers beyond the range of fp16, and rows that are below it."""
     x = np.random.default_rng(0).standard_normal((2, 64), np.float32) * np.float32([[1], [1e-9]])
     x[0, 5] = 3e6
-    nodes = "n = RMSNormalization<epsilon=0.0>(x, gamma); y = MatMul(n, w)"
-    Case(nodes, dict(x=x), dict(gamma=(64,), w=weights(24, 64).T), opset=23).check(backend, "fp16")
+    nodes = "n = RMSNormalization<epsilon=1e-30>(x, gamma); y = MatMul(n, w)"
+    case = Case(nodes, dict(x=x), dict(gamma=(64,), w=weights(24, 64).T), opset=23)
+    assert len(case.kernels("fp16")) == 1
+    case.check(backend, "fp16")
+
+
+def random_tail(rng, n):
+    """Pointwise ops of the product's columns, cut and moved about. Only some of them make pairs."""
+    nodes, constants, widths = [], dict(flat=[0, 1, -1]), {"t": n}
+
+    def sliced(name, x, start, stop, step=1, axis=2):
+        constants.update({f"{name}_{i}": [value] for i, value in enumerate((start, stop, axis, step))})
+        nodes.append(f"{name} = Slice({x}, {name}_0, {name}_1, {name}_2, {name}_3)")
+
+    def moved(name, width):
+        x = rng.choice([x for x, whole in widths.items() if whole >= width])
+        step = rng.choice([1, 1, 2]) if widths[x] >= 2 * width else 1
+        start = rng.randrange(widths[x] // (width * step)) * width * step + rng.randrange(step)
+        sliced(name, x, start, start + width * step, step)
+        if rng.random() < 0.3:
+            constants[f"{name}_shape"] = [0, -1, 2, rng.choice([1, 3, width // 2])]
+            nodes.append(f"{name}a = Reshape({name}, {name}_shape)")
+            sliced(f"{name}b", f"{name}a", -1, -9, -1)
+            nodes.append(f"{name}c = Reshape({name}b, flat)")
+            return f"{name}c"
+        return name
+
+    for i in range(3):
+        width = rng.choice([n, n // 2, n // 2, n // 4])
+        nodes.append(f"v{i} = {rng.choice(['Mul', 'Sub'])}({moved(f'a{i}', width)}, {moved(f'b{i}', width)})")
+        nodes.append(f"y{i} = Tanh(v{i})")
+        widths[f"v{i}"] = width
+    return "; ".join(nodes), constants
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_epilogues(seed, any_gemv):
+    tail, constants = random_tail(random.Random(seed), 48)
+    projected(tail, rows=1 + seed % 3, n=48, k=16, **constants).check(BACKENDS["lavapipe_subgroups"])

@@ -13,7 +13,7 @@ from trivet.compiler.graph.passes.epilogues import Users
 from trivet.compiler.graph.passes.match import commuted
 from trivet.compiler.graph.passes.packing import how_packed
 from trivet.compiler.graph.tensor import Graph, Tensor
-from trivet.compiler.ir import F32, capacity, divides, is_static
+from trivet.compiler.ir import F32, capacity, divides, is_static, product
 
 _MOST_ROWS = 4  # Each workgroup normalises all the rows for itself. With more, a launch costs less.
 _ALIGNED_K = 8
@@ -27,13 +27,9 @@ def make_matvecs(graph: Graph) -> Graph:
         replacements[x] = _matvec(x, weights)
         for step in users.epilogue(x):
             meetings[step.tensor, step.at, rows, x.dtype, weights.shape, weights.dtype, how_packed(weights)].append(x)
-    for first, second in (products for products in meetings.values() if len(products) == 2):
-        if all(isinstance(replacements[x].op, ops.MatVec) for x in (first, second)):
-            (_, upper), (_, lower), (rows, n) = first.inputs, second.inputs, first.shape
-            weights = Tensor(ops.InlineConcat(ops.Concat(0)), (upper, lower), (2 * n, upper.shape[1]), upper.dtype)
-            narrowed = tuple(dict.fromkeys(first.narrowed + second.narrowed))
-            both = replace(_matvec(first, weights), shape=(rows, 2 * n), narrowed=narrowed)
-            replacements[first], replacements[second] = (build.narrow(both, 1, start, n) for start in (0, n))
+    for pair in (products for products in meetings.values() if len(products) == 2):
+        if all(isinstance(replacements[x].op, ops.MatVec) for x in pair):  # They go on together after they meet.
+            replacements.update(zip(pair, _side_by_side(*pair), strict=True))
     return graph.replace(replacements)
 
 
@@ -47,20 +43,32 @@ def _suits(x: Tensor) -> bool:
     return (stored or isinstance(weights.op, ops.Unpack)) and floats and regular
 
 
-def _matvec(product: Tensor, weights: Tensor) -> Tensor:
-    """It absorbs a norm along K, with any scale and then any bias."""
-    rows = product.inputs[0]
-    x, affine = _beneath(rows), []
-    for function, identity in ("add", 0), ("mul", 1):
-        found = next(((a, b) for a, b in commuted(x, function) if a.shape == x.shape and _is_row(b)), None)
-        x, parameter = (
-            (_beneath(found[0]), found[1]) if found and not x.narrowed else (x, build.constant(identity, F32))
-        )
-        affine.insert(0, parameter)
+def _side_by_side(first: Tensor, second: Tensor) -> list[Tensor]:
+    """The same two results, as the halves of one."""
+    matrices, (m, n) = (first.inputs[1], second.inputs[1]), first.shape
+    weights = Tensor(ops.InlineConcat(ops.Concat(0)), matrices, (2 * n, matrices[0].shape[1]), matrices[0].dtype)
+    narrowed = tuple(dict.fromkeys(first.narrowed + second.narrowed))
+    both = replace(_matvec(first, weights), shape=(m, 2 * n), narrowed=narrowed)
+    return [build.narrow(both, 1, start, n) for start in (0, n)]
+
+
+def _matvec(matmul: Tensor, weights: Tensor) -> Tensor:
+    """It absorbs a norm along K, with any scale and then any shift."""
+    rows = matmul.inputs[0]
+    scaled, shift = _before("add", _beneath(rows), identity=0)
+    x, scale = _before("mul", scaled, identity=1)
     if isinstance(x.op, ops.Normalize) and x.op.axes == (x.rank - 1,) and x.inputs[0].dtype.arithmetic is F32:
-        inputs = build.reshape(x.inputs[0], rows.shape), weights, *affine
-        return replace(product, op=ops.MatVec(replace(x.op, axes=(1,))), inputs=inputs)
-    return replace(product, op=ops.MatVec(), inputs=(rows, weights))
+        inputs = build.reshape(x.inputs[0], rows.shape), weights, scale, shift
+        return replace(matmul, op=ops.MatVec(replace(x.op, axes=(1,))), inputs=inputs)
+    return replace(matmul, op=ops.MatVec(), inputs=(rows, weights))
+
+
+def _before(function: str, y: Tensor, identity: float) -> tuple[Tensor, Tensor]:
+    """x and a constant row such that `y` is that function of the two. What might overflow keeps its own kernel."""
+    for x, row in commuted(y, function):
+        if x.shape == y.shape and isinstance(row.op, ops.Constant) and product(row.shape[:-1]) == 1 and not y.narrowed:
+            return _beneath(x), row
+    return y, build.constant(identity, F32)
 
 
 def _beneath(x: Tensor) -> Tensor:
@@ -71,7 +79,3 @@ def _beneath(x: Tensor) -> Tensor:
             break
         x = operand
     return x
-
-
-def _is_row(x: Tensor) -> bool:
-    return isinstance(x.op, ops.Constant) and all(size == 1 for size in x.shape[:-1])
