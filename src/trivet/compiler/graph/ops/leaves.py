@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, TypeVar, cast
 
 from trivet.compiler.graph.tensor import Op
@@ -34,7 +35,8 @@ class Constant(Op):
 
     @property
     def compact(self) -> Array:
-        return self.array[(*map(slice, self.stored), ...)]
+        index: tuple[slice | EllipsisType, ...] = *map(slice, self.stored), ...
+        return self.array[index]
 
     @property
     def count(self) -> int:

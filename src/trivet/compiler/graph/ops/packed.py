@@ -59,7 +59,7 @@ class CodeLayout:
         for number, field in enumerate(others, 1):
             merged |= field << number * self.bits
         places = np.arange(4 * self.lanes * self.vector).reshape(self.vector, -1, self.lanes, self.run)
-        spans = merged.view(np.uint8).reshape(-1, places.size).take(places.transpose(2, 0, 3, 1).ravel(), 1)
+        spans: Array = merged.view(np.uint8).reshape(-1, places.size).take(places.transpose(2, 0, 3, 1).ravel(), 1)
         return spans.view(np.uint32).reshape(len(codes), -1)
 
 

@@ -92,8 +92,9 @@ class UnpackingMultistageGemm(MultistageGemm):
             words, firsts = held(tile, layout.lanes, layout.vector), [held(x, 1, x.layout.block_k) for x in tables]
             for k in range(0, self.block_k, unit.k):
                 starts = range(k, k + unit.k, layout.lanes * layout.run)
-                at = {x: _after(first, k // packed.block) for x, first in zip(packed.tables, firsts, strict=True)}
-                zero, scale = (substitute(x.value, dict[Expr, Expr](at)).to(F32) for x in (packed.zeros, packed.scales))
+                registers = (_after(first, k // packed.block) for first in firsts)
+                at = dict[Expr, Expr](zip(packed.tables, registers, strict=True))
+                zero, scale = (substitute(x.value, at).to(F32) for x in (packed.zeros, packed.scales))
                 fragments = b.private("fragments", U32, fragment.capacity * len(starts))
                 for _ in b.unrolled(fragment):
                     for number, start in enumerate(starts):

@@ -115,7 +115,7 @@ class UnpackingWarpSpecializedGemm(WarpSpecializedGemm):
                     yield replace(s, occupancy=occupancy, pingpong_sets=sets)
 
     @staticmethod
-    def costs(target: Target) -> UnpackingCosts:
+    def costs(target: Target) -> UnpackingCosts:  # type: ignore[override]
         return UNPACKING
 
     def estimate(self, problem: ContractProblem, target: Target, c: UnpackingCosts) -> float:  # type: ignore[override]
@@ -222,7 +222,7 @@ class _Consumer(Consumer):
         at = matrix, left + self._mma.column(self._column), start // operand.block + self._block
         parameters = [x.predicated(*at) for x in (operand.zeros, operand.scales)]
         ahead, current = ({x: self._registers(x) for x in loads(*parameters)} for _ in range(2))
-        zero, scale = (substitute(x, dict[Expr, Expr](current)) for x in parameters)
+        zero, scale = (substitute(x, dict[Expr, Expr](current.items())) for x in parameters)
 
         def prefetch(k: Expr) -> None:
             for source, place in ahead.items():
