@@ -1,6 +1,9 @@
 """The engine against a decoder that sees its whole text at once."""
 
+import os
+import signal
 import threading
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -91,6 +94,39 @@ def test_a_request_that_is_cancelled_frees_its_slot_whether_it_runs_or_waits(sha
     go.set()
     assert Answer(engine, [3], 4).wait() == oracle.greedy([3], 4)
     assert finishes == ["cancelled"] * 3
+
+
+def test_a_new_sampler_is_compiled_without_waiting_for_a_running_answer(shared):
+    _, engine = shared
+    delivered, started = [], threading.Event()
+
+    def deliver(item):
+        delivered.append(item)
+        started.set()
+        time.sleep(0.2)
+
+    request = engine.submit([1], GREEDY, None, (), deliver)
+    started.wait()
+    engine.prepare([Sampling(top_k=70)])
+    assert len(delivered) < 40
+    request.cancel()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_generates_and_leaves_the_running_answers_to_its_parent(shared):
+    oracle, engine = shared
+    expected, started, forked = oracle.greedy([4, 5], 6), threading.Event(), threading.Event()
+    engine.submit([4, 6], GREEDY, 3, (), lambda item: isinstance(item, Finish) or started.set() or forked.wait())
+    started.wait()
+    inherited = Answer(engine, [4, 5], 6)
+    if not (child := os.fork()):
+        try:
+            signal.alarm(120)
+            os._exit(inherited.wait() != [] or Answer(engine, [4, 5], 6).wait() != expected)
+        finally:
+            os._exit(2)
+    forked.set()
+    assert (inherited.wait(), os.waitpid(child, 0)[1]) == (expected, 0)
 
 
 def test_a_seed_repeats_whatever_shares_the_batch(shared):

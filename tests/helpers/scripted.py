@@ -32,7 +32,7 @@ class ScriptedRequest:
     def finish(self, reason, error=None):
         if self.reason is None:
             self.reason = reason
-            self.deliver(Finish(reason, error, 0, 0, 0))
+            self.deliver(Finish(reason, error, 0, 0))
 
     def cancel(self):
         self.finish("cancelled")

@@ -112,6 +112,5 @@ class Generation(Iterator[str]):
             raise finish.error
         rest = "" if self._stops.found else self._stops.add(self._detokenizer.finish()) + self._stops.held
         self.finish_reason = "stop" if self._stops.found else finish.reason
-        self.reused_tokens = finish.reused
-        self.queue_seconds = max(self.prompt_seconds - finish.prompt_seconds, 0)
+        self.reused_tokens, self.queue_seconds = finish.reused, finish.queue_seconds
         return rest

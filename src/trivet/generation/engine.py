@@ -8,6 +8,7 @@ import operator
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -30,8 +31,7 @@ class Finish:
     reason: Reason  # With "stop", the last token that was delivered is an end token.
     error: Exception | None
     reused: int  # How many of the prompt's tokens were in the cache already.
-    prompt_seconds: float  # From getting a slot until the first token.
-    decode_seconds: float  # From then until the last.
+    queue_seconds: float  # How long it waited for its slot.
 
 
 @dataclass(eq=False)
@@ -44,15 +44,15 @@ class Request:
     seed: int
     cancelled: bool = False
     reused: int = 0
-    times: list[float] = field(default_factory=list)  # When it got a slot, and its first and its latest token.
+    submitted: float = field(default_factory=time.perf_counter)
+    queue_seconds: float = 0
 
     def cancel(self) -> None:
         """It gets its `Finish` within a few steps. Cancelling one that has finished does nothing."""
         self.cancelled = True
 
     def finish(self, reason: Reason, error: Exception | None = None) -> None:
-        admitted, first, last = [*self.times, *[time.perf_counter()] * 3][:3]
-        self.deliver(Finish(reason, error, self.reused, first - admitted, last - first))
+        self.deliver(Finish(reason, error, self.reused, self.queue_seconds))
 
 
 @dataclass(eq=False)
@@ -71,11 +71,10 @@ class Engine:
         self.max_length, self.slots = stepper.capacity.max_length, stepper.capacity.slots
         self.device: DeviceInfo = stepper.device
         self._slots = [_Slot(number) for number in range(self.slots)]  # The longest unused comes first.
-        self._waiting: deque[Request] = deque()
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
         self._closed = False
         self.on_step: Callable[[int, float], None] = lambda rows, seconds: None  # Of decoding, on the engine's thread.
+        self._start_idle()
+        _engines.add(self)
 
     @classmethod
     def load(
@@ -96,8 +95,9 @@ class Engine:
         return cls(Stepper.open(artifact, device))
 
     def prepare(self, samplings: Collection[Sampling] = ()) -> None:
-        """Compile now what requests with such samplings will need, or else what any will."""
-        self._stepper.prepare(samplings)
+        """Compile now what requests with such samplings will need, or else what any will. Running ones pause."""
+        with self._pause:
+            self._stepper.prepare(samplings)
 
     def submit(
         self,
@@ -112,7 +112,7 @@ class Engine:
         The prompt must be of the model's tokens, and leave room for one more.
         """
         limit = min(len(prompt) + (max_tokens or self.max_length), self.max_length)
-        seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed % 2**64
+        seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else int(sampling.seed) % 2**64
         request = Request(list(prompt), sampling, limit, frozenset(end_tokens), deliver, seed)
         with self._lock:
             if self._closed:
@@ -132,9 +132,25 @@ class Engine:
         elif thread is not threading.current_thread():  # The garbage collector may call this on any thread.
             thread.join()
 
+    def _start_idle(self) -> None:
+        self._waiting: deque[Request] = deque()
+        self._thread: threading.Thread | None = None
+        self._lock = threading.RLock()  # The garbage collector may call `close` on a thread that holds it.
+        self._pause = threading.Lock()  # While another thread holds it, the engine's lets go of the device.
+
+    def _after_fork(self) -> None:
+        """The thread stayed with the parent, perhaps in the middle of a step, and so do the requests."""
+        for request in self._waiting:
+            request.finish("cancelled")
+        for slot in self._busy:
+            self._release(slot, "cancelled")
+        self._forget()
+        self._start_idle()
+
     def _serve(self) -> None:
         while True:
-            self._drop_cancelled()
+            with self._pause:
+                self._drop_cancelled()
             with self._lock:
                 if not (self._waiting or self._busy):
                     self._thread = None
@@ -166,7 +182,7 @@ class Engine:
         while self._waiting and (free := [slot for slot in self._slots if not slot.request]):
             request = self._waiting.popleft()
             request.reused, slot = max(((_reusable(slot, request), slot) for slot in free), key=_worth)
-            request.times.append(time.perf_counter())
+            request.queue_seconds = time.perf_counter() - request.submitted
             slot.request, slot.decoding = request, False
             del slot.cached[request.reused :]
             self._slots.remove(slot)
@@ -209,7 +225,8 @@ class Engine:
 
         def unchanged() -> bool:
             joining = self._waiting and (len(batch) < self.slots or any(x.cancelled for x in list(self._waiting)))
-            return not (joining or self._closed) and all(x.request and not x.request.cancelled for x in batch)
+            leaving = self._closed or any(not x.request or x.request.cancelled for x in batch)
+            return not (joining or leaving or self._pause.locked())
 
         def accept(tokens: list[int]) -> None:
             nonlocal before
@@ -225,11 +242,9 @@ class Engine:
 
     def _accept(self, batch: list[_Slot], tokens: list[int]) -> None:
         """The device may have gone some tokens past the end of a request. Those are dropped."""
-        now = time.perf_counter()
         for slot, token in zip(batch, tokens, strict=True):
             if request := slot.request:
                 request.tokens.append(token)
-                request.times[1:] = [*request.times[1:2], now] if request.times[1:] else [now, now]
                 request.deliver(token)
                 if token in request.end_tokens or len(request.tokens) == request.limit:
                     self._release(slot, "stop" if token in request.end_tokens else "length")
@@ -243,6 +258,10 @@ class Engine:
         """The caches are lost, so each request starts over from the tokens that it has."""
         for slot in self._slots:
             slot.cached, slot.decoding = [], False
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [engine._after_fork() for engine in _engines])
 
 
 def _reusable(slot: _Slot, request: Request) -> int:
