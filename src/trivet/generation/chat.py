@@ -1,7 +1,8 @@
 """A model's chat template. It is a stranger's program, so it runs in Jinja's sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,10 +11,15 @@ from trivet.support.extras import needs
 
 with needs("text", "A chat template"):
     import jinja2.ext
+    from jinja2 import nodes
     from jinja2.parser import Parser
+    from jinja2.runtime import Context
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 Messages = Sequence[Mapping[str, Any]]
+
+_MOST_SECONDS = 10.0  # Of the processor's time. Real templates take milliseconds.
+_DEADLINE = "the deadline"  # No template can spell this variable.
 
 
 class ChatTemplate:
@@ -21,11 +27,14 @@ class ChatTemplate:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         extensions = jinja2.ext.loopcontrols, _GenerationTag
-        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        sandbox.filters["tojson"] = _to_json
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        sandbox.filters |= {"tojson": _to_json, "timed": _timed}
         names = {**special_tokens, "raise_exception": _refuse, "strftime_now": _now, "tools": None, "documents": None}
         try:
-            self._template = sandbox.from_string(source, names)
+            tree = sandbox.parse(source)
+            for loop in tree.find_all(nodes.For):
+                loop.iter = nodes.Filter(loop.iter, "timed", [], [], None, None, environment=sandbox)
+            self._template = sandbox.from_string(tree, names)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise ModelError(f"The model's chat template is not valid: {error}. Give a plain prompt.") from None
 
@@ -33,9 +42,10 @@ class ChatTemplate:
         """The conversation, up to the start of the model's answer."""
         if not messages or not all(map(_is_message, messages)):
             raise InputError('A conversation is a list of one or more messages like {"role": "user", "content": "Hi"}.')
+        names = {"messages": [dict(each) for each in messages], _DEADLINE: time.thread_time() + _MOST_SECONDS}
         try:
-            return self._template.render(messages=[dict(each) for each in messages], add_generation_prompt=True)
-        except InputError:
+            return self._template.render(names, add_generation_prompt=True)
+        except (InputError, ModelError):
             raise
         except jinja2.exceptions.SecurityError as error:
             raise ModelError(f"The model's chat template tried to leave its sandbox: {error} Don't trust it.") from None
@@ -43,12 +53,34 @@ class ChatTemplate:
             raise InputError(f"The model's chat template fails on these messages: {error!s:.200}.") from error
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's own lets a template run for ever. Here each call and each turn of a loop looks at the clock."""
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        _check_time(context)
+        return super().call(context, function, *arguments, **keywords)
+
+
+@jinja2.pass_context
+def _timed(context: Context, items: Iterable[object]) -> Iterator[object]:
+    for item in items:
+        _check_time(context)
+        yield item
+
+
+def _check_time(context: Context) -> None:
+    if time.thread_time() > context[_DEADLINE]:
+        raise ModelError(
+            f"The model's chat template did not end within {_MOST_SECONDS:g} seconds. Give a plain prompt."
+        )
+
+
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks the model's own words, which matters only in training."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it)
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
