@@ -66,6 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error), 2)
     except MemoryError as error:
         _fail(f"This machine ran out of memory ({error or 'no size given'}). Try smaller shapes.", 2)
+    except KeyboardInterrupt:  # Before the command began, as while it was imported.
+        sys.exit(130)
     finally:
         log.removeHandler(notices)
 

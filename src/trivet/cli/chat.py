@@ -34,11 +34,12 @@ def chat(
         temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty, seed=seed
     )
     Sampling(**sampling)  # A mistake is found before the model is compiled.
+    interactive = language.standard_input().isatty()
     with LanguageModel(model, device, precision=precision, quantize=quantize, max_length=max_length) as loaded:
         if loaded.conventions.chat_template is None:
             raise UsageError(f"{model} has no chat template, so it can't converse. Use `trivet generate` with it.")
         messages = language.opening(system)
-        for line in _lines():
+        for line in _lines(interactive):
             if line == "/clear":
                 messages = language.opening(system)
                 continue
@@ -46,7 +47,7 @@ def chat(
             try:
                 generation = loaded.generate([*messages, question], max_tokens=max_tokens, stop=stop or (), **sampling)
             except InputError as error:
-                if not sys.stdin.isatty():  # The lines to come were written for a conversation that had this one.
+                if not interactive:  # The lines to come were written for a conversation that had this one.
                     raise
                 print(f"error: {error} That message was left out. /clear starts anew.", file=sys.stderr)
                 continue
@@ -55,8 +56,8 @@ def chat(
             messages += [question, {"role": "assistant", "content": generation.text}]
 
 
-def _lines() -> Iterator[str]:
-    if interactive := sys.stdin.isatty():
+def _lines(interactive: bool) -> Iterator[str]:
+    if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` editing and a history)
         print("Ctrl-C stops an answer. /clear starts anew, and /exit or Ctrl-D leaves.", file=sys.stderr)

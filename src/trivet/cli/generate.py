@@ -1,7 +1,6 @@
 """`trivet generate`."""
 
 import logging
-import sys
 import time
 from typing import Annotated
 
@@ -44,7 +43,7 @@ def generate(
         temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty, seed=seed
     )
     Sampling(**sampling)  # A mistake is found before the model is compiled.
-    text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
+    text = language.standard_input().read() if prompt == "-" else prompt
     started = time.perf_counter()
     with LanguageModel(model, device, precision=precision, quantize=quantize, max_length=max_length) as loaded:
         if not raw and system is None and loaded.conventions.chat_template is None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Argument, Option
 
@@ -74,6 +75,15 @@ def describe(plan: Plan) -> str:
 
 def given(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def standard_input() -> TextIO:
+    """What isn't typed is UTF-8 in any locale, perhaps from Windows. Other bytes stay, for the tokenizer to refuse."""
+    if sys.stdin is None:
+        raise UsageError("The standard input is closed. Pipe the text in, or redirect a file to it.")
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    return sys.stdin
 
 
 def opening(system: str | None) -> list[dict[str, str]]:
