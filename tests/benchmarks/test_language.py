@@ -7,7 +7,6 @@ import pytest
 
 from benchmarks.language import peers, perplexity, shapes
 from trivet.generation.checkpoint import open_checkpoint
-from trivet.generation.text import Tokenizer
 
 
 def test_the_shapes_have_the_parameters_of_the_real_models():
@@ -25,7 +24,7 @@ def test_a_seeded_checkpoint_is_as_large_as_its_peer_and_runs(tmp_path, name, bi
     sizes = shapes.weight_bytes(folder), peers.gguf_file(tmp_path, name).stat().st_size
     assert sizes == pytest.approx([count * bits / 8] * 2, rel=0.01)
 
-    prompt = Tokenizer(checkpoint.tokenizer, name).encode(shapes.prompt(9, 1024), add_special_tokens=True)
+    prompt = checkpoint.tokenizer.encode(shapes.prompt(9, 1024), add_special_tokens=True)
     assert len(prompt) == 9
     (folder / "model.onnx").write_bytes(checkpoint.read_decoder(32).data)
     peer = peers.OnnxRuntime(folder)

@@ -62,7 +62,7 @@ def test_the_conventions_come_from_the_files_beside_the_weights(tmp_path, caplog
     edit(tmp_path / "generation_config.json", do_sample=True, top_p=0.9, eos_token_id=[1, 2], min_p=0.1, num_beams=1)
     (tmp_path / "chat_template.jinja").write_text("newer")
     conventions = open_checkpoint(tmp_path).conventions
-    assert (conventions.end_tokens, conventions.sampling) == ((1, 2), {"temperature": 1, "top_p": 0.9})
+    assert (conventions.end_tokens, conventions.sampling) == ((1, 2, 257), {"temperature": 1, "top_p": 0.9})
     assert conventions.chat_template == "newer"
     assert ["min_p=0.1" in message for message in caplog.messages] == [True]
 

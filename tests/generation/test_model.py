@@ -3,6 +3,7 @@
 import io
 import json
 
+import numpy as np
 import pytest
 
 import trivet
@@ -34,8 +35,15 @@ def test_messages_go_through_the_template_and_a_string_is_continued(scripted, mo
 
 def test_the_models_own_sampling_stands_for_what_is_not_given(scripted):
     (scripted.folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6, "top_p": 0.9}')
-    trivet.LanguageModel(scripted.folder).generate("a", top_p=1, seed=3)
+    trivet.LanguageModel(scripted.folder).generate("a", top_p=np.float32(1), seed=np.int64(3))
     assert scripted.requests[0].sampling == Sampling(temperature=0.6, seed=3)
+
+
+def test_the_tokenizers_end_token_counts_wherever_it_is_named(scripted):
+    (scripted.folder / "generation_config.json").write_text('{"eos_token_id": [3, 4]}')
+    (scripted.folder / "tokenizer_config.json").write_text('{"eos_token": null}')
+    (scripted.folder / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    assert trivet.LanguageModel(scripted.folder).prepare("a", None, ()).end_tokens == {3, 4, END}
 
 
 @pytest.mark.parametrize(
@@ -117,6 +125,19 @@ def test_generate_streams_the_answer_and_closes_with_the_speed(scripted, capsys,
     document = json.loads(command(capsys, "generate", scripted.folder, "-", "--raw", "--stop", "c", "--json").out)
     assert (document["text"], document["token_ids"], document["finish_reason"]) == ("ab", [97, 98, 99], "stop")
     assert [request.prompt for request in scripted.requests] == [spelt("system: S\nuser: Hi\nassistant: "), spelt("é")]
+
+
+def test_standard_input_may_come_from_windows_but_must_be_utf8(scripted, capsys, monkeypatch):
+    def given(data, *arguments):
+        monkeypatch.setattr("sys.stdin", data and io.TextIOWrapper(io.BytesIO(data), "ascii", newline="\n"))
+        return command(capsys, arguments[0], scripted.folder, *arguments[1:])
+
+    scripted.answers += ["", ""]
+    given("é\r\nb".encode("utf-8-sig"), "generate", "-", "--raw")
+    given("é\r\n".encode("utf-8-sig"), "chat")
+    assert [request.prompt for request in scripted.requests] == [spelt("é\nb"), spelt("user: é\nassistant: ")]
+    assert "Give UTF-8" in given("é".encode("utf-16"), "generate", "-").err
+    assert "is closed" in given(None, "chat").err
 
 
 def test_a_model_without_a_template_continues_a_prompt_but_does_not_chat(scripted, capsys):

@@ -23,7 +23,7 @@ def sentencepiece():
     return dict(version="1.0", added_tokens=[], decoder=decoder, model=model)
 
 
-BYTES, PIECES = (Tokenizer(json.dumps(each), "m") for each in (byte_tokenizer(), sentencepiece()))
+BYTES, PIECES = (Tokenizer(json.dumps(each).encode(), "m") for each in (byte_tokenizer(), sentencepiece()))
 TEXTS = st.text("aé€😀\n", max_size=8)
 
 
@@ -65,6 +65,28 @@ def test_a_template_has_what_transformers_gives_it():
     {% endfor %}
     {{- add_generation_prompt and tools is none and strftime_now("%Y") | length }}"""
     assert ChatTemplate(source, {"bos_token": "<s>"}).render(HELLO) == '<s>\n{"role": "user", "content": "héllo"}4'
+
+
+def test_a_loop_knows_its_place_and_its_neighbours():
+    source = (
+        "{% macro all(xs) %}{% for x in xs if x %}{{ loop.revindex }}{{ loop.nextitem }}{% else %}-{% endfor %}"
+        "{% endmacro %}{{ all(['a', '', 'b']) }}{{ all(missing) }}"
+    )
+    assert ChatTemplate(source, {}).render(HELLO) == "2b1-"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set xs = range(99999) %}{% for a in xs %}{% for b in xs if not b %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
+    ],
+    ids=["loops", "calls"],
+)
+def test_a_template_that_would_never_end_is_stopped(source, monkeypatch):
+    monkeypatch.setattr("trivet.generation.chat._MOST_SECONDS", 0.01)
+    with pytest.raises(ModelError, match="did not end"):
+        ChatTemplate(source, {}).render(HELLO)
 
 
 @pytest.mark.parametrize(

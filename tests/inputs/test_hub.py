@@ -201,7 +201,7 @@ def test_a_language_model_is_downloaded_and_then_opens_offline(server, tmp_path,
     for _ in "online", "offline":
         checkpoint = open_checkpoint(address)
         assert is_language_repository(address)
-        assert (checkpoint.conventions, checkpoint.tokenizer) == (local.conventions, local.tokenizer)
+        assert (checkpoint.conventions, checkpoint.tokenizer.source) == (local.conventions, local.tokenizer.source)
         assert checkpoint.read_decoder(8).digest == local.read_decoder(8).digest
         go_down(server)
 

@@ -17,6 +17,7 @@ from trivet.generation import safetensors
 from trivet.generation.architecture import Architecture, is_known, read_architecture, unknown_architecture
 from trivet.generation.conventions import Conventions
 from trivet.generation.folders import Folder, fetch_weights, open_folder, read_json, read_text
+from trivet.generation.text import Tokenizer
 from trivet.runtime.artifact import TensorSpec
 from trivet.support.records import decode
 
@@ -37,9 +38,8 @@ _NOT_APPLIED = {
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
     conventions: Conventions
-    tokenizer: str = field(repr=False)  # The text of its tokenizer.json.
+    tokenizer: Tokenizer
     read_decoder: Callable[[int], Model] = field(repr=False)  # Given the longest sequence. Only this reads the weights.
     is_half: Callable[[], bool] = field(repr=False)  # Whether that graph widens weights which were saved in 16 bits.
 
@@ -48,15 +48,15 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     """Open a folder or an `hf://` address. Either may name the ONNX file to take."""
     files = _Files(*open_folder(source))
     opened = _open_builder(files, builder) if (builder := files.find(_BUILDER)) else _open_transformers(files)
-    if not (tokenizer := files.find("tokenizer.json")):
+    if not (path := files.find("tokenizer.json")):
         raise ModelError(f"{files} has no tokenizer.json. Save one there, with transformers' `save_pretrained`.")
+    tokenizer = Tokenizer(read_text(files.folder, path).encode(), str(files))
     tokenizer_config = files.json("tokenizer_config.json")
-    special_tokens = _special_tokens(tokenizer_config or files.json("special_tokens_map.json"))
-    ends = opened.generation.get("eos_token_id")
+    special_tokens = _special_tokens(files.json("special_tokens_map.json")) | _special_tokens(tokenizer_config)
     document = {
         "context_length": opened.context_length,
         "vocabulary_size": opened.vocabulary_size,
-        "end_tokens": [] if ends is None else ends if isinstance(ends, list) else [ends],
+        "end_tokens": _end_tokens(opened.generation, tokenizer.id_of(special_tokens.get("eos_token", ""))),
         "sampling": _default_sampling(opened.generation, str(files)),
         "chat_template": _chat_template(files, tokenizer_config),
         "special_tokens": special_tokens,
@@ -65,7 +65,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         conventions = decode(document, Conventions, "model")
     except ValueError as error:
         raise ModelError(f"The settings of {files} are not valid: {error}. Copy the model again.") from None
-    return Checkpoint(str(files), conventions, read_text(files.folder, tokenizer), opened.read_decoder, opened.is_half)
+    return Checkpoint(conventions, tokenizer, opened.read_decoder, opened.is_half)
 
 
 def is_language_repository(address: str) -> bool:
@@ -219,6 +219,12 @@ def _write(folder: Folder, config: str, architecture: Architecture, max_length: 
 
 def _is_half(folder: Folder, config: str) -> bool:
     return all(x.dtype != "float32" for x in safetensors.stored_tensors(folder, config).values() if len(x.shape) > 1)
+
+
+def _end_tokens(generation: Mapping[str, Any], tokenizers: int | None) -> list[object]:
+    """A model that was tuned for chat often names its new end token in its tokenizer's settings alone."""
+    ends = given if isinstance(given := generation.get("eos_token_id"), list) else [given]
+    return [token for token in (*ends, *[tokenizers] * (tokenizers not in ends)) if token is not None]
 
 
 def _default_sampling(generation: Mapping[str, Any], where: str) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from trivet.generation.answer import Generation, Task
 from trivet.generation.engine import Engine
 from trivet.generation.options import Options, check_count
 from trivet.generation.sampling import Sampling
-from trivet.generation.text import Tokenizer
 from trivet.runtime import Device, DeviceInfo, open_device
 from trivet.runtime.artifact import Artifact
 
@@ -65,7 +64,7 @@ class LanguageModel:
             from trivet.generation.checkpoint import open_checkpoint
 
             checkpoint = open_checkpoint(model)
-            self.conventions, self.tokenizer = checkpoint.conventions, Tokenizer(checkpoint.tokenizer, checkpoint.name)
+            self.conventions, self.tokenizer = checkpoint.conventions, checkpoint.tokenizer
             length = options.length_within(self.conventions.context_length)
             opened = open_device(device, api.missing_toolchain)
             keywords = options.for_engine(checkpoint, opened.info.backend)

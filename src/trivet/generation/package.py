@@ -21,10 +21,9 @@ def compile_language_model(source: str | os.PathLike[str], targets: Sequence[Tar
     from trivet.generation.checkpoint import open_checkpoint
 
     checkpoint = open_checkpoint(source)
-    Tokenizer(checkpoint.tokenizer, checkpoint.name)  # A damaged one is found now, not where the artifact runs.
     decoder = checkpoint.read_decoder(options.length_within(checkpoint.conventions.context_length))
     parts = (compile_steps(decoder, [target], **options.for_engine(checkpoint, target.backend)) for target in targets)
-    attachments = {_CONVENTIONS: msgspec.json.encode(checkpoint.conventions), _TOKENIZER: checkpoint.tokenizer.encode()}
+    attachments = {_CONVENTIONS: msgspec.json.encode(checkpoint.conventions), _TOKENIZER: checkpoint.tokenizer.source}
     return replace(Artifact.merge(parts), attachments=attachments)
 
 

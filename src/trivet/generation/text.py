@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import cast
 
 from trivet.errors import InputError, ModelError
 from trivet.inputs.text import parse_tokenizer
@@ -13,9 +14,10 @@ _CONTEXT = 4  # A token's text may depend on those before it, and a character ha
 class Tokenizer:
     """A tokenizer.json, without any padding or truncation that it was saved with."""
 
-    def __init__(self, text: str | bytes, model: str) -> None:
+    def __init__(self, source: bytes, model: str) -> None:
+        self.source = source
         try:
-            self._tokenizer = parse_tokenizer(json.loads(text) | {"padding": None, "truncation": None})
+            self._tokenizer = parse_tokenizer(json.loads(source) | {"padding": None, "truncation": None})
         except Exception as error:  # Before 1.0, the library raises nothing more specific.
             raise ModelError(f"Can't read the tokenizer.json of {model}: {error}. Copy the model again.") from error
 
@@ -25,6 +27,9 @@ class Tokenizer:
         except UnicodeError as error:
             raise InputError(f"The prompt is not valid text, at character {error.args[2]}. Give UTF-8.") from None
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def id_of(self, spelling: str) -> int | None:
+        return cast(int | None, self._tokenizer.token_to_id(spelling))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

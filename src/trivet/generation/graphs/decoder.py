@@ -12,7 +12,8 @@ from trivet.errors import UnsupportedError
 from trivet.generation.steps import Capacity, State
 
 _PAST = "past_key_values."
-_EXPORT = "Export it with onnxruntime-genai's builder, or with optimum's task text-generation-with-past"
+_BUILD = "Export it with onnxruntime-genai's builder"
+_EXPORT = f"{_BUILD}, or with optimum's task text-generation-with-past"
 
 
 class Decoder:
@@ -29,11 +30,12 @@ class Decoder:
         known = "input_ids", "attention_mask", "position_ids", "use_cache_branch", "num_logits_to_keep"
         for name in (name for name in self._inputs if name not in known and not name.startswith(_PAST)):
             raise self._refusal(f"it has the input {name!r}")
-        for name in ("input_ids", "attention_mask", *["position_ids"] * self.pads):
-            if name not in self._inputs:
-                raise self._refusal(f"it has no input {name!r}")
+        for name in (name for name in ("input_ids", "attention_mask") if name not in self._inputs):
+            raise self._refusal(f"it has no input {name!r}")
         if not self._pasts or not all(len(x.shape) == 4 and str not in map(type, x.shape[1::2]) for x in self._pasts):
             raise self._refusal("it takes no past of the shape [batch, heads, length, head size]")
+        if self.pads and "position_ids" not in self._inputs:  # As optimum exports Gemma and BLOOM.
+            raise self._refusal("it has no input 'position_ids', and so takes positions from its cache's size", _BUILD)
         if not isinstance(vocabulary := model.outputs[0].shape[-1], int):
             raise self._refusal("its logits have no fixed size")
         self.vocabulary = vocabulary
@@ -122,8 +124,8 @@ class Decoder:
     def _typed(self, name: str, x: Tensor) -> Tensor:
         return cast(x, DType(self._inputs[name].dtype))
 
-    def _refusal(self, reason: str) -> UnsupportedError:
-        return UnsupportedError(f"{self._name} can't generate text: {reason}. {_EXPORT}.")
+    def _refusal(self, reason: str, remedy: str = _EXPORT) -> UnsupportedError:
+        return UnsupportedError(f"{self._name} can't generate text: {reason}. {remedy}.")
 
 
 def _keep_residuals_in_fp32(logits: Tensor) -> None:
