@@ -93,6 +93,14 @@ def unpacked(data: bytes | memoryview, dtype: DType, count: int) -> Array:
     if 8 % dtype.bits:
         rows = np.unpackbits(packed, count=count * dtype.bits, bitorder="little").reshape(count, dtype.bits)
         return np.packbits(rows, axis=1, bitorder="little").reshape(-1).view(dtype.numpy)
-    fields = (np.arange(256)[:, None] >> np.arange(0, 8, dtype.bits) & (1 << dtype.bits) - 1).astype(np.uint8)
-    table = fields.view(f"u{8 // dtype.bits}").reshape(-1)
-    return by_rows(table.take, [packed], packed.shape, table.dtype).view(dtype.numpy)[:count]
+    wide = np.dtype(f"u{8 // dtype.bits}")
+
+    def spread(some: Array) -> Array:
+        """Each field moves to the low end of a byte of its own."""
+        fields = some.astype(wide)
+        for distance in range(1, wide.itemsize // 2 + 1):
+            fields |= fields << (8 - dtype.bits) * distance
+        fields.view(np.uint8)[:] &= (1 << dtype.bits) - 1
+        return fields
+
+    return by_rows(spread, [packed], packed.shape, wide).view(dtype.numpy)[:count]
