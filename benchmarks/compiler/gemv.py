@@ -70,6 +70,7 @@ class Network:
 
     def __init__(self, chain: Chain, rows: int) -> None:
         self._chain, self._rng = chain, np.random.default_rng(0)
+        self._matrices = {role: self._draw(*shape) for role, shape in chain.matrices.items()}
         self._nodes: list[str] = []
         self._weights: dict[str, NDArray[np.generic]] = {"zero": np.array([0]), "width": np.array([chain.width])}
         self._weights["last"] = np.array([-1])
@@ -123,20 +124,25 @@ class Network:
         return normed
 
     def _product(self, role: str, i: int, operand: str, x: Array) -> Array:
-        (n, k), name, bits = self._chain.matrices[role], f"{role}{i}", self._chain.bits
+        """Each layer has the same rows in another order, which is quick to make."""
+        (n, k), name, (codes, scales, matrix) = self._chain.matrices[role], f"{role}{i}", self._matrices[role]
+        if self._chain.bits == 4:
+            self._weights |= {f"{name}_codes": np.roll(codes, i, 0), f"{name}_scales": np.roll(scales, i, 0).ravel()}
+            op = f"com.microsoft.MatMulNBits<K={k}, N={n}, bits=4, block_size={_BLOCK}>"
+            self._nodes.append(f"{name} = {op}({operand}, {name}_codes, {name}_scales)")
+        else:
+            self._weights[f"{name}_weights"] = np.roll(matrix, i, 0)
+            self._nodes.append(f"{name}_t = Transpose({name}_weights) {name} = MatMul({operand}, {name}_t)")
+        return np.roll(x[:, 0] @ matrix.T, i, 1)[:, None]
+
+    def _draw(self, n: int, k: int) -> tuple[NDArray[np.uint8], Array, Array]:
+        """Codes, their scales, and the matrix that they stand for. It keeps the size of what it multiplies."""
         codes = np.frombuffer(self._rng.bytes(n * k // 2), np.uint8).reshape(n, k // _BLOCK, -1)
         scales = self._rng.uniform(-0.38, 0.38, (n, k // _BLOCK, 1)).astype(np.float32) / np.float32(k**0.5)
         matrix = np.stack([codes & 15, codes >> 4], -1).reshape(n, -1, _BLOCK).astype(np.float32)
         matrix -= 8
         matrix *= scales
-        if bits == 4:
-            self._weights |= {f"{name}_codes": codes, f"{name}_scales": scales.reshape(-1)}
-            op = f"com.microsoft.MatMulNBits<K={k}, N={n}, bits=4, block_size={_BLOCK}>"
-            self._nodes.append(f"{name} = {op}({operand}, {name}_codes, {name}_scales)")
-        else:
-            self._weights[f"{name}_weights"] = matrix.reshape(n, k)
-            self._nodes.append(f"{name}_t = Transpose({name}_weights) {name} = MatMul({operand}, {name}_t)")
-        return (x[:, 0] @ matrix.reshape(n, k).T)[:, None]
+        return codes, scales, matrix.reshape(n, k)
 
 
 def build(name: str, rows: int, targets: Sequence[str], folder: Path) -> None:
