@@ -44,7 +44,9 @@ def largest_finite(constant: ops.Constant) -> float:
 
 def _largest(op: ops.Constant) -> float:
     def of_piece(x: Array) -> float:
-        x = x.astype(np.float32) if x.itemsize < 4 else x  # NumPy compares halves one at a time.
+        if x.itemsize == 2 and x.dtype.kind not in "iu":  # NumPy is slow on halves, whose bits sort as they do.
+            return float((x.view(np.uint16) & 0x7FFF).max(initial=0).view(x.dtype))
+        x = x.astype(np.float32) if x.itemsize < 4 else x
         return max(float(x.max(initial=0)), -float(x.min(initial=0)))
 
     return op.fact("largest", lambda: _greatest(of_piece, op.compact))
