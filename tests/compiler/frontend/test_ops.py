@@ -200,7 +200,7 @@ CASES = {
 }
 EVERYWHERE = ["grid sample", "quantised convolution"]
 COMPILED = ["transposed dilated", "pooling indices", "norms", "attributes of opset 7", "values from inputs"]
-COMPILED += ["coupled lstm", "grouped attention", "one head"]
+COMPILED += ["coupled lstm", "grouped attention", "one head", "quantised"]
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - EVERYWHERE - set(COMPILED)))
