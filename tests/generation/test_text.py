@@ -42,6 +42,11 @@ def test_a_word_keeps_its_space_unless_it_starts_a_message():
     assert [message.add([256]), message.add([257]), continuation.add([257])] == ["one", " two", " two"]
 
 
+def test_an_incomplete_character_takes_no_other_with_it():
+    detokenizer = Detokenizer(PIECES)
+    assert detokenizer.add([256, *"€😀🙂".encode()[:-1]]) + detokenizer.finish() == "one€😀"
+
+
 def test_a_stray_byte_is_replaced_and_a_token_without_text_is_skipped():
     detokenizer = Detokenizer(BYTES)
     assert [detokenizer.add([token]) for token in (0x80, 97, 256, 270, 98)] == ["", "\ufffda", "", "", "b"]

@@ -58,11 +58,9 @@ class Detokenizer:
 
     def finish(self) -> str:
         """Whatever was held back, but for a last character that was never completed."""
-        while self._pending and (text := self._decode(self._context + self._pending)).endswith(_INCOMPLETE):
-            if whole := text[self._known :].rstrip(_INCOMPLETE):
-                return whole
-            self._pending.pop()  # Some decoders spoil a whole run of bytes for the sake of its last.
-        return text[self._known :] if self._pending else ""
+        ends = range(len(self._pending) + 1)[-_CONTEXT:]  # Some decoders spoil a whole run of bytes for its last few.
+        texts = (self._decode(self._context + self._pending[:end]).rstrip(_INCOMPLETE) for end in ends)
+        return max(texts, key=len)[self._known :]
 
 
 class StopStrings:
