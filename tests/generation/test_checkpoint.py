@@ -121,6 +121,7 @@ def test_an_exported_decoder_is_taken_as_it_is(tmp_path, kind):
         (dict(num_key_value_heads=3), ModelError, "multiple of its num_key_value_heads"),
         (dict(rope_scaling=dict(rope_type="linear")), ModelError, "needs a factor"),
         (dict(eos_token_id="</s>"), ModelError, "end_tokens"),
+        (dict(top_k=-1, bad_words_ids=[[1]]), ModelError, "settings of .* are not valid: `top_k`"),
     ],
 )
 def test_what_is_not_known_is_refused_by_name(tmp_path, settings, error, words):

@@ -41,6 +41,7 @@ _INERT = re.compile(
     r"|seq_length|model_max_length|id2label|label2id|return_dict|task_specific_params|tokenizer_class|attn_implementation"
     r"|use_flash_attn|gradient_checkpointing|tie_encoder_decoder|chunk_size_feed_forward|is_decoder|use_bfloat16"
     r"|(max|min)_length|do_sample|temperature|top_[kp]|typical_p|\w+_penalty|num_(beams|beam_groups|return_sequences)"
+    r"|(max|min)_new_tokens|min_p|no_repeat_ngram_size|bad_words_ids|\w*suppress_tokens|use_return_dict|num_labels"
 )
 """Settings that describe a model's training, storage or sampling, and change nothing in its graph."""
 

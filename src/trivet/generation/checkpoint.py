@@ -12,11 +12,12 @@ import msgspec
 
 from trivet.compiler.cache import Cache
 from trivet.compiler.frontend import Model, read_model
-from trivet.errors import ModelError, TrivetError, UnsupportedError
+from trivet.errors import ModelError, TrivetError, UnsupportedError, UsageError
 from trivet.generation import safetensors
 from trivet.generation.architecture import Architecture, is_known, read_architecture, unknown_architecture
 from trivet.generation.conventions import Conventions
 from trivet.generation.folders import Folder, fetch_weights, open_folder, read_json, read_text
+from trivet.generation.sampling import Sampling
 from trivet.generation.text import Tokenizer
 from trivet.runtime.artifact import TensorSpec
 from trivet.support.records import decode
@@ -58,13 +59,15 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         "vocabulary_size": opened.vocabulary_size,
         "end_tokens": _end_tokens(opened.generation, tokenizer.id_of(special_tokens.get("eos_token", ""))),
         "sampling": _default_sampling(opened.generation, str(files)),
-        "chat_template": _chat_template(files, tokenizer_config),
+        "chat_template": _chat_template(files, tokenizer_config) or None,
         "special_tokens": special_tokens,
     }
     try:
         conventions = decode(document, Conventions, "model")
-    except ValueError as error:
-        raise ModelError(f"The settings of {files} are not valid: {error}. Copy the model again.") from None
+        Sampling(**dict[str, Any](conventions.sampling.items()))
+    except (ValueError, UsageError) as error:
+        reason = str(error).rstrip(".")
+        raise ModelError(f"The settings of {files} are not valid: {reason}. Correct its JSON files.") from None
     return Checkpoint(conventions, tokenizer, opened.read_decoder, opened.is_half)
 
 
@@ -197,7 +200,7 @@ def _open_transformers(files: _Files) -> _Opened:
         return _Opened(context_length, sizes.vocabulary, generation, partial(_read_onnx, files.folder, graph, sizes))
     if not files.onnx_file and not is_known(config):
         raise unknown_architecture(config, where)
-    wanted = files.onnx_file or f"{safetensors.SINGLE} and no model.onnx"
+    wanted = files.onnx_file or f"{safetensors.SINGLE}, no {safetensors.INDEX} and no model.onnx"
     raise ModelError(f"{files} has no {wanted}. Save its weights as safetensors, or name its ONNX file.")
 
 

@@ -70,5 +70,5 @@ class Options:
 
 
 def check_count(name: str, count: object, least: int = 1) -> None:
-    if count is not None and not (type(count) is int and least <= count < 1 << 31):
+    if count is not None and not (type(count) is int and count >= least):
         raise UsageError(f"{name} must be a whole number, {least} or more, but is {count!r:.80}.")
