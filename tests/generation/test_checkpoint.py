@@ -137,7 +137,7 @@ def test_what_is_not_known_is_refused_by_name(tmp_path, settings, error, words):
         ("config.json", None, "has no config.json"),
         ("config.json", lambda data: data[:-1], "is not JSON"),
         ("tokenizer.json", None, "has no tokenizer.json"),
-        ("model.safetensors.index.json", None, "has no model.safetensors and no model.onnx"),
+        ("model.safetensors.index.json", None, "no model.safetensors.index.json and no model.onnx"),
         ("model.safetensors.index.json", lambda data: data.replace(b"model-0", b"../model-0"), "files beside it"),
         ("model-0.safetensors", None, "Can't read"),
         ("model-0.safetensors", lambda data: data[:-1], "is cut short"),

@@ -20,10 +20,32 @@ from trivet.generation.sampling import Sampling
 CPU = BACKENDS["cpu"]
 
 
+def unpositioned(text):
+    """It counts positions from the size of its past."""
+    counted = (
+        'size = Shape<start = 2, end = 3>("past_key_values.0.key") first = Squeeze(size) '
+        "new = Size(input_ids) end = Add(first, new) one = Constant<value_int = 1>() "
+        "position_ids = Range(first, end, one) words ="
+    )
+    return text.replace(" int64[b, s] position_ids,", "").replace("words =", counted)
+
+
+def merged(text):
+    """Its branch for a past takes a single token, and so has no causal mask."""
+    branches = (
+        "then_branch = a () => (bool[] x1) { x1 = Identity(valid) }, "
+        "else_branch = b () => (bool[] x2) { x2 = And(causal, valid) }"
+    )
+    text = unpositioned(text).replace("input_ids, int64", "input_ids, bool[1] use_cache_branch, int64")
+    return text.replace("visible = And(causal, valid)", f"visible = If<{branches}>(use_cache_branch)")
+
+
 def decoder(folder, kind, **settings):
     """An oracle, and the model that it stands for."""
     if kind == "concat":
         return (oracle := ConcatDecoder()), oracle.model
+    if kind == "unpositioned":
+        return ConcatDecoder(), ConcatDecoder(edit=unpositioned).model
     oracle = seeded_model(folder, kind, **settings)
     return oracle, open_checkpoint(folder).read_decoder(48)
 
@@ -42,7 +64,7 @@ def test_the_logits_of_a_prompt_and_of_each_token_after_it(backend, tmp_path, ki
         np.testing.assert_allclose(stepper.logits(tokens, 20), oracle.logits(tokens)[19:], atol=2e-4)
 
 
-@pytest.mark.parametrize("kind", ["llama", "concat"])
+@pytest.mark.parametrize("kind", ["llama", "concat", "unpositioned"])
 def test_prompts_of_different_lengths_share_a_batch(backend, tmp_path, kind):
     oracle, model = decoder(tmp_path, kind)
     asked = list(zip(prompts(1, 17, 5, 40, 9), (6, 3, 9, 8, 4), strict=True))
@@ -52,6 +74,23 @@ def test_prompts_of_different_lengths_share_a_batch(backend, tmp_path, kind):
         answers = [Answer(engine, prompt, count) for prompt, count in asked]
         assert [answer.wait() for answer in answers] == [oracle.greedy(*each) for each in asked]
     assert max(rows) == 3
+
+
+def test_a_merged_decoder_takes_its_prompt_a_token_at_a_time():
+    (tokens,) = prompts(9)
+    with stepper_on(CPU, ConcatDecoder(edit=merged).model) as stepper:
+        assert stepper.chunk == 1
+        np.testing.assert_allclose(stepper.logits(tokens, 6), ConcatDecoder().logits(tokens)[5:], atol=2e-4)
+
+
+def test_no_request_sets_the_scale_of_another():
+    def rounded(text):
+        steps = "codes, scale, point = DynamicQuantizeLinear(y) coarse = DequantizeLinear(codes, scale, point)"
+        return text.replace("logits = MatMul(y,", f"{steps} wave = Tan(coarse) logits = MatMul(wave,")
+
+    with engine_on(CPU, ConcatDecoder(edit=rounded).model, slots=3) as engine:
+        alone = [Answer(engine, [token], 40).wait() for token in range(3)]
+        assert [answer.wait() for answer in [Answer(engine, [token], 40) for token in range(3)]] == alone
 
 
 @pytest.fixture(scope="module")

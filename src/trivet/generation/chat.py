@@ -56,7 +56,7 @@ class ChatTemplate:
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's own lets a template run for ever. Here each call and each turn of a loop looks at the clock."""
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         _check_time(context)
         return super().call(context, function, *arguments, **keywords)
 

@@ -76,6 +76,12 @@ class Engine:
         self._start_idle()
         _engines.add(self)
 
+    def _start_idle(self) -> None:
+        self._waiting: deque[Request] = deque()
+        self._thread: threading.Thread | None = None
+        self._lock = threading.RLock()  # The garbage collector may call `close` on a thread that holds it.
+        self._pause = threading.Lock()  # While another thread holds it, the engine's lets go of the device.
+
     @classmethod
     def load(
         cls,
@@ -131,12 +137,6 @@ class Engine:
             self._stepper.close()
         elif thread is not threading.current_thread():  # The garbage collector may call this on any thread.
             thread.join()
-
-    def _start_idle(self) -> None:
-        self._waiting: deque[Request] = deque()
-        self._thread: threading.Thread | None = None
-        self._lock = threading.RLock()  # The garbage collector may call `close` on a thread that holds it.
-        self._pause = threading.Lock()  # While another thread holds it, the engine's lets go of the device.
 
     def _after_fork(self) -> None:
         """The thread stayed with the parent, perhaps in the middle of a step, and so do the requests."""
@@ -237,8 +237,8 @@ class Engine:
                     slot.cached.append(slot.request.tokens[-1])
             self._accept(batch, tokens)
 
-        longest, samplings = max(len(slot.cached) for slot in batch), [request.sampling for request in requests]
-        return self._stepper.decode([slot.number for slot in batch], longest, samplings, most, unchanged, accept)
+        lengths, samplings = [len(slot.cached) for slot in batch], [request.sampling for request in requests]
+        return self._stepper.decode([slot.number for slot in batch], lengths, samplings, most, unchanged, accept)
 
     def _accept(self, batch: list[_Slot], tokens: list[int]) -> None:
         """The device may have gone some tokens past the end of a request. Those are dropped."""
@@ -261,7 +261,14 @@ class Engine:
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [engine._after_fork() for engine in _engines])
+
+
+def _restart_engines() -> None:
+    for engine in _engines:
+        engine._after_fork()
+
+
+os.register_at_fork(after_in_child=_restart_engines)
 
 
 def _reusable(slot: _Slot, request: Request) -> int:

@@ -61,7 +61,8 @@ def _steps_of(model: Model, quantize: str | None, max_length: int, slots: int) -
         if type(value) is not int or not least <= value <= most:
             raise UsageError(f"`{name}` must be a whole number from {least} to {most:,}, but is {value!r:.80}.")
     steps = StepModel.of(api.read_onnx(model, quantize=quantize) if quantize else model)
-    return steps, Capacity(slots, max_length, steps.decoder.pads)
+    decoder = steps.decoder
+    return steps, Capacity(slots, max_length, decoder.pads, decoder.shared, decoder.chunked)
 
 
 class Stepper:
@@ -115,7 +116,7 @@ class Stepper:
 
     def prepare(self, samplings: Collection[Sampling]) -> None:
         samplers = {Step.sampler_for([each]) for each in samplings} or {step for step in Step if step > Step.DECODE}
-        self._require(Step.DECODE, batched=self.capacity.slots > 1)
+        self._require(Step.DECODE, batched=self.capacity.rows > 1)
         for step in samplers:
             self._require(step)
 
@@ -138,16 +139,19 @@ class Stepper:
     def decode(
         self,
         slots: list[int],
-        longest: int,
+        lengths: list[int],
         samplings: list[Sampling],
         most: int,
         unchanged: Callable[[], bool],
         accept: Accept,
     ) -> bool:
-        """Take one step, and up to `most` while the batch is `unchanged`. The `longest` row has that many tokens."""
-        past = self._padded(longest)
-        most = min(most, past - longest + 1) if self.capacity.pads else most
-        runs = [self._feeds(Step.DECODE, slots, past=past), self._feeds(Step.sampler_for(samplings), slots)]
+        """Take one step, and up to `most` while the batch is `unchanged`. The slots hold `lengths` tokens."""
+        rows = self.capacity.rows
+        if not all(map(self._decode_alone, slots[rows:], lengths[rows:])):
+            return False
+        past = self._padded(longest := max(lengths[:rows]))
+        most = 1 if slots[rows:] else min(most, past - longest + 1) if self.capacity.pads else most
+        runs = [self._feeds(Step.DECODE, slots[:rows], past), self._feeds(Step.sampler_for(samplings), slots)]
         return self._session.repeat(runs, _times(most, unchanged), lambda outputs: accept(outputs["sampled"].tolist()))
 
     def logits(self, tokens: list[int], first: int) -> NDArray[np.float32]:
@@ -159,15 +163,18 @@ class Stepper:
             if intact and length < len(tokens):
                 self._session.write_state(State.TOKEN, 0, np.array(tokens[length], np.int32))
                 self._session.write_state(State.START, 0, np.array(length, np.int32))
-                feeds = self._feeds(Step.DECODE, [0], self._padded(length))
-                intact = self._session.repeat([feeds], _times(1), lambda _: None)
+                intact = self._decode_alone(0, length)
         return rows if intact else self.logits(tokens, first)
 
     def close(self) -> None:
         self._session.close()
 
+    def _decode_alone(self, slot: int, length: int) -> bool:
+        """Leave the logits for a sampler."""
+        return self._session.repeat([self._feeds(Step.DECODE, [slot], self._padded(length))], _times(1), lambda _: None)
+
     def _padded(self, length: int) -> int:
-        return min(length + -length % _PADDING, self.capacity.max_length - 1)
+        return min(length + -length % _PADDING, self.capacity.max_length - 1) if self.capacity.shared else length
 
     def _chunk(self, slot: int, start: int, chunk: list[int]) -> Arrays:
         self._session.write_state(State.START, slot, np.array([start], np.int32))

@@ -18,7 +18,7 @@ from trivet.runtime.artifact import Axis, Plan, TensorSpec
 from trivet.runtime.signature import Variant
 
 INPUTS = (
-    TensorSpec("step", "int32", (4,)),  # The step, and then the fields of `Capacity`.
+    TensorSpec("step", "int32", (6,)),  # The step, and then the fields of `Capacity`.
     TensorSpec("slots", "int32", ("rows",)),
     TensorSpec("chunk", "int32", ("tokens",)),  # Of a prompt.
     TensorSpec("past", "uint8", ("past",)),  # Only its size counts. See `Capacity.pads`.
@@ -79,18 +79,24 @@ class Capacity:
     slots: int
     max_length: int
     pads: bool  # The decoder takes the cache's length from its shape, so shorter rows are padded on the left.
+    shared: bool = True  # Otherwise other rows or padding would change a row's result, so each runs alone, unpadded.
+    chunked: bool = True  # Otherwise it has no causal mask once it has a past, so a prompt runs a token at a time.
 
     @staticmethod
     def of(plan: Plan) -> Capacity:
-        _, slots, max_length, pads = Variant.of(plan).values["step"].tolist()
-        return Capacity(slots, max_length, bool(pads))
+        return Capacity(*Variant.of(plan).values["step"].tolist()[1:])
+
+    @property
+    def rows(self) -> int:
+        """The most that the decoder takes at once."""
+        return self.slots if self.shared else 1
 
     def chunk(self, backend: str) -> int:
         """The most tokens of a prompt in one step."""
-        return min(self.max_length, _CPU_CHUNK if backend == "cpu" else _GPU_CHUNK)
+        return min(self.max_length, _CPU_CHUNK if backend == "cpu" else _GPU_CHUNK) if self.chunked else 1
 
     def feeds(self, step: Step, slots: list[int], chunk: list[int], past: int = 0) -> dict[str, NDArray[Any]]:
-        arrays = [step, self.slots, self.max_length, self.pads], slots, chunk, np.zeros(past * self.pads)
+        arrays = [step, *vars(self).values()], slots, chunk, np.zeros(past * self.pads)
         return {spec.name: np.array(array, spec.dtype) for spec, array in zip(INPUTS, arrays, strict=True)}
 
     def variant(self, step: Step, backend: str, *, batched: bool) -> Variant:
@@ -108,5 +114,5 @@ class Capacity:
 
     def variants(self, backend: str) -> list[Variant]:
         """All that an artifact needs. The first has the largest arena, which the others then share."""
-        batched = [self.variant(Step.DECODE, backend, batched=True)] * (self.slots > 1)
+        batched = [self.variant(Step.DECODE, backend, batched=True)] * (self.rows > 1)
         return [*(self.variant(step, backend, batched=False) for step in Step), *batched]

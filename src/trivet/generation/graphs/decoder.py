@@ -12,8 +12,8 @@ from trivet.errors import UnsupportedError
 from trivet.generation.steps import Capacity, State
 
 _PAST = "past_key_values."
-_BUILD = "Export it with onnxruntime-genai's builder"
-_EXPORT = f"{_BUILD}, or with optimum's task text-generation-with-past"
+_ACROSS_ROWS = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}  # One scale serves the whole batch.
+_EXPORT = "Export it with onnxruntime-genai's builder, or with optimum's task text-generation-with-past"
 
 
 class Decoder:
@@ -27,6 +27,9 @@ class Decoder:
         self._inputs = {spec.name: spec for spec in model.inputs}
         self._pasts = [spec for spec in model.inputs if spec.name.startswith(_PAST)]
         self.pads = "GroupQueryAttention" not in self._converter.op_types
+        positioned = not self.pads or "position_ids" in self._inputs  # Optimum's Gemma and BLOOM count their past.
+        self.shared = positioned and _ACROSS_ROWS.isdisjoint(self._converter.op_types)
+        self.chunked = "use_cache_branch" not in self._inputs  # That branch was traced with one token.
         known = "input_ids", "attention_mask", "position_ids", "use_cache_branch", "num_logits_to_keep"
         for name in (name for name in self._inputs if name not in known and not name.startswith(_PAST)):
             raise self._refusal(f"it has the input {name!r}")
@@ -34,8 +37,6 @@ class Decoder:
             raise self._refusal(f"it has no input {name!r}")
         if not self._pasts or not all(len(x.shape) == 4 and str not in map(type, x.shape[1::2]) for x in self._pasts):
             raise self._refusal("it takes no past of the shape [batch, heads, length, head size]")
-        if self.pads and "position_ids" not in self._inputs:  # As optimum exports Gemma and BLOOM.
-            raise self._refusal("it has no input 'position_ids', and so takes positions from its cache's size", _BUILD)
         if not isinstance(vocabulary := model.outputs[0].shape[-1], int):
             raise self._refusal("its logits have no fixed size")
         self.vocabulary = vocabulary
@@ -124,8 +125,8 @@ class Decoder:
     def _typed(self, name: str, x: Tensor) -> Tensor:
         return cast(x, DType(self._inputs[name].dtype))
 
-    def _refusal(self, reason: str, remedy: str = _EXPORT) -> UnsupportedError:
-        return UnsupportedError(f"{self._name} can't generate text: {reason}. {remedy}.")
+    def _refusal(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{self._name} can't generate text: {reason}. {_EXPORT}.")
 
 
 def _keep_residuals_in_fp32(logits: Tensor) -> None:
