@@ -23,6 +23,7 @@ from trivet.compiler.graph.passes import run_passes
 from trivet.compiler.graph.storage import Storage
 from trivet.compiler.ir.semantics import Array
 from trivet.compiler.kernels import Problem, Schedule, Task, lower
+from trivet.compiler.kernels.directions import alternate_directions
 from trivet.compiler.kernels.dispatch import dispatch
 from trivet.compiler.linker import link_ranges
 from trivet.compiler.tuning import records
@@ -121,7 +122,7 @@ def tasks_of(graph: Graph, target: Target, precision: str | None, keep_fp32: Seq
 
 
 def lower_groups(storage: Storage, target: Target) -> list[Task]:
-    return [lower(group, storage, target) for group in storage.fusion.groups]
+    return list(alternate_directions((lower(group, storage, target) for group in storage.fusion.groups), target))
 
 
 def build_binaries(

@@ -40,6 +40,7 @@ class ContractProblem(MainloopProblem):
     rhs_dtype: DType | None = field(default=None, kw_only=True)  # Of 8-bit operands, the second may have its own type.
     packed: PackedOperand | None = field(default=None, kw_only=True)  # What `rhs` is, if it is packed codes.
     fusions: GemvFusions = field(default=GemvFusions(), kw_only=True)  # With any, there is only one mainloop.
+    backwards: bool = field(default=False, kw_only=True)  # Its last rows are the likeliest to be in the cache.
 
     @property
     def operand_types(self) -> tuple[DType, DType]:
