@@ -55,10 +55,11 @@ def check(files: Files, quantised: Path, outputs: dict[str, Arrays], count: int,
     In halves, roundings flip from the start, and the measure is how far quantising has moved the model.
     """
     feeds = {name: x[:count] for name, x in files.feeds().items()}
-    ours, floats = ({name: x[:count] for name, x in outputs[label].items()} for label in ("int8", "floats"))
+    ours, *floats = ({name: x[:count] for name, x in each.items()} for each in outputs.values())
     plain, optimised = (_reference(quantised, feeds, x) for x in (_LEVELS.ORT_DISABLE_ALL, _LEVELS.ORT_ENABLE_ALL))
     exact = _reference(files.model, feeds, _LEVELS.ORT_ENABLE_ALL)
-    require_agreement(relative_errors(floats, exact), TOLERANCES[precision or "fp32"])
+    for each in floats:
+        require_agreement(relative_errors(each, exact), TOLERANCES[precision or "fp32"])
     error, spread, moved = (max(relative_errors(x, plain).values()) for x in (ours, optimised, exact))
     report = f"differs from ONNX Runtime by {error:.1e}, which does from itself by {spread:.1e}"
     report += f" and from the float model by {moved:.1e}"
@@ -81,7 +82,7 @@ def run(case: Case, options: argparse.Namespace) -> None:
     shapes, on_cpu = {name: x.shape for name, x in feeds.items()}, options.device == "cpu"
     precision, timers, outputs = None if on_cpu else "fp16", dict[str, Timer](), dict[str, Arrays]()
     with ExitStack() as stack:
-        for label, path in ("int8", quantised), ("floats", files.model):
+        for label, path in ({"int8": quantised} | ({} if options.alone else {"floats": files.model})).items():
             session = trivet.load(path, options.device, precision=precision, shapes=shapes, tune=options.tune)
             outputs[label], executable = stack.enter_context(session).run(feeds), session.executable(shapes)
             timers[label] = host_timer(partial(session.run, feeds)) if on_cpu else device_timer(executable, feeds)
@@ -96,8 +97,8 @@ def run(case: Case, options: argparse.Namespace) -> None:
             latencies = race([partial(take_turn, timer, pace) for timer in timers.values()], pace.rounds)
             times = {label: latency.median for label, latency in zip(timers, latencies, strict=True)}
             listed = "; ".join(f"{label} {ms:.3f} ms" for label, ms in times.items())
-            gain, rate = times["floats"] / times["int8"], 1e3 * case.batch / times["int8"]
-            print(f"{case.name}: {listed}; {gain:.2f} times {precision or 'fp32'}, {rate:,.0f} a second", flush=True)
+            gain = "" if options.alone else f"{times['floats'] / times['int8']:.2f} times {precision or 'fp32'}, "
+            print(f"{case.name}: {listed}; {gain}{1e3 * case.batch / times['int8']:,.0f} a second", flush=True)
     if options.only != "time":
         print(f"{case.name}: {check(files, quantised, outputs, min(case.batch, _SAMPLES), precision)}", flush=True)
 
@@ -109,6 +110,7 @@ def main() -> None:
     parser.add_argument("--form", choices=["qdq", "qoperator", "dynamic"], default="qdq")
     parser.add_argument("--pretrained", action="store_true")
     parser.add_argument("--tune", type=float, default=0, help="seconds for each model")
+    parser.add_argument("--alone", action="store_true", help="leave the float model out, and so its tuning")
     parser.add_argument("--profile", action="store_true", help="list the int8 model's launches")
     parser.add_argument("--folder", type=Path, default=Path("build/quantised"), help="where the models are kept")
     parser.add_argument("--only", choices=["export", "compile", "check", "time"])
