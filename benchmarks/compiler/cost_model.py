@@ -32,6 +32,7 @@ from trivet.compiler.codegen import toolchain_for
 from trivet.compiler.frontend import read_model
 from trivet.compiler.kernels import Problem, Schedule, Task
 from trivet.compiler.kernels.contract import ContractProblem, MultistageGemm, costs
+from trivet.compiler.kernels.contract.gemv import costs as gemv_costs
 from trivet.compiler.kernels.cpu.microkernel import CPU_COSTS
 from trivet.compiler.pipeline import tasks_of
 from trivet.compiler.tuning.measure import DeviceRunner, Workload
@@ -217,9 +218,10 @@ def describe(device: Device) -> dict[str, Any]:
 # ---- Fitting ----
 
 Costs = dict[str, Any]
-"""Tables of coefficients, by their names in costs.py."""
+"""Tables of coefficients, by their names in the source."""
 
-CURRENT: Costs = {name: table for name, table in vars(costs).items() if name.isupper()} | {"CPU_COSTS": CPU_COSTS}
+CURRENT: Costs = {name: table for name, table in (vars(costs) | vars(gemv_costs)).items() if name.isupper()}
+CURRENT["CPU_COSTS"] = CPU_COSTS
 
 _COMMON_WEIGHT = 0.3  # An error that all of a layer's schedules share changes no choice, so it counts less.
 _PRIOR_WEIGHT = 0.1  # It keeps a coefficient that the times say nothing about where it is.

@@ -12,7 +12,7 @@ from tests.helpers.oracle import Case
 from tests.helpers.packed import n_bits_layer, n_bits_weights
 from trivet.compiler.kernels import Problem
 from trivet.compiler.kernels.contract import ContractProblem
-from trivet.compiler.kernels.contract.gemv import Gemv
+from trivet.compiler.kernels.contract.gemv.mainloop import Gemv
 from trivet.targets import named
 
 

@@ -45,7 +45,7 @@ from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.assertions import Assertions, Subject
 from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem
-from trivet.compiler.kernels.contract.gemv_fusions import PARTNER, GemvFusions
+from trivet.compiler.kernels.contract.gemv.fusions import PARTNER, GemvFusions
 from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.cpu.map import CpuMapProblem
 from trivet.compiler.kernels.cpu.merge import CpuMergeProblem

@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 
 from trivet.compiler.ir import F32, DType, ceil_div, is_static, round_up
 from trivet.compiler.ir.builder import SHARED_ALIGNMENT
-from trivet.compiler.kernels.contract.gemv_costs import GEMV, GEMV_WITH_DEPENDENT_LAUNCH, GemvCosts
-from trivet.compiler.kernels.contract.gemv_weights import VECTOR_BYTES, WeightStream
+from trivet.compiler.kernels.contract.gemv.costs import GEMV, GEMV_WITH_DEPENDENT_LAUNCH, GemvCosts
+from trivet.compiler.kernels.contract.gemv.weights import VECTOR_BYTES, WeightStream
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.occupancy import REGISTER_FILE, RESERVED_SHARED_BYTES, SCHEDULERS
 from trivet.compiler.kernels.problem import Mainloop, powers_of_two

@@ -1,4 +1,4 @@
-"""The coefficients of the matrix-vector mainloop's cost model, in the terms of `costs.py`.
+"""The coefficients of the matrix-vector mainloop's cost model, in the terms of the other mainloops'.
 
 They are fitted to chains of dependent layers on an H200. The other mainloops' models flatter them where there are few
 rows, so these are for a clock of only 1.15 GHz, which puts the crossings where they were measured.
