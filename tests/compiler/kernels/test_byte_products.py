@@ -136,7 +136,8 @@ TYPES = itertools.cycle([(I8, I8), (E4M3, E5M2), (U8, I8)])
 
 
 @pytest.mark.parametrize(("feature", "types"), [*zip(FEATURES, TYPES, strict=False), ("split-K", (U8, U8))], ids=str)
-def test_warp_specialized_features(hopper, feature, types, run):
+def test_warp_specialized_features(hopper, feature, types, run, monkeypatch):
+    monkeypatch.setattr("trivet.compiler.kernels.contract.int8._CACHED_BYTES", 0)
     case, backend = layer("layer", *types, zero=np.int8(0)), hopper(132 if feature == "split-K" else 3)
     found = run(case, backend, *types, lambda s: isinstance(s, WarpSpecializedGemm) and FEATURES[feature](s))
     np.testing.assert_array_equal(found, case.expected["y"])

@@ -66,12 +66,6 @@ class WarpRoles:
         available = self._consumer_registers if self.occupancy == 1 and self.consumers > 1 else self._launch_registers
         return self.live_registers + _OVERHEAD_REGISTERS <= available
 
-    @property
-    def spare_registers(self) -> int:
-        """Of a consumer thread."""
-        available = self._consumer_registers if self.reallocates_registers else self._launch_registers
-        return available - self.live_registers - _OVERHEAD_REGISTERS
-
     def shared_bytes(self, target: Target) -> int:
         """What a workgroup may spend on tiles."""
         return (target.shared_bytes + RESERVED_SHARED_BYTES) // self.occupancy - RESERVED_SHARED_BYTES - _OVERHEAD_BYTES

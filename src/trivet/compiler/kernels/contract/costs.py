@@ -42,6 +42,20 @@ class WarpSpecializedCosts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ByteCosts(WarpSpecializedCosts):
+    """The same for int8 and fp8."""
+
+    contention: float = 0.5  # How much of the time that `wgmma` overlaps the copies or an epilogue is lost.
+    access_cycles: float = 0.33  # In the L1 cache, for a thread's vector.
+    reloaded_byte_cycles: float = 0.0067  # For the scales that a thread loads again for each tile.
+    ragged_ratio: float = 0.24  # What bounds checks on its columns add to an epilogue.
+    late_load_latency: float = 140  # For each operand that a thread has no registers to load early.
+    l2_capacity_bytes: float = 4e7
+    part_line_ratio: float = 0.25  # What DRAM takes longer for results that are written in parts of lines.
+    part_line_input_ratio: float = 0.17  # The same for a residual.
+
+
+@dataclass(frozen=True, kw_only=True)
 class UnpackingCosts:
     """Of the warp-specialised mainloop for packed weights."""
 
@@ -104,6 +118,24 @@ class PatchCosts:
 
 
 WARP_SPECIALIZED = WarpSpecializedCosts()
+BYTES = ByteCosts(
+    wgmma_a_read_cycles=12,
+    tma_row_overhead_bytes=320,
+    tma_peak_bytes_per_cycle=570,
+    l2_bytes_per_cycle=300,
+    producer_step_cycles=40,
+    tma_issue_cycles=34,
+    tma_latency=1800,
+    promote_cycles=1.2,
+    store_element_ops=1.1,
+    epilogue_ops_per_cycle=420,
+    epilogue_stall_ratio=0.68,
+    tile_overhead_cycles=100,
+    dram_bytes_per_cycle=1400,
+    exposed_launch_cycles=1300,
+    resident_weight_bytes_per_cycle=59,
+    multicast_latency=2600,
+)
 UNPACKING = UnpackingCosts()
 PATCH = PatchCosts()
 MULTISTAGE_WITH_ASYNC_COPY = MultistageCosts()

@@ -1,22 +1,22 @@
 """Hopper's mainloop for fp8, whose `wgmma` keeps only about 14 bits of its sums.
 
 So it adds up one stage at a time, and ordinary additions accumulate those partial sums, as cuBLAS does by default.
+The rest is as for int8.
 """
 
 from dataclasses import dataclass, replace
 
 from trivet.compiler.ir import Const, DType, Expr
-from trivet.compiler.ir.kernel import Kernel
 from trivet.compiler.kernels.contract.costs import WarpSpecializedCosts
+from trivet.compiler.kernels.contract.int8 import Int8Consumer, Int8WarpSpecializedGemm
 from trivet.compiler.kernels.contract.problem import ContractProblem
-from trivet.compiler.kernels.contract.warp_specialized import Consumer, Producer, WarpSpecializedGemm, Workgroup
+from trivet.compiler.kernels.contract.warp_specialized import Workgroup
 from trivet.compiler.kernels.contract.warp_specialized_schedule import smooth_max
 from trivet.compiler.kernels.warp_specialization import PromotingWarpgroupMma, WarpRoles
-from trivet.targets import Target
 
 
 @dataclass(frozen=True)
-class Fp8WarpSpecializedGemm(WarpSpecializedGemm):
+class Fp8WarpSpecializedGemm(Int8WarpSpecializedGemm):
     @staticmethod
     def multiplies(dtype: DType) -> bool:
         return dtype.is_narrow
@@ -32,13 +32,11 @@ class Fp8WarpSpecializedGemm(WarpSpecializedGemm):
         promoting = self.wgmmas_m * (c.wgmma_latency + c.promote_cycles * self.block_n)
         return busy, smooth_max(busy, busy / self.warpgroups + promoting)
 
-    def build(self, problem: ContractProblem, target: Target) -> Kernel:
-        group = Workgroup(self, problem, target)
-        self.roles.emit(group.b, group.init, Producer(group).emit, lambda subgroup: _Consumer(group, subgroup).emit())
-        return group.b.finish()
+    def _consumer(self, group: Workgroup, subgroup: Expr) -> Int8Consumer:
+        return _Consumer(group, subgroup)
 
 
-class _Consumer(Consumer):
+class _Consumer(Int8Consumer):
     _mma: PromotingWarpgroupMma
 
     def _make_mma(self) -> PromotingWarpgroupMma:

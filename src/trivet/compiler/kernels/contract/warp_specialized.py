@@ -185,25 +185,26 @@ class Consumer:
             return guarded_stores(self._store, (matrix, *at), total, inside(at, (m, n)))
 
         addends = [addend.predicated(matrix, *locate(index.row, index.column)) for addend in self._addends]
-        epilogue: Epilogue | _SplitKEpilogue
+        epilogue: Epilogue | SplitKEpilogue
         if s.split_k == 1:
             epilogue = Epilogue(b, self._mma, index, stores)
         else:
-            epilogue = _SplitKEpilogue(self._group, self._subgroup, index, self._accumulator, stores)
+            epilogue = SplitKEpilogue(self._group, self._subgroup, index, self._accumulator, stores)
         self._mma.clear()
         self._add(addends, is_weight)
         b.grid_dependency_wait()
         self._add(addends, lambda addend: not is_weight(addend))
-        if self._group.problem.dtype.itemsize == 1:  # Its sums can't start from what is added after a scale.
-            epilogue.prefetch_within(s.roles.spare_registers)
-        elif isinstance(epilogue, Epilogue):
-            epilogue.prefetch()
+        self._prefetch(epilogue, number)
         if s.pingpong_sets > 1:  # An mbarrier's wait sees only parity, so a set that ran ahead would get stale tiles.
             b.emit(self._group.order_wait(number))
         if s.resident_weights:
             b.emit(w.MbarrierWait(self._group.one_shot, ZERO))
         self._mainloop(number)
         epilogue.write()
+
+    def _prefetch(self, epilogue: "Epilogue | SplitKEpilogue", number: Expr) -> None:
+        if isinstance(epilogue, Epilogue):
+            epilogue.prefetch()
 
     def _add(self, addends: list[Expr], chosen: Callable[[Expr], bool]) -> None:
         """Add some of the addends to the accumulators. With split-K, only the first slice does."""
@@ -251,7 +252,7 @@ class Consumer:
                 self._b.emit(w.MbarrierArrive(self._group.order_wait(number + 1).mbarrier))
 
 
-class _SplitKEpilogue:
+class SplitKEpilogue:
     """Reduces through distributed shared memory. Rank `piece % split_k` adds a piece's parts, in a fixed order."""
 
     def __init__(

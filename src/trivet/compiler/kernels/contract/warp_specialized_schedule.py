@@ -8,7 +8,6 @@ from typing import NamedTuple, Self
 
 from trivet.compiler.ir import F32, DType, ceil_div, is_static, round_up
 from trivet.compiler.kernels.contract.costs import WARP_SPECIALIZED, WarpSpecializedCosts
-from trivet.compiler.kernels.contract.epilogue import widest_vector
 from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.problem import Mainloop, tile_sizes
 from trivet.compiler.kernels.tiles import TileLayout
@@ -89,10 +88,12 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
 
     def vector_width(self, problem: ContractProblem) -> int:
         """How many adjacent columns a thread gets."""
+        return self._vector_width(problem, 16 // problem.dtype.itemsize)
+
+    def _vector_width(self, problem: ContractProblem, widest: int) -> int:
         assert problem.tma_operands is not None
         if not problem.tma_operands[1].can_permute:
             return 2
-        widest = widest_vector(problem, 16) if problem.dtype.itemsize == 1 else 16 // problem.dtype.itemsize
         return max(2, math.gcd(problem.column_multiple, self.block_n // 4, widest))
 
     def pieces(self, problem: ContractProblem) -> int:
@@ -174,37 +175,48 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
     def estimate(self, problem: ContractProblem, target: Target, c: WarpSpecializedCosts) -> float:
         """A smooth maximum of a processor's total work, a workgroup's critical path and the time that DRAM needs."""
         s, grid = self, self.grid(problem, target)
-        outputs, boxes, tiles = s.block_m * s.block_n, s.boxes_per_stage * grid.steps, grid.tiles * s.cluster
-        busy_share = min(1, tiles / target.processors)
+        outputs, tiles = s.block_m * s.block_n, grid.tiles * s.cluster
         per_processor = math.ceil(tiles / (target.processors * CLUSTER_UTILIZATION[s.cluster]))
 
         multiplying, multiply_latency = (grid.steps * cycles for cycles in s._step_cycles(problem, c))
-        box_rows = (s.block_m + s.block_n * (not s.resident_weights) / s.multicast) * boxes
-        cycles_per_byte = max(1 / c.tma_peak_bytes_per_cycle, busy_share / c.l2_bytes_per_cycle)
-        copying = box_rows * (s.block_k * problem.dtype.itemsize + c.tma_row_overhead_bytes) * cycles_per_byte
+        copying, loading = s._load_cycles(problem, target, c)
         operations, operands = problem.epilogue_size
         ops = operations + c.store_element_ops + c.store_instruction_ops / s.vector_width(problem)
         storing = outputs / s.split_k * (ops + c.load_element_ops * operands) / c.epilogue_ops_per_cycle
         work = per_processor * smooth_max(multiplying, copying, storing)
 
-        step_issue = c.producer_step_cycles + c.tma_issue_cycles * s.boxes_per_stage * (2 - s.resident_weights)
-        waiting = (grid.steps * grid.iterations > s.stages) * grid.steps * c.tma_latency / max(s.stages - 1, 1)
-        mainloop = smooth_max(multiply_latency, copying, grid.steps * step_issue, waiting)
+        mainloop = smooth_max(multiply_latency, loading)
         stalled = storing * (1 + c.epilogue_stall_ratio / s.warpgroups)
         tile = mainloop + (stalled + c.tile_overhead_cycles + c.epilogue_load_latency * operands)
         iterations = grid.iterations * ceil_div(per_processor, s.occupancy * grid.iterations)
         critical_path = tile + (iterations - 1) * (smooth_max(mainloop, tile / 2) if s.pingpong_sets > 1 else tile)
 
-        weights = s.resident_bytes(problem, grid.steps)
+        streaming = problem.traffic_bytes / c.dram_bytes_per_cycle
+        return s._launch_cycles(problem, target, c, per_processor) + smooth_max(work, critical_path, streaming)
+
+    def _load_cycles(self, problem: ContractProblem, target: Target, c: WarpSpecializedCosts) -> tuple[float, float]:
+        """How long a tile's loads keep TMA busy, and how long they take."""
+        s, grid = self, self.grid(problem, target)
+        rows = (s.block_m + s.block_n * (not s.resident_weights) / s.multicast) * s.boxes_per_stage * grid.steps
+        busy_share = min(1, grid.tiles * s.cluster / target.processors)
+        cycles_per_byte = max(1 / c.tma_peak_bytes_per_cycle, busy_share / c.l2_bytes_per_cycle)
+        copying = rows * (s.block_k * problem.dtype.itemsize + c.tma_row_overhead_bytes) * cycles_per_byte
+        step_issue = c.producer_step_cycles + c.tma_issue_cycles * s.boxes_per_stage * (2 - s.resident_weights)
+        waiting = (grid.steps * grid.iterations > s.stages) * grid.steps * c.tma_latency / max(s.stages - 1, 1)
+        return copying, smooth_max(copying, grid.steps * step_issue, waiting)
+
+    def _launch_cycles(self, problem: ContractProblem, target: Target, c: WarpSpecializedCosts, tiles: int) -> float:
+        """What it takes to start, and to work as clusters, where a processor has so many `tiles`."""
+        s, grid = self, self.grid(problem, target)
+        weights, busy_share = s.resident_bytes(problem, grid.steps), min(1, grid.tiles * s.cluster / target.processors)
         shared = (s.stages * s.stage_bytes(problem) + weights) * ceil_div(grid.clusters * s.cluster, target.processors)
         # It can't start during the previous kernel if shared memory has no room for both.
         exposed = (2 * shared > target.shared_bytes) * busy_share**2 * c.exposed_launch_cycles
         start = c.prologue_cycles + exposed + weights / c.resident_weight_bytes_per_cycle
-        reducing = (s.split_k > 1) * (c.split_k_latency + outputs / c.split_k_elements_per_cycle)
+        reducing = (s.split_k > 1) * (c.split_k_latency + s.block_m * s.block_n / c.split_k_elements_per_cycle)
         clustering = reducing + (s.multicast > 1) * c.multicast_latency
-        waves = ceil_div(per_processor, s.occupancy) if s.split_k > 1 else 1  # With split-K, none is persistent.
-        streaming = problem.traffic_bytes / c.dram_bytes_per_cycle
-        return waves * (start + clustering) + smooth_max(work, critical_path, streaming)
+        waves = ceil_div(tiles, s.occupancy) if s.split_k > 1 else 1  # With split-K, none is persistent.
+        return waves * (start + clustering)
 
     def _step_cycles(self, problem: ContractProblem, c: WarpSpecializedCosts) -> tuple[float, float]:
         """How long one step's MMAs keep the processor busy, and how long they take if it has nothing else to do.
