@@ -4,6 +4,7 @@ from trivet.compiler.kernels.contract.cpu_conv import CpuConv
 from trivet.compiler.kernels.contract.cpu_gemm import CpuGemm
 from trivet.compiler.kernels.contract.fp8 import Fp8WarpSpecializedGemm
 from trivet.compiler.kernels.contract.gemv.mainloop import Gemv
+from trivet.compiler.kernels.contract.int8 import Int8WarpSpecializedGemm
 from trivet.compiler.kernels.contract.multistage import MultistageGemm, Tf32x3MultistageGemm
 from trivet.compiler.kernels.contract.patch import PatchConv
 from trivet.compiler.kernels.contract.problem import ContractProblem, GemmShape
@@ -21,6 +22,7 @@ ContractProblem.mainloops = (
     Gemv,
     PatchConv,
     WarpSpecializedGemm,
+    Int8WarpSpecializedGemm,
     Fp8WarpSpecializedGemm,
     Tf32x3WarpSpecializedGemm,
     UnpackingWarpSpecializedGemm,

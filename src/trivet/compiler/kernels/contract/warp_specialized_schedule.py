@@ -113,7 +113,7 @@ class WarpSpecializedSchedule(Mainloop[ContractProblem]):
 
     @staticmethod
     def multiplies(dtype: DType) -> bool:
-        return dtype is not F32 and not dtype.is_narrow
+        return dtype is not F32 and dtype.itemsize > 1
 
     @classmethod
     def space(cls, problem: ContractProblem, target: Target) -> Iterator[Self]:
