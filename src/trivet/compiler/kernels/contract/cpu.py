@@ -39,6 +39,7 @@ from trivet.compiler.kernels.contract.cpu_columns import (
     LEAST_PREFETCHED_BYTES,
     Call,
     ColumnTile,
+    CpuBlocking,
     PackedColumns,
     Panels,
     unit_of,
@@ -47,7 +48,7 @@ from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.cpu.edges import clamped, trimmed
 from trivet.compiler.kernels.cpu.microkernel import CPU_COSTS, CpuCosts
 from trivet.compiler.kernels.cpu.packing import PackedTile, vector_stride
-from trivet.compiler.kernels.problem import Mainloop, balanced_tile
+from trivet.compiler.kernels.problem import balanced_tile
 from trivet.compiler.kernels.vectors import write, write_transposed
 from trivet.targets import Target
 
@@ -78,16 +79,8 @@ class RowTile(ABC):
 
 
 @dataclass(frozen=True)
-class CpuMainloop(Mainloop[ContractProblem]):
+class CpuMainloop(CpuBlocking):
     """A subclass says how the rows are cut into tiles, and where the microkernel finds them."""
-
-    block_n: int
-    block_k: int
-    mr: int
-    nr: int
-
-    @abstractmethod
-    def tile_rows(self) -> int: ...
 
     @abstractmethod
     def row_tiles(self, problem: ContractProblem) -> Size:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from trivet.compiler.ir import (
     Expr,
@@ -24,11 +23,9 @@ from trivet.compiler.kernels.contract.problem import ContractProblem
 from trivet.compiler.kernels.cpu.edges import clamped
 from trivet.compiler.kernels.cpu.microkernel import CpuCosts, Microkernel, VectorUnit
 from trivet.compiler.kernels.cpu.packing import PackedTile, stored
+from trivet.compiler.kernels.problem import Mainloop
 from trivet.compiler.kernels.vectors import is_weight
 from trivet.targets import Target
-
-if TYPE_CHECKING:
-    from trivet.compiler.kernels.contract.cpu import CpuMainloop
 
 LEAST_PREFETCHED_BYTES = 64 << 10
 
@@ -52,10 +49,23 @@ class Call:
     sums: list[Load]  # The start of each vector, row by row. They hold nothing before the first step.
 
 
+@dataclass(frozen=True)
+class CpuBlocking(Mainloop[ContractProblem]):
+    """The sizes of a workgroup's tile, and of the microkernel's."""
+
+    block_n: int
+    block_k: int
+    mr: int
+    nr: int
+
+    @abstractmethod
+    def tile_rows(self) -> int: ...
+
+
 class ColumnTile(ABC):
     """The columns of the second operand that one workgroup takes."""
 
-    def __init__(self, b: Builder, problem: ContractProblem, s: CpuMainloop, matrix: Expr, number: Expr) -> None:
+    def __init__(self, b: Builder, problem: ContractProblem, s: CpuBlocking, matrix: Expr, number: Expr) -> None:
         self._b, self._problem, self._s, self._matrix, self._number = b, problem, s, matrix, number
         self._unit = unit_of(problem, b.target)
         self._lanes, self._microkernel = self._unit.lanes, Microkernel(b, self._unit, s.mr, s.nr)
@@ -123,7 +133,7 @@ class Panels(ColumnTile):
 class PackedColumns(ColumnTile):
     """A line of the tile holds what one multiply-add takes of each column."""
 
-    def __init__(self, b: Builder, problem: ContractProblem, s: CpuMainloop, matrix: Expr, number: Expr) -> None:
+    def __init__(self, b: Builder, problem: ContractProblem, s: CpuBlocking, matrix: Expr, number: Expr) -> None:
         super().__init__(b, problem, s, matrix, number)
         depth = self._unit.depth
         self._tile = PackedTile(b, "columns", self._unit.rhs, s.block_k // depth, s.block_n * depth)
