@@ -384,9 +384,9 @@ class _GroupLowering:
         here = dict(zip(coordinates(self._anchor.shape), index, strict=True))
         places = {member: tuple(substitute(i, here) for i in at) for member, at in self._group.members.items()}
         self._computed[self._anchor], self._column = result, index[-1] if index else ZERO
-        for member, place in places.items():
+        for member, at in places.items():
             if member is not self._anchor:
-                self._computed[member] = self._compute(member, place)
+                self._computed[member] = self._compute(member, at)
         stores = []
         for member, place in self._storage.writes[self._group]:
             destination, inside = self._destination(member, places[member])
