@@ -21,7 +21,7 @@ class Lookahead:
             varying = [*loops, *[elem] * (elem in load.free)]
             shape = [var.capacity for var in varying]
             self._places[load] = b.private("ahead", load.dtype, math.prod(shape))[flatten(varying, shape)]
-        self.value = substitute(value, dict[Expr, Expr](self._places))
+        self.value = substitute(value, dict[Expr, Expr](self._places.items()))
 
     def at(self, element: Expr) -> Expr:
         return substitute(self.value, {self._elem: element})
