@@ -16,11 +16,11 @@ cycle can form.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from trivet.compiler.graph import ops, pairs
+from trivet.compiler.graph.group import Group
 from trivet.compiler.graph.tensor import Graph, Tensor, topological
-from trivet.compiler.ir import Apply, Expr, Index, Shape, Var, coordinates, static, walk
+from trivet.compiler.ir import Apply, Index, Shape, Var, coordinates, static, walk
 from trivet.compiler.ir.traverse import postorder
 
 _MOST_INLINE = 24  # The most tensors that computing one inline may involve.
@@ -29,15 +29,6 @@ _MOST_RECOMPUTED = 1 << 24  # Operations that a broadcast may repeat. More take 
 _FREE_OPERATIONS = 4
 _SLOW = frozenset(["div", "rem", "sqrt", "exp", "log", "pow", "sin", "cos"])  # Each counts as eight.
 _MOST_LOADED = 24  # Buffers read by a Concat's pieces in one kernel. Some Vulkan devices bind only about 30 buffers.
-
-
-@dataclass(eq=False)
-class Group:
-    number: int
-    anchor: Tensor
-    members: dict[Tensor, Index]  # The anchor and its epilogue, each with its index in the anchor's coordinates.
-    where: dict[Tensor, Expr] = field(default_factory=dict)  # For a member that covers only part of a `MatVec`.
-    distance: int = 0  # Between the columns of a pair, if the epilogue of a `MatVec` has pairs.
 
 
 class Fusion:
@@ -74,7 +65,7 @@ class Fusion:
                 self._last_writer[tensor] = max(map(self._make_writable, tensor.inputs))
             case ops.Updated():
                 state, deposit = tensor.inputs
-                self._last_writer[tensor] = max(self.ready_after(state), self._make_writable(deposit))
+                self._last_writer[tensor] = max(self._ready_after(state), self._make_writable(deposit))
             case ops.Inlinable():
                 self._visit_inlinable(tensor)
             case ops.MatVec():
@@ -162,7 +153,7 @@ class Fusion:
         if self.is_inline(tensor):
             self._start_group(tensor)
         self._pinned.add(tensor)
-        return self.ready_after(tensor)
+        return self._ready_after(tensor)
 
     def _copy_together(self, pieces: Sequence[Tensor]) -> None:
         """Give the pieces that no group computes yet to new groups, many of one shape to each."""
@@ -186,7 +177,7 @@ class Fusion:
             (tensor,) = tensor.inputs
         return tensor
 
-    def ready_after(self, tensor: Tensor) -> int:
+    def _ready_after(self, tensor: Tensor) -> int:
         """The number of the last group that must run before `tensor` can be read; -1 if there is none."""
         return max(
             self.producer[x].number if x in self.producer else self._last_writer.get(x, -1)
@@ -194,14 +185,17 @@ class Fusion:
         )
 
     def _join_epilogue(self, tensor: Tensor) -> bool:
-        ready = {operand: self.ready_after(operand) for operand in tensor.inputs}
+        ready = {operand: self._ready_after(operand) for operand in tensor.inputs}
         latest = max(ready.values())
         if latest < 0 or len((group := self.groups[latest]).members) >= _MOST_MEMBERS:
             return False
         if isinstance(tensor.op, ops.Deposit) and latest in map(ready.get, tensor.inputs[1:]):
             return False  # Templates work out where an element goes before they compute it.
         if isinstance(group.anchor.op, ops.MatVec):
-            return pairs.join(self, group, tensor, [x for x in ready if ready[x] == latest])
+            operands = [x for x in ready if ready[x] == latest]
+            if joined := pairs.join(group, tensor, operands, self.is_inline, self._ready_after):
+                self.producer[tensor] = group
+            return joined
         indices = {self._index_in(x, group) if x.shape == tensor.shape else None for x in ready if ready[x] == latest}
         index = indices.pop()
         if indices or index is None:

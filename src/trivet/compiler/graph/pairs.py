@@ -5,14 +5,13 @@ the sum in one other column too, as gating and rotary embeddings need. Columns t
 a pair lies at the same place in two adjacent runs.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from trivet.compiler.graph import ops
+from trivet.compiler.graph.group import Group
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import (
     TRUE,
@@ -32,8 +31,8 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.assertions import conjuncts
 
-if TYPE_CHECKING:
-    from trivet.compiler.graph.fusion import Fusion, Group
+IsInline = Callable[[Tensor], bool]
+ReadyAfter = Callable[[Tensor], int]
 
 
 class Place(NamedTuple):
@@ -43,27 +42,28 @@ class Place(NamedTuple):
     where: Expr
 
 
-def join(fusion: Fusion, group: Group, tensor: Tensor, operands: Sequence[Tensor]) -> bool:
+def join(
+    group: Group, tensor: Tensor, operands: Sequence[Tensor], is_inline: IsInline, ready_after: ReadyAfter
+) -> bool:
     """Make a pointwise `tensor` a member, if the epilogue can read those `operands`, which depend on the group."""
-    places = [_place_of(fusion, group, x) if x.shape == tensor.shape else None for x in operands]
+    places = [_place_of(group, x, is_inline) if x.shape == tensor.shape else None for x in operands]
     if (place := next(filter(None, places), None)) is None:
         return False
     elsewhere = [x for x, other in zip(operands, places, strict=True) if other != place]
-    distances = _distances(fusion, group, elsewhere, place)
+    distances = _distances(group, elsewhere, place, is_inline, ready_after)
     if distances is None or len(distances := {*distances, group.distance} - {0}) > 1:
         return False
     group.members[tensor], group.where[tensor] = place
-    fusion.producer[tensor] = group
     group.distance = max(distances, default=0)
     return True
 
 
-def _place_of(fusion: Fusion, group: Group, x: Tensor) -> Place | None:
+def _place_of(group: Group, x: Tensor, is_inline: IsInline) -> Place | None:
     if x in group.members:
         return Place(group.members[x], group.where.get(x, TRUE))
-    if not (fusion.is_inline(x) and isinstance(x.op, ops.Bijection | ops.Slice)):
+    if not (is_inline(x) and isinstance(x.op, ops.Bijection | ops.Slice)):
         return None
-    if (place := _place_of(fusion, group, whole := x.inputs[0])) is None:
+    if (place := _place_of(group, whole := x.inputs[0], is_inline)) is None:
         return None
     if isinstance(x.op, ops.Bijection):
         return Place(x.op.target(x, place.at), place.where)
@@ -78,7 +78,9 @@ def _place_of(fusion: Fusion, group: Group, x: Tensor) -> Place | None:
     return Place(tuple(index), where)
 
 
-def _distances(fusion: Fusion, group: Group, operands: Sequence[Tensor], place: Place) -> set[int] | None:
+def _distances(
+    group: Group, operands: Sequence[Tensor], place: Place, is_inline: IsInline, ready_after: ReadyAfter
+) -> set[int] | None:
     """How far from its own column the epilogue would read these. It is None if they need more than pairs."""
     _, column = coordinates(group.anchor.shape)
     sums, readable = Buffer("sums", group.anchor.dtype.arithmetic, column.capacity, "input"), True
@@ -89,8 +91,8 @@ def _distances(fusion: Fusion, group: Group, operands: Sequence[Tensor], place: 
         if x is group.anchor:
             readable &= index[0] is group.members[x][0]
             return sums[index[1]]
-        if not (x in group.members or fusion.is_inline(x)):
-            readable &= fusion.ready_after(x) < group.number
+        if not (x in group.members or is_inline(x)):
+            readable &= ready_after(x) < group.number
             return Var("operand", dtype=x.dtype.arithmetic)
         assert isinstance(x.op, ops.Inlinable)
         if (x, index) not in elements:

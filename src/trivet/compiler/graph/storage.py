@@ -15,7 +15,8 @@ from typing import Literal
 import numpy as np
 
 from trivet.compiler.graph import ops
-from trivet.compiler.graph.fusion import Fusion, Group
+from trivet.compiler.graph.fusion import Fusion
+from trivet.compiler.graph.group import Group
 from trivet.compiler.graph.layout import Layouts, Order
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import DType, Expr, Index, Shape, Size, Var, capacity, coordinates, flatten, substitute

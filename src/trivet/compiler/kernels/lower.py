@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trivet.compiler.graph import ops
-from trivet.compiler.graph.fusion import Group
+from trivet.compiler.graph.group import Group
 from trivet.compiler.graph.score import PRODUCT
 from trivet.compiler.graph.storage import Placement, Storage, StorageBlock
 from trivet.compiler.graph.tensor import Origin, Tensor
@@ -45,7 +45,7 @@ from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.assertions import Assertions, Subject
 from trivet.compiler.kernels.attention import AttentionProblem
 from trivet.compiler.kernels.contract import ContractProblem
-from trivet.compiler.kernels.contract.gemv.fusions import PARTNER, GemvFusions
+from trivet.compiler.kernels.contract.fusions import PARTNER, GemvFusions
 from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.cpu.map import CpuMapProblem
 from trivet.compiler.kernels.cpu.merge import CpuMergeProblem

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trivet.compiler.ir import F32, Apply, Buffer, DType, Load, Shape, Size, as_expr, capacity, loads, product, walk
 from trivet.compiler.ir.affine import alignment
-from trivet.compiler.kernels.contract.gemv.fusions import GemvFusions
+from trivet.compiler.kernels.contract.fusions import GemvFusions
 from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.problem import LoadFunction, Mainloop, MainloopProblem
 from trivet.compiler.kernels.tma import Im2colTmaOperand, TiledTmaOperand, TmaOperand

@@ -13,7 +13,7 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.kernel import Store
 from trivet.compiler.kernels.combine import pairwise
-from trivet.compiler.kernels.contract.gemv.fusions import PARTNER
+from trivet.compiler.kernels.contract.fusions import PARTNER
 from trivet.compiler.kernels.contract.gemv.tile import WorkgroupTile
 from trivet.compiler.kernels.vectors import copy_vector, fetch, write
 

@@ -26,7 +26,7 @@ from trivet.compiler.ir import (
 )
 from trivet.compiler.ir.builder import Builder
 from trivet.compiler.ir.kernel import Store
-from trivet.compiler.kernels.contract.gemv.fusions import Weights
+from trivet.compiler.kernels.contract.fusions import Weights
 from trivet.compiler.kernels.contract.packed import PackedOperand
 from trivet.compiler.kernels.lookahead import Lookahead
 from trivet.compiler.kernels.problem import LoadFunction
