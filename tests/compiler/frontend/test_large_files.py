@@ -33,8 +33,8 @@ def saved(case, folder):
 
 
 def siblings():
-    nodes = "f = Cast<to=1>(v); a = MatMul(x, w); b = MatMul(x, f); y0 = Softmax(a); y1 = Softmax(b)"
-    weights = dict(w=floats(256, 320, deviation=0.05), v=floats(256, 264, deviation=0.05).astype(np.float16))
+    nodes = "f = Cast<to=1>(v); t = Transpose(f); a = MatMul(x, w); b = MatMul(x, t); y0 = Softmax(a); y1 = Softmax(b)"
+    weights = dict(w=floats(256, 320, deviation=0.05), v=floats(264, 256, deviation=0.05).astype(np.float16))
     return Model(nodes, dict(x=(3, 256)), weights).at({})
 
 

@@ -25,7 +25,7 @@ from trivet.compiler.frontend.pruning import prune
 from trivet.compiler.frontend.rounding import Rounding, roundings
 from trivet.compiler.frontend.strings import on_strings, strings_in
 from trivet.compiler.frontend.supported_ops import full_name, refusal
-from trivet.compiler.frontend.tensors import array_of, dtype_of, is_in_large_file
+from trivet.compiler.frontend.tensors import array_of, dtype_of, is_in_large_file, rows_in_file
 from trivet.compiler.frontend.values import Value, tensors_in, type_of
 from trivet.compiler.graph import Graph, Origin, Output, Tensor, assumptions, build, ops
 from trivet.compiler.graph.assumptions import FixAxesError
@@ -151,7 +151,8 @@ class _Scope:
         except ModelError as error:
             return Blocked(error)
         shape, transient = tuple(proto.dims), is_in_large_file(proto, self.model.files)
-        op = ops.Weight(repr(proto.name), self.model.facts, read, shape if transient else None, transient=transient)
+        load = functools.partial(rows_in_file, proto, self.model.files) if transient else read
+        op = ops.Weight(repr(proto.name), self.model.facts, load, shape if transient else None, transient=transient)
         weight = Tensor(op, (), shape, dtype)
         return self.rounded[proto.name].apply(weight) if proto.name in self.rounded else weight
 

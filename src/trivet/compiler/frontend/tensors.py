@@ -14,7 +14,7 @@ from trivet.compiler.frontend.protos import subgraphs
 from trivet.compiler.ir import DType, ceil_div
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import ModelError, UnsupportedError
-from trivet.support.parallel import by_rows
+from trivet.support.parallel import LazyArray, Rows, by_rows, whole
 
 _CODES = {onnx.helper.tensor_dtype_to_np_dtype(code).name: code for code in onnx.helper.get_all_tensor_dtypes()}
 _TYPES: dict[int, DType] = {_CODES[dtype.value]: dtype for dtype in DType if dtype.value in _CODES}
@@ -57,6 +57,22 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
 
 def is_in_large_file(tensor: TensorProto, files: Mapping[str, bytes | LargeFile]) -> bool:
     return tensor.data_location == TensorProto.EXTERNAL and isinstance(files.get(location_of(tensor)), LargeFile)
+
+
+def rows_in_file(tensor: TensorProto, files: Mapping[str, bytes | LargeFile]) -> Rows:
+    """An external tensor, of which only the rows that are asked for are read, if each is whole bytes."""
+    dtype, (count, *others) = dtype_of(tensor.data_type, f"Tensor {tensor.name!r}"), tensor.dims
+    row_bytes, spare_bits = divmod(math.prod(others) * dtype.bits, 8)
+    file, offset = files[location_of(tensor)], _entries(tensor).get("offset", "0")
+    if spare_bits or min(tensor.dims) < 0 or not offset.isdecimal() or int(offset) + count * row_bytes > len(file):
+        return array_of(tensor, files)  # If the tensor is malformed, that says how.
+
+    def some(rows: slice) -> Array:
+        start, stop = (int(offset) + row * row_bytes for row in (rows.start, rows.stop))
+        shape = rows.stop - rows.start, *others
+        return unpacked(file[start:stop], dtype, math.prod(shape)).reshape(shape)
+
+    return LazyArray((count, *others), dtype.numpy, some, math.prod(others))
 
 
 def array_of(tensor: TensorProto, files: Mapping[str, bytes | LargeFile]) -> Array:
@@ -103,4 +119,4 @@ def unpacked(data: bytes | memoryview, dtype: DType, count: int) -> Array:
         fields.view(np.uint8)[:] &= (1 << dtype.bits) - 1
         return fields
 
-    return by_rows(spread, [packed], packed.shape, wide).view(dtype.numpy)[:count]
+    return whole(by_rows(spread, [packed], packed.shape, wide)).view(dtype.numpy)[:count]

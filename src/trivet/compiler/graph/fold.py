@@ -4,10 +4,10 @@ import numpy as np
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.tensor import Tensor
-from trivet.compiler.graph.weights import derived, derived_by_rows
+from trivet.compiler.graph.weights import derived, derived_by_rows, rows_of
 from trivet.compiler.ir import F32, Buffer, DType, Expr, Index, Var, coordinates, evaluate, flatten, is_static, static
 from trivet.compiler.ir.semantics import Array
-from trivet.support.parallel import fill
+from trivet.support.parallel import stacked
 
 _FOLDED = ops.Inlinable, ops.Concat, ops.Reduce, ops.Scan, ops.SearchSorted, ops.Invert, ops.MatMul
 
@@ -22,27 +22,32 @@ def fold(tensor: Tensor) -> Tensor | None:
         return None
     if not isinstance(tensor.op, _FOLDED) or (isinstance(tensor.op, ops.Im2col) and tensor.capacity > _LARGEST_IM2COL):
         return None
-    shape = tuple(map(static, tensor.shape))
-    recipe = tensor.op, tensor.inputs, shape, tensor.dtype
-    if not any(isinstance(op, ops.Weight) and op.transient for op in known):
-        return derived(*recipe, lambda: _value(tensor, known))
-    # A large model's weights are left alone until they are linked, and then all the cores work on each.
-    dense = [op.stored == x.shape for op, x in zip(known, tensor.inputs, strict=True)]
+    if any(isinstance(op, ops.Weight) and op.transient for op in known):
+        return _transient(tensor, known)
+    return derived(tensor.op, tensor.inputs, tensor.shape, tensor.dtype, lambda: _value(tensor, known))
+
+
+def _transient(tensor: Tensor, known: list[ops.Constant]) -> Tensor:
+    """A large model's weights are left alone until they are needed, and are then taken by rows wherever they can be."""
+    (x, *_), shape = tensor.inputs, tuple(map(static, tensor.shape))
+    recipe, dense = (tensor.op, tensor.inputs, shape, tensor.dtype), known[0].stored == x.shape
     match tensor.op:
-        case ops.Cast() if all(dense) and tensor.dtype is F32:
+        case ops.Cast() if dense and tensor.dtype is F32:
             return derived_by_rows(*recipe, np.asarray)
+        case ops.Reshape() if dense and shape[0] == x.shape[0]:
+            return derived_by_rows(*recipe, lambda rows: rows.reshape(len(rows), *shape[1:]))
         case ops.Concat(0):
-            return derived(*recipe, lambda: _stacked(known, shape, tensor.dtype), stored=shape)
-        case ops.Bijection() | ops.Cast() | ops.Slice() if all(dense):
-            return derived(*recipe, lambda: _value(tensor, known), stored=shape)
+            return derived(
+                *recipe, lambda: stacked(list(map(rows_of, tensor.inputs)), tensor.dtype.numpy), stored=shape
+            )
+        case ops.Transpose((1, 0)) if isinstance(x.op, ops.Weight) and x.op.transposed:
+            return x.op.transposed
+        case ops.Bijection() | ops.Cast() | ops.Slice() if dense:
+            result = derived(*recipe, lambda: _value(tensor, known), stored=shape)
+            if tensor.op == ops.Transpose((1, 0)) and isinstance(result.op, ops.Weight):
+                result.op.transposed = x
+            return result
     return derived(*recipe, lambda: _value(tensor, known), transient=False)
-
-
-def _stacked(known: list[ops.Constant], shape: tuple[int, ...], dtype: DType) -> Array:
-    result, start = np.empty(shape, dtype.numpy), 0
-    for piece in (op.array for op in known):
-        fill(result[start : (start := start + len(piece))], piece)
-    return result
 
 
 def _value(tensor: Tensor, known: list[ops.Constant]) -> Array:

@@ -22,7 +22,7 @@ from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import DType, Expr, Index, Shape, Size, Var, capacity, coordinates, flatten, substitute
 from trivet.compiler.ir.semantics import Array
 from trivet.errors import UnsupportedError
-from trivet.support.parallel import by_rows
+from trivet.support.parallel import by_rows, whole
 
 BlockSpace = Literal[
     "input", "output", "weight", "state", "arena", "counters", "faults", "extents", "measures", "random"
@@ -41,9 +41,10 @@ class Packing:
         return Placement.dense(block, self.constant.stored)
 
     def pack(self) -> Array:
-        array = np.atleast_1d(self.constant.compact)
-        ready = array.dtype == self.dtype.numpy and array.flags.c_contiguous
-        return (array if ready else by_rows(np.asarray, [array], array.shape, self.dtype.numpy)).reshape(-1)
+        rows, dtype = self.constant.rows, self.dtype.numpy
+        if isinstance(rows, np.ndarray) and (not rows.ndim or (rows.dtype == dtype and rows.flags.c_contiguous)):
+            return np.ascontiguousarray(rows, dtype).reshape(-1)
+        return whole(by_rows(np.asarray, [rows], rows.shape, dtype)).reshape(-1)
 
 
 @dataclass(eq=False)

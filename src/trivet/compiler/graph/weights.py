@@ -10,7 +10,9 @@ from trivet.compiler.graph import ops
 from trivet.compiler.graph.tensor import Tensor
 from trivet.compiler.ir import F16, DType, Shape, static
 from trivet.compiler.ir.semantics import Array
-from trivet.support.parallel import by_rows
+from trivet.support.parallel import Rows, by_rows, of_rows, whole
+
+_LEAST_NORMAL_F16 = 2.0**-14
 
 
 def derived(
@@ -18,7 +20,7 @@ def derived(
     operands: Sequence[Tensor],
     shape: Shape,
     dtype: DType,
-    compute: Callable[[], Array],
+    compute: Callable[[], Rows],
     *,
     stored: tuple[int, ...] | None = None,
     transient: bool | None = None,
@@ -30,7 +32,7 @@ def derived(
     known = constants_of(operands)
     weights = [op for op in known if isinstance(op, ops.Weight)]
     if not weights or math.prod(map(static, shape)) < ops.LEAST_WEIGHT:
-        return Tensor(ops.Constant(compute()), (), shape, dtype)
+        return Tensor(ops.Constant(whole(compute())), (), shape, dtype)
     names = [(_name(op), x.shape, x.dtype) for op, x in zip(known, operands, strict=True)]
     name = hashlib.sha256(repr((recipe, names, shape, dtype)).encode()).hexdigest()[:32]
     transient = any(op.transient for op in weights) if transient is None else transient
@@ -47,10 +49,10 @@ def derived_by_rows(
     transient: bool = True,
 ) -> Tensor:
     """The same for a function that gives some rows of the result from those rows of the operands."""
-    known, sizes = constants_of(operands), tuple(map(static, shape))
+    sizes = tuple(map(static, shape))
 
-    def compute() -> Array:
-        return by_rows(function, [op.array for op in known], sizes, dtype.numpy)
+    def compute() -> Rows:
+        return by_rows(function, list(map(rows_of, operands)), sizes, dtype.numpy)
 
     return derived(recipe, operands, shape, dtype, compute, stored=sizes, transient=transient)
 
@@ -60,23 +62,34 @@ def narrowed_scales(scales: Tensor, half: DType | None) -> Tensor:
     (op,) = constants_of([scales])
 
     def fit_fp16() -> bool:
-        magnitudes = np.abs(op.compact.astype(np.float32, copy=False))
-        return bool(magnitudes.mean() >= np.finfo(np.float16).smallest_normal and magnitudes.max() <= F16.largest)
+        totals, largest = zip(*of_rows(_total_and_largest, op.rows), strict=True)
+        return bool(sum(totals) / op.count >= _LEAST_NORMAL_F16 and np.max(largest) <= F16.largest)
 
     if half is None or scales.dtype is half or (half is F16 and not op.fact("fit fp16", fit_fp16)):
         return scales
     shape = tuple(map(static, scales.shape))
 
     def narrowed() -> Array:
-        return np.broadcast_to(by_rows(np.asarray, [op.compact], op.stored, half.numpy), shape)
+        return np.broadcast_to(whole(by_rows(np.asarray, [op.rows], op.stored, half.numpy)), shape)
 
     return derived("narrowed", [scales], shape, half, narrowed, stored=op.stored)
+
+
+def rows_of(x: Tensor) -> Rows:
+    """A constant with any repeats, to be taken some rows at a time."""
+    (op,) = constants_of([x])
+    return op.rows if op.stored == x.shape else op.array
 
 
 def constants_of(tensors: Sequence[Tensor]) -> list[ops.Constant]:
     """Their ops, if all are constants, and else none."""
     known = [x.op for x in tensors if isinstance(x.op, ops.Constant)]
     return known if len(known) == len(tensors) else []
+
+
+def _total_and_largest(scales: Array) -> tuple[float, float]:
+    magnitudes = np.abs(scales.astype(np.float32, copy=False))
+    return float(magnitudes.sum()), float(magnitudes.max())
 
 
 def _name(op: ops.Constant) -> object:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, TypeVar, cast
 
-from trivet.compiler.graph.tensor import Op
+from trivet.compiler.graph.tensor import Op, Tensor
 from trivet.compiler.ir.semantics import Array
+from trivet.support.parallel import Rows, whole
 
 LEAST_WEIGHT = 1 << 12
 """A constant of fewer elements is quicker to look at than to remember."""
@@ -39,6 +40,11 @@ class Constant(Op):
         return self.array[index]
 
     @property
+    def rows(self) -> Rows:
+        """`compact`, to be taken some rows at a time."""
+        return self.compact
+
+    @property
     def count(self) -> int:
         """How many elements are stored."""
         return math.prod(self.stored)
@@ -64,11 +70,13 @@ class Weight(Constant):
     memory in more than their final form. If it is not told what is `stored`, it is loaded at once to find that out.
     """
 
+    transposed: Tensor | None = None  # The matrix that it is the transpose of, if that can be taken by rows.
+
     def __init__(
         self,
         name: str,
         facts: dict[str, Any],
-        load: Callable[[], Array],
+        load: Callable[[], Rows],
         stored: tuple[int, ...] | None = None,
         *,
         transient: bool = False,
@@ -80,10 +88,15 @@ class Weight(Constant):
 
     @property
     def array(self) -> Array:
-        array = self._source()
+        array = whole(self._source())
         if not self.transient:
             self._source = lambda: array  # That frees whatever it was computed from.
         return array
+
+    @property
+    def rows(self) -> Rows:
+        rows = self._source() if self.transient else self.array
+        return rows if rows.shape == self.stored else self.compact
 
     def fact(self, question: str, answer: Callable[[], _Fact]) -> _Fact:
         if (key := f"{self.name} {question}") not in self.facts:

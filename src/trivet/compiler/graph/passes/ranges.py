@@ -10,9 +10,10 @@ import numpy as np
 
 from trivet.compiler.graph import ops
 from trivet.compiler.graph.tensor import Graph, Tensor
+from trivet.compiler.graph.weights import rows_of
 from trivet.compiler.ir import capacity
 from trivet.compiler.ir.semantics import Array
-from trivet.support.parallel import of_rows
+from trivet.support.parallel import Rows, of_rows
 
 _NO_LARGER = "identity neg abs relu silu gelu gelu_tanh max min clip"
 _FUNCTIONS: dict[str, Callable[[list[float]], float]] = {
@@ -37,7 +38,7 @@ def largest_finite(constant: ops.Constant) -> float:
     """The greatest magnitude among its finite elements."""
 
     def among_finite() -> float:
-        return _greatest(lambda x: float(np.abs(x[np.isfinite(x)]).max(initial=0)), constant.compact)
+        return _greatest(lambda x: float(np.abs(x[np.isfinite(x)]).max(initial=0)), constant.rows)
 
     return largest if math.isfinite(largest := _largest(constant)) else constant.fact("largest finite", among_finite)
 
@@ -49,14 +50,14 @@ def _largest(op: ops.Constant) -> float:
         x = x.astype(np.float32) if x.itemsize < 4 else x
         return max(float(x.max(initial=0)), -float(x.min(initial=0)))
 
-    return op.fact("largest", lambda: _greatest(of_piece, op.compact))
+    return op.fact("largest", lambda: _greatest(of_piece, op.rows))
 
 
-def _row_sum(op: ops.Constant) -> float:
-    return op.fact("row sum", lambda: _greatest(lambda x: np.abs(x).sum(-1, np.float64).max(), op.array))
+def _row_sum(op: ops.Constant, matrix: Tensor) -> float:
+    return op.fact("row sum", lambda: _greatest(lambda x: np.abs(x).sum(-1, np.float64).max(), rows_of(matrix)))
 
 
-def _greatest(measure: Callable[[Array], float], array: Array) -> float:
+def _greatest(measure: Callable[[Array], float], array: Rows) -> float:
     """A NaN for any of its rows is the result."""
     return float(np.max(of_rows(measure, array)))
 
@@ -89,5 +90,5 @@ def _bound(tensor: Tensor, bounds: Mapping[Tensor, float]) -> float:
         case ops.Attention(score) if score.weight is None:  # An average of the values.
             return operands[2]
         case ops.MatMul() if math.isfinite(operands[0]) and isinstance(rhs := tensor.inputs[1].op, ops.Constant):
-            return operands[0] * _row_sum(rhs)
+            return operands[0] * _row_sum(rhs, tensor.inputs[1])
     return math.inf
