@@ -130,7 +130,8 @@ class PatchConv(Mainloop[ContractProblem]):
         (h, w), shape, n = windows.axes, _result_shape(problem, windows), problem.domain[2]
         grid = [ceil_div(size, block) for size, block in zip(shape, s._block, strict=True)]
         b = Builder(problem.template, target, problem.parameters, product(grid), s.subgroups * target.subgroup)
-        image, tile_y, tile_x, group, tile_n = unflatten(b.group, grid)
+        number = b.let("tile", product(grid) - 1 - b.group, product(grid)) if problem.backwards else b.group
+        image, tile_y, tile_x, group, tile_n = unflatten(number, grid)
         top, left = tile_y * s.block_h, tile_x * s.block_w
         mma = config.tiled_mma(b, s.block_m, s.block_n, s.subgroups_n)
         patch_layout, filters_layout = s._layouts(config, windows)

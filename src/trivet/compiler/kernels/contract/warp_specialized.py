@@ -95,6 +95,8 @@ class Workgroup:
         """The matrix, row and column where this workgroup's nth tile starts."""
         s, tile = self.s, self.b.let("tile", self.cluster_id + n * self.grid.clusters, self.grid.tiles)
         matrix, row, column = unflatten(tile, self._tiles)
+        if self.problem.backwards:
+            row = self.b.let("row", self._tiles[1] - 1 - row, self._tiles[1])
         return matrix, (row * s.multicast + self.rank % s.multicast) * s.block_m, column * s.block_n
 
     def operands(self, step: Expr, k: Expr, box: Expr) -> tuple[Tile, Tile]:
