@@ -169,7 +169,7 @@ def layers(seed: int, most_flops: int) -> Iterator[Layer]:
 # ---- Measuring ----
 
 
-def measure(device: Device, seconds: float, schedules: int, seed: int) -> Iterator[dict[str, Any]]:
+def measure(device: Device, seconds: float, schedules: int, seed: int, codes: str | None) -> Iterator[dict[str, Any]]:
     """Each layer with its times, for about `seconds`. One worker builds all of a layer's kernels.
 
     A GPU times them while the next are built. A device that runs on the host's cores alternates with the workers.
@@ -177,6 +177,7 @@ def measure(device: Device, seconds: float, schedules: int, seed: int) -> Iterat
     target, began = device.info.targets[0], time.monotonic()
     on_host = target.is_cpu or device.info.software
     compiler, waiting = KernelCompiler(target, toolchain_for(target), None), layers(seed, 1 << (29 if on_host else 36))
+    waiting = (replace(layer, precision=codes or layer.precision) for layer in waiting)
     with ExitStack() as resources:
         workers = resources.enter_context(Workers(host.cores() if on_host else max(1, host.cores() - 1)))
         runner, count, time_left = DeviceRunner(device, target, resources), 0, True
@@ -334,6 +335,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     measuring.add_argument("--device", default="auto")
     measuring.add_argument("--seconds", type=float, default=60, help="about how long to take (default: 60)")
     measuring.add_argument("--schedules", type=int, default=12, help="for each layer (default: 12)")
+    measuring.add_argument("--codes", choices=_CODES, help="quantise every layer to this type")
     measuring.add_argument("--seed", type=int, default=0)
     for command in measuring, commands.add_parser("fit", help="read the file, and print coefficients"):
         command.add_argument("file", type=Path)
@@ -347,7 +349,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with closing(open_device(options.device)) as device, options.file.open("w") as file:
         document = describe(device) | {"layers": []}
         try:
-            for record in measure(device, options.seconds, options.schedules, options.seed):
+            for record in measure(device, options.seconds, options.schedules, options.seed, options.codes):
                 document["layers"].append(record)
         finally:  # After Ctrl-C or a fault, what was measured is still of use.
             json.dump(document, file)

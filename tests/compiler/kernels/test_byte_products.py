@@ -12,6 +12,8 @@ import pytest
 from tests.helpers.backends import BACKENDS, Lavapipe, Simulated
 from tests.helpers.mainloop_cases import FEATURES
 from tests.helpers.oracle import Case, relative_l2
+from tests.helpers.ranged import RangedCase
+from trivet.compiler.codegen import toolchain_for
 from trivet.compiler.frontend.node import LOWERINGS
 from trivet.compiler.frontend.ops.linear import numpy_matmul
 from trivet.compiler.frontend.ops.windows import convolve
@@ -90,10 +92,19 @@ def hopper(request):
 
 @pytest.mark.parametrize("name", ["small layer", "ragged", "3x3"])
 @pytest.mark.parametrize("types", [(I8, I8), (U8, I8), (E4M3, E5M2)], ids=str)
-@pytest.mark.dealt(8)
+@pytest.mark.dealt(11)
 def test_any_chip_multiplies_bytes_exactly(chip, name, types, run):
     case = layer(name, *types, zero=np.int8(-5) if name == "small layer" else None)
     np.testing.assert_array_equal(run(case, chip, *types), case.expected["y"])
+
+
+class AlsoBuiltNatively(Simulated):
+    """The vendor's own compiler must accept the product's instructions too."""
+
+    def compile(self, device, *arguments, **options):
+        artifact = super().compile(device, *arguments, **options)
+        toolchain_for(self.target).build(artifact.sources[artifact.plans[0].launches[-1].binary], self.target)
+        return artifact
 
 
 UNITS = [
@@ -113,7 +124,7 @@ UNITS = [
 
 @pytest.mark.parametrize(("name", "lhs", "rhs"), UNITS, ids=str)
 def test_each_unit(name, lhs, rhs, run):
-    case, chip = layer("small layer", lhs, rhs), Simulated(named(name))
+    case, chip = layer("small layer", lhs, rhs), AlsoBuiltNatively(named(name))
     assert chip.target.unit_for_pair(lhs.value, rhs.value)
     np.testing.assert_array_equal(run(case, chip, lhs, rhs, of_loop(MultistageGemm)), case.expected["y"])
 
@@ -143,6 +154,20 @@ def test_warp_specialized_features(hopper, feature, types, run, monkeypatch):
     np.testing.assert_array_equal(found, case.expected["y"])
 
 
+def test_scales_stay_in_registers_for_any_number_of_rows(hopper, monkeypatch):
+    monkeypatch.setattr("trivet.compiler.kernels.contract.problem._SMALL_FLOPS", 0)
+    monkeypatch.setattr("trivet.compiler.kernels.contract.int8._CACHED_BYTES", 0)
+    rng = np.random.default_rng(0)
+    weights = dict(w=numbers(rng, (64, 256), I8).astype(np.int8), scale=np.float32(2.0 ** rng.integers(-9, -5, 256)))
+    nodes = """
+        a = QuantizeLinear(x, step, zero); t = MatMulInteger(a, w); sums = Cast<to=1>(t); scaled = Mul(sums, scale)
+        rounded = Floor(skip); total = Add(scaled, rounded); y = QuantizeLinear(total, one, zero)"""
+    inputs = dict(x=("m", 64), skip=("m", 256))
+    case = RangedCase(nodes, inputs, dict(m=(1, 900)), weights | dict(step=2.0**-4, one=1.0, zero=np.int8(0)))
+    plans = case.check(hopper(4), [dict(m=m) for m in (900, 1, 333)])
+    assert any("operand_registers" in launch.schedule for plan in plans for launch in plan.launches)
+
+
 @pytest.mark.parametrize("loop", [WarpSpecializedGemm, MultistageGemm])
 def test_a_long_sum_of_fp8_is_as_precise_as_a_short_one(hopper, loop, run):
     """Left in the unit's own accumulators, these sums would lose 4e-3 of their size."""
@@ -150,3 +175,17 @@ def test_a_long_sum_of_fp8_is_as_precise_as_a_short_one(hopper, loop, run):
     case = Case("y = MatMul(a, w)", dict(a=a.astype(np.float32)), dict(w=w.astype(np.float32)))
     found = run(case, hopper(132), E4M3, E4M3, lambda s: isinstance(s, loop) and s.split_k == 1)
     assert relative_l2(found, case.expected["y"]) < 5e-4
+
+
+@pytest.mark.parametrize("zero", [np.int8(0), np.int8(-3), np.uint8(131)], ids=str)
+@pytest.mark.parametrize("chip", ["sm_75", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_cudas_quick_roundings_break_ties_and_saturate_as_the_slow_ones_do(chip, zero):
+    """Some add a large number in place of rounding, so those near it are tried too."""
+    far = np.float32([2**22 - 0.5, 2**22 + 1, 1.5 * 2**23, 2**24, 2**31, 1e38, np.inf, 0.49999997])
+    x = np.concatenate([np.arange(-300, 300, 0.25, np.float32), far, -far])
+    nodes = "y0 = QuantizeLinear(x, one, zero); y1 = DequantizeLinear(y0, one, zero); y2 = QuantizeLinear(t, one, zero)"
+    case = Case(nodes, dict(x=x, t=x[1:]), dict(one=1.0, zero=zero))
+    outputs, _ = BACKENDS[chip].run(case.model, case.feeds)
+    codes = np.clip(np.rint(x.astype(np.float64)) + zero, np.iinfo(zero).min, np.iinfo(zero).max)
+    for found, expected in zip(outputs.values(), [codes, codes - zero, codes[1:]], strict=True):
+        np.testing.assert_array_equal(found, expected)

@@ -111,11 +111,11 @@ def guarded_stores(store: StoreFunction, index: Index, total: Expr, where: Expr)
     (*coordinates, _), values = store.parameters, [x.value for x in store.stores]
     matrix, _, column = coordinates
     shared = [x for x in loads(*values) if column in x.free and x.free <= {matrix, column}]
-    names = {x: Var(f"shared{number}", dtype=x.dtype) for number, x in enumerate(shared)}
+    names: dict[Expr, Expr] = {x: Var(f"shared{number}", dtype=x.dtype) for number, x in enumerate(shared)}
     operands = (LoadFunction(tuple(coordinates), x).predicated(*index) for x in shared)
-    stores = tuple(Store(x.place, substitute(x.value, dict(names))) for x in store.stores)
+    stores = tuple(Store(x.place, substitute(x.value, names)) for x in store.stores)
     guarded = StoreFunction(store.parameters, stores)(*index, total, where=where)
-    bound: dict[Expr, Expr] = dict(zip(names.values(), operands, strict=True))
+    bound = dict(zip(names.values(), operands, strict=True))
     return [Store(x.place, substitute(x.value, bound)) for x in guarded]
 
 
