@@ -33,35 +33,37 @@ class MultistageAttentionCosts:
 
 @dataclass(frozen=True, kw_only=True)
 class SplitKeysAttentionCosts:
-    prologue_cycles: float = 2000
-    subgroup_cycles: float = 60
-    matrix_fmas_per_cycle: float = 300
-    scalar_fmas_per_cycle: float = 5.2
-    copied_bytes_per_cycle: float = 24
-    step_cycles: float = 36
-    overlapping_subgroups: float = 3.7
-    load_latency: float = 1000
-    single_stage_overlap: float = 0.54
-    processor_bytes_per_cycle: float = 350
-    global_bytes_per_cycle: float = 2800
+    """Fitted to times from `benchmarks/compiler/attention.py` on an H200, less the cost of a launch."""
+
+    prologue_cycles: float = 1500
+    subgroup_cycles: float = 120
+    matrix_fmas_per_cycle: float = 330
+    scalar_fmas_per_cycle: float = 3.7
+    copied_bytes_per_cycle: float = 21
+    step_cycles: float = 520
+    contention: float = 0.41  # A step's time grows as this power of the subgroups on each scheduler.
+    load_latency: float = 400
+    single_stage_load_latency: float = 1700
+    processor_bytes_per_cycle: float = 91
+    global_bytes_per_cycle: float = 2100
     cluster_utilization: float = 0.9
-    cluster_latency: float = 39
-    memory_latency: float = 1500
-    merged_cycles: float = 0.27
+    cluster_latency: float = 460
+    memory_latency: float = 1900
+    merged_cycles: float = 0.28  # For each element of each part that is read back from memory.
 
 
 SPLIT_KEYS_THROUGH_REGISTERS = SplitKeysAttentionCosts(
-    prologue_cycles=4700,
-    subgroup_cycles=58,
-    matrix_fmas_per_cycle=190,
+    prologue_cycles=4100,
+    subgroup_cycles=62,
+    matrix_fmas_per_cycle=180,
     scalar_fmas_per_cycle=12,
-    copied_bytes_per_cycle=9.4,
-    step_cycles=83,
-    overlapping_subgroups=3.6,
-    load_latency=300,
-    processor_bytes_per_cycle=49,
-    global_bytes_per_cycle=2600,
-    memory_latency=640,
-    merged_cycles=0.24,
+    copied_bytes_per_cycle=9.2,
+    step_cycles=90,
+    contention=0.72,
+    single_stage_load_latency=830,
+    processor_bytes_per_cycle=25,
+    global_bytes_per_cycle=2200,
+    memory_latency=830,
+    merged_cycles=0.27,
 )
 """Without `cp.async`. It is fitted under Vulkan."""

@@ -37,7 +37,7 @@ from trivet.compiler.kernels.attention.problem import AttentionProblem
 from trivet.compiler.kernels.attention.softmax import OnlineSoftmax, to_base_two
 from trivet.compiler.kernels.attention.tiles import AttentionTiles
 from trivet.compiler.kernels.mma import MmaConfig
-from trivet.compiler.kernels.occupancy import REGISTER_FILE, occupancy
+from trivet.compiler.kernels.occupancy import REGISTER_FILE, SCHEDULERS, occupancy
 from trivet.compiler.kernels.problem import Mainloop, powers_of_two
 from trivet.compiler.kernels.vectors import write
 from trivet.targets import Target
@@ -45,7 +45,7 @@ from trivet.targets import Target
 _MOST_QUERIES, _MOST_ROWS, _FEWEST_KEYS = 16, 64, 64  # Past these, the other mainloops do as well.
 _LENGTHS = {0.125: 0.15, 0.5: 0.25, 1.125: 0.4, 2: 0.12, 4: 0.08}  # Multiples of the typical one, with their shares.
 _LARGEST_CLUSTER = 8
-_LINE_BYTES, _PREFETCHED_BYTES = 128, 16 << 20
+_LINE_BYTES = 128
 _GRANULE = 8  # A part starts at a multiple of this many keys, so that a bias is still loaded in vectors.
 
 
@@ -73,7 +73,7 @@ class SplitKeysAttention(Mainloop[AttentionProblem]):
         block_m, least = min(round_up(rows, unit.m), 16), max(unit.k, unit.n, 8)
         schedules = (
             cls(block_m, width * subgroups, subgroups, stages, split_k, cluster)
-            for width, subgroups in itertools.product((least, 2 * least, 3 * least), (2, 3, 4, 5, 6, 8, 10, 16))
+            for width, subgroups in itertools.product((least, 2 * least, 3 * least), (2, 3, 4, 6, 8, 16))
             for stages in ((1, 2, 3) if target.cp_async else (1,))
             for split_k in powers_of_two(1, 32)
             for cluster in ((False, True) if target.warpgroups and 1 < split_k <= _LARGEST_CLUSTER else (False,))
@@ -127,17 +127,19 @@ class SplitKeysAttention(Mainloop[AttentionProblem]):
 
         fmas = c.matrix_fmas_per_cycle if config.unit.instruction else c.scalar_fmas_per_cycle
         work = s.block_n / s.subgroups * (s.block_m * dims / fmas + key_bytes / c.copied_bytes_per_cycle)
-        step = (work + c.step_cycles) * math.hypot(1, resident * s.subgroups / c.overlapping_subgroups)
+        step = work * math.ceil(resident * s.subgroups / SCHEDULERS) ** c.contention
         fixed = c.prologue_cycles + c.subgroup_cycles * s.subgroups
         if s.split_k > 1:
             fixed += c.cluster_latency if s.cluster else c.memory_latency + c.merged_cycles * part * s.split_k
-        waiting = c.load_latency / (s.stages - 1 + c.single_stage_overlap)
-        byte_cycles = max(busiest / c.processor_bytes_per_cycle, workgroups / c.global_bytes_per_cycle)
+        ahead = max(s.stages - 1, 1)
+        waiting = c.load_latency / ahead if s.stages > 1 else c.single_stage_load_latency
 
         def cycles(keys: float) -> float:
-            steps = max(math.ceil(keys / s.split_k / s.block_n), 1)
-            streaming = keys / s.split_k * key_bytes * byte_cycles
-            return waves * (fixed + step) + math.hypot(waves * (steps - 1) * (step + waiting), streaming)
+            keys /= s.split_k
+            steps = max(math.ceil(keys / s.block_n), 1)
+            first = waves * (fixed + step) + min(keys, s.block_n) * key_bytes * busiest / c.processor_bytes_per_cycle
+            others = (steps - 1) * (step + c.step_cycles) + max(steps - ahead, 0) * waiting
+            return first + math.hypot(waves * others, keys * key_bytes * workgroups / c.global_bytes_per_cycle)
 
         return cycles
 
@@ -191,22 +193,19 @@ class SplitKeysAttention(Mainloop[AttentionProblem]):
         return problem, first_key, as_size(b.let("more", more, more.hi + 1) + 1)
 
     def _prefetch(self, b: Builder, problem: AttentionProblem, head: Expr, first: Expr) -> None:
-        """Bring the keys and values into the L2 cache while the previous kernel runs, as far as they fit.
+        """Bring the first steps into the L2 cache while the previous kernel runs.
 
         The slot and the band may not be written yet, so they are only a guess. They are loaded in a block of their own,
         which keeps the printer from reusing them after the wait.
         """
-        key_bytes = (problem.head_dim + problem.value_dim) * problem.dtype.itemsize
-        most = min(max(_PREFETCHED_BYTES // key_bytes // b.group.capacity, self.block_n), self._longest_part(problem))
-        for _ in b.over(b.var("guess", 1)):
-            guess, first_key, _steps = self._part(b, problem.for_head(b, head, checked=False), head, first)
-            for i in b.serial(ceil_div(clamp(guess.length - first_key, 0, most), b.threads)):
-                key, line = first_key + i * b.threads + b.thread, _LINE_BYTES // problem.dtype.itemsize
-                keys = (guess.k(head, key, Const(d)) for d in range(0, problem.head_dim, line))
-                values = (guess.v(head, Const(d), key) for d in range(0, problem.value_dim, line))
-                with b.when(key < guess.length):
-                    for load in (x for x in loads(*keys, *values) if not assertions_in(x)):
-                        b.emit(Prefetch(load))
+        for i in b.over(b.var("i", ceil_div(self.stages * self.block_n, b.threads))):
+            guess, first_key, _ = self._part(b, problem.for_head(b, head, checked=False), head, first)
+            key, line = first_key + i * b.threads + b.thread, _LINE_BYTES // problem.dtype.itemsize
+            keys = (guess.k(head, key, Const(d)) for d in range(0, problem.head_dim, line))
+            values = (guess.v(head, Const(d), key) for d in range(0, problem.value_dim, line))
+            with b.when(key < guess.length):
+                for load in (x for x in loads(*keys, *values) if not assertions_in(x)):
+                    b.emit(Prefetch(load))
 
     def _merge_subgroups(
         self, b: Builder, problem: AttentionProblem, merge: Merge, softmax: OnlineSoftmax
