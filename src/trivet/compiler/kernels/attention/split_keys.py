@@ -127,7 +127,7 @@ class SplitKeysAttention(Mainloop[AttentionProblem]):
 
         fmas = c.matrix_fmas_per_cycle if config.unit.instruction else c.scalar_fmas_per_cycle
         work = s.block_n / s.subgroups * (s.block_m * dims / fmas + key_bytes / c.copied_bytes_per_cycle)
-        step = work * math.ceil(resident * s.subgroups / SCHEDULERS) ** c.contention
+        step = work * math.pow(math.ceil(resident * s.subgroups / SCHEDULERS), c.contention)
         fixed = c.prologue_cycles + c.subgroup_cycles * s.subgroups
         if s.split_k > 1:
             fixed += c.cluster_latency if s.cluster else c.memory_latency + c.merged_cycles * part * s.split_k
