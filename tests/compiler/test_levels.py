@@ -31,7 +31,7 @@ def towers(count, depth, rows=4, width=20):
 def deep_products():
     """Each is deep enough to be split between workgroups, and so needs counters."""
     nodes = "y0 = MatMul(a, v); y1 = MatMul(b, w)"
-    return Case(nodes, {"a": (2, 2048), "b": (2, 2048)}, {"v": (2048, 32), "w": (2048, 32)})
+    return Case(nodes, {"a": (2, 2048), "b": (2, 2048), "v": (2048, 32), "w": (2048, 32)})
 
 
 def ancestors(launches):
