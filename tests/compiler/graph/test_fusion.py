@@ -155,3 +155,10 @@ def test_the_pieces_of_a_wide_concat_share_kernels(backend, ending):
     pieces = [f"{kind}{i}" for i in range(12) for kind in "abd"] + ["s", "x", "a0", "table0"]
     case = Case(";".join([*nodes, ending.format(", ".join(pieces))]), dict(x=(9, 4), ids=[4, -1, 0]), weights)
     assert len(case.check(backend).launches) < len(pieces) / 3
+
+
+@pytest.mark.parametrize("need", ["y1 = Identity(d)", "y1 = Concat<axis=0>(d, y)"], ids=["output", "concat"])
+def test_shared_codes_whose_numbers_must_be_stored_are_stored_before_any_reader(need):
+    nodes = "q = QuantizeLinear(x, s, z); c = Slice(q, start, end); d = DequantizeLinear(c, s, z); y = Softmax(d)"
+    weights = {"s": 0.05, "z": np.uint8(120), "start": [8], "end": [16]}
+    Case(f"{nodes}; {need}", {"x": (16, 8)}, weights).check(BACKENDS["sm_90"])

@@ -34,18 +34,34 @@ _MOST_LOADED = 24  # Buffers read by a Concat's pieces in one kernel. Some Vulka
 class Fusion:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._uses = graph.uses()
+        self._stored_early: set[Tensor] = set()  # Some of their users could inline them, but a later one can't.
+        self._divide()
+        while late := self._stored_too_late() - self._stored_early:
+            self._stored_early |= late
+            self._divide()
+        self._sink_stores()
+
+    def _divide(self) -> None:
         self.groups: list[Group] = []
         self.producer: dict[Tensor, Group] = {}
         self.copies: dict[Tensor, Tensor] = {}  # The Pack that stores an input, a constant or a view, where one must.
         self._last_writer: dict[Tensor, int] = {}  # For a Concat or a state, the last group to write to it.
-        self._uses = graph.uses()
         self._pinned: set[Tensor] = set()  # These must be stored as they are.
-        for tensor in _shallow_first(graph):
+        for tensor in _shallow_first(self.graph):
             self._visit(tensor)
-        for output in graph.outputs:
+        for output in self.graph.outputs:
             if output.tensor.capacity:
                 self._make_writable(output.tensor)
-        self._sink_stores()
+
+    def _stored_too_late(self) -> set[Tensor]:
+        """What a group took to be inline, and a later group has since been made to store."""
+        return {
+            x
+            for group in self.groups
+            for x in self._loaded_by(group)
+            if self.producer.get(x, group).number > group.number
+        }
 
     def is_inline(self, tensor: Tensor) -> bool:
         """Whether a kernel that needs `tensor` computes it, as opposed to loading it."""
@@ -93,7 +109,7 @@ class Fusion:
             return
         if isinstance(tensor.op, ops.Pack) or len(self.reached(tensor)) > _MOST_INLINE:
             self._start_group(tensor)
-        elif self._uses[tensor] > 1 and not (_is_of_state(ops.base_of(tensor)) or ops.widens_codes(tensor)):
+        elif tensor in self._stored_early or (self._uses[tensor] > 1 and not _is_cheap_to_share(tensor)):
             self._materialise_base(tensor)
 
     def _operations(self, tensor: Tensor) -> int:
@@ -123,12 +139,11 @@ class Fusion:
 
     def loaded(self) -> set[Tensor]:
         """The tensors that some kernel reads from memory."""
-        return {
-            x
-            for group in self.groups
-            for x in self.reached(*(operand for member in group.members for operand in member.inputs))
-            if not self.is_inline(x) and x not in group.members
-        }
+        return {x for group in self.groups for x in self._loaded_by(group)}
+
+    def _loaded_by(self, group: Group) -> list[Tensor]:
+        reached = self.reached(*(operand for member in group.members for operand in member.inputs))
+        return [x for x in reached if not self.is_inline(x) and x not in group.members]
 
     def _start_group(self, anchor: Tensor) -> Group:
         index = ops.broadcast_index(coordinates(anchor.shape), anchor.shape)
@@ -223,6 +238,10 @@ def _under_slots(matrices: Tensor, product: Tensor) -> Tensor:
     (data, *positions), whole = x.inputs, range(-1 if product.shape[-2] == 1 else -2, 0)
     kept = x.op.axes[whole.start :] == tuple(x.rank + axis for axis in whole)
     return data if kept and all(size == 1 for each in positions for size in each.shape[whole.start :]) else matrices
+
+
+def _is_cheap_to_share(tensor: Tensor) -> bool:
+    return _is_of_state(ops.base_of(tensor)) or ops.widens_codes(tensor)
 
 
 def _is_of_state(tensor: Tensor) -> bool:
