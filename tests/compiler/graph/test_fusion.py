@@ -162,3 +162,9 @@ def test_shared_codes_whose_numbers_must_be_stored_are_stored_before_any_reader(
     nodes = "q = QuantizeLinear(x, s, z); c = Slice(q, start, end); d = DequantizeLinear(c, s, z); y = Softmax(d)"
     weights = {"s": 0.05, "z": np.uint8(120), "start": [8], "end": [16]}
     Case(f"{nodes}; {need}", {"x": (16, 8)}, weights).check(BACKENDS["sm_90"])
+
+
+@pytest.mark.parametrize("first", ["p = LayerNormalization(x, s)", "t = MatMul(x, w); p = Softmax(t)"])
+def test_a_rounding_to_fp8_before_a_product_is_kept(first):
+    nodes = f"{first}; c = Cast<to=17, saturate=0>(p); r = Cast<to=1>(c); y = MatMul(r, w)"
+    Case(nodes, {"x": (2, 16)}, {"s": (16,), "w": np.eye(16, dtype=np.float32)}).check(BACKENDS["sm_90"])

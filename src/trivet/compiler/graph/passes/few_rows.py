@@ -75,7 +75,7 @@ def _beneath(x: Tensor) -> Tensor:
     """What has the same rows, before any reshapes and roundings that can't overflow."""
     while isinstance(x.op, ops.Reshape | ops.Relabel | ops.Cast) or x.op == ops.Elementwise("identity"):
         (operand,) = x.inputs
-        if x.narrowed or operand.shape[-1:] != x.shape[-1:] or operand.dtype.arithmetic is not F32:
+        if x.narrowed or operand.shape[-1:] != x.shape[-1:] or not (operand.dtype.is_half or operand.dtype is F32):
             break
         x = operand
     return x

@@ -140,11 +140,12 @@ def _before_rounding(weights: Tensor) -> tuple[Tensor, Expr | None]:
 
 
 def _softmax_under(weights: Tensor) -> tuple[Tensor, bool]:
-    """Look through reshapes, changes of float type and `where(isnan(x), 0, x)`, and say whether the last was there."""
+    """Look through reshapes, casts of halves or fp32 and `where(isnan(x), 0, x)`. Say whether the last was there."""
     zero_nans = False
     while True:
         operands = operands_of(weights, "select")
-        if _regroups_rows(weights) or (isinstance(weights.op, ops.Cast) and weights.inputs[0].dtype.arithmetic is F32):
+        source = weights.inputs[0].dtype if isinstance(weights.op, ops.Cast) else None
+        if _regroups_rows(weights) or (source and (source.is_half or source is F32)):
             (weights,) = weights.inputs
         elif operands and operands_of(operands[0], "isnan") == operands[2:] and build.scalar_of(operands[1]) == 0:
             if operands[2].shape != weights.shape:
