@@ -10,7 +10,6 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +21,7 @@ from trivet.compiler.frontend import large_files
 from trivet.compiler.frontend.large_files import Files, LargeFile
 from trivet.compiler.frontend.outline import Contents, Outline
 from trivet.errors import ModelError, UsageError
+from trivet.support.threads import in_daemon_thread
 
 if TYPE_CHECKING:
     import onnx
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from trivet.compiler.graph import Graph
     from trivet.compiler.ir import Shape
     from trivet.compiler.ir.semantics import Array
+
+_MOST_SHRINKAGE = 8  # From 32 bits to 4. The weights of a file that is larger still could never fit in memory.
 
 Locate = Callable[[str], Path]
 """Finds the file for a location of external data that a model names."""
@@ -112,8 +114,10 @@ def read_model(
         if locate is None:
             raise ModelError(f"The model keeps its weights in {location!r}. Give its path, so that they can be found.")
         files[location] = _open_weights(locate(location))
-    with ThreadPoolExecutor() as pool:
-        digest.update(b"".join(pool.map(functools.partial(_sha256, cache), files.values())))
+    large = (file for file in files.values() if isinstance(file, LargeFile))
+    hashing = {file: in_daemon_thread(functools.partial(_sha256, cache, file)) for file in large}
+    for file in files.values():
+        digest.update(hashing[file].result() if isinstance(file, LargeFile) else hashlib.sha256(file).digest())
     return Model(**vars(outline), name=name, data=data, files=files, digest=digest.hexdigest())
 
 
@@ -132,24 +136,26 @@ def read_file(path: Path, remedy: str) -> bytes:
     try:
         if path.is_char_device():  # Reading one might never end.
             raise OSError(0, "it is a device")
-        if (size := path.stat().st_size) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        if (size := path.stat().st_size) > _memory_bytes():
             raise ModelError(f"{path} has {size / 2**30:,.1f} GiB, more than this machine's memory. Use a larger one.")
         return path.read_bytes()
     except (OSError, ValueError) as error:
         raise ModelError(f"Can't read {path}: {getattr(error, 'strerror', error)}. {remedy}.") from error
 
 
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _open_weights(path: Path) -> bytes | LargeFile:
     with suppress(OSError, ValueError):  # Reading it gives the reason.
-        if path.stat().st_size >= large_files.LARGE_BYTES:
+        if large_files.LARGE_BYTES <= path.stat().st_size <= _MOST_SHRINKAGE * _memory_bytes():
             return LargeFile(path)
     return read_file(path, "It holds the model's weights: keep it beside the model")
 
 
-def _sha256(cache: OutlineCache | None, file: bytes | LargeFile) -> bytes:
-    """That of a large file is remembered, so that a warm load reads none of it."""
-    if not isinstance(file, LargeFile):
-        return hashlib.sha256(file).digest()
+def _sha256(cache: OutlineCache | None, file: LargeFile) -> bytes:
+    """It is remembered, so that a warm load reads none of the file."""
     if not (cache and (identity := file.identity)):
         return file.sha256()
     key = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()
