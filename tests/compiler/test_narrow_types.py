@@ -81,14 +81,13 @@ def test_floats_round_to_nearest_even_and_saturate_if_told_to(backend):
 
 
 def test_an_exponent_rounds_in_each_mode(backend):
-    """Beyond the range, ONNX's table is the oracle. Its own function differs from that for zero and infinity."""
     x, answers = abs(every_rounding()), {}
     within = x.clip(2.0**-127, 2.0**127)
-    for mode in "up", "down", "nearest":
-        for saturate, held in enumerate([np.where(within == x, x, np.nan), within]):
+    half, exponent = np.frexp(np.nan_to_num(within))
+    for mode, rises in {"up": half > 0.5, "down": False, "nearest": half >= 0.75}.items():
+        for saturate, valid in enumerate([within == x, ~np.isnan(x)]):
             node = f'Cast<to={code(E8M0)}, round_mode="{mode}", saturate={saturate}>(x)'
-            with np.errstate(invalid="ignore"):
-                answers[node] = numpy_helper.to_float8e8m0(held, round_mode=mode)
+            answers[node] = np.where(valid, exponent + 126 + rises, 255).astype(np.uint8).view(E8M0)
     check(backend, answers, dict(x=x))
 
 
