@@ -312,10 +312,11 @@ def test_a_fault_is_found_behind_rounded_weights(finding, monkeypatch):
     assert kind_and_node(finding(case, "--quantize=int4", "--precision=fp16")) == ("fault", "y")
 
 
-def test_the_reference_saturates_no_pair_of_products(verify):
+@pytest.mark.parametrize("nodes", ["y = MatMulInteger(x, w, z)", "t = Transpose(x); y = MatMulInteger(t, w)"])
+def test_the_reference_saturates_no_pair_of_products(verify, nodes):
     """ONNX Runtime does on x86 without VNNI, where the weights are signed."""
-    x, weights = np.full((8, 64), 255, np.uint8), dict(w=codes(64, 16), z=np.uint8(1))
-    assert verify(Case("y = MatMulInteger(x, w, z)", dict(x=x), weights)).status == 0
+    x, weights = np.full((64, 64), 255, np.uint8), dict(w=codes(64, 16), z=np.uint8(1))
+    assert verify(Case(nodes, dict(x=x), weights)).status == 0
 
 
 @pytest.mark.parametrize(
