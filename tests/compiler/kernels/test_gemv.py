@@ -193,3 +193,10 @@ def random_tail(rng, n):
 def test_random_epilogues(seed, any_gemv):
     tail, constants = random_tail(random.Random(seed), 48)
     projected(tail, rows=1 + seed % 3, n=48, k=16, **constants).check(BACKENDS["lavapipe_subgroups"])
+
+
+def test_a_fused_product_has_a_schedule_where_all_of_them_spill():
+    """In a subgroup of 8, a lane holds very many inputs for each vector of 2-bit weights."""
+    nodes = "n = LayerNormalization(x, g); y = com.microsoft.MatMulNBits<K=48, N=8, bits=2, block_size=16>(n, w, s)"
+    weights = {"g": (48,), "w": np.random.default_rng(0).integers(0, 256, (8, 3, 4), np.uint8), "s": (24,)}
+    Case(nodes, {"x": (3, 48)}, weights).check(BACKENDS["lavapipe_subgroups"])

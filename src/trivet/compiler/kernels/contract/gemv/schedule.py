@@ -125,6 +125,7 @@ class GemvSchedule(Mainloop[ContractProblem]):
         choices_k = (
             [lanes // unit.layouts.a.row[-1].size] if unit and unit.layouts else powers_of_two(4, min(lanes, 16))
         )
+        spills: dict[Self, float] = {}
         for block_m, lanes_k, lines, subgroups, stages in itertools.product(
             blocks_m, choices_k, (1, 2, 4, 8), counts, (1, 2, 4, 8)
         ):
@@ -137,9 +138,12 @@ class GemvSchedule(Mainloop[ContractProblem]):
             too_deep = t.rounds * t.span * subgroups > 1.35 * k and subgroups * stages > 1
             if too_deep or (s.block_n >= 2 * n and lines > 2):
                 continue
-            fits = s._registers(problem, target, streams[0], t) <= min(target.registers, REGISTER_FILE // threads)
-            if fits and s._shared_bytes(problem, target, t) <= target.shared_bytes:
-                yield s
+            if s._shared_bytes(problem, target, t) <= target.shared_bytes:
+                available = min(target.registers, REGISTER_FILE // threads)
+                spills[s] = s._registers(problem, target, streams[0], t) - available
+        # With fusions there is no other mainloop, so if every schedule spills registers, the leanest has to do.
+        allowed = max(0, min(spills.values(), default=0)) if problem.fusions else 0
+        yield from (s for s, count in spills.items() if count <= allowed)
 
     @staticmethod
     def costs(target: Target) -> GemvCosts:
