@@ -200,3 +200,10 @@ def test_a_fused_product_has_a_schedule_where_all_of_them_spill():
     nodes = "n = LayerNormalization(x, g); y = com.microsoft.MatMulNBits<K=48, N=8, bits=2, block_size=16>(n, w, s)"
     weights = {"g": (48,), "w": np.random.default_rng(0).integers(0, 256, (8, 3, 4), np.uint8), "s": (24,)}
     Case(nodes, {"x": (3, 48)}, weights).check(BACKENDS["lavapipe_subgroups"])
+
+
+def test_one_fractional_zero_point_for_all_blocks_is_not_rounded():
+    nodes = "y = com.microsoft.MatMulNBits<K=64, N=8, bits=4, block_size=32>(x, w, s, z)"
+    codes = np.random.default_rng(0).integers(0, 256, (8, 2, 16), np.uint8)
+    weights = {"w": codes, "s": (16,), "z": np.full(16, 7.3, np.float32)}
+    Case(nodes, {"x": (1, 64)}, weights).check(BACKENDS["lavapipe_plain"])

@@ -177,6 +177,8 @@ class _Packed(WeightStream):
 
 def _centred(word: Expr, shift: int, bits: int, zero: Expr) -> Expr:
     """A code less its zero point. It is masked into the fraction of a float in which its lowest bit is worth one."""
+    if isinstance(zero, Const) and as_integer(zero) is None:  # A Vulkan driver may add it to the bias, and round it.
+        return (word >> shift & (1 << bits) - 1).to(F32) - zero
     word, shift = word >> shift // 16 * 16 if shift >= 16 else word, shift % 16
     exponent = 23 - shift
     biased = bitcast((word | _EXPONENT_BITS) & ((127 + exponent) << 23 | (1 << bits) - 1 << shift), F32)
