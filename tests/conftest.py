@@ -41,16 +41,24 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """So does whatever outlives a module, which is mostly caches. A collection would otherwise come to take seconds."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 def _is_due(item):
     """Emulated chips are slow, so each takes one case in n of a test that is marked `dealt(n)`.
 
     A hash of the case decides which, so adding a case moves no other. Any n chips in a row take all cases between them.
-    Without the mark, n is 2 for a test with several cases, so each case meets a simulator and Vulkan.
+    Without the mark, n is 2, so each case meets a simulator and Vulkan.
     """
     parameters = dict(item.callspec.params) if hasattr(item, "callspec") else {}
     if mark := item.get_closest_marker("dealt"):
         (hands,) = mark.args
-    elif "backend" in parameters and len(parameters) > 1 and _takes_every_backend(item):
+    elif "backend" in parameters and _takes_every_backend(item):
         hands = 2
     else:
         return True

@@ -32,6 +32,7 @@ def test_the_public_names_resolve_and_no_others():
     assert set(dir(trivet)) == {
         "Artifact",
         "InferenceSession",
+        "LanguageModel",
         "Session",
         "TrivetError",
         "__version__",

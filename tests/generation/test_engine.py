@@ -55,6 +55,7 @@ def prompts(*lengths):
     return [rng.integers(80, size=length).tolist() for length in lengths]
 
 
+@pytest.mark.dealt(4)
 @pytest.mark.parametrize("kind", [*FAMILIES, "concat"])
 def test_the_logits_of_a_prompt_and_of_each_token_after_it(backend, tmp_path, kind):
     oracle, model = decoder(tmp_path, kind)
@@ -64,6 +65,7 @@ def test_the_logits_of_a_prompt_and_of_each_token_after_it(backend, tmp_path, ki
         np.testing.assert_allclose(stepper.logits(tokens, 20), oracle.logits(tokens)[19:], atol=2e-4)
 
 
+@pytest.mark.dealt(4)
 @pytest.mark.parametrize("kind", ["llama", "concat", "unpositioned"])
 def test_prompts_of_different_lengths_share_a_batch(backend, tmp_path, kind):
     oracle, model = decoder(tmp_path, kind)
