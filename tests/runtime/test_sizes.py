@@ -1,5 +1,6 @@
 """Plans with run-time axes, written by hand, on the CPU and on the mock of NVIDIA's driver."""
 
+import ctypes
 from contextlib import closing
 from dataclasses import replace
 
@@ -194,7 +195,9 @@ def test_headroom_on_the_cpu_is_untouched_and_yet_counts_as_taken(monkeypatch):
     def resident():
         return 1024 * int(host._field(host._PROC / "self/status", "VmRSS").removesuffix(" kB"))
 
-    artifact, before = up_to(16 << 20), resident()  # It has 256 MiB of buffers.
+    artifact = up_to(16 << 20)  # It has 256 MiB of buffers.
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise they may get pages that earlier tests have touched and freed.
+    before = resident()
     monkeypatch.setattr(host, "free_memory", lambda: 400 << 20)
     with loaded(artifact, "cpu") as executable:
         check(executable, 100)
