@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trivet.compiler.graph import build, ops
 from trivet.compiler.graph.tensor import Tensor
-from trivet.compiler.ir import DType, Shape, Size, is_static, static
+from trivet.compiler.ir import DType, Shape, is_static, static
 
 
 def declare(name: str, shape: Shape, dtype: DType, *, exact: bool = False) -> Tensor:
@@ -38,18 +38,9 @@ def update(state: Tensor, new: Tensor, places: Sequence[Tensor | None]) -> Tenso
 
 
 def append(past: Tensor, new: Tensor, starts: Tensor) -> Tensor:
-    """A cache of [batch, heads, capacity, head], with the `new` tokens of each sequence written from its start on."""
-    batch, _, tokens, _ = new.shape
-    starts = build.reshape(starts, (batch, 1, 1, 1))
-
-    def positions(count: Size) -> Tensor:
-        return build.reshape(build.arange(count, starts.dtype), (1, 1, count, 1))
-
-    if in_place(past):
-        cache, slots = past.inputs
-        return past.with_inputs(update(cache, new, [slots, None, build.add(starts, positions(tokens)), None]), slots)
-    offsets = build.sub(positions(past.shape[2]), starts)
-    nearest = build.elementwise("clip", offsets, 0, tokens - 1)
-    return build.elementwise(
-        "select", build.elementwise("eq", offsets, nearest), build.take_along(new, 2, nearest), past
-    )
+    """Rows of a cache [slots, heads, capacity, head], with the `new` tokens of each written from its start on."""
+    assert in_place(past)
+    (cache, slots), (batch, _, tokens, _) = past.inputs, new.shape
+    offsets = build.reshape(build.arange(tokens, starts.dtype), (1, 1, tokens, 1))
+    positions = build.add(build.reshape(starts, (batch, 1, 1, 1)), offsets)
+    return past.with_inputs(update(cache, new, [slots, None, positions, None]), slots)
