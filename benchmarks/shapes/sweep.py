@@ -89,7 +89,7 @@ class Sweep:
     def load(self, case: Case | None) -> trivet.Session:
         """With the case's exact plan, or else with one plan for all."""
         model, sized = _read_model(self.files.model), case or self.capacity
-        shape = (sized.batch, 3, *sized.size) if sized.is_vision else (sized.batch, *sized.size)
+        shape = (sized.batch, 3, *sized.size) if len(sized.size) == 2 else (sized.batch, *sized.size)
         shapes = {"shapes" if case else "max_shapes": {spec.name: shape for spec in model.inputs}}
         return trivet.load(model, self.device, precision=sized.precision_option(self.precision), **shapes)
 

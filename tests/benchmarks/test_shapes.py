@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.harness.timing import Latency
 from benchmarks.models.cases import parse_case
+from benchmarks.models.files import Files
 from benchmarks.shapes import grid, workloads
 from benchmarks.shapes.applications import APPLICATIONS, Application
 from benchmarks.shapes.sweep import PlanCost, Point, Sweep
@@ -50,6 +51,20 @@ def test_a_grid_ends_at_its_capacity_and_is_checked_at_a_size_of_its_own():
     assert all(s.capacity == s.cases[-1] and s.checked not in s.cases for s in sweeps)
     with pytest.raises(ValueError, match="vit has no grid"):
         grid.parse_grids(["vit-1"])
+
+
+@pytest.mark.parametrize(
+    ("cases", "axes", "shape"),
+    [("bert-2@5 bert-3@7", "n, length", (2, 5)), ("yolov8n-1@2x4 yolov8n-2@4x6", "n, 3, h, w", (1, 3, 2, 4))],
+)
+def test_a_sweep_loads_an_exact_plan_and_one_for_all_sizes(tmp_path, monkeypatch, cases, axes, shape):
+    sweep = Sweep(tuple(map(parse_case, cases.split())), "cpu", "fp32", tmp_path)
+    text = f'<ir_version: 9, opset_import: ["": 20]> g (float[{axes}] x) => (float[{axes}] y) {{ y = Neg(x) }}'
+    monkeypatch.setattr(Sweep, "files", Files(tmp_path))  # Their own folder is named after PyTorch's version.
+    onnx.save(onnx.parser.parse_model(text), sweep.files.model)
+    for case in sweep.cases[0], None:
+        with sweep.load(case) as session:
+            assert bool(session.executable({"x": shape}).plan.axes) == (case is None)
 
 
 def test_a_grid_is_summed_up_by_its_mean_and_its_worst():
