@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+import trivet
 from tests.helpers.backends import BACKENDS
 from tests.helpers.mainloop_cases import layer, weights
 from tests.helpers.microsoft import Model, floats
@@ -201,6 +202,14 @@ def test_a_fused_product_has_a_schedule_where_all_of_them_spill():
     nodes = "n = LayerNormalization(x, g); y = com.microsoft.MatMulNBits<K=48, N=8, bits=2, block_size=16>(n, w, s)"
     weights = {"g": (48,), "w": np.random.default_rng(0).integers(0, 256, (8, 3, 4), np.uint8), "s": (24,)}
     Case(nodes, {"x": (3, 48)}, weights).check(BACKENDS["lavapipe_subgroups"])
+
+
+def test_a_run_time_size_takes_this_loop_for_no_more_rows_than_an_exact_one_may():
+    model = Case("y = MatMul(x, w)", {"x": (1, 768)}, {"w": (768, 768)}).model
+    for tensor in *model.graph.input, *model.graph.output:
+        tensor.type.tensor_type.shape.dim[0].dim_param = "rows"
+    (plan,) = trivet.compile(model, "sm_90", precision="fp16", max_shapes={"x": (16384, 768)}).plans
+    assert [launch.summary for launch in plan.launches if "lanes_k" in launch.schedule] == ["1x<=32x768x768"]
 
 
 def test_one_fractional_zero_point_for_all_blocks_is_not_rounded():

@@ -17,6 +17,7 @@ from trivet.compiler.kernels.vectors import is_weight
 from trivet.targets import MatrixUnit, Target
 
 _MOST_ROWS, _MOST_SCALAR_ROWS = 32, 8
+_UNSUITED = 1e3  # A factor that rules the loop out past _MOST_ROWS, where its costs were not fitted and flatter it.
 _MOST_THREADS, _MOST_VECTORS = 512, 16
 _PROCESSOR_THREADS = 2048
 _ADDRESS_REGISTERS = 28
@@ -178,7 +179,8 @@ class GemvSchedule(Mainloop[ContractProblem]):
         busy = math.pow(issuing**3 + loading**3 + streaming**3 + waiting**3, 1 / 3)
         tail = busy / waves * (1 - 1 / t.rounds) * c.tail_share
         gaps = (waves - 1) / resident * c.turnover_cycles + min(1, busiest * share) ** 2 * c.crowding_cycles
-        return c.prologue_cycles + busy + tail + gaps
+        suited = problem.fusions or m <= _MOST_ROWS  # A run-time extent may exceed them.
+        return (c.prologue_cycles + busy + tail + gaps) * (1 if suited else _UNSUITED)
 
     def _share_of_processor(self, problem: ContractProblem, target: Target, stream: WeightStream, t: Tiling) -> float:
         threads, shared_bytes = self.subgroups * target.subgroup, self._shared_bytes(problem, target, t)
