@@ -26,7 +26,7 @@ from benchmarks.models.cases import parse_case
 from benchmarks.models.check import TOLERANCES, relative_errors, require_agreement
 from benchmarks.models.files import files_of
 
-_CASES = "lraspp-1", "yolov8n-1", "minilm-1", "resnet50-1", "resnet50-32"
+_CASES = "lraspp-1", "yolov8n-1", "minilm-1", "resnet50-1", "resnet50-32", "yolov8n-32"
 _REPEATS = 200
 
 

@@ -197,6 +197,19 @@ def test_the_data_steers_an_export(built_steered, device):
     assert len(noises) > 300
 
 
+@pytest.mark.parametrize("hardware", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_large_inputs_arrive_whole_though_they_are_uploaded_in_parts(tmp_path, hardware):
+    if hardware:
+        backends.gpu("vulkan")
+    model = model_of("pair (float[m] a, float[n] b) => (float[m] x, float[n] y) { x = Neg(a) \n y = Abs(b) }")
+    folder = export(model, tmp_path, "--target", "vulkan", "--max-shape", "a=9000000", "--max-shape", "b=7000000")
+    least = 4 << 20  # The fewest floats that are divided.
+    sizes = (9000000, least), (least, 7000000), (least, 7000000), (least - 1, least + 1), (5, 0)
+    with Built.of(folder, exports.Platform() if hardware else exports.this_machine()).session("vulkan") as session:
+        for seed, (m, n) in enumerate(sizes):
+            check(session, model, feeds_of(model, {"a": (m,), "b": (n,)}, seed), 0)
+
+
 def rounded():
     """Its weights are on the grid that `--quantize int4` rounds to, so ONNX Runtime's answer is the right one."""
     model = model_of(
@@ -252,7 +265,7 @@ def test_cooperative_matrices_run_where_they_are_all_that_was_exported(tmp_path)
         check(session, model, feeds, FP16_ERROR)
 
     source = folder / "runtime/vulkan.c"  # Without its barriers, the layer must complain, or it is checking nothing.
-    source.write_text(source.read_text().replace("barrier(self, scope, scope);", ""))
+    source.write_text(source.read_text().replace("barrier(vk, buffer, scope, scope);", ""))
     built.rebuild()
     with pytest.raises(AssertionError, match="SYNC-HAZARD"), built.session("vulkan") as session:
         session.run(feeds, reference(model, feeds))

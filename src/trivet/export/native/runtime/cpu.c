@@ -53,7 +53,8 @@ static trivet_status open_cpu(trivet_session *session, int index) {
     return trivet_start_pool(session, program->launches.count + 1, program->shared_bytes, false);
 }
 
-static trivet_status execute_on_cpu(trivet_session *session, const Command *commands, size_t count) {
+static trivet_status execute_on_cpu(trivet_session *session, const Command *commands, size_t count, bool wait) {
+    (void)wait;
     const Cpu *cpu = session->device;
     const Program *program = session->program;
     for (const Command *command = commands, *end = commands + count; command < end; command++) {

@@ -4,7 +4,7 @@
 
 #include "session.h"
 
-enum { PIECE_BYTES = 256 << 10, PARALLEL_BYTES = 1 << 20, SHAPE_TEXT_BYTES = 128 };
+enum { PIECE_BYTES = 256 << 10, PARALLEL_BYTES = 1 << 20, PART_BYTES = 8 << 20, SHAPE_TEXT_BYTES = 128 };
 
 static const int64_t UNWRITTEN = -(INT64_C(1) << 62); /* A measure that no kernel has written. */
 
@@ -77,12 +77,43 @@ static void copy_piece(void *const *arguments, long long piece, void *shared) {
 }
 
 /* One thread would take longer over a large input than a GPU takes over the whole model. */
-static void copy_in(trivet_session *session, const Slot *slot, trivet_tensor input) {
-    void *const arguments[] = {session->staging + slot->staged, &input};
-    if (input.nbytes >= PARALLEL_BYTES) {
-        trivet_pool_add(session->pool, copy_piece, arguments, (input.nbytes - 1) / PIECE_BYTES + 1);
-        trivet_pool_run(session->pool);
-    } else if (input.nbytes) memcpy(arguments[0], input.data, input.nbytes);
+static void copy(Pool *pool, char *target, const char *source, size_t nbytes) {
+    if (nbytes >= PARALLEL_BYTES) {
+        void *const arguments[] = {target, &(trivet_tensor){.data = source, .nbytes = nbytes}};
+        trivet_pool_add(pool, copy_piece, arguments, (nbytes - 1) / PIECE_BYTES + 1);
+        trivet_pool_run(pool);
+    } else memcpy(target, source, nbytes);
+}
+
+/* The copy of some of a tensor's bytes between the staging block and its home. */
+static Command transfer(const Slot *slot, bool upload, size_t start, size_t nbytes) {
+    const Region staged = {STAGING, slot->staged + start, nbytes};
+    const Region home = {slot->home.block, slot->home.offset + start, nbytes};
+    return upload ? (Command){UPLOAD, .source = staged, .target = home}
+                  : (Command){DOWNLOAD, .source = home, .target = staged};
+}
+
+/* A large input is staged in parts, and each but the last crosses the link while the host copies the next. They are
+ * few and large, since the threads meet after each. */
+static trivet_status stage_inputs(trivet_session *session, const Plan *plan, const trivet_tensor *inputs) {
+    size_t room = session->queue_depth;
+    for (size_t i = 0; i < plan->inputs.count; i++) {
+        const Slot *slot = &plan->inputs.at[i];
+        const char *source = inputs[i].data;
+        char *staged = session->staging + slot->staged;
+        size_t left = inputs[i].nbytes, sent = 0;
+        for (; room && left / PART_BYTES > 1; room--) {
+            const size_t parts = left / PART_BYTES > room ? room + 1 : left / PART_BYTES;
+            const size_t part = left / parts / PIECE_BYTES * PIECE_BYTES;
+            const Command upload = transfer(slot, true, sent, part);
+            copy(session->pool, staged + sent, source + sent, part);
+            TRY(session->backend->execute(session, &upload, 1, false));
+            sent += part, left -= part;
+        }
+        if (left) copy(session->pool, staged + sent, source + sent, left);
+        session->sent[i] = sent;
+    }
+    return TRIVET_OK;
 }
 
 static int64_t *control_words(const trivet_session *session, uint64_t offset) {
@@ -103,10 +134,8 @@ static Command *add_copies(const trivet_session *session, const Plan *plan, bool
     for (size_t i = 0; i < count; i++) {
         const Slot *slot = upload ? &plan->inputs.at[i] : &plan->outputs.at[i];
         const size_t nbytes = slot_bytes(session, slot, upload ? trivet_input((int)i) : trivet_output((int)i));
-        const Region staged = {STAGING, slot->staged, nbytes}, home = {slot->home.block, slot->home.offset, nbytes};
-        if (nbytes && home.block != STAGING)
-            *command++ = upload ? (Command){UPLOAD, .source = staged, .target = home}
-                                : (Command){DOWNLOAD, .source = home, .target = staged};
+        const size_t start = upload ? session->sent[i] : 0;
+        if (nbytes && slot->home.block != STAGING) *command++ = transfer(slot, upload, start, nbytes - start);
     }
     return command;
 }
@@ -127,7 +156,7 @@ static trivet_status execute_stage(trivet_session *session, const Plan *plan, co
     if (last) command = add_copies(session, plan, false, command);
     const uint64_t back = control->random;
     if (back) *command++ = (Command){DOWNLOAD, .source = {WORKSPACE, 0, back}, .target = {STAGING, 0, back}};
-    return session->backend->execute(session, session->commands, (size_t)(command - session->commands));
+    return session->backend->execute(session, session->commands, (size_t)(command - session->commands), true);
 }
 
 /* Report the earliest failure among the first so many assertions. It may have caused the later ones. */
@@ -209,8 +238,9 @@ trivet_status trivet_run(trivet_session *session, const trivet_tensor *inputs, t
     char misfit[MESSAGE_BYTES] = "";
     EACH (plan, session->program->plans) {
         if ((status = fit(session, plan, inputs))) continue;
-        for (size_t i = 0; i < plan->inputs.count && !*misfit; i++)
-            copy_in(session, &plan->inputs.at[i], inputs[i]);
+        /* Another plan finds the inputs staged, but has its own homes for them. */
+        if (*misfit) memset(session->sent, 0, plan->inputs.count * sizeof *session->sent);
+        else TRY(stage_inputs(session, plan, inputs));
         bool final = true;
         status = run_plan(session, plan, outputs, &final);
         if (final) return status;

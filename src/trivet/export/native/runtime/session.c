@@ -67,6 +67,7 @@ void trivet_close(trivet_session *session) {
 static trivet_status prepare(trivet_session *session, int index, Weights *weights) {
     TRY(session->backend->open(session, index));
     const Program *program = session->program;
+    ALLOCATE(session, session->sent, trivet_model.inputs.count);
     ALLOCATE(session, session->commands, most_commands(program));
     ALLOCATE(session, session->symbols, program->most_symbols);
     ALLOCATE(session, session->sizes, program->most_sizes);

@@ -30,10 +30,10 @@ typedef struct {
 } Command;
 
 typedef struct {
-    /* Choose a program, and give it memory and kernels. This sets `program`, `pool`, `staging` and `description`. */
+    /* Choose a program, and give it memory and kernels. This sets the session's fields from `device` to `pool`. */
     trivet_status (*open)(trivet_session *session, int index);
-    /* Return once all the commands are complete. */
-    trivet_status (*execute)(trivet_session *session, const Command *commands, size_t count);
+    /* Start the commands. With `wait`, return once they and all earlier ones are complete. */
+    trivet_status (*execute)(trivet_session *session, const Command *commands, size_t count, bool wait);
     /* This follows even an `open` that failed. */
     void (*close)(trivet_session *session);
 } Backend;
@@ -44,15 +44,17 @@ extern const Backend trivet_cpu_backend, trivet_vulkan_backend;
 
 struct trivet_session {
     const Backend *backend;
+    int threads;
     void *device; /* The back end's own. */
     char description[MESSAGE_BYTES];
     const Program *program;
     char *staging;
-    int threads;
+    size_t queue_depth; /* How many lists of commands may start with no wait. */
     Pool *pool;
     void *allocations; /* Each starts with a pointer to the one before. */
 
     Command *commands;
+    size_t *sent; /* The bytes of each input whose upload has started already. */
     int64_t *symbols, *sizes;
     int64_t **output_shapes;
     uint64_t entropy, runs;

@@ -1,11 +1,11 @@
-/* Vulkan as a back end: a buffer for each block, a pipeline for each kernel, and one command buffer. */
+/* Vulkan as a back end: a buffer for each block, a pipeline for each kernel, and one queue. */
 
 #include "vulkan_device.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { GRID_WIDTH = 65535, POLLING_NANOSECONDS = 10000000 };
+enum { GRID_WIDTH = 65535, QUEUE_DEPTH = 3, POLLING_NANOSECONDS = 10000000 };
 
 typedef struct {
     VkBuffer buffer;
@@ -20,6 +20,12 @@ typedef struct {
 } Pipeline;
 
 typedef struct {
+    VkCommandBuffer buffer;
+    Command *commands; /* What it holds. */
+    size_t count;
+} Recording;
+
+typedef struct {
     Gpu gpu;
     const Program *program;
     bool spins; /* Sleeping adds tens of microseconds, which only a discrete GPU notices and has the power to avoid. */
@@ -31,9 +37,8 @@ typedef struct {
     VkQueue queue;
     VkFence fence;
     VkCommandPool command_pool;
-    VkCommandBuffer buffer;
-    Command *recorded; /* What the buffer holds. */
-    size_t recorded_count;
+    Recording recordings[1 + QUEUE_DEPTH]; /* The first is for the commands that the host waits for. */
+    size_t queued;                         /* How many of the others are in flight. */
 } Vulkan;
 
 /* Of the allowed types with the first set of flags that any has, the first in the largest heap. */
@@ -195,12 +200,16 @@ static trivet_status open_vulkan(trivet_session *session, int index) {
     const VkDevice device = self->gpu.device;
     vk->GetDeviceQueue(device, self->gpu.chip.family, 0, &self->queue);
     VK(CreateFence, device, &(VkFenceCreateInfo){S(FENCE_CREATE_INFO)}, NULL, &self->fence);
-    const VkCommandPoolCreateInfo pool = {S(COMMAND_POOL_CREATE_INFO), .queueFamilyIndex = self->gpu.chip.family};
+    const VkCommandPoolCreateInfo pool = {S(COMMAND_POOL_CREATE_INFO), .queueFamilyIndex = self->gpu.chip.family,
+                                          .flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT};
     VK(CreateCommandPool, device, &pool, NULL, &self->command_pool);
     const VkCommandBufferAllocateInfo buffer = {S(COMMAND_BUFFER_ALLOCATE_INFO), .commandPool = self->command_pool,
                                                 .commandBufferCount = 1};
-    VK(AllocateCommandBuffers, device, &buffer, &self->buffer);
-    ALLOCATE(session, self->recorded, most_commands(self->program));
+    session->queue_depth = self->coherent ? QUEUE_DEPTH : 0; /* Otherwise each submission flushes the whole block. */
+    for (size_t i = 0; i <= session->queue_depth; i++) {
+        VK(AllocateCommandBuffers, device, &buffer, &self->recordings[i].buffer);
+        ALLOCATE(session, self->recordings[i].commands, most_commands(self->program));
+    }
     return TRIVET_OK;
 }
 
@@ -238,46 +247,46 @@ static const Scope COMPUTE = {VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_ACCESS_SH
                              VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT,
                              VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT};
 
-static void barrier(const Vulkan *self, Scope before, Scope after) {
+static void barrier(const Api *vk, VkCommandBuffer buffer, Scope before, Scope after) {
     const VkMemoryBarrier memory = {S(MEMORY_BARRIER), .srcAccessMask = before.writes,
                                     .dstAccessMask = after.reads | after.writes};
-    self->gpu.vk.CmdPipelineBarrier(self->buffer, before.stages, after.stages, 0, 1, &memory, 0, NULL, 0, NULL);
+    vk->CmdPipelineBarrier(buffer, before.stages, after.stages, 0, 1, &memory, 0, NULL, 0, NULL);
 }
 
-static void record_command(const Vulkan *self, const Command *command) {
+static void record_command(const Vulkan *self, VkCommandBuffer buffer, const Command *command) {
     const Api *vk = &self->gpu.vk;
     if (command->phase != LAUNCH) {
         const Region source = command->source, target = command->target;
         const VkBufferCopy extent = {source.offset, target.offset, source.nbytes};
-        vk->CmdCopyBuffer(self->buffer, self->blocks[source.block].buffer, self->blocks[target.block].buffer, 1,
-                          &extent);
+        vk->CmdCopyBuffer(buffer, self->blocks[source.block].buffer, self->blocks[target.block].buffer, 1, &extent);
         return;
     }
     const Pipeline *pipeline = &self->pipelines[self->program->launches.at[command->launch].kernel];
     const VkPipelineBindPoint point = VK_PIPELINE_BIND_POINT_COMPUTE;
-    vk->CmdBindPipeline(self->buffer, point, pipeline->handle);
-    vk->CmdBindDescriptorSets(self->buffer, point, pipeline->layout, 0, 1, &self->sets[command->launch], 0, NULL);
-    vk->CmdDispatch(self->buffer, command->grid < GRID_WIDTH ? command->grid : GRID_WIDTH,
+    vk->CmdBindPipeline(buffer, point, pipeline->handle);
+    vk->CmdBindDescriptorSets(buffer, point, pipeline->layout, 0, 1, &self->sets[command->launch], 0, NULL);
+    vk->CmdDispatch(buffer, command->grid < GRID_WIDTH ? command->grid : GRID_WIDTH,
                     (command->grid - 1) / GRID_WIDTH + 1, 1);
 }
 
-static trivet_status record(Vulkan *self, const Command *commands, size_t count) {
+static trivet_status record(const Vulkan *self, Recording *recording, const Command *commands, size_t count) {
     const Api *vk = &self->gpu.vk;
-    self->recorded_count = 0;
-    VK(ResetCommandPool, self->gpu.device, self->command_pool, 0);
-    VK(BeginCommandBuffer, self->buffer, &(VkCommandBufferBeginInfo){S(COMMAND_BUFFER_BEGIN_INFO)});
+    const VkCommandBuffer buffer = recording->buffer;
+    recording->count = 0;
+    VK(BeginCommandBuffer, buffer, &(VkCommandBufferBeginInfo){S(COMMAND_BUFFER_BEGIN_INFO)});
     for (const Command *command = commands, *level = commands; command < commands + count; command++) {
         if (needs_barrier(self->program, level, command)) {
             const Scope scope = level->phase == command->phase ? COMPUTE : DEVICE;
-            barrier(self, scope, scope);
+            barrier(vk, buffer, scope, scope);
             level = command;
         }
-        record_command(self, command);
+        record_command(self, buffer, command);
     }
-    barrier(self, DEVICE, HOST); /* A fence alone does not make the device's writes visible to the host. */
-    VK(EndCommandBuffer, self->buffer);
-    memcpy(self->recorded, commands, count * sizeof *commands);
-    self->recorded_count = count;
+    /* A fence alone does not make the device's writes visible to the host. */
+    if (recording == self->recordings) barrier(vk, buffer, DEVICE, HOST);
+    VK(EndCommandBuffer, buffer);
+    memcpy(recording->commands, commands, count * sizeof *commands);
+    recording->count = count;
     return TRIVET_OK;
 }
 
@@ -289,18 +298,22 @@ static trivet_status await_fence(const Vulkan *self) {
     return TRIVET_OK;
 }
 
-static trivet_status execute_on_vulkan(trivet_session *session, const Command *commands, size_t count) {
+static trivet_status execute_on_vulkan(trivet_session *session, const Command *commands, size_t count, bool wait) {
     Vulkan *self = session->device;
     const Api *vk = &self->gpu.vk;
-    if (count != self->recorded_count || memcmp(commands, self->recorded, count * sizeof *commands))
-        TRY(record(self, commands, count));
+    wait |= self->queued == session->queue_depth;
+    Recording *recording = &self->recordings[wait ? 0 : ++self->queued];
+    if (count != recording->count || memcmp(commands, recording->commands, count * sizeof *commands))
+        TRY(record(self, recording, commands, count));
     const VkMappedMemoryRange staging = {S(MAPPED_MEMORY_RANGE), .memory = self->blocks[STAGING].memory,
                                          .size = VK_WHOLE_SIZE};
-    const VkSubmitInfo submission = {S(SUBMIT_INFO), .commandBufferCount = 1, .pCommandBuffers = &self->buffer};
+    const VkSubmitInfo submission = {S(SUBMIT_INFO), .commandBufferCount = 1, .pCommandBuffers = &recording->buffer};
     if (!self->coherent) VK(FlushMappedMemoryRanges, self->gpu.device, 1, &staging);
-    VK(ResetFences, self->gpu.device, 1, &self->fence);
-    VK(QueueSubmit, self->queue, 1, &submission, self->fence);
+    VK(QueueSubmit, self->queue, 1, &submission, wait ? self->fence : VK_NULL_HANDLE);
+    if (!wait) return TRIVET_OK;
     TRY(await_fence(self));
+    VK(ResetFences, self->gpu.device, 1, &self->fence);
+    self->queued = 0;
     if (!self->coherent) VK(InvalidateMappedMemoryRanges, self->gpu.device, 1, &staging);
     return TRIVET_OK;
 }

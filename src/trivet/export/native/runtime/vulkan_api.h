@@ -55,8 +55,8 @@ typedef VkResult(VKAPI_PTR *PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKH
     X(DestroyCommandPool) X(DestroyDescriptorPool) X(DestroyDescriptorSetLayout) X(DestroyDevice) X(DestroyFence)   \
     X(DestroyPipeline) X(DestroyPipelineLayout) X(DestroyShaderModule) X(DeviceWaitIdle) X(EndCommandBuffer)        \
     X(FlushMappedMemoryRanges) X(FreeMemory) X(GetBufferMemoryRequirements) X(GetDeviceQueue) X(GetFenceStatus)     \
-    X(InvalidateMappedMemoryRanges) X(MapMemory) X(QueueSubmit) X(ResetCommandPool) X(ResetFences)                  \
-    X(UpdateDescriptorSets) X(WaitForFences)
+    X(InvalidateMappedMemoryRanges) X(MapMemory) X(QueueSubmit) X(ResetFences) X(UpdateDescriptorSets)              \
+    X(WaitForFences)
 
 typedef struct {
 #define DECLARE(name) PFN_vk##name name;

@@ -64,7 +64,7 @@ static trivet_status upload_window(trivet_session *session, uint64_t start, uint
         if (first >= last) continue;
         const Region home = {segment->home.block, segment->home.offset + first - segment->position, last - first};
         const Command copy = {UPLOAD, .source = {STAGING, first - start, home.nbytes}, .target = home};
-        TRY(session->backend->execute(session, &copy, 1));
+        TRY(session->backend->execute(session, &copy, 1, true));
     }
     return TRIVET_OK;
 }
