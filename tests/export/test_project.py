@@ -1,6 +1,7 @@
 """`trivet export`: what it refuses, and what it does to a folder."""
 
 import errno
+import itertools
 import re
 import subprocess
 from unittest.mock import Mock
@@ -10,9 +11,11 @@ from onnx import TensorProto, helper
 
 from tests.helpers import ROOT, exports, native
 from tests.helpers.small_models import command, convolution, dense, saved
+from tests.helpers.steered import model_of
 from trivet import api
 from trivet.errors import UsageError
 from trivet.export import check_destination
+from trivet.targets import vulkan
 
 
 def contents(folder):
@@ -129,3 +132,20 @@ def test_the_pool_of_threads_does_all_its_work_and_always_stops(tmp_path):
     subprocess.run(["gcc", "-O1", *exports.SANITIZERS.split(), *folders, *sources, "-o", program], check=True)
     done = subprocess.run(program, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_export_ranks_profiles_as_python_does_for_every_kind_of_gpu(tmp_path):
+    names = "8-32k 8-32k-8x8x8 16-32k 16-64k-r96-8x16x16 16-32k-r64 32-32k 32-48k-16x16x16 64-64k 64-64k-16x16x16"
+    targets = [vulkan.PLAIN, *(vulkan.named(f"vulkan-wave{name}") for name in names.split())]
+    model = model_of("negate (float[4] x) => (float[4] y) { y = Neg(x) }")
+    folder = exports.export(model, tmp_path, *(f"--target={target.name}" for target in targets))
+    exports.cmake(folder, build := tmp_path / "build", "-DCMAKE_BUILD_TYPE=Debug")
+    source, program = ROOT / "tests/helpers/c/export_ranking.c", tmp_path / "ranking"
+    folders = f"-I{folder}", f"-I{native.header('vulkan/vulkan_core.h')}"
+    subprocess.run(["gcc", *folders, source, build / "libnet.a", "-lm", "-o", program], check=True)
+    kinds = list(itertools.product([*vulkan.REGISTERS_BY_VENDOR, 0x13B5], (0, 1), (8, 16, 32), (0, 1)))
+    lines = subprocess.check_output(program, input=" ".join(map(str, itertools.chain(*kinds))), text=True).splitlines()
+    for kind, line in zip(kinds, lines, strict=True):
+        demerits = {name: int(demerit) for name, demerit in (word.split(":") for word in line.split())}
+        expected = sorted(targets, key=vulkan.Gpu(*kind).rank, reverse=True)
+        assert sorted(demerits, key=demerits.get) == [target.name for target in expected], kind
