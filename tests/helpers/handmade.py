@@ -11,7 +11,7 @@ from trivet.runtime import Session
 from trivet.runtime.artifact import Argument, Artifact, Assertion, Axis, Launch, Plan, TensorSpec
 from trivet.runtime.artifact.plan import Formula, Guard
 from trivet.runtime.backends.cpu import CpuDevice
-from trivet.runtime.plans import PlanSource
+from trivet.runtime.plan_sources import PlanSource
 from trivet.targets import host_targets
 
 SOURCE = """

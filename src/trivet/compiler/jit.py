@@ -19,7 +19,8 @@ from trivet.runtime.artifact import Artifact
 from trivet.runtime.artifact.extents import misfit
 from trivet.runtime.faults import keep_fp32_flags
 from trivet.runtime.loaded import LoadedPlans
-from trivet.runtime.plans import PlanSource, preference, serves
+from trivet.runtime.plan_sources import PlanSource
+from trivet.runtime.plans import preference, serves
 from trivet.runtime.pool import ResourcePool
 from trivet.runtime.signature import Variant, shapes_of
 from trivet.runtime.steering import MisfitError

@@ -28,7 +28,8 @@ from trivet.runtime.gpu_inputs import borrow_inputs, bound_inputs
 from trivet.runtime.loaded import LoadedPlans
 from trivet.runtime.marshalling import Marshaller
 from trivet.runtime.padding import Padding, is_padded, pad
-from trivet.runtime.plans import ArtifactPlans, PlanSource, runnable
+from trivet.runtime.plan_sources import ArtifactPlans, PlanSource
+from trivet.runtime.plans import runnable
 from trivet.runtime.signature import Values, Variant, bind, bind_shapes, check_feeds, shapes_of
 from trivet.runtime.steering import MisfitError
 from trivet.support import system
