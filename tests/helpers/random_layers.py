@@ -76,8 +76,7 @@ def packed_matmul(rng):
 def gated_layer(rng):
     """With few rows, only the matrix-vector mainloop can serve what this is fused into."""
     m, n, k = rng.choice([1, 1, 2, 3, 4, 8, 16]), rng.choice(SIZES[4:20]), rng.choice([*SIZES[4:], 4096])
-    products, weights = ["MatMul(n, g)", "MatMul(n, u)"], dict(g=(k, n), u=(n, k))
-    products[1] = "Gemm<transB=1>(n, u)"
+    products, weights = ["MatMul(n, g)", "Gemm<transB=1>(n, u)"], dict(g=(k, n), u=(n, k))
     if rng.random() < 0.5:
         options = rng.choice([2, 4, 8]), rng.choice([16, 32, 128]), rng.choice([None, "packed"])
         (gate, g), (up, u) = (n_bits_weights(n, k, *options, name) for name in "gu")

@@ -45,13 +45,12 @@ def test_it_compiles_a_clients_shape_keeps_its_port_and_outlives_clients_that_re
 
 
 def test_a_language_model_gives_the_tokens_that_numpy_does(tmp_path):
-    model, tokens = seeded_model(tmp_path / "m", num_hidden_layers=1), [BEGIN, *"Hé".encode()]
-    for _ in range(6):
-        tokens.append(int(model.logits(tokens)[-1].argmax()))
+    model = seeded_model(tmp_path / "m", num_hidden_layers=1)
+    tokens = model.greedy([BEGIN, *"Hé".encode()], 6)
     with served(model.folder, "--max-batch=1", "--precision=fp32") as client:
         status, answer = client.post(json.dumps(dict(prompt="Hé", max_tokens=6, temperature=0)), "/v1/completions")
     assert status == 200, answer
-    expected = bytes(token for token in tokens[-6:] if token < BEGIN).decode(errors="replace")
+    expected = bytes(token for token in tokens if token < BEGIN).decode(errors="replace")
     assert answer["choices"][0]["text"] == expected != ""
 
 

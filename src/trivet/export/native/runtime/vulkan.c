@@ -301,7 +301,7 @@ static trivet_status await_fence(const Vulkan *self) {
 static trivet_status execute_on_vulkan(trivet_session *session, const Command *commands, size_t count, bool wait) {
     Vulkan *self = session->device;
     const Api *vk = &self->gpu.vk;
-    wait |= self->queued == session->queue_depth;
+    wait |= self->queued == session->queue_depth; /* A run that failed may have left some in flight. */
     Recording *recording = &self->recordings[wait ? 0 : ++self->queued];
     if (count != recording->count || memcmp(commands, recording->commands, count * sizeof *commands))
         TRY(record(self, recording, commands, count));
